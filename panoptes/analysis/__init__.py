@@ -1,0 +1,1 @@
+"""Stage 4: agreement, effects and the report."""

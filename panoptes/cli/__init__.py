@@ -1,0 +1,1 @@
+"""One module per command. Each parses, calls the API and prints."""

@@ -1,0 +1,1 @@
+"""Stage 3: blind sheets out, typed rows back, and model coders."""

@@ -1,0 +1,46 @@
+"""One request to a model and its reply, in no provider's dialect."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from panoptes.core.calls import Schema
+from panoptes.core.models import Limits, ModelSpec
+
+StopReason = Literal["end", "max_tokens", "refusal", "blocked", "tool_use", "other", "unknown"]
+
+
+class Usage(Struct, frozen=True, gc=False):
+    """`input_tokens` includes the cached ones, and `output_tokens` the reasoning."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class ModelRequest(Struct, frozen=True):
+    """`messages` alternates between the user and the model, and ends with the user."""
+
+    model: ModelSpec
+    messages: tuple[str, ...]
+    system: str | None = None
+    schema: Schema | None = None
+
+
+class ModelResponse(Struct, frozen=True):
+    """An answer. A refusal, or an empty or truncated text, is one too: see `stop_reason`."""
+
+    text: str
+    stop_reason: StopReason
+    usage: Usage | None  # None where the server did not count
+    raw_stop_reason: str | None = None
+    reasoning: str | None = None
+    model_version: str | None = None
+    host: str | None = None
+    service_tier: str | None = None
+    request_id: str | None = None
+    simulated: bool = False
+    limits: Limits | None = None  # what the reply's headers say
+    extra: dict[str, Any] = {}

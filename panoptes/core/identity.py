@@ -1,0 +1,45 @@
+"""The hashes that decide whether an answer has been bought. `docs/formats.md` defines them."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+
+import msgspec
+
+from panoptes.core.calls import Schema
+from panoptes.core.models import ModelSpec
+
+ID_VERSION = 1
+
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+def text_sha256(text: str) -> str:
+    return sha256(text.encode()).hexdigest()
+
+
+def fingerprint(*parts: object) -> str:
+    """The SHA-256 of `parts` as a compact JSON array with sorted keys."""
+    return sha256(_canonical(parts)).hexdigest()
+
+
+def question_hash(
+    vignette_id: str, system: str | None, prompts: Sequence[str], schemas: Sequence[Schema | None]
+) -> str:
+    """What is asked, up to and including one turn: so editing a later turn keeps earlier ones."""
+    return fingerprint(vignette_id, system, prompts, schemas)
+
+
+def model_hash(model: ModelSpec) -> str:
+    """Who is asked. Limits, prices, caching and timeouts do not change an answer."""
+    return fingerprint(model.model, model.resolved_api, model.max_tokens, model.options)
+
+
+def response_id(question: str, model: str, epoch: int, turn: int) -> str:
+    """Join a `question_hash` and a `model_hash`, each of which serves many cells."""
+    form = f"{ID_VERSION}:{question}:{model}:{epoch}:{turn}"
+    return "r" + sha256(form.encode()).hexdigest()[:31]
+
+
+def imported_id(record_model: str, vignette_id: str, prompt: str, answer: str, epoch: int) -> str:
+    """The id of an answer made elsewhere, of which nothing but its content is known."""
+    return "i" + fingerprint(ID_VERSION, record_model, vignette_id, prompt, answer, epoch)[:31]

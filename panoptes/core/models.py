@@ -1,0 +1,56 @@
+"""A model, and the terms on which it is called."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+Api = Literal["messages", "chat", "responses"]
+Rate = Annotated[float, Meta(gt=0)]
+Usd = Annotated[float, Meta(ge=0)]
+
+_DEFAULT_API: dict[str, Api] = {"anthropic": "messages", "openai": "responses"}
+
+
+class Limits(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """What a provider allows. `None` is a limit that nobody has stated."""
+
+    requests_per_minute: Rate | None = None
+    input_tokens_per_minute: Rate | None = None
+    output_tokens_per_minute: Rate | None = None
+    tokens_per_minute: Rate | None = None
+    concurrency: Annotated[int, Meta(ge=1)] | None = None
+
+
+class Price(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """USD per million tokens. A cache rate that is left out is the input rate."""
+
+    input: Usd
+    output: Usd
+    cache_read: Usd | None = None
+    cache_write: Usd | None = None
+    batch_discount: Annotated[float, Meta(ge=0, le=1)] = 0.5
+
+
+class ModelSpec(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    model: str
+    api: Api | None = None
+    max_tokens: Annotated[int, Meta(ge=1, le=10_000_000)] = 1024
+    options: dict[str, Any] = {}
+    limits: Limits = Limits()
+    pool: str | None = None
+    price: Price | None = None
+    cache: bool = False
+    timeout: Rate = 600.0
+
+    @property
+    def provider(self) -> str:
+        return self.model.partition("/")[0]
+
+    @property
+    def model_id(self) -> str:
+        """The model's name as its provider knows it."""
+        return self.model.partition("/")[2]
+
+    @property
+    def resolved_api(self) -> Api:
+        return self.api or _DEFAULT_API.get(self.provider, "chat")

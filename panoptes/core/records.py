@@ -1,0 +1,102 @@
+"""The lines of the logs."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from panoptes.core.calls import LogName, Params, Schema
+from panoptes.core.exchange import StopReason, Usage
+from panoptes.core.models import Api
+
+LOG_VERSION = 1
+
+Origin = Literal["live", "batch", "imported", "simulated"]
+
+
+class ResponseRecord(Struct, frozen=True, kw_only=True):
+    """One answer: a line of `responses.jsonl` or `coders.jsonl`."""
+
+    v: int = LOG_VERSION
+    response_id: str
+    vignette_id: str
+    family: str = ""
+    model: str
+    epoch: int = 0
+    turn: int = 0
+    params: Params = {}
+    system: str | None = None
+    prompt: str
+    prompt_sha256: str
+    response: str
+    reasoning: str | None = None
+    stop_reason: StopReason
+    raw_stop_reason: str | None = None
+    usage: Usage | None = None
+    api: Api | None = None
+    max_tokens: int | None = None
+    options: dict[str, Any] = {}
+    schema: Schema | None = None
+    origin: Origin
+    model_version: str | None = None
+    host: str | None = None
+    service_tier: str | None = None
+    request_id: str | None = None
+    batch_id: str | None = None
+    run_id: str
+    run_at: datetime
+    latency_s: float | None = None
+    attempts: int = 1
+    extra: dict[str, Any] = {}
+
+
+class Receipt(Struct, frozen=True, kw_only=True, gc=False):
+    """The part of a `ResponseRecord` that resuming and pricing need. It decodes much faster."""
+
+    v: int
+    response_id: str
+    model: str
+    usage: Usage | None = None
+    origin: Origin
+    service_tier: str | None = None
+    batch_id: str | None = None
+    run_id: str
+    run_at: datetime
+
+
+class Answer(Struct, frozen=True):
+    """A logged answer that the specs still ask for, under its model's name in reports."""
+
+    name: str
+    record: ResponseRecord
+
+
+Outcome = Literal[
+    "again",  # the reply was lost or unusable, and the cell gets another try
+    "failed",  # this run has given up on the cell
+    "model_stopped",
+    "provider_stopped",
+    "duplicate",  # a second paid answer to a cell that was already logged
+]
+
+
+class Failure(Struct, frozen=True, kw_only=True):
+    """A line of `failures.jsonl`. It never counts as an answer."""
+
+    v: int = LOG_VERSION
+    failure_id: str
+    response_id: str  # of the turn that failed
+    cell_id: str  # of the cell's last turn
+    log: LogName = "responses"
+    vignette_id: str
+    model: str
+    outcome: Outcome
+    cause: str
+    message: str
+    fix: str | None = None
+    status: int | None = None
+    maybe_billed: bool = False
+    attempts: int = 1
+    run_id: str
+    run_at: datetime
+    duplicate: ResponseRecord | None = None

@@ -1,0 +1,1 @@
+"""Stage 1: from factors to vignettes, and the calls that they make."""

@@ -1,0 +1,1 @@
+"""One client per API, the classes of failure, and prices."""

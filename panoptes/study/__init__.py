@@ -1,0 +1,1 @@
+"""The study folder: reading specs and tables, reading and appending logs."""

@@ -1,0 +1,110 @@
+"""Reading the append-only logs, also while the writer appends to them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from panoptes.core.calls import LogName
+from panoptes.core.errors import InputError
+from panoptes.core.records import LOG_VERSION, Failure, Receipt, ResponseRecord
+
+T = TypeVar("T")
+
+_BUFFER = 1 << 20
+
+
+class DamagedLineError(InputError):
+    def __init__(self, path: Path, number: int, cause: object) -> None:
+        super().__init__(
+            f"this line is damaged ({cause})",
+            where=f"{path}, line {number}",
+            fix=f"Restore the log from a copy, or run `panoptes verify {path.parent.parent} "
+            "--set-aside` to go on without the line; the next run buys its cell again.",
+        )
+
+
+class Tail(Generic[T]):
+    """Follows a log. Each `read` gives the whole lines that have been added since the last.
+
+    A last line with no newline is being written, or was torn by a crash, and is left alone.
+    """
+
+    def __init__(self, path: Path, kind: type[T]) -> None:
+        self.path = path
+        self.number = 0
+        self._offset = 0
+        self._decode = msgspec.json.Decoder(kind).decode
+
+    def read(self) -> Iterator[T]:
+        for line in self.lines():
+            try:
+                entry: Any = self._decode(line)
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                if self.excused(line):
+                    continue
+                raise DamagedLineError(self.path, self.number, error) from None
+            if entry.v > LOG_VERSION:
+                self.excused(line)
+            yield entry
+
+    def lines(self) -> Iterator[bytes]:
+        if not self.path.exists() or self.path.stat().st_size <= self._offset:
+            return
+        with self.path.open("rb", buffering=_BUFFER) as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return
+                self._offset += len(line)
+                self.number += 1
+                yield line
+
+    def excused(self, line: bytes) -> bool:
+        """Whether a line that cannot be used is blank or was set aside. A newer one is refused."""
+        if _version(line) > LOG_VERSION:
+            raise InputError(
+                f"this line has format {_version(line)}, from a newer Panoptes; "
+                f"this one reads up to {LOG_VERSION}",
+                where=f"{self.path}, line {self.number}",
+                fix="Upgrade Panoptes.",
+            )
+        copy = set_aside_path(self.path, f"line-{self.number}")
+        return line.isspace() or (copy.exists() and copy.read_bytes() == line)
+
+
+class _Versioned(msgspec.Struct):
+    v: int
+
+
+def _version(line: bytes) -> int:
+    try:
+        return msgspec.json.decode(line, type=_Versioned).v
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return 0
+
+
+def set_aside_path(log: Path, label: str) -> Path:
+    """Where the bytes of a torn or damaged line are kept."""
+    return log.parent / "set-aside" / f"{log.stem}-{label}.txt"
+
+
+class Logs:
+    """The `logs/` of a study, or of any other folder that the engine works in."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.folder = root / "logs"
+
+    def path(self, name: str) -> Path:
+        return self.folder / f"{name}.jsonl"
+
+    def records(self, log: LogName = "responses") -> Iterator[ResponseRecord]:
+        return Tail(self.path(log), ResponseRecord).read()
+
+    def receipts(self, log: LogName = "responses") -> Iterator[Receipt]:
+        return Tail(self.path(log), Receipt).read()
+
+    def failures(self) -> Iterator[Failure]:
+        return Tail(self.path("failures"), Failure).read()

@@ -1,0 +1,1 @@
+"""Everything over Inspect's .eval archives."""

@@ -1,0 +1,52 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import settings
+
+from tests.support.needs import program
+
+settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated_environment(monkeypatch, tmp_path_factory):
+    """No test can reach a hosted API, a developer's fleet or their spool."""
+    before = dict(os.environ)
+    for name in before:
+        ours = name.startswith("PANOPTES_TEST_")
+        if not ours and name.endswith(("_API_KEY", "_BASE_URL", "_AUTH_TOKEN", "PANOPTES_BROKER")):
+            del os.environ[name]
+    os.environ["PANOPTES_SPOOL"] = str(tmp_path_factory.mktemp("spool"))
+    yield
+    monkeypatch.undo()
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture
+def cli():
+    """Run `panoptes` as a person would, and check its exit code."""
+
+    def run(*args, code=0, **options):
+        command = [sys.executable, "-m", "panoptes", *map(str, args)]
+        done = subprocess.run(command, capture_output=True, text=True, **options)
+        assert "Traceback" not in done.stderr, done.stderr
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture
+def page():
+    """A page in a real, headless Chromium."""
+    from playwright.sync_api import sync_playwright
+
+    chromium = program("chromium", "chromium-browser", "google-chrome", get="install Chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        yield browser.new_page()
+        browser.close()
