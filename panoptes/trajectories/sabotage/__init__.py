@@ -1,0 +1,1 @@
+"""Safety at an audit budget: the metrics, their graphs and the leaderboard."""

@@ -1,0 +1,1 @@
+"""Solutions: editable scripts of solved tasks, and replaying them."""
