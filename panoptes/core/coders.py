@@ -1,5 +1,40 @@
 """The coders that are not people, as `study.toml` declares them."""
 
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
 from panoptes.core.models import ModelSpec
 
-CoderSpec = ModelSpec
+Show = Literal["response", "prompt"]
+
+
+class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """How to read one code off a response: by a JSON `field`, a `pattern`, or one then the other.
+
+    With `order`, what is read is an option's label, and stands for the option shown there.
+    `map` then turns what was read into a value of the code.
+    """
+
+    pattern: str | None = None
+    field: str | None = None
+    order: str | None = None
+    map: dict[str, str | int] = {}
+
+
+class CoderSpec(ModelSpec, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A model coder, which has a `model`, or a rule coder, which has `rules` by code."""
+
+    model: str = ""
+    rules: dict[str, Rule] = {}
+    show: Show = "response"
+    turn: Annotated[int, Meta(ge=0)] | None = None
+    tries: Annotated[int, Meta(ge=1, le=10)] = 3
+    structured: bool = True  # false for a server that refuses a JSON schema
+
+    def __post_init__(self) -> None:
+        if bool(self.model) == bool(self.rules):
+            raise ValueError("a coder needs either `model` or `rules`, and not both")
+
+    def as_model(self) -> ModelSpec:
+        return ModelSpec(**{name: getattr(self, name) for name in ModelSpec.__struct_fields__})

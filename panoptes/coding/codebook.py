@@ -1,0 +1,164 @@
+"""Reading `codebook.toml`."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from panoptes.coding.values import LIST_SEPARATOR, fold
+from panoptes.core.codebook import Code, Codebook, CodeKind
+from panoptes.core.errors import InputError, ManyInputErrors
+from panoptes.study.folder import Study
+from panoptes.study.toml import read_toml
+
+MOST_CODES = 500
+MOST_VALUES = 1_000
+SHEET_COLUMNS = ("blind_id", "prompt", "response", "disputed", "codebook_version", "coder_notes")
+
+_NAME = re.compile(r"[^\W\d_][\w-]{0,63}")
+
+_Scalar = str | bool | int | float
+
+
+class _CodeSpec(Struct, frozen=True, forbid_unknown_fields=True):
+    question: str
+    values: list[_Scalar] | dict[str, str] | None = None
+    range: tuple[int, int] | None = None
+    labels: dict[str, str] = {}
+    multiple: bool = False
+    text: bool = False
+    optional: bool = False
+    anchor: str | None = None
+    anchor_exempt: list[_Scalar] | _Scalar = []
+
+
+class _CodebookSpec(Struct, frozen=True, forbid_unknown_fields=True):
+    version: Any  # people leave the quotes off numbers and dates
+    codes: dict[str, _CodeSpec]
+    instructions: str = ""
+    mask: tuple[str, ...] = ()
+    unmask: tuple[str, ...] = ()
+
+
+def load_codebook(study: Study) -> Codebook:
+    """The study's codebook. Raises `InputError` if it has none."""
+    if study.spec.codebook is None:
+        raise InputError(
+            "this study has no codebook",
+            where=study.root / "study.toml",
+            fix='Write one, and name it above the first [table]: codebook = "codebook.toml".',
+        )
+    return read_codebook(study.root / study.spec.codebook)
+
+
+def read_codebook(path: Path) -> Codebook:
+    spec = read_toml(path, _CodebookSpec)
+    errors = [InputError(cause, where=f"{path}, {key}") for key, cause in _faults(spec)]
+    if errors:
+        raise ManyInputErrors(errors)
+    return Codebook(
+        version=str(spec.version).strip(),
+        codes=tuple(_code(name, code) for name, code in spec.codes.items()),
+        instructions=_prose(spec.instructions),
+        mask=tuple(word.strip() for word in spec.mask if word.strip()),
+        unmask=tuple(word.strip() for word in spec.unmask if word.strip()),
+    )
+
+
+def _code(name: str, spec: _CodeSpec) -> Code:
+    kind: CodeKind = "multiple" if spec.multiple else "nominal"
+    defined = _defined(spec)
+    exempt = {fold(value) for value in _exempt(spec)}
+    return Code(
+        name=name,
+        question=_prose(spec.question),
+        kind="text" if spec.text else "ordinal" if spec.range else kind,
+        values=tuple(value for value, _ in defined),
+        definitions=tuple(_prose(definition) for _, definition in defined),
+        anchor=spec.anchor,
+        anchor_exempt=tuple(value for value, _ in defined if fold(str(value)) in exempt),
+        optional=spec.optional or spec.text,
+    )
+
+
+def _defined(spec: _CodeSpec) -> list[tuple[str | int, str]]:
+    if spec.range:
+        low, high = spec.range
+        return [(step, spec.labels.get(str(step), "")) for step in range(low, high + 1)]
+    if isinstance(spec.values, dict):
+        return [(value.strip(), definition) for value, definition in spec.values.items()]
+    return [(_word(value), "") for value in spec.values or ()]
+
+
+def _exempt(spec: _CodeSpec) -> list[str]:
+    listed = spec.anchor_exempt
+    return [_word(value) for value in (listed if isinstance(listed, list) else [listed])]
+
+
+def _word(value: _Scalar) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value).strip()
+
+
+def _prose(text: str) -> str:
+    return "\n".join(line.rstrip() for line in text.strip().splitlines())
+
+
+def _faults(spec: _CodebookSpec) -> Iterator[tuple[str, str]]:
+    if not isinstance(spec.version, str | int | float | date) or not str(spec.version).strip():
+        yield "version", 'a version is a short text. Write version = "1".'
+    if not 1 <= len(spec.codes) <= MOST_CODES:
+        yield "codes", f"a codebook has 1 to {MOST_CODES} codes, and this has {len(spec.codes)}."
+        return
+    taken = {fold(column) for column in SHEET_COLUMNS}
+    for name, code in spec.codes.items():
+        for column in (name,) if code.anchor is None else (name, code.anchor):
+            if not _NAME.fullmatch(column):
+                yield (
+                    f"codes.{name}",
+                    f'"{column}" cannot name a column. Start with a letter, and use up to 64 '
+                    "letters, digits, - and _.",
+                )
+            elif fold(column) in taken:
+                yield f"codes.{name}", f'a sheet already has a column "{column}". Rename it.'
+            taken.add(fold(column))
+        causes = list(_shape_faults(code)) or _value_faults(code)
+        yield from ((f"codes.{name}", cause) for cause in causes)
+
+
+def _shape_faults(code: _CodeSpec) -> Iterator[str]:
+    if not code.question.strip():
+        yield "the question is empty. Say what the coder is to decide."
+    if (code.values is not None) + (code.range is not None) + code.text != 1:
+        yield 'give exactly one of values = ["A", "B"], range = [0, 4] and text = true.'
+    elif code.range and not 0 < code.range[1] - code.range[0] < MOST_VALUES:
+        yield f"a range is [lowest, highest], with 2 to {MOST_VALUES:,} steps."
+    elif code.values is not None and not 1 <= len(code.values) <= MOST_VALUES:
+        yield f"a code has 1 to {MOST_VALUES:,} values, and this has {len(code.values):,}."
+    if code.multiple and code.values is None:
+        yield "multiple = true needs `values`."
+    if code.labels and not code.range:
+        yield '`labels` describe a range. Define values as values = { A = "its definition" }.'
+    if _exempt(code) and not code.anchor:
+        yield "`anchor_exempt` needs an `anchor`."
+
+
+def _value_faults(code: _CodeSpec) -> Iterator[str]:
+    values = [str(value) for value, _ in _defined(code)]
+    folded = Counter(map(fold, values))
+    if twins := [value for value in values if folded[fold(value)] > 1]:
+        yield (
+            f"{', '.join(twins)} would be read as one value, since case and spacing are ignored "
+            "in sheets. Rename or remove one."
+        )
+    if "" in folded:
+        yield "an empty value would look like an uncoded cell. Give it a name."
+    if code.multiple and (split := [value for value in values if LIST_SEPARATOR.search(value)]):
+        yield f'"{split[0]}" holds a mark that separates values in a cell (; , |). Rename it.'
+    for key, named in (("labels", code.labels), ("anchor_exempt", _exempt(code))):
+        for value in named:
+            if fold(value) not in folded:
+                yield f'`{key}` has "{value}", which is not among {", ".join(values)}.'
