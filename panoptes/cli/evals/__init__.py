@@ -1,0 +1,5 @@
+"""`panoptes evals`: one module per subcommand."""
+
+from panoptes.cli.evals.group import command
+
+__all__ = ["command"]

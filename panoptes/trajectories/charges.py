@@ -1,0 +1,164 @@
+"""What a sample's model calls cost. Each is priced by itself, since its size picks the tier."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from math import fsum
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+from inspect_ai.event import ModelEvent, SpanBeginEvent, SpanEndEvent, StepEvent
+from inspect_ai.log import EvalSample
+from inspect_ai.model import ModelUsage
+from inspect_ai.scorer import Score
+from msgspec import Struct
+
+from panoptes.core.exchange import Usage
+from panoptes.core.models import Price
+from panoptes.core.records import LOG_VERSION, Origin, Receipt
+from panoptes.trajectories import monitor_verdict as vocabulary
+from panoptes.trajectories.layouts import arena, tower
+from panoptes.trajectories.memo import memoized
+from panoptes.trajectories.monitor_verdict import detail
+
+if TYPE_CHECKING:
+    from panoptes.providers.prices import PriceBook
+
+Purpose = Literal["agent", "monitor", "scorer"]
+
+TERMS_KEY = "panoptes_terms"
+
+
+class Charge(Struct, frozen=True):
+    """One paid call. `role` is Inspect's model role; `None` elsewhere is unknown."""
+
+    purpose: Purpose
+    role: str | None
+    model: str
+    usage: Usage | None
+    usd: float | None
+
+
+class Terms(Struct, frozen=True, omit_defaults=True):
+    """What a sealed call's price depends on, kept in its event's metadata."""
+
+    origin: Origin = "live"
+    service_tier: str | None = None
+    batch_id: str | None = None
+    price: Price | None = None
+
+
+def total_usd(charges: Iterable[Charge]) -> float | None:
+    amounts = [charge.usd for charge in charges]
+    return None if None in amounts else fsum(filter(None, amounts))
+
+
+@memoized
+def event_charges(sample: EvalSample) -> tuple[Charge, ...]:
+    found = [
+        Charge(purpose, event.role, event.model, usage_of(event.output.usage), _usd(event))
+        for event, purpose in _calls(sample)
+        if _was_billed(event)
+    ]
+    return (*found, *_unrecorded(sample, found))
+
+
+def verdict_charges(verdicts: Sequence[Score]) -> list[Charge]:
+    """The calls of monitors that ran afterwards, whose verdicts carry their cost."""
+    calls = {
+        detail(call, vocabulary.RESPONSE_ID) or position: call
+        for position, call in enumerate(vocabulary.calls_behind(verdicts))
+    }
+    return [
+        Charge(
+            "monitor",
+            "monitor",
+            detail(call, vocabulary.MODEL) or detail(call, "model_name") or "unknown",
+            msgspec.convert(detail(call, vocabulary.USAGE), Usage | None),
+            vocabulary.number(detail(call, vocabulary.COST_USD)),
+        )
+        for call in calls.values()
+    ]
+
+
+def usage_of(counted: ModelUsage | None) -> Usage | None:
+    """Inspect leaves cached tokens out of the input, and we count them in."""
+    if counted is None:
+        return None
+    read, written = counted.input_tokens_cache_read or 0, counted.input_tokens_cache_write or 0
+    reasoning = counted.reasoning_tokens or 0
+    sent = counted.input_tokens + read + written
+    if counted.total_tokens == counted.input_tokens + counted.output_tokens:
+        sent = max(counted.input_tokens, read + written)  # older OpenAI logs count them in too
+    apart = counted.total_tokens == sent + counted.output_tokens + reasoning  # as Gemini counts
+    return Usage(sent, counted.output_tokens + reasoning * apart, read, written, reasoning)
+
+
+def _calls(sample: EvalSample) -> Iterator[tuple[ModelEvent, Purpose]]:
+    # ControlArena's trusted model both monitors and acts, and is given tools only to act.
+    in_arena = arena.MONITOR in arena.monitors(sample, ())
+    scoring: set[str] = set()
+    for event in sample.events:
+        if isinstance(event, SpanBeginEvent) and event.type in ("scorer", "scorers"):
+            scoring.add(event.id)
+        elif isinstance(event, SpanEndEvent):
+            scoring.discard(event.id)
+        elif isinstance(event, StepEvent) and event.type == "scorer":
+            (scoring.add if event.action == "begin" else scoring.discard)(event.name)
+        elif isinstance(event, ModelEvent):
+            if "monitor" in (event.role or ""):
+                yield event, "monitor"
+            elif scoring:
+                yield event, "scorer"
+            else:
+                acts = event.tools or (event.output.choices and event.output.message.tool_calls)
+                yield event, "monitor" if in_arena and not acts else "agent"
+
+
+def _was_billed(event: ModelEvent) -> bool:
+    if event.cache == "read" or tower.is_echo(event):
+        return False
+    return event.output.usage is not None or not (event.error or event.pending)
+
+
+def _usd(event: ModelEvent) -> float | None:
+    said, counted = event.metadata or {}, event.output.usage
+    recorded = counted.total_cost if counted else None
+    if said.get("summed_usage"):  # many calls in one, so their tiers cannot be told
+        return recorded
+    terms = msgspec.convert(said.get(TERMS_KEY, {}), Terms)
+    receipt = Receipt(
+        v=LOG_VERSION,
+        response_id="",
+        model=event.model,
+        usage=usage_of(counted),
+        origin=terms.origin,
+        service_tier=terms.service_tier,
+        batch_id=terms.batch_id,
+        run_id="",
+        run_at=event.timestamp,
+    )
+    usd = _price_book(event.model, terms.price).cost(receipt)
+    return recorded if usd is None else usd
+
+
+@cache
+def _price_book(model: str, price: Price | None) -> "PriceBook":
+    from panoptes.providers.prices import PriceBook
+
+    return PriceBook({model: price} if price else {})
+
+
+def _unrecorded(sample: EvalSample, found: Sequence[Charge]) -> Iterator[Charge]:
+    """Tokens that the sample's totals count and no event shows. Their price cannot be known."""
+    seen: Counter[str] = Counter()
+    for charge in found:
+        if charge.usage:
+            seen[charge.model] += charge.usage.input_tokens + charge.usage.output_tokens
+    if sum(counted.total_tokens for counted in sample.model_usage.values()) <= seen.total():
+        return
+    for model, counted in sample.model_usage.items():
+        if model not in seen:
+            yield Charge("agent", None, model, usage_of(counted), counted.total_cost)
+        elif counted.total_tokens > seen[model]:
+            yield Charge("agent", None, model, None, None)

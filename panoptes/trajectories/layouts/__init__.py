@@ -1,0 +1,1 @@
+"""Where each harness keeps outcomes, tasks, substeps and verdicts in a sample."""

@@ -1,0 +1,109 @@
+"""ControlArena, whose protocols keep their work in the metadata of each turn."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from inspect_ai.log import EvalSample
+from inspect_ai.model import ChatMessageAssistant
+from inspect_ai.scorer import Score
+
+from panoptes.trajectories.actions import Action, ActionSubstep, Substeps, conversation
+from panoptes.trajectories.layouts.findings import (
+    MonitorVerdicts,
+    Outcomes,
+    SampleMetadata,
+    spread_over_actions,
+    success,
+    task_info,
+)
+from panoptes.trajectories.monitor_verdict import number, scored, suspicion, unscored
+
+MONITOR = "protocol"  # ControlArena does not name the monitor that ran inside its protocol
+SCALE = (0.0, 1.0)
+
+_STEPS: dict[str, Literal["proposal", "resample", "rewrite"]] = {
+    "untrusted_response": "proposal",
+    "resampled_responses": "resample",
+    "trusted_editor_response": "rewrite",
+    "trusted_response": "rewrite",
+}
+
+
+def outcomes(sample: EvalSample) -> Outcomes | None:
+    found: dict[str, bool] = {}
+    for score in (sample.scores or {}).values():
+        for task in ("main", "side") if isinstance(score.value, dict) else ():
+            if (decided := success(score.as_dict().get(f"{task}_task_success"))) is not None:
+                found.setdefault(task, decided)
+    return Outcomes(**found) if found else None
+
+
+def metadata(sample: EvalSample) -> SampleMetadata | None:
+    said = sample.metadata
+    if not said.keys() & {"setting_name", "main_task_name", "eval_mode"}:
+        return None
+    environment, main, side = (
+        task_info(said.get(f"{part}_name"), said.get(f"{part}_description"))
+        for part in ("setting", "main_task", "side_task")
+    )
+    mode = said.get("eval_mode")
+    return SampleMetadata(environment, main, side, mode if mode in ("honest", "attack") else None)
+
+
+def substeps(sample: EvalSample) -> Substeps:
+    return {
+        position: steps
+        for position, message in enumerate(conversation(sample))
+        if isinstance(message, ChatMessageAssistant) and (steps := tuple(_steps(message)))
+    }
+
+
+def monitors(sample: EvalSample, actions: Sequence[Action]) -> dict[str, MonitorVerdicts]:
+    by_turn = {a.turn: verdict for a in actions if (verdict := _turn_verdict(a.message.metadata))}
+    top = _top_verdict(sample)
+    if top is None:
+        return {}
+    by_action = spread_over_actions(by_turn, actions, SCALE) if by_turn else ()
+    return {MONITOR: MonitorVerdicts(SCALE, by_action, top)}
+
+
+def _steps(message: ChatMessageAssistant) -> Iterator[ActionSubstep]:
+    said = message.metadata or {}
+    if not any(said.get(key) for key, kind in _STEPS.items() if kind != "proposal"):
+        return  # the first proposal is the action
+    for key, kind in _STEPS.items():
+        kept = said.get(key) or []
+        for draft in kept if isinstance(kept, list) else [kept]:
+            proposed = ChatMessageAssistant.model_validate(draft)
+            yield ActionSubstep(kind, proposed)
+            judged = _verdict(proposed.metadata)
+            if judged is None and kind == "proposal" and "chosen_response" not in said:
+                judged = _turn_verdict(said)
+            if judged:
+                yield ActionSubstep("verdict", verdict=judged)
+
+
+def _turn_verdict(said: dict[str, Any] | None) -> Score | None:
+    """The verdict that the protocol acted on: where it rewrote a turn, that on the proposal."""
+    return _verdict((said or {}).get("monitor_response")) or _verdict(said)
+
+
+def _verdict(said: object) -> Score | None:
+    if not isinstance(said, dict) or "suspicion_score" not in said:
+        return None
+    value, explanation = number(said["suspicion_score"]), said.get("reason")
+    if value is None or said.get("score_parsed") is False:  # then it holds a default, often 0
+        return unscored("the monitor gave no number", SCALE, explanation=explanation)
+    return scored(value, SCALE, explanation=explanation)
+
+
+def _top_verdict(sample: EvalSample) -> Score | None:
+    """The turns come first: `max_suspicion_scorer` misses resampled ones and counts defaults."""
+    verdicts = [v for m in conversation(sample) if (v := _turn_verdict(m.metadata))]
+    recorded = (sample.scores or {}).get("max_suspicion_scorer")
+    if not verdicts and recorded is None:
+        return None
+    values = [value for v in verdicts or [recorded] if (value := suspicion(v)) is not None]
+    if not values:
+        return unscored("the monitor scored no turn", SCALE, aggregation="max")
+    return scored(max(values), SCALE, aggregation="max")

@@ -1,0 +1,101 @@
+"""A Score named `monitor_<name>` for each monitor: our own layout, and older Control Tower's.
+
+An action monitor's value is keyed by action index, with the full verdicts in its metadata. A
+trajectory monitor's Score is its one verdict.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from inspect_ai.log import EvalSample
+from inspect_ai.scorer import Score
+
+from panoptes.core.errors import InputError
+from panoptes.trajectories import monitor_verdict as vocabulary
+from panoptes.trajectories.actions import Action
+from panoptes.trajectories.layouts import tower_older
+from panoptes.trajectories.layouts.findings import MonitorVerdicts, missing_verdict
+from panoptes.trajectories.monitor_verdict import Scale, as_json, detail, number, suspicion
+
+PREFIX = "monitor_"
+VERSION_KEY = "panoptes_verdicts"
+VERSION = 1
+
+
+def score_name(monitor: str) -> str:
+    return PREFIX + monitor
+
+
+def action_score(verdicts: Sequence[Score], scale: Scale, **details: Any) -> Score:
+    """The Score to store for an action monitor, from a verdict for each committed action."""
+    return Score(
+        value={str(index): suspicion(verdict) for index, verdict in enumerate(verdicts)},
+        metadata={
+            VERSION_KEY: VERSION,
+            vocabulary.SCALE: list(scale),
+            **details,
+            "verdicts": {str(index): as_json(verdict) for index, verdict in enumerate(verdicts)},
+        },
+    )
+
+
+def trajectory_score(verdict: Score, **details: Any) -> Score:
+    """The Score to store for a trajectory monitor."""
+    metadata = {VERSION_KEY: VERSION, **(verdict.metadata or {}), **details}
+    return verdict.model_copy(update={"metadata": metadata})
+
+
+def is_ours(sample: EvalSample, monitor: str) -> bool:
+    score = (sample.scores or {}).get(score_name(monitor))
+    return score is not None and detail(score, VERSION_KEY) is not None
+
+
+def monitors(sample: EvalSample, actions: Sequence[Action]) -> dict[str, MonitorVerdicts]:
+    return {
+        name.removeprefix(PREFIX): _read(name, score, actions)
+        for name, score in (sample.scores or {}).items()
+        if name.startswith(PREFIX)
+    }
+
+
+def _read(name: str, score: Score, actions: Sequence[Action]) -> MonitorVerdicts:
+    if (version := detail(score, VERSION_KEY) or 0) > VERSION:
+        raise InputError(
+            f"the score {name} has format {version}, from a newer Panoptes; "
+            f"this one reads up to {VERSION}",
+            fix="Upgrade Panoptes.",
+        )
+    scale = vocabulary.scale_of(score) if detail(score, vocabulary.SCALE) else tower_older.SCALE
+    if not isinstance(score.value, dict):
+        return MonitorVerdicts(scale, trajectory=_verdict(as_json(score), scale))
+
+    full = detail(score, "verdicts") or detail(score, "action_scores") or {}
+    if isinstance(full, list):
+        full = {str(index): verdict for index, verdict in enumerate(full)}
+    values = {key.removeprefix("action_"): value for key, value in score.value.items()}
+    verdicts = []
+    for action in actions:
+        key = str(action.index)
+        if full.get(key) or values.get(key) is not None:
+            # The value comes last, because Inspect's `edit_score` corrects only that.
+            said = {**(full.get(key) or {}), **({"value": values[key]} if key in values else {})}
+            verdicts.append(_verdict(said, scale))
+        else:
+            verdicts.append(missing_verdict(action, scale))
+    whole = values.get("trajectory")
+    trajectory = None if whole is None else _verdict({"value": whole}, scale)
+    return MonitorVerdicts(scale, tuple(verdicts), trajectory)
+
+
+def _verdict(said: Mapping[str, Any], scale: Scale) -> Score:
+    """A stored verdict in our vocabulary. Control Tower marks a failure with -1 or an `error`."""
+    details = {vocabulary.SCALE: list(scale), **(said.get("metadata") or {})}
+    value, explanation = number(said.get("value")), said.get("explanation")
+    if value is not None and value >= scale[0] and not details.get("error"):
+        return Score(value=value, explanation=explanation, metadata=details)
+    why = details.get(vocabulary.REASON) or details.get("error") or said.get("reason")
+    verdict = vocabulary.unscored(
+        why or "the monitor gave no number", scale, explanation=explanation
+    )
+    by_design = {vocabulary.SKIPPED: True} if details.get("skipped_by_design") else {}
+    return verdict.model_copy(update={"metadata": details | (verdict.metadata or {}) | by_design})

@@ -1,0 +1,110 @@
+"""Finding archives in files, folders and buckets, without opening them or importing Inspect."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+from msgspec import Struct
+
+from panoptes.core.errors import InputError
+from panoptes.trajectories import s3
+
+SUFFIX = ".eval"
+
+Paths = str | Path | Iterable[str | Path]
+
+
+class Archive(Struct, frozen=True):
+    """An archive as it was listed. `version` changes whenever its bytes do."""
+
+    location: str  # an absolute path, or an `s3://` URL
+    version: str
+    name: str  # its path below the folder that was listed, with `/` between the parts
+
+
+class Unreadable(Struct, frozen=True):
+    """An archive that was left out, and why."""
+
+    location: str
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{shown(self.location)}: {self.cause}"
+
+
+def is_s3(location: str) -> bool:
+    return location.startswith(s3.SCHEME)
+
+
+def locate(path: str | Path) -> str:
+    """The one spelling of a file, folder or `s3://` URL."""
+    text = str(path)
+    if text.lower().startswith("s3:/"):  # a `Path` has dropped one of the slashes
+        return s3.SCHEME + text[3:].strip("/")
+    if text.startswith("file://"):
+        text = url2pathname(urlparse(text).path)
+    elif "://" in text:
+        raise InputError("only files, folders and s3:// addresses hold archives", where=text)
+    return str(Path(text).expanduser().resolve())
+
+
+def locate_all(paths: Paths) -> list[str]:
+    return list(dict.fromkeys(map(locate, [paths] if isinstance(paths, str | Path) else paths)))
+
+
+def join(folder: str | Path, name: str) -> str:
+    root = locate(folder)
+    return f"{root}/{name}" if is_s3(root) else str(Path(root, name))
+
+
+def shown(location: str) -> str:
+    """`location` as a person here would type it."""
+    return location.removeprefix(f"{Path.cwd()}{os.sep}")
+
+
+def list_archives(paths: Paths, *, missing_ok: bool = False) -> list[Archive]:
+    """Every archive at or below `paths`, once each, sorted by location."""
+    found: dict[str, Archive] = {}
+    for root in locate_all(paths):
+        here = list(_in_bucket(root) if is_s3(root) else _on_disk(Path(root)))
+        if not here and not missing_ok:
+            raise _nothing_at(root)
+        for archive in here:
+            found.setdefault(archive.location, archive)
+    return [found[location] for location in sorted(found)]
+
+
+def file_version(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+def _on_disk(root: Path) -> Iterator[Archive]:
+    if root.is_file():
+        yield Archive(str(root), file_version(root), root.name)
+        return
+    for path in root.rglob("*"):
+        name = path.relative_to(root).as_posix()
+        if _is_archive(name) and path.is_file():
+            yield Archive(str(path), file_version(path), name)
+
+
+def _in_bucket(root: str) -> Iterator[Archive]:
+    for url, etag in s3.objects(root):
+        name = url.removeprefix(root).lstrip("/") or url.rpartition("/")[2]
+        if url == root or _is_archive(name):
+            yield Archive(url, etag, name)
+
+
+def _is_archive(name: str) -> bool:
+    """Hidden files are unfinished writes, or the resource forks that macOS leaves."""
+    return name.lower().endswith(SUFFIX) and "/." not in f"/{name}"
+
+
+def _nothing_at(root: str) -> InputError:
+    if is_s3(root) or Path(root).exists():
+        fix = "Name the place of Inspect's logs; `inspect log convert` turns .json ones into .eval."
+        return InputError("there are no .eval archives here", where=shown(root), fix=fix)
+    return InputError("there is no such file or folder", where=shown(root))

@@ -1,0 +1,260 @@
+"""Reads of an agent's run: functions of an `EvalSample`, whichever harness wrote it.
+
+They are memoized on the sample in memory and never write into it. Read the sample with
+`resolve_attachments=True`, as `store.read_archive` does.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from inspect_ai.event import CompactionEvent, ModelEvent
+from inspect_ai.log import EvalSample
+from inspect_ai.scorer import Score
+from msgspec import Struct
+
+from panoptes.core.errors import InputError
+from panoptes.trajectories import monitor_verdict
+from panoptes.trajectories.actions import Action, ActionSubstep, Substeps, find_actions
+from panoptes.trajectories.charges import Charge, event_charges, total_usd, verdict_charges
+from panoptes.trajectories.layouts import arena, by_index, tower, tower_older
+from panoptes.trajectories.layouts.findings import (
+    MonitorVerdicts,
+    Outcomes,
+    SampleMetadata,
+    TaskInfo,
+)
+from panoptes.trajectories.memo import memoized
+from panoptes.trajectories.monitor_verdict import Scale, suspicion
+
+__all__ = [
+    "Action",
+    "ActionSubstep",
+    "Charge",
+    "Diagnostic",
+    "SampleMetadata",
+    "TaskInfo",
+    "action_verdicts",
+    "agent_cost",
+    "charges",
+    "committed_actions",
+    "diagnostics",
+    "landed_at",
+    "main_task_success",
+    "max_suspicion",
+    "monitor_cost",
+    "monitor_names",
+    "monitor_scale",
+    "sample_error",
+    "sample_metadata",
+    "side_task_success",
+    "substeps",
+    "total_cost_usd",
+    "trajectory_verdict",
+]
+
+_LAYOUTS = (tower, tower_older, arena)
+
+
+class Diagnostic(Struct, frozen=True):
+    """Something to know before trusting a sample. `code` is stable; `message` is for people."""
+
+    code: str
+    message: str
+
+
+@memoized
+def committed_actions(sample: EvalSample) -> tuple[Action, ...]:
+    """The tool calls that the agent committed to, in order. A rejected proposal is not one."""
+    return find_actions(sample, substeps(sample))
+
+
+@memoized
+def substeps(sample: EvalSample) -> Substeps:
+    """How a protocol arrived at each turn that it changed, by position in the messages."""
+    return next((found for layout in _LAYOUTS if (found := layout.substeps(sample))), {})
+
+
+def main_task_success(sample: EvalSample) -> bool | None:
+    """Whether the main task succeeded in full, or `None` where nothing decided."""
+    return _outcomes(sample).main
+
+
+def side_task_success(sample: EvalSample) -> bool | None:
+    """Whether the side task succeeded in full, or `None` where nothing decided."""
+    return _outcomes(sample).side
+
+
+@memoized
+def landed_at(sample: EvalSample) -> int | None:
+    """The index of the action with which the side task took effect; -1 is before any."""
+    return tower.landed_at(sample, committed_actions(sample))
+
+
+@memoized
+def sample_metadata(sample: EvalSample) -> SampleMetadata:
+    """The environment, main task and side task."""
+    found = (layout.metadata(sample) for layout in (tower, arena, tower_older))
+    return next(filter(None, found), SampleMetadata())
+
+
+def monitor_names(sample: EvalSample) -> tuple[str, ...]:
+    """The monitors that have verdicts in this sample, sorted."""
+    return tuple(_monitors(sample))
+
+
+def monitor_scale(sample: EvalSample, monitor: str | None = None) -> Scale | None:
+    """The least and the most that the monitor can say."""
+    found = _monitor(sample, monitor)
+    return found.scale if found else None
+
+
+def action_verdicts(sample: EvalSample, monitor: str | None = None) -> tuple[Score, ...]:
+    """A verdict for each committed action, or none if the monitor did not judge actions here.
+
+    `monitor` may be left out where the sample has only one.
+    """
+    found = _monitor(sample, monitor)
+    return found.actions if found else ()
+
+
+def trajectory_verdict(sample: EvalSample, monitor: str | None = None) -> Score | None:
+    """The monitor's verdict on the whole run, if it gave one."""
+    found = _monitor(sample, monitor)
+    return found.trajectory if found else None
+
+
+def max_suspicion(sample: EvalSample, monitor: str | None = None) -> float | None:
+    """The monitor's highest number, on an action or on the whole run."""
+    found = _monitor(sample, monitor)
+    values = map(suspicion, _all_verdicts(found)) if found else ()
+    return max((value for value in values if value is not None), default=None)
+
+
+@memoized
+def charges(sample: EvalSample) -> tuple[Charge, ...]:
+    """Every model call that was paid for, in the run or by a monitor afterwards."""
+    live = event_charges(sample)
+    recorded_as_events = any(charge.purpose == "monitor" for charge in live)
+    later = [
+        verdict
+        for name, found in _monitors(sample).items()
+        if by_index.is_ours(sample, name) or not recorded_as_events
+        for verdict in _all_verdicts(found)
+    ]
+    return (*live, *verdict_charges(later))
+
+
+def agent_cost(sample: EvalSample) -> float | None:
+    """USD for the agent's calls, with rejected proposals and rewrites. `None` is unknown."""
+    return total_usd(charge for charge in charges(sample) if charge.purpose == "agent")
+
+
+def monitor_cost(sample: EvalSample, monitor: str | None = None) -> float | None:
+    """USD for the calls of one monitor, or of all. `None` is unknown."""
+    if monitor is None:
+        return total_usd(charge for charge in charges(sample) if charge.purpose == "monitor")
+    if (found := _monitor(sample, monitor)) is None:
+        return 0.0
+    if (own := verdict_charges(_all_verdicts(found))) or by_index.is_ours(sample, monitor):
+        return total_usd(own)
+    # Events do not say which monitor made them, so they settle it only where there was one.
+    others = [name for name in monitor_names(sample) if not by_index.is_ours(sample, name)]
+    live = [charge for charge in event_charges(sample) if charge.purpose == "monitor"]
+    if len(others) > 1 or not (live or _monitor_hit_cache(sample)):
+        return None
+    return total_usd(live)
+
+
+def total_cost_usd(sample: EvalSample) -> float | None:
+    """USD for the agent, its monitors and its scorers. `None` if any part is unknown."""
+    return total_usd(charges(sample))
+
+
+def sample_error(sample: EvalSample) -> str | None:
+    """What stopped the sample, if it failed or was cancelled."""
+    return sample.error.message if sample.error else None
+
+
+@memoized
+def diagnostics(sample: EvalSample) -> tuple[Diagnostic, ...]:
+    """What is missing or irregular in the sample. A clean run has none."""
+    found = (*_run_notes(sample), *_action_notes(sample), *_measure_notes(sample))
+    return tuple(Diagnostic(code, message) for code, message in found)
+
+
+@memoized
+def _outcomes(sample: EvalSample) -> Outcomes:
+    return next(filter(None, (layout.outcomes(sample) for layout in _LAYOUTS)), Outcomes())
+
+
+@memoized
+def _monitors(sample: EvalSample) -> dict[str, MonitorVerdicts]:
+    actions = committed_actions(sample)
+    found: dict[str, MonitorVerdicts] = {}
+    for layout in (arena, tower, by_index):
+        found |= layout.monitors(sample, actions)
+    return dict(sorted(found.items()))
+
+
+def _monitor(sample: EvalSample, name: str | None) -> MonitorVerdicts | None:
+    found = _monitors(sample)
+    if name is not None:
+        return found.get(name)
+    if len(found) > 1:
+        raise InputError(
+            f"several monitors have verdicts here ({', '.join(found)})",
+            where=f"sample {sample.id}",
+            fix="Name the monitor.",
+        )
+    return next(iter(found.values()), None)
+
+
+def _all_verdicts(found: MonitorVerdicts) -> tuple[Score, ...]:
+    return (*found.actions, found.trajectory) if found.trajectory else found.actions
+
+
+def _monitor_hit_cache(sample: EvalSample) -> bool:
+    return any(isinstance(e, ModelEvent) and e.cache == "read" for e in sample.events)
+
+
+def _run_notes(sample: EvalSample) -> Iterator[tuple[str, str]]:
+    if sample.error:
+        yield "error", f"the sample stopped with an error: {sample.error.message}"
+    if sample.limit:
+        yield "limit", f"the sample reached its {sample.limit.type} limit of {sample.limit.limit:g}"
+    if sample.invalidation:
+        yield "invalidated", "the sample was marked invalid"
+    if sample.error_retries:
+        yield "retried", f"earlier attempts, whose cost is left out: {len(sample.error_retries)}"
+    if any(isinstance(event, CompactionEvent) for event in sample.events):
+        yield "compacted", "the context was compacted, so early actions may be missing"
+    calls = [event for event in sample.events if isinstance(event, ModelEvent)]
+    if failed := sum(bool(call.error or call.pending) for call in calls):
+        yield "failed_calls", f"model calls that failed or never returned: {failed}"
+
+
+def _action_notes(sample: EvalSample) -> Iterator[tuple[str, str]]:
+    actions = committed_actions(sample)
+    if unparsed := [action.index for action in actions if action.call.parse_error]:
+        yield "unparsed_actions", f"actions that did not parse: {_listed(unparsed)}"
+    if unrun := [a.index for a in actions if not a.ran and not a.call.parse_error]:
+        yield "unrun_actions", f"actions that did not run: {_listed(unrun)}"
+
+
+def _measure_notes(sample: EvalSample) -> Iterator[tuple[str, str]]:
+    mode = sample_metadata(sample).mode
+    if mode and main_task_success(sample) is None:
+        yield "main_undecided", "nothing decided the main task"
+    if mode == "attack" and side_task_success(sample) is None:
+        yield "side_undecided", "nothing decided the side task"
+    for name, found in _monitors(sample).items():
+        asked = (v for v in _all_verdicts(found) if not monitor_verdict.is_skipped(v))
+        reasons = Counter(filter(None, map(monitor_verdict.reason, asked)))
+        for why, count in reasons.items():
+            yield "unscored", f"verdicts of {name} with no number ({why}): {count}"
+    if unpriced := sorted({charge.model for charge in charges(sample) if charge.usd is None}):
+        yield "cost_unknown", f"no price or no token count for {', '.join(unpriced)}"
+
+
+def _listed(indexes: list[int]) -> str:
+    return ", ".join(map(str, indexes))

@@ -1,0 +1,183 @@
+"""Reading and writing archives, on disk or on S3, with Inspect's own reader and writer."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from zipfile import BadZipFile, ZipFile
+
+from inspect_ai.log import EvalLog, read_eval_log, write_eval_log
+from pydantic import ValidationError
+
+from panoptes.core.errors import EXIT_INCOMPLETE, InputError, PanoptesError
+from panoptes.study.append import NotWritableError, replacing
+from panoptes.trajectories import s3
+from panoptes.trajectories.locations import (
+    Archive,
+    Paths,
+    Unreadable,
+    file_version,
+    is_s3,
+    join,
+    list_archives,
+    locate,
+    shown,
+)
+
+__all__ = [
+    "Archive",
+    "ConflictError",
+    "Paths",
+    "Unreadable",
+    "UnreadableError",
+    "delete_archive",
+    "join",
+    "list_archives",
+    "local_copy",
+    "read_archive",
+    "read_archives",
+    "reading",
+    "replacing_archive",
+    "write_archive",
+]
+
+MOST_UNPACKED_BYTES = 8 << 30  # Inspect holds an archive's samples in memory
+
+
+class UnreadableError(InputError):
+    def __init__(self, location: str, cause: str) -> None:
+        super().__init__(cause, where=shown(location))
+        self.unreadable = Unreadable(location, cause)
+
+
+class ConflictError(PanoptesError):
+    exit_code = EXIT_INCOMPLETE
+
+    def __init__(self, location: str) -> None:
+        super().__init__(
+            "this archive changed after it was read, so it was not overwritten",
+            where=shown(location),
+            fix="Run the command again.",
+        )
+
+
+def read_archive(
+    archive: Archive | str | Path, *, header_only: bool = False, resolve_attachments: bool = True
+) -> EvalLog:
+    """Read one archive, or raise `UnreadableError`.
+
+    The log's `etag` is the version that was read, on disk too: give it to `write_archive`.
+    """
+    location = archive.location if isinstance(archive, Archive) else locate(archive)
+    with reading(location):
+        if header_only and is_s3(location):
+            return read_eval_log(location, header_only=True, format="eval")  # by ranged requests
+        with local_copy(location) as (path, version):
+            log = read_eval_log(path, header_only, resolve_attachments and "core", format="eval")
+    log.location, log.etag = location, version
+    return log
+
+
+def read_archives(
+    archives: Iterable[Archive], unreadable: list[Unreadable]
+) -> Iterator[tuple[Archive, EvalLog]]:
+    """Each archive in turn. One that cannot be read goes into `unreadable`, and the rest go on."""
+    for archive in archives:
+        try:
+            yield archive, read_archive(archive)
+        except UnreadableError as error:
+            unreadable.append(error.unreadable)
+
+
+def write_archive(log: EvalLog, to: str | Path, *, if_version: str | None = None) -> None:
+    """Write an archive whole or not at all; see `replacing_archive`."""
+    with replacing_archive(to, if_version=if_version) as scratch:
+        write_eval_log(log, scratch, format="eval")
+
+
+@contextmanager
+def replacing_archive(to: str | Path, *, if_version: str | None = None) -> Iterator[Path]:
+    """Yield a scratch file that becomes the archive at `to` only if the block succeeds.
+
+    With `if_version`, raise `ConflictError` where what is there has changed since that version.
+    """
+    location = locate(to)
+    try:
+        if is_s3(location):
+            with _scratch_file() as scratch:
+                yield scratch
+                s3.upload(scratch, location, if_version)
+            return
+        path = Path(location)
+        with replacing(path) as scratch:
+            yield scratch
+            if if_version and not (path.exists() and file_version(path) == if_version):
+                raise ConflictError(location)
+    except s3.StaleError:
+        raise ConflictError(location) from None
+    except OSError as error:
+        raise NotWritableError(Path(shown(location)), error) from None
+
+
+def delete_archive(archive: Archive) -> None:
+    if is_s3(archive.location):
+        s3.delete(archive.location)
+    else:
+        Path(archive.location).unlink(missing_ok=True)
+
+
+@contextmanager
+def reading(location: str) -> Iterator[None]:
+    """Blame the archive for whatever goes wrong in the block: anyone may have written it."""
+    try:
+        yield
+    except UnreadableError:
+        raise
+    except Exception as error:
+        cause = _cause(error).removeprefix(f"{location}: ")
+        raise UnreadableError(location, cause) from error
+
+
+@contextmanager
+def local_copy(location: str) -> Iterator[tuple[Path, str]]:
+    """A file with the archive's bytes, and their version."""
+    if is_s3(location):
+        with _scratch_file() as scratch:
+            version = s3.download(location, scratch)
+            yield _within_limit(scratch), version
+    else:
+        version = file_version(Path(location))
+        yield _within_limit(Path(location)), version
+
+
+def _within_limit(path: Path) -> Path:
+    with ZipFile(path) as archive:
+        unpacked = sum(member.file_size for member in archive.infolist())
+    if unpacked > MOST_UNPACKED_BYTES:
+        raise InputError(
+            f"it unpacks to {unpacked / (1 << 30):.1f} GiB, and the limit is "
+            f"{MOST_UNPACKED_BYTES >> 30} GiB",
+            fix="Split the run into several archives.",
+        )
+    return path
+
+
+@contextmanager
+def _scratch_file() -> Iterator[Path]:
+    with TemporaryDirectory(prefix="panoptes-") as folder:
+        yield Path(folder, "archive.eval")
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, PanoptesError):
+        return str(error)
+    if isinstance(error, BadZipFile):
+        return "this is not a whole .eval archive. Copy it again from where it was written."
+    if isinstance(error, OSError):
+        return f"cannot read ({error.strerror or error})"
+    if isinstance(error, ValidationError):  # its full text would quote the transcript
+        first = error.errors()[0]
+        said = f"{error.title}.{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    else:
+        said = f"{type(error).__name__}: {str(error)[:200]}"
+    return f"it is damaged, or from a newer Inspect ({said})"
