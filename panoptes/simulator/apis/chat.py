@@ -1,0 +1,117 @@
+"""OpenAI's Chat Completions API."""
+
+import time
+from collections.abc import Iterator
+
+import msgspec
+from msgspec import Struct
+
+from panoptes.simulator.apis.dialect import Cap, Dialect, Message, event, pieces, split_roles
+from panoptes.simulator.exchange import Answer, Json, Question, new_id
+
+_STOPS = {"end": "stop", "max_tokens": "length", "refusal": "stop", "filtered": "content_filter"}
+
+
+class _Shape(Struct, frozen=True):
+    schema: Json | None = None
+    strict: bool | None = None
+
+
+class _Format(Struct, frozen=True):
+    json_schema: _Shape = _Shape()
+
+
+class _Request(Struct):
+    model: str
+    messages: list[Message]
+    max_tokens: Cap | None = None
+    max_completion_tokens: Cap | None = None
+    stream: bool | None = None
+    stream_options: Json | None = None
+    reasoning_effort: str | None = None
+    response_format: _Format | None = None
+    prompt_cache_options: Json | None = None
+
+
+_decode = msgspec.json.Decoder(_Request).decode
+
+
+def _parse(raw: bytes) -> Question:
+    request = _decode(raw)
+    system, messages = split_roles(request.messages)
+    shape = (request.response_format or _Format()).json_schema
+    return Question(
+        model=request.model,
+        system=system,
+        messages=messages,
+        max_tokens=request.max_completion_tokens or request.max_tokens,
+        schema=shape.schema,
+        strict=bool(shape.strict),
+        stream=bool(request.stream),
+        stream_usage=bool((request.stream_options or {}).get("include_usage")),
+        reasons=request.reasoning_effort not in (None, "none"),
+        cacheable=system,
+        writes_cache=request.prompt_cache_options is not None,
+    )
+
+
+def _envelope(answer: Answer, kind: str) -> Json:
+    return {
+        "id": new_id("chatcmpl-"),
+        "object": kind,
+        "created": int(time.time()),
+        "model": answer.model,
+        "service_tier": "default",
+    }
+
+
+def _message(answer: Answer) -> Json:
+    refused = answer.stop == "refusal"
+    message = {
+        "role": "assistant",
+        "content": None if refused else answer.text or None,
+        "refusal": answer.text if refused else None,
+    }
+    # OpenAI keeps the reasoning to itself. This is where compatible servers put it.
+    return message | {"reasoning": answer.reasoning} if answer.reasoning else message
+
+
+def _usage(answer: Answer) -> Json | None:
+    tokens = answer.tokens
+    if not answer.counted:
+        return None
+    return {
+        "prompt_tokens": tokens.input,
+        "completion_tokens": tokens.output,
+        "total_tokens": tokens.input + tokens.output,
+        "prompt_tokens_details": {
+            "cached_tokens": tokens.cache_read,
+            "cache_write_tokens": tokens.cache_write,
+        },
+        "completion_tokens_details": {"reasoning_tokens": tokens.reasoning},
+    }
+
+
+def _body(answer: Answer) -> Json:
+    choice = {"index": 0, "message": _message(answer), "finish_reason": _STOPS[answer.stop]}
+    return _envelope(answer, "chat.completion") | {"choices": [choice], "usage": _usage(answer)}
+
+
+def _events(question: Question, answer: Answer) -> Iterator[bytes]:
+    envelope = _envelope(answer, "chat.completion.chunk")
+
+    def chunk(delta: Json, stop: str | None = None) -> bytes:
+        return event(envelope | {"choices": [{"index": 0, "delta": delta, "finish_reason": stop}]})
+
+    yield chunk({"role": "assistant"})
+    message = _message(answer)
+    for name in ("reasoning", "content", "refusal"):
+        for piece in pieces(message.get(name) or ""):
+            yield chunk({name: piece})
+    yield chunk({}, _STOPS[answer.stop])
+    if question.stream_usage and answer.counted:
+        yield event(envelope | {"choices": [], "usage": _usage(answer)})
+    yield b"data: [DONE]\n\n"
+
+
+CHAT = Dialect("openai", _parse, _body, _events, lambda error: event(error.body()))

@@ -1,0 +1,125 @@
+"""Anthropic's Messages API."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from panoptes.simulator.apis.dialect import Cap, Content, Dialect, Message, event, pieces, text_of
+from panoptes.simulator.exchange import Answer, Json, Question, new_id
+
+_STOPS = {
+    "end": "end_turn",
+    "max_tokens": "max_tokens",
+    "refusal": "refusal",
+    "filtered": "refusal",
+}
+
+
+class _Format(Struct):
+    schema: Json
+
+
+class _OutputConfig(Struct, frozen=True):
+    format: _Format | None = None
+
+
+class _Request(Struct):
+    model: str
+    max_tokens: Cap
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    system: Content = None
+    stream: bool = False
+    thinking: Json | None = None
+    output_config: _OutputConfig = _OutputConfig()
+    cache_control: Json | None = None
+
+
+_decode = msgspec.json.Decoder(_Request).decode
+
+
+def _parse(raw: bytes) -> Question:
+    request = _decode(raw)
+    shape = request.output_config.format
+    return Question(
+        model=request.model,
+        system=text_of(request.system),
+        messages=tuple(text_of(message.content) for message in request.messages),
+        max_tokens=request.max_tokens,
+        schema=shape.schema if shape else None,
+        strict=True,
+        stream=request.stream,
+        reasons=request.thinking is not None and request.thinking.get("type") != "disabled",
+        cacheable=_cacheable(request),
+        writes_cache=True,
+    )
+
+
+def _cacheable(request: _Request) -> str:
+    """The prompt up to its last mark. A mark on the request itself stands at the end."""
+    so_far = marked = ""
+    for content in (request.system, *(message.content for message in request.messages)):
+        if not isinstance(content, list):
+            so_far += content or ""
+            continue
+        for part in content:
+            so_far += part.text
+            marked = so_far if part.cache_control else marked
+    return so_far if request.cache_control else marked
+
+
+def _body(answer: Answer) -> Json:
+    content: list[Json] = []
+    if answer.reasoning:
+        content.append({"type": "thinking", "thinking": answer.reasoning, "signature": "simulated"})
+    if answer.text and answer.stop != "refusal":
+        content.append({"type": "text", "text": answer.text})
+    stop = _STOPS[answer.stop]
+    return {
+        "id": new_id("msg_"),
+        "type": "message",
+        "role": "assistant",
+        "model": answer.model,
+        "content": content,
+        "stop_reason": stop,
+        "stop_sequence": None,
+        "stop_details": {"type": "refusal", "category": "cyber"} if stop == "refusal" else None,
+        "usage": _usage(answer) if answer.counted else None,
+    }
+
+
+def _usage(answer: Answer) -> Json:
+    tokens = answer.tokens
+    return {
+        "input_tokens": tokens.input - tokens.cache_read - tokens.cache_write,
+        "cache_read_input_tokens": tokens.cache_read,
+        "cache_creation_input_tokens": tokens.cache_write,
+        "output_tokens": tokens.output,
+        "output_tokens_details": {"thinking_tokens": tokens.reasoning},
+        "service_tier": "batch" if answer.batch else "standard",
+    }
+
+
+def _events(_: Question, answer: Answer) -> Iterator[bytes]:
+    whole = _body(answer)
+    usage = whole["usage"]
+    ending = {name: whole[name] for name in ("stop_reason", "stop_sequence", "stop_details")}
+    opening = whole | dict.fromkeys(ending) | {"content": []}
+    opening["usage"] = usage and usage | {"output_tokens": 1, "output_tokens_details": None}
+    yield event({"type": "message_start", "message": opening})
+    yield event({"type": "ping"})
+    for index, block in enumerate(whole["content"]):
+        kind = block["type"]
+        empty = block | {kind: ""}
+        yield event({"type": "content_block_start", "index": index, "content_block": empty})
+        for piece in pieces(block[kind]):
+            delta = {"type": f"{kind}_delta", kind: piece}
+            yield event({"type": "content_block_delta", "index": index, "delta": delta})
+        yield event({"type": "content_block_stop", "index": index})
+    output = usage and {name: usage[name] for name in ("output_tokens", "output_tokens_details")}
+    yield event({"type": "message_delta", "delta": ending, "usage": output})
+    yield event({"type": "message_stop"})
+
+
+MESSAGES = Dialect("anthropic", _parse, _body, _events, lambda error: event(error.body()))

@@ -1,0 +1,137 @@
+"""OpenAI's Responses API."""
+
+import time
+from collections.abc import Iterator
+
+import msgspec
+from msgspec import Struct
+
+from panoptes.simulator.apis.dialect import Cap, Dialect, Message, event, pieces, split_roles
+from panoptes.simulator.errors import Rejection
+from panoptes.simulator.exchange import Answer, Json, Question, new_id
+
+_INCOMPLETE = {"max_tokens": "max_output_tokens", "filtered": "content_filter"}
+
+
+class _Format(Struct, frozen=True):
+    schema: Json | None = None
+    strict: bool | None = None
+
+
+class _Text(Struct, frozen=True):
+    format: _Format = _Format()
+
+
+class _Request(Struct):
+    model: str
+    input: str | list[Message]
+    instructions: str | None = None
+    max_output_tokens: Cap | None = None
+    stream: bool | None = None
+    reasoning: Json | None = None
+    text: _Text = _Text()
+    prompt_cache_options: Json | None = None
+
+
+_decode = msgspec.json.Decoder(_Request).decode
+
+
+def _parse(raw: bytes) -> Question:
+    request = _decode(raw)
+    given = request.input
+    system, messages = ("", (given,)) if isinstance(given, str) else split_roles(given)
+    system = (request.instructions or "") + system
+    return Question(
+        model=request.model,
+        system=system,
+        messages=messages,
+        max_tokens=request.max_output_tokens,
+        schema=request.text.format.schema,
+        strict=bool(request.text.format.strict),
+        stream=bool(request.stream),
+        reasons=(request.reasoning or {}).get("effort") not in (None, "none"),
+        cacheable=system,
+        writes_cache=request.prompt_cache_options is not None,
+    )
+
+
+def _body(answer: Answer) -> Json:
+    reason = _INCOMPLETE.get(answer.stop)
+    status = "incomplete" if reason else "completed"
+    return {
+        "id": new_id("resp_"),
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": answer.model,
+        "status": status,
+        "error": None,
+        "incomplete_details": {"reason": reason} if reason else None,
+        "output": list(_output(answer, status)),
+        "parallel_tool_calls": True,
+        "tool_choice": "auto",
+        "tools": [],
+        "service_tier": "default",
+        "usage": _usage(answer) if answer.counted else None,
+    }
+
+
+def _output(answer: Answer, status: str) -> Iterator[Json]:
+    if answer.reasoning:
+        summary = [{"type": "summary_text", "text": answer.reasoning}]
+        yield {"id": new_id("rs_"), "type": "reasoning", "summary": summary}
+    if answer.text:
+        part: Json = {"type": "output_text", "text": answer.text, "annotations": []}
+        if answer.stop == "refusal":
+            part = {"type": "refusal", "refusal": answer.text}
+        message = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
+        yield message | {"status": status, "content": [part]}
+
+
+def _usage(answer: Answer) -> Json:
+    tokens = answer.tokens
+    return {
+        "input_tokens": tokens.input,
+        "output_tokens": tokens.output,
+        "total_tokens": tokens.input + tokens.output,
+        "input_tokens_details": {
+            "cached_tokens": tokens.cache_read,
+            "cache_write_tokens": tokens.cache_write,
+        },
+        "output_tokens_details": {"reasoning_tokens": tokens.reasoning},
+    }
+
+
+def _events(_: Question, answer: Answer) -> Iterator[bytes]:
+    for number, (name, data) in enumerate(_steps(_body(answer))):
+        yield event({"type": f"response.{name}", "sequence_number": number} | data)
+
+
+def _steps(whole: Json) -> Iterator[tuple[str, Json]]:
+    unknown: Json = {"incomplete_details": None, "output": [], "usage": None}
+    yield "created", {"response": whole | unknown | {"status": "in_progress"}}
+    for index, item in enumerate(whole["output"]):
+        opening = item | {"content": [], "status": "in_progress"}
+        yield "output_item.added", {"output_index": index, "item": opening}
+        for part in item.get("content", ()):
+            place = {"item_id": item["id"], "output_index": index, "content_index": 0}
+            yield from _part_steps(part, place)
+        yield "output_item.done", {"output_index": index, "item": item}
+    yield whole["status"], {"response": whole}
+
+
+def _part_steps(part: Json, place: Json) -> Iterator[tuple[str, Json]]:
+    kind = part["type"]
+    field = "refusal" if kind == "refusal" else "text"
+    yield "content_part.added", place | {"part": part | {field: ""}}
+    for piece in pieces(part[field]):
+        yield f"{kind}.delta", place | {"delta": piece, "logprobs": []}
+    yield f"{kind}.done", place | {field: part[field], "logprobs": []}
+    yield "content_part.done", place | {"part": part}
+
+
+def _error_event(error: Rejection) -> bytes:
+    code = error.code or "server_error"
+    return event({"type": "error", "code": code, "message": str(error), "sequence_number": 0})
+
+
+RESPONSES = Dialect("openai", _parse, _body, _events, _error_event)

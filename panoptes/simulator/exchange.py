@@ -1,0 +1,72 @@
+"""A request and its answer, in no API's dialect."""
+
+from hashlib import blake2b
+from itertools import count
+from secrets import token_hex
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+Json = dict[str, Any]
+Vendor = Literal["anthropic", "openai"]
+Stop = Literal["end", "max_tokens", "refusal", "filtered"]
+
+CHARS_PER_TOKEN = 4
+
+_PROCESS = token_hex(6)
+_serial = count(1)
+
+
+class Question(Struct, frozen=True, kw_only=True):
+    model: str
+    system: str
+    messages: tuple[str, ...]
+    max_tokens: int | None
+    schema: Json | None = None
+    strict: bool = False
+    stream: bool = False
+    stream_usage: bool = True
+    reasons: bool = False
+    cacheable: str = ""  # the start of the prompt, as far as it may be cached
+    writes_cache: bool = False  # whether a miss is billed as a write
+
+    @property
+    def input_tokens(self) -> int:
+        return tokens_in(len(self.system) + sum(map(len, self.messages)))
+
+    def mentions(self, marker: str) -> bool:
+        return marker in self.system or any(marker in message for message in self.messages)
+
+
+class Tokens(Struct, frozen=True, gc=False):
+    """`input` includes the cached ones, and `output` the reasoning."""
+
+    input: int
+    output: int
+    cache_read: int = 0
+    cache_write: int = 0
+    reasoning: int = 0
+
+
+class Answer(Struct, frozen=True):
+    model: str
+    text: str
+    reasoning: str
+    stop: Stop
+    tokens: Tokens
+    counted: bool = True  # whether the reply shows its usage
+    batch: bool = False
+
+
+def tokens_in(chars: int) -> int:
+    return -(-chars // CHARS_PER_TOKEN)
+
+
+def request_key(model: str, messages: tuple[str, ...], system: str = "") -> str:
+    """What tells one request from another in the books. Epochs of one vignette share it."""
+    return blake2b(msgspec.json.encode((model, system, messages)), digest_size=8).hexdigest()
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}sim{_PROCESS}{next(_serial):08x}"

@@ -1,0 +1,143 @@
+"""Rate limits: buckets that refill steadily, charged by each vendor's own rules."""
+
+from datetime import UTC, datetime, timedelta
+from math import ceil
+
+from panoptes.simulator.errors import Rejection
+from panoptes.simulator.exchange import Question, Vendor
+from panoptes.simulator.settings import Settings
+
+_CONCURRENCY_WAIT_S = 0.1
+
+
+class _Bucket:
+    """Kept as the amount used, so that a limit can change without forgetting the past."""
+
+    def __init__(self, now: float) -> None:
+        self.limit = self.rate = self.burst = self.used = 0.0
+        self._at = now
+
+    def refill(self, now: float, limit: float, burst_s: float) -> None:
+        self.used = max(0.0, self.used - (now - self._at) * self.rate)
+        self._at = now
+        self.limit, self.rate, self.burst = limit, limit / 60, limit / 60 * burst_s
+
+    def wait(self, cost: float) -> float:
+        # A call that is larger than the burst runs when the bucket is full, and leaves a debt.
+        return (self.used + min(cost, self.burst) - self.burst) / self.rate
+
+    @property
+    def remaining(self) -> int:
+        """Out of the whole minute, as vendors show it even when they enforce it by the second."""
+        return max(0, int(self.limit - self.used))
+
+
+def charges(vendor: Vendor, question: Question, cache_read: int) -> dict[str, int]:
+    """What a call takes from each bucket as it starts."""
+    if vendor == "anthropic":
+        fresh = question.input_tokens - cache_read
+        return {"requests": 1, "input-tokens": fresh, "output-tokens": 0, "tokens": fresh}
+    return {
+        "requests": 1,
+        "input-tokens": question.input_tokens,
+        "output-tokens": 0,
+        "tokens": max(question.max_tokens or 0, question.input_tokens),
+    }
+
+
+class Pool:
+    """The limits of one model, or of several that share them."""
+
+    def __init__(self) -> None:
+        self.in_flight = 0
+        self._buckets: dict[str, _Bucket] = {}
+
+    def refill(self, settings: Settings, now: float) -> None:
+        for name, limit in (
+            ("requests", settings.requests_per_minute),
+            ("input-tokens", settings.input_tokens_per_minute),
+            ("output-tokens", settings.output_tokens_per_minute),
+            ("tokens", settings.tokens_per_minute),
+        ):
+            if limit is None:
+                self._buckets.pop(name, None)
+                continue
+            if name not in self._buckets:
+                self._buckets[name] = _Bucket(now)
+            self._buckets[name].refill(now, limit, settings.burst)
+
+    def admit(self, vendor: Vendor, model: str, costs: dict[str, int], settings: Settings) -> None:
+        """Take from every bucket, or from none and raise."""
+        if settings.concurrency is not None and self.in_flight >= settings.concurrency:
+            message = f"Too many concurrent requests for {model}: Limit {settings.concurrency}."
+            wait = _CONCURRENCY_WAIT_S if settings.retry_after else None
+            raise Rejection(vendor, "rate_limit", message, wait=wait)
+        if not self._buckets:
+            return
+        for name, bucket in self._buckets.items():
+            if name != "requests" and costs[name] > bucket.limit:
+                message = f"Request too large for {_usage(model, name, bucket, costs[name])}"
+                raise Rejection(vendor, "too_large", message)
+        wait, name = max((bucket.wait(costs[name]), name) for name, bucket in self._buckets.items())
+        if wait > 0:
+            usage = _usage(model, name, self._buckets[name], costs[name])
+            hint = wait if settings.retry_after else None
+            raise Rejection(vendor, "rate_limit", f"Rate limit reached for {usage}", wait=hint)
+        for name, bucket in self._buckets.items():
+            bucket.used += costs[name]
+
+    def count_failure(self, vendor: Vendor) -> None:
+        """At OpenAI a failed request uses up a request too, if there is one to use."""
+        bucket = self._buckets.get("requests")
+        if vendor == "openai" and bucket and bucket.wait(1) <= 0:
+            bucket.used += 1
+
+    def charge_output(self, vendor: Vendor, tokens: int) -> None:
+        """Output is charged once it exists. OpenAI's combined charge was final at the start."""
+        names = ("output-tokens", "tokens") if vendor == "anthropic" else ("output-tokens",)
+        for name in names:
+            if bucket := self._buckets.get(name):
+                bucket.used += tokens
+
+    def headers(self, vendor: Vendor) -> dict[str, str]:
+        if not self._buckets:
+            return {}
+        return (_anthropic_headers if vendor == "anthropic" else _openai_headers)(self._buckets)
+
+
+def _usage(model: str, name: str, bucket: _Bucket, cost: int) -> str:
+    return (
+        f"{model} on {name.replace('-', ' ')} per min: Limit {bucket.limit:.0f}, Requested {cost}."
+    )
+
+
+def _anthropic_headers(buckets: dict[str, _Bucket]) -> dict[str, str]:
+    shown = dict(buckets)
+    if of_tokens := [bucket for name, bucket in buckets.items() if name != "requests"]:
+        shown["tokens"] = min(of_tokens, key=lambda bucket: bucket.remaining)
+    now = datetime.now(UTC)
+    headers = {}
+    for name, bucket in shown.items():
+        full = now + timedelta(seconds=ceil(bucket.used / bucket.rate))
+        remaining = bucket.remaining if name == "requests" else round(bucket.remaining, -3)
+        headers[f"anthropic-ratelimit-{name}-limit"] = f"{bucket.limit:.0f}"
+        headers[f"anthropic-ratelimit-{name}-remaining"] = str(remaining)
+        headers[f"anthropic-ratelimit-{name}-reset"] = f"{full:%Y-%m-%dT%H:%M:%SZ}"
+    return headers
+
+
+def _openai_headers(buckets: dict[str, _Bucket]) -> dict[str, str]:
+    headers = {}
+    for name in ("requests", "tokens"):
+        if bucket := buckets.get(name):
+            headers[f"x-ratelimit-limit-{name}"] = f"{bucket.limit:.0f}"
+            headers[f"x-ratelimit-remaining-{name}"] = str(bucket.remaining)
+            headers[f"x-ratelimit-reset-{name}"] = _duration(bucket.used / bucket.rate)
+    return headers
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{ceil(seconds * 1000)}ms"
+    minutes, rest = divmod(round(seconds, 3), 60)
+    return f"{minutes:.0f}m{rest:g}s" if minutes else f"{rest:g}s"

@@ -1,0 +1,95 @@
+"""One live call, from its arrival to its reply."""
+
+from time import monotonic
+
+import msgspec
+from aiohttp import web
+
+from panoptes.simulator.apis.dialect import Dialect
+from panoptes.simulator.errors import Rejection
+from panoptes.simulator.exchange import Answer, Question
+from panoptes.simulator.faults import ERRORS, FREE, LOSSES, PAID, rejection
+from panoptes.simulator.limits import charges
+from panoptes.simulator.provider import Provider
+from panoptes.simulator.replies import broken_reply, error_reply, json_reply
+from panoptes.simulator.settings import Fault
+
+_FREE_AND_LIVE = FREE - {"expired"}
+_SECRET_HEADERS = ("authorization", "x-api-key", "api-key", "proxy-authorization", "cookie")
+
+
+async def call(provider: Provider, dialect: Dialect, request: web.Request) -> web.Response:
+    raw = await request.read()
+    try:
+        question = dialect.question(raw)
+    except Rejection as error:
+        provider.books.received(None)
+        provider.books.turned_away(None, error.status)
+        return error_reply(error)
+    model, vendor = question.model, dialect.vendor
+    settings, pool = provider.settings(model), provider.pool(model)
+    provider.books.received(model)
+    if settings.record:
+        _record(provider, request, raw)
+
+    pool.refill(settings, monotonic())
+    costs = charges(vendor, question, provider.cached_tokens(question))
+    try:
+        provider.authorize(vendor, request.headers, model)
+        provider.check(vendor, question, raw)
+        if fault := provider.fault("call", _FREE_AND_LIVE, question):
+            if fault.kind in ERRORS:
+                raise rejection(fault, vendor, model)
+            provider.books.turned_away(model, None)
+            return await broken_reply(request, fault, vendor)
+        pool.admit(vendor, model, costs, settings)
+    except Rejection as error:
+        provider.books.turned_away(model, error.status)
+        pool.count_failure(vendor)
+        return error_reply(error, pool.headers(vendor) if settings.limit_headers else None)
+
+    # From here on the call is paid for, whether or not the client stays.
+    fault = provider.fault("call", PAID, question)
+    reserved = max(1, costs["tokens"]) if vendor == "openai" else None
+    answer = provider.sell(question, fault, reserved=reserved)
+    pool.in_flight += 1
+    provider.books.flying(model, +1)
+    try:
+        await provider.think(model)
+        reply = await _deliver(request, dialect, question, answer, fault)
+    finally:
+        pool.in_flight -= 1
+        provider.books.flying(model, -1)
+        settings = provider.settings(model)
+        pool.refill(settings, monotonic())
+        pool.charge_output(vendor, answer.tokens.output)
+    if settings.limit_headers:
+        reply.headers.update(pool.headers(vendor))
+    return reply
+
+
+async def _deliver(
+    request: web.Request, dialect: Dialect, question: Question, answer: Answer, fault: Fault | None
+) -> web.Response:
+    loss = fault if fault and fault.kind in LOSSES else None
+    if not question.stream or (loss and loss.kind in ("drop", "hang")):
+        whole = dialect.body(answer)
+        return (
+            await broken_reply(request, loss, dialect.vendor, whole) if loss else json_reply(whole)
+        )
+    events = list(dialect.events(question, answer))
+    if loss:
+        del events[max(1, len(events) // 2 - 1) :]
+        if loss.kind == "cut_json":
+            events[-1] = events[-1][:-12] + b"\n\n"
+        if loss.kind == "stream_error":
+            error = Rejection(dialect.vendor, "overloaded", loss.message, code=loss.code)
+            events.append(dialect.error_event(error))
+    return web.Response(body=b"".join(events), content_type="text/event-stream")
+
+
+def _record(provider: Provider, request: web.Request, raw: bytes) -> None:
+    headers = {name.lower(): value for name, value in request.headers.items()}
+    for name in _SECRET_HEADERS:
+        headers.pop(name, None)
+    provider.recorded.append({"path": request.path, "headers": headers, "body": msgspec.Raw(raw)})

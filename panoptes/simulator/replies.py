@@ -1,0 +1,54 @@
+"""HTTP replies, sound and broken."""
+
+import asyncio
+from collections.abc import Mapping
+
+import msgspec
+from aiohttp import web
+
+from panoptes.simulator.errors import Rejection
+from panoptes.simulator.exchange import Vendor
+from panoptes.simulator.faults import rejection
+from panoptes.simulator.settings import Fault
+
+Headers = Mapping[str, str] | None
+
+_PAGE = "<html><head><title>Bad Gateway</title></head><body><h1>Bad Gateway</h1></body></html>"
+
+
+def json_reply(value: object, headers: Headers = None, status: int = 200) -> web.Response:
+    body = msgspec.json.encode(value)
+    return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+
+
+def error_reply(error: Rejection, headers: Headers = None) -> web.Response:
+    return json_reply(error.body(), {**(headers or {}), **error.hints()}, error.status)
+
+
+async def broken_reply(
+    request: web.Request, fault: Fault, vendor: Vendor, whole: object = None
+) -> web.Response:
+    """What arrives, if anything does, in place of the JSON `whole`."""
+    match fault.kind:
+        case "hang":
+            await asyncio.Future()  # until the client leaves, which cancels the handler
+        case "drop" | "reset":
+            if request.transport:
+                request.transport.abort()
+            return web.Response()
+        case "html":
+            return web.Response(text=_PAGE, status=fault.status or 200, content_type="text/html")
+        case "cut_json" | "short_stream":
+            body = msgspec.json.encode(whole)
+            return web.Response(body=body[: len(body) // 2], content_type="application/json")
+        case "error_in_200" | "stream_error":
+            return json_reply(_error_in_200(fault, vendor))
+    return error_reply(rejection(fault, vendor))
+
+
+def _error_in_200(fault: Fault, vendor: Vendor) -> object:
+    if vendor == "anthropic":
+        return Rejection(vendor, "overloaded", fault.message, code=fault.code).body()
+    # A gateway's way: the status that it met upstream is the code.
+    code = fault.code or fault.status or 502
+    return {"error": {"code": code, "message": fault.message or "Provider returned error"}}

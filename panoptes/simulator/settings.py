@@ -1,0 +1,124 @@
+"""Everything about the simulator that can be set, at its start or while it runs."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+from msgspec import Meta, Struct
+
+from panoptes.core.errors import InputError
+from panoptes.core.models import Price
+
+Share = Annotated[float, Meta(ge=0, le=1)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Rate = Annotated[float, Meta(gt=0, le=1e15)]
+Count = Annotated[int, Meta(ge=0)]
+Size = Annotated[int, Meta(ge=0, le=50_000_000)]
+
+ErrorKind = Literal[
+    "server_error",
+    "overloaded",
+    "timeout",
+    "rate_limit",
+    "ramp_limit",
+    "too_large",
+    "too_large_for_now",
+    "no_credit",
+    "spend_limit",
+    "payment_required",
+    "bad_key",
+    "forbidden",
+    "unknown_model",
+    "refused_option",
+    "context_overflow",
+    "blocked",
+    "bad_request",
+    "not_found",
+]
+FreeKind = Literal[ErrorKind, "error_in_200", "html", "reset", "expired"]
+LossKind = Literal["cut_json", "short_stream", "stream_error", "drop", "hang"]
+PaidKind = Literal[LossKind, "refusal", "filtered", "empty", "truncated", "no_usage"]
+FaultKind = Literal[FreeKind, PaidKind]
+Stage = Literal["call", "batch", "poll"]
+
+FAULT_KINDS: tuple[str, ...] = get_args(FaultKind)
+
+
+class Fault(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Something that goes wrong. With no conditions, it goes wrong every time."""
+
+    kind: FaultKind
+    rate: Share = 1.0
+    count: Count | None = None  # strikes at most this often
+    after: Count = 0  # lets this many pass first
+    model: str | None = None
+    marker: str | None = None  # text that the prompt must hold
+    at: Stage = "call"
+    # These replace the usual parts of the error.
+    status: Annotated[int, Meta(ge=200, le=599)] | None = None
+    code: str | None = None
+    message: str | None = None
+    wait: Seconds | None = None
+
+
+class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+    """How one model behaves. `docs/simulator.md` describes each field."""
+
+    latency: Seconds = 0.0
+    jitter: Share = 0.0
+    hold: bool = False
+    key: str | None = None
+    price: Price = Price(input=2, output=10, cache_read=0.2, cache_write=2.5)
+    faults: tuple[Fault, ...] = ()
+    record: bool = False
+
+    seed: int = 0
+    answer: str | None = None
+    answer_chars: Size | None = None
+    reasoning_tokens: Size | None = None
+    model_version: str | None = None
+    coder_error: Share = 0.04
+    coder_bias: Share = 0.25
+    coder_invalid: Share = 0.0
+
+    context_tokens: Count = 1_000_000
+    cache_min_tokens: Count = 1024
+    refused_options: tuple[str, ...] = ()
+    strict_schemas: bool = True
+
+    requests_per_minute: Rate | None = None
+    input_tokens_per_minute: Rate | None = None
+    output_tokens_per_minute: Rate | None = None
+    tokens_per_minute: Rate | None = None
+    concurrency: Annotated[int, Meta(ge=1)] | None = None
+    burst: Annotated[float, Meta(gt=0, le=60)] = 1.0
+    pool: str | None = None
+    limit_headers: bool = True
+    retry_after: bool = True
+
+    batch_delay: Seconds | None = 0.0
+    batch_progress: Share = 0.0
+    batch_max_requests: Count | None = None
+    batch_max_bytes: Count | None = None
+
+
+def changed(settings: Settings, changes: Mapping[str, Any], where: str = "") -> Settings:
+    """`settings` with `changes`, which are checked."""
+    place = f"simulator settings{where}"
+    for name in changes:
+        if name not in Settings.__struct_fields__:
+            fix = _nearest(name, Settings.__struct_fields__)
+            raise InputError(f'there is no setting "{name}"', where=place, fix=fix)
+    try:
+        return msgspec.convert(msgspec.to_builtins(settings) | dict(changes), Settings)
+    except msgspec.ValidationError as error:
+        cause = str(error).replace("`$.", "`")
+        fix = f"The kinds are {', '.join(FAULT_KINDS)}." if cause.endswith(".kind`") else None
+        raise InputError(cause, where=place, fix=fix) from None
+
+
+def _nearest(name: str, names: tuple[str, ...]) -> str:
+    if near := get_close_matches(name, names, n=1):
+        return f'Did you mean "{near[0]}"?'
+    return f"The settings are {', '.join(names)}."
