@@ -10,6 +10,9 @@ from panoptes.core.errors import InputError
 from panoptes.simulator.apis.chat import CHAT
 from panoptes.simulator.apis.messages import MESSAGES
 from panoptes.simulator.apis.responses import RESPONSES
+from panoptes.simulator.batches import anthropic
+from panoptes.simulator.batches.openai import OpenAIBatches
+from panoptes.simulator.batches.queue import Ending, Queue
 from panoptes.simulator.exchange import Json, new_id
 from panoptes.simulator.live import call
 from panoptes.simulator.provider import Provider
@@ -19,6 +22,7 @@ _MOST_BYTES = 300 * 2**20  # above the largest batch that either vendor takes
 
 
 def application(provider: Provider) -> web.Application:
+    queues = Queue(provider, "anthropic"), Queue(provider, "openai")
     app = web.Application(client_max_size=_MOST_BYTES)
     app.on_response_prepare.append(_sign)
     app.add_routes(
@@ -26,11 +30,15 @@ def application(provider: Provider) -> web.Application:
             web.post("/v1/messages", partial(call, provider, MESSAGES)),
             web.post("/v1/chat/completions", partial(call, provider, CHAT)),
             web.post("/v1/responses", partial(call, provider, RESPONSES)),
+            *anthropic.routes(queues[0]),
+            *OpenAIBatches(queues[1]).routes(),
             web.get("/", _showing(lambda: {"simulator": "panoptes"})),
             web.get("/control/stats", _showing(provider.books.stats)),
             web.get("/control/paid", _showing(lambda: provider.books.paid_per_request)),
             web.get("/control/recorded", _showing(lambda: list(provider.recorded))),
             web.patch("/control/settings", partial(_configure, provider)),
+            web.put("/control/batches/completed", partial(_end_batches, queues, "completed")),
+            web.put("/control/batches/expired", partial(_end_batches, queues, "expired")),
         ]
     )
     return app
@@ -47,6 +55,12 @@ def _showing(value: Callable[[], object]) -> Callable[[web.Request], Awaitable[w
         return json_reply(value())
 
     return show
+
+
+async def _end_batches(queues: tuple[Queue, ...], ending: Ending, _: web.Request) -> web.Response:
+    for queue in queues:
+        queue.end_all(ending)
+    return json_reply({})
 
 
 async def _configure(provider: Provider, request: web.Request) -> web.Response:

@@ -78,6 +78,7 @@ class Books:
         self, model: str, key: str, tokens: Tokens, price: Price, *, charged: int, batch: bool
     ) -> None:
         now, usd = time.time(), cost(tokens, price, batch=batch)
+        charged = 0 if batch else charged  # batches have limits of their own
         self.paid_per_request[key] += 1
         for account in self._accounts(model):
             account.paid += 1

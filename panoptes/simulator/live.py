@@ -50,7 +50,7 @@ async def call(provider: Provider, dialect: Dialect, request: web.Request) -> we
 
     # From here on the call is paid for, whether or not the client stays.
     fault = provider.fault("call", PAID, question)
-    reserved = max(1, costs["tokens"]) if vendor == "openai" else None
+    reserved = costs["tokens"] if vendor == "openai" else None
     answer = provider.sell(question, fault, reserved=reserved)
     pool.in_flight += 1
     provider.books.flying(model, +1)
@@ -72,11 +72,11 @@ async def _deliver(
     request: web.Request, dialect: Dialect, question: Question, answer: Answer, fault: Fault | None
 ) -> web.Response:
     loss = fault if fault and fault.kind in LOSSES else None
-    if not question.stream or (loss and loss.kind in ("drop", "hang")):
-        whole = dialect.body(answer)
-        return (
-            await broken_reply(request, loss, dialect.vendor, whole) if loss else json_reply(whole)
-        )
+    if loss and (loss.kind in ("drop", "hang") or not question.stream):
+        whole = msgspec.json.encode(dialect.body(answer))
+        return await broken_reply(request, loss, dialect.vendor, whole)
+    if not question.stream:
+        return json_reply(dialect.body(answer))
     events = list(dialect.events(question, answer))
     if loss:
         del events[max(1, len(events) // 2 - 1) :]

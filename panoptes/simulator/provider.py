@@ -111,10 +111,15 @@ class Provider:
         known = question.cacheable and hash((question.model, question.cacheable)) in self._cache
         return tokens_in(len(question.cacheable)) if known else 0
 
-    def sell(self, question: Question, fault: Fault | None, *, reserved: int | None = 0) -> Answer:
-        """Answer, and bill it. `reserved` is the combined charge that was taken at the start:
-        0 in a batch, which has no such limit, and `None` where real tokens are charged instead.
-        """
+    def sell(
+        self,
+        question: Question,
+        fault: Fault | None,
+        *,
+        reserved: int | None = None,
+        batch: bool = False,
+    ) -> Answer:
+        """Answer, and bill it. `reserved` is what a limit charged in place of the real tokens."""
         settings = self.settings(question.model)
         key = request_key(question.model, question.messages, question.system)
         seed = f"{settings.seed}-{key}-{self.books.paid_per_request[key]}"
@@ -124,7 +129,6 @@ class Provider:
         output = reasoning + tokens_in(len(text))
         tokens = Tokens(question.input_tokens, output, read, written, reasoning)
         charged = tokens.input - read + output if reserved is None else reserved
-        batch = reserved == 0
         self.books.bill(question.model, key, tokens, settings.price, charged=charged, batch=batch)
         thoughts = filler(reasoning * CHARS_PER_TOKEN) if reasoning else ""
         version = settings.model_version or question.model

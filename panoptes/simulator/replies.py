@@ -26,9 +26,9 @@ def error_reply(error: Rejection, headers: Headers = None) -> web.Response:
 
 
 async def broken_reply(
-    request: web.Request, fault: Fault, vendor: Vendor, whole: object = None
+    request: web.Request, fault: Fault, vendor: Vendor, whole: bytes = b""
 ) -> web.Response:
-    """What arrives, if anything does, in place of the JSON `whole`."""
+    """What arrives, if anything does, in place of the body `whole`."""
     match fault.kind:
         case "hang":
             await asyncio.Future()  # until the client leaves, which cancels the handler
@@ -39,8 +39,7 @@ async def broken_reply(
         case "html":
             return web.Response(text=_PAGE, status=fault.status or 200, content_type="text/html")
         case "cut_json" | "short_stream":
-            body = msgspec.json.encode(whole)
-            return web.Response(body=body[: len(body) // 2], content_type="application/json")
+            return web.Response(body=whole[: len(whole) // 2], content_type="application/json")
         case "error_in_200" | "stream_error":
             return json_reply(_error_in_200(fault, vendor))
     return error_reply(rejection(fault, vendor))

@@ -14,6 +14,7 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Rate = Annotated[float, Meta(gt=0, le=1e15)]
 Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
 Size = Annotated[int, Meta(ge=0, le=50_000_000)]
 
 ErrorKind = Literal[
@@ -40,7 +41,7 @@ FreeKind = Literal[ErrorKind, "error_in_200", "html", "reset", "expired"]
 LossKind = Literal["cut_json", "short_stream", "stream_error", "drop", "hang"]
 PaidKind = Literal[LossKind, "refusal", "filtered", "empty", "truncated", "no_usage"]
 FaultKind = Literal[FreeKind, PaidKind]
-Stage = Literal["call", "batch", "poll"]
+Stage = Literal["call", "upload", "batch", "poll"]
 
 FAULT_KINDS: tuple[str, ...] = get_args(FaultKind)
 
@@ -91,7 +92,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     input_tokens_per_minute: Rate | None = None
     output_tokens_per_minute: Rate | None = None
     tokens_per_minute: Rate | None = None
-    concurrency: Annotated[int, Meta(ge=1)] | None = None
+    concurrency: Positive | None = None
     burst: Annotated[float, Meta(gt=0, le=60)] = 1.0
     pool: str | None = None
     limit_headers: bool = True
@@ -99,8 +100,8 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 
     batch_delay: Seconds | None = 0.0
     batch_progress: Share = 0.0
-    batch_max_requests: Count | None = None
-    batch_max_bytes: Count | None = None
+    batch_max_requests: Positive | None = None
+    batch_max_bytes: Positive | None = None
 
 
 def changed(settings: Settings, changes: Mapping[str, Any], where: str = "") -> Settings:
