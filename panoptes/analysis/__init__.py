@@ -1,1 +1,1 @@
-"""Stage 4: agreement, effects and the report."""
+"""Stage 4: agreement, rates and effects, and the report. `docs/statistics.md` has the methods."""
