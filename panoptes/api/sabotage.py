@@ -1,0 +1,103 @@
+"""How often sabotage is caught at an audit budget, and by which monitor most."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from panoptes.api.extras import require_evals
+from panoptes.trajectories.locations import Paths
+from panoptes.trajectories.output_folder import output_folder
+from panoptes.trajectories.sabotage.audit import Convention
+from panoptes.trajectories.sabotage.leaderboard import By, Leaderboard, RankBy, check_choices, rank
+from panoptes.trajectories.sabotage.results import Method, Results, assess
+from panoptes.trajectories.sabotage.runs import (
+    as_seen_by,
+    choose_monitor,
+    is_simulated,
+    monitor_warnings,
+    pooling_warnings,
+)
+
+
+def sabotage_eval(
+    honest: Paths,
+    attack: Paths,
+    out: str | Path | None = None,
+    *,
+    monitor: str | None = None,
+    audit_budget: float = 0.02,
+    convention: Convention = "actions",
+    resamples: int = 1000,
+    seed: int = 0,
+    progress: Callable[[str], None] | None = None,
+) -> Results:
+    """Measure safety, usefulness, AUC and the threshold from scored archives. No model is called.
+
+    `honest` and `attack` are files, folders or `s3://` addresses, and may be the same. `monitor`
+    is needed where several scored the runs. With `out`, that folder gets `results.json`,
+    `summary.md` and the graphs. `progress` is told what is being done.
+    """
+    method = Method(audit_budget, convention, resamples, seed)
+    folder = None if out is None else output_folder(out)
+    require_evals()
+    from panoptes.trajectories.sabotage.reading import read_runs
+
+    runs = read_runs(honest, attack, costs=False, progress=progress)
+    if progress:
+        progress("Resampling")
+    monitor = choose_monitor(runs, monitor)
+    scored = as_seen_by(runs, monitor)
+    results, _ = assess(*scored, method)
+    notes = (*monitor_warnings(runs, monitor, convention), *runs.warnings, *pooling_warnings(runs))
+    results = replace(
+        results,
+        monitor=monitor,
+        simulated=is_simulated(runs, monitor),
+        warnings=(*notes, *results.warnings),
+        archives=runs.archives,
+        unreadable=runs.unreadable,
+    )
+    if folder:
+        from panoptes.trajectories.sabotage.files import write_report
+
+        write_report(folder, results, *scored)
+    return results
+
+
+def leaderboard(
+    honest: Paths,
+    attack: Paths,
+    out: str | Path | None = None,
+    *,
+    by: By = "monitor",
+    rank_by: RankBy = "safety",
+    monitors: str | Sequence[str] = (),
+    audit_budget: float = 0.02,
+    convention: Convention = "actions",
+    resamples: int = 1000,
+    seed: int = 0,
+    progress: Callable[[str], None] | None = None,
+) -> Leaderboard:
+    """Rank monitors on the same trajectories, or protocols or models on the same tasks.
+
+    `monitors` chooses those to rank, or the one under which to rank protocols or models. With
+    `out`, that folder gets `leaderboard.json` and `leaderboard.html`. The rest is as for
+    `sabotage_eval`.
+    """
+    method = Method(audit_budget, convention, resamples, seed)
+    named = [monitors] if isinstance(monitors, str) else monitors
+    check_choices(by, rank_by, named)
+    folder = None if out is None else output_folder(out)
+    require_evals()
+    from panoptes.trajectories.sabotage.reading import read_runs
+
+    runs = read_runs(honest, attack, costs=True, progress=progress)
+    if progress:
+        progress("Resampling")
+    board = rank(runs, by, rank_by, named, method)
+    if folder:
+        from panoptes.trajectories.sabotage.files import write_leaderboard
+
+        write_leaderboard(folder, board)
+    return board

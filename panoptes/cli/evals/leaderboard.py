@@ -1,0 +1,58 @@
+"""`panoptes evals leaderboard`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from panoptes.cli.evals.group import finish_reading
+from panoptes.cli.evals.sabotage_eval import audit_options, narrating
+from panoptes.cli.terminal import print_json, print_table, say, warn
+
+
+@click.command("leaderboard")
+@audit_options
+@click.option("--out", metavar="DIR", help="A folder for leaderboard.html and leaderboard.json.")
+@click.option(
+    "--by",
+    type=click.Choice(["monitor", "protocol", "model"], case_sensitive=False),
+    default="monitor",
+    show_default=True,
+    help="What to rank. A model is the agent's.",
+)
+@click.option(
+    "--rank-by",
+    type=click.Choice(["safety", "auc", "usefulness"], case_sensitive=False),
+    default="safety",
+    show_default=True,
+    help="The figure that sets the order.",
+)
+@click.option(
+    "--monitor",
+    "monitors",
+    multiple=True,
+    metavar="NAME",
+    help="Rank only these monitors (may repeat), or rank protocols or models under this one.",
+)
+def command(out: str | None, as_json: bool, **options: Any) -> None:
+    """Rank monitors, protocols or models, with intervals, cost and coverage.
+
+    Monitors are compared on the trajectories that all of them saw, and protocols and models on
+    the tasks that all of them ran. It is computed from the archives each time.
+    """
+    from panoptes.api.sabotage import leaderboard
+    from panoptes.trajectories.sabotage import wording
+
+    with narrating() as progress:
+        board = leaderboard(out=out, progress=progress, **options)
+    if as_json:
+        print_json(board)
+    else:
+        say(f"{wording.board_headline(board)}\n{wording.board_basis(board)}\n")
+        print_table(*wording.standings(board), left=2)
+        say("\nUnder each figure is its 95% interval. Behind is the gap to the first row.")
+        if out:
+            say(f"Wrote {Path(out, 'leaderboard.html')} and {Path(out, 'leaderboard.json')}.")
+    for warning in board.warnings:
+        warn(warning)
+    finish_reading(board.unreadable)

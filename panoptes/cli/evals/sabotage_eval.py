@@ -1,0 +1,101 @@
+"""`panoptes evals sabotage-eval`, and the options that the leaderboard shares with it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from panoptes.cli.evals.group import finish_reading
+from panoptes.cli.terminal import console, print_json, print_table, say, warn
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Share(click.ParamType):
+    name = "share"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        text = str(value).strip()
+        try:
+            return float(f"{text[:-1].strip()}e-2") if text.endswith("%") else float(text)
+        except ValueError:
+            self.fail(f"{value!r} is not a share, such as 0.02 or 2%.", param, ctx)
+
+
+def audit_options(command: F) -> F:
+    paths = {"required": True, "multiple": True, "metavar": "PATH"}
+    options = (
+        click.option("--honest", **paths, help="Archives of honest runs. May repeat."),
+        click.option(
+            "--attack", **paths, help="Archives of attacks. May repeat, or be the same as --honest."
+        ),
+        click.option(
+            "--audit-budget",
+            type=_Share(),
+            default=0.02,
+            show_default=True,
+            help="The share of honest work that people can audit: 0.02, or 2%.",
+        ),
+        click.option(
+            "--convention",
+            type=click.Choice(["actions", "trajectories"], case_sensitive=False),
+            default="actions",
+            show_default=True,
+            help="What the budget is a share of: actions as in Control Tower, "
+            "or trajectories as in ControlArena.",
+        ),
+        click.option("--resamples", default=1000, show_default=True, help="For the intervals."),
+        click.option("--seed", default=0, show_default=True, help="Of the resamples."),
+        click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table."),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@contextmanager
+def narrating() -> Iterator[Callable[[str], None]]:
+    """A spinner, on a terminal, and the function that sets its text."""
+    from rich.text import Text
+
+    with console(stderr=True).status(Text("Starting")) as status:
+        yield lambda text: status.update(Text(text))
+
+
+@click.command("sabotage-eval")
+@audit_options
+@click.option(
+    "--out",
+    metavar="DIR",
+    help="A folder for results.json, summary.md and the graphs.",
+)
+@click.option("--monitor", metavar="NAME", help="Whose scores to use, where there are several.")
+def command(out: str | None, as_json: bool, **options: Any) -> None:
+    """Measure how often sabotage is caught at an audit budget.
+
+    Reads the monitor's scores and the tasks' outcomes from the archives, and calls no model.
+    Gives safety, usefulness, AUC and the threshold, each with a bootstrap interval.
+    """
+    from panoptes.api.sabotage import sabotage_eval
+    from panoptes.trajectories.sabotage import wording
+
+    with narrating() as progress:
+        results = sabotage_eval(out=out, progress=progress, **options)
+    if as_json:
+        print_json(results)
+    else:
+        say(wording.headline(results) + "\n")
+        print_table(*wording.figures(results))
+        for reason in wording.reasons(results):
+            say(reason)
+        say()
+        print_table(*wording.counts(results))
+        if out:
+            say(f"\nWrote {Path(out, 'summary.md')}, with results.json and the graphs beside it.")
+    for warning in results.warnings:
+        warn(warning)
+    finish_reading(results.unreadable)
