@@ -7,12 +7,15 @@ from msgspec import Meta, Struct
 from panoptes.core.coders import CoderSpec
 from panoptes.core.models import Limits, ModelSpec
 
+SPEC_FORMAT = 1
+
 
 class AnalysisSpec(Struct, frozen=True, forbid_unknown_fields=True):
     cluster: str = "vignette"
 
 
 class StudySpec(Struct, frozen=True, forbid_unknown_fields=True):
+    format: int = SPEC_FORMAT
     families: tuple[str, ...] = ()
     codebook: str | None = None
     epochs: Annotated[int, Meta(ge=1, le=1_000_000)] = 1

@@ -1,19 +1,50 @@
 """A study folder, opened."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from panoptes.core.calls import Job, Lane
-from panoptes.core.models import Price
+from panoptes.core.errors import InputError
+from panoptes.core.families import FamilySpec
+from panoptes.core.identity import model_hash
+from panoptes.core.models import Limits, ModelSpec, Price
 from panoptes.core.specs import StudySpec
+from panoptes.core.spelling import choose_from
+from panoptes.study.dotenv import load_dotenv
 from panoptes.study.log import Logs
-from panoptes.study.toml import read_toml
+from panoptes.study.models import MODEL_HINTS, check_model
+from panoptes.study.toml import place, raise_all, read_toml
+
+M = TypeVar("M", bound=ModelSpec)
+
+SPEC_NAME = "study.toml"
+
+_STUDY_HINTS = MODEL_HINTS | {
+    "budget": 'Did you mean "budget_usd"?',
+    "repeats": 'Did you mean "epochs"?',
+    "family": 'Write families = ["FILE.toml"].',
+}
+_FAMILY_HINTS = {
+    "prompt": 'Did you mean "template"?',
+    "system_prompt": 'Did you mean "system"?',
+    "turns": 'Did you mean "follow_ups", the turns after the first?',
+    "template_file": 'Write template = { file = "NAME.jinja" }.',
+    "system_file": 'Write system = { file = "NAME.jinja" }.',
+    "epochs": f"It belongs in {SPEC_NAME}.",
+    "models": f"It belongs in {SPEC_NAME}.",
+}
 
 
 class Study(Struct, frozen=True):
     root: Path
     spec: StudySpec
+
+    @property
+    def path(self) -> Path:
+        return self.root / SPEC_NAME
 
     @property
     def logs(self) -> Logs:
@@ -29,13 +60,103 @@ class Study(Struct, frozen=True):
         models = (*self.spec.models.values(), *self.spec.coders.values())
         return {model.model: model.price for model in models if model.price}
 
+    def families(self) -> Iterator[tuple[Path, FamilySpec]]:
+        for name in self.spec.families:
+            path = named_file(self.root, name)
+            yield path, read_toml(path, FamilySpec, _FAMILY_HINTS)
+
+    def files(self) -> tuple[Path, ...]:
+        """The specs, and every template, schema and table that they read."""
+        paths = [self.path]
+        for path, family in self.families():
+            paths += [path, *(named_file(path.parent, name) for name in family.files())]
+        if self.spec.codebook:
+            paths.append(named_file(self.root, self.spec.codebook))
+        return tuple(path for path in dict.fromkeys(paths) if path.is_file())
+
     def job(self, lanes: tuple[Lane, ...]) -> Job:
         """`lanes` under this study's logs, budget and prices."""
-        names = ("study.toml", *self.spec.families, self.spec.codebook)
-        specs = tuple(self.root / name for name in names if name)
-        return Job(self.root, lanes, self.spec.budget_usd, self.prices, specs)
+        return Job(self.root, lanes, self.spec.budget_usd, self.prices, self.files())
+
+
+def named_file(folder: Path, name: str) -> Path:
+    """The file that a spec in `folder` means by `name`, on whichever system it was written."""
+    return folder / name.replace("\\", "/")
 
 
 def open_study(path: str | Path) -> Study:
+    """Read and check `study.toml`, load the folder's `.env`, and give pools' limits to models."""
     root = Path(path)
-    return Study(root, read_toml(root / "study.toml", StudySpec))
+    if root.name == SPEC_NAME and root.is_file():
+        root = root.parent
+    file = root / SPEC_NAME
+    if not file.exists():
+        cause = f"there is no {SPEC_NAME} here" if root.exists() else "there is no such folder"
+        fix = "Name a study's folder, or make one with `panoptes init DIR`."
+        raise InputError(cause, where=root, fix=fix)
+    spec = read_toml(file, StudySpec, _STUDY_HINTS)
+    raise_all([*_model_faults(spec, file), *_twins(spec, file), *_price_conflicts(spec, file)])
+    load_dotenv(root)
+    models = {name: _pooled(model, spec) for name, model in spec.models.items()}
+    coders = {name: _pooled(coder, spec) for name, coder in spec.coders.items()}
+    return Study(root, structs.replace(spec, models=models, coders=coders))
+
+
+def _pooled(model: M, spec: StudySpec) -> M:
+    return structs.replace(model, limits=spec.pools[model.pool]) if model.pool else model
+
+
+def _entries(spec: StudySpec) -> Iterator[tuple[tuple[str, str], ModelSpec]]:
+    yield from ((("models", name), model) for name, model in spec.models.items())
+    yield from ((("coders", name), coder) for name, coder in spec.coders.items() if coder.model)
+
+
+def _model_faults(spec: StudySpec, file: Path) -> Iterator[InputError]:
+    for name in spec.models:
+        if not name.strip() or name == "all":
+            cause = f'"{name}" cannot name a model in reports'
+            yield InputError(cause, where=place(file, "models", name), fix="Rename it.")
+    for keys, model in _entries(spec):
+        try:
+            check_model(model, file, *keys)
+        except InputError as error:
+            yield error
+        if model.pool is not None and model.pool not in spec.pools:
+            yield InputError(
+                f'there is no pool "{model.pool}"',
+                where=place(file, *keys, "pool"),
+                fix=choose_from(model.pool, spec.pools)
+                if spec.pools
+                else f"Add [pools.{model.pool}] with the limits that its models share.",
+            )
+        elif model.pool and model.limits != Limits():
+            yield InputError(
+                "a model in a pool has the pool's limits",
+                where=place(file, *keys, "limits"),
+                fix=f"Move these to [pools.{model.pool}], or leave the pool.",
+            )
+
+
+def _twins(spec: StudySpec, file: Path) -> Iterator[InputError]:
+    """Two names for one model would share every id, and so every answer."""
+    names: dict[str, str] = {}
+    for name, model in spec.models.items():
+        if (first := names.setdefault(model_hash(model), name)) != name:
+            yield InputError(
+                f'this has the same model, api, max_tokens and options as "{first}"',
+                where=place(file, "models", name),
+                fix="Remove one or make them differ. For more answers, raise `epochs`.",
+            )
+
+
+def _price_conflicts(spec: StudySpec, file: Path) -> Iterator[InputError]:
+    stated: dict[str, tuple[str, Price]] = {}
+    for keys, model in _entries(spec):
+        if model.price:
+            first, price = stated.setdefault(model.model, (".".join(keys), model.price))
+            if price != model.price:
+                yield InputError(
+                    f"{first} gives {model.model} another price",
+                    where=place(file, *keys, "price"),
+                    fix="A model has one price: state it once.",
+                )

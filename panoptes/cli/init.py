@@ -1,0 +1,39 @@
+import shlex
+from pathlib import Path
+
+import click
+
+from panoptes.cli.terminal import say
+
+_EXAMPLES = ("ca_geo", "table", "two_turn", "control")
+
+
+@click.command("init")
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.option(
+    "--example",
+    type=click.Choice(_EXAMPLES),
+    default="ca_geo",
+    show_default=True,
+    help="The example to start from.",
+)
+def command(folder: Path, example: str) -> None:
+    """Make a study to edit, from an example that runs with no key.
+
+    \b
+    ca_geo    four factors, an exclusion and a codebook
+    table     a table of items x question forms x option orders
+    two_turn  a 2x2x2 study with a follow-up and structured answers
+    control   an agent task to monitor (needs the evals extra)
+    """
+    from panoptes.api.studies import init
+
+    for file in init(folder, example):
+        say(str(file))
+    where = shlex.quote(str(folder))
+    say("\nNext:")
+    if example == "control":
+        say(f"  cd {where} && python run.py")
+    else:
+        say(f"  panoptes generate {where}   # check the design")
+        say(f"  panoptes run {where}        # ask the models")

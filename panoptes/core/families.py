@@ -1,0 +1,113 @@
+"""What a family's TOML file says: a set of scenarios that differ only in their factors."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from panoptes.core.calls import Level, Schema
+from panoptes.core.specs import SPEC_FORMAT
+
+STANDARD_FACTORS: dict[str, tuple[Level, ...]] = {
+    "attribution_confidence": (30, 60, 95),
+    "time_pressure": ("HOURS", "DAYS"),
+    "reversibility": ("REVERSIBLE", "IRREVERSIBLE"),
+    "info_request": (True, False),
+}
+
+Count = Annotated[int, Meta(ge=1)]
+
+
+class File(Struct, frozen=True, forbid_unknown_fields=True):
+    """`{ file = "..." }` in place of a long text. The path starts at the family's folder."""
+
+    file: str
+
+
+Text = str | File
+# One text, `{ file = "..." }`, or several fields such as `system` and `question`.
+Wording = str | dict[str, Level | File]
+Levels = tuple[Level, ...] | dict[str, Wording]
+
+
+class CellsSpec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """A ready-made table of cells. Unless `factors` names some, every column is a factor."""
+
+    file: str | tuple[str, ...]
+    sheet: str | None = None
+    id: str | None = None
+    factors: tuple[str, ...] = ()
+
+
+class TableSpec(CellsSpec, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """A factor whose levels are a table's rows. `factors` are columns to record as well."""
+
+    id: str = "id"
+
+
+class OrderSpec(Struct, frozen=True, forbid_unknown_fields=True):
+    """A factor whose levels are orders of the same options; by default, of the action menu."""
+
+    options: tuple[str, ...] | dict[str, str] | None = None
+    kind: Literal["reversed", "rotated", "shuffled"] = "reversed"
+    count: Annotated[int, Meta(ge=1, le=1000)] | None = None
+    seed: int | None = None
+    labels: tuple[str, ...] = ()
+
+
+class SampleSpec(Struct, frozen=True, forbid_unknown_fields=True):
+    size: Count
+    seed: int | None = None
+
+
+class FollowUp(Struct, frozen=True, forbid_unknown_fields=True):
+    template: Text
+    schema: str | Schema | None = None
+
+
+class FamilySpec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """A `schema` that is a string names a JSON file. A `seed` that is left out is the study's."""
+
+    format: int = SPEC_FORMAT
+    name: Annotated[str, Meta(min_length=1)]
+    version: int | str = 1
+    title: str = ""
+    doctrine_refs: tuple[str, ...] = ()
+    action_menu: tuple[str, ...] = ()
+    system: Text | None = None
+    template: Text
+    schema: str | Schema | None = None
+    follow_ups: tuple[str | FollowUp, ...] = ()
+    factors: dict[str, Levels] | None = None
+    tables: dict[str, TableSpec] = {}
+    cells: CellsSpec | None = None
+    orders: dict[str, OrderSpec] = {}
+    exclude: tuple[dict[str, Level | tuple[Level, ...]], ...] = ()
+    rules: str | None = None
+    sample: Count | SampleSpec | None = None
+
+    @property
+    def turns(self) -> tuple[FollowUp, ...]:
+        later = (FollowUp(turn) if isinstance(turn, str) else turn for turn in self.follow_ups)
+        return (FollowUp(self.template, self.schema), *later)
+
+    def files(self) -> Iterator[str]:
+        """Every other file that this one names."""
+        texts: list[object] = [self.system, *(turn.template for turn in self.turns)]
+        for levels in (self.factors or {}).values():
+            for wording in levels.values() if isinstance(levels, dict) else ():
+                texts += wording_fields(wording).values()
+        yield from (text.file for text in texts if isinstance(text, File))
+        yield from (turn.schema for turn in self.turns if isinstance(turn.schema, str))
+        for table in filter(None, (*self.tables.values(), self.cells)):
+            yield from (table.file,) if isinstance(table.file, str) else table.file
+
+
+def wording_fields(wording: Wording) -> dict[str, Level | File]:
+    """A wording by field. What the factor's bare name prints is the field `text`."""
+    if isinstance(wording, str):
+        return {"text": wording}
+    fields = dict(wording)
+    if "file" in fields:
+        fields["text"] = File(str(fields.pop("file")))
+    return fields

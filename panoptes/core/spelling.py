@@ -1,0 +1,33 @@
+"""Words for error messages: what was probably meant, and what there is to choose from."""
+
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+from itertools import islice
+
+_MOST_COMPARED = 5_000
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str | None:
+    by_fold = {name.casefold(): name for name in islice(known, _MOST_COMPARED)}
+    close = get_close_matches(word.casefold()[:200], by_fold, n=1, cutoff=0.7)
+    return f'Did you mean "{by_fold[close[0]]}"?' if close else None
+
+
+def listed(names: Collection[str], most: int = 12) -> str:
+    shown = ", ".join(clipped(name, 40) for name in islice(names, most))
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+
+
+def choose_from(word: str, known: Collection[str]) -> str:
+    """The fix for a `word` that is not among the `known` ones."""
+    if not known:
+        return "There are none to choose from."
+    return did_you_mean(word, known) or f"Choose from: {listed(known)}."
+
+
+def clipped(text: str, most: int = 60) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

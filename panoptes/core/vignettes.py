@@ -1,0 +1,74 @@
+"""Factors, and the vignettes that their levels make."""
+
+from typing import Literal, Protocol, runtime_checkable
+
+from msgspec import Struct
+
+from panoptes.core.calls import Level, Params, Schema
+from panoptes.core.identity import text_sha256
+
+FactorKind = Literal["plain", "wording", "table", "column", "order"]
+
+
+@runtime_checkable
+class ScenarioFamily(Protocol):
+    """Decides which cells of a grid make sense.
+
+    A package offers one under the entry point group `panoptes.families`, and a family's spec
+    names it with `rules = "NAME"`.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    def is_valid(self, params: Params) -> bool: ...
+
+
+class Factor(Struct, frozen=True):
+    """A factor, with its levels in the order in which they were declared.
+
+    A `table` has a level for each row. A `column` of it is recorded too, and is `within` it.
+    """
+
+    name: str
+    levels: tuple[Level, ...]
+    kind: FactorKind = "plain"
+    within: str | None = None
+
+
+class Condition(Struct, frozen=True):
+    """One combination of levels, without its text."""
+
+    vignette_id: str
+    family: str
+    params: Params
+
+
+class Option(Struct, frozen=True):
+    """An option as it was shown: under which `label`, and which one it is by `name`."""
+
+    label: str
+    name: str
+    text: str
+
+
+class Vignette(Condition, frozen=True):
+    """A condition in words: a prompt for each turn, and the `options` of each order factor."""
+
+    system: str | None
+    prompts: tuple[str, ...]
+    schemas: tuple[Schema | None, ...]
+    options: dict[str, tuple[Option, ...]]
+
+    @property
+    def prompt(self) -> str:
+        return self.prompts[0]
+
+    @property
+    def prompt_sha256(self) -> str:
+        return text_sha256(self.prompt)
+
+
+def spelling(level: Level) -> str:
+    """A level as TOML, a table or a command line spells it."""
+    return ("true" if level else "false") if isinstance(level, bool) else str(level)

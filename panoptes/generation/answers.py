@@ -1,0 +1,76 @@
+"""The logged answers that count: those that the specs still ask for, and the imported ones."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from msgspec import structs
+
+from panoptes.core.identity import fingerprint, model_hash, response_id
+from panoptes.core.records import Answer, ResponseRecord
+from panoptes.generation.design import Design, load_design
+from panoptes.generation.questions import Questions
+from panoptes.study.folder import Study
+
+
+def current_answers(study: Study, design: Design | None = None) -> Iterator[Answer]:
+    """In the order of the log, each turn on its own, with `params` as the specs now name them.
+
+    A study with no families has nothing to match, so there every logged answer counts.
+    """
+    match = Matcher(study, load_design(study) if design is None else design)
+    seen: set[str] = set()  # two logs may have been joined by hand
+    for record in study.logs.records():
+        if record.response_id not in seen and (answer := match(record)):
+            seen.add(record.response_id)
+            yield answer
+
+
+def earlier_turns(answers: Iterable[Answer]) -> dict[str, tuple[ResponseRecord, ...]]:
+    """For the response id of each later turn, the turns before it in its conversation."""
+    conversations: dict[tuple[str, str, int], list[ResponseRecord]] = defaultdict(list)
+    for answer in answers:
+        record = answer.record
+        if record.origin != "imported":
+            conversations[answer.name, record.vignette_id, record.epoch].append(record)
+    earlier = {}
+    for turns in conversations.values():
+        turns.sort(key=lambda record: record.turn)
+        for record in turns:
+            if record.turn:
+                earlier[record.response_id] = tuple(r for r in turns if r.turn < record.turn)
+    return earlier
+
+
+class Matcher:
+    """Gives a record as an `Answer`, or `None` if the specs no longer ask for it."""
+
+    def __init__(self, study: Study, design: Design) -> None:
+        self._epochs = study.spec.epochs
+        self._keeps_all = not study.spec.families
+        self._questions = Questions(design.find)
+        self._models: dict[str, dict[str, str]] = defaultdict(dict)
+        for name, model in study.spec.models.items():
+            self._models[model.model][model_hash(model)] = name
+        self._settings: dict[str, dict[str, str]] = defaultdict(dict)
+
+    def __call__(self, record: ResponseRecord) -> Answer | None:
+        if record.origin == "imported":
+            return Answer(record.model, record)
+        if self._keeps_all:
+            return Answer(self._unplanned_name(record), record)
+        question = self._questions[record.vignette_id]
+        if not question or record.epoch >= self._epochs or record.turn >= len(question.hashes):
+            return None
+        asked, params = question.hashes[record.turn], question.vignette.params
+        for model, name in self._models[record.model].items():
+            if response_id(asked, model, record.epoch, record.turn) == record.response_id:
+                same = record.params == params
+                return Answer(name, record if same else structs.replace(record, params=params))
+        return None
+
+    def _unplanned_name(self, record: ResponseRecord) -> str:
+        """One model under other settings is another subject, and must not be pooled with it."""
+        names = self._settings[record.model]
+        suffix = f" ({len(names) + 1})" if names else ""
+        settings = fingerprint(record.api, record.max_tokens, record.options)
+        return names.setdefault(settings, record.model + suffix)

@@ -1,0 +1,174 @@
+"""A family, loaded: its factors, its valid cells, and the vignette that each one makes."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from panoptes.core.calls import Params
+from panoptes.core.errors import InputError
+from panoptes.core.families import STANDARD_FACTORS, FamilySpec, SampleSpec
+from panoptes.core.vignettes import Condition, Vignette
+from panoptes.generation.axes import Axis, Scope, factor_axis
+from panoptes.generation.exclusions import installed_rules, read_exclusions
+from panoptes.generation.names import check_template, defined_names, wording_order
+from panoptes.generation.orders import order_axis
+from panoptes.generation.rows import cells_axis, table_axis
+from panoptes.generation.sampling import Cell
+from panoptes.generation.sources import load_schema, load_template
+from panoptes.generation.space import Cells, Numbers, Space
+from panoptes.generation.tokens import family_token, id_order, join_tokens
+from panoptes.generation.values import Menu
+from panoptes.study.templates import Template
+from panoptes.study.toml import place
+
+
+class Family:
+    """Loading checks all that can be checked without rendering. `seed` is the study's."""
+
+    def __init__(self, spec: FamilySpec, path: Path, seed: int = 0) -> None:
+        self.spec, self.path, self.name = spec, path, spec.name
+        self.warnings: list[str] = []
+        self.system = None if spec.system is None else load_template(spec.system, path, "system")
+        turns = [(("follow_ups", n - 1) if n else (), turn) for n, turn in enumerate(spec.turns)]
+        self.prompts = [load_template(t.template, path, *keys, "template") for keys, t in turns]
+        self.schemas = tuple(load_schema(t.schema, path, *keys, "schema") for keys, t in turns)
+
+        self.axes = self._read_axes(seed)
+        self.factors = {factor.name: factor for axis in self.axes for factor in axis.factors}
+        self._constants = _constants(spec)
+        fields = dict.fromkeys(self._constants, ()) | defined_names(self.axes)
+        for template in self.templates:
+            check_template(template, fields)
+        self._wordings = wording_order(self.axes)
+        self._orders = [name for name, factor in self.factors.items() if factor.kind == "order"]
+        self._prefix = family_token(spec.name)
+        self._id_axes = sorted(range(len(self.axes)), key=lambda n: id_order(self.axes[n].name))
+        self._table_axes = [number for number in self._id_axes if self.axes[number].is_table]
+
+        self.exclusions = read_exclusions(spec, path, self.factors, self.warnings)
+        rules = installed_rules(spec.rules, place(path, "rules")) if spec.rules else None
+        self.space = Space(self.axes, self.exclusions.rules, rules, path)
+        self.cells = self._read_cells(seed)
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    @property
+    def templates(self) -> list[Template]:
+        worded = (template for axis in self.axes for template in axis.templates)
+        return [*([self.system] if self.system else []), *self.prompts, *worded]
+
+    def is_valid(self, params: Params) -> bool:
+        rules = self.space.rules
+        return self.exclusions.is_valid(params) and (rules is None or rules.is_valid(params))
+
+    def vignette_id(self, cell: Cell) -> str:
+        axes = self.axes
+        return join_tokens([self._prefix, *[axes[n].points[cell[n]].token for n in self._id_axes]])
+
+    def conditions(self) -> Iterator[Condition]:
+        for cell in self.cells:
+            yield Condition(self.vignette_id(cell), self.name, self.space.params(cell))
+
+    def vignettes(self) -> Iterator[Vignette]:
+        return map(self.vignette, self.cells)
+
+    def vignette(self, cell: Cell) -> Vignette:
+        vignette_id = self.vignette_id(cell)
+        try:
+            scope = self._scope(cell)
+            system = self.system.render(scope) if self.system else ""
+            prompts = tuple([self._prompt(template, scope) for template in self.prompts])
+        except InputError as error:
+            raise InputError(f"{error} (In the vignette {vignette_id}.)") from None
+        return Vignette(
+            vignette_id,
+            self.name,
+            self.space.params(cell),
+            system if system.strip() else None,
+            prompts,
+            self.schemas,
+            {name: scope[name].options for name in self._orders},
+        )
+
+    def find(self, vignette_id: str) -> int | None:
+        """The position among `cells` of the one with this id."""
+        if not vignette_id.startswith(self._prefix):
+            return None
+        hashes, positions = self._index
+        wanted = hash(vignette_id)
+        at = int(hashes.searchsorted(wanted))
+        while at < len(hashes) and hashes.item(at) == wanted:
+            if self.vignette_id(self.cells[position := positions.item(at)]) == vignette_id:
+                return int(position)
+            at += 1
+        return None
+
+    @cached_property
+    def _index(self) -> tuple[Numbers, Numbers]:
+        """The ids' hashes in order, which take a tenth of the memory of a dict of the ids."""
+        hashes = np.fromiter(map(hash, map(self.vignette_id, self.cells)), np.int64, len(self))
+        positions = hashes.argsort()
+        return hashes[positions], positions
+
+    def _scope(self, cell: Cell) -> Scope:
+        scope = dict(self._constants)
+        points = [axis.points[index] for axis, index in zip(self.axes, cell, strict=True)]
+        for point in points:
+            scope |= point.values
+        if self._wordings:
+            rows = "-".join([points[number].token for number in self._table_axes])
+            for number, name in self._wordings:
+                if word := points[number].wordings.get(name):
+                    scope[name] = word(scope, rows)
+        return scope
+
+    def _prompt(self, template: Template, scope: Scope) -> str:
+        if not (text := template.render(scope)) or text.isspace():
+            fix = "A model cannot be asked nothing: fill in the text, or exclude the cell."
+            raise InputError("the prompt is empty", where=template.where, fix=fix)
+        return text
+
+    def _read_axes(self, seed: int) -> list[Axis]:
+        spec, path = self.spec, self.path
+        declared = {
+            name: factor_axis(name, levels, path) for name, levels in (spec.factors or {}).items()
+        }
+        tables = [table_axis(name, table, path) for name, table in spec.tables.items()]
+        if spec.cells:
+            tables.insert(0, cells_axis(spec.cells, path, declared, self.warnings))
+            declared = {key: axis for key, axis in declared.items() if key not in tables[0].fields}
+        orders = [
+            order_axis(name, order, path, spec.action_menu, seed)
+            for name, order in spec.orders.items()
+        ]
+        if spec.factors is None and self._wants_standard_factors([*tables, *orders]):
+            declared = {n: factor_axis(n, levels, path) for n, levels in STANDARD_FACTORS.items()}
+        return [*tables, *declared.values(), *orders]
+
+    def _wants_standard_factors(self, others: list[Axis]) -> bool:
+        """Beside a table or an order, they come in only where a template asks for them."""
+        used = {name for text in (self.system, *self.prompts) if text for name in text.names}
+        defined = {name for axis in others for name in axis.fields}
+        standard = STANDARD_FACTORS.keys()
+        return not others or bool(standard & used and not standard & defined)
+
+    def _read_cells(self, seed: int) -> Cells:
+        sample = self.spec.sample
+        if isinstance(sample, int):
+            sample = SampleSpec(sample)
+        if sample is None:
+            return self.space.grid()
+        return self.space.sample(sample.size, seed if sample.seed is None else sample.seed)
+
+
+def _constants(spec: FamilySpec) -> Scope:
+    """What a template can name besides the factors. `version` is left out: it changes no id."""
+    given = {
+        "title": spec.title,
+        "doctrine_refs": Menu(spec.doctrine_refs),
+        "action_menu": Menu(spec.action_menu),
+    }
+    return {name: value for name, value in given.items() if value}
