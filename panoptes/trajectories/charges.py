@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from math import fsum
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import msgspec
 from inspect_ai.event import ModelEvent, SpanBeginEvent, SpanEndEvent, StepEvent
@@ -16,13 +16,11 @@ from msgspec import Struct
 from panoptes.core.exchange import Usage
 from panoptes.core.models import Price
 from panoptes.core.records import LOG_VERSION, Origin, Receipt
+from panoptes.providers.prices import PriceBook
 from panoptes.trajectories import monitor_verdict as vocabulary
 from panoptes.trajectories.layouts import arena, tower
 from panoptes.trajectories.memo import memoized
 from panoptes.trajectories.monitor_verdict import detail
-
-if TYPE_CHECKING:
-    from panoptes.providers.prices import PriceBook
 
 Purpose = Literal["agent", "monitor", "scorer"]
 
@@ -143,9 +141,7 @@ def _usd(event: ModelEvent) -> float | None:
 
 
 @cache
-def _price_book(model: str, price: Price | None) -> "PriceBook":
-    from panoptes.providers.prices import PriceBook
-
+def _price_book(model: str, price: Price | None) -> PriceBook:
     return PriceBook({model: price} if price else {})
 
 

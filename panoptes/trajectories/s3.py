@@ -52,12 +52,6 @@ def upload(path: Path, url: str, if_version: str | None) -> None:
         client.put_object(Bucket=bucket, Key=key, Body=file, **condition)
 
 
-def delete(url: str) -> None:
-    bucket, key = _split(url)
-    with _client(url) as client:
-        client.delete_object(Bucket=bucket, Key=key)
-
-
 def _split(url: str) -> tuple[str, str]:
     bucket, _, key = url.removeprefix(SCHEME).partition("/")
     return bucket, key

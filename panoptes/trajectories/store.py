@@ -30,7 +30,6 @@ __all__ = [
     "Paths",
     "Unreadable",
     "UnreadableError",
-    "delete_archive",
     "join",
     "list_archives",
     "local_copy",
@@ -117,13 +116,6 @@ def replacing_archive(to: str | Path, *, if_version: str | None = None) -> Itera
         raise ConflictError(location) from None
     except OSError as error:
         raise NotWritableError(Path(shown(location)), error) from None
-
-
-def delete_archive(archive: Archive) -> None:
-    if is_s3(archive.location):
-        s3.delete(archive.location)
-    else:
-        Path(archive.location).unlink(missing_ok=True)
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from panoptes.trajectories.monitor_verdict import Scale, as_json, detail, number
 PREFIX = "monitor_"
 VERSION_KEY = "panoptes_verdicts"
 VERSION = 1
+CODE_KEY = "codebook_version"  # marks a sealed code, whose name may begin like a monitor's
 
 
 def score_name(monitor: str) -> str:
@@ -54,7 +55,7 @@ def monitors(sample: EvalSample, actions: Sequence[Action]) -> dict[str, Monitor
     return {
         name.removeprefix(PREFIX): _read(name, score, actions)
         for name, score in (sample.scores or {}).items()
-        if name.startswith(PREFIX)
+        if name.startswith(PREFIX) and detail(score, CODE_KEY) is None
     }
 
 
