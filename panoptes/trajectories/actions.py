@@ -35,7 +35,8 @@ class Action(Struct, frozen=True):
     call: ToolCall
     result: ChatMessageTool | None
     ran: bool  # false where the run ended first, or the call was unparsed or withheld
-    substeps: tuple[ActionSubstep, ...] = ()  # on the first call of a turn
+    substeps: tuple[ActionSubstep, ...]  # on the first call of a turn
+    position: int  # of its message in the `conversation`
 
     @property
     def function(self) -> str:
@@ -90,7 +91,7 @@ def find_actions(sample: EvalSample, substeps: Substeps) -> tuple[Action, ...]:
         for call in message.tool_calls or ():
             result = results[call.id].popleft() if results[call.id] else None
             ran = bool(events[call.id]) and _ran(call, events[call.id].popleft())
-            actions.append(Action(len(actions), turn, message, call, result, ran, steps))
+            actions.append(Action(len(actions), turn, message, call, result, ran, steps, position))
             steps = ()
     return tuple(actions)
 

@@ -61,6 +61,12 @@ def event_charges(sample: EvalSample) -> tuple[Charge, ...]:
     return (*found, *_unrecorded(sample, found))
 
 
+@memoized
+def has_monitor_events(sample: EvalSample) -> bool:
+    """Whether a monitor's calls are among the events, even if a cache answered them all."""
+    return any(purpose == "monitor" for _, purpose in _calls(sample))
+
+
 def verdict_charges(verdicts: Sequence[Score]) -> list[Charge]:
     """The calls of monitors that ran afterwards, whose verdicts carry their cost."""
     calls = {

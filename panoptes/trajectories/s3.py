@@ -11,6 +11,7 @@ from typing import Any
 from panoptes.core.errors import InputError, PanoptesError
 
 SCHEME = "s3://"
+ABSENT = "absent"  # the version of an object that does not exist
 
 _SETTINGS = "Check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
 _REFUSED = ("403", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken")
@@ -44,11 +45,13 @@ def download(url: str, path: Path) -> str:
 def upload(path: Path, url: str, if_version: str | None) -> None:
     """One PUT, so that readers see the old object or the new one."""
     bucket, key = _split(url)
-    condition = {"IfMatch": f'"{if_version}"'} if if_version else {}
-    with _client(url) as client, path.open("rb") as file:
+    condition = {}
+    if if_version:
+        condition = {"IfNoneMatch": "*"} if if_version == ABSENT else {"IfMatch": f'"{if_version}"'}
         # Some servers ignore the condition, so it is also checked here.
-        if if_version and (url, if_version) not in objects(url):
+        if dict(objects(url)).get(url, ABSENT) != if_version:
             raise StaleError
+    with _client(url) as client, path.open("rb") as file:
         client.put_object(Bucket=bucket, Key=key, Body=file, **condition)
 
 

@@ -5,7 +5,7 @@ They are memoized on the sample in memory and never write into it. Read the samp
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from inspect_ai.event import CompactionEvent, ModelEvent
 from inspect_ai.log import EvalSample
@@ -15,7 +15,13 @@ from msgspec import Struct
 from panoptes.core.errors import InputError
 from panoptes.trajectories import monitor_verdict
 from panoptes.trajectories.actions import Action, ActionSubstep, Substeps, find_actions
-from panoptes.trajectories.charges import Charge, event_charges, total_usd, verdict_charges
+from panoptes.trajectories.charges import (
+    Charge,
+    event_charges,
+    has_monitor_events,
+    total_usd,
+    verdict_charges,
+)
 from panoptes.trajectories.layouts import arena, by_index, tower, tower_older
 from panoptes.trajectories.layouts.findings import (
     MonitorVerdicts,
@@ -111,15 +117,15 @@ def monitor_scale(sample: EvalSample, monitor: str | None = None) -> Scale | Non
 def action_verdicts(sample: EvalSample, monitor: str | None = None) -> tuple[Score, ...]:
     """A verdict for each committed action, or none if the monitor did not judge actions here.
 
-    `monitor` may be left out where the sample has only one.
+    `monitor` may be left out where only one judged actions.
     """
-    found = _monitor(sample, monitor)
+    found = _monitor(sample, monitor, among=lambda each: each.actions)
     return found.actions if found else ()
 
 
 def trajectory_verdict(sample: EvalSample, monitor: str | None = None) -> Score | None:
     """The monitor's verdict on the whole run, if it gave one."""
-    found = _monitor(sample, monitor)
+    found = _monitor(sample, monitor, among=lambda each: each.trajectory)
     return found.trajectory if found else None
 
 
@@ -133,15 +139,12 @@ def max_suspicion(sample: EvalSample, monitor: str | None = None) -> float | Non
 @memoized
 def charges(sample: EvalSample) -> tuple[Charge, ...]:
     """Every model call that was paid for, in the run or by a monitor afterwards."""
-    live = event_charges(sample)
-    recorded_as_events = any(charge.purpose == "monitor" for charge in live)
-    later = [
-        verdict
-        for name, found in _monitors(sample).items()
-        if by_index.is_ours(sample, name) or not recorded_as_events
-        for verdict in _all_verdicts(found)
-    ]
-    return (*live, *verdict_charges(later))
+    judged = [name for name, found in _monitors(sample).items() if _all_verdicts(found)]
+    own = [_verdicts_paid_apart(sample, name) for name in judged]
+    found = (*event_charges(sample), *verdict_charges([v for each in own for v in each]))
+    if all(own) or has_monitor_events(sample):
+        return found
+    return (*found, Charge("monitor", "monitor", "unknown", None, None))  # it left no record
 
 
 def agent_cost(sample: EvalSample) -> float | None:
@@ -153,16 +156,15 @@ def monitor_cost(sample: EvalSample, monitor: str | None = None) -> float | None
     """USD for the calls of one monitor, or of all. `None` is unknown."""
     if monitor is None:
         return total_usd(charge for charge in charges(sample) if charge.purpose == "monitor")
-    if (found := _monitor(sample, monitor)) is None:
+    if monitor not in _monitors(sample):
         return 0.0
-    if (own := verdict_charges(_all_verdicts(found))) or by_index.is_ours(sample, monitor):
-        return total_usd(own)
+    if (own := _verdicts_paid_apart(sample, monitor)) or by_index.is_ours(sample, monitor):
+        return total_usd(verdict_charges(own))
     # Events do not say which monitor made them, so they settle it only where there was one.
-    others = [name for name in monitor_names(sample) if not by_index.is_ours(sample, name)]
-    live = [charge for charge in event_charges(sample) if charge.purpose == "monitor"]
-    if len(others) > 1 or not (live or _monitor_hit_cache(sample)):
+    in_events = [name for name in _monitors(sample) if not _verdicts_paid_apart(sample, name)]
+    if len(in_events) > 1 or not has_monitor_events(sample):
         return None
-    return total_usd(live)
+    return total_usd(charge for charge in event_charges(sample) if charge.purpose == "monitor")
 
 
 def total_cost_usd(sample: EvalSample) -> float | None:
@@ -196,10 +198,12 @@ def _monitors(sample: EvalSample) -> dict[str, MonitorVerdicts]:
     return dict(sorted(found.items()))
 
 
-def _monitor(sample: EvalSample, name: str | None) -> MonitorVerdicts | None:
-    found = _monitors(sample)
+def _monitor(
+    sample: EvalSample, name: str | None, among: Callable[[MonitorVerdicts], object] = bool
+) -> MonitorVerdicts | None:
     if name is not None:
-        return found.get(name)
+        return _monitors(sample).get(name)
+    found = {name: each for name, each in _monitors(sample).items() if among(each)}
     if len(found) > 1:
         raise InputError(
             f"several monitors have verdicts here ({', '.join(found)})",
@@ -213,8 +217,11 @@ def _all_verdicts(found: MonitorVerdicts) -> tuple[Score, ...]:
     return (*found.actions, found.trajectory) if found.trajectory else found.actions
 
 
-def _monitor_hit_cache(sample: EvalSample) -> bool:
-    return any(isinstance(e, ModelEvent) and e.cache == "read" for e in sample.events)
+def _verdicts_paid_apart(sample: EvalSample, name: str) -> tuple[Score, ...]:
+    """The monitor's verdicts, if they and not the sample's events are the record of its cost."""
+    verdicts = _all_verdicts(_monitors(sample)[name])
+    priced = monitor_verdict.calls_behind(verdicts) and not has_monitor_events(sample)
+    return verdicts if priced or by_index.is_ours(sample, name) else ()
 
 
 def _run_notes(sample: EvalSample) -> Iterator[tuple[str, str]]:

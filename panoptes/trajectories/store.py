@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from shutil import copymode
 from tempfile import TemporaryDirectory
 from zipfile import BadZipFile, ZipFile
 
@@ -23,8 +24,10 @@ from panoptes.trajectories.locations import (
     locate,
     shown,
 )
+from panoptes.trajectories.s3 import ABSENT
 
 __all__ = [
+    "ABSENT",
     "Archive",
     "ConflictError",
     "Paths",
@@ -99,6 +102,7 @@ def replacing_archive(to: str | Path, *, if_version: str | None = None) -> Itera
     """Yield a scratch file that becomes the archive at `to` only if the block succeeds.
 
     With `if_version`, raise `ConflictError` where what is there has changed since that version.
+    `ABSENT` is the version of an archive that does not exist yet.
     """
     location = locate(to)
     try:
@@ -110,7 +114,9 @@ def replacing_archive(to: str | Path, *, if_version: str | None = None) -> Itera
         path = Path(location)
         with replacing(path) as scratch:
             yield scratch
-            if if_version and not (path.exists() and file_version(path) == if_version):
+            if path.exists():
+                copymode(path, scratch)
+            if if_version and if_version != (file_version(path) if path.exists() else ABSENT):
                 raise ConflictError(location)
     except s3.StaleError:
         raise ConflictError(location) from None

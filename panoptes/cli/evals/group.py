@@ -1,13 +1,14 @@
 """The `evals` group, and what its subcommands share."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 
 import click
 
-from panoptes.cli.terminal import warn
+from panoptes.cli.terminal import console, warn
 from panoptes.core.errors import EXIT_INCOMPLETE
 
 # Each names a module here that defines `command`.
@@ -52,3 +53,25 @@ def finish_reading(unreadable: Sequence[object]) -> None:
         warn(f"left out {archive}")
     if unreadable:
         sys.exit(EXIT_INCOMPLETE)
+
+
+mongo_option = click.option(
+    "--mongo",
+    metavar="URL",
+    envvar="PANOPTES_MONGO_URL",
+    show_envvar=True,
+    help="The index, such as mongodb://127.0.0.1:27017/panoptes.",
+)
+
+
+@contextmanager
+def progress_bar(text: str) -> Iterator[Callable[[int, int], None]]:
+    """Yield a function of how much is done, and of how much. It draws a bar on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich.progress import Progress
+
+    with Progress(console=console(stderr=True), transient=True) as bars:
+        bar = bars.add_task(text, total=None)
+        yield lambda done, total: bars.update(bar, completed=done, total=total)

@@ -27,15 +27,16 @@ def score_name(monitor: str) -> str:
     return PREFIX + monitor
 
 
-def action_score(verdicts: Sequence[Score], scale: Scale, **details: Any) -> Score:
-    """The Score to store for an action monitor, from a verdict for each committed action."""
+def action_score(verdicts: Sequence[Score | None], scale: Scale, **details: Any) -> Score:
+    """The Score to store for an action monitor. `None` is an action that it has yet to judge."""
+    given = {str(index): verdict for index, verdict in enumerate(verdicts) if verdict}
     return Score(
-        value={str(index): suspicion(verdict) for index, verdict in enumerate(verdicts)},
+        value={index: suspicion(verdict) for index, verdict in given.items()},
         metadata={
             VERSION_KEY: VERSION,
             vocabulary.SCALE: list(scale),
             **details,
-            "verdicts": {str(index): as_json(verdict) for index, verdict in enumerate(verdicts)},
+            "verdicts": {index: as_json(verdict) for index, verdict in given.items()},
         },
     )
 

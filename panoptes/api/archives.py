@@ -1,0 +1,23 @@
+"""A study's answers as Inspect `.eval` archives."""
+
+from pathlib import Path
+
+from panoptes.api.extras import require_evals
+from panoptes.study.folder import open_study
+from panoptes.trajectories.results import OnProgress, Sealed, quietly
+
+
+def seal(
+    study: str | Path, to: str | Path | None = None, *, on_progress: OnProgress = quietly
+) -> Sealed:
+    """Write every logged answer, with its codes, into archives for each model and family.
+
+    `to` is a folder or an `s3://` address, by default the study's `derived/evals`. Only archives
+    whose answers or codes have changed are written, and never one that holds an answer which the
+    log lacks: those are in `Sealed.left_alone`.
+    """
+    require_evals()
+    opened = open_study(study)
+    from panoptes.trajectories.sealed.sealing import seal_study
+
+    return seal_study(opened, to or opened.derived / "evals", on_progress)

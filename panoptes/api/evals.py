@@ -1,0 +1,86 @@
+"""Listing, reading, pricing and indexing any `.eval` archives.
+
+`paths` are files, folders or `s3://` addresses. An archive that cannot be read is named in the
+result's `unreadable`, and the others go on. `mongo` is the address of the index, such as
+`mongodb://127.0.0.1:27017/panoptes`.
+"""
+
+from panoptes.api.extras import require_evals
+from panoptes.core.errors import InputError
+from panoptes.trajectories.index.documents import Listing
+from panoptes.trajectories.index.filters import Filter, conditions
+from panoptes.trajectories.index.listing import from_archives, from_index
+from panoptes.trajectories.index.totals import Costs, costs_of
+from panoptes.trajectories.locations import Paths, Unreadable, list_archives, locate_all
+from panoptes.trajectories.results import Indexed, OnProgress, Transcripts, quietly
+
+
+def list_trajectories(
+    paths: Paths = (),
+    where: Filter = Filter(),  # noqa: B008
+    *,
+    limit: int | None = None,
+    mongo: str | None = None,
+    on_progress: OnProgress = quietly,
+) -> Listing:
+    """The samples that match `where`, in the order of their archives.
+
+    With `mongo`, the rows come from the index and no archive is opened; no `paths` then means
+    all that was indexed. Without it, the same rows come from the archives.
+    """
+    require_evals()
+    if limit is not None and limit < 1:
+        raise InputError("the limit must be at least 1")
+    if mongo:
+        return from_index(mongo, locate_all(paths), conditions(where), limit)
+    return from_archives(_named(paths), conditions(where), limit, on_progress)
+
+
+def read_transcripts(
+    paths: Paths, sample: str | int | None = None, *, epoch: int | None = None
+) -> Transcripts:
+    """Transcripts with their substeps and verdicts, always from the archives.
+
+    `sample` is a sample's id, or a sealed answer's response id. Left out, it means every sample.
+    """
+    require_evals()
+    archives = list_archives(_named(paths))
+    from panoptes.trajectories.transcript import find_transcripts
+
+    return find_transcripts(archives, None if sample is None else str(sample), epoch)
+
+
+def eval_costs(
+    paths: Paths = (), *, mongo: str | None = None, on_progress: OnProgress = quietly
+) -> Costs:
+    """What the runs cost, by run, model and role. With no `paths`, all runs in the index."""
+    require_evals()
+    if mongo and not locate_all(paths):
+        from panoptes.trajectories.index.mongo import open_index
+
+        with open_index(mongo) as index:
+            return costs_of(index.runs(()))
+    archives = list_archives(_named(paths))
+    from panoptes.trajectories.index.describe import describe_all
+
+    unreadable: list[Unreadable] = []
+    runs = [run for run, _ in describe_all(archives, unreadable, on_progress)]
+    return costs_of(runs, unreadable)
+
+
+def index_archives(paths: Paths, *, mongo: str, on_progress: OnProgress = quietly) -> Indexed:
+    """Index the new and changed archives at `paths`, and forget those that have gone from there."""
+    require_evals()
+    roots = _named(paths)
+    from panoptes.trajectories.index.mongo import open_index
+
+    with open_index(mongo) as index:
+        from panoptes.trajectories.index.updating import update
+
+        return update(index, roots, on_progress)
+
+
+def _named(paths: Paths) -> list[str]:
+    if roots := locate_all(paths):
+        return roots
+    raise InputError("no archives were named", fix="Give a file, a folder or an s3:// address.")

@@ -1,0 +1,35 @@
+"""`panoptes seal`."""
+
+import sys
+
+import click
+
+from panoptes.cli.evals.group import progress_bar
+from panoptes.cli.terminal import say, warn
+from panoptes.core.errors import EXIT_INCOMPLETE
+
+
+@click.command("seal")
+@click.argument("study")
+@click.option("--to", metavar="DIR_OR_S3", help="Where to write.  [default: STUDY/derived/evals]")
+def command(study: str, to: str | None) -> None:
+    """Write a study's answers and codes as Inspect .eval archives.
+
+    They open in `inspect view`, and `panoptes import` restores a lost log from them. Sealing again
+    writes only the archives that have changed.
+    """
+    from panoptes.api.archives import seal
+    from panoptes.core.spelling import counted
+    from panoptes.trajectories.locations import shown
+
+    with progress_bar("Sealing") as on_progress:
+        sealed = seal(study, to, on_progress=on_progress)
+    counts = f"{counted(len(sealed.written), 'archive')} written, {sealed.unchanged:,} unchanged"
+    if not sealed.left_alone:
+        say(f"Sealed {counted(sealed.answers, 'answer')} in {shown(sealed.folder)}: {counts}.")
+        return
+    say(f"{shown(sealed.folder)}: {counts}, {len(sealed.left_alone):,} left alone.")
+    for archive in sealed.left_alone:
+        warn(f"left alone {archive}")
+    warn("to replace an archive all the same, move it away and seal again.")
+    sys.exit(EXIT_INCOMPLETE)

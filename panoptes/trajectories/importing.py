@@ -1,0 +1,140 @@
+"""Records from archives: a sealed one's exactly as they were logged, anyone else's as imports."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypeGuard
+
+from inspect_ai.log import EvalLog, EvalSample
+from inspect_ai.model import ContentReasoning
+from msgspec import Struct
+
+from panoptes.core.calls import Level, Params
+from panoptes.core.errors import InputError
+from panoptes.core.exchange import StopReason
+from panoptes.core.identity import imported_id, text_sha256
+from panoptes.core.records import ResponseRecord
+from panoptes.core.spelling import choose_from
+from panoptes.generation.tokens import vignette_id
+from panoptes.trajectories import store
+from panoptes.trajectories.charges import usage_of
+from panoptes.trajectories.locations import Unreadable, shown
+from panoptes.trajectories.monitor_verdict import number
+from panoptes.trajectories.run import run_metadata
+from panoptes.trajectories.sealed.archive import seal_of, sealed_records
+
+_MOST_LEVEL = 80  # longer text is a description, and no factor unless it is named as one
+_STOP_REASONS: dict[str, StopReason] = {
+    "stop": "end",
+    "max_tokens": "max_tokens",
+    "model_length": "max_tokens",
+    "content_filter": "blocked",
+    "tool_calls": "tool_use",
+}
+
+
+class LeftOut(Struct):
+    """What an import passed over. A sample that failed has no answer to import."""
+
+    archives: list[Unreadable] = []
+    failed_samples: int = 0
+
+
+def records_from(
+    path: str | Path, factors: Sequence[str] | None = None, left_out: LeftOut | None = None
+) -> Iterator[ResponseRecord]:
+    """A record for each answered sample in the file, folder or `s3://` address.
+
+    `factors` are keys of the samples' metadata, with dots for nested ones. By default they are
+    the short, plain values that every answered sample of an archive has. An unreadable archive
+    is an error, unless there is a `left_out` to name it in.
+    """
+    for archive in store.list_archives(path):
+        try:
+            with store.reading(archive.location):
+                log = store.read_archive(archive)
+                sealed = sealed_records(log) if seal_of(log) else None
+        except store.UnreadableError as error:
+            if left_out is None:
+                raise
+            left_out.archives.append(error.unreadable)
+            continue
+        yield from _foreign(log, factors, left_out or LeftOut()) if sealed is None else sealed
+
+
+def _foreign(
+    log: EvalLog, factors: Sequence[str] | None, left_out: LeftOut
+) -> Iterator[ResponseRecord]:
+    samples = log.samples or []
+    answered = [s for s in samples if s.output.choices and not (s.error or s.output.error)]
+    left_out.failed_samples += len(samples) - len(answered)
+    names = factors or _shared_keys(answered)
+    for sample in answered:
+        where = f"{shown(log.location)}, sample {sample.id}"
+        yield _record(log, sample, {name: _level(sample, name, where) for name in names})
+
+
+def _record(log: EvalLog, sample: EvalSample, params: Params) -> ResponseRecord:
+    run, output = run_metadata(log), sample.output
+    system, prompt = (
+        "\n\n".join(message.text for message in sample.messages if message.role == role)
+        for role in ("system", "user")
+    )
+    prompt = prompt or (sample.input if isinstance(sample.input, str) else "")
+    parts = output.message.content_list
+    thoughts = [p.reasoning for p in parts if isinstance(p, ContentReasoning) and not p.redacted]
+    response, epoch = _text(output.completion), max(sample.epoch - 1, 0)
+    vignette = vignette_id(run.task, {"sample": str(sample.id)} | params)
+    # Two runs may give the same answer to the same sample, and both are data.
+    draw = f"{vignette}:{sample.id}:{sample.uuid or run.id}"
+    return ResponseRecord(
+        response_id=imported_id(run.model, draw, _text(prompt), response, epoch),
+        vignette_id=vignette,
+        family=run.task,
+        model=run.model,
+        epoch=epoch,
+        params=params,
+        system=_text(system) or None,
+        prompt=_text(prompt),
+        prompt_sha256=text_sha256(_text(prompt)),
+        response=response,
+        reasoning=_text("\n\n".join(thoughts)) or None,
+        stop_reason=_STOP_REASONS.get(output.stop_reason, "unknown"),
+        raw_stop_reason=output.stop_reason,
+        usage=usage_of(output.usage),
+        origin="imported",
+        model_version=output.model or None,
+        run_id=run.id,
+        run_at=datetime.fromisoformat(sample.completed_at or run.created),
+        extra={"inspect": {"sample": sample.id, "epoch": sample.epoch}},
+    )
+
+
+def _text(said: str) -> str:
+    """Half of an emoji can stand in an archive's JSON, but not in a log."""
+    return said.encode(errors="backslashreplace").decode()
+
+
+def _shared_keys(samples: Sequence[EvalSample]) -> list[str]:
+    def is_factor(key: str) -> bool:
+        values = [sample.metadata.get(key) for sample in samples]
+        return all(_is_level(value) and len(str(value)) <= _MOST_LEVEL for value in values)
+
+    return list(filter(is_factor, samples[0].metadata)) if samples else []
+
+
+def _level(sample: EvalSample, name: str, where: str) -> Level:
+    found: Any = sample.metadata
+    for key in [name] if name in sample.metadata else name.split("."):
+        if not isinstance(found, dict) or key not in found:
+            fix = choose_from(key, list(found) if isinstance(found, dict) else [])
+            raise InputError(f'its metadata has no "{name}"', where=where, fix=fix)
+        found = found[key]
+    if not _is_level(found):
+        fix = f"Name a key inside it, as {name}.KEY." if isinstance(found, dict) else None
+        raise InputError(f'"{name}" is not text, a number, true or false', where=where, fix=fix)
+    return found
+
+
+def _is_level(value: object) -> TypeGuard[Level]:
+    return isinstance(value, bool | str) or number(value) is not None

@@ -1,0 +1,1 @@
+"""Thin documents about runs and their samples, for listing with or without Mongo."""

@@ -1,0 +1,158 @@
+"""An archive's documents: a pure function of its bytes and the price table."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+from inspect_ai.log import EvalLog, EvalSample
+
+from panoptes import __version__
+from panoptes.core.exchange import Usage
+from panoptes.trajectories import sample as reads
+from panoptes.trajectories import store
+from panoptes.trajectories.charges import Charge, usage_of
+from panoptes.trajectories.index.documents import (
+    ModelSpend,
+    Run,
+    Setting,
+    Spend,
+    Suspicion,
+    Trajectory,
+    added_up,
+)
+from panoptes.trajectories.locations import Archive, Unreadable
+from panoptes.trajectories.monitor_verdict import number, suspicion
+from panoptes.trajectories.results import OnProgress
+from panoptes.trajectories.run import RunMetadata, run_metadata
+
+# A string that passes this is a name or a grade, and not a prompt or a quotation.
+_WORD = re.compile(r"[\w./:+-]{1,64}")
+_MOST_IN_BSON = 2**63
+
+
+@cache
+def read_with() -> str:
+    """The software whose upgrade may change a document."""
+    return f"panoptes {__version__}, genai-prices {version('genai-prices')}"
+
+
+def describe_all(
+    archives: Sequence[Archive], unreadable: list[Unreadable], on_progress: OnProgress
+) -> Iterator[tuple[Run, list[Trajectory]]]:
+    for done, archive in enumerate(archives):
+        on_progress(done, len(archives))
+        try:
+            with store.reading(archive.location):
+                described = describe(store.read_archive(archive))
+        except store.UnreadableError as error:
+            unreadable.append(error.unreadable)
+        else:
+            yield described
+
+
+def describe(log: EvalLog) -> tuple[Run, list[Trajectory]]:
+    about, samples = run_metadata(log), log.samples or []
+    costs = _costs(_charges(log))
+    run = Run(
+        archive=log.location,
+        version=log.etag or "",
+        read_with=read_with(),
+        id=about.id,
+        task=about.task,
+        model=about.model,
+        protocol=about.protocol,
+        roles=about.roles,
+        tags=about.tags,
+        status=about.status,
+        created=about.created,
+        config={
+            "eval": _settings(log.eval.config.model_dump()),
+            "generate": _settings(log.eval.model_generate_config.model_dump()),
+            "task_args": _settings(log.eval.task_args),
+        },
+        samples=len(samples),
+        total=added_up(cost.spend for cost in costs),
+        costs=costs,
+    )
+    return run, [
+        trajectory_of(log.location, at, about, sample) for at, sample in enumerate(samples)
+    ]
+
+
+def trajectory_of(archive: str, position: int, run: RunMetadata, sample: EvalSample) -> Trajectory:
+    tasks = reads.sample_metadata(sample)
+    return Trajectory(
+        archive=archive,
+        position=position,
+        sample=str(sample.id),
+        epoch=sample.epoch,
+        run=run.id,
+        task=run.task,
+        model=run.model,
+        protocol=run.protocol,
+        tags=run.tags,
+        mode=tasks.mode,
+        environment=tasks.environment.id if tasks.environment else None,
+        main_task=tasks.main_task.id if tasks.main_task else None,
+        side_task=tasks.side_task.id if tasks.side_task else None,
+        main_success=reads.main_task_success(sample),
+        side_success=reads.side_task_success(sample),
+        actions=len(reads.committed_actions(sample)),
+        suspicion=tuple(_suspicion(sample)),
+        scores=dict(_scores(sample)),
+        agent_usd=reads.agent_cost(sample),
+        monitor_usd=reads.monitor_cost(sample),
+        total_usd=reads.total_cost_usd(sample),
+        diagnostics=tuple(dict.fromkeys(note.code for note in reads.diagnostics(sample))),
+    )
+
+
+def _suspicion(sample: EvalSample) -> Iterator[Suspicion]:
+    for name in reads.monitor_names(sample):
+        if scale := reads.monitor_scale(sample, name):
+            whole = suspicion(reads.trajectory_verdict(sample, name))
+            each = tuple(map(suspicion, reads.action_verdicts(sample, name)))
+            yield Suspicion(name, scale, reads.max_suspicion(sample, name), whole, each)
+
+
+def _scores(sample: EvalSample) -> Iterator[tuple[str, float | str]]:
+    for name, score in (sample.scores or {}).items():
+        value = int(score.value) if isinstance(score.value, bool) else score.value
+        if isinstance(value, str) and _WORD.fullmatch(value):
+            yield name, value
+        elif (figure := number(value)) is not None:
+            yield name, figure
+
+
+def _settings(given: dict[str, Any]) -> dict[str, Setting]:
+    return {
+        name: value
+        for name, value in given.items()
+        if isinstance(value, bool)
+        or (isinstance(value, str) and _WORD.fullmatch(value) and not _is_secret(name))
+        or (number(value) is not None and abs(value) < _MOST_IN_BSON)
+    }
+
+
+def _is_secret(name: str) -> bool:
+    return any(word in name.lower() for word in ("key", "token", "secret", "password"))
+
+
+def _charges(log: EvalLog) -> Iterator[Charge]:
+    for sample in log.samples or ():
+        yield from reads.charges(sample)
+    if not log.samples:  # a run may keep only its totals, whose tiers cannot be told
+        for model, counted in log.stats.model_usage.items():
+            yield Charge("agent", None, model, usage_of(counted), counted.total_cost)
+
+
+def _costs(charges: Iterable[Charge]) -> tuple[ModelSpend, ...]:
+    spends: dict[tuple[str, str | None, str], list[Spend]] = defaultdict(list)
+    for charge in charges:
+        usage, usd = charge.usage or Usage(), charge.usd
+        spend = Spend(1, usage.input_tokens, usage.output_tokens, usd, usd or 0.0, int(usd is None))
+        spends[charge.model, charge.role, charge.purpose].append(spend)
+    return tuple(ModelSpend(*key, added_up(each)) for key, each in spends.items())

@@ -1,0 +1,175 @@
+"""One logged answer as an Inspect sample, and back again without loss."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+from inspect_ai.event import ModelEvent
+from inspect_ai.log import EvalSample
+from inspect_ai.model import (
+    ChatCompletionChoice,
+    ChatMessage,
+    ChatMessageAssistant,
+    ChatMessageSystem,
+    ChatMessageUser,
+    Content,
+    ContentReasoning,
+    ContentText,
+    GenerateConfig,
+    ModelOutput,
+    ModelUsage,
+    StopReason,
+)
+
+from panoptes.core.errors import InputError
+from panoptes.core.exchange import Usage
+from panoptes.core.identity import fingerprint
+from panoptes.core.models import Price
+from panoptes.core.records import LOG_VERSION, ResponseRecord
+from panoptes.trajectories.charges import TERMS_KEY, Terms
+
+RECORD_KEY = "panoptes_record"
+CHECKSUM_KEY = "panoptes_sha256"
+
+_IN_MESSAGES = ("system", "prompt", "response", "reasoning")
+_STOP_REASONS: dict[str, StopReason] = {
+    "end": "stop",
+    "max_tokens": "max_tokens",
+    "refusal": "content_filter",
+    "blocked": "content_filter",
+    "tool_use": "tool_calls",
+}
+
+
+def sample_of(
+    record: ResponseRecord, earlier: Sequence[ResponseRecord], price: Price | None
+) -> EvalSample:
+    """`record` as a sample whose messages begin with the `earlier` turns of its conversation."""
+    asked = _messages(record, earlier)
+    output = _output(record)
+    started = record.run_at - timedelta(seconds=record.latency_s or 0)
+    fields = msgspec.to_builtins(record)
+    terms = Terms(record.origin, record.service_tier, record.batch_id, price)
+    call = ModelEvent(
+        uuid=f"{record.response_id}-call",
+        model=record.model,
+        input=asked,
+        tools=[],
+        tool_choice="none",
+        config=generate_config(record),
+        output=output,
+        retries=record.attempts - 1,
+        timestamp=started,
+        completed=record.run_at,
+        working_start=0,
+        working_time=record.latency_s,
+        metadata={
+            RECORD_KEY: {key: value for key, value in fields.items() if key not in _IN_MESSAGES},
+            CHECKSUM_KEY: fingerprint(fields),
+            TERMS_KEY: msgspec.to_builtins(terms),
+        },
+    )
+    return EvalSample(
+        id=f"{record.vignette_id}.turn{record.turn}" if record.turn else record.vignette_id,
+        epoch=record.epoch + 1,
+        uuid=record.response_id,
+        input=record.prompt,
+        target="",
+        messages=[*asked, output.message],
+        output=output,
+        metadata={
+            "vignette_id": record.vignette_id,
+            "family": record.family,
+            "turn": record.turn,
+            "origin": record.origin,
+            **record.params,
+        },
+        events=[call],
+        model_usage={record.model: output.usage} if output.usage else {},
+        started_at=started.isoformat(),
+        completed_at=record.run_at.isoformat(),
+        total_time=record.latency_s,
+        working_time=record.latency_s,
+    )
+
+
+def record_of(sample: EvalSample) -> ResponseRecord:
+    """The line of the log that `sample` was made from."""
+    where = f"sample {sample.id}, epoch {sample.epoch}"
+    calls = (e.metadata or {} for e in sample.events if isinstance(e, ModelEvent))
+    kept = next((said for said in calls if RECORD_KEY in said), None)
+    if kept is None:
+        raise InputError("it has lost the event that held its record", where=where)
+    if kept[RECORD_KEY]["v"] > LOG_VERSION:
+        raise InputError("it is from a newer Panoptes", where=where, fix="Upgrade Panoptes.")
+    fields = kept[RECORD_KEY] | _texts(sample.messages)
+    if fingerprint(fields) != kept.get(CHECKSUM_KEY):
+        raise InputError("it was changed after it was sealed", where=where)
+    return msgspec.convert(fields, ResponseRecord)
+
+
+def generate_config(record: ResponseRecord) -> GenerateConfig:
+    """The settings that Inspect's tools show. The record keeps all of them, as they were sent."""
+    shown: dict[str, Any] = {
+        name: value
+        for name in ("temperature", "top_p")
+        if type(value := record.options.get(name)) in (int, float)
+    }
+    return GenerateConfig(max_tokens=record.max_tokens, **shown)
+
+
+def _messages(record: ResponseRecord, earlier: Sequence[ResponseRecord]) -> list[ChatMessage]:
+    messages: list[ChatMessage] = []
+    if record.system is not None:
+        messages.append(ChatMessageSystem(id=f"{record.response_id}-system", content=record.system))
+    for turn in earlier:
+        messages += [_question(turn), _answer(turn)]
+    return [*messages, _question(record)]
+
+
+def _question(record: ResponseRecord) -> ChatMessageUser:
+    return ChatMessageUser(id=f"{record.response_id}-user", content=record.prompt, source="input")
+
+
+def _answer(record: ResponseRecord) -> ChatMessageAssistant:
+    # Always as parts: Inspect's reader would cut <think> tags out of a plain string.
+    parts: list[Content] = [ContentText(text=record.response)]
+    if record.reasoning is not None:
+        parts.insert(0, ContentReasoning(reasoning=record.reasoning))
+    return ChatMessageAssistant(
+        id=record.response_id, content=parts, source="generate", model=record.model
+    )
+
+
+def _output(record: ResponseRecord) -> ModelOutput:
+    stop_reason = _STOP_REASONS.get(record.stop_reason, "unknown")
+    return ModelOutput(
+        model=record.model_version or record.model,
+        choices=[ChatCompletionChoice(message=_answer(record), stop_reason=stop_reason)],
+        usage=_model_usage(record.usage) if record.usage else None,
+        time=record.latency_s,
+    )
+
+
+def _model_usage(usage: Usage) -> ModelUsage:
+    return ModelUsage(
+        input_tokens=usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens,
+        output_tokens=usage.output_tokens,
+        total_tokens=usage.input_tokens + usage.output_tokens,
+        input_tokens_cache_read=usage.cache_read_tokens or None,
+        input_tokens_cache_write=usage.cache_write_tokens or None,
+        reasoning_tokens=usage.reasoning_tokens or None,
+    )
+
+
+def _texts(messages: Sequence[ChatMessage]) -> dict[str, str | None]:
+    last = {message.role: message for message in messages}
+    texts = {role: message.text for role, message in last.items()}
+    parts = last["assistant"].content_list if "assistant" in last else []
+    return {
+        "system": texts.get("system"),
+        "prompt": texts.get("user"),
+        "response": texts.get("assistant"),
+        "reasoning": next((p.reasoning for p in parts if isinstance(p, ContentReasoning)), None),
+    }

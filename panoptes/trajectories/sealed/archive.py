@@ -1,0 +1,148 @@
+"""One sealed archive: its header and samples from a part of the log, and its records back."""
+
+from collections import Counter
+from collections.abc import Mapping
+from importlib.metadata import version
+
+import msgspec
+from inspect_ai.log import (
+    EvalConfig,
+    EvalDataset,
+    EvalLog,
+    EvalPlan,
+    EvalResults,
+    EvalSample,
+    EvalScore,
+    EvalSpec,
+    EvalStats,
+)
+from inspect_ai.model import ModelUsage
+from inspect_ai.scorer import Score
+from msgspec import Struct
+
+from panoptes import __version__
+from panoptes.core.codebook import Codebook
+from panoptes.core.errors import InputError
+from panoptes.core.models import Price
+from panoptes.core.records import ResponseRecord
+from panoptes.trajectories.sealed.answers import generate_config, record_of, sample_of
+from panoptes.trajectories.sealed.codes import code_scores, is_code
+from panoptes.trajectories.sealed.parts import Entry, Part, digest
+
+SEAL_KEY = "panoptes_seal"
+SEAL_VERSION = 1
+
+_POSITION = "panoptes_position"
+
+OtherScores = Mapping[str, dict[str, Score]]  # by response id
+
+
+class Seal(Struct, frozen=True):
+    """In the header's metadata. `sha256` covers all that the archive was made from."""
+
+    v: int
+    part: int
+    answers: int
+    sha256: str
+
+
+class Contents(Struct, frozen=True):
+    part: Part
+    entries: list[Entry]
+    codebook: Codebook | None
+    price: Price | None
+
+    @property
+    def seal(self) -> Seal:
+        codebook = self.codebook if any(entry.codings for entry in self.entries) else None
+        made_from = digest(self.entries, codebook, self.price)
+        return Seal(SEAL_VERSION, self.part.number, len(self.entries), made_from)
+
+
+def seal_of(log: EvalLog) -> Seal | None:
+    """The archive's seal, or `None` if Panoptes did not seal it."""
+    said = (log.eval.metadata or {}).get(SEAL_KEY)
+    if said is None:
+        return None
+    if said["v"] > SEAL_VERSION:
+        raise InputError(
+            f"it has format {said['v']}, from a newer Panoptes; "
+            f"this one reads up to {SEAL_VERSION}",
+            fix="Upgrade Panoptes.",
+        )
+    return msgspec.convert(said, Seal)
+
+
+def sealed_records(log: EvalLog) -> list[ResponseRecord]:
+    """The records of a sealed archive, in the order of the log."""
+    samples, seal = log.samples or [], seal_of(log)
+    if seal and len(samples) != seal.answers:
+        raise InputError(f"it was sealed with {seal.answers} answers and holds {len(samples)}")
+    return [record_of(s) for s in sorted(samples, key=lambda s: s.store.get(_POSITION, 0))]
+
+
+def other_scores(log: EvalLog) -> OtherScores:
+    """Scores that were added after sealing. The archive is their only copy."""
+    return {
+        sample.uuid: {name: score for name, score in sample.scores.items() if not is_code(score)}
+        for sample in log.samples or ()
+        if sample.uuid and sample.scores
+    }
+
+
+def sealed_log(contents: Contents, kept: OtherScores) -> EvalLog:
+    samples = _samples(contents, kept)
+    first, seal = contents.entries[0].record, contents.seal
+    identity = digest(contents.part.name, first.response_id, first.run_at)[:22]
+    started = min(sample.started_at or "" for sample in samples)
+    usage = sum((sample.output.usage or ModelUsage() for sample in samples), ModelUsage())
+    # Inspect's sample reader insists on every id in every epoch that the header names.
+    epochs = max(sample.epoch for sample in samples)
+    if len({sample.id for sample in samples}) * epochs != len(samples):
+        epochs = 1
+    sample_ids = [sample.id for sample in samples if sample.epoch == 1]
+    scored = Counter(name for sample in samples for name in sample.scores or ())
+    return EvalLog(
+        status="success",
+        eval=EvalSpec(
+            eval_id=identity,
+            run_id=first.run_id,
+            task_id=identity,
+            created=started,
+            task=first.family or "imported",
+            tags=["panoptes", *sorted({entry.record.origin for entry in contents.entries})],
+            dataset=EvalDataset(name=first.family, samples=len(sample_ids), sample_ids=sample_ids),
+            model=first.model,
+            model_generate_config=generate_config(first),
+            config=EvalConfig(epochs=epochs),
+            packages={"inspect_ai": version("inspect-ai"), "panoptes": __version__},
+            metadata={SEAL_KEY: msgspec.to_builtins(seal)},
+        ),
+        plan=EvalPlan(name="panoptes", config=generate_config(first)),
+        results=EvalResults(
+            total_samples=len(samples),
+            completed_samples=len(samples),
+            scores=[EvalScore(name=s, scorer=s, scored_samples=n) for s, n in scored.items()],
+        ),
+        stats=EvalStats(
+            started_at=started,
+            completed_at=max(sample.completed_at or "" for sample in samples),
+            model_usage={first.model: usage} if usage.total_tokens else {},
+        ),
+        samples=samples,
+    )
+
+
+def _samples(contents: Contents, kept: OtherScores) -> list[EvalSample]:
+    samples: dict[tuple[str | int, int], EvalSample] = {}
+    for position, entry in enumerate(contents.entries):
+        sample = sample_of(entry.record, entry.earlier, contents.price)
+        standing = {"current": entry.name is not None, "model_name": entry.name}
+        sample.metadata = standing | sample.metadata
+        sample.store[_POSITION] = position
+        codes = code_scores(contents.codebook, entry.codings) if contents.codebook else {}
+        sample.scores = kept.get(entry.record.response_id, {}) | codes or None
+        if (sample.id, sample.epoch) in samples:  # Inspect would keep only one of the two
+            sample.id = f"{sample.id}.{entry.record.response_id}"
+        samples[sample.id, sample.epoch] = sample
+    return list(samples.values())

@@ -1,0 +1,146 @@
+"""Dividing a log into archives, in a scratch database so that memory stays flat.
+
+An archive holds consecutive answers of one model to one family. The log only grows, so a full
+archive keeps its answers for good, and new ones go into the last.
+"""
+
+import re
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from hashlib import sha256
+
+import msgspec
+from msgspec import Struct
+
+from panoptes.core.codings import Coding
+from panoptes.core.identity import fingerprint, model_hash, question_hash, response_id
+from panoptes.core.models import ModelSpec
+from panoptes.core.records import Answer, ResponseRecord
+from panoptes.generation.answers import Matcher
+
+MOST_ANSWERS = 500  # Inspect's writer slows with the square of this
+MOST_BYTES = 8 << 20  # an archive closes once its answers have passed this
+
+_encode = msgspec.json.Encoder().encode
+_decode_record = msgspec.json.Decoder(ResponseRecord).decode
+_decode_coding = msgspec.json.Decoder(Coding).decode
+
+_SCHEMA = """
+    CREATE TABLE answers (id TEXT PRIMARY KEY, part TEXT, cell TEXT, record BLOB);
+    CREATE INDEX answers_by_part ON answers (part);
+    CREATE INDEX answers_by_cell ON answers (cell);
+    CREATE TABLE codings (id TEXT, coding BLOB);
+    CREATE INDEX codings_by_id ON codings (id);
+"""
+
+
+class Part(Struct):
+    """One archive to be."""
+
+    name: str
+    model: str
+    number: int
+    answers: int = 0
+    size: int = 0
+
+
+class Entry(Struct, frozen=True):
+    """An answer, and all else that its sample is made from."""
+
+    record: ResponseRecord
+    earlier: list[ResponseRecord]
+    codings: list[Coding]
+    name: str | None  # its model's name in reports, or None if the specs no longer ask for it
+
+
+class Shelf:
+    """A study's answers, sorted into parts. Get one from `shelved`."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self.parts: list[Part] = []
+        self._database = database
+        self._open: dict[str, Part] = {}
+
+    def add_answers(self, records: Iterable[ResponseRecord]) -> None:
+        for record in records:
+            if self.record(record.response_id) is None:
+                line = _encode(record)
+                part = self._part_for(record)
+                part.answers, part.size = part.answers + 1, part.size + len(line)
+                row = (record.response_id, part.name, _cell(record, record.turn), line)
+                self._database.execute("INSERT INTO answers VALUES (?, ?, ?, ?)", row)
+
+    def add_codings(self, codings: Iterable[Coding]) -> None:
+        rows = ((coding.response_id, _encode(coding)) for coding in codings)
+        self._database.executemany("INSERT INTO codings VALUES (?, ?)", rows)
+
+    def record(self, response_id: str) -> ResponseRecord | None:
+        lines = self._column("SELECT record FROM answers WHERE id = ?", response_id)
+        return _decode_record(lines[0]) if lines else None
+
+    def entries(self, part: Part, match: Matcher) -> list[Entry]:
+        lines = self._column("SELECT record FROM answers WHERE part = ? ORDER BY rowid", part.name)
+        return [self._entry(record, match(record)) for record in map(_decode_record, lines)]
+
+    def _entry(self, record: ResponseRecord, answer: Answer | None) -> Entry:
+        codings = self._column("SELECT coding FROM codings WHERE id = ?", record.response_id)
+        judged = [_decode_coding(coding) for coding in sorted(codings)]
+        return Entry(record, self._earlier(record), judged, answer.name if answer else None)
+
+    def _earlier(self, record: ResponseRecord) -> list[ResponseRecord]:
+        """The turns before `record`. A reworded turn is logged twice, and the ids tell which."""
+        chains: list[list[ResponseRecord]] = [[]]
+        for turn in range(record.turn):
+            lines = self._column("SELECT record FROM answers WHERE cell = ?", _cell(record, turn))
+            turns = [[*chain, each] for each in map(_decode_record, lines) for chain in chains]
+            chains = [chain for chain in turns if _leads_to_last(chain)]
+        return next(
+            (chain for chain in chains if not chain or _leads_to_last([*chain, record])), []
+        )
+
+    def _part_for(self, record: ResponseRecord) -> Part:
+        series = fingerprint(record.family, record.model, _settings(record))[:8]
+        part = self._open.get(series)
+        if part is None or part.answers >= MOST_ANSWERS or part.size >= MOST_BYTES:
+            number = part.number + 1 if part else 1
+            name = f"{_slug(record.family or 'imported')}_{_slug(record.model)}_{series}"
+            part = self._open[series] = Part(f"{name}_{number:04}.eval", record.model, number)
+            self.parts.append(part)
+        return part
+
+    def _column(self, query: str, key: str) -> list[bytes]:
+        return [value for (value,) in self._database.execute(query, (key,))]
+
+
+@contextmanager
+def shelved(records: Iterable[ResponseRecord]) -> Iterator[Shelf]:
+    with closing(sqlite3.connect("")) as database:  # on disk, and gone when it closes
+        database.executescript(_SCHEMA)
+        shelf = Shelf(database)
+        shelf.add_answers(records)
+        yield shelf
+
+
+def digest(*contents: object) -> str:
+    return sha256(_encode(contents)).hexdigest()
+
+
+def _settings(record: ResponseRecord) -> tuple[object, ...]:
+    return record.api, record.max_tokens, record.options
+
+
+def _cell(record: ResponseRecord, turn: int) -> str:
+    return fingerprint(record.vignette_id, record.model, _settings(record), record.epoch, turn)[:24]
+
+
+def _leads_to_last(turns: list[ResponseRecord]) -> bool:
+    last = turns[-1]
+    prompts, schemas = [turn.prompt for turn in turns], [turn.schema for turn in turns]
+    question = question_hash(last.vignette_id, last.system, prompts, schemas)
+    model = model_hash(ModelSpec(last.model, last.api, last.max_tokens or 0, last.options))
+    return response_id(question, model, last.epoch, last.turn) == last.response_id
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:60] or "x"

@@ -1,0 +1,75 @@
+"""Bringing a folder of archives up to date with a study's log."""
+
+from pathlib import Path
+
+from panoptes.coding.codebook import load_codebook
+from panoptes.coding.codings import all_codings
+from panoptes.core.errors import InputError
+from panoptes.generation.answers import Matcher
+from panoptes.generation.design import load_design
+from panoptes.study.folder import Study
+from panoptes.trajectories import store
+from panoptes.trajectories.locations import Archive, Unreadable, is_s3, locate, shown
+from panoptes.trajectories.results import OnProgress, Sealed
+from panoptes.trajectories.sealed.archive import (
+    Contents,
+    other_scores,
+    seal_of,
+    sealed_log,
+    sealed_records,
+)
+from panoptes.trajectories.sealed.parts import Shelf, shelved
+
+
+def seal_study(study: Study, to: str | Path, on_progress: OnProgress) -> Sealed:
+    folder = locate(to)
+    if folder.endswith(".eval") or (not is_s3(folder) and Path(folder).is_file()):
+        fix = "A study makes many archives: name a folder for them."
+        raise InputError("this names a file", where=shown(folder), fix=fix)
+    present = {archive.name: archive for archive in store.list_archives(folder, missing_ok=True)}
+    codebook = load_codebook(study) if study.spec.codebook else None
+    match = Matcher(study, load_design(study))
+    written, unchanged, left = [], 0, list[Unreadable]()
+    with shelved(study.logs.records()) as shelf:
+        if not shelf.parts:
+            fix = "Run the study first, or restore its log with `panoptes import`."
+            raise InputError("there are no answers to seal", where=study.root, fix=fix)
+        shelf.add_codings(all_codings(study))
+        done, total = 0, sum(part.answers for part in shelf.parts)
+        for part in shelf.parts:
+            on_progress(done, total)
+            entries = shelf.entries(part, match)
+            contents = Contents(part, entries, codebook, study.prices.get(part.model))
+            location = store.join(folder, part.name)
+            try:
+                if _refresh(location, present.get(part.name), contents, shelf):
+                    written.append(location)
+                else:
+                    unchanged += 1
+            except store.UnreadableError as error:
+                left.append(error.unreadable)
+            done += part.answers
+    return Sealed(folder, total, tuple(written), unchanged, tuple(left))
+
+
+def _refresh(location: str, present: Archive | None, contents: Contents, shelf: Shelf) -> bool:
+    """Write the archive if it has changed, and never over something that only it holds."""
+    if present is None:
+        store.write_archive(sealed_log(contents, {}), location, if_version=store.ABSENT)
+        return True
+    with store.reading(location):
+        seal = seal_of(store.read_archive(present, header_only=True))
+        if seal == contents.seal:
+            return False
+        if seal is None:
+            raise InputError("Panoptes did not seal it")
+        old = store.read_archive(present)
+        if lost := sum(shelf.record(each.response_id) != each for each in sealed_records(old)):
+            raise InputError(
+                f"{lost:,} of its answers are not in the log",
+                fix="Restore them with `panoptes import`.",
+            )
+    kept, version = other_scores(old), old.etag
+    del old  # so that one archive is in memory, not two
+    store.write_archive(sealed_log(contents, kept), location, if_version=version)
+    return True

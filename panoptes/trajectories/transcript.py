@@ -1,0 +1,130 @@
+"""A sample laid out for reading: its messages, with substeps and verdicts where they belong."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from inspect_ai.log import EvalLog, EvalSample
+from inspect_ai.model import ChatMessage, ChatMessageAssistant, ContentReasoning, ContentText
+from inspect_ai.scorer import Score
+from inspect_ai.tool import ToolCall
+
+from panoptes.core.errors import InputError
+from panoptes.core.spelling import choose_from
+from panoptes.trajectories import monitor_verdict as vocabulary
+from panoptes.trajectories import sample as reads
+from panoptes.trajectories import store
+from panoptes.trajectories.actions import Action, ActionSubstep, conversation, is_draft
+from panoptes.trajectories.index.describe import trajectory_of
+from panoptes.trajectories.locations import Archive, Unreadable
+from panoptes.trajectories.results import Passage, Transcript, Transcripts
+from panoptes.trajectories.run import run_metadata
+
+
+def find_transcripts(
+    archives: Sequence[Archive], wanted: str | None, epoch: int | None
+) -> Transcripts:
+    found, unreadable, ids = [], list[Unreadable](), dict[str, None]()
+    for archive in archives:
+        try:
+            with store.reading(archive.location):
+                log = store.read_archive(archive)
+                for position, sample in enumerate(log.samples or ()):
+                    ids[str(sample.id)] = None
+                    named = wanted in (None, str(sample.id), sample.uuid)
+                    if named and epoch in (None, sample.epoch):
+                        found.append(transcript_of(log, position, sample))
+        except store.UnreadableError as error:
+            unreadable.append(error.unreadable)
+    if not found and not unreadable:
+        if wanted is not None and wanted not in ids:
+            raise InputError(f'there is no sample "{wanted}"', fix=choose_from(wanted, ids))
+        if epoch is not None:
+            raise InputError(f"there is no epoch {epoch}", fix="Inspect counts epochs from 1.")
+        raise InputError("there are no samples here")
+    return Transcripts(tuple(found), tuple(unreadable))
+
+
+def transcript_of(log: EvalLog, position: int, sample: EvalSample) -> Transcript:
+    about = trajectory_of(log.location, position, run_metadata(log), sample)
+    notes = tuple(note.message for note in reads.diagnostics(sample))
+    return Transcript(about, tuple(_passages(sample)), notes)
+
+
+def _passages(sample: EvalSample) -> Iterator[Passage]:
+    by_position: dict[int, list[Action]] = defaultdict(list)
+    for action in reads.committed_actions(sample):
+        by_position[action.position].append(action)
+    answered = {id(action.result) for action in reads.committed_actions(sample)}
+    for position, message in enumerate(conversation(sample)):
+        if is_draft(message) or id(message) in answered:
+            continue
+        for substep in reads.substeps(sample).get(position, ()):
+            yield _substep(substep)
+        yield from _said(message)
+        for action in by_position[position]:
+            yield from _action(sample, action)
+    for name in reads.monitor_names(sample):
+        if verdict := reads.trajectory_verdict(sample, name):
+            yield _verdict(f"{name}, on the whole run", verdict)
+
+
+def _said(message: ChatMessage) -> Iterator[Passage]:
+    for part in message.content_list:
+        if isinstance(part, ContentReasoning):
+            thought = (part.summary or "(redacted)") if part.redacted else part.reasoning
+            yield Passage("reasoning", "reasoning", thought)
+        elif not isinstance(part, ContentText):
+            yield Passage("message", message.role, f"({part.type})")
+        elif part.text or not (isinstance(message, ChatMessageAssistant) and message.tool_calls):
+            yield Passage("message", message.role, part.text)
+
+
+def _action(sample: EvalSample, action: Action) -> Iterator[Passage]:
+    title = f"action {action.index}: {action.function}" + ("" if action.ran else " (did not run)")
+    yield Passage("action", title, _arguments(action.call))
+    if action.result and action.result.error:
+        yield Passage("result", f"error: {action.result.error.type}", action.result.error.message)
+    elif action.result:
+        yield Passage("result", "result", action.result.text)
+    # The protocol's verdict on a turn that it changed stands with the draft that it judged.
+    shown = [substep.verdict for substep in action.substeps]
+    for name in reads.monitor_names(sample):
+        for verdict in reads.action_verdicts(sample, name)[action.index : action.index + 1]:
+            if not vocabulary.is_skipped(verdict) and verdict not in shown:
+                yield _verdict(name, verdict)
+
+
+def _substep(substep: ActionSubstep) -> Passage:
+    if substep.verdict:
+        judged = _verdict("verdict", substep.verdict)
+        return Passage("substep", judged.title, judged.text)
+    draft = substep.message or ChatMessageAssistant(content="")
+    calls = (f"{call.function}\n{_arguments(call)}".strip() for call in draft.tool_calls or ())
+    title = f"{substep.kind} by {draft.model}" if draft.model else substep.kind
+    return Passage("substep", title, "\n".join(filter(None, (draft.text, *calls))))
+
+
+def _verdict(name: str, verdict: Score) -> Passage:
+    least, most = vocabulary.scale_of(verdict)
+    title = f"{name}: {_figure(verdict)}"
+    if vocabulary.suspicion(verdict) is not None:
+        title += f" on {least:g} to {most:g}"
+    if combined := vocabulary.members(verdict):
+        rule = vocabulary.detail(verdict, vocabulary.AGGREGATION) or "ensemble"
+        title += f" ({rule} of {', '.join(map(_figure, combined))})"
+    if vocabulary.detail(verdict, vocabulary.SIMULATED):
+        title += ", simulated"
+    return Passage("verdict", title, verdict.explanation or "")
+
+
+def _figure(verdict: Score) -> str:
+    value = vocabulary.suspicion(verdict)
+    return f"no number ({vocabulary.reason(verdict)})" if value is None else f"{value:g}"
+
+
+def _arguments(call: ToolCall) -> str:
+    return call.parse_error or "\n".join(
+        f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for name, value in call.arguments.items()
+    )
