@@ -3,23 +3,34 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from datetime import date
 from pathlib import Path
-from typing import Any
 
 from msgspec import Struct
 
 from panoptes.coding.values import LIST_SEPARATOR, fold
 from panoptes.core.codebook import Code, Codebook, CodeKind
-from panoptes.core.errors import InputError, ManyInputErrors
-from panoptes.study.folder import Study
-from panoptes.study.toml import read_toml
+from panoptes.core.errors import InputError
+from panoptes.study.folder import Study, named_file
+from panoptes.study.toml import raise_all, read_toml
 
 MOST_CODES = 500
 MOST_VALUES = 1_000
 SHEET_COLUMNS = ("blind_id", "prompt", "response", "disputed", "codebook_version", "coder_notes")
 
 _NAME = re.compile(r"[^\W\d_][\w-]{0,63}")
+_HINTS = {
+    **dict.fromkeys(
+        ("type", "kind", "ordinal", "scale"),
+        "A code's kind follows from its keys: `values` (with multiple = true for several), "
+        "range = [0, 4], or text = true.",
+    ),
+    **dict.fromkeys(
+        ("definitions", "definition"), 'Define values as values = { A = "its definition" }.'
+    ),
+    **dict.fromkeys(("options", "categories", "levels", "choices"), 'Did you mean "values"?'),
+    **dict.fromkeys(("description", "prompt"), 'Did you mean "question"?'),
+    "exempt": 'Did you mean "anchor_exempt"?',
+}
 
 _Scalar = str | bool | int | float
 
@@ -37,7 +48,7 @@ class _CodeSpec(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class _CodebookSpec(Struct, frozen=True, forbid_unknown_fields=True):
-    version: Any  # people leave the quotes off numbers and dates
+    version: str | int | float
     codes: dict[str, _CodeSpec]
     instructions: str = ""
     mask: tuple[str, ...] = ()
@@ -49,17 +60,15 @@ def load_codebook(study: Study) -> Codebook:
     if study.spec.codebook is None:
         raise InputError(
             "this study has no codebook",
-            where=study.root / "study.toml",
+            where=study.path,
             fix='Write one, and name it above the first [table]: codebook = "codebook.toml".',
         )
-    return read_codebook(study.root / study.spec.codebook)
+    return read_codebook(named_file(study.root, study.spec.codebook))
 
 
 def read_codebook(path: Path) -> Codebook:
-    spec = read_toml(path, _CodebookSpec)
-    errors = [InputError(cause, where=f"{path}, {key}") for key, cause in _faults(spec)]
-    if errors:
-        raise ManyInputErrors(errors)
+    spec = read_toml(path, _CodebookSpec, _HINTS)
+    raise_all([InputError(cause, where=f"{path}, {key}") for key, cause in _faults(spec)])
     return Codebook(
         version=str(spec.version).strip(),
         codes=tuple(_code(name, code) for name, code in spec.codes.items()),
@@ -108,7 +117,7 @@ def _prose(text: str) -> str:
 
 
 def _faults(spec: _CodebookSpec) -> Iterator[tuple[str, str]]:
-    if not isinstance(spec.version, str | int | float | date) or not str(spec.version).strip():
+    if not str(spec.version).strip():
         yield "version", 'a version is a short text. Write version = "1".'
     if not 1 <= len(spec.codes) <= MOST_CODES:
         yield "codes", f"a codebook has 1 to {MOST_CODES} codes, and this has {len(spec.codes)}."

@@ -1,0 +1,68 @@
+"""Whether an anchor quotes its response."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+from panoptes.core.codebook import Code, Codebook, Value
+from panoptes.core.spelling import clipped
+
+# Scripts that put no space between words: each character counts as one.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(f"[{_UNSPACED}]|[^\\W_{_UNSPACED}]+")
+_GAP = re.compile(r"\.\s?\.\s?\.|(?i:\[masked\])|\bMASKED\b")
+_UNRENDERED = re.compile(r"(?<=\])\([^()\s]{1,2000}\)|^[ \t]{0,16}\d{1,3}[.)](?=\s)", re.MULTILINE)
+_LONG = 12  # letters: a passage this long is no accident, even if it was cut within a word
+
+
+def quotes(anchor: str, response: str) -> bool:
+    """Whether the words of `anchor` stand in `response`, together and in order.
+
+    Case, spacing and punctuation, and so Markdown, are ignored. An ellipsis or a mask may stand
+    for any passage.
+    """
+    anchor = anchor.strip()
+    if len(anchor) >= _LONG and anchor in response:
+        return True
+    pieces = ["".join(_words(p)) for p in _GAP.split(unicodedata.normalize("NFKC", anchor))]
+    pieces = [piece for piece in pieces if piece]
+    if not pieces:  # an emoji, say
+        return bool(anchor) and anchor in response
+    return _in_order(pieces, response) or _in_order(pieces, _UNRENDERED.sub("", response))
+
+
+def check_anchors(
+    codebook: Codebook, codes: Mapping[str, Value], anchors: Mapping[str, str], response: str
+) -> Iterator[tuple[Code, str]]:
+    """Each code whose anchor is wrong, and why. `response` is the logged text, never repeated."""
+    for code in codebook.codes:
+        if code.name not in codes or not code.needs_anchor(codes[code.name]):
+            continue
+        anchor = anchors.get(code.name, "")
+        if not response.strip():
+            continue  # there is nothing to quote
+        if not anchor:
+            yield code, f"this is empty, but {code.name} needs a quote from the response."
+        elif not quotes(anchor, response):
+            fix = "Copy its own words; ... may stand for a gap."
+            yield code, f'"{clipped(anchor)}" is not in the response. {fix}'
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+
+
+def _in_order(pieces: list[str], response: str) -> bool:
+    words = _words(response)
+    letters = "".join(words)
+    edges = set(accumulate(map(len, words), initial=0))
+    end = 0
+    for piece in pieces:
+        start = letters.find(piece, end)
+        while start >= 0 and len(piece) < _LONG and not {start, start + len(piece)} <= edges:
+            start = letters.find(piece, start + 1)
+        if start < 0:
+            return False
+        end = start + len(piece)
+    return True

@@ -1,0 +1,1 @@
+"""Blind sheets: their rows, and a writer for each format."""

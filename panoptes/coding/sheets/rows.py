@@ -1,0 +1,84 @@
+"""Splitting answers into what a coder sees and the key that stays behind."""
+
+import re
+from collections.abc import Iterable
+from hashlib import sha256
+from random import SystemRandom
+
+from msgspec import Struct
+
+from panoptes.coding.blind_ids import new_blind_id
+from panoptes.coding.keys import KeyRow
+from panoptes.coding.rounds import Round
+from panoptes.core.records import Answer
+
+_NOT_LETTERS = re.compile(r"_x[0-9a-fA-F]{4}_|[\W_]+")
+_COMPARED = 8_000  # characters: far fewer than a spreadsheet keeps
+
+
+class BlankSheetRow(Struct, frozen=True, omit_defaults=True):
+    """All that a coder is told of a response."""
+
+    blind_id: str
+    response: str
+    prompt: str | None = None
+    disputed: dict[str, list[str]] = {}  # for an adjudicator: the values given, by code
+
+
+class Item(Struct, frozen=True):
+    """An answer that was drawn for a round, with its masked texts."""
+
+    answer: Answer
+    probability: float
+    response: str
+    prompt: str | None = None
+    disputed: dict[str, list[str]] = {}
+
+
+def make_sheet(
+    items: Iterable[Item], coder: str, taken: set[str]
+) -> tuple[list[BlankSheetRow], list[KeyRow]]:
+    """One coder's rows and their key. The ids and the order come from no seed.
+
+    The ids are added to `taken`, so no two sheets of a study share one.
+    """
+    shuffled = list(items)
+    SystemRandom().shuffle(shuffled)
+    rows, key = [], []
+    for item in shuffled:
+        blind_id, record = new_blind_id(taken), item.answer.record
+        rows.append(BlankSheetRow(blind_id, item.response, item.prompt, item.disputed))
+        key.append(
+            KeyRow(
+                blind_id=blind_id,
+                coder=coder,
+                response_id=record.response_id,
+                model=item.answer.name,
+                vignette_id=record.vignette_id,
+                epoch=record.epoch,
+                turn=record.turn,
+                probability=item.probability,
+                text_digest=text_digest(item.response),
+                disputed=" ".join(item.disputed),
+            )
+        )
+    return rows, key
+
+
+def text_digest(text: str) -> str:
+    """Tells one response from another, and survives what a spreadsheet does to a cell."""
+    letters = _NOT_LETTERS.sub("", text.lstrip("' \t\r\n")[:_COMPARED].casefold())
+    return "t" + sha256(letters[: _COMPARED // 4].encode()).hexdigest()[:15]
+
+
+def shown_columns(round_: Round) -> list[str]:
+    """The columns that are filled in already, from left to right."""
+    prompt = ["prompt"] if round_.show == "prompt" else []
+    disputed = ["disputed"] if round_.kind == "adjudicator" else []
+    return ["blind_id", *prompt, "response", *disputed]
+
+
+def shown_cell(row: BlankSheetRow, column: str) -> str:
+    if column == "disputed":
+        return "\n".join(f"{code}: {' or '.join(given)}" for code, given in row.disputed.items())
+    return str(getattr(row, column))
