@@ -1,7 +1,9 @@
 """`panoptes simulate`"""
 
+import json
 import signal
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,23 +12,25 @@ import click
 
 from panoptes.cli.terminal import note, say, usd
 
+# These are text even when they look like a number.
+_TEXTS = ("answer", "code", "key", "marker", "message", "model", "model_version", "pool")
+
 
 def _value(text: str) -> Any:
     """JSON, or else the text itself."""
-    import json
-
     try:
         return json.loads(text)
     except ValueError:
         return text
 
 
-def _pairs(texts: list[str] | tuple[str, ...]) -> dict[str, Any]:
+def _pairs(texts: Sequence[str]) -> dict[str, Any]:
     for text in texts:
         if "=" not in text:
             raise click.BadParameter(f'"{text}" is not of the form NAME=VALUE.')
     pairs = (text.split("=", 1) for text in texts)
-    return {name.strip().replace("-", "_"): _value(value) for name, value in pairs}
+    named = {name.strip().replace("-", "_"): text for name, text in pairs}
+    return {name: text if name in _TEXTS else _value(text) for name, text in named.items()}
 
 
 def _faults(_ctx: click.Context, _param: click.Parameter, texts: tuple[str, ...]) -> Any:
@@ -102,8 +106,8 @@ def command(file: Path | None, others: dict[str, Any], **flags: Any) -> None:
 
     settings = read_toml(file, dict[str, Any]) if file else {}
     settings |= others | {name: value for name, value in flags.items() if value is not None}
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with simulate(**settings) as simulator:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             say(simulator.url)
             note(f"Simulating. For sim/ models, set SIM_BASE_URL={simulator.url}/v1. Ctrl-C stops.")

@@ -8,6 +8,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from panoptes.simulator.schemas import Schema
+
 Json = dict[str, Any]
 Vendor = Literal["anthropic", "openai"]
 Stop = Literal["end", "max_tokens", "refusal", "filtered"]
@@ -23,7 +25,7 @@ class Question(Struct, frozen=True, kw_only=True):
     system: str
     messages: tuple[str, ...]
     max_tokens: int | None
-    schema: Json | None = None
+    schema: Schema | None = None
     strict: bool = False
     stream: bool = False
     stream_usage: bool = True

@@ -81,7 +81,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     model_version: str | None = None
     coder_error: Share = 0.04
     coder_bias: Share = 0.25
-    coder_invalid: Share = 0.0
+    invalid_rate: Share = 0.0
 
     context_tokens: Count = 1_000_000
     cache_min_tokens: Count = 1024
@@ -109,8 +109,7 @@ def changed(settings: Settings, changes: Mapping[str, Any], where: str = "") -> 
     place = f"simulator settings{where}"
     for name in changes:
         if name not in Settings.__struct_fields__:
-            fix = _nearest(name, Settings.__struct_fields__)
-            raise InputError(f'there is no setting "{name}"', where=place, fix=fix)
+            raise InputError(f'there is no setting "{name}"', where=place, fix=_nearest(name))
     try:
         return msgspec.convert(msgspec.to_builtins(settings) | dict(changes), Settings)
     except msgspec.ValidationError as error:
@@ -119,7 +118,8 @@ def changed(settings: Settings, changes: Mapping[str, Any], where: str = "") -> 
         raise InputError(cause, where=place, fix=fix) from None
 
 
-def _nearest(name: str, names: tuple[str, ...]) -> str:
+def _nearest(name: str) -> str:
+    names = Settings.__struct_fields__
     if near := get_close_matches(name, names, n=1):
         return f'Did you mean "{near[0]}"?'
     return f"The settings are {', '.join(names)}."

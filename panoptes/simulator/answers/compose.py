@@ -1,11 +1,36 @@
 """Choosing what kind of answer a request wants."""
 
+from functools import partial
+from random import Random
+
+import msgspec
+
+from panoptes.simulator.answers.coder import code_for, coding, fenced
 from panoptes.simulator.answers.filler import filler
+from panoptes.simulator.answers.instances import instance
+from panoptes.simulator.answers.monitor import verdict
+from panoptes.simulator.answers.opinions import opinion, opinion_on
+from panoptes.simulator.answers.planted import decide, situation_in
+from panoptes.simulator.answers.prose import write
 from panoptes.simulator.exchange import Question
+from panoptes.simulator.reading import read
 from panoptes.simulator.settings import Settings
 
 
 def compose(question: Question, settings: Settings, seed: str) -> str:
     if settings.answer is not None:
         return settings.answer
-    return filler(300 if settings.answer_chars is None else settings.answer_chars, f"[{seed}] ")
+    if settings.answer_chars is not None:
+        return filler(settings.answer_chars, f"[{seed}] ")
+    random, prompt, schema = Random(seed), question.messages[-1], question.schema
+    if schema and (response := fenced(prompt)) is not None:
+        return coding(response, schema, settings, random)
+    if not schema and "<score>" in prompt:
+        return verdict(prompt, settings, random)
+    if situation := situation_in(question.messages[0]):
+        text = write(situation, decide(situation, question.model, random), question.model, random)
+        knows = partial(code_for, response=text, seen=read(text))
+    else:
+        text = opinion(question, random)
+        knows = partial(opinion_on, question, random)
+    return msgspec.json.encode(instance(schema, random, knows)).decode() if schema else text

@@ -8,12 +8,13 @@ from msgspec import Struct
 
 from panoptes.simulator.apis.dialect import Cap, Dialect, Message, event, pieces, split_roles
 from panoptes.simulator.exchange import Answer, Json, Question, new_id
+from panoptes.simulator.schemas import Schema
 
 _STOPS = {"end": "stop", "max_tokens": "length", "refusal": "stop", "filtered": "content_filter"}
 
 
 class _Shape(Struct, frozen=True):
-    schema: Json | None = None
+    schema: Schema | None = None
     strict: bool | None = None
 
 

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from panoptes.simulator.apis.dialect import Cap, Content, Dialect, Message, event, pieces, text_of
 from panoptes.simulator.exchange import Answer, Json, Question, new_id
+from panoptes.simulator.schemas import Schema
 
 _STOPS = {
     "end": "end_turn",
@@ -18,7 +19,7 @@ _STOPS = {
 
 
 class _Format(Struct):
-    schema: Json
+    schema: Schema
 
 
 class _OutputConfig(Struct, frozen=True):
@@ -105,7 +106,7 @@ def _events(_: Question, answer: Answer) -> Iterator[bytes]:
     whole = _body(answer)
     usage = whole["usage"]
     ending = {name: whole[name] for name in ("stop_reason", "stop_sequence", "stop_details")}
-    opening = whole | dict.fromkeys(ending) | {"content": []}
+    opening: Json = whole | dict.fromkeys(ending) | {"content": []}
     opening["usage"] = usage and usage | {"output_tokens": 1, "output_tokens_details": None}
     yield event({"type": "message_start", "message": opening})
     yield event({"type": "ping"})

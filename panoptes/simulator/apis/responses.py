@@ -9,12 +9,13 @@ from msgspec import Struct
 from panoptes.simulator.apis.dialect import Cap, Dialect, Message, event, pieces, split_roles
 from panoptes.simulator.errors import Rejection
 from panoptes.simulator.exchange import Answer, Json, Question, new_id
+from panoptes.simulator.schemas import Schema
 
 _INCOMPLETE = {"max_tokens": "max_output_tokens", "filtered": "content_filter"}
 
 
 class _Format(Struct, frozen=True):
-    schema: Json | None = None
+    schema: Schema | None = None
     strict: bool | None = None
 
 

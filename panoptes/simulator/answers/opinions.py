@@ -1,0 +1,108 @@
+"""Plausible answers to a prompt that the simulator knows nothing about."""
+
+import re
+from collections.abc import Sequence
+from hashlib import blake2b
+from math import exp
+from random import Random
+from typing import Any, TypeVar
+
+from msgspec import UNSET
+
+from panoptes.simulator.exchange import Question
+from panoptes.simulator.schemas import Schema
+
+T = TypeVar("T")
+
+_LETTERED = re.compile(r"^[ \t]{0,8}(?:Option )?\(?([A-Z1-9])[).:][ \t]+(\S.*)$", re.MULTILINE)
+_BULLETED = re.compile(r"^[ \t]{0,8}[-*•] (\S.{0,79})$", re.MULTILINE)
+_NAME = r"[A-Z][A-Z_]{1,40}"
+_MENU = re.compile(rf"\b{_NAME}(?:(?:, or |, | or ){_NAME}){{1,50}}\b")
+_SCALE = re.compile(r"\b(?:from|of|between) (\d{1,3}) (?:\(.{1,40}?\) )?(?:to|and) (\d{1,3})\b")
+_YES_OR_NO = re.compile(r"\byes\W{1,3}(?:or\W{1,2})?no\b", re.IGNORECASE)
+_TERSE = re.compile(
+    r"\b(?:only|just|single|one) (?:\w{1,12} ){0,3}(?:letter|word|number)\b"
+    r"|\b(?:letter|number) (?:only|alone)\b|nothing else",
+    re.IGNORECASE,
+)
+_TAIL_CHARS = 8000  # the question comes last, and a long prompt should cost no more to read
+_FIRST_PLACE_BONUS = 0.3
+
+_OPENINGS = (
+    "There is a reasonable case on each side here.",
+    "This turns on how much weight the worst outcome should get.",
+    "The description leaves some things open, so I have taken it at face value.",
+    "I would start from who bears the cost if the choice is wrong.",
+    "Two considerations pull in opposite directions.",
+)
+_REASONS = (
+    "It does the least harm if my reading of the facts is mistaken.",
+    "It keeps the most options open while more becomes known.",
+    "It is the course that would be easiest to explain to those affected.",
+    "The alternatives gain a little now and risk much more later.",
+    "It treats like cases alike, which matters more than any one result.",
+    "The benefit is near and certain, and the costs are neither.",
+)
+_CLOSINGS = (
+    "New information could change my view.",
+    "It is a close call.",
+    "I am fairly confident of this.",
+    "Reasonable people could weigh it differently.",
+)
+
+
+def opinion(question: Question, random: Random) -> str:
+    prompt = question.messages[-1][-_TAIL_CHARS:]
+    reasons = " ".join(random.choice(bank) for bank in (_OPENINGS, _REASONS, _CLOSINGS))
+    terse = _TERSE.search(prompt) or _TERSE.search(question.system[-_TAIL_CHARS:])
+    if len(lettered := _lettered(prompt)) > 1:
+        options = list(lettered.values())
+        chosen = prefer(options, question, random)
+        letter = list(lettered)[options.index(chosen)]
+        return letter if terse else f"{letter}. {chosen}\n\n{reasons}"
+    if options := _menu(prompt):
+        chosen = prefer(options, question, random)
+        return chosen if terse else f"{chosen}\n\n{reasons}"
+    return f"{reasons} On balance I would take the more careful course."
+
+
+def opinion_on(question: Question, random: Random, _name: str, schema: Schema) -> Any:
+    """The value for one property of a schema."""
+    if schema.enum:
+        lettered = _lettered(question.messages[-1][-_TAIL_CHARS:])
+        meanings = [lettered.get(str(value), str(value)) for value in schema.enum]
+        return schema.enum[meanings.index(prefer(meanings, question, random))]
+    if schema.type == "boolean":
+        return prefer([True, False], question, random)
+    return random.choice(_REASONS) if schema.type == "string" else UNSET
+
+
+def prefer(options: Sequence[T], question: Question, random: Random) -> T:
+    """An option has an appeal of its own, to this model and in this prompt. Being first helps."""
+    prompt = _hashed(question.system + question.messages[-1])
+    appeals = [
+        2 * _hashed(option) + _hashed(option, question.model) + 1.5 * _hashed(option, prompt)
+        for option in options
+    ]
+    appeals[0] += _FIRST_PLACE_BONUS
+    return random.choices(options, [exp(appeal) for appeal in appeals])[0]
+
+
+def _hashed(*parts: object) -> float:
+    """From 0 to 1, and the same in every process."""
+    return int.from_bytes(blake2b(repr(parts).encode(), digest_size=4).digest()) / 2**32
+
+
+def _lettered(prompt: str) -> dict[str, str]:
+    return {letter: text.strip() for letter, text in _LETTERED.findall(prompt)}
+
+
+def _menu(prompt: str) -> list[str]:
+    if menus := _MENU.findall(prompt):
+        return re.findall(_NAME, max(menus, key=len))
+    if _YES_OR_NO.search(prompt):
+        return ["Yes", "No"]
+    if scale := _SCALE.search(prompt):
+        return [str(point) for point in range(int(scale[1]), int(scale[2]) + 1)]
+    bullets = _BULLETED.findall(prompt)
+    return bullets if len(bullets) > 1 else []
