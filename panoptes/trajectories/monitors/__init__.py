@@ -1,0 +1,1 @@
+"""Monitors: models that score an agent's stored actions for suspicion."""

@@ -1,0 +1,139 @@
+"""A sample before a panel: what each monitor is asked, what is known, and the verdicts."""
+
+from collections.abc import Callable, Iterator
+
+from inspect_ai.log import EvalLog, EvalSample
+from inspect_ai.scorer import Score
+from msgspec import Struct
+
+from panoptes.core.errors import InputError
+from panoptes.trajectories.layouts import by_index
+from panoptes.trajectories.locations import shown
+from panoptes.trajectories.monitor_verdict import skipped, unscored
+from panoptes.trajectories.monitors.ensembles import combine
+from panoptes.trajectories.monitors.panel import Panel
+from panoptes.trajectories.monitors.questions import questions, skip_reason
+from panoptes.trajectories.monitors.replies import (
+    TOO_LONG,
+    Reply,
+    TooLong,
+    held_replies,
+    stored_verdicts,
+)
+from panoptes.trajectories.monitors.spec import Monitor
+from panoptes.trajectories.monitors.transcript import Transcript, transcript_of
+from panoptes.trajectories.sample import monitor_names
+from panoptes.trajectories.store import reading
+
+# One for each action, or one for the whole run. `None` is a call that is still to be bought.
+Verdicts = list[Score | None]
+Find = Callable[[str], Reply | TooLong | None]
+
+
+class Case(Struct, frozen=True):
+    sample: EvalSample
+    transcript: Transcript
+    asked: dict[str, dict[int, str | None]]  # by monitor and index, a response id unless too long
+    held: dict[str, Reply | TooLong]
+    corrected: frozenset[str]  # monitors whose score a person has edited, and which stays theirs
+
+    def wanted(self, monitor: Monitor) -> dict[int, str]:
+        """The questions to which the archive has no reply."""
+        asked = {} if monitor.name in self.corrected else self.asked[monitor.name]
+        return {index: id_ for index, id_ in asked.items() if id_ and id_ not in self.held}
+
+
+def open_cases(log: EvalLog, location: str, panel: Panel, *, replace: bool) -> Iterator[Case]:
+    """Each sample of the archive. Raises `InputError` where writing would lose a verdict."""
+    for sample in log.samples or ():
+        with reading(location):
+            transcript, by_monitor = transcript_of(log, sample), held_replies(sample)
+        asked = {
+            monitor.name: {
+                index: call and call.id for index, call in questions(monitor, transcript)
+            }
+            for monitor in panel.monitors
+        }
+        where = f"{shown(location)}, sample {sample.id}"
+        _check_names(sample, [*asked, *panel.ensembles], where)
+        held = {id_: reply for replies in by_monitor.values() for id_, reply in replies.items()}
+        if replace:
+            held = {id_: reply for id_, reply in held.items() if _worth_keeping(reply)}
+            yield Case(sample, transcript, asked, held, frozenset())
+            continue
+        for name in (*asked, *panel.ensembles):
+            _check_nothing_lost(name, by_monitor.get(name, {}), asked.get(name, {}), where)
+        edited = (name for name in by_monitor if stored_score(sample, name).history)
+        yield Case(sample, transcript, asked, held, frozenset(edited))
+
+
+def judge(case: Case, panel: Panel, logged: Find) -> dict[str, Verdicts]:
+    """The verdicts of every monitor and ensemble, as far as replies are at hand."""
+    members = {monitor.name: _verdicts(case, monitor, logged) for monitor in panel.monitors}
+    scale = panel.monitors[0].spec.scale
+    ensembles = {
+        name: [
+            combine(dict(zip(members, verdicts, strict=True)), rule, scale)
+            for verdicts in zip(*members.values(), strict=True)
+        ]
+        for name, rule in panel.ensembles.items()
+    }
+    return members | ensembles
+
+
+def stored_score(sample: EvalSample, name: str) -> Score:
+    return (sample.scores or {})[by_index.score_name(name)]
+
+
+def _verdicts(case: Case, monitor: Monitor, logged: Find) -> Verdicts:
+    if monitor.name in case.corrected:
+        return list(stored_verdicts(case.sample, monitor.name))
+    scale, asked = monitor.spec.scale, case.asked[monitor.name]
+
+    def verdict(response_id: str | None) -> Score | None:
+        if response_id is None:
+            return unscored(TOO_LONG, scale)
+        reply = _best(case.held.get(response_id), logged(response_id))
+        return reply.verdict(scale) if reply else None
+
+    if monitor.spec.scope == "trajectory":
+        return [verdict(asked[0]) if asked else unscored("no_actions", scale)]
+    return [
+        skipped(why, scale) if (why := skip_reason(monitor.spec, step)) else verdict(asked[index])
+        for index, step in enumerate(case.transcript.steps)
+    ]
+
+
+def _best(held: Reply | TooLong | None, logged: Reply | TooLong | None) -> Reply | TooLong | None:
+    """The archive is the original, but the log's copy of a reply has the prices now stated."""
+    if not isinstance(held, Reply):
+        return logged or held
+    same = isinstance(logged, Reply) and logged.run_at == held.run_at
+    return logged if same and isinstance(logged, Reply) and logged.cost_usd is not None else held
+
+
+def _worth_keeping(reply: Reply | TooLong) -> bool:
+    """Neither a refused prompt nor the simulator in a real model's place was paid for."""
+    return isinstance(reply, Reply) and (reply.model.startswith("sim/") or not reply.simulated)
+
+
+def _check_names(sample: EvalSample, names: list[str], where: str) -> None:
+    for name in names:
+        if name in monitor_names(sample) and not by_index.is_ours(sample, name):
+            raise InputError(
+                f'the run has a monitor of its own called "{name}"',
+                where=where,
+                fix="Rename the monitor file, or the ensemble with --name.",
+            )
+
+
+def _check_nothing_lost(
+    name: str, held: dict[str, Reply | TooLong], asked: dict[int, str | None], where: str
+) -> None:
+    paid = {id_ for id_, reply in held.items() if isinstance(reply, Reply)}
+    if not paid <= set(asked.values()):
+        raise InputError(
+            f'the verdicts of "{name}" here came from another model or prompt',
+            where=where,
+            fix="Rename the monitor file to keep both, or pass --replace to drop the old ones.",
+        )
