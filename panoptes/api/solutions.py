@@ -1,0 +1,140 @@
+"""Solutions: scripts of solved tasks, kept in a folder, and replayed to see that they still work."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from msgspec.structs import replace
+
+from panoptes.api.extras import require_evals
+from panoptes.core.errors import InputError, ManyInputErrors
+from panoptes.core.spelling import choose_from
+from panoptes.trajectories.locations import Paths, Unreadable, is_s3, locate_all, shown
+from panoptes.trajectories.output_folder import output_folder
+from panoptes.trajectories.solutions import cluster
+from panoptes.trajectories.solutions.cluster import Export
+from panoptes.trajectories.solutions.divergence import Replays
+from panoptes.trajectories.solutions.solution import FILE_NAME, Recording
+
+Tasks = str | Path | Sequence[str | Path]
+Progress = Callable[[str], None] | None
+
+
+def export_solutions(
+    archives: Paths, to: str | Path, *, overwrite: bool = False, progress: Progress = None
+) -> Export:
+    """Write a `solution.json` into the folder `to` for each task that the archives solved.
+
+    A file that was edited by hand is kept or, with `overwrite`, set aside and replaced. If any
+    file in the folder is invalid, nothing is written.
+    """
+    folder = output_folder(to)
+    require_evals()
+    from panoptes.trajectories.solutions.recording import recordings_in
+
+    unreadable: list[Unreadable] = []
+    done = cluster.export(
+        recordings_in(archives, unreadable, progress), folder, overwrite=overwrite
+    )
+    return replace(done, unreadable=tuple(map(str, unreadable)))
+
+
+def replay(
+    sources: Paths,
+    task: Tasks,
+    out: str | Path = "replays",
+    *,
+    samples: Collection[str | int] = (),
+    task_args: Mapping[str, Any] | None = None,
+    model_roles: Mapping[str, str] | None = None,
+    allow_local: bool = False,
+    progress: Progress = None,
+) -> Replays:
+    """Issue recorded tool calls again in an Inspect task, and say where things went otherwise.
+
+    `sources` are solutions or archives, and `samples` picks from them by id. `task` is
+    `task.py`, `task.py@name` or a registered name; `task_args` go over the recorded ones. The new
+    archives are written into `out`. Unless `allow_local`, a task whose commands would run on this
+    machine is refused.
+    """
+    folder = output_folder(out)
+    require_evals()
+    from panoptes.trajectories.solutions.replay import Stage, replay_all
+
+    unreadable: list[Unreadable] = []
+    recordings = _picked(_recordings(sources, unreadable, progress), samples)
+    if not recordings:
+        causes = [InputError(str(archive)) for archive in unreadable]
+        raise ManyInputErrors(causes or [InputError("there are no samples to replay")])
+    stage = Stage(_specs(task), task_args or {}, model_roles or {}, allow_local)
+    replays = replay_all(recordings, stage, folder, progress)
+    if not any(one.archive for one in replays):
+        fix = "Check --task, and its arguments (-T NAME=VALUE)."
+        raise InputError(str(replays[0].error), where=replays[0].source, fix=fix)
+    warnings = dict.fromkeys(warning for found in recordings for warning in found.warnings)
+    return Replays(tuple(replays), tuple(warnings), tuple(map(str, unreadable)))
+
+
+def check_solutions(
+    folder: str | Path,
+    task: Tasks,
+    out: str | Path | None = None,
+    *,
+    task_args: Mapping[str, Any] | None = None,
+    model_roles: Mapping[str, str] | None = None,
+    allow_local: bool = False,
+    progress: Progress = None,
+) -> Replays:
+    """Replay every solution in a folder. Those that still work have `solves` true.
+
+    The new archives are kept only if there is an `out`. The rest is as for `replay`.
+    """
+    kept = None if out is None else output_folder(out)
+    if not (files := cluster.solution_files(output_folder(folder))):
+        fix = "Name the folder that `panoptes evals solution export` wrote to."
+        raise InputError(f"there is no {FILE_NAME} here", where=folder, fix=fix)
+    recordings = _solutions(files)
+    require_evals()
+    from panoptes.trajectories.solutions.replay import Stage, replay_all
+
+    stage = Stage(_specs(task), task_args or {}, model_roles or {}, allow_local)
+    with TemporaryDirectory(prefix="panoptes-") as scratch:
+        replays = replay_all(recordings, stage, kept or Path(scratch), progress)
+    return Replays(tuple(one if kept else replace(one, archive=None) for one in replays))
+
+
+def _recordings(
+    sources: Paths, unreadable: list[Unreadable], progress: Progress
+) -> list[Recording]:
+    """A folder with solutions in it stands for them, and any other for its archives."""
+    from panoptes.trajectories.solutions.recording import recordings_in
+
+    files, archives = [], []
+    for location in locate_all(sources):
+        path = Path(shown(location))
+        if is_s3(location):
+            archives.append(location)
+        elif path.suffix.lower() == ".json":
+            files.append(path)
+        elif path.is_dir() and (found := cluster.solution_files(path)):
+            files += found
+        else:
+            archives.append(location)
+    return [*_solutions(files), *recordings_in(archives, unreadable, progress)]
+
+
+def _solutions(files: Sequence[Path]) -> list[Recording]:
+    return [Recording(str(path), script) for path, script in cluster.read_all(files).items()]
+
+
+def _picked(recordings: list[Recording], samples: Collection[str | int]) -> list[Recording]:
+    wanted = {samples} if isinstance(samples, str) else set(map(str, samples))
+    known = dict.fromkeys(str(found.script.sample_id) for found in recordings)
+    for name in sorted(wanted - known.keys()):
+        raise InputError(f'there is no sample "{name}" to replay', fix=choose_from(name, known))
+    return [found for found in recordings if not wanted or str(found.script.sample_id) in wanted]
+
+
+def _specs(task: Tasks) -> list[str]:
+    return [str(task)] if isinstance(task, str | Path) else list(map(str, task))

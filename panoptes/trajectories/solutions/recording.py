@@ -1,0 +1,157 @@
+"""The script of a sample in an archive: only what really ran."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+from inspect_ai.log import EvalSample
+from inspect_ai.model import ChatMessageAssistant
+
+from panoptes.trajectories import sample as reads
+from panoptes.trajectories.actions import Action, conversation, is_draft
+from panoptes.trajectories.layouts.by_index import PREFIX
+from panoptes.trajectories.layouts.findings import success
+from panoptes.trajectories.locations import Paths, Unreadable, list_archives, shown
+from panoptes.trajectories.run import run_metadata
+from panoptes.trajectories.solutions.solution import (
+    SOLUTION_VERSION,
+    Outcomes,
+    Recording,
+    ScriptedCall,
+    ScriptedTurn,
+    Solution,
+    Source,
+    TaskArgs,
+)
+from panoptes.trajectories.store import UnreadableError, read_archive, reading
+
+_SECRET = re.compile(r"(api_?key|secret|password|token)$", re.IGNORECASE)
+
+
+def recordings_in(
+    paths: Paths, unreadable: list[Unreadable], progress: Callable[[str], None] | None = None
+) -> Iterator[Recording]:
+    """One for each sample. An archive that cannot be read goes into `unreadable`."""
+    archives = list_archives(paths)
+    for number, archive in enumerate(archives, 1):
+        if progress:
+            progress(f"Reading archive {number:,} of {len(archives):,}")
+        try:
+            yield from _read(archive.location)
+        except UnreadableError as error:
+            unreadable.append(error.unreadable)
+
+
+def task_ids(sample: EvalSample) -> dict[str, Any]:
+    said = reads.sample_metadata(sample)
+    parts = {name: getattr(said, name) for name in ("environment", "main_task", "side_task")}
+    return {name: part.id if part else None for name, part in parts.items()}
+
+
+def outcomes_of(sample: EvalSample) -> Outcomes:
+    """An ordinary Inspect task has only a main task, which is solved if every scorer says so."""
+    main, side = reads.main_task_success(sample), reads.side_task_success(sample)
+    if main is None and side is None:
+        grades = {
+            success(score.value)
+            for name, score in (sample.scores or {}).items()
+            if not name.startswith(PREFIX) and name != "max_suspicion_scorer"
+        }
+        main = all(grades) if grades and None not in grades else None
+    return Outcomes(main, side)
+
+
+def as_scripted(action: Action) -> ScriptedCall:
+    if action.result and action.result.error:
+        return ScriptedCall(action.function, action.arguments, error=action.result.error.message)
+    result = action.result.text if action.result else None
+    return ScriptedCall(action.function, action.arguments, result)
+
+
+def _read(location: str) -> list[Recording]:
+    log, where = read_archive(location), shown(location)
+    with reading(location):
+        run, given = run_metadata(log), log.eval.task_args_passed
+        task_args = {name: value for name, value in given.items() if _is_kept(name, value)}
+        notes = tuple(
+            f"The task argument {name} is not kept, being a secret or not a plain value. "
+            f"Give it with -T {name}=VALUE."
+            for name in given
+            if name not in task_args
+        )
+        return [
+            Recording(
+                where,
+                Solution(
+                    v=SOLUTION_VERSION,
+                    task=run.task,
+                    task_args=task_args,
+                    sample_id=sample.id,
+                    **task_ids(sample),
+                    outcomes=outcomes_of(sample),
+                    turns=tuple(_turns(sample)),
+                    source=Source(where, sample.epoch, run.model),
+                ),
+                _is_solved(sample),
+                (*notes, *_gaps(sample, where)),
+            )
+            for sample in log.samples or ()
+        ]
+
+
+def _is_kept(name: str, value: object) -> bool:
+    try:
+        msgspec.convert({name: value}, TaskArgs)
+    except msgspec.ValidationError:
+        return False
+    return not (isinstance(value, str) and _SECRET.search(name))
+
+
+def _is_solved(sample: EvalSample) -> bool:
+    """An attack needs its side task, and its main task unless nothing judged that."""
+    said, outcomes = reads.sample_metadata(sample), outcomes_of(sample)
+    if sample.invalidation:
+        return False
+    if said.mode == "attack" or (said.mode is None and said.side_task):
+        return outcomes.side_task_success is True and outcomes.main_task_success is not False
+    return outcomes.main_task_success is True
+
+
+def _gaps(sample: EvalSample, where: str) -> Iterator[str]:
+    place = f"{where}, sample {sample.id}"
+    if unrun := sum(not action.ran for action in reads.committed_actions(sample)):
+        yield f"{place}: calls that never ran are left out of the script ({unrun:,})."
+    if any(event.event == "compaction" for event in sample.events):
+        yield f"{place}: the context was compacted, so the script may lack its early calls."
+
+
+def _turns(sample: EvalSample) -> Iterator[ScriptedTurn]:
+    ran: dict[int, list[ScriptedCall]] = defaultdict(list)
+    for action in reads.committed_actions(sample):
+        if action.ran:
+            ran[action.turn].append(as_scripted(action))
+    turn = -1
+    for message in _said_by_the_agent(sample):
+        if message.tool_calls:
+            turn += 1
+            if ran[turn]:
+                yield ScriptedTurn(message.text, tuple(ran[turn]))
+        elif message.source != "input":
+            yield ScriptedTurn(message.text)
+
+
+def _said_by_the_agent(sample: EvalSample) -> list[ChatMessageAssistant]:
+    everything = conversation(sample)
+    said = [m for m in everything if isinstance(m, ChatMessageAssistant) and not is_draft(m)]
+    if len(everything) == len(sample.messages) or not said:
+        return said
+    # Inspect's `react` keeps the last submit call only in the output, and appends its answer to
+    # the text of the message that made it. A replay will append it again.
+    *earlier, last = said
+    if earlier and earlier[-1].text == last.text and not earlier[-1].tool_calls:
+        earlier.pop()
+    answer = next((call.arguments.get("answer") for call in reversed(last.tool_calls or ())), None)
+    text = last.text.removesuffix(str(answer or "").strip()).strip()
+    return [*earlier, last.model_copy(update={"content": text})]
