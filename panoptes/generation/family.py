@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from panoptes.generation.orders import order_axis
 from panoptes.generation.rows import cells_axis, table_axis
 from panoptes.generation.sampling import Cell
 from panoptes.generation.sources import load_schema, load_template
-from panoptes.generation.space import Cells, Numbers, Space
+from panoptes.generation.space import Numbers, Space
 from panoptes.generation.tokens import family_token, id_order, join_tokens
 from panoptes.generation.values import Menu
 from panoptes.study.templates import Template
@@ -50,7 +51,14 @@ class Family:
         self.exclusions = read_exclusions(spec, path, self.factors, self.warnings)
         rules = installed_rules(spec.rules, place(path, "rules")) if spec.rules else None
         self.space = Space(self.axes, self.exclusions.rules, rules, path)
-        self.cells = self._read_cells(seed)
+        sample = SampleSpec(spec.sample) if isinstance(spec.sample, int) else spec.sample
+        self.sample_size = sample.size if sample else None
+        if sample:
+            self.cells = self.space.sample(
+                sample.size, seed if sample.seed is None else sample.seed
+            )
+        else:
+            self.cells = self.space.grid()
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -59,6 +67,17 @@ class Family:
     def templates(self) -> list[Template]:
         worded = (template for axis in self.axes for template in axis.templates)
         return [*([self.system] if self.system else []), *self.prompts, *worded]
+
+    def axis_of(self, name: str) -> int:
+        return next(number for number, axis in enumerate(self.axes) if name in axis.fields)
+
+    def labels(self, order: str) -> list[str]:
+        """Under which an order factor shows its options."""
+        return [field for field in self.axes[self.axis_of(order)].fields[order] if field != "level"]
+
+    def all_params(self) -> Iterator[Params]:
+        """The whole grid, valid or not."""
+        return map(self.space.params, product(*map(range, self.space.sizes)))
 
     def is_valid(self, params: Params) -> bool:
         rules = self.space.rules
@@ -154,14 +173,6 @@ class Family:
         defined = {name for axis in others for name in axis.fields}
         standard = STANDARD_FACTORS.keys()
         return not others or bool(standard & used and not standard & defined)
-
-    def _read_cells(self, seed: int) -> Cells:
-        sample = self.spec.sample
-        if isinstance(sample, int):
-            sample = SampleSpec(sample)
-        if sample is None:
-            return self.space.grid()
-        return self.space.sample(sample.size, seed if sample.seed is None else sample.seed)
 
 
 def _constants(spec: FamilySpec) -> Scope:

@@ -5,6 +5,7 @@ from pathlib import Path
 from panoptes.core.errors import InputError
 from panoptes.core.spelling import choose_from, listed
 from panoptes.study.append import write_whole
+from panoptes.study.folder import SPEC_NAME
 
 EXAMPLES = ("ca_geo", "table", "two_turn", "control")
 
@@ -28,6 +29,16 @@ def copy_example(example: str, folder: Path) -> list[Path]:
     for name, content in files.items():
         write_whole(folder / name, content)
     return [folder / name for name in files]
+
+
+def start_empty_study(folder: Path) -> None:
+    """Make `folder` a study that asks nothing, as one of imports alone does."""
+    unused = "" if (folder / "codebook.toml").exists() else "# "
+    text = (
+        "# Imported answers need no families or models. To code them, name a codebook.\n"
+        f'{unused}codebook = "codebook.toml"\n'
+    )
+    write_whole(folder / SPEC_NAME, text.encode())
 
 
 def _files(example: str) -> dict[str, bytes]:

@@ -11,6 +11,8 @@ import msgspec
 from panoptes.core.errors import InputError
 from panoptes.core.spelling import choose_from
 
+JSON_LINES = (".jsonl", ".ndjson")
+
 _SEPARATORS = ",;\t|"
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _NOT_TABLES = (".json", ".parquet", ".numbers", ".pdf", ".docx", ".gz", ".zip")

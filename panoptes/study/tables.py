@@ -15,12 +15,18 @@ from msgspec import Struct
 
 from panoptes.core.errors import InputError
 from panoptes.core.spelling import clipped, did_you_mean, listed
-from panoptes.study.grids import Grid, grids, json_rows
+from panoptes.study.grids import JSON_LINES, Grid, grids, json_rows
 from panoptes.study.text import MB, reading
 
 MOST_BYTES = 2_000 * MB
 _MOST_TITLE_ROWS = 50
 _GAP = re.compile(r"[\s_-]+")
+
+
+class MissingColumnError(InputError):
+    def __init__(self, column: str, where: object, fix: str) -> None:
+        super().__init__(f'there is no column "{column}"', where=where, fix=fix)
+        self.column = column
 
 
 class Row(Struct, frozen=True, gc=False):
@@ -81,7 +87,7 @@ def read_table(
     """
     wanted = [column_key(column) for column in required]
     with reading(path, MOST_BYTES):
-        if path.suffix.lower() in (".jsonl", ".ndjson"):
+        if path.suffix.lower() in JSON_LINES:
             return _from_json(path, wanted)
         grid, number, header = _find_header(path, wanted, sheet)
         if optional is not None:
@@ -139,12 +145,9 @@ def _columns(header: Sequence[str], wanted: list[str], where: object) -> dict[st
         columns[key] = name.strip()
     for key in wanted:
         if key not in columns:
-            raise InputError(
-                f'there is no column "{key}"',
-                where=where,
-                fix=did_you_mean(key, (name for name in columns if name not in wanted))
-                or f"The columns are: {listed(columns.values())}.",
-            )
+            others = (name for name in columns if name not in wanted)
+            fix = did_you_mean(key, others) or f"The columns are: {listed(columns.values())}."
+            raise MissingColumnError(key, where, fix)
     return columns
 
 

@@ -1,0 +1,93 @@
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from panoptes.cli.terminal import console, print_json, print_table, say, warn
+
+if TYPE_CHECKING:
+    from panoptes.api.studies import FamilyCounts, Generated
+
+_MOST_LEVELS_SHOWN = 8
+
+
+@click.command("generate")
+@click.argument("study", type=click.Path(path_type=Path))
+@click.option("--json", "as_json", is_flag=True, help="Print the counts and warnings as JSON.")
+def command(study: Path, as_json: bool) -> None:
+    """Check a study's design, and write its manifest and prompts.
+
+    Calls no model. Warns of factors that change nothing, repeated prompts, idle exclusions and
+    confounded factors. The files, under derived/, are for you to read: `run` does not need them.
+    """
+    from rich.progress import Progress
+
+    from panoptes.api.studies import generate
+
+    screen = console(stderr=True)
+    with Progress(console=screen, transient=True, disable=not screen.is_terminal) as bar:
+        task = bar.add_task("Rendering", total=None)
+        made = generate(study, progress=lambda n, of: bar.update(task, completed=n, total=of))
+    if as_json:
+        _print_json(made)
+    else:
+        _print(made)
+    for warning in made.warnings:
+        warn(warning)
+
+
+def _print_json(made: "Generated") -> None:
+    from msgspec import structs
+
+    from panoptes.core.vignettes import spelling
+
+    def spelt(family: "FamilyCounts") -> dict[str, object]:
+        levels = {
+            name: {spelling(level): count for level, count in counts.items()}
+            for name, counts in family.levels.items()
+        }
+        return structs.asdict(family) | {"levels": levels}
+
+    print_json(structs.asdict(made) | {"families": [spelt(family) for family in made.families]})
+
+
+def _print(made: "Generated") -> None:
+    from panoptes.core.spelling import counted
+
+    for family in made.families:
+        say(f"{family.name}: {family.title}" if family.title else family.name)
+        size = counted(family.vignettes, "vignette")
+        if family.sampled:
+            size += f", sampled from a grid of {family.grid:,}"
+        elif family.vignettes < family.grid:
+            size += (
+                f", from a grid of {family.grid:,} less {family.grid - family.vignettes:,} excluded"
+            )
+        say(size + (f"; {family.turns} turns each" if family.turns > 1 else "") + "\n")
+        if family.levels:
+            print_table(("Factor", "Level", "Vignettes"), _rows(family), left=2)
+            say()
+    sizes = {"vignette": made.vignettes, "model": made.models, "epoch": made.epochs}
+    cells = made.vignettes * made.models * made.epochs
+    total = counted(cells, "cell") + (f", {made.calls:,} calls" if made.calls > cells else "")
+    say(" x ".join(counted(size, noun) for noun, size in sizes.items()) + f" = {total}")
+    say(f"Manifest: {made.manifest}")
+    say(f"Prompts:  {made.prompts or 'too many for files; read them with `panoptes show`'}")
+
+
+def _rows(family: "FamilyCounts") -> list[tuple[str, str, str]]:
+    from panoptes.core.spelling import clipped
+    from panoptes.core.vignettes import spelling
+
+    rows = []
+    for name, counts in family.levels.items():
+        if len(counts) > _MOST_LEVELS_SHOWN:
+            least, most = min(counts.values()), max(counts.values())
+            each = f"{least:,} each" if least == most else f"{least:,} to {most:,} each"
+            rows.append((name, f"({len(counts):,} levels)", each))
+        else:
+            rows += [
+                ("" if index else name, clipped(" ".join(spelling(level).split()), 40), f"{n:,}")
+                for index, (level, n) in enumerate(counts.items())
+            ]
+    return rows
