@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from typing import Protocol
 
+import msgspec
 from msgspec.structs import replace
 
 from panoptes.core.exchange import ModelRequest, ModelResponse
 from panoptes.core.models import Api, ModelSpec
 from panoptes.providers import chat, messages, responses
 from panoptes.providers.environment import Endpoint
+from panoptes.providers.failures import CallError
 from panoptes.providers.headers import Headers, is_simulated, request_id, stated_limits
 from panoptes.providers.wire import Document, ReportedError, storable
 
@@ -23,6 +25,16 @@ class Dialect(Protocol):
 
 
 DIALECTS: dict[Api, Dialect] = {"messages": messages, "chat": chat, "responses": responses}
+
+
+def encoded(request: ModelRequest, endpoint: Endpoint, *, stream: bool = False) -> bytes:
+    dialect = DIALECTS[request.model.resolved_api]
+    try:
+        body = dialect.body(request, endpoint)
+        return msgspec.json.encode(body | dialect.STREAMING if stream else body)
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        message = f"the prompt, schema or options cannot be sent as JSON ({error})"
+        raise CallError("fail_cell", "bad_request", message) from None
 
 
 def answer_in(document: Document, model: ModelSpec) -> ModelResponse:

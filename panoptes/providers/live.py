@@ -5,12 +5,11 @@ import time
 from contextlib import closing
 
 import httpx2
-import msgspec
 
 from panoptes.core.exchange import ModelRequest, ModelResponse
 from panoptes.core.models import Api, ModelSpec
 from panoptes.providers import wire
-from panoptes.providers.dialects import DIALECTS, answer_in, stamped
+from panoptes.providers.dialects import DIALECTS, answer_in, encoded, stamped
 from panoptes.providers.environment import Endpoint
 from panoptes.providers.failures import CallError
 from panoptes.providers.mishaps import outcome_of
@@ -19,8 +18,6 @@ from panoptes.providers.sdks import anthropic_for, openai_for
 
 # What Anthropic expects a model to write in ten minutes, the longest that a plain call may last.
 MOST_PLAIN_TOKENS = 21_333
-
-_encode = msgspec.json.Encoder().encode
 
 
 class LiveClient:
@@ -33,7 +30,8 @@ class LiveClient:
         self._sdk = anthropic_for(endpoint) if api == "messages" else openai_for(endpoint)
 
     def complete(self, request: ModelRequest) -> ModelResponse:
-        model, content = request.model, self._content(request)
+        model = request.model
+        content = encoded(request, self._endpoint, stream=model.max_tokens > MOST_PLAIN_TOKENS)
         headers: dict[str, str] = {}
         started = time.monotonic()
         try:
@@ -47,18 +45,8 @@ class LiveClient:
             raise outcome  # outside the handler, so that it drags along no text with a key in it
         return outcome
 
-    def _content(self, request: ModelRequest) -> bytes:
-        try:
-            body = self._dialect.body(request, self._endpoint)
-            if request.model.max_tokens > MOST_PLAIN_TOKENS:
-                body |= self._dialect.STREAMING
-            return _encode(body)
-        except (ValueError, TypeError, AttributeError, RecursionError) as error:
-            message = f"the prompt, schema or options cannot be sent as JSON ({error})"
-            raise CallError("fail_cell", "bad_request", message) from None
-
     def _post(self, content: bytes, model: ModelSpec) -> httpx2.Response:
-        return self._sdk.post(  # type: ignore[return-value]
+        return self._sdk.post(
             self._url,
             cast_to=httpx2.Response,
             content=content,

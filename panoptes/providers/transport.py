@@ -14,8 +14,8 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
+import certifi
 import httpx2
-import truststore
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
@@ -27,6 +27,7 @@ _IDLE_S = 4.0  # uvicorn, Node and llama.cpp close an idle connection after 5 s
 _KEPT_CONNECTIONS = 4096
 _CHUNK = 1 << 16
 _MOST_ERROR_BYTES = 1 << 16
+_ACCEPTED = {"accept-encoding": "gzip"}
 
 _BROKEN = (OSError, HTTPException, urllib3.exceptions.HTTPError)
 
@@ -39,9 +40,16 @@ class Http(httpx2.Client):
 
     def __init__(self, origin: str) -> None:
         super().__init__(transport=httpx2.BaseTransport(), trust_env=False)
-        self.headers = httpx2.Headers({"accept-encoding": "gzip"})
         self._origin = httpx2.URL(origin)
         self._manager = _manager_for(origin)
+
+    def build_request(  # type: ignore[override]
+        self, *, timeout: float | httpx2.Timeout, **parts: Any
+    ) -> httpx2.Request:
+        """Without the merging of default headers and cookies, which is a sixth of a call's CPU."""
+        read_s = timeout.read if isinstance(timeout, httpx2.Timeout) else timeout
+        parts["extensions"] = {"timeout": {"read": read_s}}
+        return httpx2.Request(**parts)
 
     def send(self, request: httpx2.Request, *, stream: bool = False, **_: Any) -> httpx2.Response:
         url, home = request.url, self._origin
@@ -52,7 +60,7 @@ class Http(httpx2.Client):
                 request.method,
                 str(url),
                 body=request.read() or None,
-                headers=dict(request.headers),
+                headers=dict(request.headers.multi_items(), **_ACCEPTED),
                 timeout=urllib3.Timeout(
                     connect=CONNECT_S, read=request.extensions["timeout"]["read"]
                 ),
@@ -205,7 +213,7 @@ def _proxy_for(origin: str) -> urllib3.util.Url | None:
 
 
 def _trust() -> ssl.SSLContext:
-    """The authorities that the environment names, or else the system's."""
+    """The authorities that the environment names, or else the system's and Mozilla's."""
     for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
         if bundle := os.environ.get(name):
             try:
@@ -220,7 +228,9 @@ def _trust() -> ssl.SSLContext:
                 ) from None
     if folder := os.environ.get("SSL_CERT_DIR"):
         return ssl.create_default_context(capath=folder)
-    return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context = ssl.create_default_context()
+    context.load_verify_locations(certifi.where())  # Python on macOS sees none of the system's
+    return context
 
 
 def _socket_options() -> list[tuple[int, int, int]]:

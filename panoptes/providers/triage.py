@@ -95,8 +95,8 @@ def complaint_in(body: object, status: int | None) -> Complaint:
     fields = error if isinstance(error, dict) else {"message": error}
     labels = [fields.get("code"), fields.get("type")]
     for table, name in (("details", "error_code"), ("metadata", "reason")):
-        if isinstance(fields.get(table), dict):
-            labels.append(fields[table].get(name))
+        if isinstance(inner := fields.get(table), dict):
+            labels.append(inner.get(name))
     codes = [str(label) for label in labels if label]
     implied = (int(c) if re.fullmatch("[45][0-9]{2}", c) else _STATUS_OF_CODE.get(c) for c in codes)
     message = fields.get("message") or fields.get("error") or fields.get("detail") or body or ""
@@ -191,7 +191,7 @@ def _wrong_address(complaint: Complaint, model: ModelSpec, endpoint: Endpoint) -
         return "stop_provider", "redirect", fix
     if status == 407:
         return "stop_provider", "proxy", "Put the proxy's login in HTTP_PROXY or HTTPS_PROXY."
-    if status == 403 and ("model_not_found" in complaint.codes or model.model_id in message):
+    if status == 403 and "model" in f"{complaint.codes} {message}".lower():
         return "stop_model", "unknown_model", f"Check that this key may use {model.model_id}."
     if status in (401, 403) or _BAD_KEY.search(message):
         verb = "Check" if endpoint.key else "Set"

@@ -81,7 +81,9 @@ def parse(content: bytes) -> Document:
     except (ValueError, RecursionError):
         document = None
     if not isinstance(document, dict):
-        text = content[:4096].decode(errors="replace") or "(nothing)"
+        # Cut between words: half of an echoed key would not be recognised and scrubbed.
+        start = content if len(content) < 4096 else content[:4096].rpartition(b" ")[0]
+        text = start.decode(errors="replace") or f"({len(content):,} bytes)"
         raise UnusableReplyError("bad_reply", f"the reply is not a whole JSON object: {text}")
     return document
 

@@ -1,0 +1,1 @@
+"""The two batch APIs, behind `providers.batches.BatchClient`."""
