@@ -14,6 +14,7 @@ from panoptes.cli.terminal import note, say, usd
 
 # These are text even when they look like a number.
 _TEXTS = ("answer", "code", "key", "marker", "message", "model", "model_version", "pool")
+_MOST_FILES = 65_536
 
 
 def _value(text: str) -> Any:
@@ -42,6 +43,16 @@ def _price(_ctx: click.Context, _param: click.Parameter, rates: tuple[float, flo
     return rates and {"input": rates[0], "output": rates[1]}
 
 
+def _allow_many_connections() -> None:
+    """Each call in flight is an open file, and the usual limit of 1,024 is less than a fleet."""
+    with suppress(ImportError, ValueError, OSError):  # where it cannot be raised, it stays
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
 @click.command("simulate")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
@@ -63,11 +74,13 @@ def _price(_ctx: click.Context, _param: click.Parameter, rates: tuple[float, flo
     callback=_price,
     help="USD per million tokens, for its own bill.",
 )
-@click.option("--requests-per-minute", type=float, metavar="N", help="A limit for each model.")
-@click.option("--input-tokens-per-minute", type=float, metavar="N", help="Likewise.")
-@click.option("--output-tokens-per-minute", type=float, metavar="N", help="Likewise.")
-@click.option("--tokens-per-minute", type=float, metavar="N", help="Likewise, for both together.")
-@click.option("--concurrency", type=int, metavar="N", help="Likewise, for calls in flight.")
+@click.option(
+    "--requests-per-minute", type=float, metavar="N", help="A limit on each model's calls."
+)
+@click.option("--input-tokens-per-minute", type=float, metavar="N", help="A limit on input.")
+@click.option("--output-tokens-per-minute", type=float, metavar="N", help="A limit on output.")
+@click.option("--tokens-per-minute", type=float, metavar="N", help="A limit on both together.")
+@click.option("--concurrency", type=int, metavar="N", help="A limit on calls in flight.")
 @click.option("--burst", type=float, metavar="SECONDS", help="How much of a limit can go at once.")
 @click.option("--pool", metavar="NAME", help="Let all models share one set of limits.")
 @click.option("--limit-headers/--no-limit-headers", default=None, help="State limits in replies.")
@@ -106,6 +119,7 @@ def command(file: Path | None, others: dict[str, Any], **flags: Any) -> None:
 
     settings = read_toml(file, dict[str, Any]) if file else {}
     settings |= others | {name: value for name, value in flags.items() if value is not None}
+    _allow_many_connections()
     with simulate(**settings) as simulator:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):

@@ -1,7 +1,6 @@
 """Everything about the simulator that can be set, at its start or while it runs."""
 
 from collections.abc import Mapping
-from difflib import get_close_matches
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
@@ -9,6 +8,7 @@ from msgspec import Meta, Struct
 
 from panoptes.core.errors import InputError
 from panoptes.core.models import Price
+from panoptes.core.spelling import choose_from
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
@@ -107,19 +107,14 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 def changed(settings: Settings, changes: Mapping[str, Any], where: str = "") -> Settings:
     """`settings` with `changes`, which are checked."""
     place = f"simulator settings{where}"
+    known = Settings.__struct_fields__
     for name in changes:
-        if name not in Settings.__struct_fields__:
-            raise InputError(f'there is no setting "{name}"', where=place, fix=_nearest(name))
+        if name not in known:
+            remedy = choose_from(name, known)
+            raise InputError(f'there is no setting "{name}"', where=place, fix=remedy)
     try:
         return msgspec.convert(msgspec.to_builtins(settings) | dict(changes), Settings)
     except msgspec.ValidationError as error:
         cause = str(error).replace("`$.", "`")
         fix = f"The kinds are {', '.join(FAULT_KINDS)}." if cause.endswith(".kind`") else None
         raise InputError(cause, where=place, fix=fix) from None
-
-
-def _nearest(name: str) -> str:
-    names = Settings.__struct_fields__
-    if near := get_close_matches(name, names, n=1):
-        return f'Did you mean "{near[0]}"?'
-    return f"The settings are {', '.join(names)}."
