@@ -7,8 +7,12 @@ from hypothesis import settings
 
 from tests.support.needs import program
 
+pytest_plugins = ["tests.support.simulator", "tests.support.stores"]
+
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None)
 settings.load_profile("seeded")
+
+_OUTWARD = ("_API_KEY", "_BASE_URL", "_AUTH_TOKEN", "PANOPTES_BROKER", "PANOPTES_MONGO_URL")
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +21,7 @@ def _isolated_environment(monkeypatch, tmp_path_factory):
     before = dict(os.environ)
     for name in before:
         ours = name.startswith("PANOPTES_TEST_")
-        if not ours and name.endswith(("_API_KEY", "_BASE_URL", "_AUTH_TOKEN", "PANOPTES_BROKER")):
+        if not ours and name.endswith(_OUTWARD):
             del os.environ[name]
     os.environ["PANOPTES_SPOOL"] = str(tmp_path_factory.mktemp("spool"))
     yield

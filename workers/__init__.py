@@ -1,1 +1,1 @@
-"""The Celery app and its task bodies. Start a role with `python -m workers ROLE`."""
+"""The Celery app and its processes. `python -m workers ROLE` starts one."""

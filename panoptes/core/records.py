@@ -62,6 +62,7 @@ class Receipt(Struct, frozen=True, kw_only=True, gc=False):
     batch_id: str | None = None
     run_id: str
     run_at: datetime
+    latency_s: float | None = None
 
 
 class Answer(Struct, frozen=True):
@@ -98,5 +99,6 @@ class Failure(Struct, frozen=True, kw_only=True):
     maybe_billed: bool = False
     attempts: int = 1
     run_id: str
+    ticket: str | None = None
     run_at: datetime
     duplicate: ResponseRecord | None = None

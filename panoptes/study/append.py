@@ -44,6 +44,15 @@ def append_lines(path: Path, entries: Sequence[msgspec.Struct]) -> None:
         raise NotWritableError(path, error) from None
 
 
+def is_torn(path: Path) -> bool:
+    """Whether a log ends in the middle of a line."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        return _end_of_last_line(file, size) != size
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path`, whole, only if the block succeeds."""

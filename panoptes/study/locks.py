@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from panoptes.core.errors import InputError
 from panoptes.study.log import Logs
 
-Role = Literal["run", "writer", "workers"]
+Role = Literal["run", "writer"]
 
 # Long enough to outlast another process's `owner` probe.
 _PATIENCE_S = 0.3
@@ -55,6 +55,31 @@ def owner(logs: Logs, role: Role) -> str | None:
             return None
     except Timeout:
         return _describe(logs, role)
+
+
+@contextmanager
+def bequeath(logs: Logs) -> Iterator[int]:
+    """A locked descriptor for a run's child processes. The lock lasts until the last has ended."""
+    import fcntl  # only a fleet gets here, and only POSIX has one
+
+    with (logs.folder / ".children.lock").open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        yield file.fileno()
+
+
+def has_orphans(logs: Logs) -> bool:
+    """Whether the children of a run that was killed are still landing its calls."""
+    path = logs.folder / ".children.lock"
+    if os.name != "posix" or not path.exists():
+        return False
+    import fcntl
+
+    with path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def _lock(logs: Logs, role: Role) -> FileLock:

@@ -33,7 +33,8 @@ class Tail(Generic[T]):
 
     def __init__(self, path: Path, kind: type[T]) -> None:
         self.path = path
-        self.number = 0
+        self.number = 0  # of the line given last
+        self.start = 0  # where that line begins
         self._offset = 0
         self._decode = msgspec.json.Decoder(kind).decode
 
@@ -57,6 +58,7 @@ class Tail(Generic[T]):
             for line in file:
                 if not line.endswith(b"\n"):
                     return
+                self.start = self._offset
                 self._offset += len(line)
                 self.number += 1
                 yield line
@@ -105,6 +107,12 @@ class Logs:
 
     def receipts(self, log: LogName = "responses") -> Iterator[Receipt]:
         return Tail(self.path(log), Receipt).read()
+
+    def record_at(self, log: LogName, start: int) -> ResponseRecord:
+        """The record whose line begins at byte `start`."""
+        with self.path(log).open("rb") as file:
+            file.seek(start)
+            return msgspec.json.decode(file.readline(), type=ResponseRecord)
 
     def failures(self) -> Iterator[Failure]:
         return Tail(self.path("failures"), Failure).read()

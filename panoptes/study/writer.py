@@ -6,7 +6,7 @@ from datetime import datetime
 
 from panoptes.core.calls import LogName
 from panoptes.core.records import Failure, Receipt, ResponseRecord
-from panoptes.study.append import append_lines
+from panoptes.study.append import append_lines, is_torn
 from panoptes.study.locks import hold
 from panoptes.study.log import Logs, Tail
 
@@ -60,7 +60,7 @@ class LogWriter:
 
     def mend(self, name: str) -> None:
         """Deal with a torn tail, which may turn out to be a whole line."""
-        if self.logs.path(name).exists():
+        if is_torn(self.logs.path(name)):
             append_lines(self.logs.path(name), ())
 
 

@@ -1,0 +1,215 @@
+"""The one engine. Sweeps, model coders and monitors all hand it a `Job`."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from panoptes.core.calls import Job
+from panoptes.core.errors import InputError
+from panoptes.dispatch.backlog import Backlog, count
+from panoptes.dispatch.books import Books
+from panoptes.dispatch.delivery import deliver_spool, study_key
+from panoptes.dispatch.estimate import Estimate, estimate
+from panoptes.dispatch.feeder import Feeder
+from panoptes.dispatch.lanes import LaneRun
+from panoptes.dispatch.ledger import Ledger, demand_prices
+from panoptes.dispatch.progress import Progress, Summary, summarize
+from panoptes.dispatch.session import Session, interruptions
+from panoptes.dispatch.shares import MOST_SLOTS, divide, slots_for
+from panoptes.dispatch.status import standing
+from panoptes.dispatch.tickets import Crew
+from panoptes.providers.environment import check_environment
+from panoptes.providers.options import check_options
+from panoptes.study.locks import has_orphans, hold, owner
+from panoptes.study.log import Logs
+from panoptes.study.runs import recording, run_records
+from panoptes.study.writer import open_writer
+
+if TYPE_CHECKING:
+    from panoptes.dispatch.metrics import Metrics
+
+log = logging.getLogger("panoptes")
+
+# Each lane that has something to buy, with how many cells this run is to buy of it.
+Work = list[tuple[Backlog, int]]
+
+
+class Engine(Struct, frozen=True, kw_only=True):
+    """How calls are made. `Engine()` makes them on threads of this process, with no server.
+
+    workers: start a private Redis, the writer and this many Celery workers.
+    broker: use the fleet at this Redis URL instead.
+    batch: use the providers' batch APIs; with `wait=False`, submit and leave.
+    limit: buy at most this many cells, spread over the models.
+    concurrency: calls at once per worker, or per provider with no fleet. By default a model
+        gets its stated `limits.concurrency`, or else 200.
+    flower_port: serve Flower here while a private fleet runs.
+    metrics_port, metrics_host: serve Prometheus metrics here during the run.
+    confirm: shown the estimate before anything is bought; it may decline.
+    watch: shown the progress twice a second, and the summary at the end.
+    """
+
+    workers: int | None = None
+    broker: str | None = None
+    batch: bool = False
+    wait: bool = True
+    limit: int | None = None
+    concurrency: int | None = None
+    flower_port: int | None = None
+    metrics_port: int | None = None
+    metrics_host: str = "127.0.0.1"
+    confirm: Callable[[Estimate], bool] | None = None
+    watch: Callable[[Progress], None] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("workers", "limit", "concurrency"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise InputError(f"{name} is {value}", fix="Make it 1 or more, or leave it out.")
+        if bool(self.workers) + bool(self.broker) + self.batch > 1:
+            fix = "Choose one of --workers, --broker and --batch."
+            raise InputError("a run has one engine", fix=fix)
+        if self.flower_port and not self.workers:
+            fix = "Add --workers N, or run `panoptes flower --broker URL` beside a running fleet."
+            raise InputError("--flower needs a private fleet to watch", fix=fix)
+
+    def estimate(self, job: Job) -> Estimate:
+        """What `run` would buy. This calls nothing and changes nothing."""
+        books = Books(job).catch_up()
+        held = _held(books)
+        backlogs = [count(lane, books, held) for lane in job.lanes]
+        work = [(each, cells, each.calls(books, held)) for each, cells in self._share(backlogs)]
+        return estimate(job, books, work, batch=self.batch)
+
+    def run(self, job: Job) -> Summary:
+        """Buy the job's calls that are not yet in its log."""
+        books = Books(job)
+        if not books.logs.folder.exists():  # bad input must not leave even an empty `logs/`
+            self._check(job, books, [lane.name for lane in job.lanes if lane.size])
+        with hold(books.logs, "run"):
+            _land_last_run(books.logs)
+            summary = self._run(job, books.catch_up())
+        if self.watch:
+            self.watch(summary)
+        return summary
+
+    def _run(self, job: Job, books: Books) -> Summary:
+        held = _held(books)
+        backlogs = [count(lane, books, held) for lane in job.lanes]
+        work = self._share(backlogs)
+        before = standing(job, books, backlogs)
+        if not any(cells for _, cells in work):
+            return summarize(before, "complete" if before.done == before.planned else "batches")
+        self._check(job, books, [backlog.lane.name for backlog, cells in work if cells])
+        samples = [(backlog, cells, backlog.first) for backlog, cells in work]
+        if self.confirm and not self.confirm(estimate(job, books, samples, batch=self.batch)):
+            return summarize(before, "interrupted")
+        with _simulator_for(work, needed=not self.broker), self._metrics() as metrics:
+            lanes = [LaneRun(backlog, backlog.calls(books, held), cells) for backlog, cells in work]
+            return self._feed(job, books, lanes, metrics)
+
+    def _feed(
+        self, job: Job, books: Books, lanes: Sequence[LaneRun], metrics: "Metrics | None"
+    ) -> Summary:
+        def watch(progress: Progress) -> None:
+            for watcher in filter(None, (metrics and metrics.update, self.watch)):
+                watcher(progress)
+
+        after_crash = any(not run.ended_at for run in run_records(books.logs)[-1:])
+        name = "fleet" if self.broker or self.workers else "embedded"
+        with interruptions() as interrupted, recording(job, name) as run_id, ExitStack() as last:
+            ledger = Ledger(books, job.budget_usd, run_id)
+            with self._crew(books.logs, run_id, lanes, after_crash) as (crew, study):
+                on_answer = metrics.answered if metrics else None
+                feeder = Feeder(crew, lanes, books, ledger, study, run_id, on_answer)
+                session = Session(job, feeder, books, ledger)
+                last.callback(session.close)
+                session.feed(interrupted, watch)
+        return session.summary(interrupted=interrupted.is_set())
+
+    def _share(self, backlogs: Sequence[Backlog]) -> Work:
+        to_do = {backlog.lane.name: backlog.to_do for backlog in backlogs}
+        cells = divide(self.limit, to_do) if self.limit else to_do
+        return [(backlog, cells[backlog.lane.name]) for backlog in backlogs]
+
+    def _check(self, job: Job, books: Books, names: Container[str]) -> None:
+        """Refuse, before any call, what would fail at the first."""
+        lanes = [lane for lane in job.lanes if lane.name in names]
+        for lane in lanes:
+            check_options(lane.model)
+            if not self.broker:  # a fleet's keys are with its workers
+                check_environment(lane.model.provider)
+        if job.budget_usd is not None:
+            demand_prices(lanes, books.prices)
+        if lanes and (self.broker or self.workers):
+            from panoptes.dispatch.fleet.launch import check_fleet
+
+            check_fleet(self.broker, self.flower_port)
+
+    @contextmanager
+    def _crew(
+        self, logs: Logs, run_id: str, lanes: Sequence[LaneRun], after_crash: bool
+    ) -> Iterator[tuple[Crew, str]]:
+        slots = slots_for([lane.model for lane in lanes if lane.unissued])
+        if self.broker or self.workers:
+            from panoptes.dispatch.fleet.launch import Private, fleet
+
+            each = self.concurrency or min(sum(slots.values()), MOST_SLOTS)
+            which = self.broker or Private(self.workers or 1, each, self.flower_port)
+            if self.flower_port:
+                log.info("Flower is at http://127.0.0.1:%d until the run ends", self.flower_port)
+            with fleet(logs, run_id, list(slots), which, after_crash=after_crash) as joined:
+                yield joined
+        else:
+            from panoptes.dispatch.embedded import threads
+
+            slots = {name: self.concurrency or min(n, MOST_SLOTS) for name, n in slots.items()}
+            study = study_key(logs)
+            with open_writer(logs) as writer, threads(writer, study, slots) as crew:
+                yield crew, study
+
+    @contextmanager
+    def _metrics(self) -> Iterator["Metrics | None"]:
+        if self.metrics_port is None:
+            yield None
+            return
+        from panoptes.dispatch.metrics import serving
+
+        with serving(self.metrics_port, self.metrics_host) as metrics:
+            yield metrics
+
+
+def _held(books: Books) -> Container[str]:
+    return ()
+
+
+def _land_last_run(logs: Logs) -> None:
+    """Get every answer that an earlier run paid for into the log, before counting what is left."""
+    if has_orphans(logs):
+        log.info("waiting for the workers of the last run to log their calls in flight")
+    while has_orphans(logs):
+        time.sleep(0.1)
+    if not owner(logs, "writer"):
+        with open_writer(logs) as writer:
+            deliver_spool(writer, study_key(logs))
+
+
+@contextmanager
+def _simulator_for(work: Work, *, needed: bool) -> Iterator[None]:
+    """`sim/` models get a simulator of their own, unless SIM_BASE_URL names one."""
+    needed &= any(cells and backlog.lane.model.provider == "sim" for backlog, cells in work)
+    if not needed or os.environ.get("SIM_BASE_URL"):
+        yield
+        return
+    from panoptes.simulator.server import running
+
+    with running() as url:
+        os.environ["SIM_BASE_URL"] = f"{url}/v1"
+        try:
+            yield
+        finally:
+            del os.environ["SIM_BASE_URL"]

@@ -1,0 +1,47 @@
+"""The roles of a fleet that outlives any one run. Each takes over the calling process.
+
+A worker has to patch the interpreter for gevent before it imports anything, so a role always
+starts a fresh interpreter.
+"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from panoptes.dispatch.fleet.broker import check_broker
+from panoptes.dispatch.fleet.launch import check_port
+from panoptes.dispatch.fleet.processes import role_command
+from panoptes.dispatch.fleet.settings import flower_login
+from panoptes.dispatch.shares import USUAL_SLOTS
+from panoptes.providers.environment import check_environment
+from panoptes.study.dotenv import load_dotenv
+from panoptes.study.folder import open_study
+
+
+def serve_worker(broker: str, providers: Sequence[str], concurrency: int = USUAL_SLOTS) -> NoReturn:
+    """Become a worker for `providers`, with keys from the environment or `./.env`."""
+    load_dotenv(Path())
+    for provider in providers:
+        check_environment(provider)
+    flags = [f"--provider={provider}" for provider in dict.fromkeys(providers)]
+    _become(broker, "provider", *flags, f"--concurrency={concurrency}")
+
+
+def serve_writer(study: str | Path, broker: str) -> NoReturn:
+    """Become the one writer of the study's logs."""
+    _become(broker, "writer", open_study(study).root.resolve())
+
+
+def serve_flower(broker: str, host: str = "127.0.0.1", port: int = 5555) -> NoReturn:
+    """Become Flower. Beyond loopback, PANOPTES_FLOWER_LOGIN must hold USER:PASSWORD."""
+    load_dotenv(Path())
+    flower_login(host)
+    _become(broker, "flower", f"--host={host}", f"--port={check_port(port, host)}")
+
+
+def _become(broker: str, *role: object) -> NoReturn:
+    check_broker(broker)
+    command = role_command(*role)
+    # In the environment, the password is no longer in a command line that any user can read.
+    os.execve(command[0], command, os.environ | {"PANOPTES_BROKER": broker})

@@ -1,0 +1,60 @@
+"""Putting a study's vignettes to its models."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from panoptes.api.engine import Engine
+from panoptes.core.calls import Job
+from panoptes.core.errors import InputError
+from panoptes.core.spelling import choose_from
+from panoptes.dispatch.books import Books
+from panoptes.dispatch.estimate import Estimate
+from panoptes.dispatch.progress import Progress, Summary
+from panoptes.dispatch.status import status_of
+from panoptes.generation.plan import plan
+from panoptes.study.folder import open_study
+
+EMBEDDED = Engine()
+
+
+def run(study: str | Path, *, models: Collection[str] = (), engine: Engine = EMBEDDED) -> Summary:
+    """Buy and log every answer that the study lacks, or only those of the named `models`.
+
+    Running again resumes. Failed cells do not raise: see the summary's `complete` and `problems`.
+    """
+    return engine.run(_sweep(study, models))
+
+
+def estimate(
+    study: str | Path, *, models: Collection[str] = (), engine: Engine = EMBEDDED
+) -> Estimate:
+    """What `run` would buy, cost and take. This calls nothing and needs no key."""
+    return engine.estimate(_sweep(study, models))
+
+
+def status(study: str | Path) -> Progress:
+    """Cells planned, done and failed, and their cost; during a run, also its rates."""
+    return next(follow(study))
+
+
+def follow(study: str | Path) -> Iterator[Progress]:
+    """The status, again and again, reading only what the logs have gained."""
+    opened = open_study(study)
+    job = opened.job(plan(opened))
+    books = Books(job)
+    while True:
+        yield status_of(job, books)
+
+
+def _sweep(path: str | Path, models: Collection[str]) -> Job:
+    study = open_study(path)
+    names = [models] if isinstance(models, str) else models
+    for name in names:
+        if name not in study.spec.models:
+            fix = choose_from(name, study.spec.models)
+            raise InputError(f'there is no model "{name}"', where=study.path, fix=fix)
+    lanes = tuple(lane for lane in plan(study) if not names or lane.name in names)
+    if not lanes:
+        fix = 'List `families`, and add a model: [models.NAME] with model = "provider/id".'
+        raise InputError("there is nothing to run", where=study.path, fix=fix)
+    return study.job(lanes)

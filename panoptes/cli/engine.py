@@ -1,0 +1,124 @@
+"""The options that every command that calls models shares."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from panoptes.cli.progress import Display, print_estimate, print_summary
+from panoptes.core.errors import EXIT_INCOMPLETE
+
+if TYPE_CHECKING:
+    from panoptes.dispatch.estimate import Estimate
+    from panoptes.dispatch.progress import Summary
+
+__all__ = ["broker_option", "engine_options", "finish", "print_estimate"]
+
+_COUNT = click.IntRange(min=1)
+PORT = click.IntRange(1, 65535)
+
+broker_option = click.option(
+    "--broker",
+    metavar="URL",
+    envvar="PANOPTES_BROKER",
+    show_envvar=True,
+    required=True,
+    help="The fleet's Redis: redis://:PASSWORD@HOST:6379/0, or rediss:// for TLS.",
+)
+
+_OPTIONS = (
+    click.option("--dry-run", is_flag=True, help="Show the cost and duration, and call nothing."),
+    click.option("--yes", "-y", is_flag=True, help="Do not ask before spending."),
+    click.option("--limit", type=_COUNT, metavar="N", help="Buy only N cells, as a pilot."),
+    click.option(
+        "--workers",
+        type=click.IntRange(1, 256),
+        metavar="N",
+        help="Start a private Redis, the writer and N workers here.",
+    ),
+    click.option(
+        "--broker",
+        metavar="URL",
+        help="Use the running fleet at this Redis.  [env var: PANOPTES_BROKER]",
+    ),
+    click.option("--batch", is_flag=True, help="Use the providers' batch APIs, at half price."),
+    click.option("--no-wait", is_flag=True, help="With --batch: submit, and collect another day."),
+    click.option(
+        "--concurrency",
+        type=click.IntRange(1, 10_000),
+        metavar="N",
+        help="Calls at once per worker, or per provider with no fleet.  "
+        "[default: each model's stated concurrency, or 200]",
+    ),
+    click.option("--flower", is_flag=True, help="With --workers: serve Flower on loopback."),
+    click.option("--flower-port", type=PORT, metavar="PORT", default=5555, show_default=True),
+    click.option("--metrics-port", type=PORT, metavar="PORT", help="Serve Prometheus metrics."),
+    click.option("--metrics-host", metavar="HOST", default="127.0.0.1", show_default=True),
+)
+
+
+def engine_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give `command` an `engine` that asks and shows its progress, and `dry_run`."""
+
+    @wraps(command)
+    def with_engine(
+        *args: Any,
+        yes: bool,
+        workers: int | None,
+        broker: str | None,
+        batch: bool,
+        no_wait: bool,
+        flower: bool,
+        flower_port: int,
+        **others: Any,
+    ) -> None:
+        from panoptes.api.engine import Engine
+
+        passed = ("limit", "concurrency", "metrics_port", "metrics_host")
+        asks = not yes and sys.stdin.isatty() and sys.stderr.isatty()
+        if not (workers or batch):
+            broker = broker or os.environ.get("PANOPTES_BROKER") or None
+        with Display() as display:
+            engine = Engine(
+                workers=workers,
+                broker=broker,
+                batch=batch,
+                wait=not no_wait,
+                flower_port=flower_port if flower else None,
+                confirm=_Question() if asks else None,
+                watch=display.show,
+                **{name: others.pop(name) for name in passed},
+            )
+            command(*args, engine=engine, **others)
+
+    decorated: Callable[..., None] = with_engine
+    for option in reversed(_OPTIONS):
+        decorated = option(decorated)
+    return decorated
+
+
+def finish(summary: "Summary") -> None:
+    """Print how a run ended, and exit 3 if something that was asked for is still to do."""
+    print_summary(summary)
+    if summary.ended not in ("complete", "limit"):
+        sys.exit(EXIT_INCOMPLETE)
+
+
+class _Question:
+    """Asks once for a command, which may run several jobs."""
+
+    def __init__(self) -> None:
+        self._agreed = False
+
+    def __call__(self, estimate: "Estimate") -> bool:
+        if estimate.worst_usd == 0 or self._agreed:
+            return True
+        print_estimate(estimate, stderr=True)
+        try:
+            self._agreed = click.confirm("Buy these?", err=True)
+        except click.Abort:
+            click.echo(err=True)
+        return self._agreed

@@ -1,0 +1,178 @@
+"""Showing a job: its estimate, its progress while it runs, and its summary."""
+
+import logging
+import time
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+from panoptes.cli.terminal import console, note, print_table, printable, say, table, usd, warn
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.live import Live
+
+    from panoptes.dispatch.estimate import Estimate
+    from panoptes.dispatch.progress import ModelProgress, Problem, Progress, Summary
+
+_PLAIN_EVERY_S = 5.0
+_NEXT_STEPS = {
+    "limit": "The pilot counts toward the whole. Run again without --limit for the rest.",
+    "failed": "Run again to try only what is missing.",
+    "budget": "The budget is reached. Raise it and run again to continue.",
+    "interrupted": "Stopped. Run again to continue.",
+    "batches": "The rest waits in batches. Run again with --batch to collect them.",
+}
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "unknown"
+    minutes, hours = round(seconds / 60), seconds / 3600
+    return (
+        f"{seconds:.0f} s" if seconds < 90 else f"{minutes} min" if hours < 2 else f"{hours:.1f} h"
+    )
+
+
+def rate(per_second: float | None) -> str:
+    if not per_second:
+        return "-"
+    return f"{per_second:,.0f}/s" if per_second >= 10 else f"{per_second * 60:,.0f}/min"
+
+
+def money(progress: "Progress") -> str:
+    text = f"Cost: {usd(progress.cost_usd)}"
+    if progress.budget_usd is not None:
+        text += f" of a budget of {usd(progress.budget_usd)}"
+    if progress.duplicates:
+        text += f", with {progress.duplicates:,} paid duplicates"
+    if progress.reserved_usd:
+        calls = "lost or unfinished calls"
+        text += f". Another {usd(progress.reserved_usd)} is reserved for {calls}"
+    return text + "."
+
+
+def print_estimate(estimate: "Estimate", *, stderr: bool = False) -> None:
+    header = ("model", "to do", "done", "expected", "worst case", "at stated limits")
+    rows = [
+        (name, f"{m.to_do:,}", f"{m.done:,}", usd(m.expected_usd), usd(m.worst_usd), took)
+        for name, m in (*estimate.models.items(), ("total", estimate))
+        for took in [duration(m.seconds)]
+    ]
+    console(stderr=stderr).print(table(header, rows))
+    tell = note if stderr else say
+    if guessed := [name for name, m in estimate.models.items() if m.to_do and not m.measured]:
+        tell(
+            f"For {', '.join(guessed)}, an answer is taken to use half of max_tokens. "
+            "A pilot (--limit N) measures it."
+        )
+    if estimate.budget_usd is not None:
+        left = estimate.budget_usd - (estimate.spent_usd or 0) - estimate.reserved_usd
+        short = ", so the run will stop early" if left < (estimate.expected_usd or 0) else ""
+        tell(f"{usd(max(left, 0))} of the budget of {usd(estimate.budget_usd)} is left{short}.")
+
+
+def print_summary(summary: "Summary") -> None:
+    print_table(
+        ("model", "planned", "done", "bought now", "failed", "cost"),
+        [
+            (name, *(f"{n:,}" for n in (m.planned, m.done, m.bought, m.failed)), usd(m.cost_usd))
+            for name, m in summary.models.items()
+        ],
+    )
+    say(f"{summary.done:,} of {summary.planned:,} cells are done. {money(summary)}")
+    alike: defaultdict[tuple[str, str | None], list[Problem]] = defaultdict(list)
+    for problem in summary.problems:
+        alike[problem.cause, problem.fix].append(problem)
+    for (cause, fix), problems in alike.items():
+        names = ", ".join(p.name + (" (stopped)" if p.stopped else "") for p in problems)
+        cells = sum(problem.cells for problem in problems)
+        say(f"\n{cause}: {cells:,} failed for {names}\n  {problems[0].message}")
+        if fix:
+            say(f"  {fix}")
+    if step := _NEXT_STEPS.get(summary.ended):
+        say(f"\n{step}" if alike else step)
+
+
+def bars(progress: "Progress") -> "RenderableType":
+    from rich.console import Group
+    from rich.progress_bar import ProgressBar
+    from rich.text import Text
+
+    header = ("model", "", "done", "rate", "left", "retries", "failed", "cost", "bound by")
+    grid = table(header, (), left=2)
+    grid.columns[1].ratio = 1
+    grid.expand = True
+    for name, model in progress.models.items():
+        bar = ProgressBar(model.planned, model.done, complete_style="cyan")
+        grid.add_row(printable(name), bar, *_figures(model))
+    return Group(grid, Text(money(progress)))
+
+
+def _figures(model: "ModelProgress") -> tuple[str, ...]:
+    return (
+        f"{model.done:,}/{model.planned:,}",
+        rate(model.per_second),
+        duration(model.seconds_left) if model.seconds_left else "-",
+        f"{model.retries:,}",
+        f"{model.failed:,}",
+        usd(model.cost_usd),
+        model.binds or "-",
+    )
+
+
+class Display(logging.Handler):
+    """Live bars on a terminal and plain lines elsewhere, with each notice once as it arises."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._console = console(stderr=True)
+        self._live: Live | None = None
+        self._notices: tuple[str, ...] = ()
+        self._printed_at = time.monotonic() - _PLAIN_EVERY_S + 1
+
+    def __enter__(self) -> "Display":
+        logging.getLogger("panoptes").setLevel(logging.INFO)
+        logging.getLogger("panoptes").addHandler(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        logging.getLogger("panoptes").removeHandler(self)
+        self._stop()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._tell(record.getMessage(), warning=record.levelno >= logging.WARNING)
+
+    def show(self, progress: "Progress") -> None:
+        if not progress.running:
+            self._stop()
+        for notice in progress.notices:
+            if notice not in self._notices:
+                self._tell(notice, warning=True)
+        self._notices = progress.notices
+        if progress.running and self._console.is_terminal:
+            self._draw(progress)
+        elif progress.running and time.monotonic() > self._printed_at + _PLAIN_EVERY_S:
+            self._printed_at = time.monotonic()
+            line = "{}: {} done, {}, {} left, {} retries, {} failed, {}, bound by {}"
+            for name, model in progress.models.items():
+                note(line.format(name, *_figures(model)).removesuffix(", bound by -"))
+
+    def _tell(self, text: str, *, warning: bool) -> None:
+        if self._live:
+            line = printable(f"Warning: {text}" if warning else text)
+            self._console.print(line, style="yellow" if warning else None, soft_wrap=True)
+        else:
+            (warn if warning else note)(text)
+
+    def _draw(self, progress: "Progress") -> None:
+        from rich.live import Live
+
+        if self._live is None:
+            self._live = Live(console=self._console, auto_refresh=False, transient=True)
+            self._live.start()
+        self._live.update(bars(progress), refresh=True)
+
+    def _stop(self) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None

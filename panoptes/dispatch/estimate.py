@@ -1,0 +1,137 @@
+"""What a job will cost, and how long it will take, without calling anything."""
+
+from collections.abc import Iterable, Sequence
+from math import nan
+from statistics import fmean
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from panoptes.core.calls import Call, Job
+from panoptes.core.exchange import Usage
+from panoptes.dispatch.backlog import Backlog
+from panoptes.dispatch.books import Books
+from panoptes.dispatch.ledger import reserved_usd, worst_cases
+from panoptes.dispatch.limits import charges
+from panoptes.dispatch.progress import known
+from panoptes.dispatch.turns import request_for
+from panoptes.providers.tokens import estimate_tokens
+
+_SAMPLE = 200
+
+
+class ModelEstimate(Struct, frozen=True, kw_only=True):
+    model: str
+    done: int
+    to_do: int  # cells
+    calls: int
+    expected_usd: float | None
+    worst_usd: float | None  # if every answer uses all of `max_tokens`
+    seconds: float | None  # at the stated limits
+    measured: bool  # the token counts are the log's. If not, an answer is half of `max_tokens`
+
+
+class Estimate(Struct, frozen=True, kw_only=True):
+    """`None` is unknown."""
+
+    to_do: int
+    done: int
+    expected_usd: float | None
+    worst_usd: float | None
+    seconds: float | None
+    spent_usd: float | None
+    reserved_usd: float
+    budget_usd: float | None
+    models: dict[str, ModelEstimate]
+
+
+class _Load(Struct):
+    calls: float = 0
+    tokens: float = 0
+    worst: float = 0
+
+
+def estimate(
+    job: Job,
+    books: Books,
+    work: Sequence[tuple[Backlog, int, Iterable[Call]]],
+    *,
+    batch: bool = False,
+) -> Estimate:
+    """`work` has, for each lane, how many cells to buy and all of them or a fair sample."""
+    models: dict[str, ModelEstimate] = {}
+    pools: dict[str, list[str]] = {}
+    for backlog, cells, calls in work:
+        lane = backlog.lane
+        load = _load(calls, cells, books, batch)
+        usage, latency_s = _logged(backlog, books)
+        size = load.tokens / load.calls if load.calls else 0
+        usual = usage or Usage(int(size), lane.model.max_tokens // 2)
+        each = books.prices.quote(lane.model, usual, batch=batch)
+        expected = nan if each is None else min(each * load.calls, load.worst)
+        models[lane.name] = ModelEstimate(
+            model=lane.model.model,
+            done=backlog.done,
+            to_do=cells,
+            calls=round(load.calls),
+            expected_usd=known(expected) if cells else 0.0,
+            worst_usd=known(load.worst),
+            seconds=None if batch else _seconds(backlog, load.calls, size, usual, latency_s),
+            measured=usage is not None,
+        )
+        pools.setdefault(charges.pool_of(lane.model), []).append(lane.name)
+    durations = [_sum(models[name].seconds for name in names) for names in pools.values()]
+    return Estimate(
+        to_do=sum(model.to_do for model in models.values()),
+        done=sum(model.done for model in models.values()),
+        expected_usd=_sum(model.expected_usd for model in models.values()),
+        worst_usd=_sum(model.worst_usd for model in models.values()),
+        seconds=None if None in durations else max(filter(None, durations), default=0.0),
+        spent_usd=books.cost_usd,
+        reserved_usd=reserved_usd(books),
+        budget_usd=job.budget_usd,
+        models=models,
+    )
+
+
+def _load(calls: Iterable[Call], cells: int, books: Books, batch: bool) -> _Load:
+    load, seen = _Load(), 0
+    for _, call in zip(range(cells), calls, strict=False):
+        seen += 1
+        answers = list(books.answers(call))
+        worst = worst_cases(call, tuple(answers), books.prices, batch=batch)
+        load.worst += sum(worst.values()) if worst else nan
+        for unwritten in range(len(call.turns) - len(answers)):
+            load.calls += 1
+            load.tokens += estimate_tokens(request_for(call, answers))
+            load.tokens += unwritten * call.model.max_tokens / 2
+            answers.append("")
+    scale = cells / seen if seen else 0
+    return _Load(load.calls * scale, load.tokens * scale, load.worst * scale)
+
+
+def _logged(backlog: Backlog, books: Books) -> tuple[Usage | None, float | None]:
+    """The mean usage and latency of the lane's logged answers."""
+    log = backlog.lane.log
+    starts = books.shelves[log].starts
+    records = [books.logs.record_at(log, starts[line]) for line in backlog.lines[:_SAMPLE]]
+    usages = [astuple(record.usage) for record in records if record.usage]
+    latencies = [record.latency_s for record in records if record.latency_s]
+    usage = Usage(*(round(fmean(counts)) for counts in zip(*usages, strict=True)))
+    return usage if usages else None, fmean(latencies) if latencies else None
+
+
+def _seconds(
+    backlog: Backlog, calls: float, size: float, usual: Usage, latency_s: float | None
+) -> float | None:
+    model = backlog.lane.model
+    charge = charges.charged(model, usual, charges.reserved(model, size, usual))
+    limits = zip(charge, charges.per_minute(model.limits), strict=True)
+    each = [60 * amount / limit for amount, limit in limits if limit]
+    if latency_s and model.limits.concurrency:
+        each.append(latency_s / model.limits.concurrency)
+    return calls * max(each, default=0) if each or not calls else None
+
+
+def _sum(amounts: Iterable[float | None]) -> float | None:
+    return known(sum(nan if amount is None else amount for amount in amounts))

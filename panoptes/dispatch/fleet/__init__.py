@@ -1,0 +1,1 @@
+"""The wire to a Celery fleet on Redis, and the processes of a private one."""

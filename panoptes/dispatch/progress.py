@@ -1,0 +1,151 @@
+"""How far a job has got, as `run` and `status` tell it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from math import isnan
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from panoptes.dispatch.backlog import Backlog
+from panoptes.dispatch.tickets import Binding
+from panoptes.study.locks import owner
+from panoptes.study.log import Logs
+
+Ending = Literal["complete", "limit", "failed", "budget", "interrupted", "batches"]
+
+
+class ModelProgress(Struct, frozen=True, kw_only=True):
+    """`planned`, `done` and `failed` count cells. The fields from `in_flight` on are a run's."""
+
+    model: str
+    planned: int
+    done: int
+    failed: int
+    cost_usd: float | None  # None is unknown
+    in_batches: int = 0
+    simulated: int = 0
+    in_flight: int = 0
+    bought: int = 0
+    retries: int = 0
+    refused: int = 0
+    per_second: float | None = None
+    seconds_left: float | None = None
+    binds: Binding | None = None
+
+
+class Progress(Struct, frozen=True, kw_only=True):
+    planned: int
+    done: int
+    failed: int
+    cost_usd: float | None  # of all that was ever bought: also coders, duplicates and old prompts
+    reserved_usd: float = 0.0  # what may have been spent besides
+    budget_usd: float | None = None
+    duplicates: int = 0
+    running: bool = False
+    per_second: float | None = None
+    seconds_left: float | None = None
+    models: dict[str, ModelProgress]
+    notices: tuple[str, ...] = ()
+
+
+class Problem(Struct, frozen=True):
+    """The cells of one model that failed for one cause."""
+
+    name: str
+    cause: str
+    cells: int
+    message: str
+    fix: str | None = None
+    stopped: bool = False  # the model's other cells were not tried
+
+
+class Summary(Progress, frozen=True, kw_only=True):
+    """How a run ended. `bought` counts the calls whose answers it logged."""
+
+    ended: Ending
+    bought: int = 0
+    problems: tuple[Problem, ...] = ()
+
+    @property
+    def complete(self) -> bool:
+        return self.done == self.planned
+
+
+def known(usd: float) -> float | None:
+    return None if isnan(usd) else usd
+
+
+def at_rest(backlog: Backlog) -> ModelProgress:
+    return ModelProgress(
+        model=backlog.lane.model.model,
+        planned=backlog.lane.size,
+        done=backlog.done,
+        failed=backlog.failed,
+        cost_usd=known(backlog.cost),
+        in_batches=backlog.in_batches,
+        simulated=backlog.simulated,
+    )
+
+
+def total(
+    models: dict[str, ModelProgress],
+    *,
+    cost_usd: float | None,
+    reserved_usd: float,
+    budget_usd: float | None,
+    duplicates: int,
+    running: bool = False,
+    notices: Sequence[str] = (),
+) -> Progress:
+    rates = [m.per_second for m in models.values() if m.per_second is not None]
+    return Progress(
+        planned=sum(m.planned for m in models.values()),
+        done=sum(m.done for m in models.values()),
+        failed=sum(m.failed for m in models.values()),
+        cost_usd=cost_usd,
+        reserved_usd=reserved_usd,
+        budget_usd=budget_usd,
+        duplicates=duplicates,
+        running=running,
+        per_second=sum(rates) if rates else None,
+        seconds_left=max((m.seconds_left for m in models.values() if m.seconds_left), default=None),
+        models=models,
+        notices=tuple(dict.fromkeys((*notices, *_stand_ins(models)))),
+    )
+
+
+def summarize(
+    progress: Progress, ended: Ending, bought: int = 0, problems: Sequence[Problem] = ()
+) -> Summary:
+    fields = msgspec.structs.asdict(progress) | {"running": False, "seconds_left": None}
+    return Summary(**fields, ended=ended, bought=bought, problems=tuple(problems))
+
+
+def post_live(logs: Logs, progress: Progress | None) -> None:
+    """Leave a run's figures where `status` finds them. Nothing depends on the file."""
+    path = logs.root / "derived" / "live.json"
+    with suppress(OSError):
+        if progress is None:
+            path.unlink(missing_ok=True)
+            return
+        path.parent.mkdir(exist_ok=True)
+        path.with_suffix(".new").write_bytes(msgspec.json.encode(progress))
+        path.with_suffix(".new").replace(path)
+
+
+def read_live(logs: Logs) -> Progress | None:
+    with suppress(OSError, msgspec.DecodeError):
+        if owner(logs, "run"):
+            content = (logs.root / "derived" / "live.json").read_bytes()
+            return msgspec.json.decode(content, type=Progress)
+    return None
+
+
+def _stand_ins(models: dict[str, ModelProgress]) -> list[str]:
+    return [
+        f"SIMULATED: answers logged for {name} came from the simulator, not from {model.model}"
+        for name, model in models.items()
+        if model.simulated and not model.model.startswith("sim/")
+    ]

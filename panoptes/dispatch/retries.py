@@ -1,0 +1,62 @@
+"""When to try again. Only an attempt that cannot have been billed is retried under one ticket."""
+
+import random
+
+from tenacity import RetryCallState
+
+from panoptes.core.records import Outcome
+from panoptes.providers.failures import CallError
+
+MOST_ERRORS = 6
+MOST_REFUSALS = 20  # a 429 says nothing against the cell, and the pool's pause spaces them out
+MOST_LOSSES = 3  # attempts that may have been billed, and brought nothing
+MOST_UNREACHED = 3  # for a server that has never answered: its address is probably wrong
+LONGEST_HINT_S = 120  # a longer wait is a daily quota, which no run should sit out
+
+
+def backoff_s(attempts: int) -> float:
+    return min(0.5 * 2.0 ** (attempts - 1), 30) * random.uniform(0.5, 1)
+
+
+class Patience:
+    """Counts one turn's failed attempts, and gives tenacity its `retry` and `wait`."""
+
+    def __init__(self, *, reached: bool) -> None:
+        self._reached = reached
+        self._errors = 0
+        self._refusals = 0
+
+    def retry(self, state: RetryCallState) -> bool:
+        error = state.outcome and state.outcome.exception()
+        if not isinstance(error, CallError) or error.maybe_billed or is_quota(error):
+            return False
+        if error.action == "slow_down":
+            self._refusals += 1
+            return self._refusals < MOST_REFUSALS
+        self._errors += 1
+        absent = error.cause == "unreachable" and not self._reached
+        return error.action == "retry" and self._errors < (
+            MOST_UNREACHED if absent else MOST_ERRORS
+        )
+
+    def wait(self, state: RetryCallState) -> float:
+        error = state.outcome and state.outcome.exception()
+        assert isinstance(error, CallError)
+        if error.action == "slow_down":
+            return backoff_s(self._refusals - 3) if self._refusals > 3 else 0
+        return max(error.wait_s or 0, backoff_s(self._errors))
+
+
+def is_quota(error: CallError) -> bool:
+    return (error.wait_s or 0) > LONGEST_HINT_S
+
+
+def outcome_of(error: CallError, losses: int) -> Outcome:
+    """What becomes of a cell whose ticket ended in `error`, after so many earlier losses."""
+    if error.action == "stop_provider" or error.cause == "unreachable":
+        return "provider_stopped"
+    if error.action == "stop_model" or is_quota(error):
+        return "model_stopped"
+    if error.maybe_billed and error.action != "fail_cell" and losses + 1 < MOST_LOSSES:
+        return "again"
+    return "failed"

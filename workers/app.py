@@ -1,0 +1,91 @@
+"""The Celery app, and every place where we depart from how Celery and kombu would do it."""
+
+import logging
+import os
+import select
+import signal
+from queue import Empty
+from threading import Event, Thread
+from typing import Any, NoReturn
+
+from celery import Celery
+from celery.worker import state
+from kombu.serialization import register
+from kombu.transport import redis as kombu_redis
+
+from panoptes.dispatch.fleet.messages import CONTENT_TYPE, decode_body
+from panoptes.dispatch.fleet.settings import celery_settings
+
+log = logging.getLogger("panoptes")
+
+
+class _Channel(kombu_redis.Channel):  # type: ignore[misc]
+    """A message that is not JSON, or not an envelope, would end the worker."""
+
+    def _brpop_read(self, **options: Any) -> Any:
+        try:
+            return super()._brpop_read(**options)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            log.warning("dropped a message that is not a task of ours (%s)", type(error).__name__)
+            raise Empty from None
+
+
+class Transport(kombu_redis.Transport):  # type: ignore[misc]
+    Channel = _Channel
+
+
+class _Brief(logging.Filter):
+    """Celery logs a lost connection as a traceback, and a strange message with its body."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        record.msg = record.getMessage().strip().partition("\n")[0].partition("body:")[0][:200]
+        record.args = record.exc_info = None
+        return True
+
+
+def make_app(url: str) -> Celery:
+    for name in [name for name in os.environ if name.startswith("CELERY_")]:
+        del os.environ[name]  # another project's settings would override ours
+    register("msgspec", None, decode_body, CONTENT_TYPE, "binary")
+    app = Celery("panoptes", set_as_current=True)
+    app.conf.update(celery_settings(url), broker_transport=f"{__name__}:Transport")
+    app.set_default()
+    return app
+
+
+def consume(app: Celery, name: str, queues: list[str], **options: Any) -> Any:
+    """Start a Celery worker in the background. Its own signal handlers would drop calls."""
+    for logger in ("celery.worker.consumer.consumer", "celery.worker.consumer.connection"):
+        logging.getLogger(logger).addFilter(_Brief())
+    worker = app.WorkController(
+        hostname=name, queues=queues, without_mingle=True, without_gossip=True, **options
+    )
+    worker.thread = Thread(target=worker.start, name="celery", daemon=True)
+    worker.thread.start()
+    return worker
+
+
+def stop_consuming() -> None:
+    state.should_stop = os.EX_OK
+
+
+def stop_requests() -> tuple[Event, Event]:
+    """Set by the first Ctrl-C or SIGTERM, and by the second."""
+    first, second = Event(), Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: (second if first.is_set() else first).set())
+    return first, second
+
+
+def watch_lifeline(stop: Event) -> None:
+    def watch() -> None:
+        select.select([0], [], [])  # nothing is ever written, so this waits for the end
+        stop.set()
+
+    Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+def leave(code: int) -> NoReturn:
+    """Exit without Celery's shutdown, which waits for a broker that may be gone."""
+    logging.shutdown()
+    os._exit(code)

@@ -1,0 +1,117 @@
+"""The writer worker: the one process that appends to a study's logs."""
+
+import logging
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from threading import Event, Lock
+
+import msgspec
+from redis import RedisError
+
+from panoptes.core.errors import PanoptesError
+from panoptes.dispatch.delivery import deliver, deliver_spool, own_key, post_key
+from panoptes.dispatch.fleet import broker
+from panoptes.dispatch.fleet.messages import WRITE_TASK, read_beats
+from panoptes.dispatch.tickets import Parcel
+from panoptes.study.log import Logs
+from panoptes.study.writer import LogWriter, open_writer
+from workers.app import consume, leave, make_app, stop_requests, watch_lifeline
+
+log = logging.getLogger("panoptes")
+
+_BEAT_LASTS_MS = 3000
+_TROUBLE_LASTS_S = 6  # longer than the wait between a worker's resends
+_decode_parcel = msgspec.json.Decoder(Parcel).decode
+
+
+class WriterWorker:
+    def __init__(self, url: str, writer: LogWriter, study: str) -> None:
+        self._url = url
+        self._writer = writer
+        self._study = study
+        self._redis = broker.connect(url)
+        self._writing = Lock()
+        self._trouble = ""
+        self._trouble_at = 0.0
+
+    def serve(self, *, lifeline: bool) -> None:
+        signalled, _ = stop_requests()
+        orphaned = Event()
+        if lifeline:
+            watch_lifeline(orphaned)
+        self._writer.logged("responses")  # a long log is read before any answer waits for it
+        app = make_app(self._url)
+
+        def write(parcel: msgspec.Raw, reply_to: msgspec.Raw) -> None:
+            self._write(parcel, reply_to)
+
+        # With no events, so that Flower counts one task for each cell.
+        app.task(name=WRITE_TASK, send_events=False)(write)
+        name = f"writer-{self._study}@{socket.gethostname()}"
+        celery = consume(
+            app, name, [broker.write_queue(self._study)], pool="solo", use_eventloop=False
+        )
+        log.info("writing %s from %s", self._writer.logs.folder, broker.shown(self._url))
+        while celery.thread.is_alive() and not signalled.is_set():
+            self._beat()
+            if orphaned.wait(broker.BEAT_S):
+                if not self._more_is_coming():
+                    break
+                time.sleep(0.1)
+        with self._guard():
+            deliver_spool(self._writer, self._study)
+        with self._writing, suppress(RedisError):
+            self._redis.delete(broker.writer_key(self._study))
+        with self._writing:
+            leave(0 if celery.thread.is_alive() else 1)
+
+    def _write(self, raw: msgspec.Raw, reply_to: msgspec.Raw) -> None:
+        try:
+            parcel, worker = _decode_parcel(raw), msgspec.json.decode(reply_to, type=str | None)
+        except msgspec.DecodeError as error:
+            log.warning("dropped a task that is not a parcel of ours (%s)", error)
+            return
+        with self._guard():
+            confirmation = deliver(self._writer, parcel)
+            if worker:
+                key = broker.confirmations_key(worker)
+                with suppress(RedisError):  # the worker then sends the parcel again
+                    pipe = self._redis.pipeline(transaction=False)
+                    pipe.rpush(key, msgspec.json.encode(confirmation)).expire(key, 60).execute()
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        """Write alone, and turn a failure to write into trouble that the feeder sees."""
+        with self._writing:
+            try:
+                yield
+            except (PanoptesError, OSError) as error:
+                if str(error) != self._trouble:
+                    log.error("%s", error)
+                self._trouble, self._trouble_at = str(error), time.monotonic()
+
+    def _beat(self) -> None:
+        with self._guard():
+            deliver_spool(self._writer, self._study)
+        if time.monotonic() > self._trouble_at + _TROUBLE_LASTS_S:
+            self._trouble = ""
+        with suppress(RedisError):
+            self._redis.set(broker.writer_key(self._study), self._trouble, px=_BEAT_LASTS_MS)
+
+    def _more_is_coming(self) -> bool:
+        """Whether workers still hold tickets of the run that started this writer."""
+        with suppress(RedisError):
+            held = (ticket for beat in read_beats(self._redis)[0] for ticket in beat.held)
+            return not self._trouble and any(ticket.startswith(self._study) for ticket in held)
+        return False
+
+
+def serve_writer(url: str, folder: Path, key: str | None, *, lifeline: bool) -> None:
+    logs = Logs(folder)
+    with open_writer(logs) as writer:
+        study = key or own_key(logs)
+        post_key(logs, study)
+        WriterWorker(url, writer, study).serve(lifeline=lifeline)
