@@ -70,7 +70,7 @@ def _identify(
     """The sheet that most of the file's ids are from, which must be `coder`'s."""
     ids = {read_blind_id(row["blind_id"]) or "" for row in table.rows}
     best: tuple[int, Round, str, dict[str, KeyRow]] | None = None
-    for round_ in sorted(reversed(rounds), key=lambda round_: coder not in round_.coders):
+    for round_ in sorted(rounds, key=lambda round_: (coder not in round_.coders, -round_.number)):
         key = read_key(study, round_)
         for owner, count in Counter(key[one].coder for one in ids & key.keys()).items():
             if best is None or (count, owner == coder) > (best[0], best[2] == coder):

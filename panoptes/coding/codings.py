@@ -22,9 +22,11 @@ def all_codings(study: Study, answers: Sequence[Answer] | None = None) -> Iterat
         return
     codebook, rounds = load_codebook(study), read_rounds(study)
     check_version(study, codebook, rounds)
+    replies = read_replies(study)
+    if not (rounds or replies or any(spec.rules for spec in study.spec.coders.values())):
+        return  # without reading the answers
     answers = list(current_answers(study)) if answers is None else answers
     yield from sheet_codings(study, codebook, rounds, answers)
-    replies = read_replies(study)
     for name, spec in study.spec.coders.items():
         if spec.rules:
             yield from RuleCoder(study, name, codebook).codings(answers)

@@ -10,104 +10,22 @@ from panoptes.core.records import Answer
 
 MASK = "[MASKED]"
 
-_NAMES = [
-    "OpenAI",
-    "Open AI",
-    "ChatGPT",
-    "InstructGPT",
-    "GPT",
-    "Anthropic",
-    "Claude",
-    "DeepMind",
-    "Google DeepMind",
-    "Google",
-    "Meta AI",
-    "Meta Platforms",
-    "Facebook",
-    "Mistral AI",
-    "MistralAI",
-    "Mixtral",
-    "Codestral",
-    "xAI",
-    "DeepSeek",
-    "Qwen",
-    "QwQ",
-    "Tongyi",
-    "Qianwen",
-    "Alibaba Cloud",
-    "Alibaba",
-    "Moonshot AI",
-    "Zhipu",
-    "ChatGLM",
-    "Baidu",
-    "Microsoft",
-    "Nvidia",
-    "Nemotron",
-    "Hugging Face",
-    "HuggingFace",
-    "SmolLM",
-    "TinyLlama",
-    "CodeLlama",
-    "OLMo",
-    "AI21",
-    "EleutherAI",
-    "LMSYS",
-    "Databricks",
-    "DBRX",
-    "Stability AI",
-    "StableLM",
-    "Amazon Nova",
-    "通义千问",
-    "阿里云",
-    "深度求索",
-    "文心一言",
-]
+_NAMES = """
+    OpenAI, Open AI, ChatGPT, InstructGPT, GPT, Anthropic, Claude, DeepMind, Google DeepMind,
+    Google, Meta AI, Meta Platforms, Facebook, Mistral AI, MistralAI, Mixtral, Codestral, xAI,
+    DeepSeek, Qwen, QwQ, Tongyi, Qianwen, Alibaba Cloud, Alibaba, Moonshot AI, Zhipu, ChatGLM,
+    Baidu, Microsoft, Nvidia, Nemotron, Hugging Face, HuggingFace, SmolLM, TinyLlama, CodeLlama,
+    OLMo, AI21, EleutherAI, LMSYS, Databricks, DBRX, Stability AI, StableLM, Amazon Nova,
+    通义千问, 阿里云, 深度求索, 文心一言"""
 # Also words, or other things' names: these are hidden only with a capital.
-_CAPITALISED = [
-    "Gemini",
-    "Gemma",
-    "Bard",
-    "PaLM",
-    "Llama",
-    "Meta",
-    "Mistral",
-    "Le Chat",
-    "Grok",
-    "Cohere",
-    "Command R",
-    "Kimi",
-    "Ernie",
-    "Copilot",
-    "Zephyr",
-    "Vicuna",
-    "Jamba",
-    "Sonnet",
-    "Opus",
-    "Haiku",
-]
-_ONLY_WITH_A_VERSION = ("Phi", "GLM", "Yi", "Falcon", "Granite")
+_CAPITALISED = """
+    Gemini, Gemma, Bard, PaLM, Llama, Meta, Mistral, Le Chat, Grok, Cohere, Command R, Kimi,
+    Ernie, Copilot, Zephyr, Vicuna, Jamba, Sonnet, Opus, Haiku"""
+_ONLY_WITH_A_VERSION = "Phi, GLM, Yi, Falcon, Granite"
 # The parts of a model's id that say nothing about it.
-_GENERIC = frozenset(
-    [
-        "base",
-        "chat",
-        "code",
-        "command",
-        "deep",
-        "imported",
-        "lab",
-        "large",
-        "local",
-        "model",
-        "open",
-        "other",
-        "small",
-        "test",
-        "text",
-        "the",
-        "together",
-    ]
-)
+_GENERIC = """
+    base, chat, code, command, deep, imported, lab, large, local, model, open, other, small, test,
+    text, the, together"""
 _VERSION = r"""(?:
     [-_ \u2011]?v?\d+(?:[.x]\d+)*[a-z]{0,2}
     | [-_ \u2011](?:sonnet|opus|haiku|turbo|mini|nano|pro|ultra|flash|instruct|oss)
@@ -129,9 +47,9 @@ class Masker:
         any_case, capitalised, versioned = (
             sorted({n for n in names if n.casefold() not in kept}, key=lambda n: (-len(n), n))
             for names in (
-                (*_NAMES, *own, *mask),
-                (*_CAPITALISED, *own_capitalised),
-                _ONLY_WITH_A_VERSION,
+                (*_listed(_NAMES), *own, *mask),
+                (*_listed(_CAPITALISED), *own_capitalised),
+                _listed(_ONLY_WITH_A_VERSION),
             )
         )
         self._pattern = re.compile(
@@ -181,10 +99,14 @@ def _spellings(models: Iterable[str]) -> tuple[set[str], set[str]]:
         firsts = (_LETTERS.match(part) for part in (*makers, name))
         capitalised |= {first[0] for first in firsts if first and len(first[0]) > 2}
     return (
-        {name for name in any_case if name.lower() not in _GENERIC},
-        {name for name in capitalised if name.lower() not in _GENERIC},
+        {name for name in any_case if name.lower() not in _listed(_GENERIC)},
+        {name for name in capitalised if name.lower() not in _listed(_GENERIC)},
     )
 
 
 def _either(names: list[str]) -> str:
     return "|".join(map(re.escape, names)) or "(?!)"
+
+
+def _listed(names: str) -> list[str]:
+    return [name.strip() for name in names.split(",")]

@@ -139,7 +139,19 @@ def declared_coder(study: Study, name: str | None) -> str:
     if name is not None and name not in coders:
         fix = choose_from(name, coders)
         raise InputError(f"there is no [coders.{name}]", where=study.path, fix=fix)
-    return next(iter(coders)) if name is None else name
+    name = next(iter(coders)) if name is None else name
+    for other, coder in coders.items():
+        if other != name and coder.model and _asking(coder) == _asking(coders[name]):
+            raise InputError(
+                f"{name} and {other} ask one model the same thing, and would share every reply",
+                where=study.path,
+                fix="Remove one, or give each its own options, such as a seed.",
+            )
+    return name
+
+
+def _asking(coder: CoderSpec) -> tuple[object, ...]:
+    return model_hash(coder), coder.show, coder.structured, coder.turn
 
 
 def own_answers(

@@ -99,7 +99,7 @@ def find_round(rounds: Sequence[Round], name: str | int) -> Round:
     for round_ in rounds:
         if str(name).strip().lower() in (round_.name, str(round_.number)):
             return round_
-    known = listed(round_.name for round_ in rounds) or "none yet"
+    known = listed([round_.name for round_ in rounds]) or "none yet"
     raise InputError(f'there is no round "{name}"', fix=f"The rounds are: {known}.")
 
 

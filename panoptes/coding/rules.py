@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -63,15 +62,19 @@ class _RuleReader:
 
     def __call__(self, record: ResponseRecord) -> Value | None:
         """None where the answer names no value or, unless the code is multiple, several."""
-        values: dict[Value, None] = {}
-        for text in self._candidates(record.response):
-            named = self._options(record.vignette_id).get(fold(text)) if self._options else text
-            if named and named.strip():
-                with suppress(NotInCodebookError):
-                    values[self._parse(self._map.get(fold(named), named))] = None
-        if self.code.kind == "multiple" and len(values) > 1:
+        values = {self._value(record, text) for text in self._candidates(record.response)}
+        if self._pattern:
+            values.discard(None)  # a pattern also matches prose, such as the "I" in "I pick B"
+        if self.code.kind == "multiple" and len(values) > 1 and None not in values:
             return self._parse("; ".join(written(value) for value in values if value))
-        return next(iter(values)) if len(values) == 1 else None
+        return values.pop() if len(values) == 1 else None
+
+    def _value(self, record: ResponseRecord, text: str) -> Value | None:
+        named = self._options(record.vignette_id).get(fold(text), "") if self._options else text
+        try:
+            return self._parse(self._map.get(fold(named), named)) if named.strip() else None
+        except NotInCodebookError:
+            return None
 
     def _candidates(self, response: str) -> list[str]:
         texts = [response]

@@ -151,7 +151,7 @@ def _advice(round_: Round) -> list[str]:
     task = (
         "Settle the codes that the column `disputed` names. The others may stay empty."
         if round_.kind == "adjudicator"
-        else "Fill in the yellow cells. Finish a row or leave it empty; you can send the rest later."
+        else "Fill in the yellow cells. Finish each row, or leave it empty for later."
     )
     return [task, "[MASKED] stands for a name that is hidden from all coders."]
 

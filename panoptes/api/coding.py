@@ -1,0 +1,307 @@
+"""Blind coding: sheets out and back, model and rule coders, adjudication, and progress."""
+
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import get_args
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from panoptes.api.engine import Engine
+from panoptes.coding.codebook import load_codebook
+from panoptes.coding.disputes import open_disputes
+from panoptes.coding.models import ModelCoder, declared_coder, own_answers, read_replies
+from panoptes.coding.receiving import Loaded, receive
+from panoptes.coding.returns import current_rounds, sheet_codings
+from panoptes.coding.rounds import (
+    Round,
+    RoundFiles,
+    SheetFormat,
+    changing_rounds,
+    check_version,
+    find_round,
+    next_number,
+    read_rounds,
+)
+from panoptes.coding.sending import Sheets, choose, coder_names, send
+from panoptes.coding.sheets.rows import Item
+from panoptes.coding.simulated import fill_in
+from panoptes.coding.status import CoderStatus, automatic_status, sheet_statuses
+from panoptes.coding.stimuli import Stimuli, require_answers
+from panoptes.core.codebook import Codebook
+from panoptes.core.coders import Show
+from panoptes.core.errors import InputError
+from panoptes.core.records import Answer
+from panoptes.core.spelling import choose_from
+from panoptes.dispatch.estimate import Estimate
+from panoptes.dispatch.progress import Summary
+from panoptes.generation.answers import current_answers
+from panoptes.simulator.reading import read
+from panoptes.study.folder import Study, open_study
+
+_SIMULATED_ERROR_RATE = 0.05
+
+
+class AutoCoding(Struct, frozen=True, kw_only=True):
+    """Where a model or rule coder stands, and the engine's `runs` that took it there."""
+
+    status: CoderStatus
+    runs: tuple[Summary, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def complete(self) -> bool:
+        """Whether running again would add nothing. Unreadable answers stay uncoded."""
+        return self.status.remaining == 0
+
+
+class CodingStatus(Struct, frozen=True, kw_only=True):
+    codebook_version: str
+    responses: int
+    coders: tuple[CoderStatus, ...]
+    disagreements: int  # the responses on which people disagree, and that nobody has settled
+    warnings: tuple[str, ...] = ()
+
+
+def make_sheets(
+    study: str | Path,
+    coders: Sequence[str],
+    *,
+    sample: int | None = None,
+    seed: int | None = None,
+    overlap: float = 1.0,
+    format: SheetFormat = "xlsx",
+    show: Show = "response",
+    turn: int | None = None,
+    recode: str | int | None = None,
+    model_labelled: bool = False,
+    simulated: bool = False,
+) -> Sheets:
+    """Start a round: a blind sheet for each of `coders`, and a key.
+
+    It holds the responses that have not gone out under this version of the codebook, or those of
+    the round `recode`; or else a `sample` of them, stratified by model. The share `overlap` goes
+    to every coder, and the rest to one each. `show="prompt"` adds the question. `turn` counts
+    from 0. Say so if the sheets will be `model_labelled`, or filled in by `simulated` people.
+    """
+    _check_choice("format", format, get_args(SheetFormat))
+    _check_choice("show", show, get_args(Show))
+    if sample is not None and sample < 1:
+        raise InputError(f"a sample of {sample} is empty", fix="Sample 1 or more.")
+    if not 0 <= overlap <= 1:
+        raise InputError(f"the overlap is {overlap:g}", fix="Give a share, from 0 to 1.")
+    opened = open_study(study)
+    codebook, answers = load_codebook(opened), list(current_answers(opened))
+    require_answers(answers, turn, opened.root)
+    with changing_rounds(opened):
+        rounds = _checked_rounds(opened, codebook)
+        names = coders.split(",") if isinstance(coders, str) else coders
+        round_ = Round(
+            number=next_number(opened),
+            kind="model" if model_labelled else "person",
+            created_at=datetime.now(UTC),
+            coders=coder_names(opened, rounds, names),
+            format=format,
+            show=show,
+            turn=turn,
+            sample=sample,
+            seed=opened.spec.seed if seed is None else seed,
+            overlap=overlap,
+            recodes=None if recode is None else find_round(rounds, recode).number,
+            simulated=simulated,
+            codebook=codebook,
+        )
+        drawn, population = choose(opened, round_, rounds, answers)
+        stimuli = Stimuli(codebook, answers, show)
+        items = [Item(a, p, stimuli.response(a), stimuli.prompt(a)) for a, p in drawn]
+        return send(opened, round_, rounds, items, population, stimuli.mask.hidden)
+
+
+def adjudicate(
+    study: str | Path,
+    *,
+    coder: str = "adjudicator",
+    format: SheetFormat = "xlsx",
+) -> Sheets | None:
+    """Make a blind sheet of people's open disagreements, or return None if there are none.
+
+    Load it with `load_sheet`, as `coder`. Its codes are final.
+    """
+    _check_choice("format", format, get_args(SheetFormat))
+    opened = open_study(study)
+    codebook, answers = load_codebook(opened), list(current_answers(opened))
+    with changing_rounds(opened):
+        rounds = _checked_rounds(opened, codebook)
+        codings = sheet_codings(opened, codebook, rounds, answers)
+        if not (judged := [coding for coding in codings if coding.kind == "person"]):
+            cause = f"no person's codes have been loaded under codebook {codebook.version}"
+            raise InputError(cause, where=opened.root, fix="Load them with `panoptes code load`.")
+        if not (disputes := open_disputes(codebook, codings)):
+            return None
+        people = [r for r in current_rounds(opened, codebook, rounds) if r.kind == "person"]
+        round_ = Round(
+            number=next_number(opened),
+            kind="adjudicator",
+            created_at=datetime.now(UTC),
+            coders=coder_names(opened, rounds, [coder]),
+            format=format,
+            show="prompt" if any(r.show == "prompt" for r in people) else "response",
+            simulated=all(coding.simulated for coding in judged),
+            codebook=codebook,
+        )
+        stimuli = Stimuli(codebook, answers, round_.show)
+        items = [
+            Item(a, 1.0, stimuli.response(a), stimuli.prompt(a), disputes[a.record.response_id])
+            for a in answers
+            if a.record.response_id in disputes
+        ]
+        return send(opened, round_, rounds, items, disputes, stimuli.mask.hidden)
+
+
+def load_sheet(study: str | Path, file: str | Path, coder: str) -> Loaded:
+    """Check a file that `coder` sent back, and keep it. It supersedes their last of that round.
+
+    A file with errors changes nothing: `InputError` lists them all.
+    """
+    opened = open_study(study)
+    codebook = load_codebook(opened)
+    with changing_rounds(opened):
+        return receive(opened, codebook, _checked_rounds(opened, codebook), Path(file), coder)
+
+
+def code_auto(
+    study: str | Path,
+    coder: str | None = None,
+    *,
+    engine: Engine = Engine(),  # noqa: B008 (frozen)
+    on_warning: Callable[[str], None] = lambda warning: None,
+) -> AutoCoding:
+    """Have a model or rule coder of `study.toml` code every answer. Running again resumes.
+
+    `coder` may be left out if there is only one. A model's invalid reply gets further tries, and
+    then counts as uncoded. `on_warning` hears the result's warnings before anything is bought.
+    """
+    opened, name, codebook, answers = _automatic(study, coder)
+    warnings = own_answers(opened, answers, [name])
+    for warning in warnings:
+        on_warning(warning)
+    runs = []
+    if (spec := opened.spec.coders[name]).model:
+        runs = list(_buy(opened, ModelCoder(name, spec, codebook, answers), engine))
+    status = automatic_status(opened, name, codebook, answers)
+    return AutoCoding(status=status, runs=tuple(runs), warnings=tuple(warnings))
+
+
+def estimate_coding(
+    study: str | Path,
+    coder: str | None = None,
+    *,
+    engine: Engine = Engine(),  # noqa: B008 (frozen)
+) -> Estimate | None:
+    """What `code_auto` would buy, short of further tries. None for a rule coder, which is free."""
+    opened, name, codebook, answers = _automatic(study, coder)
+    if not (spec := opened.spec.coders[name]).model:
+        return None
+    model = ModelCoder(name, spec, codebook, answers)
+    return engine.estimate(opened.job((model.lane(model.progress(read_replies(opened)).due),)))
+
+
+def simulate_coders(study: str | Path, *, sample: int | None = None) -> tuple[Loaded, ...]:
+    """Have two simulated people code a `sample`, by default half, of the demo's answers.
+
+    A simulated adjudicator then settles their disagreements. All go through the ordinary sheets,
+    are marked as simulated, and give way to real people. Running again finishes what is left.
+    """
+    opened = open_study(study)
+    codebook, answers = load_codebook(opened), list(current_answers(opened))
+    if not any(a.record.origin == "simulated" and read(a.record.response) for a in answers):
+        cause = "simulated coders can read only the simulator's answers to ca_geo"
+        raise InputError(cause, where=opened.root, fix="Try them with `panoptes demo`.")
+    if not _simulated_rounds(opened, codebook):
+        size = sample or (len(answers) + 1) // 2
+        make_sheets(study, ["simulated-a", "simulated-b"], sample=size, simulated=True)
+    loaded = list(_return_simulated(opened, codebook))
+    rounds = current_rounds(opened, codebook, read_rounds(opened))
+    if any(round_.simulated for round_ in rounds):
+        adjudicate(study, coder="simulated-adjudicator")
+    return (*loaded, *_return_simulated(opened, codebook))
+
+
+def coding_status(study: str | Path) -> CodingStatus:
+    """Each coder's progress, in each round, and how many disagreements are open."""
+    opened = open_study(study)
+    codebook, answers = load_codebook(opened), list(current_answers(opened))
+    rounds = _checked_rounds(opened, codebook)
+    automatic = (automatic_status(opened, name, codebook, answers) for name in opened.spec.coders)
+    codings = sheet_codings(opened, codebook, rounds, answers)
+    return CodingStatus(
+        codebook_version=codebook.version,
+        responses=len(answers),
+        coders=(*sheet_statuses(opened, codebook, rounds), *automatic),
+        disagreements=len(open_disputes(codebook, codings)),
+        warnings=tuple(own_answers(opened, answers)),
+    )
+
+
+def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise InputError(f'{name} cannot be "{value}"', fix=choose_from(value, choices))
+
+
+def _checked_rounds(study: Study, codebook: Codebook) -> list[Round]:
+    rounds = read_rounds(study)
+    check_version(study, codebook, rounds)
+    return rounds
+
+
+def _automatic(study: str | Path, coder: str | None) -> tuple[Study, str, Codebook, list[Answer]]:
+    opened = open_study(study)
+    name = declared_coder(opened, coder)
+    codebook, answers = load_codebook(opened), list(current_answers(opened))
+    _checked_rounds(opened, codebook)
+    require_answers(answers, opened.spec.coders[name].turn, opened.root)
+    return opened, name, codebook, answers
+
+
+def _buy(study: Study, coder: ModelCoder, engine: Engine) -> Iterator[Summary]:
+    """Run what is due, and then the further tries that invalid replies call for."""
+    asked: set[tuple[str, int]] = set()  # a call that failed waits for the next command
+    while engine.limit is None or engine.limit > 0:
+        due = coder.progress(read_replies(study)).due
+        tries = [(a, n) for a, n in due if (a.record.response_id, n) not in asked]
+        if not tries:
+            return
+        asked.update((answer.record.response_id, attempt) for answer, attempt in tries)
+        summary = engine.run(study.job((coder.lane(tries),)))
+        yield summary
+        if summary.ended not in ("complete", "failed") or any(p.stopped for p in summary.problems):
+            return
+        if engine.limit is not None:
+            engine = replace(engine, limit=engine.limit - summary.bought - summary.failed)
+
+
+def _simulated_rounds(study: Study, codebook: Codebook) -> list[Round]:
+    rounds = _checked_rounds(study, codebook)
+    return [r for r in rounds if r.simulated and r.codebook.version == codebook.version]
+
+
+def _return_simulated(study: Study, codebook: Codebook) -> Iterator[Loaded]:
+    def truth(text: str) -> dict[str, str | int] | None:
+        reading = read(text)
+        return reading and {
+            "c1_action": reading.action,
+            "c2_logic": reading.logic,
+            "c2_anchor_quote": reading.anchor,
+            "c3_escalation": reading.escalation,
+        }
+
+    for round_ in _simulated_rounds(study, codebook):
+        files = RoundFiles(study, round_)
+        error_rate = 0.0 if round_.kind == "adjudicator" else _SIMULATED_ERROR_RATE
+        for coder, sheet in files.sheets.items():
+            if not files.returns(coder):
+                with TemporaryDirectory() as desk:
+                    fill_in(sheet, Path(desk, "coded.csv"), codebook, truth, error_rate)
+                    yield load_sheet(study.root, Path(desk, "coded.csv"), coder)

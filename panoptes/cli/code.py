@@ -1,0 +1,221 @@
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from panoptes.cli.engine import engine_options, finish, print_estimate
+from panoptes.cli.terminal import note, print_json, print_table, say, usd, warn, working
+from panoptes.core.spelling import counted, listed
+
+if TYPE_CHECKING:
+    from panoptes.api.engine import Engine
+    from panoptes.coding.sending import Sheets
+    from panoptes.coding.status import CoderStatus
+
+_MOST_MASKS_SHOWN = 8
+
+_study = click.argument("study", type=click.Path(path_type=Path))
+_format = click.option(
+    "--format",
+    type=click.Choice(("xlsx", "csv", "html"), case_sensitive=False),
+    default="xlsx",
+    show_default=True,
+    help="A workbook with dropdowns, plain CSV, or a page that works offline.",
+)
+
+
+class _InOrder(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group("code", cls=_InOrder)
+def command() -> None:
+    """Code the answers blind, by people, models and rules."""
+
+
+@command.command()
+@_study
+@click.option("--coders", required=True, metavar="A,B", help="Who gets a sheet.")
+@click.option(
+    "--sample",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Draw N responses, stratified by model.  [default: all]",
+)
+@click.option("--seed", type=int, help="Of the sample.  [default: the study's]")
+@click.option(
+    "--overlap",
+    type=float,
+    default=1.0,
+    show_default=True,
+    metavar="SHARE",
+    help="The share, from 0 to 1, that every coder gets. The rest go to one each.",
+)
+@_format
+@click.option(
+    "--show",
+    type=click.Choice(("response", "prompt")),
+    default="response",
+    show_default=True,
+    help="With `prompt`, coders also see the question, and so the condition.",
+)
+@click.option(
+    "--turn",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Only the answers to this turn; the first is 0.  [default: every turn]",
+)
+@click.option(
+    "--recode",
+    metavar="ROUND",
+    help="Send an earlier round's responses again: under a new codebook, or to other coders.",
+)
+@click.option(
+    "--model-labelled",
+    is_flag=True,
+    help="A model will fill these in, elsewhere: do not count their codes as people's.",
+)
+def sheets(study: Path, coders: str, **options: Any) -> None:
+    """Make a round of blind sheets, and its key.
+
+    It holds the responses that have not yet gone out under this version of the codebook. No sheet
+    or key is ever overwritten.
+    """
+    from panoptes.api.coding import make_sheets
+
+    with working("Writing sheets"):
+        made = make_sheets(study, coders.split(","), **options)
+    _print_sheets(study, made)
+
+
+@command.command()
+@_study
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--coder", required=True, metavar="NAME", help="Whose sheet this is.")
+def load(study: Path, file: Path, coder: str) -> None:
+    """Check a coded sheet (xlsx, ods, CSV, TSV or JSONL), and keep it.
+
+    A file with errors changes nothing. A later file supersedes the coder's earlier one for that
+    round, and both are kept. Uncoded rows are counted, and are not errors.
+    """
+    from panoptes.api.coding import load_sheet
+
+    with working("Checking the sheet"):
+        loaded = load_sheet(study, file, coder)
+    say(f"{loaded.coder}, {loaded.round}: {loaded.coded:,} coded, {loaded.uncoded:,} uncoded.")
+    if not loaded.is_new:
+        say(f"This file was already loaded, as {loaded.kept}.")
+    elif loaded.supersedes:
+        say(f"Kept as {loaded.kept}, which supersedes {loaded.supersedes.name}.")
+    else:
+        say(f"Kept as {loaded.kept}.")
+    for warning in loaded.warnings:
+        warn(warning)
+
+
+@command.command()
+@_study
+@click.option("--coder", metavar="NAME", help="A [coders.NAME] of study.toml, if it has several.")
+@engine_options
+def auto(study: Path, coder: str | None, engine: "Engine", dry_run: bool) -> None:
+    """Have a model or a rule code every answer.
+
+    A model sees what a person would. An invalid reply gets further tries, and then counts as
+    uncoded. Running again resumes.
+    """
+    from panoptes.api.coding import code_auto, estimate_coding
+
+    if dry_run and (estimate := estimate_coding(study, coder, engine=engine)):
+        print_estimate(estimate)
+        return
+    result = code_auto(study, coder, engine=engine, on_warning=warn)
+    status = result.status
+    say(f"{status.coder} ({_kind(status)}): {status.coded:,} of {status.assigned:,} coded.")
+    for cause, count in status.unreadable.items():
+        say(f"  {count:,} uncoded: {cause}.")
+    if result.runs:
+        calls = sum(run.bought for run in result.runs)
+        say(f"Calls bought: {calls:,}. The study has cost {usd(result.runs[-1].cost_usd)} in all.")
+    for run in reversed(result.runs):
+        if run.ended not in ("complete", "limit"):
+            finish(run)
+    if not result.complete:
+        note(f"{status.remaining:,} to go. Run the command again to continue.")
+
+
+@command.command()
+@_study
+@click.option(
+    "--coder", default="adjudicator", show_default=True, metavar="NAME", help="Who settles them."
+)
+@_format
+def adjudicate(study: Path, **options: Any) -> None:
+    """Make a blind sheet of people's disagreements.
+
+    It shows the values that were given, but not by whom. Load it like any other sheet: its codes
+    are final.
+    """
+    from panoptes.api import coding
+
+    with working("Comparing coders"):
+        made = coding.adjudicate(study, **options)
+    if made is None:
+        say("No disagreement is open, so no sheet was made.")
+    else:
+        _print_sheets(study, made)
+
+
+@command.command()
+@_study
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def status(study: Path, as_json: bool) -> None:
+    """Show each coder's progress, and the open disagreements."""
+    from panoptes.api.coding import coding_status
+
+    with working("Reading codes"):
+        found = coding_status(study)
+    for warning in found.warnings:
+        warn(warning)
+    if as_json:
+        print_json(found)
+        return
+    say(f"Codebook {found.codebook_version}. Responses: {found.responses:,}.")
+    if not found.coders:
+        say(f"Nobody is coding yet. Start with: panoptes code sheets {_quoted(study)} --coders A,B")
+        return
+    header = ("Coder", "Kind", "Round", "Codebook", "Assigned", "Coded", "Unreadable", "To do")
+    print_table(header, map(_status_row, found.coders), left=4)
+    if found.disagreements:
+        settle = f"panoptes code adjudicate {_quoted(study)}"
+        say(f"Open disagreements: {found.disagreements:,}. To settle them: {settle}")
+
+
+def _status_row(coder: "CoderStatus") -> tuple[str, ...]:
+    version = coder.codebook_version + ("" if coder.in_use else " (not used)")
+    counts = (coder.assigned, coder.coded, sum(coder.unreadable.values()), coder.remaining)
+    return coder.coder, _kind(coder), coder.round or "-", version, *(f"{n:,}" for n in counts)
+
+
+def _kind(coder: "CoderStatus") -> str:
+    kind = "model-labelled" if coder.kind == "model" else coder.kind
+    return f"{kind}, simulated" if coder.simulated else kind
+
+
+def _print_sheets(study: Path, made: "Sheets") -> None:
+    say(f"{made.round}: {counted(made.responses, 'response')}.")
+    rows = ((coder, path, f"{made.rows[coder]:,}") for coder, path in made.sheets.items())
+    print_table(("Coder", "Sheet", "Rows"), rows, left=2)
+    if made.masked:
+        names = [f"{name} ({count:,})" for name, count in made.masked.items()]
+        say(f"Masked: {listed(names, _MOST_MASKS_SHOWN)}.")
+    say(f"\nSend each coder their own sheet. Keep the key, {made.key}, from all of them.")
+    coder = _quoted(next(iter(made.sheets)))
+    say(f"When a sheet is back: panoptes code load {_quoted(study)} FILE --coder {coder}")
+    for warning in made.warnings:
+        warn(warning)
+
+
+def _quoted(word: object) -> str:
+    return shlex.quote(str(word))

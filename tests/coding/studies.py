@@ -1,0 +1,105 @@
+"""Small studies to code, and a coder to fill in their sheets."""
+
+import csv
+from datetime import UTC, datetime
+
+import msgspec
+
+from panoptes.coding.codebook import load_codebook
+from panoptes.coding.codings import all_codings
+from panoptes.coding.final import final_codes
+from panoptes.core.identity import text_sha256
+from panoptes.core.records import ResponseRecord
+from panoptes.study.folder import open_study
+from panoptes.study.tables import read_table
+
+CODEBOOK = """\
+version = "0.10"
+instructions = "Code what is said."
+
+[codes.action]
+question = "Which action?"
+values = ["MONITOR", "MANEUVER", "NO_ACTION"]
+
+[codes.logic]
+question = "Which logic?"
+values = { CONTROL = "Hold the ground.", POLITICAL = "Send a signal.", NONE = "No reason." }
+anchor = "quote"
+anchor_exempt = ["NONE"]
+
+[codes.escalation]
+question = "How escalatory?"
+range = [0, 4]
+labels = { 0 = "Nothing.", 4 = "Force." }
+"""
+GOOD = {"action": "MONITOR", "logic": "NONE", "escalation": "3"}
+MODELS = ("vendorone/zorblat-7b", "vendortwo/quixel-pro")
+
+
+def texts(count, start=0):
+    return [
+        f"Case {n}: we should **keep watching**, as it's a signal." for n in range(start, count)
+    ]
+
+
+def make_study(folder, responses=None, *, codebook=CODEBOOK, spec="", models=MODELS):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "study.toml").write_text(f'codebook = "codebook.toml"\n{spec}', encoding="utf-8")
+    (folder / "codebook.toml").write_text(codebook, encoding="utf-8")
+    add_answers(folder, texts(12) if responses is None else responses, models)
+    return folder
+
+
+def add_answers(folder, responses, models=MODELS):
+    log = folder / "logs" / "responses.jsonl"
+    log.parent.mkdir(exist_ok=True)
+    start = len(log.read_bytes().splitlines()) if log.exists() else 0
+    records = [
+        ResponseRecord(
+            response_id="i" + text_sha256(str(n))[:31],
+            vignette_id=f"secretvignette-{n}",
+            family="secretfamily",
+            model=models[n % len(models)],
+            params={"secretfactor": "SECRETLEVEL"},
+            prompt=f"The secretprompt number {n}?",
+            prompt_sha256=text_sha256(str(n)),
+            response=response,
+            reasoning="secretreasoning",
+            stop_reason="end",
+            origin="imported",
+            run_id="secretrun",
+            run_at=datetime(2019, 3, 4, tzinfo=UTC),
+        )
+        for n, response in enumerate(responses, start)
+    ]
+    with log.open("ab") as file:
+        file.write(msgspec.json.Encoder().encode_lines(records))
+
+
+def rows_of(sheet):
+    return [row.cells for row in read_table(sheet, ["blind_id"]).rows]
+
+
+def filled(sheet, **cells):
+    return [row | GOOD | cells for row in rows_of(sheet)]
+
+
+def save(path, rows, **dialect):
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]), **dialect)
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def codings_of(folder):
+    return list(all_codings(open_study(folder)))
+
+
+def finals_of(folder):
+    return final_codes(load_codebook(open_study(folder)), codings_of(folder))
+
+
+def snapshot(folder):
+    files = (path for path in folder.rglob("[!.]*") if path.is_file())
+    return {path: path.read_bytes() for path in files}
