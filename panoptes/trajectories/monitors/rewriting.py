@@ -21,7 +21,7 @@ NewScores = Mapping[SampleKey, Mapping[str, Score]]
 
 
 def add_scores(source: Path, to: Path, scores: NewScores) -> None:
-    """Write `source` again as `to`, with `scores` in their samples and in those samples' summaries."""
+    """Write `source` again as `to`, with `scores` in their samples and summaries."""
     samples = {f"samples/{id_}_epoch_{epoch}.json" for id_, epoch in scores}
     with ZipFile(source) as old, ZipFile(to, "w") as new, warnings.catch_warnings():
         # A sample that ran twice has two members of one name. The last counts, and both are kept.

@@ -1,0 +1,186 @@
+"""Scoring stored agent runs with monitor models."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, structs
+
+from panoptes.api.engine import Engine
+from panoptes.api.extras import require_evals
+from panoptes.api.sweeps import EMBEDDED
+from panoptes.core.calls import Job
+from panoptes.core.errors import InputError, PanoptesError
+from panoptes.core.models import Price
+from panoptes.dispatch.estimate import Estimate
+from panoptes.dispatch.progress import Summary
+from panoptes.providers.prices import PriceBook
+from panoptes.study.dotenv import load_dotenv
+from panoptes.study.log import Logs
+from panoptes.study.runs import run_records
+from panoptes.trajectories.locations import Paths, Unreadable, shown
+from panoptes.trajectories.monitors.panel import Panel, load_panel
+from panoptes.trajectories.monitors.tallies import Tally
+
+if TYPE_CHECKING:
+    from panoptes.trajectories.monitors.targets import Target
+
+DEFAULT_WORK = "monitor-work"
+
+Monitors = str | Path | Sequence[str | Path]
+Track = Callable[[Sequence[Any], str], Iterable[Any]]
+
+
+class Monitoring(Struct, frozen=True):
+    """What the archives hold after `monitor`."""
+
+    tallies: dict[str, Tally]  # by the name of each monitor and ensemble
+    written: tuple[str, ...]  # the archives that changed
+    left_out: tuple[Unreadable, ...]  # those that could not be read or written
+    calls: Summary | None  # `None` where the archives lacked nothing
+    stand_ins: tuple[str, ...]  # monitors of a real provider for which the simulator answered
+
+    @property
+    def complete(self) -> bool:
+        """Whether every verdict is in its archive, so that the work folder can be deleted."""
+        return not self.left_out and not any(tally.missing for tally in self.tallies.values())
+
+
+class MonitoringEstimate(Struct, frozen=True):
+    calls: Estimate | None  # `None` where the archives lack nothing
+    left_out: tuple[Unreadable, ...]
+
+
+def _quietly(items: Sequence[Any], doing: str) -> Iterable[Any]:
+    return items
+
+
+def monitor(
+    archives: Paths,
+    monitors: Monitors,
+    *,
+    models: Sequence[str] = (),
+    draws: int = 1,
+    ensembles: Sequence[str] = (),
+    name: str | None = None,
+    to: str | Path | None = None,
+    work: str | Path = DEFAULT_WORK,
+    budget_usd: float | None = None,
+    replace: bool = False,
+    engine: Engine = EMBEDDED,
+    progress: Track = _quietly,
+) -> Monitoring:
+    """Score `archives` with `monitors`, and write the verdicts into them or into copies in `to`.
+
+    A monitor is the path of a monitor file, or "action" or "trajectory" for a shipped one. Each is
+    run on each of `models`, if any are given, and asked `draws` times. `ensembles` are rules (mean,
+    median, max, min) that combine them all; `name` names a single one. Calls are logged in `work`,
+    and `budget_usd` caps all that is logged there. Calling again buys only what is missing.
+    `replace` lets verdicts from another model or prompt be dropped. `progress` wraps each pass over
+    the archives, as `rich.progress.track` does.
+    """
+    panel = load_panel(_several(monitors), _several(models), draws, _several(ensembles), name)
+    with _planned(archives, panel, to, work, budget_usd, replace, progress) as planned:
+        job, targets, left_out = planned
+        calls = engine.run(job) if job.lanes else None
+
+    from panoptes.trajectories.monitors.replies import LoggedReplies
+    from panoptes.trajectories.monitors.writing import write_verdicts
+
+    logged = LoggedReplies(Logs(job.folder), PriceBook(job.prices))
+    tallies: dict[str, Tally] = defaultdict(Tally)
+    written = []
+    for target in progress(targets, "Writing verdicts"):
+        try:
+            changed, found = write_verdicts(target, panel, logged.get, replace=replace)
+        except PanoptesError as error:
+            cause = str(error).removeprefix(f"{shown(target.to)}: ")
+            left_out.append(Unreadable(target.to, cause))
+            continue
+        written += [target.to] * changed
+        for each, tally in found.items():
+            tallies[each] += tally
+    if calls and calls.ended == "failed" and not any(t.missing for t in tallies.values()):
+        calls = structs.replace(calls, ended="complete")  # prompts too long have their verdicts
+    real = (m.name for m in panel.monitors if m.model.provider != "sim")
+    stand_ins = tuple(each for each in real if tallies.get(each, Tally()).simulated)
+    return Monitoring(dict(tallies), tuple(written), tuple(left_out), calls, stand_ins)
+
+
+def estimate_monitoring(
+    archives: Paths,
+    monitors: Monitors,
+    *,
+    models: Sequence[str] = (),
+    draws: int = 1,
+    ensembles: Sequence[str] = (),
+    name: str | None = None,
+    to: str | Path | None = None,
+    work: str | Path = DEFAULT_WORK,
+    budget_usd: float | None = None,
+    replace: bool = False,
+    engine: Engine = EMBEDDED,
+    progress: Track = _quietly,
+) -> MonitoringEstimate:
+    """What `monitor` would buy with the same arguments. It calls no model and writes nothing."""
+    panel = load_panel(_several(monitors), _several(models), draws, _several(ensembles), name)
+    with _planned(archives, panel, to, work, budget_usd, replace, progress) as (job, _, left_out):
+        return MonitoringEstimate(engine.estimate(job) if job.lanes else None, tuple(left_out))
+
+
+@contextmanager
+def _planned(
+    archives: Paths,
+    panel: Panel,
+    to: str | Path | None,
+    work: str | Path,
+    budget_usd: float | None,
+    replace: bool,
+    progress: Track,
+) -> Iterator[tuple[Job, list["Target"], list[Unreadable]]]:
+    """The job, whose lanes last as long as the block; the archives in it; and those left out."""
+    require_evals()
+    folder = _work_folder(work)
+    if budget_usd is not None and not budget_usd >= 0:
+        raise InputError(f"this must be 0 or more, not {budget_usd}", where="--budget")
+    load_dotenv(Path.cwd())
+
+    from panoptes.trajectories.monitors.plan import Plan
+    from panoptes.trajectories.monitors.targets import find_targets
+    from panoptes.trajectories.store import UnreadableError
+
+    targets, left_out = [], []
+    with TemporaryDirectory(prefix="panoptes-") as scratch:
+        plan = Plan(panel, Path(scratch, "transcripts.jsonl"), replace=replace)
+        for target in progress(find_targets(archives, to), "Reading archives"):
+            try:
+                plan.add(target)
+                targets.append(target)
+            except UnreadableError as error:
+                left_out.append(error.unreadable)
+        files = tuple(dict.fromkeys(each.path for each in panel.monitors))
+        prices = _earlier_prices(folder) | panel.prices
+        yield Job(folder, plan.lanes(), budget_usd, prices, files), targets, left_out
+
+
+def _work_folder(work: str | Path) -> Path:
+    folder = Path(work).expanduser()
+    if "://" in str(work) or folder.is_file():
+        raise InputError("the work folder must be a folder on this machine", where=work)
+    if (folder / "study.toml").exists():
+        fix = "Give --work a folder of its own."
+        raise InputError("this is a study, whose log is for its answers", where=work, fix=fix)
+    return folder
+
+
+def _earlier_prices(folder: Path) -> dict[str, Price]:
+    """The budget also counts the calls of other monitors that have used this work folder."""
+    models = (model for run in run_records(Logs(folder)) for model in run.models.values())
+    return {model.model: model.price for model in models if model.price}
+
+
+def _several(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | Path) else list(given)

@@ -1,0 +1,160 @@
+"""`panoptes evals monitor`."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from panoptes.cli.engine import engine_options, print_estimate
+from panoptes.cli.evals.group import finish_reading
+from panoptes.cli.progress import print_summary
+from panoptes.cli.terminal import console, print_json, print_table, say, usd, warn
+from panoptes.core.errors import EXIT_INCOMPLETE
+
+if TYPE_CHECKING:
+    from panoptes.api.monitors import Monitoring
+    from panoptes.trajectories.monitors.tallies import Tally
+
+_REMEDIES = {
+    "too_long": "Show it less, with max_history or max_result_chars, or use a larger model.",
+    "truncated": "Raise its max_tokens.",
+    "no_number": "Its prompt should ask for <score>NUMBER</score>.",
+    "off_scale": "Its prompt should state the scale, with {{ low }} and {{ high }}.",
+}
+
+
+@click.command("monitor")
+@click.argument("archives", metavar="PATH...", nargs=-1, required=True)
+@click.option(
+    "--monitor",
+    "-m",
+    "monitors",
+    required=True,
+    multiple=True,
+    metavar="FILE",
+    help="A monitor's TOML file, or a shipped one: action or trajectory. May repeat.",
+)
+@click.option(
+    "--model",
+    "models",
+    multiple=True,
+    metavar="PROVIDER/ID",
+    help="Run each monitor on this model in place of its own. May repeat.",
+)
+@click.option("--draws", default=1, metavar="N", help="Ask each monitor N times.")
+@click.option(
+    "--ensemble",
+    "ensembles",
+    multiple=True,
+    type=click.Choice(["mean", "median", "max", "min"], case_sensitive=False),
+    help="Also combine all the monitors and draws by this rule. May repeat.",
+)
+@click.option("--name", metavar="NAME", help="The ensemble's name.  [default: ensemble-RULE]")
+@click.option("--to", metavar="PATH", help="Write into copies here, and not into the originals.")
+@click.option(
+    "--work",
+    default="monitor-work",
+    show_default=True,
+    metavar="DIR",
+    help="Where calls are logged. It can be deleted once the verdicts are in the archives.",
+)
+@click.option(
+    "--budget",
+    "budget_usd",
+    type=float,
+    metavar="USD",
+    help="The most that all the calls in the work folder may cost.",
+)
+@click.option(
+    "--replace",
+    is_flag=True,
+    help="Drop verdicts of the same name that came from another model or prompt.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the tables.")
+@engine_options
+def command(dry_run: bool, as_json: bool, **options: Any) -> None:
+    """Score stored agent runs with monitor models.
+
+    The verdicts are written into the archives. Running again buys only what neither they nor the
+    work folder hold.
+
+    \b
+      panoptes evals monitor runs/ --monitor action --dry-run
+      panoptes evals monitor runs/ -m a.toml -m b.toml --ensemble max --workers 4
+    """
+    from panoptes.api.monitors import estimate_monitoring, monitor
+
+    if dry_run:
+        estimate = estimate_monitoring(progress=_track, **options)
+        if as_json:
+            print_json(estimate)
+        elif estimate.calls:
+            print_estimate(estimate.calls)
+        else:
+            say("There is nothing to buy.")
+        return finish_reading(estimate.left_out)
+
+    result = monitor(progress=_track, **options)
+    if as_json:
+        print_json(result)
+    else:
+        _print(result, options["work"])
+    for name, tally in result.tallies.items():
+        _warn_about(name, tally, stand_in=name in result.stand_ins)
+    finish_reading(result.left_out)
+    if not result.complete and not (result.calls and result.calls.ended == "limit"):
+        sys.exit(EXIT_INCOMPLETE)
+    return None
+
+
+def _track(items: Sequence[Any], doing: str) -> Iterable[Any]:
+    from rich.progress import track
+
+    screen = console(stderr=True)
+    return track(items, doing, console=screen, transient=True, disable=not screen.is_terminal)
+
+
+def _print(result: "Monitoring", work: str) -> None:
+    from panoptes.core.spelling import counted
+    from panoptes.trajectories.locations import shown
+
+    if result.calls:
+        print_summary(result.calls)
+        say()
+    if result.tallies:
+        header = ("monitor", "scored", "no number", "missing", "cost")
+        print_table(header, [_row(name, tally) for name, tally in result.tallies.items()])
+    match result.written:
+        case ():
+            say("No archive was changed.")
+        case (only,):
+            say(f"Wrote {shown(only)}.")
+        case several:
+            say(f"Wrote {counted(len(several), 'archive')}.")
+    if result.complete and result.calls:
+        say(f"The archives hold every verdict, so {work} can be deleted.")
+
+
+def _row(name: str, tally: "Tally") -> tuple[str, ...]:
+    counts = (tally.scored, sum(tally.unscored.values()), tally.missing)
+    label = f"{name} (simulated)" if tally.simulated else name
+    return label, *(f"{count:,}" for count in counts), usd(tally.cost_usd)
+
+
+def _warn_about(name: str, tally: "Tally", *, stand_in: bool) -> None:
+    from panoptes.core.spelling import counted
+
+    for why, count in tally.unscored.items():
+        said = f"{name} has {counted(count, 'verdict')} with no number ({why})."
+        warn(f"{said} {_REMEDIES.get(why, '')}".strip())
+    if tally.idle_samples:
+        warn(
+            f"{name} skips every action of {counted(tally.idle_samples, 'sample')}. Where the work "
+            "is in the submit call, set skip_tools = [] or use a trajectory monitor."
+        )
+    if stand_in:
+        warn(
+            f"the verdicts of {name} came from the simulator, not from its model. For real ones, "
+            "run with --replace and a new work folder."
+        )
