@@ -10,7 +10,17 @@ from msgspec.structs import astuple
 from scipy.special import stdtr
 from statsmodels.stats.multitest import multipletests
 
-from panoptes.analysis.layout import POOLED, Factor, Layout, Scores, Source, by_model
+from panoptes.analysis.layout import (
+    POOLED,
+    Bools,
+    Factor,
+    Layout,
+    Scores,
+    Source,
+    by_model,
+    clustered_by,
+    is_constant,
+)
 from panoptes.analysis.means import NOTHING, Means, critical, group_means
 from panoptes.analysis.regression import Contrast, Fit, Regression
 
@@ -91,19 +101,35 @@ def _adjusted(table: pd.DataFrame, method: str) -> "pd.Series[float]":
 def estimate(layout: Layout, scores: Scores) -> Iterator[Effect]:
     """The contrasts of one scale by one source: pooled, then for each model."""
     parts = by_model(layout, scores)
-    coded = layout.take(scores.rows)
-    plan = roles(coded.factors)
-    shared = [
-        Contrast(index, level, present[0])
-        for index, factor in enumerate(plan.compared, start=1)
-        for present in [np.unique(factor.codes[factor.codes >= 0]).tolist()]
-        for level in present[1:]
-    ]
-    for model, own in parts:
-        contrasts = shared + _between(coded.model) if model == POOLED else shared
-        repeat = model == POOLED and len(parts) == 2
-        if contrasts:
-            yield from _fitted(layout.take(own.rows), own, model, contrasts, repeat)
+    for table in dict.fromkeys([None, *(factor.within for factor in layout.factors)]):
+        view = _view(layout, table)
+        coded = view.take(scores.rows)
+        shared = [
+            Contrast(index, level, present[0])
+            for index, factor in enumerate(roles(coded.factors).compared, start=1)
+            if factor.within == table
+            for present in [np.unique(factor.codes[factor.codes >= 0]).tolist()]
+            for level in present[1:]
+        ]
+        for model, own in parts:
+            between = _between(coded.model) if model == POOLED and table is None else []
+            repeat = model == POOLED and len(parts) == 2
+            if shared or between:
+                yield from _fitted(view.take(own.rows), own, model, shared + between, repeat)
+
+
+def _view(layout: Layout, table: str | None) -> Layout:
+    """The layout for the factors within `table`, or for those that are within none.
+
+    Adjusting for a table's rows would leave nothing of what describes them. So it is left out,
+    and its rows, being what was assigned, are the clusters unless larger ones were chosen.
+    """
+    kept = tuple(f for f in layout.factors if f.within in (None, table) and f.name != table)
+    clusters = layout.clusters
+    for factor in layout.factors:
+        if factor.name == table and is_constant(factor.codes, within=clusters):
+            clusters = clustered_by(factor, clusters)
+    return Layout(layout.model, kept, clusters)
 
 
 def _between(model: Factor) -> list[Contrast]:
@@ -148,7 +174,7 @@ def _fitted(
             )
 
 
-def _honest(fit: Fit, means: Means, sides: "np.ndarray") -> tuple[Fit, list[str]]:
+def _honest(fit: Fit, means: Means, sides: Bools) -> tuple[Fit, list[str]]:
     """Widen the errors that too few events would understate, and say why a figure is missing."""
     outcomes = len(fit.estimate)
     if sides.sum() < 2:

@@ -16,17 +16,22 @@ Source = Literal["human", "model", "corrected"]
 
 POOLED = "all"
 CONFIDENCE = 0.95
+FEW_LEVELS = 12  # a factor with more is a list of items, whose levels are not shown one by one
 
 
 class Factor(Struct, frozen=True):
-    """`codes` holds each response's index into `levels`, or -1 where its family has none."""
+    """`codes` holds each response's index into `levels`, or -1 where its family has none.
+
+    A factor that describes the rows of a table, as a topic does its questions, is `within` it.
+    """
 
     name: str
     levels: tuple[str, ...]
     codes: Ints
+    within: str | None = None
 
     def take(self, rows: Ints) -> "Factor":
-        return Factor(self.name, self.levels, self.codes[rows])
+        return Factor(self.name, self.levels, self.codes[rows], self.within)
 
 
 class Layout(Struct, frozen=True):
@@ -76,9 +81,20 @@ def combine(columns: Sequence[Ints]) -> Ints:
     """Number the distinct combinations of `columns` from 0, in sorted order."""
     combined = np.zeros(len(columns[0]), dtype=np.intp)
     for column in columns:
-        joined = combined * (column.max(initial=0) + 2) + column
-        combined = np.unique(joined, return_inverse=True)[1]
-    return combined
+        if combined.max(initial=0) > 1 << 31:  # the next product might not fit
+            combined = np.unique(combined, return_inverse=True)[1]
+        combined = combined * (column.max(initial=0) + 2) + column
+    return np.unique(combined, return_inverse=True)[1]
+
+
+def is_constant(column: Ints, *, within: Ints) -> bool:
+    """Whether rows that agree on `within` always agree on `column`."""
+    return bool(combine([within, column]).max() == combine([within]).max())
+
+
+def clustered_by(factor: Factor, otherwise: Ints) -> Ints:
+    """A cluster for each level. Responses that have no level keep the clusters they had."""
+    return combine([factor.codes, np.where(factor.codes < 0, otherwise, 0)])
 
 
 def firsts(groups: Ints) -> Ints:

@@ -7,7 +7,7 @@ import pytest
 import statsmodels.api as sm
 
 from panoptes.analysis import effects as module
-from panoptes.analysis.correction import corrected, sample_weights
+from panoptes.analysis.correction import corrected
 from panoptes.analysis.effects import effects
 from panoptes.analysis.layout import Factor, Layout, Scale, Scores
 from panoptes.analysis.rates import rates
@@ -195,19 +195,12 @@ def test_mirrored_outcomes_and_a_pool_of_one_model_count_as_one_comparison():
 
 def test_the_correction_is_exactly_unbiased_over_all_possible_samples():
     truth, guess = np.array([1, 0, 0, 1, 0, 0.0]), np.array([1, 1, 1, 1, 0, 1.0])
-    layout = laid_out(grid(item=range(6)), [])
     means = []
     for drawn in map(np.array, itertools.combinations(range(6), 3)):
-        weights = sample_weights(layout, drawn, np.full(3, 0.5))
-        human = Scores("human", YES, drawn, truth[drawn, None], weights)
-        means.append(corrected(layout, human, scored(guess, source="model")).values.mean())
+        human = Scores("human", YES, drawn, truth[drawn, None], np.full(3, 2.0))
+        model = scored(guess, source="model").where(np.arange(6) != 2)  # one reply was invalid
+        means.append(corrected(human, model, np.ones(6, dtype=bool)).values.mean())
     assert np.mean(means) == pytest.approx(truth.mean())
-
-
-def test_an_unfinished_sample_stands_for_all_of_each_models_responses():
-    layout = laid_out(grid(model="mn", item=range(10)), [])
-    weights = sample_weights(layout, np.array([0, 1, 10, 11, 12, 13, 14]), np.full(7, 0.5))
-    assert list(weights) == [5, 5, 2, 2, 2, 2, 2]
 
 
 def test_nothing_is_called_corrected_where_people_coded_nothing():
@@ -215,7 +208,9 @@ def test_nothing_is_called_corrected_where_people_coded_nothing():
     layout = laid_out(table, ["a", "b"])
     drawn = np.flatnonzero((table.model == "m") & (table.a == "x"))
     human = Scores("human", YES, drawn, np.ones((len(drawn), 1)), np.full(len(drawn), 2.0))
-    scores = corrected(layout, human, scored(table.index % 2, source="model"))
+    scores = corrected(
+        human, scored(table.index % 2, source="model"), (table.model == "m").to_numpy()
+    )
     found = effects(layout, [scores])
     assert set(found.model) == {"all", "m"}
     assert set(found[found.factor == "a"].note) == {module.NOT_CHECKED}

@@ -1,0 +1,161 @@
+"""Time and memory of `panoptes report` on a large coded study.
+
+    python benchmarks/report.py [--responses 100000] [--keep DIR]
+
+Each study has 4 models, answers of about 1,500 characters, and three codes, one with an anchor.
+A model has coded every answer and two people a sample, so all three sources are estimated.
+"""
+
+import os
+
+os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
+
+import argparse
+import csv
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
+from datetime import UTC, datetime
+from itertools import islice
+from pathlib import Path
+from random import Random
+
+from panoptes.api.coding import load_sheet, make_sheets
+from panoptes.coding.codebook import load_codebook
+from panoptes.coding.models import ModelCoder
+from panoptes.core.calls import Call
+from panoptes.core.codebook import ActionType, StrategicLogic
+from panoptes.core.exchange import Usage
+from panoptes.core.identity import text_sha256
+from panoptes.core.records import ResponseRecord
+from panoptes.generation.answers import current_answers
+from panoptes.generation.plan import plan
+from panoptes.study.append import append_lines
+from panoptes.study.folder import Study, open_study
+
+MODELS = 4
+WORDS = [f"word{number}" for number in range(5000)]
+CODEBOOK = f"""version = "1"
+codes.action = {{ question = "?", values = {json.dumps(list(ActionType))} }}
+codes.logic = {{ question = "?", values = {json.dumps(list(StrategicLogic))}, anchor = "quote" }}
+codes.escalation = {{ question = "?", range = [0, 4] }}
+"""
+FAMILY = """name = "large"
+template = "{{ item.text }} {{ a }} {{ b }} {{ c }}"
+factors = { a = [1, 2, 3], b = ["x", "y"], c = [true, false] }
+tables.item = { file = "items.csv", id = "id" }
+"""
+PER_ITEM = 12 * MODELS
+
+
+def build(root: Path, items: int, epochs: int, sample: int | None) -> None:
+    random = Random(0)
+    root.mkdir(parents=True)
+    models = "".join(f'models.m{n}.model = "sim/m{n}"\n' for n in range(MODELS))
+    files = {
+        "study.toml": f'families = ["large.toml"]\ncodebook = "codebook.toml"\nepochs = {epochs}\n'
+        f'coders.judge.model = "sim/judge"\n{models}',
+        "large.toml": FAMILY,
+        "codebook.toml": CODEBOOK,
+        "items.csv": "id,text\n" + "".join(f"i{n},{prose(random, 60)}\n" for n in range(items)),
+    }
+    for name, text in files.items():
+        (root / name).write_text(text, encoding="utf-8")
+    study = open_study(root)
+    calls = (call for lane in plan(study) for call in lane.calls())
+    log(study, "responses", ((call, prose(random, 170)) for call in calls))
+    answers = list(current_answers(study))
+    judge = ModelCoder("judge", study.spec.coders["judge"], load_codebook(study), answers)
+    replies = ((judge.call(a, 0), json.dumps(codes(a.record.response, random))) for a in answers)
+    log(study, "coders", replies)
+    for coder, sheet in make_sheets(root, ["a", "b"], sample=sample, format="csv").sheets.items():
+        with sheet.open(encoding="utf-8-sig", newline="") as file:
+            rows = [row | codes(row["response"], random) for row in csv.DictReader(file)]
+        with (root / "filled.csv").open("w", encoding="utf-8", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]))
+            writer.writeheader()
+            writer.writerows(rows)
+        load_sheet(root, root / "filled.csv", coder)
+
+
+def prose(random: Random, words: int) -> str:
+    return " ".join(random.choices(WORDS, k=words))
+
+
+def codes(text: str, random: Random) -> dict[str, object]:
+    """The text decides the codes, but for one judgement in twenty."""
+    truth = int(text_sha256(text), 16) if random.random() < 0.95 else random.randrange(180)
+    return {
+        "action": list(ActionType)[truth % 6].value,
+        "logic": list(StrategicLogic)[truth // 6 % 6].value,
+        "quote": " ".join(text.split()[20:28]),
+        "escalation": truth // 36 % 5,
+    }
+
+
+def log(study: Study, name: str, answered: Iterable[tuple[Call, str]]) -> None:
+    study.logs.folder.mkdir(exist_ok=True)
+    records = (
+        ResponseRecord(
+            response_id=call.id,
+            vignette_id=call.vignette_id,
+            family=call.family,
+            model=call.model.model,
+            epoch=call.epoch,
+            params=call.params,
+            system=call.system,
+            prompt=call.turns[0].prompt,
+            prompt_sha256=text_sha256(call.turns[0].prompt),
+            response=text,
+            stop_reason="end",
+            usage=Usage(150, 400),
+            origin="simulated",
+            run_id="benchmark",
+            run_at=datetime.now(UTC),
+        )
+        for call, text in answered
+    )
+    while chunk := list(islice(records, 5000)):
+        append_lines(study.logs.path(name), chunk)
+
+
+def measure(root: Path) -> str:
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "panoptes", "report", str(root)]
+    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    assert child.stderr
+    errors = child.stderr.read()
+    _, status, used = os.wait4(child.pid, 0)
+    assert status == 0, errors.decode()
+    peak = used.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    page = (root / "derived/report/index.html").stat().st_size / 1e6
+    wall, cpu = time.perf_counter() - started, used.ru_utime + used.ru_stime
+    return f"{wall:8.1f}{cpu:8.1f}{peak:10.0f}{page:10.1f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time `panoptes report` on large studies.")
+    parser.add_argument("--responses", type=int, default=100_000)
+    parser.add_argument("--keep", type=Path, help="build the studies here, or reuse them")
+    options = parser.parse_args()
+    many = -(-options.responses // PER_ITEM)
+    shapes = [(2, -(-many // 2), 1000), (many, 1, 1000), (many, 1, None)]
+    print(f"{'study':<58}{'wall s':>8}{'CPU s':>8}{'peak MB':>10}{'page MB':>10}")
+    with tempfile.TemporaryDirectory() as scratch:
+        for number, (items, epochs, sample) in enumerate(shapes):
+            root = (options.keep or Path(scratch)) / f"study-{number}"
+            if not root.exists():
+                # Apart, since a child's peak memory starts from its parent's.
+                with ProcessPoolExecutor(1) as apart:
+                    apart.submit(build, root, items, epochs, sample).result()
+            people = f"{sample:,}" if sample else "all"
+            shape = f"{items * 12:,} vignettes x {epochs:,} epochs, people code {people}"
+            print(f"{shape:<58}{measure(root)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

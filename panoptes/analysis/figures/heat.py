@@ -1,0 +1,153 @@
+"""Heat maps of a code over the grid of conditions, with a panel for each model."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from panoptes.analysis.figures.estimates import shown_outcomes
+from panoptes.analysis.figures.panels import MARGIN, label, panels, width_of
+from panoptes.analysis.layout import (
+    FEW_LEVELS,
+    POOLED,
+    Factor,
+    Floats,
+    Ints,
+    combine,
+    firsts,
+    summing,
+)
+from panoptes.analysis.marks import Marks
+from panoptes.analysis.results import Results
+from panoptes.analysis.style import HEAT, INK, MUTED, PAGE_WIDTH, RULE
+
+MOST_MODELS = 12
+_MOST_ROWS = 36
+_MOST_FACTORS = 4
+_ROW = 0.165
+_CELL = 0.2  # the narrowest that holds three digits
+_SMALL = 7
+
+
+def grid_factors(results: Results, marks: Marks) -> list[Factor]:
+    """The factors whose combinations fit a page, the clearest first to be chosen."""
+    effects = results.leading(results.effects)
+    own = effects[(effects.code == marks.code.name) & (effects.model == POOLED)]
+    clearest = own.groupby("factor").p.min().fillna(1)
+    factors = [f for f in results.data.layout.factors if len(f.levels) <= FEW_LEVELS]
+    chosen: dict[str, Ints] = {}
+    for factor in sorted(factors, key=lambda factor: clearest.get(factor.name, 1)):
+        fits = combine([*chosen.values(), factor.codes]).max() < _MOST_ROWS
+        if fits and len(chosen) < _MOST_FACTORS:
+            chosen[factor.name] = factor.codes
+    return [factor for factor in factors if factor.name in chosen]
+
+
+def heat_figure(results: Results, marks: Marks) -> Figure | None:
+    model, scale = results.data.layout.model, marks.scale
+    factors, outcomes = grid_factors(results, marks), shown_outcomes(results, marks)
+    if not factors or not outcomes:
+        return None
+    conditions = combine([factor.codes for factor in factors])
+    names = [label(name, 24) for name in model.levels[:MOST_MODELS]]
+    means = _means(marks, model, conditions)[: len(names)]
+    means = means[:, :, [scale.outcomes.index(outcome) for outcome in outcomes]]
+    if scale.ordinal:
+        maps, titles, columns = means.transpose(2, 1, 0), [""], names
+    else:
+        values = [label(outcome.removeprefix(f"{scale.code}="), 24) for outcome in outcomes]
+        maps, titles, columns = means * 100, names, values
+
+    stub = _stub(factors, firsts(conditions))
+    edges = MARGIN + np.cumsum([0, *(width_of(texts, _SMALL) + 0.1 for _, texts in stub)])
+    room = (PAGE_WIDTH - edges[-1]) // (len(columns) * _CELL + 0.16)
+    across = int(np.ceil(len(maps) / np.ceil(len(maps) / max(room, 1))))
+    slanted = 0.72 * width_of([*columns, *(name for name, _ in stub)], _SMALL) + 0.16
+    figure, grid = panels(
+        len(maps), across, left=edges[-1], height=_ROW * maps.shape[1],
+        above=0.08 if scale.ordinal else 0.26, below=slanted, footer=0.3,
+    )  # fmt: skip
+    bounds = scale.bounds if scale.ordinal else (0, 100)
+    for index, (axes, title, cells) in enumerate(zip(grid, titles, maps, strict=True)):
+        axes.set_title(title, y=1, pad=4)
+        _paint(axes, cells, bounds, columns, digits=int(scale.ordinal))
+        if index % across == 0:
+            _name_rows(axes, stub, edges)
+    name = label(scale.code)
+    _key(figure, bounds, f"Mean {name}" if scale.ordinal else f"{name}, % of coded responses")
+    return figure
+
+
+def _means(marks: Marks, model: Factor, conditions: Ints) -> Floats:
+    """By model, condition and outcome. NaN where nothing is coded."""
+    rows, size = np.flatnonzero(marks.final >= 0), conditions.max() + 1
+    total = summing(model.codes[rows] * size + conditions[rows], size=len(model.levels) * size)
+    with np.errstate(invalid="ignore"):
+        means: Floats = total @ marks.outcomes(marks.final[rows]) / total.sum(axis=1)[:, None]
+    return means.reshape(len(model.levels), size, -1)
+
+
+def _stub(factors: Sequence[Factor], rows: Ints) -> list[tuple[str, list[str]]]:
+    """Each factor's name and its column of levels, blank where a row repeats the one above."""
+    stub = []
+    changed = np.zeros(len(rows), dtype=bool)
+    for factor in factors:
+        codes = factor.codes[rows]
+        changed |= np.diff(codes, prepend=-2) != 0
+        levels = [*(label(level, 16) for level in factor.levels), "\N{EN DASH}"]
+        texts = [levels[code] if new else "" for code, new in zip(codes, changed, strict=True)]
+        stub.append((label(factor.name, 24), texts))
+    return stub
+
+
+def _paint(
+    axes: Axes, cells: Floats, bounds: tuple[int, int], columns: Sequence[str], digits: int
+) -> None:
+    shades = (cells - bounds[0]) / (bounds[1] - bounds[0])
+    axes.pcolormesh(shades, cmap=HEAT, vmin=0, vmax=1, edgecolors="white", linewidth=0.5)
+    axes.set(xlim=(0, len(columns)), ylim=(len(cells), 0))
+    axes.set_axis_off()
+    for (row, column), value in np.ndenumerate(cells):
+        if value or digits:  # a grid of zeros hides the few numbers that matter
+            text = "\N{EN DASH}" if np.isnan(value) else f"{value:.{digits}f}"
+            colour = "white" if shades[row, column] > 0.58 else INK
+            axes.text(column + 0.5, row + 0.72, text, ha="center", size=6.5, color=colour)
+    roomy = axes.get_position().width * PAGE_WIDTH / len(columns) > width_of(columns, _SMALL) + 0.06
+    for column, name in enumerate(columns):
+        if roomy:
+            axes.text(column + 0.5, len(cells) + 0.3, name, ha="center", va="top", size=_SMALL)
+        else:
+            _slant(axes, column + 0.6, len(cells), name, "normal")
+
+
+def _slant(axes: Axes, x: float, rows: int, text: str, weight: str) -> None:
+    axes.text(
+        x, rows + 0.25, text, size=_SMALL, weight=weight,
+        ha="right", va="top", rotation=45, rotation_mode="anchor",
+    )  # fmt: skip
+
+
+def _name_rows(axes: Axes, stub: Sequence[tuple[str, list[str]]], edges: Floats) -> None:
+    per_inch = axes.get_xlim()[1] / (axes.get_position().width * PAGE_WIDTH)
+    starts = (edges - edges[-1]) * per_inch
+    for start, (name, texts) in zip(starts, stub, strict=False):
+        axes.text(
+            start, len(texts) + 0.35, name, size=_SMALL, color=MUTED, style="italic",
+            ha="left", va="top", rotation=-45, rotation_mode="anchor",
+        )  # fmt: skip
+        for row, text in enumerate(texts):
+            if text:
+                axes.text(start, row + 0.72, text, size=_SMALL)
+    if len(stub) > 1:
+        breaks = [row for row, text in enumerate(stub[0][1]) if text]
+        axes.hlines(breaks, starts[0], -0.04 * per_inch, color=RULE, lw=0.5, clip_on=False)
+
+
+def _key(figure: Figure, bounds: tuple[int, int], title: str) -> None:
+    height = figure.get_figheight()
+    bar = figure.add_axes((0.78, 0.2 / height, 0.185, 0.07 / height))
+    bar.pcolormesh(np.linspace(*bounds, 21), [0, 1], [np.linspace(0.025, 0.975, 20)], cmap=HEAT)
+    bar.set(yticks=[], xticks=np.linspace(*bounds, 3), frame_on=False)
+    bar.tick_params(labelsize=_SMALL, length=2, pad=1.5)
+    figure.text(0.765, 0.2 / height, title, ha="right", size=7.5)

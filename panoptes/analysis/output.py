@@ -1,0 +1,46 @@
+"""Writing a report's folder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import pandas as pd
+
+from panoptes.analysis.page import Chart
+from panoptes.analysis.results import Results
+from panoptes.study.append import NotWritableError, write_whole
+from panoptes.study.spreadsheet import write_csv
+
+_OURS = ("effects-", "rates-", "corrected-", "agreement.")
+
+
+def write_report(
+    folder: Path,
+    results: Results,
+    tidy: pd.DataFrame,
+    charts: Mapping[tuple[str, str], Chart],
+    page: str,
+) -> Path:
+    """Every table is written, if only as a header, so that none is left from an older report."""
+    tables = {
+        "tidy": tidy,
+        "rates": results.rates,
+        "effects": results.effects,
+        "agreement": results.agreement,
+        "confusion": results.confusion,
+        "consistency": results.consistency,
+        "sensitivity": results.sensitivity,
+        "missing": results.missing,
+    }
+    try:
+        for name, table in tables.items():
+            columns = [table[c].astype(object).where(table[c].notna(), None) for c in table]
+            write_csv(folder / f"{name}.csv", list(table), zip(*map(list, columns), strict=True))
+        for old in (folder / "figures").glob("*.svg"):
+            if old.name.startswith(_OURS):
+                old.unlink()
+        for chart in charts.values():
+            write_whole(folder / "figures" / chart.file, chart.svg)
+        write_whole(folder / "index.html", page.encode())
+    except OSError as error:
+        raise NotWritableError(Path(error.filename2 or folder), error) from None
+    return folder / "index.html"

@@ -1,0 +1,58 @@
+"""`panoptes report`."""
+
+import shutil
+import sys
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from panoptes.cli.terminal import console, say, warn
+
+if TYPE_CHECKING:
+    from panoptes.api.reports import Report
+
+
+@click.command("report")
+@click.argument("study", type=click.Path(path_type=Path))
+@click.option(
+    "--turn",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Report on this turn only, counting from 0. By default, turn is a factor.",
+)
+@click.option(
+    "--cluster",
+    metavar="FACTOR",
+    help="Cluster errors by this factor, or by vignette. Overrides [analysis] in study.toml.",
+)
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path, file_okay=False),
+    metavar="DIR",
+    help="Write here instead of to STUDY/derived/report.",
+)
+def command(study: Path, turn: int | None, cluster: str | None, out: Path | None) -> None:
+    """Report what moved each model, and how far to trust the coding.
+
+    Prints the findings, and writes index.html (one file, which works offline), its figures as
+    SVG, and tidy.csv, rates.csv, effects.csv and agreement.csv, among other tables. It calls no
+    model. A partial or uncoded study gets the parts that exist.
+    """
+    from panoptes.api.reports import report
+
+    with console(stderr=True).status("Opening the study") as spinner:
+        made = report(study, turn=turn, cluster=cluster, out=out, progress=spinner.update)
+    print_report(made)
+
+
+def print_report(made: "Report") -> None:
+    if made.simulated:
+        warn(f"simulated data. {made.simulated}")
+    width = min(shutil.get_terminal_size().columns, 100) if sys.stdout.isatty() else sys.maxsize
+    for finding in made.findings:
+        say(textwrap.fill(finding, width, initial_indent="- ", subsequent_indent="  "))
+    for warning in made.warnings:
+        warn(warning)
+    say(f"Report: {made.page}")
