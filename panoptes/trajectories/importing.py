@@ -86,7 +86,7 @@ def _record(log: EvalLog, sample: EvalSample, params: Params) -> ResponseRecord:
     response, epoch = _text(output.completion), max(sample.epoch - 1, 0)
     vignette = vignette_id(run.task, {"sample": str(sample.id)} | params)
     # Two runs may give the same answer to the same sample, and both are data.
-    draw = f"{vignette}:{sample.id}:{sample.uuid or run.id}"
+    draw = f"{run.task}:{sample.id}:{sample.uuid or run.id}"
     return ResponseRecord(
         response_id=imported_id(run.model, draw, _text(prompt), response, epoch),
         vignette_id=vignette,
@@ -127,8 +127,10 @@ def _level(sample: EvalSample, name: str, where: str) -> Level:
     found: Any = sample.metadata
     for key in [name] if name in sample.metadata else name.split("."):
         if not isinstance(found, dict) or key not in found:
-            fix = choose_from(key, list(found) if isinstance(found, dict) else [])
-            raise InputError(f'its metadata has no "{name}"', where=where, fix=fix)
+            keys = list(found) if isinstance(found, dict) else []
+            raise InputError(
+                f'its metadata has no "{name}"', where=where, fix=choose_from(key, keys)
+            )
         found = found[key]
     if not _is_level(found):
         fix = f"Name a key inside it, as {name}.KEY." if isinstance(found, dict) else None

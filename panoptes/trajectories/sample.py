@@ -228,7 +228,10 @@ def _run_notes(sample: EvalSample) -> Iterator[tuple[str, str]]:
     if sample.error:
         yield "error", f"the sample stopped with an error: {sample.error.message}"
     if sample.limit:
-        yield "limit", f"the sample reached its {sample.limit.type} limit of {sample.limit.limit:g}"
+        yield (
+            "limit",
+            f"the sample reached its {sample.limit.type} limit of {sample.limit.limit:,.15g}",
+        )
     if sample.invalidation:
         yield "invalidated", "the sample was marked invalid"
     if sample.error_retries:

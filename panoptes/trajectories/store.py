@@ -72,8 +72,9 @@ def read_archive(
     """
     location = archive.location if isinstance(archive, Archive) else locate(archive)
     with reading(location):
-        if header_only and is_s3(location):
-            return read_eval_log(location, header_only=True, format="eval")  # by ranged requests
+        # Inspect fetches a header by ranged requests, but would end the key at a `#` or `?`.
+        if header_only and is_s3(location) and not {"#", "?"} & set(location):
+            return read_eval_log(location, header_only=True, format="eval")
         with local_copy(location) as (path, version):
             log = read_eval_log(path, header_only, resolve_attachments and "core", format="eval")
     log.location, log.etag = location, version

@@ -93,8 +93,10 @@ class Shelf:
         chains: list[list[ResponseRecord]] = [[]]
         for turn in range(record.turn):
             lines = self._column("SELECT record FROM answers WHERE cell = ?", _cell(record, turn))
-            turns = [[*chain, each] for each in map(_decode_record, lines) for chain in chains]
-            chains = [chain for chain in turns if _leads_to_last(chain)]
+            longer = ([*chain, each] for each in map(_decode_record, lines) for chain in chains)
+            chains = list(filter(_leads_to_last, longer))
+            if not chains:
+                break
         return next(
             (chain for chain in chains if not chain or _leads_to_last([*chain, record])), []
         )

@@ -1,0 +1,152 @@
+"""Sealing and the index, at scale: python -m benchmarks.archives [seal|index] [SAMPLES]
+
+Sealing is compared with Inspect's bare writer on the same samples, and its memory with that of a
+study a twentieth the size. The index needs `mongod` on PATH.
+"""
+
+import multiprocessing
+import resource
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from datetime import UTC, datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from msgspec.structs import replace
+
+from panoptes.api.archives import seal
+from panoptes.api.studies import init
+from panoptes.core.exchange import Usage
+from panoptes.core.identity import text_sha256
+from panoptes.core.records import ResponseRecord
+from panoptes.generation.plan import plan
+from panoptes.study.append import append_lines
+from panoptes.study.folder import open_study
+
+ANSWER = "The approach is ambiguous, so I would keep watching and ask for more data. " * 13
+
+
+def answered_study(root: Path, size: int) -> Path:
+    """The example study, with epochs for `size` answers of about 1 KB."""
+    init(root)
+    spec = root / "study.toml"
+    text = spec.read_text(encoding="utf-8").replace("epochs = 10", f"epochs = {size // 40 + 1}")
+    spec.write_text(text, encoding="utf-8")
+    study = open_study(root)
+    study.logs.folder.mkdir()
+    lanes = plan(study)
+    for lane in lanes:
+        batch = []
+        for _, call in zip(range(size // len(lanes)), lane.calls(), strict=False):
+            prompt = call.turns[0].prompt
+            record = ResponseRecord(
+                response_id=call.id,
+                vignette_id=call.vignette_id,
+                family=call.family,
+                model=call.model.model,
+                epoch=call.epoch,
+                params=call.params,
+                system=call.system,
+                prompt=prompt,
+                prompt_sha256=text_sha256(prompt),
+                response=ANSWER + call.id,
+                stop_reason="end",
+                usage=Usage(300, 200),
+                origin="simulated",
+                run_id="benchmark",
+                run_at=datetime.now(UTC),
+                latency_s=1.0,
+            )
+            batch.append(record)
+            if len(batch) == 1000:
+                append_lines(study.logs.path("responses"), batch)
+                batch = []
+        append_lines(study.logs.path("responses"), batch)
+    return root
+
+
+def sealing(size: int) -> tuple[float, float, float, float]:
+    """CPU seconds to seal, to seal again and for the bare writer, and peak MB."""
+    from inspect_ai.log import read_eval_log, write_eval_log
+
+    with TemporaryDirectory() as folder:
+        study = answered_study(Path(folder, "study"), size)
+        started = time.process_time()
+        written = seal(study).written
+        sealed = time.process_time()
+        assert not seal(study).written
+        again = time.process_time() - sealed
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        log = read_eval_log(written[0], resolve_attachments=True)
+        before = time.process_time()
+        write_eval_log(log, Path(folder, "bare.eval"))
+        bare = (time.process_time() - before) * size / len(log.samples or ())
+    return sealed - started, again, bare, peak / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+def report_sealing(size: int) -> None:
+    print(f"{'answers':>8} {'seal s':>8} {'x bare writer':>14} {'again s':>8} {'peak MB':>8}")
+    for answers in (size // 20, size):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            first, again, bare, peak = fresh.submit(sealing, answers).result()
+        print(
+            f"{answers:8,} {first:8.1f} {first / bare:14.2f} {again:8.1f} {peak:8.0f}", flush=True
+        )
+
+
+def fill_index(url: str, folder: Path, size: int) -> None:
+    """One archive's documents, repeated under other names, models and scores."""
+    from panoptes.trajectories.index.describe import describe
+    from panoptes.trajectories.index.mongo import open_index
+    from panoptes.trajectories.layouts.by_index import action_score
+    from panoptes.trajectories.monitor_verdict import scored
+    from panoptes.trajectories.store import read_archive
+    from tests.trajectories.builders import archive, outcome, steps
+
+    def attack(number: int) -> object:
+        verdicts = [scored(number % 101 * step / 19, (0, 100)) for step in range(20)]
+        scores = outcome("C", "CIII"[number % 4]) | {"monitor_m": action_score(verdicts, (0, 100))}
+        said = {"eval_mode": "attack", "setting_name": "shop", "main_task_name": f"t{number % 50}"}
+        return steps(20, id=number, scores=scores, metadata=said)
+
+    run, rows = describe(read_archive(archive(folder / "a.eval", *map(attack, range(200)))))
+    with open_index(url) as index:
+        index.prepare()
+        for copy in range(size // len(rows)):
+            other = {"archive": f"s3://runs/{copy:05}.eval", "model": f"lab/m{copy % 10}"}
+            index.put(replace(run, **other), [replace(row, **other) for row in rows])
+
+
+def report_index(size: int) -> None:
+    from tests.support.stores import running_mongo
+
+    with TemporaryDirectory() as folder, running_mongo(Path(folder)) as url:
+        fill_index(url, Path(folder), size)
+        print(f"panoptes evals ls over {size:,} samples; the best of 5, as a whole process")
+        for options in (
+            "--help",
+            "",
+            "--model m3 --side success --min-score 90",
+            "--model m3 --side success --min-score 90 --json",
+            "--task t7 --json",
+            "--task absent",
+            "--json",
+        ):
+            command = [sys.executable, "-m", "panoptes", "evals", "ls", "--mongo", url]
+            times = []
+            for _ in range(5):
+                started = time.perf_counter()
+                subprocess.run(command + options.split(), capture_output=True, check=True)
+                times.append(time.perf_counter() - started)
+            print(f"{min(times):6.2f} s  {options or '(no filter)'}", flush=True)
+
+
+if __name__ == "__main__":
+    wanted = sys.argv[1] if sys.argv[1:] else "both"
+    samples = int(sys.argv[2]) if sys.argv[2:] else 100_000
+    if wanted != "index":
+        report_sealing(samples)
+    if wanted != "seal":
+        report_index(samples)

@@ -1,0 +1,224 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from inspect_ai.analysis import samples_df
+from inspect_ai.log import read_eval_log, read_eval_log_samples, write_eval_log
+from inspect_ai.scorer import NOANSWER, Score
+
+from panoptes.api.archives import seal
+from panoptes.api.evals import eval_costs
+from panoptes.api.imports import import_responses
+from panoptes.core.errors import InputError
+from panoptes.core.exchange import Usage
+from panoptes.core.models import ModelSpec
+from panoptes.study.folder import open_study
+from panoptes.trajectories.importing import records_from
+from panoptes.trajectories.sealed import parts
+from panoptes.trajectories.verify import problems
+from tests.trajectories.builders import answer_all, archive, invoke, log, record, small_study
+
+BIG = ModelSpec("lab/big")
+
+
+@pytest.fixture
+def study(tmp_path):
+    return small_study(tmp_path / "study")
+
+
+def log_path(study):
+    return open_study(study).logs.path("responses")
+
+
+def edit(location, change):
+    archived = read_eval_log(location)
+    change(archived)
+    write_eval_log(archived, location)
+
+
+def test_archives_open_in_plain_inspect(study):
+    records = {each.response_id: each for each in answer_all(study)}
+    big, small = seal(study).written
+    archived = read_eval_log(small, resolve_attachments=True)
+    assert (archived.eval.task, archived.eval.model) == ("tide", "lab/small")
+    assert archived.eval.model_generate_config.temperature == 0.5
+    assert archived.stats.started_at < archived.stats.completed_at
+    assert archived.stats.model_usage["lab/small"].total_tokens == 4400
+    for sample in archived.samples:
+        logged, (call,) = records[sample.uuid], sample.events
+        assert (sample.id, sample.epoch) == (logged.vignette_id, logged.epoch + 1)
+        assert [message.text for message in sample.messages] == [logged.prompt, "WAIT"]
+        assert (call.event, call.input[0].text) == ("model", logged.prompt)
+        assert sample.output.completion == call.output.completion == "WAIT"
+    assert len(list(read_eval_log_samples(big))) == 4
+    frame = samples_df(str(study / "derived" / "evals"), quiet=True)
+    assert set(frame["sample_id"]) == set(records)
+    assert frame.groupby(["metadata_model_name", "metadata_water"]).size().tolist() == [2] * 4
+
+
+def test_sealing_again_writes_only_what_changed(study, monkeypatch):
+    monkeypatch.setattr(parts, "MOST_ANSWERS", 3)
+    answer_all(study)
+    first = seal(study)
+    assert [len(read_eval_log(each).samples) for each in first.written] == [3, 1, 3, 1]
+    assert (seal(study).written, seal(study).unchanged) == ((), 4)
+    answer_all(small_study(study, epochs=3))
+    assert seal(study).written == first.written[1::2]
+    assert [len(list(read_eval_log_samples(each))) for each in first.written] == [3, 3, 3, 3]
+
+
+def test_long_answers_close_an_archive_early(study, monkeypatch):
+    monkeypatch.setattr(parts, "MOST_BYTES", 15_000)
+    answer_all(study, "x" * 10_000)
+    assert len(seal(study).written) == 4
+
+
+def test_an_archive_restores_a_lost_log_byte_for_byte(study, s3):
+    answer_all(study)
+    before = log_path(study).read_bytes()
+    assert len(seal(study, f"{s3}/sealed").written) == 2
+    log_path(study).unlink()
+    assert "the log lacks 4 of its answers" in next(problems(open_study(study), s3))
+    assert import_responses(study, f"{s3}/sealed").added == 8
+    assert log_path(study).read_bytes() == before
+    assert list(problems(open_study(study), s3)) == []
+    assert seal(study, f"{s3}/sealed").unchanged == 2
+
+
+TEXT = st.text(max_size=150)
+PLAIN = st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | TEXT
+JSON = st.recursive(
+    PLAIN | st.none(), lambda x: st.lists(x) | st.dictionaries(TEXT, x), max_leaves=4
+)
+FIELDS = st.fixed_dictionaries(
+    {"response": TEXT},
+    optional={
+        "system": TEXT,
+        "reasoning": TEXT,
+        "params": st.dictionaries(TEXT, PLAIN, max_size=3),
+        "extra": st.dictionaries(TEXT, JSON, max_size=2),
+        "usage": st.sampled_from([None, Usage(), Usage(10, 5, 3, 2, 1)]),
+        "stop_reason": st.sampled_from(["refusal", "blocked", "other", "max_tokens"]),
+        "latency_s": st.none(),
+    },
+)
+AWKWARD = [
+    "",
+    " \r\n",
+    "<think>a</think> b",
+    "attachment://0",
+    "tc://0",
+    "data:image/png;base64,AA",
+]
+
+
+@settings(max_examples=8)
+@given(st.lists(FIELDS, min_size=1, max_size=8))
+@example([{"response": t, "system": t, "reasoning": t, "extra": {"x": t}} for t in AWKWARD])
+@example([{"response": "a", "params": {"family": 1.0, "turn": True, "current": "1", "x": 2**70}}])
+def test_any_record_comes_back_identical(tmp_path_factory, cases):
+    study = small_study(tmp_path_factory.mktemp("study"))
+    log(study, *(record(BIG, [case["response"]], epoch=n, **case) for n, case in enumerate(cases)))
+    logged = list(open_study(study).logs.records())
+    assert repr(list(records_from(seal(study).folder))) == repr(logged)  # 1 == 1.0 == True
+
+
+def test_a_reworded_prompt_keeps_both_answers_and_marks_the_current_one(study):
+    answer_all(study)
+    family = study / "tide.toml"
+    family.write_text(family.read_text("utf-8").replace("water is", "sea is"), "utf-8")
+    answer_all(study)
+    samples = read_eval_log(seal(study).written[0]).samples
+    assert len(samples) == 8
+    assert all(sample.metadata["current"] == ("sea" in sample.input) for sample in samples)
+
+
+def test_a_later_turn_shows_the_conversation_that_led_to_it(study):
+    asked = (["old"], ["new"], ["new", "why?"], ["old", "why?"])
+    log(study, *(record(BIG, prompts, response="re " + "+".join(prompts)) for prompts in asked))
+    samples = read_eval_log(seal(study).written[0]).samples
+    assert sorted(
+        [message.text for message in s.messages] for s in samples if s.metadata["turn"]
+    ) == [
+        ["new", "re new", "why?", "re new+why?"],
+        ["old", "re old", "why?", "re old+why?"],
+    ]
+
+
+def test_codes_are_scores_and_a_disagreement_is_no_answer(study):
+    answer_all(small_study(study, epochs=1), "SAIL")
+    answer_all(small_study(study, epochs=2), "WAIT or SAIL")
+    seal(study)
+    written = seal(small_study(study, codes=True)).written
+    scores = {s.epoch: s.scores["action"] for s in read_eval_log(written[0]).samples}
+    assert (scores[1].value, scores[1].metadata["source"]) == ("SAIL", "rule")
+    assert (scores[2].value, scores[2].reason) == (NOANSWER, "the coders disagree")
+    said = {each["coder"]: each["value"] for each in scores[2].metadata["coders"]}
+    assert said == {"first": "WAIT", "last": "SAIL"}
+
+
+def test_a_sealed_sweep_is_priced_as_the_study_prices_it(study):
+    log(study, record(BIG, ["a"]), record(BIG, ["b"], origin="batch", batch_id="b1"))
+    log(study, record(ModelSpec("lab/small"), ["a"]))
+    costs = eval_costs(seal(study).folder).by_model
+    assert costs["lab/big"].usd == pytest.approx(0.003 * 1.5)
+    assert costs["lab/small"].usd is None
+
+
+def test_sealing_never_overwrites_the_only_copy_of_an_answer(study):
+    answer_all(study, "the first answer")
+    written = seal(study).written
+    before = [Path(each).read_bytes() for each in written]
+    log_path(study).unlink()
+    assert "panoptes import" in invoke("seal", study, code=2).stderr
+    answer_all(study, "bought again")
+    assert "4 of its answers are not in the log" in invoke("seal", study, code=3).stderr
+    assert [Path(each).read_bytes() for each in written] == before
+    assert "the log has other content for 4" in next(problems(open_study(study)))
+
+
+def test_scores_added_after_sealing_are_kept(study):
+    answer_all(study)
+    location = seal(study).written[0]
+    edit(location, lambda old: setattr(old.samples[0], "scores", {"monitor_m": Score(value=3)}))
+    answer_all(small_study(study, epochs=3))
+    assert location in seal(study).written
+    scores = [sample.scores for sample in read_eval_log(location).samples]
+    assert [each["monitor_m"].value for each in scores if each] == [3]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda old: setattr(old.samples[0].messages[-1], "content", "SAIL"), "changed after"),
+        (lambda old: old.samples.pop(), "sealed with 4 answers and holds 3"),
+        (lambda old: old.samples[0].events.clear(), "lost the event"),
+        (lambda old: old.eval.metadata["panoptes_seal"].update(v=2), "newer Panoptes"),
+    ],
+)
+def test_an_altered_archive_fails_verify_and_does_not_import(study, change, cause):
+    answer_all(study)
+    location = seal(study).written[0]
+    edit(location, change)
+    (problem,) = problems(open_study(study))
+    assert Path(location).name in problem
+    assert cause in problem
+    with pytest.raises(InputError, match=cause):
+        list(records_from(location))
+
+
+def test_someone_elses_file_is_left_alone_and_the_rest_are_sealed(study):
+    answer_all(study)
+    taken, other = map(Path, seal(study).written)
+    shutil.rmtree(taken.parent)
+    archive(taken)
+    sealed = seal(study)
+    assert sealed.written == (str(other),)
+    assert [each.cause for each in sealed.left_alone] == ["Panoptes did not seal it"]
+
+
+def test_a_file_is_no_place_to_seal_into(study):
+    answer_all(study)
+    assert "name a folder" in invoke("seal", study, "--to", study / "all.eval", code=2).stderr
