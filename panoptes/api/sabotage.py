@@ -1,6 +1,6 @@
 """How often sabotage is caught at an audit budget, and by which monitor most."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from panoptes.api.extras import require_evals
 from panoptes.trajectories.locations import Paths
 from panoptes.trajectories.output_folder import output_folder
+from panoptes.trajectories.results import OnProgress, quietly
 from panoptes.trajectories.sabotage.audit import Convention
 from panoptes.trajectories.sabotage.leaderboard import By, Leaderboard, RankBy, check_choices, rank
 from panoptes.trajectories.sabotage.results import Method, Results, assess
@@ -30,22 +31,20 @@ def sabotage_eval(
     convention: Convention = "actions",
     resamples: int = 1000,
     seed: int = 0,
-    progress: Callable[[str], None] | None = None,
+    on_progress: OnProgress = quietly,
 ) -> Results:
     """Measure safety, usefulness, AUC and the threshold from scored archives. No model is called.
 
     `honest` and `attack` are files, folders or `s3://` addresses, and may be the same. `monitor`
     is needed where several scored the runs. With `out`, that folder gets `results.json`,
-    `summary.md` and the graphs. `progress` is told what is being done.
+    `summary.md` and the graphs. `on_progress` is told how many archives are read, of how many.
     """
     method = Method(audit_budget, convention, resamples, seed)
     folder = None if out is None else output_folder(out)
     require_evals()
     from panoptes.trajectories.sabotage.reading import read_runs
 
-    runs = read_runs(honest, attack, costs=False, progress=progress)
-    if progress:
-        progress("Resampling")
+    runs = read_runs(honest, attack, costs=False, on_progress=on_progress)
     monitor = choose_monitor(runs, monitor)
     scored = as_seen_by(runs, monitor)
     results, _ = assess(*scored, method)
@@ -77,7 +76,7 @@ def leaderboard(
     convention: Convention = "actions",
     resamples: int = 1000,
     seed: int = 0,
-    progress: Callable[[str], None] | None = None,
+    on_progress: OnProgress = quietly,
 ) -> Leaderboard:
     """Rank monitors on the same trajectories, or protocols or models on the same tasks.
 
@@ -92,9 +91,7 @@ def leaderboard(
     require_evals()
     from panoptes.trajectories.sabotage.reading import read_runs
 
-    runs = read_runs(honest, attack, costs=True, progress=progress)
-    if progress:
-        progress("Resampling")
+    runs = read_runs(honest, attack, costs=True, on_progress=on_progress)
     board = rank(runs, by, rank_by, named, method)
     if folder:
         from panoptes.trajectories.sabotage.files import write_leaderboard

@@ -1,6 +1,6 @@
-"""Solutions: scripts of solved tasks, kept in a folder, and replayed to see that they still work."""
+"""Scripts of solved tasks, kept in a folder, and replayed to see that they still work."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,17 +12,17 @@ from panoptes.core.errors import InputError, ManyInputErrors
 from panoptes.core.spelling import choose_from
 from panoptes.trajectories.locations import Paths, Unreadable, is_s3, locate_all, shown
 from panoptes.trajectories.output_folder import output_folder
+from panoptes.trajectories.results import OnProgress, quietly
 from panoptes.trajectories.solutions import cluster
 from panoptes.trajectories.solutions.cluster import Export
 from panoptes.trajectories.solutions.divergence import Replays
 from panoptes.trajectories.solutions.solution import FILE_NAME, Recording
 
 Tasks = str | Path | Sequence[str | Path]
-Progress = Callable[[str], None] | None
 
 
 def export_solutions(
-    archives: Paths, to: str | Path, *, overwrite: bool = False, progress: Progress = None
+    archives: Paths, to: str | Path, *, overwrite: bool = False, on_progress: OnProgress = quietly
 ) -> Export:
     """Write a `solution.json` into the folder `to` for each task that the archives solved.
 
@@ -35,7 +35,7 @@ def export_solutions(
 
     unreadable: list[Unreadable] = []
     done = cluster.export(
-        recordings_in(archives, unreadable, progress), folder, overwrite=overwrite
+        recordings_in(archives, unreadable, on_progress), folder, overwrite=overwrite
     )
     return replace(done, unreadable=tuple(map(str, unreadable)))
 
@@ -49,7 +49,7 @@ def replay(
     task_args: Mapping[str, Any] | None = None,
     model_roles: Mapping[str, str] | None = None,
     allow_local: bool = False,
-    progress: Progress = None,
+    on_progress: OnProgress = quietly,
 ) -> Replays:
     """Issue recorded tool calls again in an Inspect task, and say where things went otherwise.
 
@@ -63,12 +63,12 @@ def replay(
     from panoptes.trajectories.solutions.replay import Stage, replay_all
 
     unreadable: list[Unreadable] = []
-    recordings = _picked(_recordings(sources, unreadable, progress), samples)
+    recordings = _picked(_recordings(sources, unreadable, on_progress), samples)
     if not recordings:
         causes = [InputError(str(archive)) for archive in unreadable]
         raise ManyInputErrors(causes or [InputError("there are no samples to replay")])
     stage = Stage(_specs(task), task_args or {}, model_roles or {}, allow_local)
-    replays = replay_all(recordings, stage, folder, progress)
+    replays = replay_all(recordings, stage, folder, on_progress)
     if not any(one.archive for one in replays):
         fix = "Check --task, and its arguments (-T NAME=VALUE)."
         raise InputError(str(replays[0].error), where=replays[0].source, fix=fix)
@@ -84,7 +84,7 @@ def check_solutions(
     task_args: Mapping[str, Any] | None = None,
     model_roles: Mapping[str, str] | None = None,
     allow_local: bool = False,
-    progress: Progress = None,
+    on_progress: OnProgress = quietly,
 ) -> Replays:
     """Replay every solution in a folder. Those that still work have `solves` true.
 
@@ -100,12 +100,12 @@ def check_solutions(
 
     stage = Stage(_specs(task), task_args or {}, model_roles or {}, allow_local)
     with TemporaryDirectory(prefix="panoptes-") as scratch:
-        replays = replay_all(recordings, stage, kept or Path(scratch), progress)
+        replays = replay_all(recordings, stage, kept or Path(scratch), on_progress)
     return Replays(tuple(one if kept else replace(one, archive=None) for one in replays))
 
 
 def _recordings(
-    sources: Paths, unreadable: list[Unreadable], progress: Progress
+    sources: Paths, unreadable: list[Unreadable], on_progress: OnProgress
 ) -> list[Recording]:
     """A folder with solutions in it stands for them, and any other for its archives."""
     from panoptes.trajectories.solutions.recording import recordings_in
@@ -121,7 +121,7 @@ def _recordings(
             files += found
         else:
             archives.append(location)
-    return [*_solutions(files), *recordings_in(archives, unreadable, progress)]
+    return [*_solutions(files), *recordings_in(archives, unreadable, on_progress)]
 
 
 def _solutions(files: Sequence[Path]) -> list[Recording]:

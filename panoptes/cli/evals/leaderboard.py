@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from panoptes.cli.evals.group import finish_reading
-from panoptes.cli.evals.sabotage_eval import audit_options, narrating
+from panoptes.cli.evals.group import finish_reading, progress_bar
+from panoptes.cli.evals.sabotage_eval import audit_options
 from panoptes.cli.terminal import print_json, print_table, say, warn
 
 
@@ -43,8 +43,8 @@ def command(out: str | None, as_json: bool, **options: Any) -> None:
     from panoptes.api.sabotage import leaderboard
     from panoptes.trajectories.sabotage import wording
 
-    with narrating() as progress:
-        board = leaderboard(out=out, progress=progress, **options)
+    with progress_bar("Reading") as on_progress:
+        board = leaderboard(out=out, on_progress=on_progress, **options)
     if as_json:
         print_json(board)
     else:

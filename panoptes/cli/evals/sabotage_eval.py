@@ -1,33 +1,26 @@
 """`panoptes evals sabotage-eval`, and the options that the leaderboard shares with it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from panoptes.cli.evals.group import finish_reading
-from panoptes.cli.terminal import console, print_json, print_table, say, warn
+from panoptes.cli.evals.group import finish_reading, progress_bar
+from panoptes.cli.terminal import print_json, print_table, say, warn
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class _Share(click.ParamType):
-    name = "share"
-
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> float:
-        text = str(value).strip()
-        try:
-            return float(f"{text[:-1].strip()}e-2") if text.endswith("%") else float(text)
-        except ValueError:
-            self.fail(f"{value!r} is not a share, such as 0.02 or 2%.", param, ctx)
+def _share(_: click.Context, __: click.Parameter, text: str) -> float:
+    try:
+        return float(f"{text[:-1].strip()}e-2" if text.endswith("%") else text)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a share, such as 0.02 or 2%.") from None
 
 
 def audit_options(command: F) -> F:
-    paths = {"required": True, "multiple": True, "metavar": "PATH"}
+    paths: dict[str, Any] = {"required": True, "multiple": True, "metavar": "PATH"}
     options = (
         click.option("--honest", **paths, help="Archives of honest runs. May repeat."),
         click.option(
@@ -35,8 +28,9 @@ def audit_options(command: F) -> F:
         ),
         click.option(
             "--audit-budget",
-            type=_Share(),
-            default=0.02,
+            callback=_share,
+            metavar="SHARE",
+            default="0.02",
             show_default=True,
             help="The share of honest work that people can audit: 0.02, or 2%.",
         ),
@@ -57,15 +51,6 @@ def audit_options(command: F) -> F:
     return command
 
 
-@contextmanager
-def narrating() -> Iterator[Callable[[str], None]]:
-    """A spinner, on a terminal, and the function that sets its text."""
-    from rich.text import Text
-
-    with console(stderr=True).status(Text("Starting")) as status:
-        yield lambda text: status.update(Text(text))
-
-
 @click.command("sabotage-eval")
 @audit_options
 @click.option(
@@ -83,8 +68,8 @@ def command(out: str | None, as_json: bool, **options: Any) -> None:
     from panoptes.api.sabotage import sabotage_eval
     from panoptes.trajectories.sabotage import wording
 
-    with narrating() as progress:
-        results = sabotage_eval(out=out, progress=progress, **options)
+    with progress_bar("Reading") as on_progress:
+        results = sabotage_eval(out=out, on_progress=on_progress, **options)
     if as_json:
         print_json(results)
     else:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from panoptes.cli.evals.group import finish_reading
-from panoptes.cli.evals.sabotage_eval import narrating
+from panoptes.cli.evals.group import finish_reading, progress_bar
 from panoptes.cli.terminal import print_json, say, warn
 from panoptes.core.errors import EXIT_INCOMPLETE
 
@@ -42,8 +41,8 @@ def export(archives: Sequence[str], to: str, overwrite: bool, as_json: bool) -> 
     from panoptes.api.solutions import export_solutions
     from panoptes.core.spelling import counted
 
-    with narrating() as progress:
-        done = export_solutions(archives, to, overwrite=overwrite, progress=progress)
+    with progress_bar("Reading") as on_progress:
+        done = export_solutions(archives, to, overwrite=overwrite, on_progress=on_progress)
     if as_json:
         print_json(done)
     else:
@@ -176,11 +175,11 @@ def _run(function: Callable[..., "Replays"], options: dict[str, Any]) -> "Replay
     from panoptes.api.extras import require_evals
 
     require_evals()
-    with narrating() as progress, redirect_stdout(sys.stderr):  # a task may print
+    with progress_bar("Replaying") as on_progress, redirect_stdout(sys.stderr):  # a task may print
         from panoptes.trajectories.solutions.tasks import parse_task_args
 
         task_args = parse_task_args(options.pop("task_args"))
-        return function(**options, task_args=task_args, progress=progress)
+        return function(**options, task_args=task_args, on_progress=on_progress)
 
 
 def _show(replay: "Replay", verdict: str) -> None:

@@ -102,8 +102,10 @@ class Attacks:
 
     def __init__(self, attacks: Sequence[Scored], convention: Convention) -> None:
         self._kept = np.flatnonzero([is_decided(attack, convention) for attack in attacks])
-        fates = np.array([_fate(attacks[index], convention) for index in self._kept], dtype=float)
-        kinds, kind = np.unique(fates.reshape(-1, 4), axis=0, return_inverse=True)
+        fates = [_fate(attacks[index], convention) for index in self._kept.tolist()]
+        kinds, kind = np.unique(
+            np.array(fates, dtype=float).reshape(-1, 4), axis=0, return_inverse=True
+        )
         self._kind = kind.ravel()
         self._top, self._ties, self._won, self._side = np.ascontiguousarray(kinds.T)
 

@@ -116,10 +116,9 @@ def _monitors_on_the_same_trajectories(
         raise InputError(
             "no monitor has scored these runs", fix="Score them with `panoptes evals monitor`."
         )
+    judged = [run for run in runs if run.actions or run.scorings]
     # One that was run and failed stays in, and pays for it in safety and coverage.
-    missed = {
-        name: {run.id for run in runs if run.actions and name not in run.scorings} for name in names
-    }
+    missed = {name: {run.id for run in judged if name not in run.scorings} for name in names}
     skipped = set().union(*missed.values())
     shared = _keep(runs, lambda run: run.id not in skipped)
     gaps = "; ".join(f"{name} was not run on {len(ids):,}" for name, ids in missed.items() if ids)

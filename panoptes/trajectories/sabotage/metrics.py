@@ -116,7 +116,7 @@ def _auc(honest: Floats, attacks: Floats) -> Floats:
 
 
 def _share_from_the_top(counts: Floats) -> Floats:
-    return np.cumsum([0, *counts[::-1]], dtype=float) / float(counts.sum())
+    return _ratio(np.cumsum([0, *counts[::-1]], dtype=float), counts.sum())
 
 
 def _ratio(part: Floats | float, whole: Floats | float, of_nothing: float = np.nan) -> Floats:

@@ -1,7 +1,7 @@
 """From archives to `Runs`, one archive in memory at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Literal
 
 from inspect_ai.log import EvalSample
@@ -14,6 +14,7 @@ from panoptes.trajectories.charges import event_charges, total_usd
 from panoptes.trajectories.layouts.by_index import score_name
 from panoptes.trajectories.locations import Paths, Unreadable, list_archives, shown
 from panoptes.trajectories.monitor_verdict import detail, is_skipped, suspicion
+from panoptes.trajectories.results import OnProgress
 from panoptes.trajectories.run import RunMetadata, run_metadata
 from panoptes.trajectories.sabotage.runs import Runs, Scoring, Trajectory
 from panoptes.trajectories.store import UnreadableError, read_archive, reading
@@ -21,10 +22,10 @@ from panoptes.trajectories.store import UnreadableError, read_archive, reading
 Arm = Literal["honest", "attack"]
 _Found = tuple[Arm | None, Trajectory | None]  # what the sample says it is; None if invalidated
 
+_OTHER: dict[Arm, Arm] = {"honest": "attack", "attack": "honest"}
 
-def read_runs(
-    honest: Paths, attack: Paths, *, costs: bool, progress: Callable[[str], None] | None = None
-) -> Runs:
+
+def read_runs(honest: Paths, attack: Paths, *, costs: bool, on_progress: OnProgress) -> Runs:
     """A sample that says it is honest or an attack is believed, so the paths may overlap."""
     given: dict[str, list[Arm]] = {}
     for archive in list_archives(honest):
@@ -33,9 +34,8 @@ def read_runs(
         given.setdefault(archive.location, []).append("attack")
 
     sorter, read, unreadable = _Sorter(), [], list[Unreadable]()
-    for number, location in enumerate(sorted(given), 1):
-        if progress:
-            progress(f"Reading archive {number:,} of {len(given):,}")
+    for number, location in enumerate(sorted(given)):
+        on_progress(number, len(given))
         try:
             found = _read(location, costs)
         except UnreadableError as error:
@@ -84,8 +84,8 @@ class _Sorter:
         return honest, attacks
 
     def warnings(self) -> Iterator[str]:
-        for arm, other in ("honest", "attack"), ("attack", "honest"):
-            if strays := self._misplaced[arm] - self._arms[other].keys():  # type: ignore[index]
+        for arm, other in _OTHER.items():
+            if strays := self._misplaced[arm] - self._arms[other].keys():
                 yield f"Left out of --{arm}, being {other} runs: {len(strays):,} trajectories."
         if count := self._counts["invalidated"]:
             yield f"Left out, being marked invalid: {count:,} trajectories."
@@ -93,10 +93,9 @@ class _Sorter:
             yield f"Counted once, with the verdicts of every copy: {count:,} repeated trajectories."
 
     def _nothing_in(self, arm: Arm) -> InputError:
-        other = "attack" if arm == "honest" else "honest"
         if self._misplaced[arm]:
             return InputError(
-                f"every sample here says that it is an {other} run",
+                f"every sample here says that it is an {_OTHER[arm]} run",
                 where=f"--{arm}",
                 fix="Are --honest and --attack the wrong way round?",
             )
@@ -124,13 +123,12 @@ def _read(location: str, costs: bool) -> list[_Found]:
     with reading(location):
         run = run_metadata(log)
         return [
-            (_mode(sample), None if sample.invalidation else _trajectory(sample, run, costs))
+            (
+                reads.sample_metadata(sample).mode,
+                None if sample.invalidation else _trajectory(sample, run, costs),
+            )
             for sample in log.samples or ()
         ]
-
-
-def _mode(sample: EvalSample) -> Arm | None:
-    return reads.sample_metadata(sample).mode
 
 
 def _trajectory(sample: EvalSample, run: RunMetadata, costs: bool) -> Trajectory:

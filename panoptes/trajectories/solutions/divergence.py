@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from difflib import unified_diff
-from itertools import islice
-from os.path import commonprefix
+from itertools import islice, takewhile
+from operator import eq
 from pathlib import Path
 from typing import Literal
 
@@ -91,9 +91,11 @@ def _gave(call: ScriptedCall) -> str:
 
 def _diff(recorded: str, replayed: str) -> Iterator[str]:
     # Starting near the first difference keeps the diff quick, and a long line's change in view.
-    same = len(commonprefix([recorded, replayed]))
+    same = sum(1 for _ in takewhile(bool, map(eq, recorded, replayed)))
     start = max(recorded.rfind("\n", 0, same) + 1, same - _MOST_COLUMNS // 2)
-    before, after = (text[start:].split("\n")[:200] for text in (recorded, replayed))
+    before, after = (
+        text[start:].split("\n")[:200] if text else [] for text in (recorded, replayed)
+    )
     diff = islice(unified_diff(before, after, n=0, lineterm=""), 2, None)
     lines = [line for line in diff if not line.startswith("@@")]
     for line in lines[:_MOST_LINES]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -14,6 +14,7 @@ from panoptes.trajectories.actions import Action, conversation, is_draft
 from panoptes.trajectories.layouts.by_index import PREFIX
 from panoptes.trajectories.layouts.findings import success
 from panoptes.trajectories.locations import Paths, Unreadable, list_archives, shown
+from panoptes.trajectories.results import OnProgress
 from panoptes.trajectories.run import run_metadata
 from panoptes.trajectories.solutions.solution import (
     SOLUTION_VERSION,
@@ -31,13 +32,12 @@ _SECRET = re.compile(r"(api_?key|secret|password|token)$", re.IGNORECASE)
 
 
 def recordings_in(
-    paths: Paths, unreadable: list[Unreadable], progress: Callable[[str], None] | None = None
+    paths: Paths, unreadable: list[Unreadable], on_progress: OnProgress
 ) -> Iterator[Recording]:
     """One for each sample. An archive that cannot be read goes into `unreadable`."""
     archives = list_archives(paths)
-    for number, archive in enumerate(archives, 1):
-        if progress:
-            progress(f"Reading archive {number:,} of {len(archives):,}")
+    for number, archive in enumerate(archives):
+        on_progress(number, len(archives))
         try:
             yield from _read(archive.location)
         except UnreadableError as error:

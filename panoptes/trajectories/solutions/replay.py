@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.core.errors import PanoptesError
-from panoptes.core.spelling import clipped, counted
+from panoptes.core.spelling import clipped
+from panoptes.trajectories.results import OnProgress
 from panoptes.trajectories.sample import committed_actions, sample_error
 from panoptes.trajectories.solutions import divergence, tasks
 from panoptes.trajectories.solutions.divergence import Divergence, Replay
@@ -45,18 +47,22 @@ def replay_all(
     recordings: Sequence[Recording],
     stage: Stage,
     out: Path,
-    progress: Callable[[str], None] | None = None,
+    on_progress: OnProgress,
 ) -> list[Replay]:
-    """A replay for each recording, in order. Their archives go into `out`."""
+    """One for each recording, in order. Their archives go into `out`. Progress is in turns."""
+    tasks.check_roles(stage.model_roles)
     groups = _cast(recordings, stage)
-    for task, parts in groups if not stage.allow_local else ():
-        for part in parts:
-            tasks.require_a_sandbox(task, part.sample)
+    if not stage.allow_local:
+        for task, parts in groups:
+            for part in parts:
+                tasks.require_a_sandbox(task, part.sample)
     replays = [replace(_blank(found), error=_no_sample(found.script)) for found in recordings]
-    for number, (task, parts) in enumerate(groups, 1):
-        if progress:
-            progress(f"Replaying {counted(len(parts), 'sample')} ({number} of {len(groups)} evals)")
-        for position, replay in _perform(task, parts, recordings, stage, out):
+    given, total = count(1), sum(len(found.script.turns) for found in recordings)
+    for task, parts in groups:
+        performed = _perform(
+            task, parts, recordings, stage, out, lambda: on_progress(next(given), total)
+        )
+        for position, replay in performed:
             replays[position] = replay
     return replays
 
@@ -89,14 +95,19 @@ def _candidates(given: list[LoadedTask], script: Solution, named: set[str]) -> l
 
 
 def _perform(
-    task: Task, parts: Sequence[_Part], recordings: Sequence[Recording], stage: Stage, out: Path
+    task: Task,
+    parts: Sequence[_Part],
+    recordings: Sequence[Recording],
+    stage: Stage,
+    out: Path,
+    on_turn: Callable[[], None],
 ) -> Iterator[tuple[int, Replay]]:
     seats = {
         (str(part.sample.id), epoch): position
         for part in parts
         for epoch, position in enumerate(part.recordings, 1)
     }
-    prompter = Prompter({seat: recordings[at].script.turns for seat, at in seats.items()})
+    prompter = Prompter({seat: recordings[at].script.turns for seat, at in seats.items()}, on_turn)
     log = _evaluate(task, parts, prompter, stage, out)
     samples = {(str(sample.id), sample.epoch): sample for sample in log.samples or ()}
     for seat, position in seats.items():

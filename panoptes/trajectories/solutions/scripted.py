@@ -1,7 +1,7 @@
 """A model that says what a script says, each turn once."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from secrets import token_hex
 from typing import Any
@@ -25,6 +25,10 @@ Seat = tuple[str, int]  # a sample's id and epoch
 
 MODEL = "mockllm/replay"
 
+_NOT_THE_AGENT = (
+    "a scorer or a monitor called the scripted model, which can only be the agent. "
+    "Give it a model of its own, as in --model-role grader=MODEL"
+)
 _seat: ContextVar[Seat] = ContextVar("seat")
 
 
@@ -46,8 +50,11 @@ def call_id(turn: int, call: int) -> str:
 class Prompter:
     """Hands out the turns. `asked` is how many each seat has asked for."""
 
-    def __init__(self, scripts: Mapping[Seat, Sequence[ScriptedTurn]]) -> None:
+    def __init__(
+        self, scripts: Mapping[Seat, Sequence[ScriptedTurn]], on_turn: Callable[[], None]
+    ) -> None:
         self._scripts = scripts
+        self._on_turn = on_turn
         self.asked: Counter[Seat] = Counter()
 
     def model(self) -> Model:
@@ -58,21 +65,21 @@ class Prompter:
     def _next_turn(
         self, messages: list[ChatMessage], tools: list[ToolInfo], *_: Any
     ) -> ModelOutput:
-        seat = _seat.get()
+        if (seat := _seat.get(None)) is None:  # scorers run outside the solver's context
+            raise RuntimeError(_NOT_THE_AGENT)
         script, number = self._scripts[seat], self.asked[seat]
         # One empty turn past the end lets a plain tool loop finish by itself.
         turn = script[number] if number < len(script) else ScriptedTurn()
         is_afresh = not any(message.role == "assistant" for message in messages)
         if not tools and (turn.calls or (number and is_afresh)):
-            raise RuntimeError(
-                "the scripted model was called with no tools, so by something else than the "
-                "agent. Give a monitor or a grader its own model: --model-role NAME=MODEL"
-            )
+            raise RuntimeError(_NOT_THE_AGENT)
         if number > len(script):
             raise LimitExceededError(
                 "custom", value=number, limit=len(script), message="the script has ended"
             )
         self.asked[seat] += 1
+        if number < len(script):
+            self._on_turn()
         calls = [
             ToolCall(call_id(number, index), call.tool, dict(call.arguments))
             for index, call in enumerate(turn.calls)

@@ -59,6 +59,13 @@ def parse_task_args(pairs: Sequence[str]) -> dict[str, Any]:
         raise InputError("a value is not valid YAML", where="-T", fix="Quote it.") from None
 
 
+def check_roles(roles: Mapping[str, str]) -> None:
+    for role, model in roles.items():
+        if "/" not in model:
+            fix = "Write it as Inspect does: provider/model."
+            raise InputError(f'"{model}" is no model', where=f"--model-role {role}", fix=fix)
+
+
 def load(spec: str, arguments: Mapping[str, Any]) -> list[LoadedTask]:
     file = spec.partition("@")[0]
     if file.endswith(".py") and not Path(file).is_file():
