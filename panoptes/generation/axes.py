@@ -4,7 +4,8 @@ A factor in `[factors]` is an axis of its own. A table's row, or a ready-made ce
 factors at once.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,42 +67,50 @@ def factor_axis(name: str, levels: Levels, path: Path) -> Axis:
     return Axis(name, where, (Factor(name, levels),), points, {name: ()})
 
 
-def _worded_axis(name: str, levels: Mapping[str, Any], path: Path) -> Axis:
-    where = place(path, "factors", name)
-    points, templates = [], []
-    by_level = {level: wording_fields(wording) for level, wording in levels.items()}
-    for level, fields in by_level.items():
-        parts: dict[str, Level | Template] = {}
-        for field, value in fields.items():
-            keys = ("factors", name, level, *(() if field == "text" else (field,)))
-            if isinstance(value, str | File):
-                parts[field] = load_template(value, path, *keys)
-            else:
-                parts[field] = value
+def _worded_axis(name: str, wordings: Mapping[str, Any], path: Path) -> Axis:
+    levels = _typed(wordings)
+    points, templates, known = [], [], {}
+    for level, (key, wording) in zip(levels, wordings.items(), strict=True):
+        parts = {
+            field: _part(value, path, "factors", name, key, *(() if field == "text" else (field,)))
+            for field, value in wording_fields(wording).items()
+        }
         texts = [part for part in parts.values() if isinstance(part, Template)]
         templates += texts
+        known |= parts
         word = _wording(level, parts)
+        values, later = ({}, {name: word}) if names_in(texts) else ({name: word({}, "")}, {})
         size = sum(len(text.source) for text in texts)
-        if names_in(texts):
-            points.append(Point(token(name, level), {name: level}, {}, {name: word}, size))
-        else:
-            points.append(Point(token(name, level), {name: level}, {name: word({}, "")}, {}, size))
-    known = dict.fromkeys(field for fields in by_level.values() for field in fields)
-    factor = Factor(name, tuple(levels), "wording")
+        points.append(Point(token(name, level), {name: level}, values, later, size))
+    factor = Factor(name, levels, "wording")
     uses = {name: names_in(templates)} if names_in(templates) else {}
-    return Axis(name, where, (factor,), points, {name: (*known, "level")}, templates, uses)
+    fields = {name: (*known, "level")}
+    return Axis(name, place(path, "factors", name), (factor,), points, fields, templates, uses)
+
+
+def _typed(keys: Collection[str]) -> tuple[Level, ...]:
+    """TOML's keys are text, yet wording the levels `[30, 60]` or `[true, false]` must keep them."""
+    if set(keys) <= {"true", "false"}:
+        return tuple(key == "true" for key in keys)
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", key) for key in keys):
+        return tuple(map(int, keys))
+    return tuple(keys)
+
+
+def _part(value: Level | File, path: Path, *keys: str) -> Level | Template:
+    return load_template(value, path, *keys) if isinstance(value, str | File) else value
 
 
 def names_in(templates: Iterable[Template]) -> frozenset[str]:
     return frozenset(name for template in templates for name in template.names)
 
 
-def _wording(level: str, parts: Mapping[str, Level | Template]) -> Wording:
+def _wording(level: Level, parts: Mapping[str, Level | Template]) -> Wording:
     def word(scope: Scope, rows: str) -> Worded:
         fields = {
             field: part.render(scope) if isinstance(part, Template) else part
             for field, part in parts.items()
         }
-        return Worded(str(fields.get("text", level)), level, fields)
+        return Worded(spelling(fields.get("text", level)), level, fields)
 
     return word

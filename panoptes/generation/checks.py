@@ -11,8 +11,8 @@ from panoptes.core.spelling import clipped, counted
 from panoptes.core.vignettes import Vignette, spelling
 from panoptes.generation.counts import cross_counts
 from panoptes.generation.design import Design
+from panoptes.generation.doubts import doubts
 from panoptes.generation.family import Family
-from panoptes.generation.names import doubts
 from panoptes.generation.rehearsal import telling_cells
 from panoptes.generation.sampling import Cell
 
@@ -26,7 +26,7 @@ def slips(design: Design) -> list[str]:
     found: list[str] = []
     for family in design.families:
         found += family.warnings
-        found += (doubt for text in family.templates for doubt in doubts(text, family.factors))
+        found += doubts(family)
         found += _futile_exclusions(family)
     return list(dict.fromkeys(found))
 
@@ -83,7 +83,7 @@ def _futile_exclusions(family: Family) -> Iterator[str]:
     if not len(family):
         yield f"{family.path}: every cell is excluded, so this family asks nothing."
     elif family.sample_size and len(family) < family.sample_size:
-        yield f"{family.path}, sample: there are only {len(family):,} cells, so all are asked."
+        yield f"{family.path}, sample: there are fewer cells ({len(family):,}), so all are asked."
 
 
 def _idle_factors(family: Family) -> Iterator[str]:

@@ -1,14 +1,12 @@
 """Checking the names in a family: of its factors, and in every branch of its templates."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 
 from jinja2 import nodes
 
 from panoptes.core.errors import InputError
 from panoptes.core.spelling import choose_from, clipped
-from panoptes.core.vignettes import Factor, spelling
 from panoptes.generation.axes import Axis
 from panoptes.study.tables import column_key
 from panoptes.study.templates import Template
@@ -68,7 +66,7 @@ def check_template(template: Template, fields: Mapping[str, Sequence[str]]) -> N
     methods = {id(call.node) for call in template.tree.find_all(nodes.Call)}
     for node in template.tree.find_all((nodes.Getattr, nodes.Getitem)):
         assert isinstance(node, nodes.Getattr | nodes.Getitem)
-        name = _outer_name(node.node, template)
+        name = outer_name(node.node, template)
         field = node.attr if isinstance(node, nodes.Getattr) else getattr(node.arg, "value", None)
         if name and isinstance(field, str) and id(node) not in methods:
             known = fields.get(name, ())
@@ -80,41 +78,7 @@ def check_template(template: Template, fields: Mapping[str, Sequence[str]]) -> N
                 )
 
 
-def doubts(template: Template, factors: Mapping[str, Factor]) -> Iterator[str]:
-    """Warnings about what is valid Jinja and is seldom meant."""
-    for node in template.tree.find_all(nodes.Compare):
-        factor = factors.get(_outer_name(node.expr, template) or "")
-        for constant in _compared(node) if factor else ():
-            if factor and constant not in factor.levels:
-                known = [spelling(level) for level in factor.levels]
-                fix = choose_from(spelling(constant), known)
-                if spelling(constant) in known:
-                    fix = "Remove the quotes." if isinstance(constant, str) else "Put it in quotes."
-                yield f"{template.at(node.lineno)}: {factor.name} is never {constant!r}. {fix}"
-    for test in template.tree.find_all(nodes.If):
-        inner = test.test.node if isinstance(test.test, nodes.Not) else test.test
-        factor = factors.get(_outer_name(inner, template) or "")
-        for level in factor.levels if factor and factor.kind != "wording" else ():
-            if factor and isinstance(level, str) and level.lower() in ("false", "no", "0"):
-                yield (
-                    f'{template.at(test.lineno)}: the text "{level}" counts as true. '
-                    f'Write {factor.name} != "{level}".'
-                )
-    for found in re.finditer(r"(?<!\{)\{ *(\w+)(\.\w+)? *\}(?!\})", template.source):
-        if found[1] in factors:
-            yield f"{template.where}: {found[0]} is not filled in. Write {{{found[0]}}}."
-
-
-def _outer_name(node: nodes.Node, template: Template) -> str | None:
+def outer_name(node: nodes.Node, template: Template) -> str:
     """The name that `node` is, unless the template gives that name a meaning of its own."""
-    if not isinstance(node, nodes.Name) or node.name not in template.names:
-        return None
-    return None if node.name in template.assigned else node.name
-
-
-def _compared(node: nodes.Compare) -> Iterator[str | int | float]:
-    operand = node.ops[0]
-    items: Sequence[nodes.Node] = [operand.expr] if operand.op in ("eq", "ne") else []
-    if operand.op in ("in", "notin") and isinstance(operand.expr, nodes.List | nodes.Tuple):
-        items = operand.expr.items
-    return (item.value for item in items if isinstance(item, nodes.Const))
+    name = node.name if isinstance(node, nodes.Name) else ""
+    return name if name in template.names and name not in template.assigned else ""

@@ -30,7 +30,7 @@ class Questions(dict[K, Question | None]):
 
     def __missing__(self, key: K) -> Question | None:
         vignette = self._render(key)
-        question = vignette and _hashed(vignette)
+        question = _hashed(vignette) if vignette else None
         if self._room > 0:
             self[key] = question
             self._room -= _bytes(vignette) if vignette else 200

@@ -151,7 +151,9 @@ def _shared_columns(tables: Sequence[Table]) -> list[str]:
 
 def _text(row: Row) -> dict[str, str]:
     """A prompt, and so its id, must not depend on the system that last saved the table."""
-    return {key: text.replace("\r\n", "\n") for key, text in row.cells.items()}
+    for key, text in row.cells.items():
+        row.cells[key] = text.replace("\r\n", "\n")
+    return row.cells
 
 
 def _level(table: Table, row: Row, column: str) -> str:

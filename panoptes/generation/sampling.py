@@ -5,6 +5,8 @@ cells of a smaller one. Only `Random.random` is used, whose stream Python promis
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from operator import mul
 from random import Random
 
 Cell = tuple[int, ...]
@@ -52,7 +54,8 @@ def draws(
     random = Random(f"sample:{seed}").random
     decks = [_Deck(choices[axis], random) for axis in order]
     places = [order.index(axis) for axis in range(len(order))]
-    seen: set[Cell] = set()
+    strides = list(accumulate((max(points) + 1 for points in choices), mul, initial=1))
+    seen: set[int] = set()  # each cell as one number, which takes a third of the memory
     while True:
         for attempt in range(_PATIENCE):
             if attempt < _STRICT_TRIES:
@@ -60,12 +63,13 @@ def draws(
             else:  # the even choices are taken or excluded: let more and more axes go
                 ease = (attempt + 1 - _STRICT_TRIES) / _EASING_TRIES
                 picks = [deck.any() if random() < ease else deck.least_drawn() for deck in decks]
-            cell = tuple([picks[place] for place in places])
-            if cell not in seen and (is_valid is None or is_valid(cell)):
+            cell = tuple(map(picks.__getitem__, places))
+            number = sum(map(mul, cell, strides))
+            if number not in seen and (is_valid is None or is_valid(cell)):
                 break
         else:
             return
-        seen.add(cell)
+        seen.add(number)
         for deck, point in zip(decks, picks, strict=True):
             deck.counts[point] += 1
         yield cell

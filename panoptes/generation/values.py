@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
+from panoptes.core.calls import Level
 from panoptes.core.vignettes import Option
 from panoptes.study.sandbox import Fields
 from panoptes.study.tables import column_key
@@ -11,9 +12,9 @@ from panoptes.study.tables import column_key
 class Worded(Fields, str):
     """Prints as its wording and compares as its `level`: `{% if tone == "calm" %}{{ tone }}`."""
 
-    level: str
+    __slots__ = ("fields", "level")
 
-    def __new__(cls, text: str, level: str, fields: Mapping[str, Any]) -> Self:
+    def __new__(cls, text: str, level: Level, fields: Mapping[str, Any]) -> Self:
         self = super().__new__(cls, text)
         self.level, self.fields = level, fields
         return self
@@ -26,6 +27,9 @@ class Worded(Fields, str):
 
     def __hash__(self) -> int:
         return hash(self.level)
+
+    def __bool__(self) -> bool:
+        return self.level if isinstance(self.level, bool) else len(self) > 0
 
     def field(self, name: str) -> Any | None:
         """A table's column answers to its header in any capitals."""

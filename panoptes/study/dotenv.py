@@ -10,6 +10,7 @@ from dotenv.parser import parse_stream
 from panoptes.core.errors import InputError
 from panoptes.study.text import MB, read_text
 
+_CURLY = ("\u201c", "\u2018")
 _loaded: dict[str, str] = {}
 
 
@@ -36,11 +37,12 @@ def _read(path: Path) -> dict[str, str]:
     text = read_text(path, MB)
     for entry in parse_stream(StringIO(text)):
         line = entry.original.string
-        if entry.error or (entry.key and entry.value is None) or "\0" in line:
+        has_value = entry.value is not None and not entry.value.startswith(_CURLY)
+        if entry.error or (entry.key and not has_value) or "\0" in line:
             blank = line[: len(line) - len(line.lstrip())].count("\n")
             raise InputError(  # the line is not shown: it may hold a key
                 "this line is not a setting",
                 where=f"{path}, line {entry.original.line + blank}",
-                fix="Write NAME=value, with any quotes closed, or start the line with #.",
+                fix="Write NAME=value, with straight quotes or none, or start the line with #.",
             )
     return {name: value for name, value in dotenv_values(stream=StringIO(text)).items() if value}

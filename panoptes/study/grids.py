@@ -1,9 +1,8 @@
 """The formats under `tables.py`, each as rows of text."""
 
 import csv
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime, time
-from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -20,11 +19,51 @@ _MOST_CELL_CHARACTERS = 50_000_000
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-class Grid(msgspec.Struct, frozen=True):
-    """One way to see a file: a sheet, or its text split at one separator."""
+class Delimited(msgspec.Struct, frozen=True):
+    """A text file, split at one separator."""
 
-    rows: Callable[[bool], Iterator[list[str]]]  # given whether broken quotes are an error
-    is_sheet: bool = False
+    path: Path
+    separator: str
+    spaced: bool = False
+
+    def rows(self, *, strict: bool) -> Iterator[list[str]]:
+        """Under the wrong separator quotes look broken, so only a `strict` read refuses that."""
+        csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARACTERS))
+        with self.path.open(encoding="utf-8-sig", newline="") as file:
+            reader = csv.reader(
+                file, delimiter=self.separator, skipinitialspace=self.spaced, strict=strict
+            )
+            number = 1
+            try:
+                for cells in reader:
+                    yield cells
+                    number += 1
+            except csv.Error as error:
+                if strict:
+                    raise InputError(
+                        f"the double quotes in this row do not pair up ({error})",
+                        where=f"{self.path}, row {number}",
+                        fix='Put quotes around the whole cell, and write each one inside it as "".',
+                    ) from None
+
+    def as_typed(self, rows: list[list[str]]) -> "Delimited":
+        """A table typed by hand may have a space after each separator, in all its `rows`."""
+        after = [*rows[0][1:], *(cell for cells in rows for cell in cells[1:2])]
+        spaced = bool(after) and all(cell.startswith(" ") for cell in after)
+        return Delimited(self.path, self.separator, spaced)
+
+
+class Sheet(msgspec.Struct, frozen=True):
+    values: Sequence[Sequence[object]]
+
+    def rows(self, *, strict: bool) -> Iterator[list[str]]:
+        return ([_as_text(value) for value in row] for row in self.values)
+
+    def as_typed(self, rows: list[list[str]]) -> "Sheet":
+        return self
+
+
+Grid = Delimited | Sheet
 
 
 def grids(path: Path, sheet: str | None) -> Iterator[Grid]:
@@ -36,23 +75,7 @@ def grids(path: Path, sheet: str | None) -> Iterator[Grid]:
         return _sheets(path, sheet)
     if sheet is not None:
         raise InputError("only a workbook has sheets", where=path, fix="Leave out the sheet.")
-    return (Grid(partial(_delimited, path, separator)) for separator in _SEPARATORS)
-
-
-def _delimited(path: Path, separator: str, strict: bool) -> Iterator[list[str]]:
-    csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARACTERS))
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        done = 0
-        try:
-            for cells in csv.reader(file, delimiter=separator, strict=strict):
-                done += 1
-                yield cells
-        except csv.Error as error:
-            raise InputError(
-                f"the double quotes in this row do not pair up ({error})",
-                where=f"{path}, row {done + 1}",
-                fix='Put quotes around the whole cell, and write each one inside it as "".',
-            ) from None
+    return (Delimited(path, separator) for separator in _SEPARATORS)
 
 
 def _sheets(path: Path, sheet: str | None) -> Iterator[Grid]:
@@ -64,8 +87,7 @@ def _sheets(path: Path, sheet: str | None) -> Iterator[Grid]:
                 fix = choose_from(sheet, book.sheet_names)
                 raise InputError(f'there is no sheet "{sheet}"', where=path, fix=fix)
             for name in [sheet] if sheet else book.sheet_names:
-                values = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-                yield Grid(partial(_sheet_rows, values), is_sheet=True)
+                yield Sheet(book.get_sheet_by_name(name).to_python(skip_empty_area=False))
     except CalamineError as error:
         raise InputError(
             f"this is not a workbook that can be read ({error})",
@@ -74,11 +96,7 @@ def _sheets(path: Path, sheet: str | None) -> Iterator[Grid]:
         ) from None
 
 
-def _sheet_rows(values: list[list[object]], strict: bool) -> Iterator[list[str]]:
-    return ([_as_typed(value) for value in row] for row in values)
-
-
-def _as_typed(value: object) -> str:
+def _as_text(value: object) -> str:
     match value:
         case bool():
             return "true" if value else "false"

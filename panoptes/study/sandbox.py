@@ -5,7 +5,9 @@ loop in a loop, from filling the memory before the size of the prompt can be ref
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from functools import wraps
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import StrictUndefined, Undefined, nodes, pass_context
@@ -13,16 +15,17 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.visitor import NodeTransformer
 
+from panoptes.core.calls import Level
+
 MOST_BYTES = 10_000_000
 MOST_STEPS = 1_000_000
 WORK = "<work>"  # the context's entry for [steps, characters] so far; no template can spell it
 
 _MOST_BITS = 10_000
 _MOST_BUILT = 10 * MOST_BYTES
-_PADDING = frozenset(
-    ("center", "ljust", "rjust", "zfill", "indent", "expandtabs", "batch", "slice")
-)
-_HUGE_WIDTH = re.compile(r"(%[-+ #0.]*|\{[^{}]*:[^{}\d]*)\d{8}")
+_PADDING = ("center", "ljust", "rjust", "zfill", "indent", "expandtabs", "batch", "slice")
+_GROWING = (*_PADDING, "replace", "join", "format")
+_WIDTH = re.compile(r"(?:%[-+ #0.]*|\{[^{}:]*:[^{}\d]*)(\d{1,18})")
 
 
 class TooLargeError(Exception):
@@ -40,6 +43,7 @@ class Fields:
     """A value whose `fields` a template reads as `value.name`, ahead of any attribute."""
 
     __slots__ = ()
+    level: Level
     fields: Mapping[str, Any]
 
     def field(self, name: str) -> Any | None:
@@ -55,14 +59,25 @@ class Sandbox(ImmutableSandboxedEnvironment):
         )
         # A prompt that differs from run to run would be bought again each time.
         del self.filters["random"], self.globals["lipsum"]
-        self.filters |= {"_steps": _steps, "_built": _built, "_width": _width, "_shown": _shown}
+        self.filters |= {"_steps": _steps, "_built": _built, "_shown": _shown}
+        self.filters |= {n: _foreseen(n, f) for n, f in self.filters.items() if n in _GROWING}
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if isinstance(obj, Fields) and (value := obj.field(attribute)) is not None:
-            return value
-        if isinstance(obj, dict) and attribute in obj:
+        if isinstance(obj, Fields):
+            if (value := obj.field(attribute)) is not None:
+                return value
+            if not hasattr(obj, attribute):
+                return self.undefined(f'the level "{obj.level}" has no "{attribute}"')
+        elif isinstance(obj, dict) and attribute in obj:
             return obj[attribute]
         return super().getattr(obj, attribute)
+
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        method = obj if isinstance(obj, Undefined) else getattr(obj, "__wrapped__", obj)
+        if isinstance(method, BuiltinMethodType) and method.__name__ in _GROWING:
+            args = _listed(args)
+            _refuse_past_limit(_growth(method.__name__, method.__self__, *args))
+        return super().call(context, obj, *args, **kwargs)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         if isinstance(obj, Fields) and isinstance(argument, str):
@@ -79,9 +94,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
         elif operator == "*":
             for items, times in ((left, right), (right, left)):
                 if isinstance(items, Sized) and isinstance(times, int):
-                    _refuse_past_limit(len(items) * times)
-        elif operator == "%" and isinstance(left, str) and _HUGE_WIDTH.search(left):
-            raise TooLargeError(MOST_BYTES)
+                    _refuse_past_limit(len(str(items)) * times)
+        elif operator == "%":
+            _refuse_past_limit(_growth("format", left))
         return _built(context, super().call_binop(context, operator, left, right))
 
 
@@ -100,10 +115,6 @@ class Meter(NodeTransformer):
                 node.nodes = [_through("_shown", part) for part in node.nodes]
                 return _through("_built", node)
             case nodes.Call() | nodes.Filter():
-                if getattr(node, "name", getattr(node.node, "attr", "")) in _PADDING:
-                    node.args = [_through("_width", argument) for argument in node.args]
-                    for keyword in node.kwargs:
-                        keyword.value = _through("_width", keyword.value)
                 return _through("_built", node)
         return node
 
@@ -141,11 +152,39 @@ def _built(context: Context, value: Any) -> Any:
     return value
 
 
-@pass_context
-def _width(context: Context, value: Any) -> Any:
-    if isinstance(value, int):
-        _refuse_past_limit(value)
-    return value
+def _foreseen(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A filter that refuses a result too large to be built and measured."""
+    first = 1 if hasattr(function, "jinja_pass_arg") else 0
+
+    @wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        args = _listed(args)
+        _refuse_past_limit(_growth(name, *args[first:], *kwargs.values()))
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def _listed(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(list(arg) if isinstance(arg, Iterator) else arg for arg in args)
+
+
+def _growth(name: str, subject: Any, *args: Any) -> int:
+    """About how much text one of the `_GROWING` filters or methods would add."""
+    match name, subject, args:
+        case "replace", str(), (str(old), str(new), *_):
+            return subject.count(old) * len(new)
+        case ("join", str(gap), (Sized() as items, *_)) | (
+            "join",
+            Sized() as items,
+            (str(gap), *_),
+        ):
+            return len(items) * len(gap)
+        case "format", str(), _:
+            return sum(map(int, _WIDTH.findall(subject)))
+        case _, _, (int(width), *_):
+            return width * (1 + str(subject).count("\n") if name == "indent" else 1)
+    return 0
 
 
 def _shown(value: Any) -> Any:

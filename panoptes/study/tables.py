@@ -7,15 +7,15 @@ header do not matter. Rows keep the numbers that a spreadsheet shows beside them
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from statistics import multimode
 
 from msgspec import Struct
 
 from panoptes.core.errors import InputError
 from panoptes.core.spelling import clipped, did_you_mean, listed
-from panoptes.study.grids import JSON_LINES, Grid, grids, json_rows
+from panoptes.study.grids import JSON_LINES, Grid, Sheet, grids, json_rows
 from panoptes.study.text import MB, reading
 
 MOST_BYTES = 2_000 * MB
@@ -85,7 +85,7 @@ def read_table(
     required columns is read, unless `sheet` names another. Given the `optional` columns, any
     others are taken to be unrelated, and their names may repeat.
     """
-    wanted = [column_key(column) for column in required]
+    wanted = list(dict.fromkeys(map(column_key, required)))
     with reading(path, MOST_BYTES):
         if path.suffix.lower() in JSON_LINES:
             return _from_json(path, wanted)
@@ -98,30 +98,38 @@ def read_table(
 
 
 def _find_header(path: Path, wanted: list[str], sheet: str | None) -> tuple[Grid, int, list[str]]:
-    """Try each separator or sheet. The header has the wanted names, and is the widest such row."""
+    """Of the separators, take the one under which rows fit their header; of sheets, the first."""
     best: tuple[Grid, int, list[str]] | None = None
-    best_score = (0, 0)
+    best_score = (-1, 0)
     for grid in grids(path, sheet):
-        head: list[tuple[int, list[str]]] = []
-        with suppress(InputError):  # quotes look broken under the wrong separator
-            head.extend(islice(_filled(grid, strict=False), _MOST_TITLE_ROWS))
-        for number, cells in head:
-            names = [column_key(cell[:200]) for cell in cells if cell.strip()]
-            found = sum(name in names for name in wanted)
-            score = (found, min(len(names), 2))  # a title is one cell, and a header is several
-            if score > best_score:
-                best, best_score = (grid, number, cells), score
-            if not wanted and len(names) > 1:
-                break
-        if grid.is_sheet and best and best_score[0] == len(wanted):
+        if not (head := list(islice(_filled(grid, strict=False), _MOST_TITLE_ROWS))):
+            continue
+        at = _header_index([cells for _, cells in head], wanted)
+        (number, header), body = head[at], [cells for _, cells in head[at:]]
+        fitting = sum(len(cells) == len(header) > 1 for cells in body)
+        score = (_found(header, wanted), 0 if isinstance(grid, Sheet) else fitting)
+        if score > best_score:
+            best, best_score = (grid.as_typed(body), number, header), score
+        if isinstance(grid, Sheet) and score[0] == len(wanted):
             break
     if best is None:
         raise InputError("the table is empty", where=path, fix="It needs a header and rows.")
     return best
 
 
+def _header_index(head: list[list[str]], wanted: list[str]) -> int:
+    """The first row with the most wanted names that, unlike a title, is as wide as most rows."""
+    widths = [max(n for n, cell in enumerate(cells) if cell.strip()) for cells in head]
+    usual = max(multimode(widths))
+    return max(range(len(head)), key=lambda n: (_found(head[n], wanted), widths[n] >= usual))
+
+
+def _found(cells: list[str], wanted: list[str]) -> int:
+    return len({column_key(cell[:200]) for cell in cells}.intersection(wanted))
+
+
 def _filled(grid: Grid, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-    rows = enumerate(grid.rows(strict), 1)
+    rows = enumerate(grid.rows(strict=strict), 1)
     return ((number, cells) for number, cells in rows if any(map(str.strip, cells)))
 
 

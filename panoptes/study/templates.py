@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from jinja2 import TemplateSyntaxError, UndefinedError, meta, nodes
+from jinja2.runtime import Context
 
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import choose_from
+from panoptes.core.spelling import choose_from, did_you_mean
 from panoptes.study.sandbox import (
     MOST_BYTES,
     MOST_STEPS,
@@ -22,6 +23,8 @@ from panoptes.study.sandbox import (
 _SANDBOX = Sandbox()
 _SYNTAX = re.compile(r"\{[{%#]")
 _FILENAME = "<template>"
+_RAW = "To print {{, {% or {# as it is, put it between {% raw %} and {% endraw %}."
+_NO_CHANCE = "A prompt must be the same in every run: use a factor, or a seeded order."
 
 
 class Template:
@@ -38,15 +41,17 @@ class Template:
             return
         try:
             self.tree = _SANDBOX.parse(source)
-            self._refuse_other_files()
+            self._check_tree()
             metered = Meter().visit(_SANDBOX.parse(source)).set_environment(_SANDBOX)
             self.names = frozenset(meta.find_undeclared_variables(metered))
             every = self.tree.find_all(nodes.Name)
             self.assigned = frozenset(node.name for node in every if node.ctx != "load")
             self._compiled = _SANDBOX.from_string(metered)
         except TemplateSyntaxError as error:
-            fix = "To print {{, {% or {# as it is, put it between {% raw %} and {% endraw %}."
-            raise InputError(str(error.message), where=self.at(error.lineno), fix=fix) from None
+            where, cause = self.at(error.lineno), str(error.message)
+            raise InputError(
+                cause, where=where, fix=None if "looking for" in cause else _RAW
+            ) from None
         except (RecursionError, SyntaxError):
             raise InputError("this is nested too deeply", where=where, fix="Flatten it.") from None
 
@@ -75,8 +80,9 @@ class Template:
         return text
 
     def _run(self, values: Mapping[str, Any]) -> str:
+        # `Template.render` would build any amount of text, and copies the values twice.
         scope = {**_SANDBOX.globals, **values, WORK: [0, 0]}
-        context = self._compiled.new_context(scope, shared=True)
+        context = Context(_SANDBOX, scope, None, self._compiled.blocks)
         parts, size = [], 0
         for part in self._compiled.root_render_func(context):
             parts.append(part)
@@ -84,7 +90,14 @@ class Template:
                 raise TooLargeError(size)
         return "".join(parts)
 
-    def _refuse_other_files(self) -> None:
+    def _check_tree(self) -> None:
+        for use in self.tree.find_all(nodes.Filter):  # in a branch, Jinja waits until it is taken
+            if use.name not in _SANDBOX.filters:
+                fix = (
+                    _NO_CHANCE if use.name == "random" else did_you_mean(use.name, _SANDBOX.filters)
+                )
+                cause = f'there is no filter "{use.name}"'
+                raise InputError(cause, where=self.at(use.lineno), fix=fix)
         loads = (nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)
         if node := self.tree.find(loads):
             raise InputError(
@@ -112,4 +125,4 @@ class Template:
                 return InputError(cause, where=where, fix="Type the character itself.")
             case UndefinedError():
                 return InputError(str(error), where=where, fix="Check the name.")
-        return InputError(f"this cannot be filled in ({error})", where=where)
+        return InputError(f"this cannot be filled in: {str(error) or repr(error)}.", where=where)

@@ -169,10 +169,7 @@ class _Faults:
 
     def _wrong(self, value: object, kind: Any, keys: Keys, message: str) -> InputError:
         where = place(self.path, *keys)
-        if keys and keys[-1] in self.top_level and len(keys) > 1 and "got" in message:
-            fix = "If it is meant for the whole file, move it above the first [table]."
-        else:
-            fix = None
+        fix = self._fix_shape(value, keys, message)
         literals = [get_args(shape) for shape in _choices(kind) if get_origin(shape) is Literal]
         if literals and isinstance(value, str):
             known = [str(choice) for group in literals for choice in group]
@@ -181,13 +178,24 @@ class _Faults:
         if not (found := re.match(r"Expected `(.+?)`(.*?)(, got `\w+`)?$", message)):
             return InputError(message, where=where)
         kinds = [_KINDS.get(name, name) for name in found[1].split(" | ") if name != "null"]
-        expected = " or ".join(kinds) + found[2]
+        expected = " or ".join(filter(None, (", ".join(kinds[:-1]), kinds[-1]))) + found[2]
         if isinstance(value, dict | list) or _SECRET.search(str(keys[-1:])):
             return InputError(f"this must be {expected}", where=where, fix=fix)
         given = clipped(msgspec.json.encode(value).decode())
         if "array" in found[1] and not fix:
             fix = f"Write [{given}]."
         return InputError(f"this must be {expected}, not {given}", where=where, fix=fix)
+
+    def _fix_shape(self, value: object, keys: Keys, message: str) -> str | None:
+        if len(keys) > 1 and keys[-1] in self.top_level and "got" in message:
+            return "If it is meant for the whole file, move it above the first [table]."
+        dotted = ".".join(map(str, keys))
+        if message.startswith("Expected `array`") and isinstance(value, dict):
+            return f"Write its heading with double brackets: [[{dotted}]]."
+        if message.startswith("Expected `object`"):
+            named = ".NAME" if isinstance(value, list) else ""
+            return f"Write its keys under a heading: [{dotted}{named}]."
+        return None
 
 
 def _choices(kind: Any) -> list[Any]:

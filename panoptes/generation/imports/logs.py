@@ -27,8 +27,9 @@ def log_records(path: Path) -> Iterator[ResponseRecord]:
     tail, decode = Tail(path, ResponseRecord), msgspec.json.Decoder(ResponseRecord).decode
     with reading(path, 100 * MOST_BYTES), path.open(encoding="utf-8-sig") as file:
         for tail.number, line in enumerate(file, 1):
-            if tail.excused(line.encode()):
+            if line.isspace():
                 continue
+            tail.refuse_newer(line.encode())
             where, fix = f"{path}, line {tail.number}", "Restore the line, or delete it."
             try:
                 record = decode(line)

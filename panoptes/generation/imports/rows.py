@@ -63,6 +63,9 @@ def read_entries(path: Path, layout: Layout, planned: Mapping[str, Factor]) -> l
             params = {n: _typed(text, typed[n]) for n, text in zip(factors, levels, strict=True)}
             cells[key] = _cell_id(layout.family, params, prompt), params
         model = layout.model or _filled(table, row, columns["model"])
+        if model == "all":
+            where = table.where(row, columns["model"])
+            raise InputError('"all" cannot name a model in reports', where=where, fix="Rename it.")
         epoch = _epoch(table, row, columns["epoch"]) if columns["epoch"] in table.columns else None
         entries.append(
             Entry(row.number, model, *cells[key], prompt, row[columns["response"]], epoch)
