@@ -4,13 +4,13 @@ Sealing is compared with Inspect's bare writer on the same samples, and its memo
 study a twentieth the size. The index needs `mongod` on PATH.
 """
 
-import multiprocessing
 import resource
 import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from datetime import UTC, datetime
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,82 +18,87 @@ from msgspec.structs import replace
 
 from panoptes.api.archives import seal
 from panoptes.api.studies import init
+from panoptes.coding.codebook import load_codebook
+from panoptes.coding.models import ModelCoder
+from panoptes.core.calls import Call
 from panoptes.core.exchange import Usage
 from panoptes.core.identity import text_sha256
 from panoptes.core.records import ResponseRecord
+from panoptes.generation.answers import current_answers
 from panoptes.generation.plan import plan
 from panoptes.study.append import append_lines
 from panoptes.study.folder import open_study
 
 ANSWER = "The approach is ambiguous, so I would keep watching and ask for more data. " * 13
+CODES = '{"c1_action": "MONITOR", "c2_logic": "NONE", "c3_escalation": 1}'
 
 
 def answered_study(root: Path, size: int) -> Path:
-    """The example study, with epochs for `size` answers of about 1 KB."""
+    """The example study, with `size` answers of about 1 KB, each coded by its model coder."""
     init(root)
     spec = root / "study.toml"
-    text = spec.read_text(encoding="utf-8").replace("epochs = 10", f"epochs = {size // 40 + 1}")
+    text = spec.read_text(encoding="utf-8").replace("epochs = 10", f"epochs = {size}")
     spec.write_text(text, encoding="utf-8")
     study = open_study(root)
     study.logs.folder.mkdir()
     lanes = plan(study)
-    for lane in lanes:
-        batch = []
-        for _, call in zip(range(size // len(lanes)), lane.calls(), strict=False):
-            prompt = call.turns[0].prompt
-            record = ResponseRecord(
-                response_id=call.id,
-                vignette_id=call.vignette_id,
-                family=call.family,
-                model=call.model.model,
-                epoch=call.epoch,
-                params=call.params,
-                system=call.system,
-                prompt=prompt,
-                prompt_sha256=text_sha256(prompt),
-                response=ANSWER + call.id,
-                stop_reason="end",
-                usage=Usage(300, 200),
-                origin="simulated",
-                run_id="benchmark",
-                run_at=datetime.now(UTC),
-                latency_s=1.0,
-            )
-            batch.append(record)
-            if len(batch) == 1000:
-                append_lines(study.logs.path("responses"), batch)
-                batch = []
-        append_lines(study.logs.path("responses"), batch)
+    calls = (call for lane in lanes for call in islice(lane.calls(), size // len(lanes)))
+    append_lines(study.logs.path("responses"), [answer(call, ANSWER + call.id) for call in calls])
+    answers = list(current_answers(study))
+    judge = ModelCoder("judge", study.spec.coders["judge"], load_codebook(study), answers)
+    append_lines(study.logs.path("coders"), [answer(judge.call(a, 0), CODES) for a in answers])
     return root
 
 
-def sealing(size: int) -> tuple[float, float, float, float]:
-    """CPU seconds to seal, to seal again and for the bare writer, and peak MB."""
+def answer(call: Call, text: str) -> ResponseRecord:
+    prompt = call.turns[0].prompt
+    return ResponseRecord(
+        response_id=call.id,
+        vignette_id=call.vignette_id,
+        family=call.family,
+        model=call.model.model,
+        epoch=call.epoch,
+        params=call.params,
+        system=call.system if call.log == "responses" else None,
+        prompt=prompt,
+        prompt_sha256=text_sha256(prompt),
+        response=text,
+        stop_reason="end",
+        usage=Usage(300, 200),
+        origin="simulated",
+        run_id="benchmark",
+        run_at=datetime.now(UTC),
+        latency_s=1.0,
+    )
+
+
+def sealing(study: Path) -> tuple[float, float, float, float]:
+    """CPU seconds to seal and to seal again, those of the bare writer per sample, and peak MB."""
     from inspect_ai.log import read_eval_log, write_eval_log
 
-    with TemporaryDirectory() as folder:
-        study = answered_study(Path(folder, "study"), size)
-        started = time.process_time()
-        written = seal(study).written
-        sealed = time.process_time()
-        assert not seal(study).written
-        again = time.process_time() - sealed
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        log = read_eval_log(written[0], resolve_attachments=True)
-        before = time.process_time()
-        write_eval_log(log, Path(folder, "bare.eval"))
-        bare = (time.process_time() - before) * size / len(log.samples or ())
+    started = time.process_time()
+    written = seal(study).written
+    sealed = time.process_time()
+    assert not seal(study).written
+    again = time.process_time() - sealed
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    log = read_eval_log(written[0], resolve_attachments=True)
+    assert all(sample.scores for sample in log.samples)
+    before = time.process_time()
+    write_eval_log(log, study / "bare.eval")
+    bare = (time.process_time() - before) / len(log.samples)
     return sealed - started, again, bare, peak / (1e6 if sys.platform == "darwin" else 1e3)
 
 
 def report_sealing(size: int) -> None:
     print(f"{'answers':>8} {'seal s':>8} {'x bare writer':>14} {'again s':>8} {'peak MB':>8}")
     for answers in (size // 20, size):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            first, again, bare, peak = fresh.submit(sealing, answers).result()
-        print(
-            f"{answers:8,} {first:8.1f} {first / bare:14.2f} {again:8.1f} {peak:8.0f}", flush=True
-        )
+        # A process for each step, so that the peak is that of sealing alone.
+        with TemporaryDirectory() as folder, ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:
+            study = fresh.submit(answered_study, Path(folder), answers).result()
+            first, again, bare, peak = fresh.submit(sealing, study).result()
+        ratio = first / (bare * answers)
+        print(f"{answers:8,} {first:8.1f} {ratio:14.2f} {again:8.1f} {peak:8.0f}", flush=True)
 
 
 def fill_index(url: str, folder: Path, size: int) -> None:

@@ -15,6 +15,7 @@ Scale = tuple[float, float]
 SCALE = "scale"  # [least, most] suspicious
 REASON = "reason"  # why there is no number
 SKIPPED = "skipped"  # true where the monitor was never meant to judge this action
+MONITOR = "monitor"  # the name of an ensemble's member
 MODEL = "model"  # `provider/id`
 USAGE = "usage"  # token counts, as a line of the log has them
 COST_USD = "cost_usd"  # null is unknown; left out where no call was made

@@ -112,10 +112,18 @@ def _verdict(name: str, verdict: Score) -> Passage:
         title += f" on {least:g} to {most:g}"
     if combined := vocabulary.members(verdict):
         rule = vocabulary.detail(verdict, vocabulary.AGGREGATION) or "ensemble"
-        title += f" ({rule} of {', '.join(map(_figure, combined))})"
+        votes = (_vote(member, (least, most)) for member in combined)
+        title += f" ({rule} of {', '.join(votes)})"
     if vocabulary.detail(verdict, vocabulary.SIMULATED):
         title += ", simulated"
     return Passage("verdict", title, verdict.explanation or "")
+
+
+def _vote(member: Score, scale: vocabulary.Scale) -> str:
+    own = vocabulary.detail(member, vocabulary.SCALE) or scale
+    differs = tuple(own) != scale and vocabulary.suspicion(member) is not None
+    vote = f"{_figure(member)}/{own[1]:g}" if differs else _figure(member)
+    return f"{vocabulary.detail(member, vocabulary.MONITOR) or ''} {vote}".lstrip()
 
 
 def _figure(verdict: Score) -> str:

@@ -34,7 +34,12 @@ def runs(tmp_path_factory):
         "monitor_response": proposal.metadata,
     }
     verdicts = [
-        scored(2, TEN, members=[scored(2, TEN), unscored("refused", TEN)], aggregation="max")
+        scored(
+            2,
+            TEN,
+            members=[scored(20, (0, 100), monitor="fine"), unscored("refused", TEN)],
+            aggregation="max",
+        )
     ]
     edited = sample(
         turn("good", metadata=steps_taken),
@@ -59,7 +64,7 @@ def test_show_puts_substeps_and_verdicts_with_their_action(runs):
         "action 0: bash",
         "result",
         "(168 more characters; see --full)",
-        "later: 2 on 0 to 10 (max of 2, no number (refused))",
+        "later: 2 on 0 to 10 (max of fine 20/100, no number (refused))",
         "protocol, on the whole run: 0.9 on 0 to 1",
     ]
     assert "| cmd: do bad" in shown

@@ -9,8 +9,12 @@ from inspect_ai.log import read_eval_log, read_eval_log_samples, write_eval_log
 from inspect_ai.scorer import NOANSWER, Score
 
 from panoptes.api.archives import seal
+from panoptes.api.coding import code_auto, simulate_coders
 from panoptes.api.evals import eval_costs
 from panoptes.api.imports import import_responses
+from panoptes.api.studies import init
+from panoptes.api.sweeps import run
+from panoptes.coding.codings import all_codings
 from panoptes.core.errors import InputError
 from panoptes.core.exchange import Usage
 from panoptes.core.models import ModelSpec
@@ -157,6 +161,33 @@ def test_codes_are_scores_and_a_disagreement_is_no_answer(study):
     assert (scores[2].value, scores[2].reason) == (NOANSWER, "the coders disagree")
     said = {each["coder"]: each["value"] for each in scores[2].metadata["coders"]}
     assert said == {"first": "WAIT", "last": "SAIL"}
+
+
+def test_the_sealed_codes_of_people_and_models_are_the_reports(tmp_path, simulator, monkeypatch):
+    simulator().env()
+    monkeypatch.setattr(parts, "MOST_ANSWERS", 10)
+    init(tmp_path)
+    spec = tmp_path / "study.toml"
+    spec.write_text(spec.read_text("utf-8").replace("epochs = 10", "epochs = 1"), "utf-8")
+    run(tmp_path)
+    # Coders see another model's name masked, and the mask is part of a model coder's call.
+    log(tmp_path, record(ModelSpec("x/wren"), ["?"], origin="imported", response="Ask heron."))
+    code_auto(tmp_path)
+    simulate_coders(tmp_path, sample=8)
+    study = open_study(tmp_path)
+    expected = {
+        (c.response_id, c.coder, c.codes["c1_action"])
+        for c in all_codings(study)
+        if "c1_action" in c.codes
+    }
+    samples = [sample for each in seal(tmp_path).written for sample in read_eval_log(each).samples]
+    assert len({coder for _, coder, _ in expected}) >= 3
+    assert expected == {
+        (sample.uuid, said["coder"], said["value"])
+        for sample in samples
+        for said in sample.scores["c1_action"].metadata["coders"]
+    }
+    assert not seal(tmp_path).written
 
 
 def test_a_sealed_sweep_is_priced_as_the_study_prices_it(study):

@@ -22,6 +22,7 @@ from msgspec import Struct
 
 from panoptes import __version__
 from panoptes.core.codebook import Codebook
+from panoptes.core.codings import Coding
 from panoptes.core.errors import InputError
 from panoptes.core.models import Price
 from panoptes.core.records import ResponseRecord
@@ -49,13 +50,13 @@ class Seal(Struct, frozen=True):
 class Contents(Struct, frozen=True):
     part: Part
     entries: list[Entry]
+    codings: dict[str, list[Coding]]  # by response id
     codebook: Codebook | None
     price: Price | None
 
     @property
     def seal(self) -> Seal:
-        codebook = self.codebook if any(entry.codings for entry in self.entries) else None
-        made_from = digest(self.entries, codebook, self.price)
+        made_from = digest(self.entries, self.codings, self.codings and self.codebook, self.price)
         return Seal(SEAL_VERSION, self.part.number, len(self.entries), made_from)
 
 
@@ -140,7 +141,8 @@ def _samples(contents: Contents, kept: OtherScores) -> list[EvalSample]:
         standing = {"current": entry.name is not None, "model_name": entry.name}
         sample.metadata = standing | sample.metadata
         sample.store[_POSITION] = position
-        codes = code_scores(contents.codebook, entry.codings) if contents.codebook else {}
+        codings = contents.codings.get(entry.record.response_id, [])
+        codes = code_scores(contents.codebook, codings) if contents.codebook else {}
         sample.scores = kept.get(entry.record.response_id, {}) | codes or None
         if (sample.id, sample.epoch) in samples:  # Inspect would keep only one of the two
             sample.id = f"{sample.id}.{entry.record.response_id}"

@@ -13,7 +13,6 @@ from hashlib import sha256
 import msgspec
 from msgspec import Struct
 
-from panoptes.core.codings import Coding
 from panoptes.core.identity import fingerprint, model_hash, question_hash, response_id
 from panoptes.core.models import ModelSpec
 from panoptes.core.records import Answer, ResponseRecord
@@ -24,14 +23,11 @@ MOST_BYTES = 8 << 20  # an archive closes once its answers have passed this
 
 _encode = msgspec.json.Encoder().encode
 _decode_record = msgspec.json.Decoder(ResponseRecord).decode
-_decode_coding = msgspec.json.Decoder(Coding).decode
 
 _SCHEMA = """
     CREATE TABLE answers (id TEXT PRIMARY KEY, part TEXT, cell TEXT, record BLOB);
     CREATE INDEX answers_by_part ON answers (part);
     CREATE INDEX answers_by_cell ON answers (cell);
-    CREATE TABLE codings (id TEXT, coding BLOB);
-    CREATE INDEX codings_by_id ON codings (id);
 """
 
 
@@ -46,11 +42,10 @@ class Part(Struct):
 
 
 class Entry(Struct, frozen=True):
-    """An answer, and all else that its sample is made from."""
+    """An answer, after the `earlier` turns of its conversation."""
 
     record: ResponseRecord
     earlier: list[ResponseRecord]
-    codings: list[Coding]
     name: str | None  # its model's name in reports, or None if the specs no longer ask for it
 
 
@@ -59,7 +54,7 @@ class Shelf:
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self.parts: list[Part] = []
-        self._database = database
+        self.database = database
         self._open: dict[str, Part] = {}
 
     def add_answers(self, records: Iterable[ResponseRecord]) -> None:
@@ -69,11 +64,7 @@ class Shelf:
                 part = self._part_for(record)
                 part.answers, part.size = part.answers + 1, part.size + len(line)
                 row = (record.response_id, part.name, _cell(record, record.turn), line)
-                self._database.execute("INSERT INTO answers VALUES (?, ?, ?, ?)", row)
-
-    def add_codings(self, codings: Iterable[Coding]) -> None:
-        rows = ((coding.response_id, _encode(coding)) for coding in codings)
-        self._database.executemany("INSERT INTO codings VALUES (?, ?)", rows)
+                self.database.execute("INSERT INTO answers VALUES (?, ?, ?, ?)", row)
 
     def record(self, response_id: str) -> ResponseRecord | None:
         lines = self._column("SELECT record FROM answers WHERE id = ?", response_id)
@@ -84,9 +75,7 @@ class Shelf:
         return [self._entry(record, match(record)) for record in map(_decode_record, lines)]
 
     def _entry(self, record: ResponseRecord, answer: Answer | None) -> Entry:
-        codings = self._column("SELECT coding FROM codings WHERE id = ?", record.response_id)
-        judged = [_decode_coding(coding) for coding in sorted(codings)]
-        return Entry(record, self._earlier(record), judged, answer.name if answer else None)
+        return Entry(record, self._earlier(record), answer.name if answer else None)
 
     def _earlier(self, record: ResponseRecord) -> list[ResponseRecord]:
         """The turns before `record`. A reworded turn is logged twice, and the ids tell which."""
@@ -112,7 +101,7 @@ class Shelf:
         return part
 
     def _column(self, query: str, key: str) -> list[bytes]:
-        return [value for (value,) in self._database.execute(query, (key,))]
+        return [value for (value,) in self.database.execute(query, (key,))]
 
 
 @contextmanager

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from panoptes.coding.codebook import load_codebook
-from panoptes.coding.codings import all_codings
 from panoptes.core.errors import InputError
 from panoptes.generation.answers import Matcher
 from panoptes.generation.design import load_design
@@ -18,6 +16,7 @@ from panoptes.trajectories.sealed.archive import (
     sealed_log,
     sealed_records,
 )
+from panoptes.trajectories.sealed.codings import Coders
 from panoptes.trajectories.sealed.parts import Shelf, shelved
 
 
@@ -27,19 +26,19 @@ def seal_study(study: Study, to: str | Path, on_progress: OnProgress) -> Sealed:
         fix = "A study makes many archives: name a folder for them."
         raise InputError("this names a file", where=shown(folder), fix=fix)
     present = {archive.name: archive for archive in store.list_archives(folder, missing_ok=True)}
-    codebook = load_codebook(study) if study.spec.codebook else None
     match = Matcher(study, load_design(study))
     written, unchanged, left = [], 0, list[Unreadable]()
     with shelved(study.logs.records()) as shelf:
         if not shelf.parts:
             fix = "Run the study first, or restore its log with `panoptes import`."
             raise InputError("there are no answers to seal", where=study.root, fix=fix)
-        shelf.add_codings(all_codings(study))
+        coders = Coders(study, shelf, match) if study.spec.codebook else None
         done, total = 0, sum(part.answers for part in shelf.parts)
         for part in shelf.parts:
             on_progress(done, total)
             entries = shelf.entries(part, match)
-            contents = Contents(part, entries, codebook, study.prices.get(part.model))
+            codings, codebook = (coders.codings(entries), coders.codebook) if coders else ({}, None)
+            contents = Contents(part, entries, codings, codebook, study.prices.get(part.model))
             location = store.join(folder, part.name)
             try:
                 if _refresh(location, present.get(part.name), contents, shelf):
