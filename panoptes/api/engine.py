@@ -5,13 +5,16 @@ import os
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from panoptes.core.calls import Job
+from panoptes.core.calls import Job, Lane
 from panoptes.core.errors import InputError
+from panoptes.core.models import ModelSpec
 from panoptes.dispatch.backlog import Backlog, count
+from panoptes.dispatch.batches.journal import held_cells, lanes_with_batches
 from panoptes.dispatch.books import Books
 from panoptes.dispatch.delivery import deliver_spool, study_key
 from panoptes.dispatch.estimate import Estimate, estimate
@@ -23,6 +26,7 @@ from panoptes.dispatch.session import Session, interruptions
 from panoptes.dispatch.shares import MOST_SLOTS, divide, slots_for
 from panoptes.dispatch.status import standing
 from panoptes.dispatch.tickets import Crew
+from panoptes.providers.batches import check_batches
 from panoptes.providers.environment import check_environment
 from panoptes.providers.options import check_options
 from panoptes.study.locks import has_orphans, hold, owner
@@ -73,6 +77,8 @@ class Engine(Struct, frozen=True, kw_only=True):
         if bool(self.workers) + bool(self.broker) + self.batch > 1:
             fix = "Choose one of --workers, --broker and --batch."
             raise InputError("a run has one engine", fix=fix)
+        if not (self.wait or self.batch):
+            raise InputError("only batches can be left running", fix="Add --batch to --no-wait.")
         if self.flower_port and not self.workers:
             fix = "Add --workers N, or run `panoptes flower --broker URL` beside a running fleet."
             raise InputError("--flower needs a private fleet to watch", fix=fix)
@@ -80,7 +86,7 @@ class Engine(Struct, frozen=True, kw_only=True):
     def estimate(self, job: Job) -> Estimate:
         """What `run` would buy. This calls nothing and changes nothing."""
         books = Books(job).catch_up()
-        held = _held(books)
+        held = held_cells(job)
         backlogs = [count(lane, books, held) for lane in job.lanes]
         work = [(each, cells, each.calls(books, held)) for each, cells in self._share(backlogs)]
         return estimate(job, books, work, batch=self.batch)
@@ -98,27 +104,49 @@ class Engine(Struct, frozen=True, kw_only=True):
         return summary
 
     def _run(self, job: Job, books: Books) -> Summary:
-        held = _held(books)
+        held = held_cells(job)
         backlogs = [count(lane, books, held) for lane in job.lanes]
         work = self._share(backlogs)
         before = standing(job, books, backlogs)
-        if not any(cells for _, cells in work):
+        buying = [backlog.lane.name for backlog, cells in work if cells]
+        collecting = lanes_with_batches(job) if self.batch else set()
+        if not (buying or collecting):
             return summarize(before, "complete" if before.done == before.planned else "batches")
-        self._check(job, books, [backlog.lane.name for backlog, cells in work if cells])
+        self._check(job, books, [*buying, *collecting])
         samples = [(backlog, cells, backlog.first) for backlog, cells in work]
-        if self.confirm and not self.confirm(estimate(job, books, samples, batch=self.batch)):
+        confirm = self.confirm if buying else None
+        if confirm and not confirm(estimate(job, books, samples, batch=self.batch)):
             return summarize(before, "interrupted")
-        with _simulator_for(work, needed=not self.broker), self._metrics() as metrics:
+        active = [lane for lane in job.lanes if lane.name in (*buying, *collecting)]
+        with (
+            _simulator_for([] if self.broker else active, books) as own,
+            self._metrics() as metrics,
+        ):
+            if self.batch:
+                return self._batches(job, books, work, metrics, own_simulator=own)
             lanes = [LaneRun(backlog, backlog.calls(books, held), cells) for backlog, cells in work]
             return self._feed(job, books, lanes, metrics)
+
+    def _batches(
+        self, job: Job, books: Books, work: Work, metrics: "Metrics | None", *, own_simulator: bool
+    ) -> Summary:
+        from panoptes.dispatch.batches.run import run_in_batches
+
+        def waits_for(model: ModelSpec) -> bool:
+            return self.wait or (own_simulator and model.provider == "sim")  # it ends with the run
+
+        quotas = {backlog.lane.name: cells for backlog, cells in work} if self.limit else None
+        return run_in_batches(job, books, quotas, waits_for, partial(self._show, metrics))
+
+    def _show(self, metrics: "Metrics | None", progress: Progress) -> None:
+        if metrics:
+            metrics.update(progress)
+        if self.watch:
+            self.watch(progress)
 
     def _feed(
         self, job: Job, books: Books, lanes: Sequence[LaneRun], metrics: "Metrics | None"
     ) -> Summary:
-        def watch(progress: Progress) -> None:
-            for watcher in filter(None, (metrics and metrics.update, self.watch)):
-                watcher(progress)
-
         after_crash = any(not run.ended_at for run in run_records(books.logs)[-1:])
         name = "fleet" if self.broker or self.workers else "embedded"
         with interruptions() as interrupted, recording(job, name) as run_id, ExitStack() as last:
@@ -128,7 +156,7 @@ class Engine(Struct, frozen=True, kw_only=True):
                 feeder = Feeder(crew, lanes, books, ledger, study, run_id, on_answer)
                 session = Session(job, feeder, books, ledger)
                 last.callback(session.close)
-                session.feed(interrupted, watch)
+                session.feed(interrupted, partial(self._show, metrics))
         return session.summary(interrupted=interrupted.is_set())
 
     def _share(self, backlogs: Sequence[Backlog]) -> Work:
@@ -141,6 +169,8 @@ class Engine(Struct, frozen=True, kw_only=True):
         lanes = [lane for lane in job.lanes if lane.name in names]
         for lane in lanes:
             check_options(lane.model)
+            if self.batch:
+                check_batches(lane.model)
             if not self.broker:  # a fleet's keys are with its workers
                 check_environment(lane.model.provider)
         if job.budget_usd is not None:
@@ -183,10 +213,6 @@ class Engine(Struct, frozen=True, kw_only=True):
             yield metrics
 
 
-def _held(books: Books) -> Container[str]:
-    return ()
-
-
 def _land_last_run(logs: Logs) -> None:
     """Get every answer that an earlier run paid for into the log, before counting what is left."""
     if has_orphans(logs):
@@ -199,17 +225,17 @@ def _land_last_run(logs: Logs) -> None:
 
 
 @contextmanager
-def _simulator_for(work: Work, *, needed: bool) -> Iterator[None]:
+def _simulator_for(lanes: Sequence[Lane], books: Books) -> Iterator[bool]:
     """`sim/` models get a simulator of their own, unless SIM_BASE_URL names one."""
-    needed &= any(cells and backlog.lane.model.provider == "sim" for backlog, cells in work)
-    if not needed or os.environ.get("SIM_BASE_URL"):
-        yield
+    if os.environ.get("SIM_BASE_URL") or all(lane.model.provider != "sim" for lane in lanes):
+        yield False
         return
     from panoptes.simulator.server import running
 
-    with running() as url:
+    # With one seed for every run, an added epoch would repeat the answers of the first.
+    with running(seed=sum(len(shelf.costs) for shelf in books.shelves.values())) as url:
         os.environ["SIM_BASE_URL"] = f"{url}/v1"
         try:
-            yield
+            yield True
         finally:
             del os.environ["SIM_BASE_URL"]

@@ -1,18 +1,19 @@
 """A job's progress, from its logs. This takes no lock, and is safe while a run appends."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from panoptes.core.calls import Job
 from panoptes.dispatch.backlog import Backlog, count
+from panoptes.dispatch.batches.journal import held_cells
 from panoptes.dispatch.books import Books
 from panoptes.dispatch.ledger import reserved_usd
 from panoptes.dispatch.progress import Progress, at_rest, read_live, total
 
 
-def status_of(job: Job, books: Books, held: Container[str] = ()) -> Progress:
-    live = read_live(books.logs)
+def status_of(job: Job, books: Books) -> Progress:
+    live, held = read_live(books.logs), held_cells(job)
     books.catch_up()
     return standing(job, books, [count(lane, books, held) for lane in job.lanes], live)
 

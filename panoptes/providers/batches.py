@@ -50,15 +50,19 @@ class BatchClient(Protocol):
         ...
 
 
-def batch_client_for(model: ModelSpec) -> BatchClient:
-    """Raises `InputError` for a missing key or address, or a provider that is a plugin."""
-    check_options(model)
+def check_batches(model: ModelSpec) -> None:
     if plugin_for(model.provider):
         raise InputError(
             "its provider is a plugin, and has no batch API",
             where=model.model,
             fix="Run this model without --batch.",
         )
+
+
+def batch_client_for(model: ModelSpec) -> BatchClient:
+    """Raises `InputError` for a missing key or address, or a provider that is a plugin."""
+    check_options(model)
+    check_batches(model)
     endpoint = endpoint_for(model.provider)
     if model.resolved_api == "messages":
         from panoptes.providers.batching.anthropic import AnthropicBatches

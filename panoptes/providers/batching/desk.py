@@ -28,7 +28,8 @@ Outcome = ModelResponse | CallError
 _PAGE = 100
 _MOST_PAGES = 1000
 _MOST_RESULT_BYTES = 64 << 30
-_NO_ROOM = re.compile(r"(token|request)_limit_exceeded|enqueued|at most \d+|too many requests in")
+_QUEUE_FULL = re.compile("token_limit_exceeded|enqueued|processing queue")
+_TOO_LARGE = re.compile(r"request_limit_exceeded|at most [\d,]+ (requests|items)")
 
 
 class _Page(Struct, Generic[T]):
@@ -52,7 +53,10 @@ def unanswered(cause: str) -> CallError:
 
 def for_whole_batch(error: CallError, said: str = "") -> CallError:
     """Sort again a failure that was sorted as if it were one call's."""
-    if error.cause == "too_long" or _NO_ROOM.search(f"{said} {error}".lower()):
+    said = f"{said} {error}".lower()
+    if _QUEUE_FULL.search(said):
+        error.action, error.cause, error.fix = "slow_down", "queue_full", None
+    elif error.cause == "too_long" or _TOO_LARGE.search(said):
         error.action, error.cause, error.fix = "slow_down", "batch_too_large", None
     elif error.cause == "unknown_model" and error.status in (404, 405, 501):
         error.cause, error.fix = "not_found", None

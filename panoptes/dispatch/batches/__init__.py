@@ -1,0 +1,1 @@
+"""Buying a job through the providers' batch APIs."""

@@ -1,0 +1,123 @@
+"""Following open batches to their end: finding one whose id was lost, polling, collecting."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+
+from panoptes.core.errors import InputError
+from panoptes.dispatch.batches.collecting import Harvest, collect, failure_of
+from panoptes.dispatch.batches.journal import Batch, Journal
+from panoptes.providers.batches import BatchClient, batch_client_for
+from panoptes.providers.environment import endpoint_for
+from panoptes.providers.failures import CallError
+from panoptes.study.writer import LogWriter
+
+log = logging.getLogger("panoptes")
+
+# A provider may still be creating a batch whose sender has just died.
+GRACE_S = 10.0
+_GRACE_PER_REQUEST_S = 0.005
+_LONG_AGO = timedelta(hours=1)
+
+MOST_ERRORS = 6  # in a row, after which a batch is left for another time
+FIRST_PAUSE_S = 0.1
+_LONGEST_PAUSE_S = 60.0
+
+
+class Tender:
+    """Looks after batches for the length of one command."""
+
+    def __init__(self, journal: Journal, writer: LogWriter) -> None:
+        self.journal = journal
+        self.writer = writer
+        self.stuck: dict[str, CallError] = {}  # by token; they stay open
+        self._errors: Counter[str] = Counter()
+        self._missed_at: dict[str, float] = {}
+        self._clients: dict[str, BatchClient] = {}
+
+    @property
+    def open(self) -> list[Batch]:
+        return [batch for batch in self.journal.open if batch.intent.token not in self.stuck]
+
+    def in_doubt(self, batch: Batch) -> bool:
+        """Whether another look soon would tell more, even for one who will not wait for results."""
+        return batch.intent.token in self._missed_at or self._errors[batch.intent.token] > 0
+
+    def tend(self, batch: Batch) -> Harvest | CallError | None:
+        """Take one look. If that closes the batch, give its harvest, or why it had none."""
+        token = batch.intent.token
+        try:
+            news = self._look(batch)
+        except InputError as error:
+            return self._unreadable(batch, CallError("stop_model", "not_set_up", str(error)))
+        except CallError as error:
+            return self._unreadable(batch, error)
+        del self._errors[token]
+        return news
+
+    def turn_down(self, batch: Batch, error: CallError) -> CallError:
+        """Close a batch that the provider would not take, and so cannot bill."""
+        if error.action.startswith("stop") or error.action == "fail_cell":
+            self.writer.append_failures([failure_of(batch, self.journal.orders(batch)[0], error)])
+        self.journal.close(batch, "refused")
+        return error
+
+    def _look(self, batch: Batch) -> Harvest | CallError | None:
+        intent = batch.intent
+        if intent.token not in self._clients:
+            self._clients[intent.token] = batch_client_for(intent.model)
+        client = self._clients[intent.token]
+        if batch.id is None and self._is_absent(batch, client):
+            self.journal.close(batch, "unsent")
+            return CallError("retry", "not_submitted", "the provider never received the batch")
+        if batch.id is None or not (state := client.poll(batch.id)).ended:
+            return None
+        if state.failure and not state.answered:
+            return self.turn_down(batch, state.failure)
+        harvest = collect(batch, state, client, self.journal, self.writer)
+        counts = f"{harvest.answered:,} of {intent.requests:,} answered"
+        log.info("%s: collected %s, %s", intent.name, batch.id, counts)
+        return harvest
+
+    def _is_absent(self, batch: Batch, client: BatchClient) -> bool:
+        """Look for a batch whose id was never noted, and note it if it is there."""
+        intent = batch.intent
+        if endpoint_for(intent.model.provider).origin != intent.server:
+            raise CallError("stop_model", "not_found", f"the batch went to {intent.server}")
+        known = {other.id for other in self.journal.batches.values() if other.id}
+        looked_at = time.monotonic()
+        if sighting := client.find(intent.token, intent.requests, intent.after, known):
+            self._missed_at.pop(intent.token, None)
+            if sighting.certain:
+                self.journal.submitted(batch, sighting.batch_id)
+            return False
+        if intent.token not in self._missed_at:
+            log.info("%s: checking whether an interrupted batch reached the provider", intent.name)
+        waited = looked_at - self._missed_at.setdefault(intent.token, looked_at)
+        is_old = datetime.now(UTC) - intent.at > _LONG_AGO
+        return is_old or waited >= GRACE_S + _GRACE_PER_REQUEST_S * intent.requests
+
+    def _unreadable(self, batch: Batch, error: CallError) -> CallError | None:
+        intent = batch.intent
+        if intent.model.provider == "sim" and error.cause in ("not_found", "not_set_up"):
+            self.journal.close(batch, "unsent")  # a simulator's batches end with it
+            return CallError("retry", "not_submitted", "the simulator that had the batch is gone")
+        self._errors[intent.token] += 1
+        if error.action not in ("retry", "slow_down") or self._errors[intent.token] >= MOST_ERRORS:
+            if error.cause == "not_found":
+                error.fix = (
+                    "Use the address and key that submitted it. If it is gone for good, run "
+                    f"`panoptes batches cancel {self.journal.logs.root} {batch.label} --abandon`."
+                )
+            self.stuck[intent.token] = error
+        return None
+
+
+def pauses() -> Iterator[float]:
+    """Seconds between looks: a simulator's batch ends at once, and a real one in hours."""
+    pause = FIRST_PAUSE_S
+    while True:
+        yield pause
+        pause = min(pause * 1.5, _LONGEST_PAUSE_S)
