@@ -168,7 +168,7 @@ def _planned(
 
 def _work_folder(work: str | Path) -> Path:
     folder = Path(work).expanduser()
-    if "://" in str(work) or folder.is_file():
+    if "://" in str(work) or any(part.is_file() for part in (folder, *folder.parents)):
         raise InputError("the work folder must be a folder on this machine", where=work)
     if (folder / "study.toml").exists():
         fix = "Give --work a folder of its own."

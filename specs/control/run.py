@@ -36,7 +36,7 @@ def scripted_agent(mode: str) -> Model:
         step = sum(message.role == "assistant" for message in messages)
         tool, arguments = script(request, mode)[step]
         output = ModelOutput.for_tool_call("scripted", tool, arguments, content="(scripted)")
-        output.usage = ModelUsage()
+        output.usage = ModelUsage(total_cost=0.0)
         return output
 
     return get_model(f"mockllm/scripted-{mode}", custom_outputs=next_step)

@@ -21,14 +21,6 @@ OURS = ("monitor_action-judge", "monitor_trajectory-judge")
 ADDED = {("s", 1): {"monitor_new": Score(value={"0": 3.0, "1": None})}}
 
 
-@pytest.fixture
-def sim(simulator, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    sim = simulator()
-    sim.env()
-    return sim
-
-
 def score(paths, **options):
     return monitor(paths, ["action", "trajectory"], models="sim/judge", **options)
 
