@@ -132,7 +132,7 @@ def _empty_cells(first: Factor, second: Factor) -> Iterator[str]:
     both = (first.codes >= 0) & (second.codes >= 0)
     seen = np.zeros((len(first.levels), len(second.levels)), dtype=bool)
     seen[first.codes[both], second.codes[both]] = True
-    holes = ~seen & seen.any(axis=0) & seen.any(axis=1)[:, None]
+    holes = ~seen & np.outer(seen.any(axis=1), seen.any(axis=0))
     if holes.any():
         empty = [
             f"{first.name}={first.levels[row]} with {second.name}={second.levels[column]}"

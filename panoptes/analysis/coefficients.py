@@ -97,7 +97,7 @@ def _with_interval(
     centre = np.average(ratios[1:], weights=repeats)
     se = np.sqrt(repeats @ (ratios[1:] - centre) ** 2 * (1 - 1 / repeats.sum()))
     spread = observed[0] * (1 - observed[0])
-    size = spread / (se * expected[0]) ** 2 if se > NOTHING and spread > NOTHING else np.float64(n)
+    size = spread / (se * expected[0]) ** 2 if se > NOTHING and spread > NOTHING else n
     least, most = wilson(observed[0], size, critical(n - 1))
     low, high = max(1 - most / expected[0], min(-1, 1 - ratios[0])), 1 - least / expected[0]
     if n < 2:

@@ -42,8 +42,7 @@ def _vignettes(data: Dataset, marks: Marks) -> Iterator[tuple[object, ...]]:
 def sensitivity(data: Dataset) -> pd.DataFrame:
     """How often two responses get different codes when one thing alone differs between them.
 
-    That is a factor, or the epoch, which is the yardstick: an option order that changes no more
-    than asking again does has changed nothing.
+    That is a factor, or the epoch, which is the yardstick for the factors.
     """
     factors = data.layout.factors
     varied = [(EPOCH, EPOCH, data.cells, np.arange(len(data.cells)))]

@@ -82,8 +82,7 @@ def effects(layout: Layout, all_scores: Iterable[Scores]) -> pd.DataFrame:
     """Every contrast, with p-values adjusted over all the comparisons of its source."""
     rows = [astuple(effect) for scores in all_scores for effect in estimate(layout, scores)]
     table = pd.DataFrame(rows, columns=list(Effect.__struct_fields__))
-    after = table.columns.get_loc("p")
-    assert isinstance(after, int)
+    after = Effect.__struct_fields__.index("p")
     table.insert(after + 1, "p_holm", _adjusted(table, "holm"))
     table.insert(after + 2, "p_bh", _adjusted(table, "fdr_bh"))
     return table
@@ -151,7 +150,7 @@ def _fitted(
     means = [group_means(scores, groups, layout.clusters) for _, groups in levels]
     scale = scores.scale
     span = scale.bounds[1] - scale.bounds[0]
-    counts = len(scores.rows), len(np.unique(layout.clusters))
+    clusters = len(np.unique(layout.clusters))
     for contrast in contrasts:
         factor = factors[contrast.factor]
         sides = np.isin(levels[contrast.factor][0], (contrast.level, contrast.baseline))
@@ -161,13 +160,22 @@ def _fitted(
         low = np.maximum(value - half, np.minimum(value, -span))
         high = np.minimum(value + half, np.maximum(value, span))
         p = 2 * stdtr(fit.df, -np.abs(value / fit.se))
-        names = factor.name, factor.levels[contrast.level], factor.levels[contrast.baseline]
-        figures = np.column_stack([value, fit.se, low, high]).tolist()
         for index, outcome in enumerate(scale.outcomes):
             yield Effect(
-                *(scores.source, model, outcome, *names, *figures[index], *counts),  # type: ignore[arg-type]
+                source=scores.source,
+                model=model,
+                outcome=outcome,
+                factor=factor.name,
+                level=factor.levels[contrast.level],
+                baseline=factor.levels[contrast.baseline],
+                estimate=value[index],
+                se=fit.se[index],
+                low=low[index],
+                high=high[index],
+                n=len(scores.rows),
+                clusters=clusters,
                 df=fit.df,
-                p=float(p[index]),
+                p=p[index],
                 code=scale.code,
                 note=notes[index],
                 repeat=repeat or (scale.mirrored and index == 1),

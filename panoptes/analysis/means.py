@@ -20,6 +20,7 @@ class Means(Struct, frozen=True):
     unchecked: Floats  # the same, for a model coder's misses
     df: Floats
     n: Ints
+    effective: Floats  # as many independent responses would tell as much
     clusters: Ints
 
 
@@ -41,12 +42,18 @@ def group_means(scores: Scores, groups: Ints, clusters: Ints) -> Means:
     tied = leverage**2 / left
     spread = np.bincount(owner, leverage**2 - tied**2) + np.bincount(owner, tied) ** 2
 
-    # Where nothing varied, the event that was not seen may be a whole cluster of them.
     events = (average @ residuals**2) * n[:, None]
-    step = np.where(events < NOTHING, 1 / count[:, None], 1 / n[:, None])
-    rare = np.where(events < _FEW_EVENTS, step**2, 0.0)
+    effective = np.clip(n / _design_effect(variance * n[:, None] ** 2, events), count, n)
+    rare = np.where(events < _FEW_EVENTS, 1 / effective[:, None] ** 2, 0.0)
     unchecked = np.zeros_like(mean) if scores.misses is None else _unchecked(scores.misses, groups)
-    return Means(mean, np.sqrt(variance), rare, unchecked, 1 / spread, n, count)
+    return Means(mean, np.sqrt(variance), rare, unchecked, 1 / spread, n, effective, count)
+
+
+def _design_effect(clustered: Floats, independent: Floats) -> float:
+    """How many events tend to come at once, over all outcomes. Unseen ones may fill a cluster."""
+    known = np.isfinite(clustered)
+    seen = independent[known].sum()
+    return max(clustered[known].sum() / seen, 1) if seen >= _FEW_EVENTS else np.inf
 
 
 def _unchecked(misses: Floats, groups: Ints) -> Floats:
@@ -63,7 +70,7 @@ def critical(df: Floats | float) -> Floats:
     return np.asarray(stdtrit(df, (1 + CONFIDENCE) / 2))
 
 
-def wilson(rate: Floats, n: Floats, reach: Floats) -> tuple[Floats, Floats]:
+def wilson(rate: Floats, n: Floats | float, reach: Floats) -> tuple[Floats, Floats]:
     """Wilson's interval, at an effective `n` and with `reach` in the place of 1.96."""
     pull = reach**2 / n
     centre = (rate + pull / 2) / (1 + pull)
@@ -80,7 +87,7 @@ def bounded(means: Means, scores: Scores) -> tuple[Floats, Floats, Floats, Float
     spread = rate * (1 - rate)
     with np.errstate(divide="ignore", invalid="ignore"):
         size = np.where(spread < NOTHING, span / se, spread * (span / se) ** 2)
-    size = np.where(means.se < NOTHING, means.clusters[:, None], size)
+    size = np.where(means.se < NOTHING, means.effective[:, None], size)
     if not scores.scale.ordinal:
         size = np.minimum(size, means.n[:, None])
     size[np.isnan(se)] = np.nan

@@ -20,6 +20,13 @@ from panoptes.core.spelling import counted
 from panoptes.study.runs import run_records
 
 _LIBRARIES = ("numpy", "scipy", "pandas", "statsmodels", "scikit-learn", "genai-prices")
+_BY = {"human": "on people's codes", "model": "on automatic codes", "corrected": "corrected"}
+_VERBS = {
+    "person": "coded by",
+    "adjudicator": "adjudicated by",
+    "model": "model-labelled by",
+    "rule": "read by the rules of",
+}
 
 
 def methods(results: Results) -> list[str]:
@@ -70,16 +77,10 @@ def _coding(data: Dataset) -> Iterator[str]:
         names[coding.kind][f"{coding.coder} ({', '.join(facts)})" if facts else coding.coder] = None
         responses[coding.kind].add(coding.response_id)
     yield f"Responses were coded against codebook {data.codebook.version}."
-    for kind, verb in {
-        "person": "coded",
-        "adjudicator": "adjudicated",
-        "model": "model-labelled",
-        "rule": "read by rule",
-    }.items():
-        if kind in names:
-            size = counted(len(responses[kind]), "response")
-            verb = f"{'was' if len(responses[kind]) == 1 else 'were'} {verb}"
-            yield f"{size} {verb} {'with' if kind == 'rule' else 'by'} {joined(sorted(names[kind]))}."
+    for kind, verb in _VERBS.items():
+        if size := len(responses.get(kind, ())):
+            were = f"{counted(size, 'response')} {'was' if size == 1 else 'were'}"
+            yield f"{were} {verb} {joined(sorted(names[kind]))}."
     yield from _blinding(data)
     yield FINAL_RULE
 
@@ -108,16 +109,16 @@ def _statistics(results: Results) -> Iterator[str]:
         yield (
             "Effects are coefficients of linear regressions on all the factors, for each model and "
             f"pooled with a term for the model. Errors are clustered by {data.cluster} "
-            f"({clusters}), with the CR2 correction and Satterthwaite's degrees of freedom, and are "
-            "widened where a level has about three events or fewer."
+            f"({clusters}), with the CR2 correction and Satterthwaite's degrees of freedom, "
+            "and are widened where a level has about three events or fewer."
         )
         yield comparisons_made(results)
     if len(results.rates):
         yield "Rates have Wilson intervals at the effective sample size. All intervals are 95%."
     if any("corrected" in found for found in results.sources.values()):
         yield (
-            "Corrected estimates replace the automatic code m by m + (h \N{MINUS SIGN} m) / p where "
-            "people gave the code h with probability p (design-based supervised learning)."
+            "Corrected estimates replace the automatic code m by m + (h \N{MINUS SIGN} m) / p "
+            "where people gave the code h with probability p (design-based supervised learning)."
         )
     if len(results.agreement):
         yield "Intervals for agreement rest on jackknife errors."
@@ -127,7 +128,7 @@ def _statistics(results: Results) -> Iterator[str]:
 def comparisons_made(results: Results) -> str:
     tests = results.effects[~results.effects.repeat.astype(bool)].dropna(subset="p")
     sizes = tests.groupby("source", sort=False).size()
-    each = joined([f"{size:,} on {source} codes" for source, size in sizes.items()])
+    each = joined([f"{size:,} {_BY[str(source)]}" for source, size in sizes.items()])
     return (
         f"We made {counted(len(tests), 'comparison')}{f': {each}' if len(sizes) > 1 else ''}. "
         "P-values are adjusted within each source of codes, and an effect is called clear at a "

@@ -41,6 +41,7 @@ def missing(data: Dataset) -> pd.DataFrame:
 def _flags(data: Dataset) -> list[Bools]:
     stops = np.array([answer.record.stop_reason for answer in data.answers], dtype=object)
     uncoded, unresolved = np.zeros((2, len(stops)), dtype=bool)
+    uncoded |= not data.codes
     for marks in data.codes:
         uncoded |= (marks.final == UNCODED) & (not marks.code.optional)
         unresolved |= marks.final == UNRESOLVED

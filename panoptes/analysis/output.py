@@ -34,7 +34,9 @@ def write_report(
     try:
         for name, table in tables.items():
             columns = [table[c].astype(object).where(table[c].notna(), None) for c in table]
-            write_csv(folder / f"{name}.csv", list(table), zip(*map(list, columns), strict=True))
+            write_csv(
+                folder / f"{name}.csv", list(table.columns), zip(*map(list, columns), strict=True)
+            )
         for old in (folder / "figures").glob("*.svg"):
             if old.name.startswith(_OURS):
                 old.unlink()

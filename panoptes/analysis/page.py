@@ -12,13 +12,15 @@ from markupsafe import Markup, escape
 from matplotlib.figure import Figure
 from msgspec import Struct
 
-from panoptes.analysis import cautions, findings, methods, tables, wording
+from panoptes.analysis import cautions, methods, tables, wording
 from panoptes.analysis.agreement import FLOOR
 from panoptes.analysis.browser import browsable
 from panoptes.analysis.figures.estimates import agreement_figure, effects_figure, sources_figure
 from panoptes.analysis.figures.heat import MOST_MODELS, grid_factors, heat_figure
+from panoptes.analysis.findings import what_moved
 from panoptes.analysis.results import Results
-from panoptes.analysis.style import data_url, styled, to_svg
+from panoptes.analysis.style import PAGE_WIDTH, VERMILION, data_url, styled, to_svg
+from panoptes.analysis.trust import how_far_to_trust
 from panoptes.core.spelling import counted
 
 MOST_DRAWN = 12  # codes; the tables and the CSV files have the others too
@@ -27,20 +29,25 @@ MOST_DRAWN = 12  # codes; the tables and the CSV files have the others too
 class Chart(Struct, frozen=True):
     file: str
     svg: bytes
+    width: float  # as a share of the page
 
 
 def draw(results: Results) -> dict[tuple[str, str], Chart]:
     """Every chart, by its kind and code."""
-    charts: dict[tuple[str, str], Chart] = {}
+    charts, stems = {}, set()
+    simulated = cautions.simulation(results.data)
     with styled():
         for kind, code, figure in _figures(results):
-            if figure:
-                stem = "-".join(filter(None, (kind, re.sub(r"\W+", "_", code)[:60])))
-                while any(
-                    chart.file.casefold() == f"{stem}.svg".casefold() for chart in charts.values()
-                ):
-                    stem += "_"
-                charts[kind, code] = Chart(f"{stem}.svg", to_svg(figure))
+            if figure is None:
+                continue
+            if simulated:  # a figure travels without its page
+                figure.text(0.01, 0.08 / figure.get_figheight(), "Simulated data", color=VERMILION)
+            stem = "-".join(filter(None, (kind, re.sub(r"\W+", "_", code)[:60])))
+            while stem.casefold() in stems:
+                stem += "_"
+            stems.add(stem.casefold())
+            width = figure.get_figwidth() / PAGE_WIDTH
+            charts[kind, code] = Chart(f"{stem}.svg", to_svg(figure), width)
     return charts
 
 
@@ -78,7 +85,8 @@ def render(results: Results, charts: Mapping[tuple[str, str], Chart]) -> str:
         most_models=MOST_MODELS,
         grid_factors=grid_factors,
         cautions=cautions,
-        findings=findings,
+        moved=what_moved(results),
+        trust=how_far_to_trust(results),
         methods=methods,
         tables=tables,
         wording=wording,

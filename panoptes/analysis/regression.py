@@ -63,7 +63,7 @@ class Regression:
         design = np.zeros((len(first), self._starts[-1]))
         for start, factor in zip(self._starts, factors, strict=False):
             design[np.arange(len(first)), start + 1 + factor.codes[first]] = root
-        self._used = design.any(axis=0)
+        self._used = design.sum(axis=0) > 0
         design = self._absorb(design)
 
         values, vectors = np.linalg.eigh(design.T @ design)
@@ -118,7 +118,7 @@ class Regression:
         top = np.argsort(own)[-_CORRELATED:]
         shared = explained[top] @ explained[top].T
         if self._groups is not None:
-            parts = np.bincount(self._pairs, influence * self._share)
+            parts = summing(self._pairs) @ (influence * self._share)
             clusters, groups = self._clusters[self._pair_cells], self._groups[self._pair_cells]
             own -= np.bincount(clusters, parts**2)
             absorbed = (summing(clusters, parts) @ summing(groups).T).tocsr()[top]

@@ -37,6 +37,9 @@ class Results(Struct, frozen=True, kw_only=True):
     def coded(self) -> list[Marks]:
         return [marks for marks in self.data.measured if marks.code.name in self.sources]
 
+    def is_ordinal(self, code: str) -> bool:
+        return any(marks.code.name == code and marks.scale.ordinal for marks in self.data.measured)
+
     def leading(self, table: pd.DataFrame) -> pd.DataFrame:
         """The rates or effects that come from each code's first source."""
         first = {code: found[0] for code, found in self.sources.items()}

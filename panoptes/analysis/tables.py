@@ -5,8 +5,10 @@ from typing import Any
 
 import pandas as pd
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from panoptes.analysis.consistency import EPOCH
+from panoptes.analysis.costs import Cost
 from panoptes.analysis.layout import FEW_LEVELS, POOLED
 from panoptes.analysis.marks import Marks
 from panoptes.analysis.missing import KINDS
@@ -34,11 +36,14 @@ class Cell(Struct, frozen=True):
     style: str = ""  # "flag" or "strong"
 
 
+Rows = Sequence[Sequence[str | Cell]]
+
+
 class Table(Struct, frozen=True):
     """The first `left` columns name a row, and the others are figures."""
 
     header: Sequence[str]
-    rows: Sequence[Sequence[str | Cell]]
+    rows: Rows
     left: int = 1
 
 
@@ -111,7 +116,7 @@ def agreement_table(results: Results) -> Table:
             show(row.value), span(show(row.low), show(row.high)), "flag" if row.note else ""
         )
 
-    rows = [
+    rows: Rows = [
         (str(code), str(coders).replace("+", ", "), f"{own.n.max():,}", *map(cell, _records(own)))
         for (code, coders), own in results.agreement.groupby(["code", "coders"], sort=False)
     ]
@@ -119,7 +124,7 @@ def agreement_table(results: Results) -> Table:
 
 
 def matrices(results: Results) -> list[Matrix]:
-    order = {marks.code.name: list(map(str, marks.code.values)) for marks in results.coded}
+    order = {marks.code.name: list(map(str, marks.code.values)) for marks in results.data.measured}
     found = []
     for key, own in results.confusion.groupby(["code", "coder_a", "coder_b"], sort=False):
         code, down, across = map(str, key)
@@ -193,18 +198,14 @@ def missing_table(results: Results, *, by_condition: bool) -> Table:
 
 
 def cost_table(results: Results) -> Table:
-    def amount(usd: float, unpriced: int, calls: int) -> Cell:
-        if unpriced == calls:
-            return Cell("unknown")
-        return Cell(dollars(usd), f"and {unpriced:,} of unknown price" if unpriced else "")
+    def row(cost: Cost) -> Sequence[str | Cell]:
+        tokens = (f"{n:,}" if n else UNKNOWN for n in (cost.input_tokens, cost.output_tokens))
+        rest = f"and {cost.unpriced:,} of unknown price" if cost.unpriced else ""
+        amount = Cell("unknown") if cost.unpriced == cost.calls else Cell(dollars(cost.usd), rest)
+        return [cost.name, cost.role, f"{cost.calls:,}", *tokens, amount]
 
-    figures = [(c.calls, c.input_tokens, c.output_tokens, c.usd, c.unpriced) for c in results.costs]
-    names = [(cost.name, cost.role) for cost in results.costs]
-    if len(names) > 1:
-        names.append(("Total", ""))
-        figures.append(tuple(map(sum, zip(*figures, strict=True))))  # type: ignore[arg-type]
-    rows = [
-        (*name, f"{calls:,}", f"{read:,}", f"{wrote:,}", amount(usd, unpriced, calls))
-        for name, (calls, read, wrote, usd, unpriced) in zip(names, figures, strict=True)
-    ]
-    return Table(("Model", "Role", "Calls", "Input tokens", "Output tokens", "Cost"), rows, 2)
+    costs = results.costs
+    sums = (sum(column) for column in zip(*(astuple(cost)[2:] for cost in costs), strict=True))
+    total = [Cost("Total", "", *sums)] if len(costs) > 1 else []
+    header = ("Model", "Role", "Calls", "Input tokens", "Output tokens", "Cost")
+    return Table(header, [row(cost) for cost in (*costs, *total)], 2)

@@ -34,7 +34,7 @@ def tidy_table(data: Dataset) -> pd.DataFrame:
         "model_id": [record.model for record in records],
         **copied("model_version"),
         **{
-            name: pd.array([r.usage and getattr(r.usage, name) for r in records], dtype="Int64")
+            name: pd.Series([r.usage and getattr(r.usage, name) for r in records], dtype="Int64")
             for name in Usage.__struct_fields__
         },
         "cost_usd": np.array(list(map(PriceBook(data.study.prices).cost, records)), dtype=float),

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 SOURCES = {
     "human": "people's codes",
-    "model": "model-labelled codes",
-    "corrected": "model-labelled codes, corrected by people's",
+    "model": "the automatic coder's codes (model-labelled, or read by rule)",
+    "corrected": "the automatic coder's codes, corrected by people's",
 }
 UNKNOWN = "\N{EN DASH}"
 _MINUS = "\N{MINUS SIGN}"

@@ -48,7 +48,7 @@ def report(
 
     data = load_dataset(opened, turn=turn, cluster=cluster)
     progress(f"Analysing {len(data.answers):,} responses")
-    from panoptes.analysis import cautions, findings, output, page
+    from panoptes.analysis import cautions, findings, output, page, trust
     from panoptes.analysis.results import analyse
     from panoptes.analysis.tidy import tidy_table
 
@@ -58,7 +58,7 @@ def report(
     progress("Writing the report")
     folder = opened.derived / "report" if out is None else Path(out)
     html = page.render(results, charts)
-    found = (*findings.what_moved(results), *findings.how_far_to_trust(results))
+    found = (*findings.what_moved(results), *trust.how_far_to_trust(results))
     return Report(
         page=output.write_report(folder, results, tidy_table(data), charts, html),
         responses=len(data.answers),

@@ -1,6 +1,7 @@
 """Forest plots: a panel for each outcome, a row for each comparison, and a mark for each series."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,11 +12,13 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from msgspec import Struct
 
-from panoptes.analysis.figures.panels import MARGIN, label, panels, width_of
-from panoptes.analysis.style import INK, MUTED, PAGE_WIDTH, WASH
+from panoptes.analysis.figures.panels import MARGIN, inches, label, panels, width_of
+from panoptes.analysis.style import MUTED, PAGE_WIDTH, WASH
 
 MOST_ROWS = 36
 _HEADING = 0.19
+_WIDEST = 3.8
+_LONGEST_ROW = 40
 
 
 class Series(Struct, frozen=True):
@@ -45,27 +48,28 @@ def forest(points: pd.DataFrame, series: Sequence[Series], axis: Axis, columns: 
     columns = 2 if len(titles) == 4 and columns == 3 else min(columns, len(titles))
     rows = _rows(points, series)
     left = MARGIN + max(
-        width_of((label(row, 40) for _, row in rows.bands), 7.5) + 0.2,
+        width_of((label(row, _LONGEST_ROW) for _, row in rows.bands), 7.5) + 0.2,
         width_of(map(label, rows.headings), 7.5, "bold") + 0.08,
     )
-    across = max(1, int((PAGE_WIDTH - left) / (width_of(label(one.name) for one in series) + 0.5)))
+    room = min(PAGE_WIDTH - left, _WIDEST * columns)
+    across = max(1, int(room / (width_of(label(one.name) for one in series) + 0.5)))
     header = 0.08 + 0.17 * -(-len(series) // across) if len(series) > 1 else 0
     figure, grid = panels(
-        len(titles), columns, left=left, height=rows.height, above=0.26, below=0.28,
-        header=header, footer=0.2,
+        len(titles), columns, left=left, widest=_WIDEST, height=rows.height, above=0.26,
+        below=0.28, header=header, footer=0.2,
     )  # fmt: skip
     for index, (title, axes) in enumerate(zip(titles, grid, strict=True)):
         _frame(axes, label(title, 78 // columns), rows, axis, bins=4 if columns > 2 else 7)
         _plot(axes, points[points.panel == title], rows, series)
         if index % columns == 0:
             _name_rows(axes, rows, left)
-    centre = (1 + left / PAGE_WIDTH) / 2
+    centre = (1 + left / figure.get_figwidth()) / 2
     figure.text(centre, 0.08 / figure.get_figheight(), axis.title, ha="center")
     if header:
         keys = [Line2D([], [], color=s.colour, marker=s.marker, ms=3.8, lw=0.9) for s in series]
         figure.legend(
             keys, [label(one.name) for one in series], ncols=across, loc="upper left",
-            bbox_to_anchor=(left / PAGE_WIDTH, 1), borderpad=0, columnspacing=1.4,
+            bbox_to_anchor=(left / figure.get_figwidth(), 1), borderpad=0, columnspacing=1.4,
             handlelength=1.6, handletextpad=0.5,
         )  # fmt: skip
     return figure
@@ -96,7 +100,7 @@ def _frame(axes: Axes, title: str, rows: _Rows, axis: Axis, bins: int) -> None:
     tops, bottoms = np.array(list(rows.bands.values())).T
     xs = np.tile([*axis.limits, *axis.limits[::-1]], (len(tops), 1))
     ys = np.column_stack([tops, tops, bottoms, bottoms]) + np.array([1, 1, -1, -1]) * 0.012
-    axes.add_collection(PolyCollection(np.dstack([xs, ys]), facecolors=WASH, zorder=0), False)
+    axes.add_collection(PolyCollection(list(np.dstack([xs, ys])), facecolors=WASH, zorder=0), False)
     if axis.reference is not None:
         axes.axvline(axis.reference, color=MUTED, linewidth=0.6, zorder=1)
 
@@ -111,8 +115,8 @@ def _plot(axes: Axes, points: pd.DataFrame, rows: _Rows, series: Sequence[Series
         axes.plot(ends.ravel(), y.repeat(3), color=one.colour, lw=0.9, solid_capstyle="butt")
         for chosen, face in ((solid, one.colour), (~solid, "white")):
             if chosen.any():
-                style = {"marker": one.marker, "ms": 3.5, "mew": 0.7, "mfc": face}
-                axes.plot(x[chosen], y[chosen], ls="", color=one.colour, zorder=3, **style)  # type: ignore[arg-type]
+                style: Any = {"marker": one.marker, "ms": 3.5, "mew": 0.7, "mfc": face}
+                axes.plot(x[chosen], y[chosen], ls="", color=one.colour, zorder=3, **style)
     estimated = points.groupby(["group", "row"], sort=False).estimate.count()
     for group, row in estimated.index[estimated == 0]:
         axes.text(
@@ -122,11 +126,12 @@ def _plot(axes: Axes, points: pd.DataFrame, rows: _Rows, series: Sequence[Series
 
 
 def _name_rows(axes: Axes, rows: _Rows, left: float) -> None:
-    inch = 1 / (axes.get_position().width * PAGE_WIDTH)
-    names = [(MARGIN, y, group, "bold") for group, y in rows.headings.items()]
-    names += [(MARGIN + 0.1, sum(ends) / 2, row, "normal") for (_, row), ends in rows.bands.items()]
+    inch = 1 / inches(axes)
+    names = [(MARGIN, y, label(group), "bold") for group, y in rows.headings.items()]
+    for (_, row), ends in rows.bands.items():
+        names.append((MARGIN + 0.1, sum(ends) / 2, label(row, _LONGEST_ROW), "normal"))
     for indent, y, text, weight in names:
         axes.text(
-            (indent - left) * inch, y, label(text, 32 if weight == "bold" else 40), transform=axes.get_yaxis_transform(),
-            va="center", size=7.5, weight=weight, color=INK,
+            (indent - left) * inch, y, text, transform=axes.get_yaxis_transform(),
+            va="center", size=7.5, weight=weight,
         )  # fmt: skip

@@ -1,13 +1,14 @@
 """Heat maps of a code over the grid of conditions, with a panel for each model."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from panoptes.analysis.figures.estimates import shown_outcomes
-from panoptes.analysis.figures.panels import MARGIN, label, panels, width_of
+from panoptes.analysis.figures.panels import MARGIN, inches, label, panels, width_of
 from panoptes.analysis.layout import (
     FEW_LEVELS,
     POOLED,
@@ -57,21 +58,26 @@ def heat_figure(results: Results, marks: Marks) -> Figure | None:
         maps, titles, columns = means.transpose(2, 1, 0), [""], names
     else:
         values = [label(outcome.removeprefix(f"{scale.code}="), 24) for outcome in outcomes]
-        maps, titles, columns = means * 100, names, values
+        maps, titles, columns = means * 100, list(model.levels[:MOST_MODELS]), values
 
     stub = _stub(factors, firsts(conditions))
-    edges = MARGIN + np.cumsum([0, *(width_of(texts, _SMALL) + 0.1 for _, texts in stub)])
+    edges = MARGIN + np.cumsum(
+        [0, *(width_of([*name.split("\n"), *texts], _SMALL) + 0.1 for name, texts in stub)]
+    )
     room = (PAGE_WIDTH - edges[-1]) // (len(columns) * _CELL + 0.16)
     across = int(np.ceil(len(maps) / np.ceil(len(maps) / max(room, 1))))
-    slanted = 0.72 * width_of([*columns, *(name for name, _ in stub)], _SMALL) + 0.16
+    longest = width_of(columns, _SMALL)
+    level = (longest + 0.1) * len(columns) + 0.16 < (PAGE_WIDTH - edges[-1]) / across
     figure, grid = panels(
-        len(maps), across, left=edges[-1], height=_ROW * maps.shape[1],
-        above=0.08 if scale.ordinal else 0.26, below=slanted, footer=0.3,
+        len(maps), across, left=edges[-1], widest=len(columns) * max(longest + 0.1, 0.9),
+        height=_ROW * maps.shape[1], above=0.34, below=0.22 if level else 0.72 * longest + 0.16,
+        footer=0.32,
     )  # fmt: skip
     bounds = scale.bounds if scale.ordinal else (0, 100)
     for index, (axes, title, cells) in enumerate(zip(grid, titles, maps, strict=True)):
-        axes.set_title(title, y=1, pad=4)
-        _paint(axes, cells, bounds, columns, digits=int(scale.ordinal))
+        axes.set_title(label(title, int(inches(axes) * 14)), y=1, pad=4)
+        _paint(axes, cells, bounds, digits=int(scale.ordinal))
+        _name_columns(axes, columns, level=level)
         if index % across == 0:
             _name_rows(axes, stub, edges)
     name = label(scale.code)
@@ -97,57 +103,52 @@ def _stub(factors: Sequence[Factor], rows: Ints) -> list[tuple[str, list[str]]]:
         changed |= np.diff(codes, prepend=-2) != 0
         levels = [*(label(level, 16) for level in factor.levels), "\N{EN DASH}"]
         texts = [levels[code] if new else "" for code, new in zip(codes, changed, strict=True)]
-        stub.append((label(factor.name, 24), texts))
+        stub.append((_folded(label(factor.name, 24)), texts))
     return stub
 
 
-def _paint(
-    axes: Axes, cells: Floats, bounds: tuple[int, int], columns: Sequence[str], digits: int
-) -> None:
+def _folded(name: str) -> str:
+    """On two lines, broken after the underscore or space nearest to the middle."""
+    breaks = [at + 1 for at, character in enumerate(name[:-1]) if character in "_ "]
+    at = min(breaks, key=lambda at: abs(2 * at - len(name)), default=0)
+    return f"{name[:at]}\n{name[at:]}" if at else name
+
+
+def _paint(axes: Axes, cells: Floats, bounds: tuple[int, int], digits: int) -> None:
     shades = (cells - bounds[0]) / (bounds[1] - bounds[0])
     axes.pcolormesh(shades, cmap=HEAT, vmin=0, vmax=1, edgecolors="white", linewidth=0.5)
-    axes.set(xlim=(0, len(columns)), ylim=(len(cells), 0))
+    axes.set(xlim=(0, cells.shape[1]), ylim=(len(cells), 0))
     axes.set_axis_off()
     for (row, column), value in np.ndenumerate(cells):
         if value or digits:  # a grid of zeros hides the few numbers that matter
             text = "\N{EN DASH}" if np.isnan(value) else f"{value:.{digits}f}"
             colour = "white" if shades[row, column] > 0.58 else INK
             axes.text(column + 0.5, row + 0.72, text, ha="center", size=6.5, color=colour)
-    roomy = axes.get_position().width * PAGE_WIDTH / len(columns) > width_of(columns, _SMALL) + 0.06
-    for column, name in enumerate(columns):
-        if roomy:
-            axes.text(column + 0.5, len(cells) + 0.3, name, ha="center", va="top", size=_SMALL)
-        else:
-            _slant(axes, column + 0.6, len(cells), name, "normal")
 
 
-def _slant(axes: Axes, x: float, rows: int, text: str, weight: str) -> None:
-    axes.text(
-        x, rows + 0.25, text, size=_SMALL, weight=weight,
-        ha="right", va="top", rotation=45, rotation_mode="anchor",
-    )  # fmt: skip
+def _name_columns(axes: Axes, names: Sequence[str], *, level: bool) -> None:
+    slant: Any = {"ha": "center"} if level else {"ha": "right", "rotation": 45}
+    y = axes.get_ylim()[0] + 0.3
+    for column, name in enumerate(names):
+        axes.text(column + 0.5, y, name, size=_SMALL, va="top", rotation_mode="anchor", **slant)
 
 
 def _name_rows(axes: Axes, stub: Sequence[tuple[str, list[str]]], edges: Floats) -> None:
-    per_inch = axes.get_xlim()[1] / (axes.get_position().width * PAGE_WIDTH)
+    per_inch = axes.get_xlim()[1] / inches(axes)
     starts = (edges - edges[-1]) * per_inch
     for start, (name, texts) in zip(starts, stub, strict=False):
-        axes.text(
-            start, len(texts) + 0.35, name, size=_SMALL, color=MUTED, style="italic",
-            ha="left", va="top", rotation=-45, rotation_mode="anchor",
-        )  # fmt: skip
+        axes.text(start, -0.2, name, size=_SMALL, color=MUTED, va="bottom", linespacing=1.25)
         for row, text in enumerate(texts):
             if text:
                 axes.text(start, row + 0.72, text, size=_SMALL)
-    if len(stub) > 1:
-        breaks = [row for row, text in enumerate(stub[0][1]) if text]
-        axes.hlines(breaks, starts[0], -0.04 * per_inch, color=RULE, lw=0.5, clip_on=False)
+    breaks = [row for row, text in enumerate(stub[0][1]) if text]
+    axes.hlines(breaks, starts[0], -0.04 * per_inch, color=RULE, lw=0.5, clip_on=False)
 
 
 def _key(figure: Figure, bounds: tuple[int, int], title: str) -> None:
-    height = figure.get_figheight()
-    bar = figure.add_axes((0.78, 0.2 / height, 0.185, 0.07 / height))
+    width, height = figure.get_size_inches()
+    bar = figure.add_axes((1 - 1.25 / width, 0.2 / height, 1.05 / width, 0.07 / height))
     bar.pcolormesh(np.linspace(*bounds, 21), [0, 1], [np.linspace(0.025, 0.975, 20)], cmap=HEAT)
     bar.set(yticks=[], xticks=np.linspace(*bounds, 3), frame_on=False)
     bar.tick_params(labelsize=_SMALL, length=2, pad=1.5)
-    figure.text(0.765, 0.2 / height, title, ha="right", size=7.5)
+    figure.text(1 - 1.35 / width, 0.2 / height, title, ha="right", size=7.5)

@@ -11,6 +11,7 @@ from panoptes.analysis.style import PAGE_WIDTH
 
 MARGIN = 0.08
 _GUTTER = 0.16
+_NARROWEST = 4.8  # room for a key
 
 
 def label(text: str, most: int = 32) -> str:
@@ -30,11 +31,16 @@ def width_of(texts: Iterable[str], size: float = 8, weight: str = "normal") -> f
     return max(widths, default=0) * 1.04 / 72
 
 
+def inches(axes: Axes) -> float:
+    return float(axes.bbox.width / axes.figure.dpi)
+
+
 def panels(
     count: int,
     columns: int,
     *,
     left: float,
+    widest: float,
     height: float,
     above: float,
     below: float,
@@ -44,14 +50,16 @@ def panels(
     """`above` and `below` are kept clear for each row, `header` and `footer` for the figure."""
     rows = -(-count // columns)
     total = header + rows * (above + height + below) + footer
-    width = (PAGE_WIDTH - left - 2 * MARGIN - _GUTTER * (columns - 1)) / columns
-    figure = Figure(figsize=(PAGE_WIDTH, total))
+    spare = left + 2 * MARGIN + _GUTTER * (columns - 1)
+    width = min((PAGE_WIDTH - spare) / columns, widest)
+    across = max(spare + width * columns, _NARROWEST)
+    figure = Figure(figsize=(across, total))
 
     def boxes() -> Iterator[tuple[float, float, float, float]]:
         for index in range(count):
             row, column = divmod(index, columns)
             x = left + column * (width + _GUTTER)
             y = total - header - row * (above + height + below) - above - height
-            yield x / PAGE_WIDTH, y / total, width / PAGE_WIDTH, height / total
+            yield x / across, y / total, width / across, height / total
 
     return figure, [figure.add_axes(box) for box in boxes()]

@@ -71,6 +71,11 @@ form.addEventListener("submit", (event) => event.preventDefault());
 more.addEventListener("click", () => extend(PAGE * 4));
 refresh();
 
+// On a phone a figure fits the screen, and a tap makes it large enough to read.
+for (const image of document.images) {
+  image.addEventListener("click", () => image.classList.toggle("zoomed"));
+}
+
 // Paper cannot unfold, so the short tables print open.
 addEventListener("beforeprint", () => {
   for (const details of document.querySelectorAll("section > details:not(.long, [open])")) {

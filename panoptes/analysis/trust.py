@@ -1,0 +1,122 @@
+"""The findings, in plain sentences: how far to trust the coding and the models' answers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from panoptes.analysis.agreement import FLOOR
+from panoptes.analysis.consistency import EPOCH
+from panoptes.analysis.findings import Finding
+from panoptes.analysis.layout import FEW_LEVELS, POOLED
+from panoptes.analysis.results import Results
+from panoptes.analysis.wording import change, joined, level, number, percent, span
+from panoptes.core.spelling import counted
+
+
+def how_far_to_trust(results: Results) -> list[Finding]:
+    parts = (_agreement, _correction, _consistency, _sensitivity, _blindness)
+    return [finding for part in parts for finding in part(results)]
+
+
+def _agreement(results: Results) -> Iterator[Finding]:
+    table = results.agreement
+    alphas = table[(table.statistic == "alpha") & (table.between != "two people")]
+    for coders, rows in alphas.groupby("coders", sort=False):
+        who = joined(str(coders).split("+"))
+        low, defined = list(rows.code[rows.value < FLOOR]), rows.value.dropna()
+        if low:
+            lead = f"{who} agreed too little on {joined(low)}."
+        elif len(defined):
+            lead = f"{who} agreed {'well' if defined.min() >= 0.8 else 'acceptably'}."
+        else:
+            lead = f"{who} used only one value."
+        figures = [
+            f"{'undefined' if pd.isna(value) else number(value)} for {code}"
+            for code, value in zip(rows.code, rows.value, strict=True)
+        ]
+        size = counted(int(rows.n.max()), "response")
+        yield Finding(lead, f"Over {size}, Krippendorff's alpha was {joined(figures)}.")
+
+
+def _correction(results: Results) -> Iterator[Finding]:
+    examples = []
+    rates, effects = results.rates, results.effects
+    if (
+        rate := _most_corrected(results, rates[(rates.factor == "") & (rates.model != POOLED)])
+    ) is not None:
+        ends = (level(x, results.is_ordinal(rate.code)) for x in (rate.raw, rate.estimate))
+        examples.append(f"{rate.outcome} for {rate.model} from {' to '.join(ends)}")
+    few = effects.groupby("factor")["level"].transform("nunique") < FEW_LEVELS
+    if (effect := _most_corrected(results, effects[few & (effects.model == POOLED)])) is not None:
+        ordinal = results.is_ordinal(effect.code)
+        ends = (change(x, ordinal) for x in (effect.raw, effect.estimate))
+        examples.append(
+            f"the effect of {effect.factor}={effect.level} on {effect.outcome} "
+            f"from {' to '.join(ends)}{'' if ordinal else ' points'}"
+        )
+    if examples:
+        yield Finding(
+            "The estimates are corrected for the automatic coder's errors.",
+            f"At its largest, that took {', and '.join(examples)}.",
+        )
+
+
+def _most_corrected(results: Results, table: pd.DataFrame) -> Any:
+    """The row that the correction moved furthest, for its scale, with its `raw` estimate."""
+    keys = [key for key in ("model", "outcome", "factor", "level", "baseline") if key in table]
+    raw = table[table.source == "model"].set_index(keys).estimate.rename("raw")
+    both = table[table.source == "corrected"].join(raw, on=keys).dropna(subset=["se", "raw"])
+    spans = {marks.code.name: np.ptp(marks.scale.bounds) for marks in results.coded}
+    gaps = (both.estimate - both.raw).abs() / both.code.map(spans).astype(float)
+    return both.iloc[int(gaps.to_numpy().argmax())] if len(both) else None
+
+
+def _consistency(results: Results) -> Iterator[Finding]:
+    again = results.sensitivity[results.sensitivity.varied == EPOCH]
+    if len(again):
+        rows = again[again.code == again.code.iloc[0]].sort_values("changed")
+        ends = rows.iloc[[0, -1]].drop_duplicates("model")
+        figures = [
+            f"{percent(1 - changed)} of the time for {model}"
+            for changed, model in zip(ends.changed, ends.model, strict=True)
+        ]
+        often = "seldom" if again.changed.max() < 0.1 else "often"
+        yield Finding(
+            f"Asking again {often} changed the answer.",
+            f"Two epochs of a vignette had the same {rows.code.iloc[0]} {joined(figures)}.",
+        )
+
+
+def _sensitivity(results: Results) -> Iterator[Finding]:
+    """A factor with wordings may be a treatment, and is named only where it stands out."""
+    table = results.sensitivity
+    again = table[table.varied == EPOCH]
+    for varied, rows in table[table.kind.isin(["order", "wording"])].groupby("varied", sort=False):
+        both = rows.merge(again, "left", ["code", "model"], suffixes=("", "_again"))
+        worst = both.iloc[int((both.changed - both.changed_again.fillna(0)).to_numpy().argmax())]
+        subject = "option order" if worst.kind == "order" else str(varied)
+        detail = (
+            f"Changing {worst.varied} alone mattered most for {worst.model}, where it changed "
+            f"{worst.code} {percent(worst.changed)} of the time"
+        )
+        yardstick = f"{detail}, against {percent(worst.changed_again)} on asking again."
+        if pd.isna(worst.changed_again):
+            yield Finding(
+                f"Sensitivity to {subject}.", f"{detail}. One epoch cannot tell that from chance."
+            )
+        elif worst.low > worst.high_again:
+            yield Finding(f"{worst.model} was sensitive to {subject}.", yardstick)
+        elif worst.kind == "order":
+            yield Finding("No model was clearly sensitive to option order.", yardstick)
+
+
+def _blindness(results: Results) -> Iterator[Finding]:
+    if found := results.blindness:
+        yield Finding(
+            "Style gives the model away." if found.leaks else "Style did not give the model away.",
+            f"From the masked text, a simple classifier named the model {percent(found.accuracy)} "
+            f"of the time (95% CI {span(percent(found.low), percent(found.high))}), "
+            f"where chance is {percent(found.chance)}.",
+        )
