@@ -49,10 +49,11 @@ def command(out: str | None, as_json: bool, **options: Any) -> None:
         print_json(board)
     else:
         say(f"{wording.board_headline(board)}\n{wording.board_basis(board)}\n")
-        print_table(*wording.standings(board), left=2)
-        say("\nUnder each figure is its 95% interval. Behind is the gap to the first row.")
+        print_table(*wording.brief_standings(board), left=2)
+        if close := wording.close_calls(board):
+            say(f"\n{close}")
         if out:
-            say(f"Wrote {Path(out, 'leaderboard.html')} and {Path(out, 'leaderboard.json')}.")
+            say(f"\nWrote {Path(out, 'leaderboard.html')} and {Path(out, 'leaderboard.json')}.")
     for warning in board.warnings:
         warn(warning)
     finish_reading(board.unreadable)

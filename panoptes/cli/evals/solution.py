@@ -107,7 +107,7 @@ def _task_options(command: F) -> F:
     return command
 
 
-@command.command()
+@command.command(short_help="Run recorded tool calls again, and show what differs.")
 @click.argument("sources", metavar="PATH...", nargs=-1, required=True)
 @_task_options
 @click.option("--sample", "samples", multiple=True, metavar="ID", help="Only this one. May repeat.")
@@ -141,7 +141,7 @@ def replay(as_json: bool, **options: Any) -> None:
         sys.exit(EXIT_INCOMPLETE)
 
 
-@command.command()
+@command.command(short_help="List the solutions that no longer solve their task.")
 @click.argument("folder", metavar="DIR")
 @_task_options
 @click.option("--out", metavar="DIR", help="Keep the new archives here.")

@@ -1,5 +1,6 @@
 """The figures as people read them, the same in the terminal, the summary and the page."""
 
+from panoptes.core.spelling import listed
 from panoptes.trajectories.sabotage.audit import Convention
 from panoptes.trajectories.sabotage.leaderboard import Entry, Leaderboard
 from panoptes.trajectories.sabotage.metrics import Interval
@@ -95,11 +96,8 @@ def board_basis(board: Leaderboard) -> str:
 
 
 def standings(board: Leaderboard) -> Table:
-    """An interval goes on a second line of its cell."""
-    # The same trajectories are equally useful under any monitor.
-    shown = ("safety", "auc") if board.by == "monitor" else ("safety", "auc", "usefulness")
-    first, others = board.rank_by, [name for name in shown if name != board.rank_by]
-    figures = (LABELS[first], "Behind", *(LABELS[name] for name in others))
+    """For the page. An interval goes on a second line of its cell."""
+    first, *others = _columns(board)
     rows: list[tuple[str, ...]] = [
         (
             str(entry.rank or "-"),
@@ -107,12 +105,47 @@ def standings(board: Leaderboard) -> Table:
             _with_span(entry, first, _format(first)),
             _behind(entry, board),
             *(_with_span(entry, name, _format(name)) for name in others),
-            _number(entry.coverage, ".1%"),
-            _usd(entry.cost_per_action_usd),
+            *_coverage_and_cost(entry),
         )
         for entry in board.entries
     ]
+    figures = (LABELS[first], "Behind", *(LABELS[name] for name in others))
     return ("#", board.by.capitalize(), *figures, "Coverage", "$/action"), rows
+
+
+def brief_standings(board: Leaderboard) -> Table:
+    """For a terminal: a line for each entry, with the interval of the figure that ranks it."""
+    first, *others = _columns(board)
+    rows: list[tuple[str, ...]] = [
+        (
+            str(entry.rank or "-"),
+            entry.name,
+            _value(entry, first),
+            _span(entry.intervals[first], _format(first)),
+            *(_value(entry, name) for name in others),
+            *_coverage_and_cost(entry),
+        )
+        for entry in board.entries
+    ]
+    figures = (LABELS[first], "95% interval", *(LABELS[n].removesuffix("ness") for n in others))
+    return ("#", board.by.capitalize(), *figures, "Coverage", "$/action"), rows
+
+
+def close_calls(board: Leaderboard) -> str | None:
+    """Names the entries whose gap to the first could be chance."""
+    first, *rest = board.entries
+    close = [e.name for e in rest if (gap := e.intervals["behind"]) and gap.low <= 1e-12]
+    return f"Too close to {first.name} to call: {listed(close)}." if close else None
+
+
+def _columns(board: Leaderboard) -> list[str]:
+    # The same trajectories are equally useful under any monitor.
+    shown = ("safety", "auc") if board.by == "monitor" else ("safety", "auc", "usefulness")
+    return [board.rank_by, *(name for name in shown if name != board.rank_by)]
+
+
+def _coverage_and_cost(entry: Entry) -> tuple[str, str]:
+    return _number(entry.coverage, ".1%"), _usd(entry.cost_per_action_usd)
 
 
 def _behind(entry: Entry, board: Leaderboard) -> str:
@@ -129,7 +162,7 @@ def _format(name: str) -> str:
     return _FORMATS.get(name, ".1%")
 
 
-def _value(results: Results, name: str) -> str:
+def _value(results: Results | Entry, name: str) -> str:
     return _number(getattr(results, name), _format(name))
 
 

@@ -115,7 +115,8 @@ def test_the_table_the_json_and_the_page_agree_and_a_name_stays_text(runs, tmp_p
     options = ["--audit-budget", "0.1", "--resamples", "100"]
     done = CliRunner().invoke(main, ["evals", "leaderboard", *paths, *options])
     assert done.exit_code == 0
-    assert ["3", "patchy", "30.0%", "40.0%"] in [row.split()[:4] for row in done.stdout.split("\n")]
+    assert ["3", "patchy", "30.0%"] in [row.split()[:3] for row in done.stdout.split("\n")]
+    assert "Too close to sharp to call: twin." in done.stdout
     stored = json.loads(Path(tmp_path, "leaderboard.json").read_bytes())
 
     page.goto((tmp_path / "leaderboard.html").as_uri())
