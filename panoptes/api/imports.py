@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from panoptes.api.extras import require_evals
+from panoptes.core.calls import Level
 from panoptes.core.errors import InputError
 from panoptes.core.records import ResponseRecord
 from panoptes.core.specs import StudySpec
@@ -16,6 +17,7 @@ from panoptes.generation.design import Design, load_design
 from panoptes.generation.imports.logs import is_log, log_records
 from panoptes.generation.imports.merging import new_records, not_logged
 from panoptes.generation.imports.rows import ROLES, Layout, read_entries
+from panoptes.generation.names import near_repeats
 from panoptes.study.examples import start_empty_study
 from panoptes.study.folder import SPEC_NAME, Study, open_study
 from panoptes.study.writer import open_writer
@@ -131,13 +133,15 @@ def _read_archives(file: str | Path, factors: Sequence[str] | None, study: Study
 
 def _summary(records: Sequence[ResponseRecord], source: _Source, match: Matcher) -> Imported:
     models: dict[str, int] = {}
-    levels: dict[str, set[object]] = {}
+    levels: dict[str, dict[Level, None]] = {}
     for record in records:
         models[record.model] = models.get(record.model, 0) + 1
         for name, level in record.params.items():
-            levels.setdefault(name, set()).add(level)
+            levels.setdefault(name, {})[level] = None
     factors = {name: len(found) for name, found in levels.items()}
     warnings = list(_warnings(records, match))
+    for name, found in (("model", models), *levels.items()):
+        warnings += near_repeats(name, found)
     if source.failed:
         warnings.append(f"Left out {counted(source.failed, 'sample')} that failed with no answer.")
     known = source.size - len(records)

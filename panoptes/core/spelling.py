@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from itertools import islice
+from unicodedata import normalize
 
 _MOST_COMPARED = 5_000
 
@@ -11,6 +12,16 @@ def did_you_mean(word: str, known: Iterable[str]) -> str | None:
     by_fold = {name.casefold(): name for name in islice(known, _MOST_COMPARED)}
     close = get_close_matches(word.casefold()[:200], by_fold, n=1, cutoff=0.7)
     return f'Did you mean "{by_fold[close[0]]}"?' if close else None
+
+
+def lookalikes(texts: Iterable[str]) -> tuple[str, str] | None:
+    """Two different texts that are one but for capitals, spaces or a last full stop."""
+    seen: dict[str, str] = {}
+    for text in texts:
+        plain = "".join(normalize("NFKC", text).casefold().split()).removesuffix(".")
+        if (first := seen.setdefault(plain, text)) != text:
+            return first, text
+    return None
 
 
 def listed(names: Collection[str], most: int = 12) -> str:

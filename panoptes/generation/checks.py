@@ -13,6 +13,7 @@ from panoptes.generation.counts import cross_counts
 from panoptes.generation.design import Design
 from panoptes.generation.doubts import doubts
 from panoptes.generation.family import Family
+from panoptes.generation.names import near_repeats
 from panoptes.generation.rehearsal import telling_cells
 from panoptes.generation.sampling import Cell
 
@@ -28,6 +29,9 @@ def slips(design: Design) -> list[str]:
         found += family.warnings
         found += doubts(family)
         found += _futile_exclusions(family)
+        for axis in family.axes:
+            for factor in axis.factors if axis.is_table else ():
+                found += (f"{axis.where}: {w}" for w in near_repeats(factor.name, factor.levels))
     return list(dict.fromkeys(found))
 
 

@@ -1,12 +1,14 @@
 """Checking the names in a family: of its factors, and in every branch of its templates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 
 from jinja2 import nodes
 
+from panoptes.core.calls import Level
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import choose_from, clipped
+from panoptes.core.spelling import choose_from, clipped, lookalikes
+from panoptes.core.vignettes import spelling
 from panoptes.generation.axes import Axis
 from panoptes.study.tables import column_key
 from panoptes.study.templates import Template
@@ -23,6 +25,13 @@ def check_factor_name(name: str, where: object) -> None:
         raise InputError(
             f'"{name}" is taken, and cannot name a factor', where=where, fix="Rename it."
         )
+
+
+def near_repeats(name: str, levels: Iterable[Level]) -> Iterator[str]:
+    """A warning for levels that came from a table, where `Low` beside `low` is usually a slip."""
+    if pair := lookalikes(map(spelling, levels)):
+        first, second = map(clipped, pair)
+        yield f'{name} has both "{first}" and "{second}", which count as different.'
 
 
 def defined_names(axes: Sequence[Axis]) -> dict[str, Sequence[str]]:

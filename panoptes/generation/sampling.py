@@ -11,7 +11,6 @@ from random import Random
 
 Cell = tuple[int, ...]
 
-_PATIENCE = 200_000  # tries at one draw, before the valid cells are taken to have run out
 _STRICT_TRIES = 8
 _EASING_TRIES = 16
 
@@ -46,10 +45,12 @@ def draws(
     order: Sequence[int],
     is_valid: Callable[[Cell], bool] | None,
     seed: int,
+    patience: int,
 ) -> Iterator[Cell]:
     """Distinct valid cells, of which every prefix is as even over each axis as validity allows.
 
-    Axes take their turns at the random stream in `order`.
+    Axes take their turns at the random stream in `order`. The cells end when one draw has
+    failed `patience` times.
     """
     random = Random(f"sample:{seed}").random
     decks = [_Deck(choices[axis], random) for axis in order]
@@ -57,7 +58,7 @@ def draws(
     strides = list(accumulate((max(points) + 1 for points in choices), mul, initial=1))
     seen: set[int] = set()  # each cell as one number, which takes a third of the memory
     while True:
-        for attempt in range(_PATIENCE):
+        for attempt in range(patience):
             if attempt < _STRICT_TRIES:
                 picks = [deck.least_drawn() for deck in decks]
             else:  # the even choices are taken or excluded: let more and more axes go

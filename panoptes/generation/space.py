@@ -4,6 +4,7 @@ Cells are kept as a small integer array for each axis, so a million of them take
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, product
 from typing import Any
@@ -24,6 +25,7 @@ MOST_AXES = 200
 Numbers = NDArray[np.integer[Any]]
 
 _CHUNK = 1 << 14
+_PATIENCE = 200_000  # tries at one draw, where it is not known that enough valid cells are left
 
 
 class Cells:
@@ -98,15 +100,18 @@ class Space:
         if size > MOST_VIGNETTES:
             cause = f"the sample has {size:,} vignettes, and the limit is {MOST_VIGNETTES:,}"
             raise InputError(cause, where=self.where, fix="Lower `sample`.")
-        small = self.size <= min(MOST_VIGNETTES, max(10_000, 100 * size))
-        if small and len(grid := self.grid()) <= size:
+        constrained = self.excluded or self.rules
+        countable = self.size <= min(
+            MOST_VIGNETTES, max(10_000, 100 * size if constrained else size)
+        )
+        if countable and len(grid := self.grid()) <= size:
             return grid
         # In the order of the ids, so that moving a factor within its file redraws nothing.
         order = sorted(range(len(self.axes)), key=lambda axis: id_order(self.axes[axis].name))
         choices = [self._open_points(axis) for axis in range(len(self.axes))]
-        constrained = self.excluded or self.rules
         is_valid: Callable[[Cell], bool] | None = self._is_valid if constrained else None
-        drawn = islice(draws(choices, order, is_valid, seed), size if all(choices) else 0)
+        patience = _PATIENCE if constrained and not countable else sys.maxsize
+        drawn = islice(draws(choices, order, is_valid, seed, patience), size if all(choices) else 0)
         kind = np.min_scalar_type(max(self.sizes))
         matrix = np.fromiter(drawn, np.dtype((kind, (len(self.axes),))))
         if 0 < len(matrix) < size:

@@ -1,11 +1,12 @@
 """The formats under `tables.py`, each as rows of text."""
 
 import csv
+import json
 from collections.abc import Iterator, Sequence
 from datetime import datetime, time
 from pathlib import Path
 
-import msgspec
+from msgspec import Struct
 
 from panoptes.core.errors import InputError
 from panoptes.core.spelling import choose_from
@@ -16,10 +17,10 @@ _SEPARATORS = ",;\t|"
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _NOT_TABLES = (".json", ".parquet", ".numbers", ".pdf", ".docx", ".gz", ".zip")
 _MOST_CELL_CHARACTERS = 50_000_000
-_decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_as_typed = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant={}.get).decode
 
 
-class Delimited(msgspec.Struct, frozen=True):
+class Delimited(Struct, frozen=True):
     """A text file, split at one separator."""
 
     path: Path
@@ -53,7 +54,7 @@ class Delimited(msgspec.Struct, frozen=True):
         return Delimited(self.path, self.separator, spaced)
 
 
-class Sheet(msgspec.Struct, frozen=True):
+class Sheet(Struct, frozen=True):
     values: Sequence[Sequence[object]]
 
     def rows(self, *, strict: bool) -> Iterator[list[str]]:
@@ -108,24 +109,28 @@ def _as_text(value: object) -> str:
 
 
 def json_rows(path: Path) -> Iterator[tuple[int, dict[str, str | None]]]:
-    """Each line's number and object. A value that is not a string keeps its JSON spelling."""
+    """Each line's number and object. Numbers keep their spelling, and `NaN` is a missing value."""
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
             if line.isspace():
                 continue
             try:
-                entry = {name: _json_text(raw) for name, raw in _decode_object(line).items()}
-            except (msgspec.DecodeError, RecursionError) as error:
+                entry = _json_row(line)
+            except (ValueError, RecursionError) as error:
                 raise InputError(
-                    f"this is not a JSON object ({error})",
+                    f"this is not a JSON object ({getattr(error, 'msg', error)})",
                     where=f"{path}, row {number}",
                     fix="Each line must hold one whole object.",
                 ) from None
             yield number, entry
 
 
-def _json_text(raw: msgspec.Raw) -> str | None:
-    spelling = bytes(raw)
-    if spelling.startswith(b'"'):
-        return msgspec.json.decode(spelling, type=str)
-    return None if spelling == b"null" else spelling.decode()
+def _json_row(line: str) -> dict[str, str | None]:
+    if not isinstance(entry := _decode_as_typed(line), dict):
+        raise ValueError("it is a list or a lone value")
+    nested = [name for name, value in entry.items() if not isinstance(value, str | None)]
+    values = json.loads(line) if nested else {}
+    entry |= {name: json.dumps(values[name], ensure_ascii=False) for name in nested}
+    for name, text in entry.items():
+        f"{name}{text}".encode()  # JSON can spell half of a character, which no log can hold
+    return entry

@@ -119,6 +119,7 @@ def test_a_level_cannot_be_a_formula_or_leave_the_folder(tmp_path):
         ('template = "{{ p }}"\ncells = { file = "t.csv", factors = ["p"] }', None),
         ('template = "{{ p }}"\ncells = { file = "c.csv" }', "c.csv, row 4: this repeats"),
         ('template = "{{ p }}"\ncells = { file = "c.csv" }', "q never changes the prompt"),
+        ('template = "{{ p }}"\ncells = { file = "p.csv" }', 'p has both "low" and "Low."'),
         (grid(2, 3) + "[[exclude]]\nx1 = 0", None),
         (grid(*[5] * 9, top="sample = 20"), None),
         (grid(2, top='follow_ups = ["{{ late }}"]') + "late = [1, 2]", None),
@@ -131,6 +132,7 @@ def test_a_level_cannot_be_a_formula_or_leave_the_folder(tmp_path):
 )
 def test_a_doubtful_design_gets_a_warning_and_a_sound_one_none(tmp_path, command, family, warning):
     files = {"t.csv": "id,p,note\n1,a,Hi\n2,b,\n", "c.csv": "p,q\na,1\nb,2\na,1\n"}
+    files["p.csv"] = "p\nlow\nLow.\n"
     said = command("generate", write(tmp_path, family, files=files)).stderr
     assert warning in said if warning else not said
 

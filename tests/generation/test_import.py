@@ -92,7 +92,7 @@ def test_imports_sit_beside_a_studys_own_answers_with_its_types(tmp_path, bring)
         (HEADER, {}, "no rows"),
         (HEADER + "m,1,a\n,1,b\n", {}, "row 3, model: this is empty"),
         (HEADER + "m,1,a\nm,1\n", {}, 'row 3: the row ends before the column "response"'),
-        (HEADER + "m,1,a\nm,,b\n", {}, '"dose" has empty cells.*--factors'),
+        (HEADER + "m,1,a\nm,,b\n", {}, '"dose" is empty in row 3.*--factors'),
         (HEADER + "m,1,a\nm,,b\n", {"factors": ["dose"]}, "row 3, dose: this is empty"),
         (HEADER + "".join(f"m,{n},a\n" for n in range(30)), {}, "differs in every row"),
         (HEADER + "m,1,a\n", {"factors": ["does"]}, 'Did you mean "dose"'),
@@ -129,6 +129,12 @@ def test_a_null_response_is_no_answer_and_an_empty_one_is_pointed_out(bring):
         bring('{"model": "m", "response": null}', "a.jsonl")
     (warning,) = bring('{"model": "m", "response": ""}', "a.jsonl").warnings
     assert "Empty responses" in warning
+
+
+def test_levels_that_differ_only_in_case_stay_apart_with_a_warning(bring):
+    done = bring(HEADER + "m,low,A\nm,Low,A\n")
+    assert done.factors == {"dose": 2}
+    assert done.warnings == ('dose has both "low" and "Low", which count as different.',)
 
 
 def test_an_import_goes_through_the_writers_lock(tmp_path, bring):

@@ -92,6 +92,11 @@ def test_json_lines_keep_the_spelling_of_their_values(tmp_path):
     assert second.number == 3
 
 
+def test_the_nan_that_python_writes_is_a_missing_value(tmp_path):
+    (row,) = read(tmp_path, '{"score": NaN, "ok": true}', name="t.jsonl").rows
+    assert row.cells == {"score": "", "ok": "true"}
+
+
 def test_a_long_cell_and_unrelated_repeated_columns_are_read(tmp_path):
     table = read(tmp_path, f"id,x,x\n{'a' * 200_000},1,2\n", ["id"], optional=[])
     assert len(table.rows[0]["id"]) == 200_000

@@ -124,7 +124,7 @@ def _doubt(table: Table, key: str) -> str | None:
     if key in RESERVED or key in ROLES:
         return "has a name that is taken"
     if "" in levels:
-        return "has empty cells"
+        return f"is empty in row {next(row.number for row in table.rows if not row[key].strip())}"
     if max(map(len, levels)) > _LONGEST_GUESSED_LEVEL:
         return "holds long text"
     return "differs in every row" if len(levels) == len(table.rows) > 20 else None
