@@ -1,0 +1,99 @@
+"""Large sweeps and long logs."""
+
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from benchmarks.meter import Reading, measure
+from benchmarks.rig import ANSWER_CHARS, PANOPTES, Rig
+from benchmarks.rows import Row
+from panoptes.core.calls import Call
+from panoptes.core.exchange import ModelResponse, Usage
+from panoptes.core.records import ResponseRecord
+from panoptes.dispatch.turns import record_of
+from panoptes.generation.plan import plan
+from panoptes.study.append import append_lines
+from panoptes.study.folder import open_study
+
+MILLION = 1_000_000
+_FLAT_OUT = ("--workers=2", "--concurrency=200")
+_QUICK = {"latency": 0.02}
+_ANSWER = ModelResponse(
+    text="word " * (ANSWER_CHARS // 5), stop_reason="end", usage=Usage(255, 375)
+)
+
+_BARE_SCAN = """
+import sys, msgspec
+class Line(msgspec.Struct, gc=False):
+    response_id: str
+decode = msgspec.json.Decoder(Line).decode
+with open(sys.argv[1], "rb", buffering=1 << 20) as log:
+    done = {decode(line).response_id for line in log}
+"""
+
+
+def million(rig: Rig) -> Iterator[Row]:
+    """A million distinct vignettes through a fleet, to the end."""
+    model = rig.model(**_QUICK)
+    reading = rig.sweep(model, MILLION, *_FLAT_OUT)
+    first = rig.books(model)["first_paid_at"] - reading.started_at
+    yield Row("A million cells: first call", f"{first:.1f} s", "within 15 s", first <= 15)
+    for role, name, most in (("redis", "Redis", 50), ("run", "the `run` process", 300)):
+        mb = reading.peak_mb[role]
+        yield Row(f"  {name}", f"{mb:.0f} MB", f"under {most} MB", mb < most)
+    worker, writer = reading.peak_mb["provider"], reading.peak_mb["writer"]
+    yield Row("  a worker, and the writer", f"{worker:.0f} MB, {writer:.0f} MB")
+    yield Row("  the whole sweep", f"{reading.seconds:.0f} s")
+
+
+def growth(rig: Rig) -> Iterator[Row]:
+    """100,000 cells against 10,000."""
+    (few_ms, few), (many_ms, many) = (_per_cell(rig, cells) for cells in (10_000, 100_000))
+    change = many_ms / few_ms - 1
+    measured = f"{change:+.0%} ({many_ms:.2f} ms against {few_ms:.2f})"
+    yield Row("100,000 cells against 10,000: time", measured, "within 20%", abs(change) <= 0.2)
+    before, after = few.peak_mb["provider"], many.peak_mb["provider"]
+    measured = f"{after:.0f} MB against {before:.0f}"
+    yield Row("  a worker's memory", measured, "flat (within 5%)", after <= 1.05 * before)
+
+
+def _per_cell(rig: Rig, cells: int) -> tuple[float, Reading]:
+    """From the first call to the last. A stated limit, out of reach, leaves out the ramp."""
+    model = rig.model(**_QUICK)
+    reading = rig.sweep(model, cells, *_FLAT_OUT, limits={"requests_per_minute": 10**7})
+    books = rig.books(model)
+    return (books["last_paid_at"] - books["first_paid_at"]) / cells * 1000, reading
+
+
+def resume(rig: Rig) -> Iterator[Row]:
+    """`status` and resuming on a million-line log, against a bare scan of it."""
+    for shape, epochs in (("10,000 vignettes", 100), ("a million vignettes", 1)):
+        model = rig.model(**_QUICK)
+        with rig.study(model, MILLION, epochs=epochs) as root:
+            log = _fill_log(root, MILLION - 100)
+            bare = min(measure([sys.executable, "-c", _BARE_SCAN, log]).seconds for _ in range(2))
+            status = measure([*PANOPTES, "status", root], rig.env)
+            run = measure([*PANOPTES, "run", root], rig.env)
+        resumed_s = rig.books(model)["first_paid_at"] - run.started_at
+        yield Row(f"A million lines, {shape}: bare scan", f"{bare:.1f} s")
+        for name, seconds, reading in (
+            ("`status`", status.seconds, status),
+            ("resuming, to the first call", resumed_s, run),
+        ):
+            measured = f"{seconds / bare:.1f}x ({seconds:.1f} s, {reading.peak_mb['run']:.0f} MB)"
+            yield Row(f"  {name}", measured, "at most 3x", seconds <= 3 * bare)
+
+
+def answer_to(call: Call) -> ResponseRecord:
+    return record_of(call, 0, _ANSWER, "benchmark", 0.5)
+
+
+def _fill_log(root: Path, lines: int) -> Path:
+    log = root / "logs" / "responses.jsonl"
+    log.parent.mkdir()
+    (lane,) = plan(open_study(root))
+    records = map(answer_to, islice(lane.calls(), lines))
+    while batch := list(islice(records, 10_000)):
+        append_lines(log, batch)
+    return log
