@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.api.engine import Engine
+from panoptes.api.sweeps import EMBEDDED
 from panoptes.coding.codebook import load_codebook
 from panoptes.coding.disputes import open_disputes
 from panoptes.coding.models import ModelCoder, declared_coder, own_answers, read_replies
@@ -175,7 +176,7 @@ def code_auto(
     study: str | Path,
     coder: str | None = None,
     *,
-    engine: Engine = Engine(),  # noqa: B008 (frozen)
+    engine: Engine = EMBEDDED,
     on_warning: Callable[[str], None] = lambda warning: None,
 ) -> AutoCoding:
     """Have a model or rule coder of `study.toml` code every answer. Running again resumes.
@@ -198,7 +199,7 @@ def estimate_coding(
     study: str | Path,
     coder: str | None = None,
     *,
-    engine: Engine = Engine(),  # noqa: B008 (frozen)
+    engine: Engine = EMBEDDED,
 ) -> Estimate | None:
     """What `code_auto` would buy, short of further tries. None for a rule coder, which is free."""
     opened, name, codebook, answers = _automatic(study, coder)
@@ -289,8 +290,9 @@ def _simulated_rounds(study: Study, codebook: Codebook) -> list[Round]:
 
 def _return_simulated(study: Study, codebook: Codebook) -> Iterator[Loaded]:
     def truth(text: str) -> dict[str, str | int] | None:
-        reading = read(text)
-        return reading and {
+        if (reading := read(text)) is None:
+            return None
+        return {
             "c1_action": reading.action,
             "c2_logic": reading.logic,
             "c2_anchor_quote": reading.anchor,

@@ -44,7 +44,9 @@ class CellParser:
             elif code.name in (required or self._required):
                 cause = f"this is empty in a row that is otherwise coded ({allowed(code)})"
                 found.faults.append((code.name, cause))
-            if code.name in found.codes and (anchor := typed(cells.get(anchor_column, ""))):
+            # An exempt value's quote is not checked, so it is not passed on as one.
+            is_due = code.name in found.codes and code.needs_anchor(found.codes[code.name])
+            if is_due and (anchor := typed(cells.get(anchor_column, ""))):
                 found.anchors[code.name] = anchor
         return found
 

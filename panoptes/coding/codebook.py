@@ -113,7 +113,8 @@ def _word(value: _Scalar) -> str:
 
 
 def _prose(text: str) -> str:
-    return "\n".join(line.rstrip() for line in text.strip().splitlines())
+    """Without the spacing that editors change, which must not call for a new version."""
+    return "\n".join(line.rstrip() for line in text.replace("\u00a0", " ").strip().splitlines())
 
 
 def _faults(spec: _CodebookSpec) -> Iterator[tuple[str, str]]:

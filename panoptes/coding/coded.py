@@ -123,8 +123,8 @@ class _Reader:
         if blind_id is None and (column_key(cell) == "blind_id" or is_blank):
             return None  # the header again, or a remark under the table
         entry = self._entry(row, blind_id)
-        if is_blank:
-            return None
+        if is_blank or not (blind_id or row.cells.get("response", "?").strip()):
+            return None  # the second is a row of totals, say, whose cells are no codes
         judgement = self.parse(row.cells, entry.disputed.split() if entry else ())
         for column, cause in judgement.faults:
             self._fault(row, column, cause)
@@ -143,7 +143,8 @@ class _Reader:
         cell = clipped(row["blind_id"].strip())
         if blind_id is None:
             cause = f'"{cell}" is mistyped' if cell else "the id is missing"
-            self._fault(row, "blind_id", cause, "Copy it from the sheet as it was sent.")
+            fix = "Copy it from the sheet as it was sent, or delete a row that is no response's."
+            self._fault(row, "blind_id", cause, fix)
         elif blind_id not in self.key:
             cause = f"{blind_id} is not from this coder's sheet of {self.round.name}"
             self._fault(row, "blind_id", cause, "Load each sheet as a file of its own.")

@@ -60,7 +60,7 @@ class RoundFiles:
 
     def returns(self, coder: str) -> dict[int, Path]:
         """The files that `coder` sent back, by their numbers, from first to last."""
-        name = re.compile(re.escape(coder) + r"\.(\d{3,})\.\w+")
+        name = re.compile(re.escape(coder) + r"\.(\d{3,})\.[^.]+")
         found = ((name.fullmatch(path.name), path) for path in self.coded.glob("*"))
         return dict(sorted((int(match[1]), path) for match, path in found if match))
 

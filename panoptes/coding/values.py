@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from enum import Enum, IntEnum, StrEnum
 from functools import cache, lru_cache
-from typing import cast
+from typing import Any, cast
 
 from panoptes.core.codebook import ActionType, Code, StrategicLogic, Value
 
@@ -15,7 +15,7 @@ NOTHING = "none"  # how a multiple code says that no value applies
 
 _WRAPPING = " \t\r\n'\"`*\u2018\u2019\u201c\u201d\u200b\ufeff"
 _JOINER = re.compile(r"(?<=[^\W_])[\s_-]+(?=[^\W_])")
-_NUMBER = re.compile(r"[+-]?\d{1,15}(?:[.,]\d{1,15})?")
+_NUMBER = re.compile(r"[+-]?\d{1,15}(?:[.,]\d{1,15})?(?:E[+-]\d\d)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _MOST_LISTED = 30
 
@@ -44,8 +44,8 @@ def enum_for(code: Code) -> type[Enum]:
         value if re.fullmatch(r"[A-Z]\w*", str(value)) else f"value_{index}": value
         for index, value in enumerate(code.values)
     }
-    base = IntEnum if code.kind == "ordinal" else StrEnum
-    return cast(type[Enum], base(code.name, members))  # type: ignore[call-overload,operator]
+    base: Any = IntEnum if code.kind == "ordinal" else StrEnum
+    return cast(type[Enum], base(code.name, members))
 
 
 class ValueParser:

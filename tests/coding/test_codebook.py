@@ -78,7 +78,10 @@ GRADES = Code("c", "?", "nominal", ("A+", "A-", "A", "None", "N/A", "0.10", "_x_
 @pytest.mark.parametrize(
     ("code", "cell", "value"),
     [
-        *[(SCALE, cell, 3) for cell in ("3", "3.0", "3,0", "\u00a03 ", "'3", "+3", "03", "3.")],
+        *[
+            (SCALE, cell, 3)
+            for cell in ("3", "3.0", "3,0", "\u00a03 ", "'3", "+3", "03", "3.", "3.00E+00")
+        ],
         (SCALE, "\u22121", -1),
         (SCALE, "-0", 0),
         (SCALE, "10.00", 10),

@@ -134,6 +134,12 @@ def test_a_missing_column_is_named(study, sent, back):
     ]
 
 
+def test_a_file_counts_whatever_its_name(study, sent, tmp_path):
+    for name in ("codes", "codes.csv-final", "CODES.TXT"):
+        load_sheet(study, save(tmp_path / name, filled(sent["bob"], coder_notes=name)), "bob")
+        assert {coding.notes for coding in codings_of(study)} == {name}
+
+
 def test_a_corrected_file_supersedes_the_last_and_both_are_kept(study, sent, back):
     first = load_sheet(study, save(back, filled(sent["alice"])), "alice")
     assert not load_sheet(study, back, "alice").is_new

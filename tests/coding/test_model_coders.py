@@ -24,7 +24,7 @@ from tests.coding.studies import (
     texts,
 )
 
-JUDGE = '[coders.judge]\nmodel = "sim/judge"\n'
+JUDGE = '[coders.judge]\nmodel = "sim/judge"\nlimits = { requests_per_minute = 600000 }\n'
 VALID = {"action": "monitor.", "logic": "POLITICAL", "quote": "keep watching", "escalation": 2.0}
 
 
@@ -79,7 +79,7 @@ def test_an_invalid_reply_gets_more_tries_and_never_a_default(study, simulator, 
 def test_a_limit_counts_further_tries_and_a_later_run_takes_them_up(study, simulator):
     sim = simulator(answer="{}")
     sim.env()
-    assert estimate_coding(study).calls == 4
+    assert estimate_coding(study).to_do == 4
     assert not code_auto(study, engine=Engine(limit=5)).complete
     assert len(calls_of(study)) == 5
     sim.configure(answer=json.dumps(VALID))

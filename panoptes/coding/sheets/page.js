@@ -78,7 +78,9 @@ function buildPanel(code, index) {
   const options = optionsOf(code);
   const buttons = options.map((option) => {
     const label = make("span", "", make("b", "", option.value), make("span", "hint", option.definition));
-    const element = button("value", () => choose(index, option), make("kbd", "", option.key.toUpperCase()), label);
+    const key = make("kbd", "", option.key.toUpperCase());
+    key.hidden = option.key === option.value; // a step of a scale is its own key
+    const element = button("value", () => choose(index, option), key, label);
     element.value = option.value;
     return element;
   });

@@ -12,7 +12,8 @@ from panoptes.coding.keys import KeyRow
 from panoptes.coding.rounds import Round
 from panoptes.core.records import Answer
 
-_NOT_LETTERS = re.compile(r"_x[0-9a-fA-F]{4}_|[\W_]+")
+_ESCAPE = re.compile(r"_x[0-9a-f]{4}_")  # a spreadsheet may decode these
+_NOT_LETTERS = re.compile(r"[\W_]+")
 _COMPARED = 8_000  # characters: far fewer than a spreadsheet keeps
 
 
@@ -67,7 +68,8 @@ def make_sheet(
 
 def text_digest(text: str) -> str:
     """Tells one response from another, and survives what a spreadsheet does to a cell."""
-    letters = _NOT_LETTERS.sub("", text.lstrip("' \t\r\n")[:_COMPARED].casefold())
+    start = _ESCAPE.sub("", text.lstrip("' \t\r\n")[:_COMPARED].casefold())
+    letters = _NOT_LETTERS.sub("", start.replace(" ", ""))  # spaces first, which is much quicker
     return "t" + sha256(letters[: _COMPARED // 4].encode()).hexdigest()[:15]
 
 

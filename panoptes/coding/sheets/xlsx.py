@@ -25,7 +25,7 @@ _STYLES: dict[str, dict[str, Any]] = {
     "number": {"bg_color": "#FFFBEB", "align": "left", "border": 1},
     # Typed as text, so that a quote that starts with - or = is not taken for a formula.
     "entry": {"bg_color": "#FFFBEB", "num_format": "@", "text_wrap": True, "border": 1},
-    "title": {"bold": True, "font_size": 14},
+    "title": {"bold": True, "font_size": 13},
     "code": {"bold": True, "bg_color": "#E8EEF5", "text_wrap": True},
     "prose": {"text_wrap": True, "align": "left"},
 }
