@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from tests.support.needs import program
 
-pytest_plugins = ["tests.support.simulator", "tests.support.stores"]
+pytest_plugins = ["tests.support.rig", "tests.support.simulator", "tests.support.stores"]
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None)
 settings.load_profile("seeded")

@@ -4,12 +4,15 @@ import logging
 import os
 import select
 import signal
+from collections.abc import Callable
+from pathlib import Path
 from queue import Empty
 from threading import Event, Thread
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
+import msgspec
 from celery import Celery
-from celery.worker import state
+from celery.worker import consumer, state
 from kombu.serialization import register
 from kombu.transport import redis as kombu_redis
 
@@ -17,6 +20,7 @@ from panoptes.dispatch.fleet.messages import CONTENT_TYPE, decode_body
 from panoptes.dispatch.fleet.settings import celery_settings
 
 log = logging.getLogger("panoptes")
+T = TypeVar("T")
 
 
 class _Channel(kombu_redis.Channel):  # type: ignore[misc]
@@ -34,6 +38,15 @@ class Transport(kombu_redis.Transport):  # type: ignore[misc]
     Channel = _Channel
 
 
+class Consumer(consumer.Consumer):  # type: ignore[misc]
+    """Celery's pause between attempts to reconnect grows to 30 s."""
+
+    def ensure_connected(self, connection: Any) -> Any:
+        return connection.ensure_connection(
+            interval_start=1, interval_step=0, callback=state.maybe_shutdown
+        )
+
+
 class _Brief(logging.Filter):
     """Celery logs a lost connection as a traceback, and a strange message with its body."""
 
@@ -48,9 +61,30 @@ def make_app(url: str) -> Celery:
         del os.environ[name]  # another project's settings would override ours
     register("msgspec", None, decode_body, CONTENT_TYPE, "binary")
     app = Celery("panoptes", set_as_current=True)
-    app.conf.update(celery_settings(url), broker_transport=f"{__name__}:Transport")
+    app.conf.update(celery_settings(url))
+    app.conf.broker_transport = f"{__name__}:Transport"
+    app.conf.worker_consumer = f"{__name__}:Consumer"
     app.set_default()
     return app
+
+
+def add_task(
+    app: Celery, name: str, kind: type[T], body: Callable[[T], None], **options: Any
+) -> None:
+    """A task whose one argument is a `kind`."""
+    decode = msgspec.json.Decoder(kind).decode
+
+    def task(raw: bytes = b"", *_: object, **__: object) -> None:
+        try:
+            argument = decode(raw)
+        except (msgspec.DecodeError, TypeError, UnicodeDecodeError) as error:
+            log.warning(
+                "dropped a task that is not a %s of ours (%s)", kind.__name__.lower(), error
+            )
+        else:
+            body(argument)
+
+    app.task(name=name, **options)(task)
 
 
 def consume(app: Celery, name: str, queues: list[str], **options: Any) -> Any:
@@ -83,6 +117,12 @@ def watch_lifeline(stop: Event) -> None:
         stop.set()
 
     Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+def mark_healthy() -> None:
+    """For a container's health check, which has no other way to ask."""
+    if path := os.environ.get("PANOPTES_BEAT_FILE"):
+        Path(path).touch()
 
 
 def leave(code: int) -> NoReturn:

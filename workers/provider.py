@@ -12,22 +12,32 @@ from threading import Event, Thread
 
 import msgspec
 from celery.worker import state
+from gevent import get_hub
 from redis import RedisError
 
 from panoptes import __version__
 from panoptes.core.errors import EXIT_INCOMPLETE
 from panoptes.dispatch.caller import Caller
 from panoptes.dispatch.courier import SPOOL_AFTER_S, Courier
+from panoptes.dispatch.descriptors import allow_many_connections
 from panoptes.dispatch.fleet import broker
 from panoptes.dispatch.fleet.gate import RedisGate
 from panoptes.dispatch.fleet.messages import CALL_TASK, Beat, write_message
 from panoptes.dispatch.tickets import Activity, Confirmation, Parcel, Ticket
 from panoptes.providers.clients import warm_up
-from workers.app import consume, leave, make_app, stop_consuming, stop_requests, watch_lifeline
+from workers.app import (
+    add_task,
+    consume,
+    leave,
+    make_app,
+    mark_healthy,
+    stop_consuming,
+    stop_requests,
+    watch_lifeline,
+)
 
 log = logging.getLogger("panoptes")
 
-_decode_ticket = msgspec.json.Decoder(Ticket).decode
 _RETURNS_REPEATED = 10  # beats, in case the feeder misses some
 
 
@@ -49,12 +59,11 @@ class ProviderWorker:
             watch_lifeline(stop)
         for provider in self._providers:
             warm_up(provider)
+        allow_many_connections()
+        # Celery's control channel dies with its connection, loudly, and is then started anew.
+        get_hub().NOT_ERROR += (RedisError,)
         app = make_app(self._url)
-
-        def call(ticket: msgspec.Raw) -> None:
-            self._call(ticket)
-
-        app.task(name=CALL_TASK)(call)
+        add_task(app, CALL_TASK, Ticket, self._caller.work)
         queues = list(map(broker.call_queue, self._providers))
         celery = consume(
             app,
@@ -73,14 +82,6 @@ class ProviderWorker:
             pass
         self._land(hurry)
         leave(EXIT_INCOMPLETE if hurry.is_set() else 0 if stop.is_set() else 1)
-
-    def _call(self, raw: msgspec.Raw) -> None:
-        try:
-            ticket = _decode_ticket(raw)
-        except msgspec.DecodeError as error:
-            log.warning("dropped a task that is not a ticket of ours (%s)", error)
-        else:
-            self._caller.work(ticket)
 
     def _land(self, hurry: Event) -> None:
         """Begin no call, and see the answers to those under way into a log or the spool."""
@@ -117,6 +118,7 @@ class ProviderWorker:
             with suppress(RedisError, OSError):
                 self._beat()
                 self._gate.renew_slots()
+                mark_healthy()
                 if not self._caller.closing:
                     self._courier.adopt_spool(self._has_writer)
             time.sleep(broker.BEAT_S)
@@ -141,4 +143,5 @@ class ProviderWorker:
         pipe = self._redis.pipeline(transaction=False)
         lasts_ms = int(broker.LEASE_S * 500)
         pipe.set(broker.worker_key(self._name), msgspec.json.encode(beat), px=lasts_ms)
-        pipe.sadd(broker.WORKERS, self._name).execute()
+        pipe.sadd(broker.WORKERS, self._name)
+        pipe.execute()

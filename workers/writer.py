@@ -14,17 +14,23 @@ from redis import RedisError
 from panoptes.core.errors import PanoptesError
 from panoptes.dispatch.delivery import deliver, deliver_spool, own_key, post_key
 from panoptes.dispatch.fleet import broker
-from panoptes.dispatch.fleet.messages import WRITE_TASK, read_beats
-from panoptes.dispatch.tickets import Parcel
+from panoptes.dispatch.fleet.messages import WRITE_TASK, Consignment, read_beats
 from panoptes.study.log import Logs
 from panoptes.study.writer import LogWriter, open_writer
-from workers.app import consume, leave, make_app, stop_requests, watch_lifeline
+from workers.app import (
+    add_task,
+    consume,
+    leave,
+    make_app,
+    mark_healthy,
+    stop_requests,
+    watch_lifeline,
+)
 
 log = logging.getLogger("panoptes")
 
 _BEAT_LASTS_MS = 3000
 _TROUBLE_LASTS_S = 6  # longer than the wait between a worker's resends
-_decode_parcel = msgspec.json.Decoder(Parcel).decode
 
 
 class WriterWorker:
@@ -44,12 +50,8 @@ class WriterWorker:
             watch_lifeline(orphaned)
         self._writer.logged("responses")  # a long log is read before any answer waits for it
         app = make_app(self._url)
-
-        def write(parcel: msgspec.Raw, reply_to: msgspec.Raw) -> None:
-            self._write(parcel, reply_to)
-
         # With no events, so that Flower counts one task for each cell.
-        app.task(name=WRITE_TASK, send_events=False)(write)
+        add_task(app, WRITE_TASK, Consignment, self._write, send_events=False)
         name = f"writer-{self._study}@{socket.gethostname()}"
         celery = consume(
             app, name, [broker.write_queue(self._study)], pool="solo", use_eventloop=False
@@ -68,19 +70,17 @@ class WriterWorker:
         with self._writing:
             leave(0 if celery.thread.is_alive() else 1)
 
-    def _write(self, raw: msgspec.Raw, reply_to: msgspec.Raw) -> None:
-        try:
-            parcel, worker = _decode_parcel(raw), msgspec.json.decode(reply_to, type=str | None)
-        except msgspec.DecodeError as error:
-            log.warning("dropped a task that is not a parcel of ours (%s)", error)
-            return
+    def _write(self, consignment: Consignment) -> None:
+        parcel, worker = consignment.parcel, consignment.reply_to
         with self._guard():
             confirmation = deliver(self._writer, parcel)
             if worker:
                 key = broker.confirmations_key(worker)
                 with suppress(RedisError):  # the worker then sends the parcel again
                     pipe = self._redis.pipeline(transaction=False)
-                    pipe.rpush(key, msgspec.json.encode(confirmation)).expire(key, 60).execute()
+                    pipe.rpush(key, msgspec.json.encode(confirmation))
+                    pipe.expire(key, 60)
+                    pipe.execute()
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
@@ -98,8 +98,9 @@ class WriterWorker:
             deliver_spool(self._writer, self._study)
         if time.monotonic() > self._trouble_at + _TROUBLE_LASTS_S:
             self._trouble = ""
-        with suppress(RedisError):
+        with suppress(RedisError, OSError):
             self._redis.set(broker.writer_key(self._study), self._trouble, px=_BEAT_LASTS_MS)
+            mark_healthy()
 
     def _more_is_coming(self) -> bool:
         """Whether workers still hold tickets of the run that started this writer."""

@@ -41,7 +41,7 @@ def serve_flower(broker: str, host: str = "127.0.0.1", port: int = 5555) -> NoRe
 
 
 def _become(broker: str, *role: object) -> NoReturn:
-    check_broker(broker)
+    check_broker(broker, patience_s=5)  # a process manager starts Redis at the same moment
     command = role_command(*role)
     # In the environment, the password is no longer in a command line that any user can read.
     os.execve(command[0], command, os.environ | {"PANOPTES_BROKER": broker})

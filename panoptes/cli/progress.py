@@ -11,10 +11,11 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
     from rich.live import Live
 
-    from panoptes.dispatch.estimate import Estimate
+    from panoptes.dispatch.estimate import Estimate, ModelEstimate
     from panoptes.dispatch.progress import ModelProgress, Problem, Progress, Summary
 
 _PLAIN_EVERY_S = 5.0
+_PLAIN = ("{} done", "{}", "{} left", "{} retries", "{} failed", "{}", "bound by {}")
 _NEXT_STEPS = {
     "limit": "The pilot counts toward the whole. Run again without --limit for the rest.",
     "failed": "Run again to try only what is missing.",
@@ -53,11 +54,8 @@ def money(progress: "Progress") -> str:
 
 def print_estimate(estimate: "Estimate", *, stderr: bool = False) -> None:
     header = ("model", "to do", "done", "expected", "worst case", "at stated limits")
-    rows = [
-        (name, f"{m.to_do:,}", f"{m.done:,}", usd(m.expected_usd), usd(m.worst_usd), took)
-        for name, m in (*estimate.models.items(), ("total", estimate))
-        for took in [duration(m.seconds)]
-    ]
+    rows = [_estimated(*each) for each in estimate.models.items()]
+    rows.append(_estimated("total", estimate))
     console(stderr=stderr).print(table(header, rows))
     tell = note if stderr else say
     if guessed := [name for name, m in estimate.models.items() if m.to_do and not m.measured]:
@@ -69,6 +67,11 @@ def print_estimate(estimate: "Estimate", *, stderr: bool = False) -> None:
         left = estimate.budget_usd - (estimate.spent_usd or 0) - estimate.reserved_usd
         short = ", so the run will stop early" if left < (estimate.expected_usd or 0) else ""
         tell(f"{usd(max(left, 0))} of the budget of {usd(estimate.budget_usd)} is left{short}.")
+
+
+def _estimated(name: str, part: "Estimate | ModelEstimate") -> tuple[str, ...]:
+    costs = usd(part.expected_usd), usd(part.worst_usd)
+    return name, f"{part.to_do:,}", f"{part.done:,}", *costs, duration(part.seconds)
 
 
 def print_summary(summary: "Summary") -> None:
@@ -128,7 +131,7 @@ class Display(logging.Handler):
         self._console = console(stderr=True)
         self._live: Live | None = None
         self._notices: tuple[str, ...] = ()
-        self._printed_at = time.monotonic() - _PLAIN_EVERY_S + 1
+        self._printed_at = 0.0
 
     def __enter__(self) -> "Display":
         logging.getLogger("panoptes").setLevel(logging.INFO)
@@ -145,6 +148,7 @@ class Display(logging.Handler):
     def show(self, progress: "Progress") -> None:
         if not progress.running:
             self._stop()
+            self._printed_at = 0.0
         for notice in progress.notices:
             if notice not in self._notices:
                 self._tell(notice, warning=True)
@@ -153,9 +157,11 @@ class Display(logging.Handler):
             self._draw(progress)
         elif progress.running and time.monotonic() > self._printed_at + _PLAIN_EVERY_S:
             self._printed_at = time.monotonic()
-            line = "{}: {} done, {}, {} left, {} retries, {} failed, {}, bound by {}"
             for name, model in progress.models.items():
-                note(line.format(name, *_figures(model)).removesuffix(", bound by -"))
+                figures = zip(_PLAIN, _figures(model), strict=True)
+                note(
+                    f"{name}: " + ", ".join(f.format(x) for f, x in figures if x not in ("-", "0"))
+                )
 
     def _tell(self, text: str, *, warning: bool) -> None:
         if self._live:

@@ -14,7 +14,6 @@ from panoptes.cli.terminal import note, say, usd
 
 # These are text even when they look like a number.
 _TEXTS = ("answer", "code", "key", "marker", "message", "model", "model_version", "pool")
-_MOST_FILES = 65_536
 
 
 def _value(text: str) -> Any:
@@ -41,16 +40,6 @@ def _faults(_ctx: click.Context, _param: click.Parameter, texts: tuple[str, ...]
 
 def _price(_ctx: click.Context, _param: click.Parameter, rates: tuple[float, float] | None) -> Any:
     return rates and {"input": rates[0], "output": rates[1]}
-
-
-def _allow_many_connections() -> None:
-    """Each call in flight is an open file, and the usual limit of 1,024 is less than a fleet."""
-    with suppress(ImportError, ValueError, OSError):  # where it cannot be raised, it stays
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 @click.command("simulate")
@@ -119,7 +108,6 @@ def command(file: Path | None, others: dict[str, Any], **flags: Any) -> None:
 
     settings = read_toml(file, dict[str, Any]) if file else {}
     settings |= others | {name: value for name, value in flags.items() if value is not None}
-    _allow_many_connections()
     with simulate(**settings) as simulator:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):

@@ -12,7 +12,7 @@ from panoptes.cli.terminal import console, print_json, printable, table, usd, wo
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from panoptes.dispatch.progress import Progress
+    from panoptes.dispatch.progress import ModelProgress, Progress
 
 
 @click.command("status")
@@ -60,20 +60,17 @@ def _page(progress: "Progress") -> "RenderableType":
     from rich.text import Text
 
     header = ["model", "planned", "done", "failed", "cost", "rate", "left", "bound by"]
-    rows = [
-        [
-            name,
-            *(f"{count:,}" for count in (part.planned, part.done, part.failed)),
-            usd(part.cost_usd),
-            rate(part.per_second),
-            duration(part.seconds_left) if part.seconds_left else "-",
-            getattr(part, "binds", None) or "-",
-        ]
-        for name, part in (*progress.models.items(), ("total", progress))
-    ]
+    rows = [[*_row(name, model), model.binds or "-"] for name, model in progress.models.items()]
+    rows.append([*_row("total", progress), ""])
     width = len(header) if progress.running else header.index("rate")
     lines = [Text(money(progress))]
     if waiting := sum(model.in_batches for model in progress.models.values()):
         lines.append(Text(f"{waiting:,} cells wait in batches: see `panoptes batches`."))
     lines += [Text(printable(notice), style="bold yellow") for notice in progress.notices]
     return Group(table(header[:width], [row[:width] for row in rows]), *lines)
+
+
+def _row(name: str, part: "Progress | ModelProgress") -> list[str]:
+    counts = (f"{count:,}" for count in (part.planned, part.done, part.failed))
+    left = duration(part.seconds_left) if part.seconds_left else "-"
+    return [name, *counts, usd(part.cost_usd), rate(part.per_second), left]

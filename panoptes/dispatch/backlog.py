@@ -9,6 +9,7 @@ from panoptes.core.calls import Call, Lane
 from panoptes.dispatch.books import Books
 
 SAMPLE = 1000
+_SAMPLE_CHARS = 4_000_000  # a monitor's prompt can hold a whole transcript
 
 
 class Backlog(Struct):
@@ -18,7 +19,7 @@ class Backlog(Struct):
     in_batches: int = 0
     cost: float = 0.0  # NaN is unknown
     simulated: int = 0
-    first: list[Call] = []  # the first `SAMPLE` calls to buy
+    first: list[Call] = []  # a sample: the first calls to buy
     lines: list[int] = []  # the first `SAMPLE` answers on the lane's shelf
     passed: int = 0  # how many of the lane's calls `first` was taken from
     counted: int = 0  # how many lines the shelf had
@@ -43,7 +44,8 @@ def count(lane: Lane, books: Books, held: Container[str] = ()) -> Backlog:
     backlog = Backlog(lane, counted=len(shelf.costs))
     untouched = not (shelf.index or books.failed or held)
     find, costs, simulated, lines = shelf.index.get, shelf.costs, shelf.simulated, backlog.lines
-    for position, call in enumerate(islice(lane.calls(), SAMPLE if untouched else None), 1):
+    room = _SAMPLE_CHARS
+    for position, call in enumerate(lane.calls(), 1):
         line = None
         for turn in call.turns:
             if (line := find(turn.response_id)) is not None:
@@ -57,7 +59,10 @@ def count(lane: Lane, books: Books, held: Container[str] = ()) -> Backlog:
             backlog.in_batches += 1
         else:
             backlog.failed += call.id in books.failed
-            if len(backlog.first) < SAMPLE:
+            if room > 0 and len(backlog.first) < SAMPLE:
                 backlog.first.append(call)
                 backlog.passed = position
+                room -= len(call.system or "") + sum(len(turn.prompt) for turn in call.turns)
+            elif untouched:
+                break  # the rest is all to do, and the first call need not wait for a long plan
     return backlog

@@ -11,6 +11,7 @@ from panoptes.core.records import Failure
 from panoptes.dispatch.caller import Caller
 from panoptes.dispatch.courier import SPOOL_AFTER_S, Courier
 from panoptes.dispatch.delivery import deliver
+from panoptes.dispatch.descriptors import allow_many_connections
 from panoptes.dispatch.limits.charges import (
     Amounts,
     Report,
@@ -123,6 +124,7 @@ class Threads:
 
 @contextmanager
 def threads(writer: LogWriter, study: str, slots: Mapping[str, int]) -> Iterator[Threads]:
+    allow_many_connections()
     crew = Threads(writer, study, slots)
     try:
         yield crew

@@ -52,14 +52,14 @@ def demand_prices(lanes: Iterable[Lane], prices: PriceBook) -> None:
             raise InputError(
                 f"`{option}` has a cost with no upper bound, so no budget can hold it",
                 where=f"model {lane.name}",
-                fix="Remove the option, or `budget_usd`.",
+                fix="Remove the option, or run without a budget.",
             )
         if prices.quote(lane.model, Usage()) is None:
             raise InputError(
                 f"the price of {lane.model.model} is unknown, so no budget can hold it",
                 where=f"model {lane.name}",
                 fix="Give it `price = { input = ..., output = ... }` in USD per million tokens "
-                "(0 for a free one), or remove `budget_usd`.",
+                "(0 for a free one), or run without a budget.",
             )
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from panoptes.dispatch.backlog import Backlog
 from panoptes.dispatch.tickets import Binding
@@ -119,7 +120,7 @@ def total(
 def summarize(
     progress: Progress, ended: Ending, bought: int = 0, problems: Sequence[Problem] = ()
 ) -> Summary:
-    fields = msgspec.structs.asdict(progress) | {"running": False, "seconds_left": None}
+    fields = asdict(replace(progress, running=False, seconds_left=None))
     return Summary(**fields, ended=ended, bought=bought, problems=tuple(problems))
 
 

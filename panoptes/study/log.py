@@ -37,20 +37,26 @@ class Tail(Generic[T]):
         self.start = 0  # where that line begins
         self._offset = 0
         self._decode = msgspec.json.Decoder(kind).decode
+        copies = set_aside_path(path, "line-*")
+        self._aside = {
+            int(number): copy.read_bytes()
+            for copy in copies.parent.glob(copies.name)
+            if (number := copy.stem.rpartition("-")[2]).isdecimal()
+        }
 
     def read(self) -> Iterator[T]:
         for line in self.lines():
             try:
                 entry: Any = self._decode(line)
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
-                if self.excused(line):
-                    continue
+                self.refuse_newer(line)
                 raise DamagedLineError(self.path, self.number, error) from None
             if entry.v > LOG_VERSION:
-                self.excused(line)
+                self.refuse_newer(line)
             yield entry
 
     def lines(self) -> Iterator[bytes]:
+        """The new lines, but for blank ones and those that were set aside."""
         if not self.path.exists() or self.path.stat().st_size <= self._offset:
             return
         with self.path.open("rb", buffering=_BUFFER) as file:
@@ -61,10 +67,10 @@ class Tail(Generic[T]):
                 self.start = self._offset
                 self._offset += len(line)
                 self.number += 1
-                yield line
+                if not line.isspace() and self._aside.get(self.number) != line:
+                    yield line
 
-    def excused(self, line: bytes) -> bool:
-        """Whether a line that cannot be used is blank or was set aside. A newer one is refused."""
+    def refuse_newer(self, line: bytes) -> None:
         if _version(line) > LOG_VERSION:
             raise InputError(
                 f"this line has format {_version(line)}, from a newer Panoptes; "
@@ -72,8 +78,6 @@ class Tail(Generic[T]):
                 where=f"{self.path}, line {self.number}",
                 fix="Upgrade Panoptes.",
             )
-        copy = set_aside_path(self.path, f"line-{self.number}")
-        return line.isspace() or (copy.exists() and copy.read_bytes() == line)
 
 
 class _Versioned(msgspec.Struct):

@@ -7,6 +7,7 @@ from redis import BlockingConnectionPool, Redis, RedisError
 from redis.backoff import NoBackoff
 from redis.exceptions import AuthenticationError
 from redis.retry import Retry
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
 from panoptes.core.errors import InputError
 
@@ -65,10 +66,13 @@ def connect(url: str) -> Redis:
     return Redis.from_pool(pool)
 
 
-def check_broker(url: str) -> None:
+def check_broker(url: str, patience_s: float = 0) -> None:
+    """Raise `InputError` unless Redis answers. One that is still starting gets `patience_s`."""
+    starting = retry_if_exception(lambda error: "refused" in str(error) or "loading" in str(error))
+    stop = stop_after_delay(patience_s)
     try:
         with connect(url) as redis:
-            redis.ping()
+            Retrying(retry=starting, stop=stop, wait=wait_fixed(0.2), reraise=True)(redis.ping)
     except AuthenticationError:
         fix = "Give it as redis://:PASSWORD@HOST:PORT, with signs such as @ or / percent-encoded."
         raise InputError("the broker wants another password", where=shown(url), fix=fix) from None

@@ -146,7 +146,8 @@ class Fleet:
             self._key, "run", self._roster.run_id
         )  # fails if Redis is full, as workers' beats do
         pipe.pexpire(self._key, int(broker.LEASE_S * 1000))
-        writer: bytes | None = pipe.get(broker.writer_key(self._study)).execute()[-1]
+        pipe.get(broker.writer_key(self._study))
+        writer: bytes | None = pipe.execute()[-1]
         self._revoked, self._to_delete = True, []
         return writer
 

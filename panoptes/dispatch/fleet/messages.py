@@ -34,6 +34,11 @@ class Beat(Hello, frozen=True):
     activity: dict[str, dict[str, Activity]]  # by run, then by lane
 
 
+class Consignment(Struct, frozen=True):
+    parcel: Parcel
+    reply_to: str | None  # the worker that waits for the confirmation
+
+
 class _Headers(Struct):
     id: str
 
@@ -47,7 +52,7 @@ def call_message(ticket: Ticket) -> bytes:
 
 
 def write_message(parcel: Parcel, reply_to: str | None) -> bytes:
-    return _message(WRITE_TASK, parcel.id, [parcel, reply_to])
+    return _message(WRITE_TASK, parcel.id, [Consignment(parcel, reply_to)])
 
 
 def _message(task: str, task_id: str, args: list[Any], shadow: str | None = None) -> bytes:

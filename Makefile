@@ -1,0 +1,44 @@
+# Everything is installed inside this folder: Python packages in .venv, servers in .tools.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
+
+.PHONY: demo test lint servers bench reference constraints
+
+demo: .venv/.product ## The whole pipeline on the simulator, in ./demo
+	$(BIN)/panoptes demo demo
+
+test: lint servers ## Lint, types, layers and tests. ARGS go to pytest
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check --quiet
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+servers: .venv/.dev ## Redis, MongoDB and an S3 server, where PATH lacks them
+	$(BIN)/python scripts/servers.py .tools
+
+bench: servers ## The table in docs/performance.md
+	$(BIN)/python -m benchmarks $(ARGS)
+
+reference: .venv/.dev ## Rewrite docs/commands.md from --help
+	$(BIN)/python scripts/reference.py > docs/commands.md
+
+constraints: $(BIN)/uv ## Pin the newest versions that pyproject.toml allows
+	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-header \
+		--no-annotate --all-extras --group dev pyproject.toml --output-file constraints.txt
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+.venv/.product: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable '.[evals]' --group dev
+	@touch $@

@@ -1,0 +1,67 @@
+"""Checking a study's logs, keys and archives against each other and against its specs."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from panoptes.api.extras import require_evals
+from panoptes.coding.verify import problems as coding_problems
+from panoptes.generation.answers import current_answers
+from panoptes.generation.plan import plan
+from panoptes.study.append import is_torn
+from panoptes.study.audit import bad_lines
+from panoptes.study.folder import Study, open_study
+from panoptes.study.locks import hold, owner
+
+
+class Verified(Struct, frozen=True, kw_only=True):
+    """The counts are left at 0 while the logs have bad lines."""
+
+    problems: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # worth knowing, and no fault
+    bad_lines: int = 0
+    answers: int = 0
+    outdated: int = 0  # logged answers that the specs no longer ask for
+    missing: int = 0  # planned cells that have no answer yet
+
+
+def verify(
+    study: str | Path, *, archives: str | Path | None = None, set_aside: bool = False
+) -> Verified:
+    """Check every line, hash, key, coded sheet and sealed archive of a study.
+
+    With `set_aside`, bad lines are copied to `logs/set-aside/` and from then on passed over,
+    so that the next run buys their cells again. `archives` are by default the study's own.
+    """
+    opened = open_study(study)
+    logs = opened.logs
+    notes = list(_set_aside(opened)) if set_aside else []
+    if bad := [str(line) for line in bad_lines(logs)]:
+        return Verified(problems=tuple(bad), notes=tuple(notes), bad_lines=len(bad))
+    if is_torn(logs.path("responses")) and not owner(logs, "writer"):
+        notes.append("The log ends in a line that a crash cut short. The next run sets it aside.")
+    logged = {receipt.response_id for receipt in logs.receipts()}
+    current = sum(answer.record.response_id in logged for answer in current_answers(opened))
+    return Verified(
+        problems=(*coding_problems(opened), *_archive_problems(opened, archives)),
+        notes=tuple(notes),
+        answers=len(logged),
+        outdated=len(logged) - current,
+        missing=sum(call.id not in logged for lane in plan(opened) for call in lane.calls()),
+    )
+
+
+def _set_aside(study: Study) -> Iterator[str]:
+    with hold(study.logs, "run"), hold(study.logs, "writer"):
+        for line in list(bad_lines(study.logs)):
+            line.set_aside()
+            yield f"Set aside {line}"
+
+
+def _archive_problems(study: Study, archives: str | Path | None) -> Iterator[str]:
+    if archives or (study.derived / "evals").exists():
+        require_evals()
+        from panoptes.trajectories.verify import problems
+
+        yield from problems(study, archives)

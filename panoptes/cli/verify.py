@@ -1,0 +1,40 @@
+import sys
+from pathlib import Path
+
+import click
+
+from panoptes.cli.terminal import say, working
+
+_SHOWN = 50
+
+
+@click.command("verify")
+@click.argument("study", type=click.Path(path_type=Path))
+@click.option("--archives", metavar="DIR_OR_S3", help="Where it was sealed, if not derived/evals.")
+@click.option("--set-aside", is_flag=True, help="Go on without the logs' bad lines.")
+def command(study: Path, archives: str | None, set_aside: bool) -> None:
+    """Check a study's logs, hashes, keys and archives against each other.
+
+    Exits 1 if anything is wrong. Cells that are still to do are no fault.
+    """
+    from panoptes.api.verification import verify
+
+    with working("Checking"):
+        found = verify(study, archives=archives, set_aside=set_aside)
+    for line in (*found.notes[:_SHOWN], *found.problems[:_SHOWN]):
+        say(line)
+    if len(found.problems) > _SHOWN:
+        say(f"... and {len(found.problems) - _SHOWN:,} more.")
+    if found.bad_lines:
+        say(
+            f"Restore the log from a copy, or run `panoptes verify {study} --set-aside` to go on "
+            "without these lines; the next run buys their cells again."
+        )
+    else:
+        verdict = "" if found.problems else " Nothing is wrong."
+        say(
+            f"{found.answers:,} answers are logged, of which the specs no longer ask for "
+            f"{found.outdated:,}. {found.missing:,} cells are still to do.{verdict}"
+        )
+    if found.problems:
+        sys.exit(1)

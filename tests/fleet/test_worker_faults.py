@@ -1,0 +1,189 @@
+"""Workers die, freeze, leave and misbehave. The simulator's books say what was paid."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from panoptes.dispatch.fleet import broker
+from panoptes.dispatch.fleet.messages import CALL_TASK, _message
+from tests.support.needs import wait_for
+from tests.support.rig import PASSWORD, in_flight
+from tests.support.studies import UNLIMITED, assert_each_once, lines, logged, make_study
+
+
+@pytest.mark.parametrize("others", ["idle", "busy"])
+def test_the_cells_of_a_killed_worker_run_elsewhere(fleet, sim, tmp_path, others):
+    cells = 5 if others == "idle" else 400
+    study = make_study(tmp_path / "study", cells)
+    sim.configure(hold=True)
+    (doomed,) = fleet.workers(1, "--concurrency=5")
+    run = fleet.run(study)
+    in_flight(sim, 5)
+    fleet.workers(1, "--concurrency=5")
+    doomed.kill()
+    doomed.wait()
+    sim.configure(hold=False, latency=0.15)
+    run.exits(0)
+    assert_each_once(study, cells)
+    assert sim.stats()["paid"] == cells + 5
+
+
+def test_a_frozen_worker_is_replaced_and_its_late_answers_are_kept_as_duplicates(
+    fleet, sim, tmp_path
+):
+    study = make_study(tmp_path / "study", 4)
+    sim.configure(hold=True)
+    (frozen,) = fleet.workers()
+    fleet.writer(study)
+    run = fleet.run(study)
+    in_flight(sim, 4)
+    frozen.send_signal(signal.SIGSTOP)
+    sim.configure(hold=False)
+    fleet.workers()
+    run.exits(0)
+    before = (study / "logs/responses.jsonl").read_bytes()
+
+    frozen.send_signal(signal.SIGCONT)
+    wait_for(lambda: len(lines(study, "failures")) == 4, "the duplicates")
+    assert {line["outcome"] for line in lines(study, "failures")} == {"duplicate"}
+    assert (study / "logs/responses.jsonl").read_bytes() == before
+    assert sim.stats()["paid"] == 8
+
+
+def test_a_call_that_outlasts_many_leases_is_paid_once(fleet, sim, tmp_path):
+    os.environ["PANOPTES_LEASE_S"] = "5"
+    study = make_study(tmp_path / "study", 8)
+    sim.configure(latency=16)
+    fleet.workers(2, "--concurrency=4")
+    fleet.run(study).exits(0)
+    assert_each_once(study, 8)
+    assert sim.stats()["paid"] == 8
+
+
+def test_workers_leave_and_join_in_the_middle_of_a_sweep(fleet, sim, tmp_path):
+    study = make_study(tmp_path / "study", 60)
+    sim.configure(hold=True)
+    (first,) = fleet.workers(1, "--concurrency=10")
+    run = fleet.run(study)
+    in_flight(sim, 10)
+    first.terminate()
+    first.says("stopping once")
+    sim.configure(hold=False)
+    first.exits(0)
+    wait_for(lambda: logged(study) == 10, "its answers")
+    run.says("panoptes worker --broker redis://127.0.0.1")
+    assert PASSWORD not in run.output
+
+    fleet.workers()
+    run.exits(0)
+    assert_each_once(study, 60)
+    assert sim.stats()["paid"] == 60
+
+
+def test_a_provider_with_no_worker_is_named_while_the_others_finish(fleet, sim, tmp_path):
+    study = make_study(tmp_path / "study", 10, {"sim/a": UNLIMITED, "lab/b": UNLIMITED})
+    fleet.workers()
+    run = fleet.run(study)
+    run.says(f"panoptes worker --broker redis://127.0.0.1:{fleet.port}/0 --provider lab")
+    wait_for(lambda: logged(study) == 10, "the served model")
+    sim.env("lab")
+    fleet.workers(provider="lab")
+    run.exits(0)
+    assert_each_once(study, 20)
+
+
+def test_garbage_in_a_queue_and_a_worker_of_another_version_stop_nothing(fleet, sim, tmp_path):
+    study = make_study(tmp_path / "study", 20)
+    garbage = [
+        b"\xff not JSON",
+        b"[1, 2]",
+        b'{"properties": {}}',
+        _message("no.such.task", "1", ["a secret prompt"]),
+        _message(CALL_TASK, "2", [{"not": "a ticket"}]),
+        _message(CALL_TASK, "3", []),
+        _message(CALL_TASK, "4", [1]).replace(b"x-msgspec", b"x-python-serialize"),
+        _message(CALL_TASK, "5", [1]).replace(b'"body":"', b'"body":"AAAA'),
+    ]
+    fleet.redis.lpush(broker.call_queue("sim"), *garbage)
+    hello = {"wire": broker.WIRE + 1, "version": "9.0", "name": "new@host", "providers": ["sim"]}
+    fleet.redis.set(broker.worker_key("new@host"), json.dumps(hello))
+    fleet.redis.sadd(broker.WORKERS, "new@host")
+    sim.configure(hold=True)
+    (worker,) = fleet.workers()
+    run = fleet.run(study)
+    run.says("worker new@host runs Panoptes 9.0")
+    sim.configure(hold=False)
+    run.exits(0)
+    assert_each_once(study, 20)
+    assert worker.poll() is None
+    assert "not a ticket of ours" in worker.output
+    assert "Traceback" not in worker.output
+    assert "secret" not in worker.output
+
+
+def test_a_ticket_that_no_worker_can_read_is_set_aside(fleet, sim, tmp_path):
+    os.environ["PANOPTES_LEASE_S"] = "2"
+    study = make_study(tmp_path / "study", 1)
+    beat = {"wire": broker.WIRE, "version": "0", "name": "w", "providers": ["sim"], "slots": 1}
+    beat |= {"held": [], "returned": [], "activity": {}}
+    fleet.redis.set(broker.worker_key("w"), json.dumps(beat))
+    fleet.redis.sadd(broker.WORKERS, "w")
+    run = fleet.run(study)
+    while run.poll() is None:
+        fleet.redis.brpop(broker.call_queue("sim"), 0.1)
+    assert "workers took it 5 times and never began it" in run.exits(3)
+    assert sim.stats()["paid"] == 0
+
+
+_DEADLY = """
+import os, signal
+from panoptes.core.exchange import ModelResponse
+
+class Client:
+    def __init__(self, model): ...
+    def complete(self, request):
+        if request.messages[0] == "Question 7.":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return ModelResponse("fine", "end", None)
+"""
+
+
+def test_a_cell_that_kills_workers_is_set_aside_and_the_rest_finish(rig, tmp_path):
+    plugin = tmp_path / "deadly-1.dist-info"
+    plugin.mkdir()
+    (plugin / "METADATA").write_text("Metadata-Version: 2.1\nName: deadly\nVersion: 1\n")
+    (plugin / "entry_points.txt").write_text("[panoptes.providers]\ndeadly = deadly:Client\n")
+    (tmp_path / "deadly.py").write_text(_DEADLY)
+    os.environ |= {"PYTHONPATH": str(tmp_path), "PANOPTES_LEASE_S": "3"}
+    study = make_study(tmp_path / "study", 12, {"deadly/a": UNLIMITED})
+    output = rig.panoptes("run", study, "--workers=1").exits(3)
+    assert "was set aside: 4 workers died while calling it" in output
+    assert {line["params"]["n"] for line in lines(study)} == set(range(12)) - {7}
+    assert [line["cause"] for line in lines(study, "failures")] == ["kills_workers"]
+
+
+def test_a_worker_that_must_leave_while_the_writer_is_down_spools_its_answers(fleet, sim, tmp_path):
+    study = make_study(tmp_path / "study", 6)
+    spool = tmp_path / "its-own-disk"
+    elsewhere = {"env": os.environ | {"PANOPTES_SPOOL": str(spool)}}
+    sim.configure(hold=True)
+    writer = fleet.writer(study)
+    (worker,) = fleet.workers(**elsewhere)
+    run = fleet.run(study)
+    in_flight(sim, 6)
+    writer.send_signal(signal.SIGSTOP)
+    sim.configure(hold=False)
+    worker.terminate()
+    assert "6 answers are safe in" in worker.exits(0)
+    assert logged(study) == 0
+    fleet.redis.flushall()  # and with it the parcels that the writer had not read
+
+    fleet.workers(**elsewhere)
+    writer.kill()
+    run.exits(0)
+    assert_each_once(study, 6)
+    assert sim.stats()["paid"] == 6
+    wait_for(lambda: not list(Path(spool).iterdir()), "an empty spool")
