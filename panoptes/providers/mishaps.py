@@ -37,6 +37,7 @@ def outcome_of(
     if isinstance(error, ReportedError):
         outcome = outcome_of_complaint(complaint_in(error.document, None), model, endpoint, headers)
         if isinstance(outcome, CallError):
+            outcome.args = (f"{outcome} (inside a reply with a success status)",)
             is_stream = "event-stream" in headers.get("content-type", "")
             outcome.maybe_billed = is_stream or outcome.cause not in _BELIEVED
             if outcome.cause not in _BELIEVED:
