@@ -47,7 +47,8 @@ def money(progress: "Progress") -> str:
     if progress.duplicates:
         text += f", with {progress.duplicates:,} paid duplicates"
     if progress.reserved_usd:
-        calls = "lost or unfinished calls"
+        batched = any(model.in_batches for model in progress.models.values())
+        calls = "batches and unfinished calls" if batched else "lost or unfinished calls"
         text += f". Another {usd(progress.reserved_usd)} is reserved for {calls}"
     return text + "."
 

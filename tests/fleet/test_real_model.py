@@ -28,7 +28,8 @@ def test_ca_geo_is_interrupted_and_resumed_on_a_real_model(rig, tmp_path, cli, e
     (study / "study.toml").write_text(
         'families = ["ca_geo.toml"]\n[pools.server]\nconcurrency = 2\n'
         + "".join(
-            f'[models.{api}]\nmodel = "lab/{model}"\napi = "{api}"\nmax_tokens = 16\npool = "server"\n'
+            f'[models.{api}]\nmodel = "lab/{model}"\napi = "{api}"\n'
+            'max_tokens = 16\npool = "server"\n'
             for api in APIS
         )
     )
