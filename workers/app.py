@@ -14,6 +14,7 @@ import msgspec
 from celery import Celery
 from celery.worker import consumer, state
 from kombu.serialization import register
+from kombu.transport import TRANSPORT_ALIASES
 from kombu.transport import redis as kombu_redis
 
 from panoptes.dispatch.fleet.messages import CONTENT_TYPE, decode_body
@@ -60,9 +61,9 @@ def make_app(url: str) -> Celery:
     for name in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[name]  # another project's settings would override ours
     register("msgspec", None, decode_body, CONTENT_TYPE, "binary")
+    TRANSPORT_ALIASES["redis"] = f"{__name__}:Transport"  # Flower knows it only by this name
     app = Celery("panoptes", set_as_current=True)
     app.conf.update(celery_settings(url))
-    app.conf.broker_transport = f"{__name__}:Transport"
     app.conf.worker_consumer = f"{__name__}:Consumer"
     app.set_default()
     return app

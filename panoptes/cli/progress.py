@@ -90,7 +90,8 @@ def print_summary(summary: "Summary") -> None:
     for (cause, fix), problems in alike.items():
         names = ", ".join(p.name + (" (stopped)" if p.stopped else "") for p in problems)
         cells = sum(problem.cells for problem in problems)
-        say(f"\n{cause}: {cells:,} failed for {names}\n  {problems[0].message}")
+        failed = f"{cells:,} failed for " if cells else ""
+        say(f"\n{cause}: {failed}{names}\n  {problems[0].message}")
         if fix:
             say(f"  {fix}")
     if step := _NEXT_STEPS.get(summary.ended):
