@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo test lint servers bench reference constraints
+.PHONY: demo test lint servers wheel bench reference constraints
 
 demo: .venv/.product ## The whole pipeline on the simulator, in ./demo
 	$(BIN)/panoptes demo demo
@@ -20,6 +20,9 @@ lint: .venv/.dev
 
 servers: .venv/.dev ## Redis, MongoDB and an S3 server, where PATH lacks them
 	$(BIN)/python scripts/servers.py .tools
+
+wheel: servers ## Build the wheel, and try it outside the checkout
+	scripts/check_wheel.sh
 
 bench: servers ## The table in docs/performance.md
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -19,7 +19,7 @@ def demo(
     folder: str | Path = "demo",
     *,
     engine: Engine = EMBEDDED,
-    progress: Callable[[str], None] = lambda step: None,
+    on_progress: Callable[[str], None] = lambda step: None,
 ) -> Report:
     """Write the `ca_geo` study into `folder`, run it, code it and report, with no key.
 
@@ -29,14 +29,14 @@ def demo(
         init(folder)
     _check_is_simulated(folder)
     design = generate(folder)
-    progress(f"Asking {design.models} simulated models about {design.vignettes} vignettes")
+    on_progress(f"Asking {design.models} simulated models about {design.vignettes} vignettes")
     _check_finished(run(folder, engine=engine))
-    progress("Two simulated coders code half of the answers, blind")
+    on_progress("Two simulated coders code half of the answers, blind")
     simulate_coders(folder)
-    progress("A simulated model codes all of them")
+    on_progress("A simulated model codes all of them")
     for summary in code_auto(folder, _CODER, engine=engine).runs:
         _check_finished(summary)
-    progress("Writing the report")
+    on_progress("Writing the report")
     return report(folder)
 
 

@@ -18,7 +18,7 @@ def command(folder: Path) -> None:
     from panoptes.api.engine import Engine
 
     with Display() as display:
-        report = demo(folder, engine=Engine(watch=display.show), progress=note)
+        report = demo(folder, engine=Engine(watch=display.show), on_progress=note)
     say()
     print_report(report)
     say(f"The study is in {folder}. `panoptes init DIR` starts your own.")
