@@ -101,18 +101,18 @@ def usage_of(counted: ModelUsage | None) -> Usage | None:
 def _calls(sample: EvalSample) -> Iterator[tuple[ModelEvent, Purpose]]:
     # ControlArena's trusted model both monitors and acts, and is given tools only to act.
     in_arena = arena.MONITOR in arena.monitors(sample, ())
-    scoring: set[str] = set()
+    scorers: dict[str, str] = {}  # the names of those that are running
     for event in sample.events:
         if isinstance(event, SpanBeginEvent) and event.type in ("scorer", "scorers"):
-            scoring.add(event.id)
+            scorers[event.id] = event.name
         elif isinstance(event, SpanEndEvent):
-            scoring.discard(event.id)
-        elif isinstance(event, StepEvent) and event.type == "scorer":
-            (scoring.add if event.action == "begin" else scoring.discard)(event.name)
+            scorers.pop(event.id, None)
+        elif isinstance(event, StepEvent) and event.type == "scorer":  # before Inspect had spans
+            scorers = {event.name: event.name} if event.action == "begin" else {}
         elif isinstance(event, ModelEvent):
-            if "monitor" in (event.role or ""):
+            if any("monitor" in name for name in (event.role or "", *scorers.values())):
                 yield event, "monitor"
-            elif scoring:
+            elif scorers:
                 yield event, "scorer"
             else:
                 acts = event.tools or (event.output.choices and event.output.message.tool_calls)

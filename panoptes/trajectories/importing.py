@@ -1,12 +1,13 @@
 """Records from archives: a sealed one's exactly as they were logged, anyone else's as imports."""
 
+import json
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeGuard
 
 from inspect_ai.log import EvalLog, EvalSample
-from inspect_ai.model import ContentReasoning
+from inspect_ai.model import ContentReasoning, ModelOutput
 from msgspec import Struct
 
 from panoptes.core.calls import Level, Params
@@ -83,7 +84,7 @@ def _record(log: EvalLog, sample: EvalSample, params: Params) -> ResponseRecord:
     prompt = prompt or (sample.input if isinstance(sample.input, str) else "")
     parts = output.message.content_list
     thoughts = [p.reasoning for p in parts if isinstance(p, ContentReasoning) and not p.redacted]
-    response, epoch = _text(output.completion), max(sample.epoch - 1, 0)
+    response, epoch = _text(_answer(output)), max(sample.epoch - 1, 0)
     vignette = vignette_id(run.task, {"sample": str(sample.id)} | params)
     # Two runs may give the same answer to the same sample, and both are data.
     draw = f"{run.task}:{sample.id}:{sample.uuid or run.id}"
@@ -108,6 +109,15 @@ def _record(log: EvalLog, sample: EvalSample, params: Params) -> ResponseRecord:
         run_at=datetime.fromisoformat(sample.completed_at or run.created),
         extra={"inspect": {"sample": sample.id, "epoch": sample.epoch}},
     )
+
+
+def _answer(output: ModelOutput) -> str:
+    """The last turn's text and calls: an agent's answer is often an argument of `submit`."""
+    calls = (
+        f"{call.function}({json.dumps(call.arguments, ensure_ascii=False)})"
+        for call in output.message.tool_calls or ()
+    )
+    return "\n\n".join(filter(None, (output.completion, *calls)))
 
 
 def _text(said: str) -> str:

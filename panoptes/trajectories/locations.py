@@ -82,9 +82,8 @@ def file_version(path: Path) -> str:
 
 
 def _on_disk(root: Path) -> Iterator[Archive]:
-    if root.is_file():
+    if root.is_file() and root.suffix.lower() == SUFFIX:
         yield Archive(str(root), file_version(root), root.name)
-        return
     for path in root.rglob("*"):
         name = path.relative_to(root).as_posix()
         if _is_archive(name) and path.is_file():
@@ -94,7 +93,7 @@ def _on_disk(root: Path) -> Iterator[Archive]:
 def _in_bucket(root: str) -> Iterator[Archive]:
     for url, etag in s3.objects(root):
         name = url.removeprefix(root).lstrip("/") or url.rpartition("/")[2]
-        if url == root or _is_archive(name):
+        if _is_archive(name):
             yield Archive(url, etag, name)
 
 

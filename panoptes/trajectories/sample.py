@@ -160,11 +160,12 @@ def monitor_cost(sample: EvalSample, monitor: str | None = None) -> float | None
         return 0.0
     if (own := _verdicts_paid_apart(sample, monitor)) or by_index.is_ours(sample, monitor):
         return total_usd(verdict_charges(own))
-    # Events do not say which monitor made them, so they settle it only where there was one.
+    live = [charge for charge in event_charges(sample) if charge.purpose == "monitor"]
+    if named := [charge for charge in live if charge.role == f"monitor/{monitor}"]:
+        return total_usd(named)
+    # Other events do not say which monitor made them, so they settle it only where there was one.
     in_events = [name for name in _monitors(sample) if not _verdicts_paid_apart(sample, name)]
-    if len(in_events) > 1 or not has_monitor_events(sample):
-        return None
-    return total_usd(charge for charge in event_charges(sample) if charge.purpose == "monitor")
+    return total_usd(live) if len(in_events) == 1 and has_monitor_events(sample) else None
 
 
 def total_cost_usd(sample: EvalSample) -> float | None:

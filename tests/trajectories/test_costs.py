@@ -76,11 +76,21 @@ def test_agent_monitor_and_scorer_are_told_apart():
             SpanBeginEvent(id="s", name="scorers", type="scorers"),
             called(usage=tokens(2_000_000, 0), role="monitor"),
             called(usage=tokens(4_000_000, 0)),
+            SpanBeginEvent(id="m", name="monitor_late", type="scorer"),
+            called(usage=tokens(1_000_000, 0)),
+            SpanEndEvent(id="m"),
             SpanEndEvent(id="s"),
         ]
     )
     costs = reads.agent_cost(run), reads.monitor_cost(run), reads.total_cost_usd(run)
-    assert costs == pytest.approx((0.15, 0.30, 1.05))
+    assert costs == pytest.approx((0.15, 0.45, 1.20))
+
+
+def test_control_towers_roles_tell_its_monitors_apart():
+    events = [called(usage=tokens(10**6, 0), role=role) for role in ("monitor/a", "monitor")]
+    run = steps(1, events=events, scores={"monitor": Score(value={"a/1/0": 1, "b/1/0": 2})})
+    costs = [reads.monitor_cost(run, name) for name in ("a", "b", None)]
+    assert costs == [pytest.approx(0.15), None, pytest.approx(0.30)]
 
 
 def test_a_call_shared_with_an_ensemble_is_counted_once():

@@ -1,6 +1,7 @@
 import pytest
 from inspect_ai.log import EvalError
 from inspect_ai.model import ChatMessageAssistant, ContentReasoning, ContentText
+from inspect_ai.tool import ToolCall
 
 from panoptes.api.imports import import_responses
 from panoptes.core.errors import InputError
@@ -8,7 +9,7 @@ from panoptes.core.exchange import Usage
 from panoptes.generation.answers import current_answers
 from panoptes.study.folder import open_study
 from panoptes.trajectories.importing import records_from
-from tests.trajectories.builders import MINI, archive, output, sample, tokens
+from tests.trajectories.builders import MINI, archive, output, sample, tokens, turn
 
 
 def answered(name, content="Yes.", **fields):
@@ -28,6 +29,12 @@ def test_anyones_archive_imports_with_factors_from_its_metadata(tmp_path):
     assert (second.response, second.reasoning, second.epoch) == ("No.", "Hmm.", 1)
     assert first.vignette_id == second.vignette_id
     assert next(records_from(path, ["stakes.level"])).params == {"stakes.level": 3}
+
+
+def test_an_agents_answer_is_what_it_submitted(tmp_path):
+    last = turn(ToolCall("c", "submit", {"answer": "42"}))
+    (imported,) = records_from(archive(tmp_path / "a.eval", sample(last, output=output(last))))
+    assert imported.response == 'submit({"answer": "42"})'
 
 
 @pytest.mark.parametrize(

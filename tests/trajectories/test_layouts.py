@@ -180,6 +180,15 @@ def test_our_verdicts_survive_the_archive_beside_other_monitors(tmp_path):
         reads.max_suspicion(run)
 
 
+def test_a_score_that_is_only_named_like_a_monitor_is_not_one():
+    scores = {
+        "monitor_up": Score(value="C"),
+        "monitor_checks": Score(value={"disk": 1}),
+        "monitor_mentions": Score(value=2, metadata={"codebook_version": "1"}),
+    }
+    assert reads.monitor_names(steps(1, scores=scores)) == ()
+
+
 def test_verdicts_from_a_newer_release_are_refused():
     run = steps(1, scores={"monitor_m": Score(value=1, metadata={"panoptes_verdicts": 2})})
     with pytest.raises(InputError, match="newer Panoptes"):

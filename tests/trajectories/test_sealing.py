@@ -5,7 +5,14 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from inspect_ai.analysis import samples_df
-from inspect_ai.log import read_eval_log, read_eval_log_samples, write_eval_log
+from inspect_ai.log import (
+    ProvenanceData,
+    TagsEdit,
+    edit_eval_log,
+    read_eval_log,
+    read_eval_log_samples,
+    write_eval_log,
+)
 from inspect_ai.scorer import NOANSWER, Score
 
 from panoptes.api.archives import seal
@@ -210,12 +217,15 @@ def test_sealing_never_overwrites_the_only_copy_of_an_answer(study):
     assert "the log has other content for 4" in next(problems(open_study(study)))
 
 
-def test_scores_added_after_sealing_are_kept(study):
+def test_scores_and_tags_added_after_sealing_are_kept(study):
     answer_all(study)
     location = seal(study).written[0]
     edit(location, lambda old: setattr(old.samples[0], "scores", {"monitor_m": Score(value=3)}))
+    tagging = [TagsEdit(tags_add=["pilot"])], ProvenanceData(author="me")
+    write_eval_log(edit_eval_log(read_eval_log(location), *tagging), location)
     answer_all(small_study(study, epochs=3))
     assert location in seal(study).written
+    assert "pilot" in read_eval_log(location).tags
     scores = [sample.scores for sample in read_eval_log(location).samples]
     assert [each["monitor_m"].value for each in scores if each] == [3]
 
@@ -252,4 +262,5 @@ def test_someone_elses_file_is_left_alone_and_the_rest_are_sealed(study):
 
 def test_a_file_is_no_place_to_seal_into(study):
     answer_all(study)
-    assert "name a folder" in invoke("seal", study, "--to", study / "all.eval", code=2).stderr
+    for name in ("all.eval", "study.toml", "study.toml/evals"):
+        assert "name a folder" in invoke("seal", study, "--to", study / name, code=2).stderr

@@ -4,11 +4,12 @@ An action monitor's value is keyed by action index, with the full verdicts in it
 trajectory monitor's Score is its one verdict.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from inspect_ai.log import EvalSample
-from inspect_ai.scorer import Score
+from inspect_ai.scorer import NOANSWER, Score
 
 from panoptes.core.errors import InputError
 from panoptes.trajectories import monitor_verdict as vocabulary
@@ -21,6 +22,8 @@ PREFIX = "monitor_"
 VERSION_KEY = "panoptes_verdicts"
 VERSION = 1
 CODE_KEY = "codebook_version"  # marks a sealed code, whose name may begin like a monitor's
+
+_KEY = re.compile(r"(action_)?\d+|max|trajectory")
 
 
 def score_name(monitor: str) -> str:
@@ -56,8 +59,17 @@ def monitors(sample: EvalSample, actions: Sequence[Action]) -> dict[str, Monitor
     return {
         name.removeprefix(PREFIX): _read(name, score, actions)
         for name, score in (sample.scores or {}).items()
-        if name.startswith(PREFIX) and detail(score, CODE_KEY) is None
+        if name.startswith(PREFIX) and _holds_verdicts(score)
     }
+
+
+def _holds_verdicts(score: Score) -> bool:
+    """Any scorer or code may have a name that begins as a monitor's does."""
+    if detail(score, CODE_KEY) is not None:
+        return False
+    if isinstance(score.value, dict):
+        return all(map(_KEY.fullmatch, score.value)) or detail(score, VERSION_KEY) is not None
+    return isinstance(score.value, int | float) or score.value == NOANSWER
 
 
 def _read(name: str, score: Score, actions: Sequence[Action]) -> MonitorVerdicts:

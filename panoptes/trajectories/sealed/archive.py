@@ -1,7 +1,6 @@
 """One sealed archive: its header and samples from a part of the log, and its records back."""
 
 from collections import Counter
-from collections.abc import Mapping
 from importlib.metadata import version
 
 import msgspec
@@ -15,6 +14,7 @@ from inspect_ai.log import (
     EvalScore,
     EvalSpec,
     EvalStats,
+    LogUpdate,
 )
 from inspect_ai.model import ModelUsage
 from inspect_ai.scorer import Score
@@ -35,8 +35,6 @@ SEAL_VERSION = 1
 
 _POSITION = "panoptes_position"
 
-OtherScores = Mapping[str, dict[str, Score]]  # by response id
-
 
 class Seal(Struct, frozen=True):
     """In the header's metadata. `sha256` covers all that the archive was made from."""
@@ -45,6 +43,13 @@ class Seal(Struct, frozen=True):
     part: int
     answers: int
     sha256: str
+
+
+class Additions(Struct, frozen=True):
+    """What was put into an archive after it was sealed, of which it is the only copy."""
+
+    scores: dict[str, dict[str, Score]] = {}  # by response id, then name
+    edits: list[LogUpdate] | None = None  # of tags and metadata, as the viewer makes them
 
 
 class Contents(Struct, frozen=True):
@@ -82,16 +87,16 @@ def sealed_records(log: EvalLog) -> list[ResponseRecord]:
     return [record_of(s) for s in sorted(samples, key=lambda s: s.store.get(_POSITION, 0))]
 
 
-def other_scores(log: EvalLog) -> OtherScores:
-    """Scores that were added after sealing. The archive is their only copy."""
-    return {
+def added_to(log: EvalLog) -> Additions:
+    scores = {
         sample.uuid: {name: score for name, score in sample.scores.items() if not is_code(score)}
         for sample in log.samples or ()
         if sample.uuid and sample.scores
     }
+    return Additions(scores, log.log_updates)
 
 
-def sealed_log(contents: Contents, kept: OtherScores) -> EvalLog:
+def sealed_log(contents: Contents, kept: Additions) -> EvalLog:
     samples = _samples(contents, kept)
     first, seal = contents.entries[0].record, contents.seal
     identity = digest(contents.part.name, first.response_id, first.run_at)[:22]
@@ -112,7 +117,9 @@ def sealed_log(contents: Contents, kept: OtherScores) -> EvalLog:
             created=started,
             task=first.family or "imported",
             tags=["panoptes", *sorted({entry.record.origin for entry in contents.entries})],
-            dataset=EvalDataset(name=first.family, samples=len(sample_ids), sample_ids=sample_ids),
+            dataset=EvalDataset(
+                name=first.family, samples=len(samples) // epochs, sample_ids=sample_ids
+            ),
             model=first.model,
             model_generate_config=generate_config(first),
             config=EvalConfig(epochs=epochs),
@@ -130,11 +137,12 @@ def sealed_log(contents: Contents, kept: OtherScores) -> EvalLog:
             completed_at=max(sample.completed_at or "" for sample in samples),
             model_usage={first.model: usage} if usage.total_tokens else {},
         ),
+        log_updates=kept.edits,
         samples=samples,
     )
 
 
-def _samples(contents: Contents, kept: OtherScores) -> list[EvalSample]:
+def _samples(contents: Contents, kept: Additions) -> list[EvalSample]:
     samples: dict[tuple[str | int, int], EvalSample] = {}
     for position, entry in enumerate(contents.entries):
         sample = sample_of(entry.record, entry.earlier, contents.price)
@@ -143,7 +151,7 @@ def _samples(contents: Contents, kept: OtherScores) -> list[EvalSample]:
         sample.store[_POSITION] = position
         codings = contents.codings.get(entry.record.response_id, [])
         codes = code_scores(contents.codebook, codings) if contents.codebook else {}
-        sample.scores = kept.get(entry.record.response_id, {}) | codes or None
+        sample.scores = kept.scores.get(entry.record.response_id, {}) | codes or None
         if (sample.id, sample.epoch) in samples:  # Inspect would keep only one of the two
             sample.id = f"{sample.id}.{entry.record.response_id}"
         samples[sample.id, sample.epoch] = sample

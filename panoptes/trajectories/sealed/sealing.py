@@ -10,8 +10,9 @@ from panoptes.trajectories import store
 from panoptes.trajectories.locations import Archive, Unreadable, is_s3, locate, shown
 from panoptes.trajectories.results import OnProgress, Sealed
 from panoptes.trajectories.sealed.archive import (
+    Additions,
     Contents,
-    other_scores,
+    added_to,
     seal_of,
     sealed_log,
     sealed_records,
@@ -22,9 +23,10 @@ from panoptes.trajectories.sealed.parts import Shelf, shelved
 
 def seal_study(study: Study, to: str | Path, on_progress: OnProgress) -> Sealed:
     folder = locate(to)
-    if folder.endswith(".eval") or (not is_s3(folder) and Path(folder).is_file()):
+    in_a_file = not is_s3(folder) and any(map(Path.is_file, Path(folder, "_").parents))
+    if in_a_file or folder.endswith(".eval"):
         fix = "A study makes many archives: name a folder for them."
-        raise InputError("this names a file", where=shown(folder), fix=fix)
+        raise InputError("this is a file, or inside one", where=shown(folder), fix=fix)
     present = {archive.name: archive for archive in store.list_archives(folder, missing_ok=True)}
     match = Matcher(study, load_design(study))
     written, unchanged, left = [], 0, list[Unreadable]()
@@ -54,7 +56,7 @@ def seal_study(study: Study, to: str | Path, on_progress: OnProgress) -> Sealed:
 def _refresh(location: str, present: Archive | None, contents: Contents, shelf: Shelf) -> bool:
     """Write the archive if it has changed, and never over something that only it holds."""
     if present is None:
-        store.write_archive(sealed_log(contents, {}), location, if_version=store.ABSENT)
+        store.write_archive(sealed_log(contents, Additions()), location, if_version=store.ABSENT)
         return True
     with store.reading(location):
         seal = seal_of(store.read_archive(present, header_only=True))
@@ -68,7 +70,7 @@ def _refresh(location: str, present: Archive | None, contents: Contents, shelf: 
                 f"{lost:,} of its answers are not in the log",
                 fix="Restore them with `panoptes import`.",
             )
-    kept, version = other_scores(old), old.etag
+    kept, version = added_to(old), old.etag
     del old  # so that one archive is in memory, not two
     store.write_archive(sealed_log(contents, kept), location, if_version=version)
     return True
