@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 from scipy.special import stdtr
 from statsmodels.stats.multitest import multipletests
 
@@ -99,7 +99,7 @@ def _adjusted(table: pd.DataFrame, method: str) -> "pd.Series[float]":
 
 def estimate(layout: Layout, scores: Scores) -> Iterator[Effect]:
     """The contrasts of one scale by one source: pooled, then for each model."""
-    parts = by_model(layout, scores)
+    models = by_model(layout, scores)[1:]
     for table in dict.fromkeys([None, *(factor.within for factor in layout.factors)]):
         view = _view(layout, table)
         coded = view.take(scores.rows)
@@ -110,11 +110,15 @@ def estimate(layout: Layout, scores: Scores) -> Iterator[Effect]:
             for present in [np.unique(factor.codes[factor.codes >= 0]).tolist()]
             for level in present[1:]
         ]
-        for model, own in parts:
-            between = _between(coded.model) if model == POOLED and table is None else []
-            repeat = model == POOLED and len(parts) == 2
-            if shared or between:
-                yield from _fitted(view.take(own.rows), own, model, shared + between, repeat)
+        between = _between(coded.model) if table is None else []
+        pooled = list(_fitted(coded, scores, POOLED, shared + between))
+        if len(models) == 1:
+            yield from (replace(effect, repeat=True) for effect in pooled)
+            yield from (replace(effect, model=models[0][0]) for effect in pooled)
+        else:
+            yield from pooled
+            for model, own in models:
+                yield from _fitted(view.take(own.rows), own, model, shared)
 
 
 def _view(layout: Layout, table: str | None) -> Layout:
@@ -139,8 +143,10 @@ def _between(model: Factor) -> list[Contrast]:
 
 
 def _fitted(
-    layout: Layout, scores: Scores, model: str, contrasts: Sequence[Contrast], repeat: bool
+    layout: Layout, scores: Scores, model: str, contrasts: Sequence[Contrast]
 ) -> Iterator[Effect]:
+    if not contrasts:
+        return
     plan = roles(layout.factors)
     factors = (layout.model, *plan.compared)
     regression = Regression(
@@ -178,7 +184,7 @@ def _fitted(
                 p=p[index],
                 code=scale.code,
                 note=notes[index],
-                repeat=repeat or (scale.mirrored and index == 1),
+                repeat=scale.mirrored and index == 1,
             )
 
 

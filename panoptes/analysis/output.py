@@ -1,6 +1,6 @@
 """Writing a report's folder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import pandas as pd
@@ -11,6 +11,7 @@ from panoptes.study.append import NotWritableError, write_whole
 from panoptes.study.spreadsheet import write_csv
 
 _OURS = ("effects-", "rates-", "corrected-", "agreement.")
+_CHUNK = 5000
 
 
 def write_report(
@@ -33,10 +34,7 @@ def write_report(
     }
     try:
         for name, table in tables.items():
-            columns = [table[c].astype(object).where(table[c].notna(), None) for c in table]
-            write_csv(
-                folder / f"{name}.csv", list(table.columns), zip(*map(list, columns), strict=True)
-            )
+            write_csv(folder / f"{name}.csv", list(table.columns), _rows(table))
         for old in (folder / "figures").glob("*.svg"):
             if old.name.startswith(_OURS):
                 old.unlink()
@@ -46,3 +44,10 @@ def write_report(
     except OSError as error:
         raise NotWritableError(Path(error.filename2 or folder), error) from None
     return folder / "index.html"
+
+
+def _rows(table: pd.DataFrame) -> Iterator[list[object]]:
+    """As Python's own values, a few at a time, since a copy of every answer would be large."""
+    for start in range(0, len(table), _CHUNK):
+        chunk = table.iloc[start : start + _CHUNK]
+        yield from chunk.astype(object).where(chunk.notna(), None).to_numpy().tolist()

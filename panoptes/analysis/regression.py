@@ -70,13 +70,12 @@ class Regression:
         kept = values > weights.sum() * _TINY**1.5
         self._null = vectors[:, ~kept]
         self._to_basis = vectors[:, kept] / np.sqrt(values[kept])
-        self._basis = design @ self._to_basis
+        basis = design @ self._to_basis
         del design
-        self._inflated = _inflate(self._basis, self._clusters)
-
         means = self._absorb(summing(cells, weights) @ outcomes / root[:, None])
-        self._coefficients = self._basis.T @ means
-        self._residuals = means - self._basis @ self._coefficients
+        self._coefficients = basis.T @ means
+        self._residuals = means - basis @ self._coefficients
+        self._inflated, self._visible = _inflate(basis, self._clusters)
 
     def fit(self, contrast: Contrast) -> Fit:
         unknown = np.full(self._residuals.shape[1], np.nan)
@@ -91,8 +90,11 @@ class Regression:
         estimate = direction @ self._coefficients
         influence = self._inflated @ direction
         true = direction @ direction
-        mean, spread, lost = self._moments(influence, self._basis @ direction)
-        if lost > true * _TINY**0.5 or mean < true * _TINY:
+        shown = summing(self._clusters) @ (self._visible @ direction) ** 2
+        if shown.sum() < true * (1 - _TINY**0.5):  # as when a level has only one cluster
+            return Fit(estimate, unknown)
+        mean, spread = self._moments(influence, shown)
+        if mean < true * _TINY:
             return Fit(estimate, unknown)
         scores = summing(self._clusters, influence) @ self._residuals
         # `true / mean` is 1, but for the leverage of an absorbed factor, which it makes up for.
@@ -105,26 +107,22 @@ class Regression:
             matrix -= project.T @ (project @ matrix)
         return matrix
 
-    def _moments(self, influence: Floats, plain: Floats) -> tuple[float, float, float]:
+    def _moments(self, influence: Floats, own: Floats) -> tuple[float, float]:
         """The mean and half the variance of the variance estimate, were errors independent.
 
-        The third figure is the part of the true variance that no residual can show, as when
-        a level has only one cluster.
+        `own` is each cluster's part of that mean, before any absorbed factor takes its share.
         """
-        by_cluster = summing(self._clusters, influence)
-        explained = by_cluster @ self._basis
-        own = np.bincount(self._clusters, influence**2) - (explained**2).sum(axis=1)
-        lost = plain @ plain - own.sum()
-        top = np.argsort(own)[-_CORRELATED:]
-        shared = explained[top] @ explained[top].T
+        top = np.argpartition(own, max(len(own) - _CORRELATED, 0))[-_CORRELATED:]
+        explained = summing(self._clusters, influence).tocsr()[top] @ self._visible
+        shared = explained @ explained.T
         if self._groups is not None:
             parts = summing(self._pairs) @ (influence * self._share)
             clusters, groups = self._clusters[self._pair_cells], self._groups[self._pair_cells]
-            own -= np.bincount(clusters, parts**2)
+            own = own - np.bincount(clusters, parts**2)
             absorbed = (summing(clusters, parts) @ summing(groups).T).tocsr()[top]
             shared += (absorbed @ absorbed.T).toarray()
         np.fill_diagonal(shared, 0)
-        return own.sum(), own @ own + (shared**2).sum(), lost
+        return own.sum(), own @ own + (shared**2).sum()
 
     def _culprits(self, unseen: Floats, factor: int) -> tuple[str, ...]:
         """The other factors whose levels can be traded against a contrast without a trace."""
@@ -137,11 +135,12 @@ class Regression:
         return tuple(names or self._names[len(spans) :])
 
 
-def _inflate(basis: Floats, clusters: Ints) -> Floats:
+def _inflate(basis: Floats, clusters: Ints) -> tuple[Floats, Floats]:
     """Multiply each cluster's rows by (I - H)^(-1/2), H being its block of the hat matrix.
 
-    `clusters` is sorted. All the clusters of one size are decomposed in one call, each on its
-    shorter side.
+    The second result is `basis`, changed in place to lose what a cluster fits exactly, which no
+    residual can show. `clusters` is sorted. Those of one size are decomposed together, each on
+    its shorter side.
     """
     inflated = np.empty_like(basis)
     sizes = np.bincount(clusters)
@@ -149,16 +148,10 @@ def _inflate(basis: Floats, clusters: Ints) -> Floats:
     for size in np.unique(sizes):
         rows = starts[sizes == size, None] + np.arange(size)
         blocks = basis[rows]
-        if size <= basis.shape[1]:
-            inflated[rows] = _inverse_root(blocks @ blocks.mT) @ blocks
-        else:
-            inflated[rows] = blocks @ _inverse_root(blocks.mT @ blocks)
-    return inflated
-
-
-def _inverse_root(hats: Floats) -> Floats:
-    leverages, vectors = np.linalg.eigh(hats)
-    left = 1 - leverages
-    scales = np.where(left > _TINY, np.maximum(left, _TINY) ** -0.5, 0)
-    roots: Floats = (vectors * scales[:, None, :]) @ vectors.mT
-    return roots
+        wide = size <= basis.shape[1]
+        leverages, vectors = np.linalg.eigh(blocks @ blocks.mT if wide else blocks.mT @ blocks)
+        free = 1 - leverages > _TINY
+        for result, scales in ((inflated, free / np.sqrt(1 - leverages * free)), (basis, free)):
+            matrix = (vectors * scales[:, None, :]) @ vectors.mT
+            result[rows] = matrix @ blocks if wide else blocks @ matrix
+    return inflated, basis

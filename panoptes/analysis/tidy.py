@@ -38,7 +38,8 @@ def tidy_table(data: Dataset) -> pd.DataFrame:
             for name in Usage.__struct_fields__
         },
         "cost_usd": np.array(list(map(PriceBook(data.study.prices).cost, records)), dtype=float),
-        **copied("latency_s", "run_at", "prompt_sha256", "response"),
+        **copied("latency_s", "run_at", "prompt_sha256"),
+        "response": pd.Series([record.response for record in records], dtype=object),  # no copy
     }
     for role, columns in (("factor", _factors(data)), ("code", _codes(data))):
         for name, column in columns:
