@@ -149,7 +149,8 @@ def versions(data: Dataset) -> Iterator[tuple[str, str]]:
     """The versions of the families, of each set of runs with reported answers, and of this."""
     for family in data.design.families:
         yield f"Family {family.name}", f"version {family.spec.version}"
-    used, now = {answer.record.run_id for answer in data.answers}, spec_hashes(data)
+    used = {answer.record.run_id.partition(".")[0] for answer in data.answers}  # without a batch
+    now = spec_hashes(data)
     runs = defaultdict(list)
     for run in run_records(data.study.logs):
         if run.run_id in used:

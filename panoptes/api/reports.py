@@ -34,28 +34,29 @@ def report(
     turn: int | None = None,
     cluster: str | None = None,
     out: str | Path | None = None,
-    progress: Callable[[str], None] = lambda step: None,
+    on_progress: Callable[[str], None] = lambda step: None,
 ) -> Report:
     """Analyse a study, and write `index.html`, its tables and its figures to `derived/report/`.
 
     `turn` keeps one turn of each conversation, counting from 0; without it, `turn` is a factor.
-    `cluster` overrides the one in `study.toml`. `out` is another folder to write to. `progress`
-    is told of each step as it starts. A partial or uncoded study gets the parts that exist.
+    `cluster` overrides the one in `study.toml`. `out` is another folder to write to.
+    `on_progress` is told of each step as it starts. A partial or uncoded study gets the parts
+    that exist.
     """
     opened = open_study(study)
-    progress("Reading the answers and their codes")
+    on_progress("Reading the answers and their codes")
     from panoptes.analysis.dataset import load_dataset
 
     data = load_dataset(opened, turn=turn, cluster=cluster)
-    progress(f"Analysing {len(data.answers):,} responses")
+    on_progress(f"Analysing {len(data.answers):,} responses")
     from panoptes.analysis import cautions, findings, output, page, trust
     from panoptes.analysis.results import analyse
     from panoptes.analysis.tidy import tidy_table
 
     results = analyse(data)
-    progress("Drawing the figures")
+    on_progress("Drawing the figures")
     charts = page.draw(results)
-    progress("Writing the report")
+    on_progress("Writing the report")
     folder = opened.derived / "report" if out is None else Path(out)
     html = page.render(results, charts)
     found = (*findings.what_moved(results), *trust.how_far_to_trust(results))

@@ -43,7 +43,7 @@ def command(study: Path, turn: int | None, cluster: str | None, out: Path | None
     from panoptes.api.reports import report
 
     with console(stderr=True).status("Opening the study") as spinner:
-        made = report(study, turn=turn, cluster=cluster, out=out, progress=spinner.update)
+        made = report(study, turn=turn, cluster=cluster, out=out, on_progress=spinner.update)
     print_report(made)
 
 
