@@ -28,6 +28,7 @@ from panoptes.providers.clients import warm_up
 from workers.app import (
     add_task,
     consume,
+    flush_events,
     leave,
     make_app,
     mark_healthy,
@@ -63,6 +64,7 @@ class ProviderWorker:
         # Celery's control channel dies with its connection, loudly, and is then started anew.
         get_hub().NOT_ERROR += (RedisError,)
         app = make_app(self._url)
+        app.conf.broker_transport_options["slots"] = self._concurrency
         add_task(app, CALL_TASK, Ticket, self._caller.work)
         queues = list(map(broker.call_queue, self._providers))
         celery = consume(
@@ -79,17 +81,18 @@ class ProviderWorker:
             Thread(target=duty, daemon=True).start()
         log.info("serving %s from %s", ", ".join(self._providers), broker.shown(self._url))
         while celery.thread.is_alive() and not stop.wait(0.5):
-            pass
+            flush_events(celery)
         self._land(hurry)
+        flush_events(celery)
         leave(EXIT_INCOMPLETE if hurry.is_set() else 0 if stop.is_set() else 1)
 
     def _land(self, hurry: Event) -> None:
         """Begin no call, and see the answers to those under way into a log or the spool."""
         self._caller.closing = True
         stop_consuming()
-        if state.active_requests:
+        if self._caller.busy:
             log.info("stopping once the calls in flight have landed")
-        while state.active_requests and not hurry.wait(0.05):
+        while self._caller.busy and not hurry.wait(0.05):
             pass
         self._courier.close(0 if hurry.is_set() else SPOOL_AFTER_S)
         with suppress(RedisError):

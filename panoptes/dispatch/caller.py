@@ -11,6 +11,7 @@ from secrets import token_hex
 from threading import Lock
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 from tenacity import Retrying
 
@@ -29,13 +30,15 @@ from panoptes.providers.failures import CallError
 from panoptes.providers.tokens import estimate_tokens
 
 _BINDS_FOR_S = 1.5
+_LANES_REMEMBERED = 200  # a worker outlives many runs
+_decode_response = msgspec.json.Decoder(ModelResponse).decode
 
 LaneKey = tuple[str, str]  # a run's id and a lane's name
 
 
 class _Held(Struct):
     ticket: Ticket
-    state: Literal["waiting", "calling", "resting"] = "waiting"
+    state: Literal["waiting", "calling", "resting", "sent"] = "waiting"
     attempts: int = 0
 
 
@@ -69,10 +72,17 @@ class Caller:
         except WithdrawnError:
             with self._lock:
                 self._returned.append(ticket.id)
-            del self.held[ticket.id]
+            self._release(ticket.id)
+        except BaseException:  # Flower can kill a task: let its lease lapse
+            self._release(ticket.id)
+            raise
         else:
-            held.state = "resting"
             self._courier.send(ticket.study, last, lambda _: self._release(ticket.id))
+            held.state = "sent"
+
+    @property
+    def busy(self) -> bool:
+        return any(held.state != "sent" for held in self.held.copy().values())
 
     def take_returned(self) -> list[str]:
         with self._lock:
@@ -80,6 +90,8 @@ class Caller:
         return returned
 
     def activity(self) -> dict[LaneKey, Activity]:
+        for key in list(self._tallies)[:-_LANES_REMEMBERED]:
+            del self._tallies[key]
         now = time.monotonic()
         lanes: defaultdict[LaneKey, Activity] = defaultdict(Activity)
         for key, tally in self._tallies.copy().items():
@@ -184,7 +196,8 @@ def _client(model: ModelSpec) -> ModelClient:
 
 def _complete(client: ModelClient, request: ModelRequest) -> ModelResponse:
     try:
-        return client.complete(request)
+        # A third party's client could return what no reader of the log would accept.
+        return _decode_response(msgspec.json.encode(client.complete(request)))
     except CallError:
         raise
     except Exception as error:
@@ -194,7 +207,7 @@ def _complete(client: ModelClient, request: ModelRequest) -> ModelResponse:
 
 def _fault(model: ModelSpec, error: Exception) -> str:
     """Only the type: the text of an exception from a third party's client may hold a key."""
-    return f"the client for {model.provider} raised {type(error).__name__}"
+    return f"the client for {model.provider} failed with {type(error).__name__}"
 
 
 def _failure(held: _Held, turn: int, error: CallError) -> Failure:
@@ -208,7 +221,7 @@ def _failure(held: _Held, turn: int, error: CallError) -> Failure:
         model=call.model.model,
         outcome=outcome_of(error, ticket.losses),
         cause=error.cause,
-        message=str(error),
+        message=str(error).encode(errors="replace").decode(),
         fix=error.fix,
         status=error.status,
         maybe_billed=error.maybe_billed,

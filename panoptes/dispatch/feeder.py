@@ -16,7 +16,7 @@ from panoptes.dispatch.lanes import Cell, LaneRun
 from panoptes.dispatch.ledger import Ledger, worst_cases
 from panoptes.dispatch.retries import MOST_LOSSES, backoff_s
 from panoptes.dispatch.shares import divide_slots
-from panoptes.dispatch.tickets import Activity, Crew, Fate, Survey, Ticket, cell_of
+from panoptes.dispatch.tickets import Activity, Crew, Fate, Survey, Ticket, cell_of, new_ticket_id
 
 SUSPECT_AT = 2  # strikes, after which a cell runs apart from other suspects
 MOST_STRIKES = 4
@@ -151,7 +151,7 @@ class Feeder:
         self, lane: LaneRun, cell: Cell, answers: tuple[str, ...], worst: dict[str, float]
     ) -> Ticket:
         call = cell.call
-        ticket_id = f"{self._study}.{call.id}.{token_hex(4)}"
+        ticket_id = new_ticket_id(self._study, call.id, self._run_id)
         ticket = Ticket(
             ticket_id, self._run_id, lane.name, call, answers, cell.attempts, cell.losses
         )

@@ -1,6 +1,7 @@
 """One run, from its first ticket to its summary."""
 
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -36,8 +37,10 @@ class Session:
                 feeder.step()
                 now = time.monotonic()
                 heard = now if feeder.survey.in_touch or not feeder.draining else heard
-                if feeder.finished or now - heard > _ALONE_FOR_S:
+                if feeder.finished:
                     return
+                if now - heard > _ALONE_FOR_S:
+                    raise KeyboardInterrupt  # calls are still out, as after a second Ctrl-C
                 if now - reported > _REPORT_EVERY_S:
                     reported, progress = now, self.progress()
                     post_live(self._books.logs, progress)
@@ -92,7 +95,9 @@ def interruptions() -> Iterator[threading.Event]:
         interrupted.set()
 
     on_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
+    numbers = [signal.SIGINT, signal.SIGTERM] if on_main else []
+    if on_main and sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        numbers.append(signal.SIGHUP)  # a closed terminal, unless under nohup
     before = {number: signal.signal(number, interrupt) for number in numbers}
     try:
         yield interrupted

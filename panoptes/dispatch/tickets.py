@@ -1,5 +1,6 @@
 """What passes between the feeder, the callers and the writer. `docs/protocol.md` says why."""
 
+from secrets import token_hex
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -13,7 +14,7 @@ Binding = Literal["requests", "tokens", "concurrency", "workers", "budget"]
 class Ticket(Struct, frozen=True, omit_defaults=True):
     """Leave to buy one cell, once. A cell that needs another try gets another ticket."""
 
-    id: str  # "<study>.<cell>.<nonce>"
+    id: str  # from `new_ticket_id`
     run_id: str
     lane: str
     call: Call
@@ -24,6 +25,14 @@ class Ticket(Struct, frozen=True, omit_defaults=True):
     @property
     def study(self) -> str:
         return self.id.partition(".")[0]
+
+
+def new_ticket_id(study: str, cell: str, run_id: str) -> str:
+    return f"{study}.{cell}.{token_hex(4)}{run_id[-6:]}"
+
+
+def is_of_run(ticket_id: str, run_id: str) -> bool:
+    return ticket_id.endswith(run_id[-6:])
 
 
 def cell_of(ticket_id: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from panoptes.core.calls import LogName
-from panoptes.core.errors import InputError
+from panoptes.core.errors import InputError, PanoptesError
 from panoptes.core.records import LOG_VERSION, Failure, Receipt, ResponseRecord
 
 T = TypeVar("T")
@@ -57,7 +57,11 @@ class Tail(Generic[T]):
 
     def lines(self) -> Iterator[bytes]:
         """The new lines, but for blank ones and those that were set aside."""
-        if not self.path.exists() or self.path.stat().st_size <= self._offset:
+        size = self.path.stat().st_size if self.path.is_file() else 0
+        if size < self._offset:
+            fix = "Put it back as it was, then run again."
+            raise PanoptesError("this log was moved or cut while in use", where=self.path, fix=fix)
+        if size == self._offset:
             return
         with self.path.open("rb", buffering=_BUFFER) as file:
             file.seek(self._offset)

@@ -5,13 +5,15 @@ import json
 import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from panoptes.api.engine import Engine
 from panoptes.api.sweeps import run, status
 from panoptes.core.errors import InputError
-from panoptes.dispatch import feeder, retries
+from panoptes.core.exchange import ModelResponse
+from panoptes.dispatch import caller, feeder, retries
 from tests.support.needs import free_port, wait_for
 from tests.support.studies import UNLIMITED, assert_each_once, lines, logged, make_study
 
@@ -138,6 +140,22 @@ def test_a_server_that_is_not_there_stops_its_provider_after_a_few_tries(tmp_pat
     assert {line["attempts"] for line in lines(tmp_path, "failures")} == {retries.MOST_UNREACHED}
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        lambda: ModelResponse("fine", "no such reason", None),
+        lambda: ModelResponse("half a pair: \ud83d", "end", None),
+        lambda: {}["sk-a-key-in-an-exception"],
+    ],
+)
+def test_a_faulty_client_fails_its_cells_and_damages_no_log(sim, tmp_path, monkeypatch, reply):
+    client = SimpleNamespace(complete=lambda request: reply())
+    monkeypatch.setattr(caller, "client_for", lambda model: client)
+    (problem,) = run(make_study(tmp_path, 2)).problems
+    assert (problem.cause, problem.cells, logged(tmp_path)) == ("client_fault", 2, 0)
+    assert "sk-a-key" not in problem.message
+
+
 def test_a_missing_key_is_refused_before_any_call_or_file(sim, tmp_path):
     study = make_study(tmp_path, 3, {"sim/a": "", "anthropic/b": ""})
     with pytest.raises(InputError, match="ANTHROPIC_API_KEY"):
@@ -166,9 +184,8 @@ def test_a_slow_or_throttled_model_holds_up_no_other(sim, tmp_path, hindrance, b
             assert status(study).running
         finally:
             sim.configure(models={"slow": {"hold": False}})
-            (study / "logs/responses.jsonl").rename(tmp_path / "moved")
-            (study / "logs/responses.jsonl").mkdir()  # ends the run, which no signal can reach
-        assert running.exception()
+            (study / "logs/responses.jsonl").unlink()  # ends the run, which no signal can reach
+        assert "moved or cut while in use" in str(running.exception())
 
 
 def test_a_failed_second_turn_never_buys_the_first_again(sim, tmp_path):

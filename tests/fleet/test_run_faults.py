@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -57,6 +58,19 @@ def test_a_second_interruption_leaves_at_once(rig, sim, tmp_path, engine):
     sim.configure(hold=False)
     wait_for(lambda: not any(map(alive, children)), "the fleet to end")
     assert logged(study) == (8 if engine == "private" else 0)  # workers land their calls alone
+
+
+def test_closing_the_terminal_loses_no_call_in_flight(rig, sim, tmp_path):
+    study = make_study(tmp_path / "study", 40)
+    sim.configure(hold=True)
+    heed = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # the tests may be under nohup
+    run = rig.panoptes("run", study, *ENGINES["embedded"], preexec_fn=heed)
+    in_flight(sim, 8)
+    run.send_signal(signal.SIGHUP)
+    run.says("stopping")
+    sim.configure(hold=False)
+    run.exits(3)
+    assert logged(study) == sim.stats()["paid"] == 8
 
 
 def test_after_kill_9_of_the_run_a_rerun_finishes(start_run, sim, tmp_path, request):

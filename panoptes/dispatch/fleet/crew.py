@@ -14,7 +14,7 @@ from panoptes.dispatch.fleet import broker
 from panoptes.dispatch.fleet.leases import Leases
 from panoptes.dispatch.fleet.messages import call_message, read_beats, task_id_of, write_message
 from panoptes.dispatch.fleet.roster import Roster
-from panoptes.dispatch.tickets import Entry, Fate, Parcel, Survey, Ticket, cell_of
+from panoptes.dispatch.tickets import Entry, Fate, Parcel, Survey, Ticket, cell_of, is_of_run
 
 _SURVEY_EVERY_S = 0.2
 _TAKE_BACK = """
@@ -108,9 +108,8 @@ class Fleet:
     def _look(self, elapsed: float) -> Survey:
         writer = self._keep_tickets()
         beats, strangers = read_beats(self._redis)
-        prefix = f"{self._study}."
         for beat in beats:
-            self._leases.renew(held for held in beat.held if held.startswith(prefix))
+            self._leases.renew(filter(self._matters, beat.held))
             self._ended |= {ticket: "unused" for ticket in beat.returned if ticket in self._ours}
         if writer is None:
             self._leases.restart()
@@ -126,6 +125,12 @@ class Fleet:
             in_touch=writer is not None,
             trouble=writer.decode() if writer else None,
         )
+
+    def _matters(self, ticket_id: str) -> bool:
+        """Ours, or an earlier run's. A beat may still list a ticket that we have seen land."""
+        if is_of_run(ticket_id, self._roster.run_id):
+            return ticket_id in self._ours
+        return ticket_id.startswith(f"{self._study}.")
 
     def _keep_tickets(self) -> bytes | None:
         """Keep our tickets valid for another lease, and return the writer's beat."""

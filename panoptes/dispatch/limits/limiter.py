@@ -25,12 +25,17 @@ _UNHINTED_PAUSE_S = 0.5
 _MEMORY = 0.1  # the weight of the latest answer in a model's usual usage
 
 
+def _kind(ticket: Ticket) -> tuple[str, str]:
+    """Calls whose usage is alike."""
+    return ticket.study, ticket.lane
+
+
 class Limiter:
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
         self._lock = Lock()
         self._lines: defaultdict[str, deque[Event]] = defaultdict(deque)
-        self._usual: dict[str, tuple[float, ...]] = {}
+        self._usual: dict[tuple[str, str], tuple[float, ...]] = {}
 
     def wait_turn(
         self, ticket: Ticket, prompt_tokens: int, on_wait: Callable[[Wait | None], None]
@@ -82,7 +87,7 @@ class Limiter:
 
     def _charge(self, ticket: Ticket, prompt_tokens: int) -> Amounts:
         usual = None
-        if means := self._usual.get(ticket.lane):
+        if means := self._usual.get(_kind(ticket)):
             scale, output, cached = means
             usual = Usage(int(prompt_tokens * scale), int(output), int(prompt_tokens * cached))
         return reserved(ticket.call.model, prompt_tokens, usual)
@@ -90,7 +95,7 @@ class Limiter:
     def _remember(self, ticket: Ticket, prompt_tokens: int, usage: Usage) -> None:
         size = max(prompt_tokens, 1)
         latest = (usage.input_tokens / size, usage.output_tokens, usage.cache_read_tokens / size)
-        means = self._usual.get(ticket.lane, latest)
-        self._usual[ticket.lane] = tuple(
+        means = self._usual.get(_kind(ticket), latest)
+        self._usual[_kind(ticket)] = tuple(
             mean + _MEMORY * (new - mean) for mean, new in zip(means, latest, strict=True)
         )
