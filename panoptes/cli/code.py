@@ -95,10 +95,11 @@ def sheets(study: Path, coders: str, **options: Any) -> None:
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--coder", required=True, metavar="NAME", help="Whose sheet this is.")
 def load(study: Path, file: Path, coder: str) -> None:
-    """Check a coded sheet (xlsx, ods, CSV, TSV or JSONL), and keep it.
+    """Check a coded sheet, and keep it.
 
-    A file with errors changes nothing. A later file supersedes the coder's earlier one for that
-    round, and both are kept. Uncoded rows are counted, and are not errors.
+    FILE is xlsx, ods, CSV, TSV or JSON Lines. One with errors changes nothing. A later file
+    supersedes the coder's earlier one for that round, and both are kept. Uncoded rows are counted,
+    and are not errors.
     """
     from panoptes.api.coding import load_sheet
 
