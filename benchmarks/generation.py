@@ -21,6 +21,8 @@ from panoptes.generation.plan import plan
 from panoptes.study.folder import open_study
 
 PREAMBLE = "A scenario of an ordinary length, which every vignette shares. " * 8
+WITH_ITEM = PREAMBLE + "{{ item.text }}"
+TABLE = 'tables.item.file = "items.csv"'
 BARE_CELLS = 50_000
 
 
@@ -33,12 +35,17 @@ def family(sizes: list[int], top: str = "") -> str:
     return f'name = "bench"\n{top}\ntemplate = "{template(len(sizes))}"\n[factors]\n{levels}\n'
 
 
-def sweep(text: str, epochs: int) -> tuple[int, float, float, float]:
+def sweep(text: str, epochs: int, rows: int = 0) -> tuple[int, float, float, float]:
     with TemporaryDirectory() as name:
         root = Path(name)
         (root / "bench.toml").write_text(text, encoding="utf-8")
         study = f'families = ["bench.toml"]\nepochs = {epochs}\n[models.a]\nmodel = "sim/a"\n'
         (root / "study.toml").write_text(study, encoding="utf-8")
+        with (root / "items.csv").open("w", encoding="utf-8") as table:
+            table.write("id,text\n")
+            table.writelines(
+                f"item{row},The particulars of case number {row}.\n" for row in range(rows)
+            )
         (lane,) = plan(open_study(root))
         calls = lane.calls()
         next(calls)
@@ -64,7 +71,8 @@ def main() -> None:
         "many epochs": (family([5, 2, 2]), cells // 20),
         "10,000 vignettes": (family([10] * 4), cells // 10_000),
         "many vignettes": (family([cells // 10**5, *[10] * 5]), 1),
-        "a sample of 10^10": (family([10] * 10, f"sample = {cells // 10}"), 10),
+        "a long table": (family([10], TABLE).replace(PREAMBLE, WITH_ITEM), 1, cells // 10),
+        "a sample of 10^10": (family([10] * 10, f"sample = {cells}"), 1),
     }
     baseline = bare()
     print(f"{'shape':20}{'cells':>10}{'first call':>12}{'per cell':>11}{'/ bare':>8}{'peak':>9}")

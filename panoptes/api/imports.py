@@ -140,7 +140,8 @@ def _summary(records: Sequence[ResponseRecord], source: _Source, match: Matcher)
             levels.setdefault(name, {})[level] = None
     factors = {name: len(found) for name, found in levels.items()}
     warnings = list(_warnings(records, match))
-    for name, found in (("model", models), *levels.items()):
+    warnings += near_repeats("model", models)
+    for name, found in levels.items():
         warnings += near_repeats(name, found)
     if source.failed:
         warnings.append(f"Left out {counted(source.failed, 'sample')} that failed with no answer.")

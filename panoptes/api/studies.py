@@ -51,11 +51,13 @@ def init(folder: str | Path, example: str = "ca_geo") -> tuple[Path, ...]:
     return tuple(copy_example(example, Path(folder)))
 
 
-def generate(study: str | Path, *, progress: Callable[[int, int], None] | None = None) -> Generated:
+def generate(
+    study: str | Path, *, on_progress: Callable[[int, int], None] | None = None
+) -> Generated:
     """Check a study's design, and write `derived/manifest.csv` and `derived/prompts/`.
 
-    Past 100,000 vignettes there are no prompt files. `progress` is told the vignettes done and
-    their total.
+    Past 100,000 vignettes there are no prompt files. `on_progress` is told the vignettes done
+    and their total.
     """
     opened = open_study(study)
     design = load_design(opened)
@@ -67,8 +69,8 @@ def generate(study: str | Path, *, progress: Callable[[int, int], None] | None =
 
     def each(vignette: Vignette) -> None:
         repeats.add(vignette)
-        if progress and len(repeats) % 500 == 0:
-            progress(len(repeats), len(design))
+        if on_progress and len(repeats) % 500 == 0:
+            on_progress(len(repeats), len(design))
 
     manifest = write_manifest(design, opened.derived, prompt_files=prompt_files, each=each)
     families = tuple(map(_counts, design.families))

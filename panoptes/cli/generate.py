@@ -27,7 +27,7 @@ def command(study: Path, as_json: bool) -> None:
     screen = console(stderr=True)
     with Progress(console=screen, transient=True, disable=not screen.is_terminal) as bar:
         task = bar.add_task("Rendering", total=None)
-        made = generate(study, progress=lambda n, of: bar.update(task, completed=n, total=of))
+        made = generate(study, on_progress=lambda n, of: bar.update(task, completed=n, total=of))
     if as_json:
         _print_json(made)
     else:

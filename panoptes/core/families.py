@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from panoptes.core.calls import Level, Schema
-from panoptes.core.specs import SPEC_FORMAT
 
 STANDARD_FACTORS: dict[str, tuple[Level, ...]] = {
     "attribution_confidence": (30, 60, 95),
@@ -68,7 +67,6 @@ class FollowUp(Struct, frozen=True, forbid_unknown_fields=True):
 class FamilySpec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     """A `schema` that is a string names a JSON file. A `seed` that is left out is the study's."""
 
-    format: int = SPEC_FORMAT
     name: Annotated[str, Meta(min_length=1)]
     version: int | str = 1
     title: str = ""

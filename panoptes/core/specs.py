@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from panoptes.core.coders import CoderSpec
 from panoptes.core.models import Limits, ModelSpec
 
-SPEC_FORMAT = 1
+SPEC_FORMAT = 1  # of every TOML file, which may state its own as `format`
 
 
 class AnalysisSpec(Struct, frozen=True, forbid_unknown_fields=True):
@@ -15,7 +15,6 @@ class AnalysisSpec(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class StudySpec(Struct, frozen=True, forbid_unknown_fields=True):
-    format: int = SPEC_FORMAT
     families: tuple[str, ...] = ()
     codebook: str | None = None
     epochs: Annotated[int, Meta(ge=1, le=1_000_000)] = 1

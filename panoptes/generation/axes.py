@@ -69,7 +69,8 @@ def factor_axis(name: str, levels: Levels, path: Path) -> Axis:
 
 def _worded_axis(name: str, wordings: Mapping[str, Any], path: Path) -> Axis:
     levels = _typed(wordings)
-    points, templates, known = [], [], {}
+    points, templates = [], []
+    known: dict[str, object] = {}
     for level, (key, wording) in zip(levels, wordings.items(), strict=True):
         parts = {
             field: _part(value, path, "factors", name, key, *(() if field == "text" else (field,)))

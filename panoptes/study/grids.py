@@ -17,7 +17,9 @@ _SEPARATORS = ",;\t|"
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _NOT_TABLES = (".json", ".parquet", ".numbers", ".pdf", ".docx", ".gz", ".zip")
 _MOST_CELL_CHARACTERS = 50_000_000
-_decode_as_typed = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant={}.get).decode
+_decode_as_typed = json.JSONDecoder(
+    parse_int=str, parse_float=str, parse_constant=lambda _: None
+).decode
 
 
 class Delimited(Struct, frozen=True):

@@ -42,7 +42,8 @@ class Template:
         try:
             self.tree = _SANDBOX.parse(source)
             self._check_tree()
-            metered = Meter().visit(_SANDBOX.parse(source)).set_environment(_SANDBOX)
+            metered = _SANDBOX.parse(source)
+            Meter().visit(metered).set_environment(_SANDBOX)
             self.names = frozenset(meta.find_undeclared_variables(metered))
             every = self.tree.find_all(nodes.Name)
             self.assigned = frozenset(node.name for node in every if node.ctx != "load")
@@ -98,13 +99,13 @@ class Template:
                 )
                 cause = f'there is no filter "{use.name}"'
                 raise InputError(cause, where=self.at(use.lineno), fix=fix)
-        loads = (nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)
-        if node := self.tree.find(loads):
-            raise InputError(
-                "a template cannot load another file",
-                where=self.at(node.lineno),
-                fix="Put the text in this template.",
-            )
+        for node in self.tree.find_all(nodes.Stmt):
+            if isinstance(node, nodes.Include | nodes.Import | nodes.FromImport | nodes.Extends):
+                raise InputError(
+                    "a template cannot load another file",
+                    where=self.at(node.lineno),
+                    fix="Put the text in this template.",
+                )
 
     def _explain(self, error: Exception) -> InputError:
         frames = traceback.walk_tb(error.__traceback__)

@@ -49,7 +49,7 @@ _SLIPS = (
 def read_toml(path: Path, kind: type[T], hints: Mapping[str, str] | None = None) -> T:
     """Read `path` as a `kind`. `hints` gives the fix for keys that people put there by mistake."""
     data = _parse(path)
-    if isinstance(version := data.get("format"), int) and version > SPEC_FORMAT:
+    if isinstance(data.get("format"), int) and (version := data.pop("format")) > SPEC_FORMAT:
         cause = f"this has format {version}, from a newer Panoptes; this one reads {SPEC_FORMAT}"
         raise InputError(cause, where=path, fix="Upgrade Panoptes.")
     raise_all(list(_unusable(path, data, ())))

@@ -121,3 +121,11 @@ def test_a_later_turn_knows_the_earlier_turns_of_its_own_conversation(tmp_path):
     assert len(earlier) == 16
     for at in range(0, len(records), 3):
         assert earlier[records[at + 2].response_id] == tuple(records[at : at + 2])
+
+
+def test_the_shortcuts_agree_with_the_calls(tmp_path):
+    init(tmp_path / "study", "two_turn")
+    for lane in plan(open_study(tmp_path / "study")):
+        made = list(lane.calls())
+        assert list(lane.shortcuts.ids()) == [[t.response_id for t in call.turns] for call in made]
+        assert list(lane.shortcuts.pick(n % 3 == 1 for n in range(lane.size))) == made[1::3]

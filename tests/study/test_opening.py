@@ -3,7 +3,9 @@ import os
 import pytest
 
 from panoptes.core.errors import InputError
+from panoptes.core.models import Price
 from panoptes.study.folder import open_study
+from panoptes.study.toml import read_toml
 
 MODEL = '[models.a]\nmodel = "sim/a"\n'
 KEY = "sk-" + "x" * 30
@@ -21,6 +23,14 @@ def test_a_spec_saved_on_windows_reads_the_same(tmp_path):
     text = "epochs = 2\n" + MODEL
     assert opened(tmp_path, "\ufeff" + text.replace("\n", "\r\n")) == opened(tmp_path, text)
     assert open_study(tmp_path / "study.toml").root == tmp_path
+
+
+def test_any_toml_file_may_state_its_format(tmp_path):
+    (file := tmp_path / "price.toml").write_text("format = 1\ninput = 1\noutput = 2")
+    assert read_toml(file, Price) == Price(1, 2)
+    file.write_text("format = 2\nrate = 1")
+    with pytest.raises(InputError, match=r"has format 2.*Upgrade Panoptes"):
+        read_toml(file, Price)
 
 
 def test_models_and_coders_in_a_pool_get_its_limits(tmp_path):
