@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import defaultdict
+from math import inf
 from typing import TYPE_CHECKING
 
 from panoptes.cli.terminal import console, note, print_table, printable, say, table, usd, warn
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from panoptes.dispatch.progress import ModelProgress, Problem, Progress, Summary
 
 _PLAIN_EVERY_S = 5.0
+_STILL_EVERY_S = 60.0
 _PLAIN = ("{} done", "{}", "{} left", "{} retries", "{} failed", "{}", "bound by {}")
 _NEXT_STEPS = {
     "limit": "The pilot counts toward the whole. Run again without --limit for the rest.",
@@ -133,7 +135,8 @@ class Display(logging.Handler):
         self._console = console(stderr=True)
         self._live: Live | None = None
         self._notices: tuple[str, ...] = ()
-        self._printed_at = 0.0
+        self._printed = (0, 0)
+        self._printed_at = -inf
 
     def __enter__(self) -> "Display":
         logging.getLogger("panoptes").setLevel(logging.INFO)
@@ -150,20 +153,24 @@ class Display(logging.Handler):
     def show(self, progress: "Progress") -> None:
         if not progress.running:
             self._stop()
-            self._printed_at = 0.0
+            self._printed_at = -inf
         for notice in progress.notices:
             if notice not in self._notices:
                 self._tell(notice, warning=True)
         self._notices = progress.notices
         if progress.running and self._console.is_terminal:
             self._draw(progress)
-        elif progress.running and time.monotonic() > self._printed_at + _PLAIN_EVERY_S:
-            self._printed_at = time.monotonic()
-            for name, model in progress.models.items():
-                figures = zip(_PLAIN, _figures(model), strict=True)
-                note(
-                    f"{name}: " + ", ".join(f.format(x) for f, x in figures if x not in ("-", "0"))
-                )
+        elif progress.running:
+            self._print(progress)
+
+    def _print(self, progress: "Progress") -> None:
+        moved = self._printed != (progress.done, progress.failed)
+        if time.monotonic() - self._printed_at < (_PLAIN_EVERY_S if moved else _STILL_EVERY_S):
+            return
+        self._printed, self._printed_at = (progress.done, progress.failed), time.monotonic()
+        for name, model in progress.models.items():
+            figures = zip(_PLAIN, _figures(model), strict=True)
+            note(f"{name}: " + ", ".join(f.format(x) for f, x in figures if x not in ("-", "0")))
 
     def _tell(self, text: str, *, warning: bool) -> None:
         if self._live:
