@@ -1,5 +1,6 @@
 """Putting a study's vignettes to its models."""
 
+import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from panoptes.dispatch.books import Books
 from panoptes.dispatch.estimate import Estimate
 from panoptes.dispatch.progress import Progress, Summary
 from panoptes.dispatch.status import status_of
+from panoptes.generation.checks import slips
+from panoptes.generation.design import load_design
 from panoptes.generation.plan import plan
 from panoptes.study.folder import open_study
 
@@ -53,7 +56,10 @@ def _sweep(path: str | Path, models: Collection[str]) -> Job:
         if name not in study.spec.models:
             fix = choose_from(name, study.spec.models)
             raise InputError(f'there is no model "{name}"', where=study.path, fix=fix)
-    lanes = tuple(lane for lane in plan(study) if not names or lane.name in names)
+    design = load_design(study)
+    lanes = tuple(lane for lane in plan(study, design) if not names or lane.name in names)
+    for slip in slips(design):
+        logging.getLogger("panoptes").warning("%s", slip)
     if not lanes:
         fix = 'List `families`, and add a model: [models.NAME] with model = "provider/id".'
         raise InputError("there is nothing to run", where=study.path, fix=fix)

@@ -59,6 +59,8 @@ def _page(progress: "Progress") -> "RenderableType":
     from rich.console import Group
     from rich.text import Text
 
+    if not progress.models:
+        return Text("This study plans no calls. `panoptes show` prints what was imported into it.")
     header = ["model", "planned", "done", "failed", "cost", "rate", "left", "bound by"]
     rows = [[*_row(name, model), model.binds or "-"] for name, model in progress.models.items()]
     rows.append([*_row("total", progress), ""])

@@ -109,6 +109,11 @@ def test_a_damaged_line_is_named_and_can_be_set_aside(sim, tmp_path, old, new, c
     assert "Nothing is wrong" in panoptes("verify", study).stdout
 
 
+def test_run_warns_of_a_slip_in_the_design_before_it_spends(tmp_path):
+    study = make_study(tmp_path, 2, family="exclude = [{ n = 5 }]")
+    assert "Warning:" in panoptes("run", study, "--dry-run").stderr
+
+
 def test_verify_follows_conversations_through_an_edit(sim, tmp_path):
     for wording in ("Why?", "Sure?"):
         study = make_study(tmp_path, 3, family=f'follow_ups = ["{wording}"]')
