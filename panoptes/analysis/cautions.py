@@ -125,7 +125,7 @@ def _unestimated(results: Results) -> Iterator[str]:
         models = list(rows.model.unique())
         contrasts = list((rows.level + " against " + rows.baseline).unique())
         whose = "" if POOLED in models else f" for {joined(models)}"
-        yield f"{factor} ({joined(contrasts, 3)}){whose}: {note}."
+        yield f"{factor}, {joined(contrasts, 3)}{whose}. {str(note)[0].upper()}{str(note)[1:]}."
 
 
 def _empty_cells(first: Factor, second: Factor) -> Iterator[str]:

@@ -71,7 +71,8 @@ def _unmoved(results: Results, rows: pd.DataFrame) -> Finding:
     lead = f"{best.factor} had no clear effect."
     return Finding(
         "The models did not clearly differ." if best.factor == "model" else lead,
-        f"Its strongest sign could be chance. {_stated(results, [best])}",
+        f"{_stated(results, [best])} That is the strongest sign, and among so many comparisons "
+        "it could be chance.",
     )
 
 
@@ -113,16 +114,20 @@ def _each_model(results: Results, tested: pd.DataFrame) -> Iterator[Finding]:
 
 
 def _across_items(results: Results, factor: str) -> Iterator[Finding]:
-    rates = results.leading(results.rates).dropna(subset="estimate")
-    rates = rates[(rates.model == POOLED) & (rates.factor == factor)]
+    """Uncorrected, since people check too few responses to correct each item."""
+    rates = results.rates.dropna(subset="estimate")
+    rates = rates[
+        (rates.model == POOLED) & (rates.factor == factor) & (rates.source != "corrected")
+    ]
     if len(rates):
-        first = rates[rates.code == rates.code.iloc[0]]
+        first = rates[(rates.code == rates.code.iloc[0]) & (rates.source == rates.source.iloc[0])]
         rows = first[first.outcome == first.groupby("outcome").estimate.var(ddof=0).idxmax()]
         ordinal = results.is_ordinal(rows.code.iloc[0])
         low, middle, high = (level(q, ordinal) for q in rows.estimate.quantile([0, 0.5, 1]))
         yield Finding(
-            f"{factor} has {len(rows):,} levels, listed in rates.csv.",
-            f"Over them {rows.outcome.iloc[0]} ran from {low} to {high}; the median was {middle}.",
+            f"{factor} has {len(rows):,} coded levels, listed in rates.csv.",
+            f"Over them, with no correction, {rows.outcome.iloc[0]} ran from {low} to {high}, "
+            f"with a median of {middle}.",
         )
 
 

@@ -10,7 +10,7 @@ from panoptes.analysis.agreement import FLOOR
 from panoptes.analysis.consistency import EPOCH
 from panoptes.analysis.findings import Finding
 from panoptes.analysis.layout import FEW_LEVELS, POOLED
-from panoptes.analysis.results import Results
+from panoptes.analysis.results import DISCOVERY_RATE, Results
 from panoptes.analysis.wording import change, joined, level, number, percent, span
 from panoptes.core.spelling import counted
 
@@ -59,8 +59,19 @@ def _correction(results: Results) -> Iterator[Finding]:
     if examples:
         yield Finding(
             "The estimates are corrected for the automatic coder's errors.",
-            f"At its largest, that took {', and '.join(examples)}.",
+            f"At its largest, that took {', and '.join(examples)}.{_lost(effects)}",
         )
+
+
+def _lost(effects: pd.DataFrame) -> str:
+    corrected = effects.code.isin(effects.code[effects.source == "corrected"])
+    clear = effects[corrected & (effects.model == POOLED) & (effects.p_bh < DISCOVERY_RATE)]
+    keys = ["outcome", "factor", "level", "baseline"]
+    raw, fixed = (
+        set(clear[clear.source == s][keys].itertuples(False)) for s in ("model", "corrected")
+    )
+    lost = counted(len(raw - fixed), "pooled effect")
+    return f" The automatic codes alone would also call {lost} clear." if raw - fixed else ""
 
 
 def _most_corrected(results: Results, table: pd.DataFrame) -> Any:

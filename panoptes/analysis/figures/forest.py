@@ -52,7 +52,8 @@ def forest(points: pd.DataFrame, series: Sequence[Series], axis: Axis, columns: 
         width_of(map(label, rows.headings), 7.5, "bold") + 0.08,
     )
     room = min(PAGE_WIDTH - left, _WIDEST * columns)
-    across = max(1, int(room / (width_of(label(one.name) for one in series) + 0.5)))
+    widths = [width_of([label(one.name)]) + 0.42 for one in series]
+    across = len(series) if sum(widths) < room else max(1, int(room / max(widths)))
     header = 0.08 + 0.17 * -(-len(series) // across) if len(series) > 1 else 0
     figure, grid = panels(
         len(titles), columns, left=left, widest=_WIDEST, height=rows.height, above=0.26,
