@@ -4,6 +4,7 @@ Sealing is compared with Inspect's bare writer on the same samples, and its memo
 study a twentieth the size. The index needs `mongod` on PATH.
 """
 
+import os
 import resource
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import psutil
 from msgspec.structs import replace
 
 from panoptes.api.archives import seal
@@ -129,7 +131,7 @@ def report_index(size: int) -> None:
 
     with TemporaryDirectory() as folder, running_mongo(Path(folder)) as url:
         fill_index(url, Path(folder), size)
-        print(f"panoptes evals ls over {size:,} samples; the best of 5, as a whole process")
+        print(f"panoptes evals ls over {size:,} samples; the best of 3, as a whole process")
         for options in (
             "--help",
             "",
@@ -140,12 +142,21 @@ def report_index(size: int) -> None:
             "--json",
         ):
             command = [sys.executable, "-m", "panoptes", "evals", "ls", "--mongo", url]
-            times = []
-            for _ in range(5):
-                started = time.perf_counter()
-                subprocess.run(command + options.split(), capture_output=True, check=True)
-                times.append(time.perf_counter() - started)
-            print(f"{min(times):6.2f} s  {options or '(no filter)'}", flush=True)
+            wall, cpu = min(timed(command + options.split()) for _ in range(3))
+            print(f"{wall:6.2f} s ({cpu:.2f} s of CPU)  {options or '(no filter)'}", flush=True)
+
+
+def timed(command: list[str]) -> tuple[float, float]:
+    """Seconds on the clock, and of CPU in the command and in Mongo together."""
+    (mongo,) = [child for child in psutil.Process().children() if child.name() == "mongod"]
+
+    def clocks() -> tuple[float, float]:
+        return time.perf_counter(), sum(os.times()[2:4]) + sum(mongo.cpu_times()[:2])
+
+    before = clocks()
+    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
+    after = clocks()
+    return after[0] - before[0], after[1] - before[1]
 
 
 if __name__ == "__main__":

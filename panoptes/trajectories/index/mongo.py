@@ -18,7 +18,6 @@ from panoptes.trajectories.locations import is_s3
 
 _PATIENCE_MS = 3000
 _ORDER = [("archive", 1), ("position", 1)]
-_OURS = {"_id": False, "v": False}
 _EXAMPLE = "It looks like mongodb://127.0.0.1:27017/panoptes; percent-encode a password in it."
 _NOT_ALLOWED = (13, 18)  # Mongo's codes for Unauthorized and AuthenticationFailed
 
@@ -42,7 +41,7 @@ class Index:
         self._trajectories.create_index(_ORDER)
 
     def runs(self, roots: Sequence[str]) -> list[Run]:
-        found = self._runs.find(_below(roots), _OURS).sort("archive")
+        found = self._runs.find(_below(roots)).sort("archive")
         return msgspec.convert(list(found), list[Run])
 
     def versions(self, roots: Sequence[str]) -> dict[str, str]:
@@ -71,7 +70,7 @@ class Index:
     ) -> tuple[list[Trajectory], int]:
         """The first `limit` matches, and how many there are in all."""
         query = {"$and": [_below(roots), *(condition.query for condition in conditions)]}
-        found = self._trajectories.find(query, _OURS, sort=_ORDER, limit=limit or 0)
+        found = self._trajectories.find(query, sort=_ORDER, limit=limit or 0)
         rows = [msgspec.convert(document, Trajectory) for document in found]
         return rows, self._trajectories.count_documents(query) if len(rows) == limit else len(rows)
 
