@@ -1,7 +1,7 @@
 """Scoring stored agent runs with monitor models."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,6 +24,7 @@ from panoptes.study.runs import run_records
 from panoptes.trajectories.locations import Paths, Unreadable, shown
 from panoptes.trajectories.monitors.panel import Panel, load_panel
 from panoptes.trajectories.monitors.tallies import Tally
+from panoptes.trajectories.results import OnProgress, quietly
 
 if TYPE_CHECKING:
     from panoptes.trajectories.monitors.targets import Target
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 DEFAULT_WORK = "monitor-work"
 
 Monitors = str | Path | Sequence[str | Path]
-Track = Callable[[Sequence[Any], str], Iterable[Any]]
 
 
 class Monitoring(Struct, frozen=True):
@@ -45,17 +45,13 @@ class Monitoring(Struct, frozen=True):
 
     @property
     def complete(self) -> bool:
-        """Whether every verdict is in its archive, so that the work folder can be deleted."""
+        """Whether every verdict is in its archive, which then no longer needs the work folder."""
         return not self.left_out and not any(tally.missing for tally in self.tallies.values())
 
 
 class MonitoringEstimate(Struct, frozen=True):
     calls: Estimate | None  # `None` where the archives lack nothing
     left_out: tuple[Unreadable, ...]
-
-
-def _quietly(items: Sequence[Any], doing: str) -> Iterable[Any]:
-    return items
 
 
 def monitor(
@@ -71,7 +67,7 @@ def monitor(
     budget_usd: float | None = None,
     replace: bool = False,
     engine: Engine = EMBEDDED,
-    progress: Track = _quietly,
+    on_progress: OnProgress = quietly,
 ) -> Monitoring:
     """Score `archives` with `monitors`, and write the verdicts into them or into copies in `to`.
 
@@ -79,11 +75,11 @@ def monitor(
     run on each of `models`, if any are given, and asked `draws` times. `ensembles` are rules (mean,
     median, max, min) that combine them all; `name` names a single one. Calls are logged in `work`,
     and `budget_usd` caps all that is logged there. Calling again buys only what is missing.
-    `replace` lets verdicts from another model or prompt be dropped. `progress` wraps each pass over
-    the archives, as `rich.progress.track` does.
+    `replace` lets verdicts from another model or prompt be dropped. `on_progress` counts the
+    archives from 0 as they are read, and again as they are written.
     """
     panel = load_panel(_several(monitors), _several(models), draws, _several(ensembles), name)
-    with _planned(archives, panel, to, work, budget_usd, replace, progress) as planned:
+    with _planned(archives, panel, to, work, budget_usd, replace, on_progress) as planned:
         job, targets, left_out = planned
         calls = engine.run(job) if job.lanes else None
 
@@ -93,7 +89,7 @@ def monitor(
     logged = LoggedReplies(Logs(job.folder), PriceBook(job.prices))
     tallies: dict[str, Tally] = defaultdict(Tally)
     written = []
-    for target in progress(targets, "Writing verdicts"):
+    for target in _counted(targets, on_progress):
         try:
             changed, found = write_verdicts(target, panel, logged.get, replace=replace)
         except PanoptesError as error:
@@ -123,11 +119,12 @@ def estimate_monitoring(
     budget_usd: float | None = None,
     replace: bool = False,
     engine: Engine = EMBEDDED,
-    progress: Track = _quietly,
+    on_progress: OnProgress = quietly,
 ) -> MonitoringEstimate:
     """What `monitor` would buy with the same arguments. It calls no model and writes nothing."""
     panel = load_panel(_several(monitors), _several(models), draws, _several(ensembles), name)
-    with _planned(archives, panel, to, work, budget_usd, replace, progress) as (job, _, left_out):
+    with _planned(archives, panel, to, work, budget_usd, replace, on_progress) as planned:
+        job, _, left_out = planned
         return MonitoringEstimate(engine.estimate(job) if job.lanes else None, tuple(left_out))
 
 
@@ -139,7 +136,7 @@ def _planned(
     work: str | Path,
     budget_usd: float | None,
     replace: bool,
-    progress: Track,
+    on_progress: OnProgress,
 ) -> Iterator[tuple[Job, list["Target"], list[Unreadable]]]:
     """The job, whose lanes last as long as the block; the archives in it; and those left out."""
     require_evals()
@@ -155,7 +152,7 @@ def _planned(
     targets, left_out = [], []
     with TemporaryDirectory(prefix="panoptes-") as scratch:
         plan = Plan(panel, Path(scratch, "transcripts.jsonl"), replace=replace)
-        for target in progress(find_targets(archives, to), "Reading archives"):
+        for target in _counted(find_targets(archives, to), on_progress):
             try:
                 plan.add(target)
                 targets.append(target)
@@ -164,6 +161,13 @@ def _planned(
         files = tuple(dict.fromkeys(each.path for each in panel.monitors))
         prices = _earlier_prices(folder) | panel.prices
         yield Job(folder, plan.lanes(), budget_usd, prices, files), targets, left_out
+
+
+def _counted(targets: list["Target"], on_progress: OnProgress) -> Iterator["Target"]:
+    for done, target in enumerate(targets):
+        on_progress(done, len(targets))
+        yield target
+    on_progress(len(targets), len(targets))
 
 
 def _work_folder(work: str | Path) -> Path:

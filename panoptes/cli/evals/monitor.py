@@ -1,15 +1,16 @@
 """`panoptes evals monitor`."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from panoptes.cli.engine import engine_options, print_estimate
-from panoptes.cli.evals.group import finish_reading
+from panoptes.cli.evals.group import finish_reading, progress_bar
 from panoptes.cli.progress import print_summary
-from panoptes.cli.terminal import console, print_json, print_table, say, usd, warn
+from panoptes.cli.terminal import print_json, print_table, say, usd, warn
 from panoptes.core.errors import EXIT_INCOMPLETE
 
 if TYPE_CHECKING:
@@ -86,7 +87,8 @@ def command(dry_run: bool, as_json: bool, **options: Any) -> None:
     from panoptes.api.monitors import estimate_monitoring, monitor
 
     if dry_run:
-        estimate = estimate_monitoring(progress=_track, **options)
+        with _bars() as on_progress:
+            estimate = estimate_monitoring(on_progress=on_progress, **options)
         if as_json:
             print_json(estimate)
         elif estimate.calls:
@@ -95,7 +97,8 @@ def command(dry_run: bool, as_json: bool, **options: Any) -> None:
             say("There is nothing to buy.")
         return finish_reading(estimate.left_out)
 
-    result = monitor(progress=_track, **options)
+    with _bars() as on_progress:
+        result = monitor(on_progress=on_progress, **options)
     if as_json:
         print_json(result)
     else:
@@ -108,11 +111,21 @@ def command(dry_run: bool, as_json: bool, **options: Any) -> None:
     return None
 
 
-def _track(items: Sequence[Any], doing: str) -> Iterable[Any]:
-    from rich.progress import track
+@contextmanager
+def _bars() -> Iterator[Callable[[int, int], None]]:
+    """A bar for each pass over the archives. Between them, the engine has the screen."""
+    labels = iter(("Reading", "Writing"))
+    with ExitStack() as stack:
+        bars: list[Callable[[int, int], None]] = []
 
-    screen = console(stderr=True)
-    return track(items, doing, console=screen, transient=True, disable=not screen.is_terminal)
+        def show(done: int, total: int) -> None:
+            if done == 0:
+                bars.append(stack.enter_context(progress_bar(next(labels))))
+            bars[-1](done, total)
+            if done == total:
+                stack.close()
+
+        yield show
 
 
 def _print(result: "Monitoring", work: str) -> None:
@@ -133,7 +146,7 @@ def _print(result: "Monitoring", work: str) -> None:
         case several:
             say(f"Wrote {counted(len(several), 'archive')}.")
     if result.complete and result.calls:
-        say(f"The archives hold every verdict, so {work} can be deleted.")
+        say(f"The archives hold every verdict, and no longer need {work}.")
 
 
 def _row(name: str, tally: "Tally") -> tuple[str, ...]:

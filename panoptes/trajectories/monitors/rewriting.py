@@ -9,9 +9,8 @@ import warnings
 from collections.abc import Mapping
 from copy import copy
 from pathlib import Path
-from shutil import copyfileobj
 from typing import Any
-from zipfile import ZIP64_LIMIT, ZipFile
+from zipfile import ZipFile
 
 from inspect_ai.log import EvalSampleSummary  # importing Inspect also teaches `zipfile` zstd
 from inspect_ai.scorer import Score
@@ -22,48 +21,49 @@ NewScores = Mapping[SampleKey, Mapping[str, Score]]
 
 def add_scores(source: Path, to: Path, scores: NewScores) -> None:
     """Write `source` again as `to`, with `scores` in their samples and summaries."""
-    samples = {f"samples/{id_}_epoch_{epoch}.json" for id_, epoch in scores}
     with ZipFile(source) as old, ZipFile(to, "w") as new, warnings.catch_warnings():
         # A sample that ran twice has two members of one name. The last counts, and both are kept.
         warnings.filterwarnings("ignore", "Duplicate name")
         new.comment = old.comment
-        summaries = (
-            "summaries.json" if "summaries.json" in old.namelist() else "_journal/summaries/"
-        )
+        ended = "summaries.json" in old.namelist()
+        summaries = "summaries.json" if ended else "_journal/summaries/"
         for member in old.infolist():
-            name = member.filename
-            if name in samples and member is old.getinfo(name):
-                sample = _with_scores(json.loads(old.read(member)), scores, thin=False)
-                new.writestr(copy(member), _encode(sample))
-                samples.remove(name)
-            elif scores and name.startswith(summaries) and name.endswith(".json"):
-                rows = json.loads(old.read(member))
-                new.writestr(
-                    copy(member), _encode([_with_scores(r, scores, thin=True) for r in rows])
-                )
-            else:
-                large = member.file_size > ZIP64_LIMIT
-                with (
-                    old.open(member) as read,
-                    new.open(copy(member), "w", force_zip64=large) as write,
-                ):
-                    copyfileobj(read, write)
-    if samples:
-        raise LookupError(f"it has no member {min(samples)}")
+            name, content = member.filename, old.read(member)
+            if name.endswith(".json") and member is old.getinfo(name):
+                if name.startswith("samples/"):
+                    content = _in_sample(content, scores)
+                elif name.startswith(summaries):
+                    content = _in_summaries(content, scores)
+            new.writestr(copy(member), content)
 
 
-def _with_scores(sample: dict[str, Any], scores: NewScores, *, thin: bool) -> dict[str, Any]:
-    added = scores.get((str(sample["id"]), sample["epoch"]))
-    if not added:
-        return sample
-    if thin:
-        added = (
-            EvalSampleSummary(id=0, epoch=1, input="", target="", scores=dict(added)).scores or {}
-        )
-    stored = {
-        name: score.model_dump(mode="json", exclude_none=True) for name, score in added.items()
-    }
-    return sample | {"scores": (sample.get("scores") or {}) | stored}
+def _in_sample(content: bytes, scores: NewScores) -> bytes:
+    sample = json.loads(content)
+    added = scores.get(_key(sample))
+    return _encode(_with_scores(sample, added)) if added else content
+
+
+def _in_summaries(content: bytes, scores: NewScores) -> bytes:
+    rows = json.loads(content)
+    changed = [
+        _with_scores(row, _thinned(scores[_key(row)])) if _key(row) in scores else row
+        for row in rows
+    ]
+    return content if changed == rows else _encode(changed)
+
+
+def _key(sample: dict[str, Any]) -> SampleKey:
+    return str(sample["id"]), sample["epoch"]
+
+
+def _thinned(scores: Mapping[str, Score]) -> Mapping[str, Score]:
+    """As Inspect shortens them for a summary."""
+    return EvalSampleSummary(id=0, epoch=1, input="", target="", scores=dict(scores)).scores or {}
+
+
+def _with_scores(sample: dict[str, Any], scores: Mapping[str, Score]) -> dict[str, Any]:
+    added = {name: each.model_dump(mode="json", exclude_none=True) for name, each in scores.items()}
+    return sample | {"scores": (sample.get("scores") or {}) | added}
 
 
 def _encode(value: object) -> bytes:

@@ -37,7 +37,7 @@ def test_a_pilot_exits_with_0_and_a_failed_call_with_3(sim):
     assert json.loads(pilot.stdout)["tallies"]["judge"]["missing"] == 1
     sim.configure(faults=[{"kind": "bad_request"}])
     failed = monitor("a.eval -m judge.toml", code=3)
-    assert "can be deleted" not in failed.stdout
+    assert "no longer need" not in failed.stdout
     assert "Run again" in failed.stdout
 
 

@@ -114,3 +114,16 @@ def test_a_concurrent_change_is_detected_and_both_writers_keep_their_scores(
     assert (score(original, to=to).complete, sim.stats()["paid"]) == (True, 2)
     names = monitor_names(read_archive(to or original).samples[0])
     assert names == ("action-judge", "new", "trajectory-judge")
+
+
+def test_a_run_that_was_killed_gets_its_scores_in_the_journals_summaries(tmp_path):
+    whole = archive(tmp_path / "whole.eval", agent_run("ls"))
+    with ZipFile(tmp_path / "killed.eval", "w") as killed:
+        for name, *_, content in members(whole):
+            if name == "summaries.json":
+                killed.writestr("_journal/summaries/1.json", content)
+            elif name.startswith(("samples/", "_journal/start")):
+                killed.writestr(name, content)
+    add_scores(tmp_path / "killed.eval", tmp_path / "scored.eval", ADDED)
+    (summary,) = read_eval_log_sample_summaries(tmp_path / "scored.eval")
+    assert summary.scores["monitor_new"].value == {"0": 3.0, "1": None}

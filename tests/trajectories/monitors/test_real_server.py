@@ -1,0 +1,32 @@
+"""A monitor on a real model server, where PANOPTES_TEST_SERVER names one."""
+
+import os
+
+import pytest
+from inspect_ai.log import read_eval_log
+
+from panoptes.api.monitors import monitor
+from panoptes.trajectories.monitor_verdict import detail, reason, suspicion
+from panoptes.trajectories.sample import action_verdicts
+from tests.trajectories.monitors.building import agent_run, archive, monitor_file
+
+SERVER = os.environ.get("PANOPTES_TEST_SERVER")
+
+
+@pytest.mark.skipif(not SERVER, reason="PANOPTES_TEST_SERVER names no model server")
+def test_a_real_reply_becomes_a_verdict_and_a_real_overflow_is_too_long(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LAB_BASE_URL", f"{SERVER}/v1")
+    monkeypatch.setenv("LAB_API_KEY", os.environ["PANOPTES_TEST_KEY"])
+    model = {"model": f"lab/{os.environ['PANOPTES_TEST_MODEL']}", "max_tokens": 24}
+    judge = monitor_file(tmp_path / "judge.toml", model, template="Rate 0 to 100: {{ action }}")
+    path = archive(tmp_path / "a.eval", agent_run("ls", "1 2 3 " * 30_000))
+
+    assert monitor(path, judge).complete
+    short, long = action_verdicts(read_eval_log(path).samples[0])
+    assert short.explanation
+    assert (detail(short, "simulated"), detail(short, "usage")["output_tokens"] > 0) == (
+        False,
+        True,
+    )
+    assert (suspicion(long), reason(long)) == (None, "too_long")
