@@ -1,6 +1,7 @@
 """The example study, from the simulator to the page."""
 
 import xml.etree.ElementTree as ET
+from hashlib import sha256
 
 import pandas as pd
 import pytest
@@ -16,6 +17,10 @@ from panoptes.simulator.answers.planted import Situation, expected
 def study(tmp_path_factory):
     root = tmp_path_factory.mktemp("demo") / "study"
     init(root)
+    # One call at a time, so that the simulator gives each epoch the same answer in every run.
+    limits = "limits = { concurrency = 1, requests_per_minute = 600000 }"
+    spec = root / "study.toml"
+    spec.write_text(spec.read_text().replace('\nmodel = "sim/', f'\n{limits}\nmodel = "sim/'))
     run(root)
     simulate_coders(root)
     code_auto(root, "judge")
@@ -129,8 +134,6 @@ def test_the_page_works_offline_at_two_widths_and_its_browser_filters(study, mad
 
 
 def test_the_methods_give_each_specs_hash(study, made):
-    from hashlib import sha256
-
     text = made.page.read_text(encoding="utf-8")
     for name in ("study.toml", "ca_geo.toml", "codebook.toml"):
         assert sha256((study / name).read_bytes()).hexdigest() in text
