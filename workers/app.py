@@ -1,4 +1,4 @@
-"""The Celery app, and every place where we depart from how Celery and kombu would do it."""
+"""The Celery app, and where we depart from how Celery would do it. For kombu, see `intake`."""
 
 import logging
 import os
@@ -6,37 +6,21 @@ import select
 import signal
 from collections.abc import Callable
 from pathlib import Path
-from queue import Empty
 from threading import Event, Thread
 from typing import Any, NoReturn, TypeVar
 
 import msgspec
 from celery import Celery
+from celery.events.dispatcher import EventDispatcher
 from celery.worker import consumer, state
 from kombu.serialization import register
 from kombu.transport import TRANSPORT_ALIASES
-from kombu.transport import redis as kombu_redis
 
 from panoptes.dispatch.fleet.messages import CONTENT_TYPE, decode_body
 from panoptes.dispatch.fleet.settings import celery_settings
 
 log = logging.getLogger("panoptes")
 T = TypeVar("T")
-
-
-class _Channel(kombu_redis.Channel):  # type: ignore[misc]
-    """A message that is not JSON, or not an envelope, would end the worker."""
-
-    def _brpop_read(self, **options: Any) -> Any:
-        try:
-            return super()._brpop_read(**options)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            log.warning("dropped a message that is not a task of ours (%s)", type(error).__name__)
-            raise Empty from None
-
-
-class Transport(kombu_redis.Transport):  # type: ignore[misc]
-    Channel = _Channel
 
 
 class Consumer(consumer.Consumer):  # type: ignore[misc]
@@ -46,6 +30,13 @@ class Consumer(consumer.Consumer):  # type: ignore[misc]
         return connection.ensure_connection(
             interval_start=1, interval_step=0, callback=state.maybe_shutdown
         )
+
+
+class Dispatcher(EventDispatcher):  # type: ignore[misc]
+    """Keeps task events for `flush_events`. On gevent, Celery sends each in its own round trip."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"buffer_group": ["task"], "buffer_limit": 3000})
 
 
 class _Brief(logging.Filter):
@@ -61,10 +52,11 @@ def make_app(url: str) -> Celery:
     for name in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[name]  # another project's settings would override ours
     register("msgspec", None, decode_body, CONTENT_TYPE, "binary")
-    TRANSPORT_ALIASES["redis"] = f"{__name__}:Transport"  # Flower knows it only by this name
+    TRANSPORT_ALIASES["redis"] = "workers.intake:Transport"  # Flower knows it only by this name
     app = Celery("panoptes", set_as_current=True)
     app.conf.update(celery_settings(url))
     app.conf.worker_consumer = f"{__name__}:Consumer"
+    app.events.dispatcher_cls = f"{__name__}:Dispatcher"
     app.set_default()
     return app
 
@@ -98,6 +90,11 @@ def consume(app: Celery, name: str, queues: list[str], **options: Any) -> Any:
     worker.thread = Thread(target=worker.start, name="celery", daemon=True)
     worker.thread.start()
     return worker
+
+
+def flush_events(worker: Any) -> None:
+    if dispatcher := getattr(worker.consumer, "event_dispatcher", None):
+        dispatcher.flush(errors=False)
 
 
 def stop_consuming() -> None:

@@ -7,12 +7,14 @@ import socket
 import time
 from collections import defaultdict, deque
 from contextlib import suppress
+from functools import partial
 from secrets import token_hex
 from threading import Event, Thread
+from typing import Any
 
 import msgspec
 from celery.worker import state
-from gevent import get_hub
+from gevent import get_hub, spawn
 from redis import RedisError
 
 from panoptes import __version__
@@ -77,13 +79,13 @@ class ProviderWorker:
         )
         gc.freeze()  # what is loaded by now lives for ever, and need not be scanned
         gc.set_threshold(20_000)
-        for duty in (self._keep_beating, self._take_confirmations):
+        for duty in (self._keep_beating, self._take_confirmations, partial(_tell_flower, celery)):
             Thread(target=duty, daemon=True).start()
         log.info("serving %s from %s", ", ".join(self._providers), broker.shown(self._url))
         while celery.thread.is_alive() and not stop.wait(0.5):
-            flush_events(celery)
+            pass
         self._land(hurry)
-        flush_events(celery)
+        spawn(flush_events, celery).join(1)  # no longer, since Redis may be gone
         leave(EXIT_INCOMPLETE if hurry.is_set() else 0 if stop.is_set() else 1)
 
     def _land(self, hurry: Event) -> None:
@@ -148,3 +150,9 @@ class ProviderWorker:
         pipe.set(broker.worker_key(self._name), msgspec.json.encode(beat), px=lasts_ms)
         pipe.sadd(broker.WORKERS, self._name)
         pipe.execute()
+
+
+def _tell_flower(celery: Any) -> None:
+    while True:
+        time.sleep(broker.BEAT_S)
+        flush_events(celery)

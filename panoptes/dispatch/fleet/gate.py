@@ -9,6 +9,7 @@ import msgspec
 from redis import Redis, RedisError
 
 from panoptes.dispatch.fleet.broker import LEASE_S, pool_keys, tickets_key
+from panoptes.dispatch.fleet.merging import MergedScript
 from panoptes.dispatch.limits.charges import (
     Amounts,
     Report,
@@ -31,7 +32,7 @@ class RedisGate:
         self._redis = redis
         self._claimant = claimant
         lua = files("panoptes.dispatch.limits").joinpath("pool.lua").read_text(encoding="utf-8")
-        self._pool = redis.register_script(lua)
+        self._pool = MergedScript(redis, lua)
         self._renew = redis.register_script(_RENEW_SLOTS)
         self._slots: dict[str, str] = {}
         self._told: dict[str, tuple[Amounts, float]] = {}
