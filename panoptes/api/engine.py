@@ -88,7 +88,7 @@ class Engine(Struct, frozen=True, kw_only=True):
         books = Books(job).catch_up()
         held = held_cells(job)
         backlogs = [count(lane, books, held) for lane in job.lanes]
-        work = [(each, cells, each.calls(books, held)) for each, cells in self._share(backlogs)]
+        work = [(each, cells, each.calls()) for each, cells in self._share(backlogs)]
         return estimate(job, books, work, batch=self.batch)
 
     def run(self, job: Job) -> Summary:
@@ -124,7 +124,7 @@ class Engine(Struct, frozen=True, kw_only=True):
         ):
             if self.batch:
                 return self._batches(job, books, work, metrics, own_simulator=own)
-            lanes = [LaneRun(backlog, backlog.calls(books, held), cells) for backlog, cells in work]
+            lanes = [LaneRun(backlog, backlog.calls(), cells) for backlog, cells in work]
             return self._feed(job, books, lanes, metrics)
 
     def _batches(
@@ -151,7 +151,7 @@ class Engine(Struct, frozen=True, kw_only=True):
         name = "fleet" if self.broker or self.workers else "embedded"
         with interruptions() as interrupted, recording(job, name) as run_id, ExitStack() as last:
             ledger = Ledger(books, job.budget_usd, run_id)
-            with self._crew(books.logs, run_id, lanes, after_crash) as (crew, study):
+            with self._crew(books, run_id, lanes, after_crash) as (crew, study):
                 on_answer = metrics.answered if metrics else None
                 feeder = Feeder(crew, lanes, books, ledger, study, run_id, on_answer)
                 session = Session(job, feeder, books, ledger)
@@ -182,8 +182,9 @@ class Engine(Struct, frozen=True, kw_only=True):
 
     @contextmanager
     def _crew(
-        self, logs: Logs, run_id: str, lanes: Sequence[LaneRun], after_crash: bool
+        self, books: Books, run_id: str, lanes: Sequence[LaneRun], after_crash: bool
     ) -> Iterator[tuple[Crew, str]]:
+        logs = books.logs
         slots = slots_for([lane.model for lane in lanes if lane.unissued])
         if self.broker or self.workers:
             from panoptes.dispatch.fleet.launch import Private, fleet
@@ -200,6 +201,8 @@ class Engine(Struct, frozen=True, kw_only=True):
             slots = {name: self.concurrency or min(n, MOST_SLOTS) for name, n in slots.items()}
             study = study_key(logs)
             with open_writer(logs) as writer, threads(writer, study, slots) as crew:
+                tails = {name: shelf.tail for name, shelf in books.shelves.items()}
+                writer.follow_on(tails, books.answered_at)  # a long log is read once
                 yield crew, study
 
     @contextmanager

@@ -1,6 +1,6 @@
 """What the engine is asked to do. Subjects, model coders and monitors all become these."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -43,6 +43,13 @@ class Call(Struct, frozen=True, omit_defaults=True):
         return self.turns[-1].response_id
 
 
+class Shortcuts(Struct, frozen=True):
+    """Cheaper ways through a long lane than building every call. Both keep its order."""
+
+    ids: Callable[[], Iterator[Sequence[str]]]  # of each call's turns
+    pick: Callable[[Iterable[int]], Iterator[Call]]  # takes a flag for each call
+
+
 class Lane(Struct, frozen=True):
     """All the calls for one model, in the order in which to buy them.
 
@@ -55,6 +62,7 @@ class Lane(Struct, frozen=True):
     size: int
     calls: Callable[[], Iterator[Call]]
     log: LogName = "responses"
+    shortcuts: Shortcuts | None = None
 
 
 class Job(Struct, frozen=True):

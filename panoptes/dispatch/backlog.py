@@ -1,9 +1,10 @@
 """Plan minus log: what one lane still has to buy."""
 
-from collections.abc import Container, Iterator
-from itertools import islice
+from array import array
+from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import chain, compress, repeat, takewhile
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from panoptes.core.calls import Call, Lane
 from panoptes.dispatch.books import Books
@@ -20,49 +21,77 @@ class Backlog(Struct):
     cost: float = 0.0  # NaN is unknown
     simulated: int = 0
     first: list[Call] = []  # a sample: the first calls to buy
+    first_chars: int = 0
     lines: list[int] = []  # the first `SAMPLE` answers on the lane's shelf
-    passed: int = 0  # how many of the lane's calls `first` was taken from
-    counted: int = 0  # how many lines the shelf had
+    # For each call, whether it is to buy after `first`. Those beyond the end all are.
+    later: bytearray = field(default_factory=bytearray)
 
     @property
     def to_do(self) -> int:
         return self.lane.size - self.done - self.in_batches
 
-    def calls(self, books: Books, held: Container[str] = ()) -> Iterator[Call]:
+    def calls(self) -> Iterator[Call]:
         """The `to_do` calls, in order, even if some have been logged since the count."""
         yield from self.first
         if len(self.first) < self.to_do:
-            shelf, counted = books.shelves[self.lane.log], self.counted
-            for call in islice(self.lane.calls(), self.passed, None):
-                if shelf.index.get(call.id, counted) >= counted and call.id not in held:
-                    yield call
+            lane, wanted = self.lane, chain(self.later, repeat(1))
+            yield from (
+                lane.shortcuts.pick(wanted) if lane.shortcuts else compress(lane.calls(), wanted)
+            )
+
+    def sample(self, call: Call) -> bool:
+        """Add the next call to buy to `first`, if there is room."""
+        if self.first_chars >= _SAMPLE_CHARS or len(self.first) >= SAMPLE:
+            return False
+        self.first.append(call)
+        self.first_chars += len(call.system or "") + sum(len(turn.prompt) for turn in call.turns)
+        return True
 
 
 def count(lane: Lane, books: Books, held: Container[str] = ()) -> Backlog:
     """Compare `lane` with the logs. The cells in `held` wait in a provider's batch."""
-    shelf = books.shelves[lane.log]
-    backlog = Backlog(lane, counted=len(shelf.costs))
-    untouched = not (shelf.index or books.failed or held)
-    find, costs, simulated, lines = shelf.index.get, shelf.costs, shelf.simulated, backlog.lines
-    room = _SAMPLE_CHARS
-    for position, call in enumerate(lane.calls(), 1):
+    backlog = Backlog(lane)
+    if not (books.shelves[lane.log].index or books.failed or held):
+        # All is to do, and the first call need not wait for a long plan.
+        _take_sample(backlog, lane.calls())
+    elif lane.shortcuts:
+        _compare(backlog, zip(lane.shortcuts.ids(), repeat(None)), books, held)
+        _take_sample(backlog, lane.shortcuts.pick(backlog.later))
+    else:
+        cells = (([turn.response_id for turn in call.turns], call) for call in lane.calls())
+        _compare(backlog, cells, books, held)
+    return backlog
+
+
+def _compare(
+    backlog: Backlog,
+    cells: Iterable[tuple[Sequence[str], Call | None]],
+    books: Books,
+    held: Container[str],
+) -> None:
+    """Go through each cell's ids. Where its call is at hand, it may join the sample."""
+    shelf = books.shelves[backlog.lane.log]
+    find, lines, note = shelf.index.get, array("q"), backlog.later.append
+    for ids, call in cells:
         line = None
-        for turn in call.turns:
-            if (line := find(turn.response_id)) is not None:
-                backlog.cost += costs[line]
-                backlog.simulated += simulated[line]
-                if len(lines) < SAMPLE:
-                    lines.append(line)
+        for response_id in ids:
+            if (line := find(response_id)) is not None:
+                lines.append(line)
         if line is not None:
             backlog.done += 1
-        elif call.id in held:
+            note(False)
+        elif ids[-1] in held:
             backlog.in_batches += 1
+            note(False)
         else:
-            backlog.failed += call.id in books.failed
-            if room > 0 and len(backlog.first) < SAMPLE:
-                backlog.first.append(call)
-                backlog.passed = position
-                room -= len(call.system or "") + sum(len(turn.prompt) for turn in call.turns)
-            elif untouched:
-                break  # the rest is all to do, and the first call need not wait for a long plan
-    return backlog
+            backlog.failed += ids[-1] in books.failed
+            note(not (call and backlog.sample(call)))
+    backlog.cost = sum(map(shelf.costs.__getitem__, lines), 0.0)
+    backlog.simulated = sum(map(shelf.simulated.__getitem__, lines))
+    backlog.lines = lines[:SAMPLE].tolist()
+
+
+def _take_sample(backlog: Backlog, calls: Iterable[Call]) -> None:
+    """`calls` are those to buy, from the first on."""
+    taken = sum(1 for _ in takewhile(backlog.sample, calls))
+    backlog.later = (backlog.later or bytearray(b"\1" * taken)).replace(b"\1", b"\0", taken)

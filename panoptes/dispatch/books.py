@@ -3,6 +3,8 @@
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from datetime import datetime
+from itertools import count
 from math import nan
 from typing import get_args
 
@@ -40,7 +42,7 @@ class Books:
         return None if self.unpriced else sum(self.cost_by_run.values(), 0.0)
 
     def catch_up(self) -> "Books":
-        for _ in self.new_answers():
+        for _ in self._new_blocks():
             pass
         for _ in self.new_failures():
             pass
@@ -48,15 +50,19 @@ class Books:
 
     def new_answers(self) -> Iterator[tuple[Receipt, float]]:
         """Enter the answers logged since the last call, and yield each with its cost."""
+        for receipts, costs in self._new_blocks():
+            yield from zip(receipts, costs, strict=True)
+
+    def _new_blocks(self) -> Iterator[tuple[list[Receipt], list[float]]]:
         for shelf in self.shelves.values():
-            tail = shelf.tail
-            for receipt in tail.read():
-                cost = self._charge(receipt)
-                shelf.index[receipt.response_id] = len(shelf.costs)
-                shelf.starts.append(tail.start)
-                shelf.costs.append(cost)
-                shelf.simulated.append(receipt.origin == "simulated")
-                yield receipt, cost
+            for receipts, starts in shelf.tail.blocks():
+                costs = list(map(self._charge, receipts))
+                ids = [receipt.response_id for receipt in receipts]
+                shelf.starts.fromlist(starts)  # first: another thread may be in `answered_at`
+                shelf.index.update(zip(ids, count(len(shelf.costs))))
+                shelf.costs.fromlist(costs)
+                shelf.simulated.extend([receipt.origin == "simulated" for receipt in receipts])
+                yield receipts, costs
 
     def new_failures(self) -> Iterator[tuple[Failure, float]]:
         """The same for failures, of which only a duplicate has a cost."""
@@ -83,6 +89,11 @@ class Books:
                 break
             texts.append(self.logs.record_at(call.log, shelf.starts[line]).response)
         return tuple(texts)
+
+    def answered_at(self, log: LogName, response_id: str) -> datetime | None:
+        shelf = self.shelves[log]
+        line = shelf.index.get(response_id)
+        return None if line is None else self.logs.record_at(log, shelf.starts[line]).run_at
 
     def forget(self, call: Call) -> None:
         """Drop the ids of a cell that this run has finished, so that memory stays flat."""

@@ -1,9 +1,10 @@
 """The calls that a study's specs ask for: a lane for each model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain, compress, repeat
 
-from panoptes.core.calls import Call, Lane, Turn
+from panoptes.core.calls import Call, Lane, Shortcuts, Turn
 from panoptes.core.errors import InputError
 from panoptes.core.identity import model_hash, response_id
 from panoptes.core.models import ModelSpec
@@ -27,23 +28,47 @@ def plan(study: Study, design: Design | None = None) -> tuple[Lane, ...]:
     for position in rehearse(design):
         questions[position]
     shuffle, epochs = Shuffle(design, study.spec.seed), study.spec.epochs
-    return tuple(
-        Lane(name, model, len(design) * epochs, partial(_calls, model, epochs, questions, shuffle))
-        for name, model in study.spec.models.items()
-    )
+    lanes = []
+    for name, model in study.spec.models.items():
+        walk = (model, epochs, questions, shuffle)
+        calls = partial(_calls, *walk)
+        shortcuts = Shortcuts(ids=partial(_ids, *walk), pick=calls)
+        lanes.append(Lane(name, model, len(design) * epochs, calls, shortcuts=shortcuts))
+    return tuple(lanes)
 
 
 def _calls(
-    model: ModelSpec, epochs: int, questions: Questions[int], shuffle: Shuffle
+    model: ModelSpec,
+    epochs: int,
+    questions: Questions[int],
+    shuffle: Shuffle,
+    wanted: Iterable[int] | None = None,
 ) -> Iterator[Call]:
+    asked, cells = model_hash(model), _cells(epochs, shuffle)
+    for epoch, position in cells if wanted is None else compress(cells, wanted):
+        question = questions[position]
+        assert question
+        v, hashes = question.vignette, question.hashes
+        turns = [
+            Turn(response_id(hashes[turn], asked, epoch, turn), prompt, v.schemas[turn])
+            for turn, prompt in enumerate(v.prompts)
+        ]
+        yield Call(model, tuple(turns), v.vignette_id, v.system, v.family, v.params, epoch)
+
+
+def _ids(
+    model: ModelSpec, epochs: int, questions: Questions[int], shuffle: Shuffle
+) -> Iterator[list[str]]:
     asked = model_hash(model)
-    for epoch, positions in shuffle.cells(epochs):
-        for position in positions:
-            question = questions[position]
-            assert question
-            v, hashes = question.vignette, question.hashes
-            turns = [
-                Turn(response_id(hashes[turn], asked, epoch, turn), prompt, v.schemas[turn])
-                for turn, prompt in enumerate(v.prompts)
-            ]
-            yield Call(model, tuple(turns), v.vignette_id, v.system, v.family, v.params, epoch)
+    for epoch, position in _cells(epochs, shuffle):
+        question = questions[position]
+        assert question
+        ids: list[str] = []
+        for hashed in question.hashes:
+            ids.append(response_id(hashed, asked, epoch, len(ids)))
+        yield ids
+
+
+def _cells(epochs: int, shuffle: Shuffle) -> Iterator[tuple[int, int]]:
+    """Each cell's epoch, and its vignette's position in the design."""
+    return chain.from_iterable(zip(repeat(epoch), run) for epoch, run in shuffle.cells(epochs))

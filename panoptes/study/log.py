@@ -1,6 +1,8 @@
 """Reading the append-only logs, also while the writer appends to them."""
 
 from collections.abc import Iterator
+from itertools import accumulate, islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +15,7 @@ from panoptes.core.records import LOG_VERSION, Failure, Receipt, ResponseRecord
 T = TypeVar("T")
 
 _BUFFER = 1 << 20
+_version_of = attrgetter("v")
 
 
 class DamagedLineError(InputError):
@@ -55,13 +58,44 @@ class Tail(Generic[T]):
                 self.refuse_newer(line)
             yield entry
 
-    def lines(self) -> Iterator[bytes]:
-        """The new lines, but for blank ones and those that were set aside."""
+    def blocks(self) -> Iterator[tuple[list[T], list[int]]]:
+        """What `read` gives, many lines at a time and faster, with where each line begins."""
+        while lines := self._next_lines():
+            if entries := self._all_sound(lines):
+                *starts, self._offset = accumulate(map(len, lines), initial=self._offset)
+                self.start, self.number = starts[-1], self.number + len(lines)
+                yield entries, starts
+            else:
+                yield from (([entry], [self.start]) for entry in islice(self.read(), len(lines)))
+
+    def _next_lines(self) -> list[bytes]:
+        if not self._has_grown():
+            return []
+        with self.path.open("rb", buffering=_BUFFER // 8) as file:
+            file.seek(self._offset)
+            lines = file.readlines(_BUFFER)
+        whole = len(lines) - (not lines[-1].endswith(b"\n")) if lines else 0
+        return lines[:whole]
+
+    def _all_sound(self, lines: list[bytes]) -> list[T] | None:
+        if any(0 < number - self.number <= len(lines) for number in self._aside):
+            return None
+        try:
+            entries = list(map(self._decode, lines))
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return None
+        return entries if max(map(_version_of, entries)) <= LOG_VERSION else None
+
+    def _has_grown(self) -> bool:
         size = self.path.stat().st_size if self.path.is_file() else 0
         if size < self._offset:
             fix = "Put it back as it was, then run again."
             raise PanoptesError("this log was moved or cut while in use", where=self.path, fix=fix)
-        if size == self._offset:
+        return size > self._offset
+
+    def lines(self) -> Iterator[bytes]:
+        """The new lines, but for blank ones and those that were set aside."""
+        if not self._has_grown():
             return
         with self.path.open("rb", buffering=_BUFFER) as file:
             file.seek(self._offset)

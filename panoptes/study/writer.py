@@ -1,7 +1,8 @@
 """The one writer of a folder's logs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from datetime import datetime
 
 from panoptes.core.calls import LogName
@@ -9,6 +10,9 @@ from panoptes.core.records import Failure, Receipt, ResponseRecord
 from panoptes.study.append import append_lines, is_torn
 from panoptes.study.locks import hold
 from panoptes.study.log import Logs, Tail
+
+# When the answer with this id was made, if it is in this log.
+Earlier = Callable[[LogName, str], datetime | None]
 
 
 class LogWriter:
@@ -18,8 +22,15 @@ class LogWriter:
         self.logs = logs
         self._answers: dict[LogName, dict[str, datetime]] = {}
         self._tails: dict[LogName, Tail[Receipt]] = {}
+        self._earlier: Earlier = lambda log, response_id: None
         self._failure_ids: set[str] = set()
         self._failures = Tail(logs.path("failures"), Failure)
+
+    def follow_on(self, tails: Mapping[LogName, Tail[Receipt]], earlier: Earlier) -> None:
+        """Read only what `tails` have not, and ask `earlier` about the rest."""
+        self._tails = {log: copy(tail) for log, tail in tails.items()}
+        self._answers = {log: {} for log in tails}
+        self._earlier = earlier
 
     def logged(self, log: LogName) -> dict[str, datetime]:
         """The ids in `log`, each with the time of its answer.
@@ -28,7 +39,8 @@ class LogWriter:
         """
         if log not in self._tails:
             self._tails[log], self._answers[log] = Tail(self.logs.path(log), Receipt), {}
-        self._answers[log].update((r.response_id, r.run_at) for r in self._tails[log].read())
+        for receipts, _ in self._tails[log].blocks():
+            self._answers[log].update((each.response_id, each.run_at) for each in receipts)
         return self._answers[log]
 
     def append(self, log: LogName, records: Sequence[ResponseRecord]) -> set[str]:
@@ -41,7 +53,7 @@ class LogWriter:
         fresh: dict[str, ResponseRecord] = {}
         duplicates = []
         for record in records:
-            first = logged.get(record.response_id)
+            first = logged.get(record.response_id) or self._earlier(log, record.response_id)
             if first is None:
                 first = fresh.setdefault(record.response_id, record).run_at
             if first != record.run_at:  # the same time means the same answer, sent again

@@ -1,0 +1,87 @@
+"""The fast ways through a long log and a long plan give what the plain ones do."""
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from panoptes.core.calls import Job
+from panoptes.core.exchange import ModelResponse, Usage
+from panoptes.core.models import Price
+from panoptes.core.records import Receipt
+from panoptes.dispatch import backlog
+from panoptes.dispatch.books import Books
+from panoptes.dispatch.turns import record_of
+from panoptes.generation.plan import plan
+from panoptes.study import log
+from panoptes.study.folder import open_study
+from panoptes.study.log import DamagedLineError, Logs, Tail, set_aside_path
+from panoptes.study.writer import LogWriter
+from tests.support.studies import lines, make_study
+
+ANSWER = ModelResponse(text="Yes.", stop_reason="end", usage=Usage(1_000_000, 0))
+
+
+@pytest.fixture
+def lane(tmp_path):
+    (lane,) = plan(open_study(make_study(tmp_path, 10, top="epochs = 4")))
+    (tmp_path / "logs").mkdir()
+    return lane
+
+
+def answer(call):
+    return record_of(call, 0, ANSWER, "run")
+
+
+def books_of(folder, lane):
+    return Books(Job(folder, (lane,), prices={"sim/a": Price(input=1, output=1)})).catch_up()
+
+
+def test_blocks_hold_the_same_lines_as_reading_one_by_one(tmp_path, lane, monkeypatch):
+    monkeypatch.setattr(log, "_BUFFER", 2000)
+    path = Logs(tmp_path).path("responses")
+    written = [msgspec.json.encode(answer(call)) + b"\n" for call in lane.calls()]
+    written[7], written[20] = b"\r\n", b"damaged\n"
+    path.write_bytes(b"".join(written)[:-1])
+    with pytest.raises(DamagedLineError, match="line 21"):
+        list(Tail(path, Receipt).blocks())
+
+    set_aside_path(path, "").parent.mkdir()
+    for number in (21, 31):  # the second is sound, and set aside all the same
+        set_aside_path(path, f"line-{number}").write_bytes(written[number - 1])
+    plain, fast = Tail(path, Receipt), Tail(path, Receipt)
+    expected = [(receipt, plain.start) for receipt in plain.read()]
+    assert len(expected) == 36
+    assert [pair for block in fast.blocks() for pair in zip(*block, strict=True)] == expected
+    assert fast.number == plain.number == 39
+
+
+@pytest.mark.parametrize("shortcuts", [True, False])
+@pytest.mark.parametrize("logged", [0, 12, 39])
+def test_the_backlog_is_the_plan_minus_the_log(tmp_path, lane, monkeypatch, shortcuts, logged):
+    monkeypatch.setattr(backlog, "SAMPLE", 5)
+    lane = lane if shortcuts else replace(lane, shortcuts=None)
+    calls = list(lane.calls())
+    scattered = calls[1::3] + calls[2::3] + calls[0::3]
+    done, held = scattered[:logged], scattered[logged:][: 2 * bool(logged)]
+    LogWriter(Logs(tmp_path)).append("responses", list(map(answer, done)))
+    counted = backlog.count(lane, books_of(tmp_path, lane), {call.id for call in held})
+    left = [call for call in calls if call not in done + held]
+    assert list(counted.calls()) == left
+    assert counted.first == left[:5]
+    assert (counted.done, counted.in_batches) == (logged, len(held))
+    assert counted.cost == pytest.approx(logged)
+
+
+def test_a_writer_that_follows_on_from_the_books_still_logs_each_answer_once(tmp_path, lane):
+    read, unread, fresh, *_ = lane.calls()
+    first = answer(read)
+    LogWriter(Logs(tmp_path)).append("responses", [first])
+    books = books_of(tmp_path, lane)
+    LogWriter(Logs(tmp_path)).append("responses", [answer(unread)])
+    writer = LogWriter(Logs(tmp_path))
+    writer.follow_on({"responses": books.shelves["responses"].tail}, books.answered_at)
+    assert writer.append("responses", [first]) == set()
+    again = list(map(answer, (read, unread, fresh)))
+    assert writer.append("responses", again) == {read.id, unread.id}
+    assert [line["response_id"] for line in lines(tmp_path)] == [read.id, unread.id, fresh.id]
+    assert [receipt.response_id for receipt, _ in books.new_answers()] == [unread.id, fresh.id]
