@@ -45,7 +45,7 @@ def measure(command: Sequence[object], env: Mapping[str, str] = {}) -> Reading:
         if process.returncode:
             output.seek(0)
             said = output.read()[-3000:].decode(errors="replace")
-            raise RuntimeError(f"{' '.join(words)} exited {process.returncode}:\n{said}")
+            raise RuntimeError(f"{' '.join(words)[:200]} exited {process.returncode}:\n{said}")
     cpu_s = usage.ru_utime + usage.ru_stime
     return Reading(started_at, seconds, cpu_s, sampler.cpu_by_role(), dict(sampler.peak_mb))
 

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
@@ -12,6 +13,7 @@ from typing import Any
 
 from benchmarks.meter import Reading, environment, measure
 from panoptes.simulator.control import Simulator
+from panoptes.study.log import Logs
 
 PANOPTES = (sys.executable, "-P", "-m", "panoptes")
 
@@ -103,8 +105,9 @@ class Rig:
             reading = measure([*PANOPTES, "run", root, *flags], self.env)
             with (root / "logs" / "responses.jsonl").open("rb") as log:
                 logged = sum(1 for _ in log)
-        if not cells == logged == (paid := self.books(model)["paid"]):
-            raise RuntimeError(f"{cells} cells, but {paid} paid for and {logged} logged")
+            if not cells == logged == (paid := self.books(model)["paid"]):
+                causes = Counter(failure.cause for failure in Logs(root).failures())
+                raise RuntimeError(f"{cells} cells, {paid} paid for, {logged} logged: {causes}")
         return reading
 
 

@@ -53,8 +53,12 @@ class Peer(Struct, frozen=True):
                 "limits": limits,
                 "folder": folder,
             }
-            command = [self.install(), _HERE / f"on_{self.key}.py", json.dumps(order)]
-            reading = measure(command, rig.env | _OFFLINE | {"HOME": folder})
+            python = self.install()
+            # Curator would download a tokenizer of which LiteLLM ships a copy.
+            tokenizers = python.parent.parent.glob("lib/*/site-packages/litellm/*/tokenizers")
+            env = {"HOME": folder, "TIKTOKEN_CACHE_DIR": str(next(tokenizers, folder))}
+            command = [python, _HERE / f"on_{self.key}.py", json.dumps(order)]
+            reading = measure(command, rig.env | _OFFLINE | env)
         if (paid := rig.books(model)["paid"]) < cells:
             raise RuntimeError(f"{self.name} bought {paid} of {cells} cells")
         return reading
