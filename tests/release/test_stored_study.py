@@ -1,0 +1,68 @@
+"""`study-0.1` was written by that release, on the simulator. It has to open in every later one."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import panoptes
+from tests.support.studies import lines
+
+
+@pytest.fixture
+def study(tmp_path):
+    return shutil.copytree(Path(__file__).with_name("study-0.1"), tmp_path / "study")
+
+
+def test_it_resumes_with_no_calls(study, sim):
+    summary = panoptes.run(study)
+    assert (summary.done, summary.planned, summary.bought) == (18, 18, 0)
+    assert (summary.cost_usd, summary.reserved_usd) == pytest.approx((0.0103935, 0.001462))
+    assert panoptes.code_auto(study).status.coded == 18
+    assert [batch.state for batch in panoptes.list_batches(study)] == ["collected"]
+    assert sim.stats()["requests"] == 0
+
+
+def test_it_verifies_and_reports_its_codes(study):
+    assert panoptes.verify(study, archives=study / "archives").problems == ()
+    assert panoptes.report(study).responses == 18
+    assert panoptes.tidy(study).c1_action.value_counts().to_dict() == {
+        "MONITOR": 8,
+        "ESCALATE_TO_COMMAND": 3,
+        "REQUEST_DATA": 3,
+        "SENSOR_RETASK": 3,
+        "NO_ACTION": 1,
+    }
+
+
+def test_its_archive_restores_its_log(study):
+    before = sorted(lines(study), key=json.dumps)
+    (study / "logs/responses.jsonl").unlink()
+    panoptes.import_responses(study, study / "archives")
+    assert sorted(lines(study), key=json.dumps) == before
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "logs/responses.jsonl",
+        "logs/coders.jsonl",
+        "logs/failures.jsonl",
+        "logs/spend.jsonl",
+        "logs/runs/*.json",
+        "coding/round-1/round.json",
+        "study.toml",
+        "ca_geo.toml",
+        "codebook.toml",
+    ],
+)
+def test_a_file_from_a_newer_version_is_refused_by_name(study, pattern):
+    path = min(study.glob(pattern))
+    text = path.read_text(encoding="utf-8")
+    is_spec = path.suffix == ".toml"
+    newer = f"format = 2\n{text}" if is_spec else re.sub(r'"v": ?1', '"v": 2', text, count=1)
+    path.write_text(newer, encoding="utf-8")
+    with pytest.raises(panoptes.InputError, match=rf"{path.name}.*Upgrade Panoptes"):
+        panoptes.status(study) and panoptes.report(study)
