@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from panoptes.cli.engine import engine_options, finish, print_estimate
-from panoptes.cli.terminal import note, print_json, print_table, say, usd, warn, working
-from panoptes.core.spelling import counted, listed
+from panoptes.cli.terminal import note, print_json, print_table, say, warn, working
+from panoptes.core.spelling import counted, listed, usd
 
 if TYPE_CHECKING:
     from panoptes.api.engine import Engine

@@ -3,7 +3,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from panoptes.cli.terminal import console, print_json, print_table, say, warn
+from panoptes.cli.terminal import print_json, print_table, progress_bar, say, warn
+from panoptes.core.spelling import clipped, counted
 
 if TYPE_CHECKING:
     from panoptes.api.studies import FamilyCounts, Generated
@@ -20,14 +21,10 @@ def command(study: Path, as_json: bool) -> None:
     Calls no model. Warns of factors that change nothing, repeated prompts, idle exclusions and
     confounded factors. The files, under derived/, are for you to read: `run` does not need them.
     """
-    from rich.progress import Progress
-
     from panoptes.api.studies import generate
 
-    screen = console(stderr=True)
-    with Progress(console=screen, transient=True, disable=not screen.is_terminal) as bar:
-        task = bar.add_task("Rendering", total=None)
-        made = generate(study, on_progress=lambda n, of: bar.update(task, completed=n, total=of))
+    with progress_bar("Rendering") as on_progress:
+        made = generate(study, on_progress=on_progress)
     if as_json:
         _print_json(made)
     else:
@@ -52,8 +49,6 @@ def _print_json(made: "Generated") -> None:
 
 
 def _print(made: "Generated") -> None:
-    from panoptes.core.spelling import counted
-
     for family in made.families:
         say(f"{family.name}: {family.title}" if family.title else family.name)
         size = counted(family.vignettes, "vignette")
@@ -76,7 +71,6 @@ def _print(made: "Generated") -> None:
 
 
 def _rows(family: "FamilyCounts") -> list[tuple[str, str, str]]:
-    from panoptes.core.spelling import clipped
     from panoptes.core.vignettes import spelling
 
     rows = []

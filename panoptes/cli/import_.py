@@ -5,6 +5,7 @@ import click
 
 from panoptes.cli.terminal import print_table, say, warn, working
 from panoptes.core.errors import EXIT_INCOMPLETE
+from panoptes.core.spelling import counted
 
 
 @click.command("import")
@@ -44,7 +45,6 @@ def command(
     Importing twice adds nothing, and a bad file changes nothing.
     """
     from panoptes.api.imports import import_responses
-    from panoptes.core.spelling import counted
 
     with working("Importing"):
         done = import_responses(

@@ -1,11 +1,14 @@
 """Printing. Results go to standard output, progress and warnings to standard error."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import click
+
+from panoptes.core.spelling import usd as usd
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -65,16 +68,23 @@ def print_json(value: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(value, enc_hook=str)))
 
 
-def usd(amount: float | None) -> str:
-    if amount is None:
-        return "unknown"
-    return f"${amount:,.2f}" if amount >= 1 or amount == 0 else f"${amount:.4f}"
+@contextmanager
+def working(text: str) -> Iterator[Callable[[str], None]]:
+    """Show a spinner, on a terminal, while the block runs. Yield a function to change its text."""
+    from rich.text import Text
+
+    with console(stderr=True).status(Text(text)) as spinner:
+        yield lambda step: spinner.update(Text(step))
 
 
 @contextmanager
-def working(text: str) -> Iterator[None]:
-    """Show a spinner, on a terminal, while the block runs."""
-    from rich.text import Text
+def progress_bar(text: str) -> Iterator[Callable[[int, int], None]]:
+    """Yield a function of how much is done, and of how much. It draws a bar on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich.progress import Progress
 
-    with console(stderr=True).status(Text(text)):
-        yield
+    with Progress(console=console(stderr=True), transient=True) as bars:
+        bar = bars.add_task(text, total=None)
+        yield lambda done, total: bars.update(bar, completed=done, total=total)

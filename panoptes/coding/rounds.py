@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from panoptes.core.codebook import Codebook
 from panoptes.core.coders import Show
-from panoptes.core.errors import InputError
+from panoptes.core.errors import InputError, refuse_newer
 from panoptes.core.spelling import listed
 from panoptes.study.folder import Study
 
@@ -79,13 +79,8 @@ def read_rounds(study: Study) -> list[Round]:
 def _read(path: Path) -> Round:
     content = path.read_bytes()
     try:
-        if (version := msgspec.json.decode(content, type=_Versioned).v) > ROUND_VERSION:
-            raise InputError(
-                f"this round has format {version}, from a newer Panoptes; "
-                f"this one reads up to {ROUND_VERSION}",
-                where=path,
-                fix="Upgrade Panoptes.",
-            )
+        version = msgspec.json.decode(content, type=_Versioned).v
+        refuse_newer(version, ROUND_VERSION, what="this round", where=path)
         round_ = msgspec.json.decode(content, type=Round)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"damaged ({error})", where=path, fix="Restore it from a copy.") from None

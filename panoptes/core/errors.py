@@ -28,3 +28,12 @@ class ManyInputErrors(InputError):  # noqa: N818
     def __init__(self, errors: Sequence[InputError]) -> None:
         super().__init__("\n".join(map(str, errors)))
         self.errors = tuple(errors)
+
+
+def refuse_newer(
+    found: int, known: int, *, what: str = "this", where: object = None, fix: str | None = None
+) -> None:
+    """Stop at a stored format that is later than the one this version writes."""
+    if found > known:
+        cause = f"{what} has format {found}, from a newer Panoptes; this one reads up to {known}"
+        raise InputError(cause, where=where, fix=fix or "Upgrade Panoptes.")

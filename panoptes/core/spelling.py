@@ -1,4 +1,4 @@
-"""Words for error messages: what was probably meant, and what there is to choose from."""
+"""Words for messages: what was probably meant, what there is to choose from, and how many."""
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
@@ -42,3 +42,9 @@ def clipped(text: str, most: int = 60) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def usd(amount: float | None) -> str:
+    if amount is None:
+        return "unknown"
+    return f"${amount:,.2f}" if amount >= 1 or amount == 0 else f"${amount:.4f}"

@@ -14,7 +14,7 @@ import msgspec
 
 from panoptes import __version__
 from panoptes.core.calls import Job
-from panoptes.core.errors import InputError
+from panoptes.core.errors import InputError, refuse_newer
 from panoptes.core.models import ModelSpec
 from panoptes.core.records import LOG_VERSION
 from panoptes.study.append import NotWritableError, write_whole
@@ -85,8 +85,8 @@ def _write(folder: Path, record: RunRecord) -> None:
 def _read(path: Path) -> RunRecord:
     try:
         fields = msgspec.json.decode(path.read_bytes(), type=dict)
-        if (found := fields.get("v")) != LOG_VERSION:
-            raise InputError(f"this has format {found}", where=path, fix="Upgrade Panoptes.")
+        if isinstance(version := fields.get("v"), int):
+            refuse_newer(version, LOG_VERSION, where=path)
         return msgspec.convert(fields, RunRecord)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         fix = "Restore it from a copy, or delete it: no answer depends on it."

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
 
-from panoptes.core.errors import InputError, ManyInputErrors
+from panoptes.core.errors import InputError, ManyInputErrors, refuse_newer
 from panoptes.core.specs import SPEC_FORMAT
 from panoptes.core.spelling import choose_from, clipped, did_you_mean
 from panoptes.study.text import read_text
@@ -49,9 +49,8 @@ _SLIPS = (
 def read_toml(path: Path, kind: type[T], hints: Mapping[str, str] | None = None) -> T:
     """Read `path` as a `kind`. `hints` gives the fix for keys that people put there by mistake."""
     data = _parse(path)
-    if isinstance(data.get("format"), int) and (version := data.pop("format")) > SPEC_FORMAT:
-        cause = f"this has format {version}, from a newer Panoptes; this one reads {SPEC_FORMAT}"
-        raise InputError(cause, where=path, fix="Upgrade Panoptes.")
+    if isinstance(data.get("format"), int):
+        refuse_newer(data.pop("format"), SPEC_FORMAT, where=path)
     raise_all(list(_unusable(path, data, ())))
     try:
         return msgspec.convert(data, kind)
