@@ -98,8 +98,8 @@ def bench(request, monkeypatch):
 class Server:
     """A provider that allows `rate` requests a second, with a second's burst."""
 
-    def __init__(self, rate, headers=False):
-        self.rate, self.headers = rate, headers
+    def __init__(self, rate, headers=False, exact_hints=False):
+        self.rate, self.headers, self.exact_hints = rate, headers, exact_hints
         self.level, self.at = rate, None
         self.accepted = self.refused = 0
 
@@ -109,7 +109,8 @@ class Server:
         learnt = (60 * self.rate * self.headers, 0, 0, 0)
         if self.level < 1:
             self.refused += 1
-            return Report(learnt=learnt, pause_s=0.5)
+            wait_s = (1 - self.level) / self.rate if self.exact_hints else 0.5
+            return Report(learnt=learnt, pause_s=wait_s)
         self.level -= 1
         self.accepted += 1
         return Report(learnt=learnt)
@@ -187,6 +188,14 @@ def test_429s_alone_teach_the_pace(bench, stated):
         bench.granted(60, server=server, requests_per_minute=stated)
         assert server.accepted >= 0.9 * rate * 60
         assert server.refused <= 0.03 * server.accepted
+
+
+@pytest.mark.parametrize("rate", [10, 60])
+def test_429s_that_ask_for_very_short_waits_do_not_collapse_the_pace(bench, rate):
+    server = Server(rate, exact_hints=True)
+    bench.granted(40, server=server)
+    assert server.accepted >= 0.95 * rate * 40
+    assert server.refused <= 0.06 * server.accepted
 
 
 def test_with_no_limit_known_the_pace_ramps_up(bench):

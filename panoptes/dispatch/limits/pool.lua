@@ -3,6 +3,7 @@
 -- KEYS: the pool, its slots, the study's tickets. ARGV[1]: a JSON array, unpacked below.
 
 local SHARE, BURST_S, REFUND_S, FIRST_PACE, LEAST_PACE, SLOT_POLL_S = 0.99, 0.1, 1, 8, 0.5, 0.01
+local CUT, MEMORY_S, MEMORY_CALLS, LONGEST_STEP_S = 0.92, 2, 10, 0.3
 local BINDS = { "requests", "tokens", "tokens", "tokens" }
 local IDLE_S = 600
 
@@ -12,7 +13,7 @@ local now = time[1] + time[2] / 1e6
 local saved = redis.call("GET", KEYS[1])
 local pool = saved and cmsgpack.unpack(saved) or {
   levels = { 0, 0, 0, 0 }, learnt = { 0, 0, 0, 0 }, learnt_at = 0, at = now, resume_at = now,
-  pace = FIRST_PACE, next_at = now, cut = false, since = now, accepted = 0,
+  pace = FIRST_PACE, next_at = now, cut = false, calm_s = 0, called_at = now, accepted = 0, span_s = 0,
 }
 local levels, rates, limited = pool.levels, {}, false
 for i = 1, 4 do
@@ -26,6 +27,18 @@ pool.at = now
 
 local function save()
   redis.call("SET", KEYS[1], cmsgpack.pack(pool), "EX", IDLE_S)
+end
+
+local function called()
+  local gap = math.min(now - pool.called_at, 1 + 1 / pool.pace)
+  local kept = math.max(math.exp(-gap / MEMORY_S), 1 - 1 / MEMORY_CALLS)
+  pool.accepted, pool.span_s = pool.accepted * kept + 1, pool.span_s * kept + gap
+  pool.called_at = now
+  pool.next_at = math.max(pool.next_at, now - BURST_S) + 1 / pool.pace
+  local step = math.min(1 / pool.pace, LONGEST_STEP_S)
+  pool.calm_s = pool.calm_s + step
+  local growth = 0.01 + 0.003 * pool.calm_s ^ 2
+  pool.pace = pool.pace + (pool.cut and math.min(2, pool.pace * growth * step) or 2)
 end
 
 local function take(charge, concurrency, claimant, lease_s)
@@ -48,20 +61,18 @@ local function take(charge, concurrency, claimant, lease_s)
   for i = 1, 4 do
     if rates[i] > 0 then levels[i] = levels[i] - charge[i] end
   end
-  pool.accepted = pool.accepted + 1
-  pool.next_at = math.max(pool.next_at, now - BURST_S) + 1 / pool.pace
-  pool.pace = pool.pace + (pool.cut and math.min(2, 0.05 + 0.01 * (now - pool.since)) or 2)
+  called()
   save()
   redis.call("HSET", KEYS[3], holder, claimant)
   return ""
 end
 
 local function refused(pause_s)
-  pool.accepted = pool.accepted - 1
-  if now >= pool.resume_at and now - pool.learnt_at > 2 then
-    local accepted = pool.accepted / math.max(now - pool.since, 0.1)
-    pool.pace = math.max(LEAST_PACE, 0.95 * math.min(pool.pace, accepted))
-    pool.cut, pool.since, pool.accepted = true, now, 0
+  pool.accepted = math.max(0, pool.accepted - 1)
+  if (pool.calm_s >= LONGEST_STEP_S or not pool.cut) and now - pool.learnt_at > 2 then
+    local accepted = pool.accepted / math.max(pool.span_s, 0.1)
+    pool.pace = math.max(LEAST_PACE, CUT * math.min(pool.pace, accepted))
+    pool.cut, pool.calm_s = true, 0
   end
   pool.resume_at = math.max(pool.resume_at, now + pause_s)
 end

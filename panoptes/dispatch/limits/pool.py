@@ -1,6 +1,6 @@
 """A pool's buckets, in one process. `pool.lua` is the same for a fleet, and the same tests run."""
 
-from math import inf
+from math import exp, inf
 
 from panoptes.dispatch.limits.charges import Amounts, Report, Wait
 from panoptes.dispatch.tickets import Binding
@@ -11,6 +11,10 @@ REFUND_S = 1.0
 FIRST_PACE = 8.0  # requests a second, while no limit is known
 LEAST_PACE = 0.5
 SLOT_POLL_S = 0.01
+CUT = 0.92
+MEMORY_S, MEMORY_CALLS = 2.0, 10  # the accepted rate looks back over the longer of these
+# The time since a cut is counted in calls, so that a slow pool is not refused every few of them.
+LONGEST_STEP_S = 0.3
 
 _BINDS: tuple[Binding, ...] = ("requests", "tokens", "tokens", "tokens")
 
@@ -18,8 +22,8 @@ _BINDS: tuple[Binding, ...] = ("requests", "tokens", "tokens", "tokens")
 class Pool:
     """Buckets may go into debt, so that a call larger than the burst still runs.
 
-    Besides the stated and learnt limits there is a pace. It rises with every call and falls,
-    at a 429, to just under what the provider has been accepting.
+    Besides the stated and learnt limits there is a pace. It falls, at a 429, to just under what
+    the provider has been accepting, and rises with every call: slowly at first, then faster.
     """
 
     def __init__(self, now: float) -> None:
@@ -31,8 +35,10 @@ class Pool:
         self._pace = FIRST_PACE
         self._next_at = now
         self._cut = False
-        self._since = now
-        self._accepted = 0
+        self._calm_s = 0.0  # since the last cut
+        self._called_at = now
+        self._accepted = 0.0  # in `_span_s`; both fade
+        self._span_s = 0.0
         self._slots: set[str] = set()
 
     def take(
@@ -57,9 +63,7 @@ class Pool:
             self._slots.add(holder)
         for bucket, rate in enumerate(rates):
             self._levels[bucket] -= charge[bucket] if rate else 0
-        self._accepted += 1
-        self._next_at = max(self._next_at, now - BURST_S) + 1 / self._pace
-        self._pace += min(2, 0.05 + 0.01 * (now - self._since)) if self._cut else 2
+        self._called(now)
         return None
 
     def settle(self, now: float, holder: str, stated: Amounts, report: Report) -> None:
@@ -72,13 +76,24 @@ class Pool:
         if report.pause_s:
             self._refused(now, report.pause_s)
 
+    def _called(self, now: float) -> None:
+        gap = min(now - self._called_at, 1 + 1 / self._pace)  # idle time says nothing of a limit
+        kept = max(exp(-gap / MEMORY_S), 1 - 1 / MEMORY_CALLS)
+        self._accepted, self._span_s = self._accepted * kept + 1, self._span_s * kept + gap
+        self._called_at = now
+        self._next_at = max(self._next_at, now - BURST_S) + 1 / self._pace
+        step = min(1 / self._pace, LONGEST_STEP_S)
+        self._calm_s += step
+        growth = 0.01 + 0.003 * self._calm_s**2  # a share of the pace, each second
+        self._pace += min(2, self._pace * growth * step) if self._cut else 2
+
     def _refused(self, now: float, pause_s: float) -> None:
-        self._accepted -= 1
+        self._accepted = max(0, self._accepted - 1)
         # One cut for all the refusals of a moment, and none where a new limit explains them.
-        if now >= self._resume_at and now - self._learnt_at > 2:
-            accepted = self._accepted / max(now - self._since, 0.1)
-            self._pace = max(LEAST_PACE, 0.95 * min(self._pace, accepted))
-            self._cut, self._since, self._accepted = True, now, 0
+        if (self._calm_s >= LONGEST_STEP_S or not self._cut) and now - self._learnt_at > 2:
+            accepted = self._accepted / max(self._span_s, 0.1)
+            self._pace = max(LEAST_PACE, CUT * min(self._pace, accepted))
+            self._cut, self._calm_s = True, 0
         self._resume_at = max(self._resume_at, now + pause_s)
 
     def _refill(self, now: float, stated: Amounts) -> list[float]:
