@@ -30,7 +30,7 @@ from panoptes.coding.sending import Sheets, choose, coder_names, send
 from panoptes.coding.sheets.rows import Item
 from panoptes.coding.simulated import fill_in
 from panoptes.coding.status import CoderStatus, automatic_status, sheet_statuses
-from panoptes.coding.stimuli import Stimuli, require_answers
+from panoptes.coding.stimuli import Stimuli, of_turn, unseen_options
 from panoptes.core.codebook import Codebook
 from panoptes.core.coders import Show
 from panoptes.core.errors import InputError
@@ -38,7 +38,7 @@ from panoptes.core.records import Answer
 from panoptes.core.spelling import choose_from
 from panoptes.dispatch.estimate import Estimate
 from panoptes.dispatch.progress import Summary
-from panoptes.generation.answers import current_answers
+from panoptes.generation.answers import current_answers, require_answers
 from panoptes.simulator.reading import read
 from panoptes.study.folder import Study, open_study
 
@@ -95,7 +95,7 @@ def make_sheets(
         raise InputError(f"the overlap is {overlap:g}", fix="Give a share, from 0 to 1.")
     opened = open_study(study)
     codebook, answers = load_codebook(opened), list(current_answers(opened))
-    require_answers(answers, turn, opened.root)
+    require_answers(opened, answers, turn)
     with changing_rounds(opened):
         rounds = _checked_rounds(opened, codebook)
         names = coders.split(",") if isinstance(coders, str) else coders
@@ -185,14 +185,17 @@ def code_auto(
     then counts as uncoded. `on_warning` hears the result's warnings before anything is bought.
     """
     opened, name, codebook, answers = _automatic(study, coder)
-    warnings = own_answers(opened, answers, [name])
+    spec, warnings = opened.spec.coders[name], own_answers(opened, answers, [name])
+    if spec.model:
+        unseen = unseen_options(opened, of_turn(answers, spec.turn), spec.show)
+        warnings += [f'{warning} Give {name} show = "prompt".' for warning in unseen]
     for warning in warnings:
         on_warning(warning)
-    runs = []
-    if (spec := opened.spec.coders[name]).model:
-        runs = list(_buy(opened, ModelCoder(name, spec, codebook, answers), engine))
+    runs: tuple[Summary, ...] = ()
+    if spec.model:
+        runs = tuple(_buy(opened, ModelCoder(name, spec, codebook, answers), engine))
     status = automatic_status(opened, name, codebook, answers)
-    return AutoCoding(status=status, runs=tuple(runs), warnings=tuple(warnings))
+    return AutoCoding(status=status, runs=runs, warnings=tuple(warnings))
 
 
 def estimate_coding(
@@ -262,7 +265,7 @@ def _automatic(study: str | Path, coder: str | None) -> tuple[Study, str, Codebo
     name = declared_coder(opened, coder)
     codebook, answers = load_codebook(opened), list(current_answers(opened))
     _checked_rounds(opened, codebook)
-    require_answers(answers, opened.spec.coders[name].turn, opened.root)
+    require_answers(opened, answers, opened.spec.coders[name].turn)
     return opened, name, codebook, answers
 
 

@@ -189,8 +189,11 @@ def status(study: Path, as_json: bool) -> None:
     header = ("Coder", "Kind", "Round", "Codebook", "Assigned", "Coded", "Unreadable", "To do")
     print_table(header, map(_status_row, found.coders), left=4)
     if found.disagreements:
-        settle = f"panoptes code adjudicate {_quoted(study)}"
-        say(f"Open disagreements: {found.disagreements:,}. To settle them: {settle}")
+        out = [c for c in found.coders if c.kind == "adjudicator" and c.in_use and not c.coded]
+        step = f"adjudicate {_quoted(study)}"
+        if out and out[-1].assigned == found.disagreements:
+            step = f"load {_quoted(study)} FILE --coder {_quoted(out[-1].coder)}"
+        say(f"Open disagreements: {found.disagreements:,}. To settle them: panoptes code {step}")
 
 
 def _status_row(coder: "CoderStatus") -> tuple[str, ...]:
@@ -211,7 +214,7 @@ def _print_sheets(study: Path, made: "Sheets") -> None:
     if made.masked:
         names = [f"{name} ({count:,})" for name, count in made.masked.items()]
         say(f"Masked: {listed(names, _MOST_MASKS_SHOWN)}.")
-    say(f"\nSend each coder their own sheet. Keep the key, {made.key}, from all of them.")
+    say(f"\nSend each coder their own sheet, and never the key: {made.key}")
     coder = _quoted(next(iter(made.sheets)))
     say(f"When a sheet is back: panoptes code load {_quoted(study)} FILE --coder {coder}")
     for warning in made.warnings:

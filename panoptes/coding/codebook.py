@@ -58,11 +58,11 @@ class _CodebookSpec(Struct, frozen=True, forbid_unknown_fields=True):
 def load_codebook(study: Study) -> Codebook:
     """The study's codebook. Raises `InputError` if it has none."""
     if study.spec.codebook is None:
-        raise InputError(
-            "this study has no codebook",
-            where=study.path,
-            fix='Write one, and name it above the first [table]: codebook = "codebook.toml".',
+        first = (
+            "Name yours" if (study.root / "codebook.toml").exists() else "Write one, and name it"
         )
+        fix = f'{first} above the first [table], with no # before it: codebook = "codebook.toml".'
+        raise InputError("this names no codebook", where=study.path, fix=fix)
     return read_codebook(named_file(study.root, study.spec.codebook))
 
 

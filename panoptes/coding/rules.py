@@ -13,8 +13,8 @@ from panoptes.core.coders import Rule
 from panoptes.core.codings import Coding
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer, ResponseRecord
-from panoptes.core.spelling import choose_from
-from panoptes.generation.design import load_design
+from panoptes.core.spelling import choose_from, listed
+from panoptes.generation.design import Design, load_design
 from panoptes.study.folder import Study
 from panoptes.study.toml import place
 
@@ -45,7 +45,7 @@ class RuleCoder:
 class _RuleReader:
     def __init__(self, study: Study, code: Code, rule: Rule, where: str) -> None:
         self.code, self._rule, self._parse = code, rule, ValueParser(code)
-        self._options = _options(study, rule.order, where) if rule.order else None
+        self._options: _Options | None = None
         self._map = {fold(read): str(value) for read, value in rule.map.items()}
         try:
             self._pattern = re.compile(rule.pattern) if rule.pattern else None
@@ -59,6 +59,21 @@ class _RuleReader:
         if "\b" in (rule.pattern or ""):
             cause = "between double quotes, \\b is a backspace"
             raise InputError(cause, where=where, fix="Put the pattern in 'single quotes'.")
+        if rule.order:
+            design = load_design(study)
+            self._options = _options(design, rule.order, where)
+            self._check_options(design, rule.order, where)
+
+    def _check_options(self, design: Design, order: str, where: str) -> None:
+        firsts = (design[span[0]] for span in design.spans() if span)
+        names = dict.fromkeys(o.name for first in firsts for o in first.options.get(order, ()))
+        if names and all(self._named(name) is None for name in names):
+            raise InputError(
+                f"none of the options of {order} ({listed(names)}) "
+                f"is a value of {self.code.name} ({allowed(self.code)})",
+                where=where,
+                fix='Name them alike, or add map = { OPTION = "VALUE" }.',
+            )
 
     def __call__(self, record: ResponseRecord) -> Value | None:
         """None where the answer names no value or, unless the code is multiple, several."""
@@ -71,6 +86,9 @@ class _RuleReader:
 
     def _value(self, record: ResponseRecord, text: str) -> Value | None:
         named = self._options(record.vignette_id).get(fold(text), "") if self._options else text
+        return self._named(named)
+
+    def _named(self, named: str) -> Value | None:
         try:
             return self._parse(self._map.get(fold(named), named)) if named.strip() else None
         except NotInCodebookError:
@@ -95,8 +113,7 @@ def _field(value: Any, path: str) -> Any:
     return value
 
 
-def _options(study: Study, order: str, where: str) -> _Options:
-    design = load_design(study)
+def _options(design: Design, order: str, where: str) -> _Options:
     orders = [name for name, factor in design.factors.items() if factor.kind == "order"]
     if order not in orders:
         cause = f'no family has an option order "{order}"'

@@ -15,7 +15,7 @@ from panoptes.coding.sheets.csv import write_sheet_csv
 from panoptes.coding.sheets.html import write_html
 from panoptes.coding.sheets.rows import Item, make_sheet
 from panoptes.coding.sheets.xlsx import CELL_LIMIT, overflows, write_xlsx
-from panoptes.coding.stimuli import of_turn
+from panoptes.coding.stimuli import of_turn, unseen_options
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer
 from panoptes.core.spelling import counted
@@ -144,11 +144,14 @@ def send(
         key=files.key,
         responses=len(items),
         masked=dict(masked.most_common()),
-        warnings=tuple(_warnings(round_, items)),
+        warnings=tuple(_warnings(study, round_, items)),
     )
 
 
-def _warnings(round_: Round, items: Sequence[Item]) -> Iterator[str]:
+def _warnings(study: Study, round_: Round, items: Sequence[Item]) -> Iterator[str]:
+    if round_.kind != "adjudicator":
+        for warning in unseen_options(study, [item.answer for item in items], round_.show):
+            yield f"{warning} To show it, make sheets with --recode {round_.name} --show prompt."
     if round_.sample and round_.sample > len(items):
         yield f"only {counted(len(items), 'response')} could be drawn."
     if round_.format == "xlsx" and (long := sum(overflows(item.response) for item in items)):

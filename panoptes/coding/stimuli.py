@@ -1,13 +1,17 @@
 """What a coder, whether a person or a model, is shown of an answer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from panoptes.coding.anchors import quotes
 from panoptes.coding.masking import masker
 from panoptes.core.codebook import Codebook
 from panoptes.core.coders import Show
-from panoptes.core.errors import InputError
 from panoptes.core.records import Answer, ResponseRecord
 from panoptes.generation.answers import earlier_turns
+from panoptes.generation.design import load_design
+from panoptes.study.folder import Study
+
+_MOST_INSPECTED = 200
 
 
 class Stimuli:
@@ -33,20 +37,20 @@ def of_turn(answers: Sequence[Answer], turn: int | None) -> Sequence[Answer]:
     return answers if turn is None else [a for a in answers if a.record.turn == turn]
 
 
-def require_answers(answers: Sequence[Answer], turn: int | None, where: object) -> None:
-    if not answers:
-        raise InputError(
-            "there are no answers to code",
-            where=where,
-            fix="Get some with `panoptes run` or `panoptes import`.",
-        )
-    turns = sorted({answer.record.turn for answer in answers})
-    if turn is not None and turn not in turns:
-        raise InputError(
-            f"no answer is from turn {turn}",
-            where=where,
-            fix=f"Turns count from 0, and this study has: {', '.join(map(str, turns))}.",
-        )
+def unseen_options(study: Study, answers: Sequence[Answer], show: Show) -> Iterator[str]:
+    """A warning where "B" stands for different options, and coders cannot see for which."""
+    if show == "prompt" or not any(family.orders for _, family in study.families()):
+        return
+    design = load_design(study)
+    for answer in answers[:: len(answers) // _MOST_INSPECTED + 1]:
+        vignette = design.find(answer.record.vignette_id)
+        for order, options in vignette.options.items() if vignette else ():
+            if not any(quotes(option.text, answer.record.response) for option in options):
+                yield (
+                    f"{order} moves the options around, and some responses do not repeat the one "
+                    "they chose. Coders cannot tell what a letter stood for without the prompt."
+                )
+                return
 
 
 def _exchange(record: ResponseRecord) -> str:

@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 from typing import Any, cast
 
 from panoptes.core.codebook import ActionType, Code, StrategicLogic, Value
+from panoptes.core.spelling import listed
 
 LIST_SEPARATOR = re.compile(r"[;,|\n]")
 NOTHING = "none"  # how a multiple code says that no value applies
@@ -98,9 +99,5 @@ def allowed(code: Code) -> str:
         return "any text"
     if code.kind == "ordinal":
         return f"a whole number from {code.values[0]} to {code.values[-1]}"
-    listed = ", ".join(map(str, code.values[:_MOST_LISTED]))
-    if len(code.values) > _MOST_LISTED:
-        listed += f" and {len(code.values) - _MOST_LISTED} more"
-    return (
-        f"any of {listed}, separated by ; or else {NOTHING}" if code.kind == "multiple" else listed
-    )
+    names = listed([str(value) for value in code.values], _MOST_LISTED)
+    return f"any of {names}, separated by ; or else {NOTHING}" if code.kind == "multiple" else names

@@ -47,4 +47,6 @@ def counted(count: int, noun: str) -> str:
 def usd(amount: float | None) -> str:
     if amount is None:
         return "unknown"
+    if 0 < amount < 0.00005:  # which would round to free
+        return "<$0.0001"
     return f"${amount:,.2f}" if amount >= 1 or amount == 0 else f"${amount:.4f}"

@@ -1,10 +1,11 @@
 """The logged answers that count: those that the specs still ask for, and the imported ones."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import structs
 
+from panoptes.core.errors import InputError
 from panoptes.core.identity import fingerprint, model_hash, response_id
 from panoptes.core.records import Answer, ResponseRecord
 from panoptes.generation.design import Design, load_design
@@ -23,6 +24,20 @@ def current_answers(study: Study, design: Design | None = None) -> Iterator[Answ
         if record.response_id not in seen and (answer := match(record)):
             seen.add(record.response_id)
             yield answer
+
+
+def require_answers(study: Study, answers: Sequence[Answer], turn: int | None = None) -> None:
+    """Explain why there is nothing to code or to report on, if there is nothing."""
+    if not answers and next(study.logs.receipts(), None):
+        fix = "Undo the edit to use them again, or get new ones with `panoptes run`."
+        raise InputError("no logged answer matches the specs", where=study.root, fix=fix)
+    if not answers:
+        fix = "Get some with `panoptes run` or `panoptes import`."
+        raise InputError("there are no answers yet", where=study.root, fix=fix)
+    turns = sorted({answer.record.turn for answer in answers})
+    if turn is not None and turn not in turns:
+        fix = f"Turns count from 0, and this study has: {', '.join(map(str, turns))}."
+        raise InputError(f"no answer is from turn {turn}", where=study.root, fix=fix)
 
 
 def earlier_turns(answers: Iterable[Answer]) -> dict[str, tuple[ResponseRecord, ...]]:

@@ -91,6 +91,8 @@ def open_study(path: str | Path) -> Study:
         root = root.parent
     file = root / SPEC_NAME
     if not file.exists():
+        if root.is_file():
+            raise InputError("this is a file", where=root, fix="Name the study's folder.")
         cause = f"there is no {SPEC_NAME} here" if root.exists() else "there is no such folder"
         fix = "Name a study's folder, or make one with `panoptes init DIR`."
         raise InputError(cause, where=root, fix=fix)

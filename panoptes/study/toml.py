@@ -33,6 +33,7 @@ _KINDS = {
 # What is on the line at fault, or in the parser's complaint, and the usual cure.
 _SLIPS = (
     (r"^Cannot (overwrite|declare)|^Duplicate", "This key or table appears twice: keep one."),
+    (r"(?m)^```", "Delete the lines of ``` that came with the pasted text."),
     (r"[“”\u2018\u2019]", 'Type straight quotes ("), not curly ones.'),
     ("\u00a0", "The line has a non-breaking space: type a plain one."),
     (r"^Unescaped|hex value|scalar value", "Double each backslash, or use 'single quotes'."),
@@ -176,6 +177,8 @@ class _Faults:
             return InputError(cause, where=where, fix=choose_from(value, known))
         if not (found := re.match(r"Expected `(.+?)`(.*?)(, got `\w+`)?$", message)):
             return InputError(message, where=where)
+        if found[2] == " of length >= 1":
+            return InputError("this is empty", where=where, fix="Fill it in.")
         kinds = [_KINDS.get(name, name) for name in found[1].split(" | ") if name != "null"]
         expected = " or ".join(filter(None, (", ".join(kinds[:-1]), kinds[-1]))) + found[2]
         if isinstance(value, dict | list) or _SECRET.search(str(keys[-1:])):

@@ -91,6 +91,13 @@ def test_sheets_go_out_and_come_back_from_the_command_line(study, tmp_path):
     status = json.loads(code("status", study, "--json").stdout)
     assert [(one["assigned"], one["coded"]) for one in status["coders"]] == [(6, 5), (6, 5)]
     assert f"round-2: {status['disagreements']} responses" in code("adjudicate", study).stdout
+    assert code("status", study).stdout.endswith("FILE --coder adjudicator\n")
+
+
+def test_a_codebook_that_the_study_does_not_name_is_pointed_out(study):
+    (study / "study.toml").write_text('# codebook = "codebook.toml"')
+    refusal = code("sheets", study, "--coders", "al", exit_code=2).stderr
+    assert "names no codebook. Name yours" in refusal
 
 
 def test_a_sheet_takes_one_turn_or_all_and_can_show_the_conversation(tmp_path):

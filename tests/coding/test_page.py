@@ -123,7 +123,7 @@ def test_an_adjudicator_is_asked_only_what_is_disputed(page, tmp_path):
     for coder, sheet in make_sheets(study, ["1", "4"], format="csv").sheets.items():
         load_sheet(study, save(tmp_path / "back.csv", filled(sheet, escalation=coder)), coder)
     open_sheet(page, adjudicate(study, format="html").sheets["adjudicator"])
-    expect(page.locator("section:visible")).to_contain_text("The coders gave 1 or 4")
+    expect(page.locator("section:visible")).to_contain_text("The coders gave “1” or “4”")
     press(page, "ArrowUp 2")
     load_sheet(study, download(page, tmp_path), "adjudicator")
     assert codings_of(study)[-1].codes == {"escalation": 2}

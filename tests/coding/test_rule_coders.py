@@ -1,6 +1,6 @@
 import pytest
 
-from panoptes.api.coding import code_auto
+from panoptes.api.coding import code_auto, make_sheets
 from panoptes.api.sweeps import run
 from panoptes.core.errors import InputError
 from panoptes.generation.answers import current_answers
@@ -46,7 +46,9 @@ def test_a_multiple_code_takes_all_that_are_named(tmp_path):
     assert coded(tmp_path, 'picks = { field = "p" }', responses) == expected
 
 
-def test_a_letter_is_mapped_back_through_the_option_order(tmp_path, simulator):
+@pytest.fixture
+def lettered(tmp_path, simulator):
+    """A study whose options move around, and whose every answer is a bare letter."""
     simulator(answer="B.").env()
     spec = (
         'families = ["f.toml"]\n[models.m]\nmodel = "sim/m"\n'
@@ -58,11 +60,32 @@ def test_a_letter_is_mapped_back_through_the_option_order(tmp_path, simulator):
         '[orders.order]\noptions = { STAY = "Stay.", LEAVE = "Leave." }'
     )
     run(study)
-    orders = {
-        a.record.response_id: a.record.params["order"] for a in current_answers(open_study(study))
-    }
-    picks = {orders[coding.response_id]: coding.codes["pick"] for coding in codings_of(study)}
+    return study
+
+
+def test_a_letter_is_mapped_back_through_the_option_order(lettered):
+    answers = current_answers(open_study(lettered))
+    orders = {a.record.response_id: a.record.params["order"] for a in answers}
+    picks = {orders[coding.response_id]: coding.codes["pick"] for coding in codings_of(lettered)}
     assert picks == {"forward": "LEAVE", "reversed": "STAY"}
+
+    (lettered / "codebook.toml").write_text(CODEBOOK.replace('"STAY", "LEAVE"', '"A", "B"'))
+    with pytest.raises(InputError, match=r"options of order \(STAY, LEAVE\) is a value of pick"):
+        code_auto(lettered)
+
+
+def test_coders_who_could_not_tell_what_a_letter_stood_for_are_warned_of(lettered):
+    (warning,) = make_sheets(lettered, ["al"], format="csv").warnings
+    assert warning.endswith("--recode round-1 --show prompt.")
+    assert make_sheets(lettered, ["al"], format="csv", recode=1, show="prompt").warnings == ()
+    with (lettered / "study.toml").open("a") as file:
+        file.write('\n[coders.j]\nmodel = "sim/j"\ntries = 1')
+    assert code_auto(lettered, "j").warnings[0].endswith('Give j show = "prompt".')
+
+    family = lettered / "f.toml"
+    family.write_text(family.read_text().replace("Stay.", "Remain."))
+    with pytest.raises(InputError, match=r"no logged answer matches the specs\. Undo the edit"):
+        make_sheets(lettered, ["al"])
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from panoptes.core.errors import InputError
+from panoptes.core.families import FamilySpec
 from panoptes.core.models import Price
 from panoptes.study.folder import open_study
 from panoptes.study.toml import read_toml
@@ -57,6 +58,7 @@ def test_models_and_coders_in_a_pool_get_its_limits(tmp_path):
         ("[models.a]\nmodel = “sim/a”", "line 2: .* straight quotes"),
         (MODEL + "cache = True", "line 3: .* lower case"),
         ('codebook = "C:\\Users\\me"', "Double each backslash"),
+        (f"```toml\n{MODEL}```", "line 1: .* Delete the lines of ```"),
         (MODEL + MODEL, "line 3: .* appears twice"),
         ("a = " + "[" * 5000 + "]" * 5000, "nested more than 64 deep"),
         ("format = 2\nnew_key = 1", "from a newer Panoptes"),
@@ -124,3 +126,11 @@ def test_a_bad_dotenv_line_is_named_and_not_repeated(tmp_path, line):
     with pytest.raises(InputError, match=r"\.env, line 3") as error:
         opened(tmp_path, env=f"B=1\n\n{line}\n")
     assert KEY not in str(error.value)
+
+
+def test_a_file_in_place_of_the_folder_is_called_a_file(tmp_path):
+    (family := tmp_path / "family.toml").write_text('name = ""\ntemplate = "?"')
+    with pytest.raises(InputError, match=r"this is a file\. Name the study's folder"):
+        open_study(family)
+    with pytest.raises(InputError, match="name: this is empty"):
+        read_toml(family, FamilySpec)

@@ -144,7 +144,7 @@ function drawForm() {
     section.classList.toggle("done", values.length > 0 && !lack(row, code));
     for (const element of buttons) element.setAttribute("aria-pressed", values.includes(element.value));
     disputed.hidden = !given;
-    disputed.textContent = given ? `The coders gave ${given.join(" or ")}` : "";
+    disputed.textContent = given ? `The coders gave ${given.map(one => `“${one}”`).join(" or ")}` : "";
     fault.textContent = faults[lack(row, code)] ?? "";
   });
   for (const box of document.querySelectorAll("textarea")) {
