@@ -1,6 +1,6 @@
 """What the engine is asked to do. Subjects, model coders and monitors all become these."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -46,7 +46,8 @@ class Call(Struct, frozen=True, omit_defaults=True):
 class Shortcuts(Struct, frozen=True):
     """Cheaper ways through a long lane than building every call. Both keep its order."""
 
-    ids: Callable[[], Iterator[Sequence[str]]]  # of each call's turns
+    # For each run of calls: the ids of all their turns, and the calls' own ids.
+    ids: Callable[[], Iterator[tuple[list[str], list[str]]]]
     pick: Callable[[Iterable[int]], Iterator[Call]]  # takes a flag for each call
 
 

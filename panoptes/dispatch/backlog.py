@@ -1,7 +1,6 @@
 """Plan minus log: what one lane still has to buy."""
 
-from array import array
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator
 from itertools import chain, compress, repeat, takewhile
 
 from msgspec import Struct, field
@@ -55,40 +54,37 @@ def count(lane: Lane, books: Books, held: Container[str] = ()) -> Backlog:
         # All is to do, and the first call need not wait for a long plan.
         _take_sample(backlog, lane.calls())
     elif lane.shortcuts:
-        _compare(backlog, zip(lane.shortcuts.ids(), repeat(None)), books, held)
+        for turns, cells in lane.shortcuts.ids():
+            _compare(backlog, turns, cells, books, held)
         _take_sample(backlog, lane.shortcuts.pick(backlog.later))
     else:
-        cells = (([turn.response_id for turn in call.turns], call) for call in lane.calls())
-        _compare(backlog, cells, books, held)
+        for call in lane.calls():
+            _compare(backlog, [turn.response_id for turn in call.turns], [call.id], books, held)
+            if backlog.later[-1] and backlog.sample(call):
+                backlog.later[-1] = False
     return backlog
 
 
 def _compare(
-    backlog: Backlog,
-    cells: Iterable[tuple[Sequence[str], Call | None]],
-    books: Books,
-    held: Container[str],
+    backlog: Backlog, turns: list[str], cells: list[str], books: Books, held: Container[str]
 ) -> None:
-    """Go through each cell's ids. Where its call is at hand, it may join the sample."""
+    """Count the next `cells`, by their ids and those of all their `turns`."""
     shelf = books.shelves[backlog.lane.log]
-    find, lines, note = shelf.index.get, array("q"), backlog.later.append
-    for ids, call in cells:
-        line = None
-        for response_id in ids:
-            if (line := find(response_id)) is not None:
-                lines.append(line)
-        if line is not None:
-            backlog.done += 1
-            note(False)
-        elif ids[-1] in held:
-            backlog.in_batches += 1
-            note(False)
-        else:
-            backlog.failed += ids[-1] in books.failed
-            note(not (call and backlog.sample(call)))
-    backlog.cost = sum(map(shelf.costs.__getitem__, lines), 0.0)
-    backlog.simulated = sum(map(shelf.simulated.__getitem__, lines))
-    backlog.lines = lines[:SAMPLE].tolist()
+    lines = [line for line in map(shelf.index.get, turns) if line is not None]
+    backlog.cost += sum(map(shelf.costs.__getitem__, lines))
+    backlog.simulated += sum(map(shelf.simulated.__getitem__, lines))
+    backlog.lines += lines[: SAMPLE - len(backlog.lines)]
+    if len(lines) == len(turns):  # as for most of a long log
+        backlog.done += len(cells)
+        backlog.later += bytes(len(cells))
+        return
+    for cell in cells:
+        done = cell in shelf.index
+        waits = not done and cell in held
+        backlog.done += done
+        backlog.in_batches += waits
+        backlog.failed += not (done or waits) and cell in books.failed
+        backlog.later.append(not (done or waits))
 
 
 def _take_sample(backlog: Backlog, calls: Iterable[Call]) -> None:

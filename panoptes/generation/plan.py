@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import chain, compress, repeat
+from itertools import accumulate, chain, compress, islice, repeat
 
 from panoptes.core.calls import Call, Lane, Shortcuts, Turn
 from panoptes.core.errors import InputError
@@ -13,6 +13,8 @@ from panoptes.generation.questions import Questions
 from panoptes.generation.rehearsal import rehearse
 from panoptes.generation.shuffle import Shuffle
 from panoptes.study.folder import Study
+
+_RUN = 512
 
 
 def plan(study: Study, design: Design | None = None) -> tuple[Lane, ...]:
@@ -58,15 +60,16 @@ def _calls(
 
 def _ids(
     model: ModelSpec, epochs: int, questions: Questions[int], shuffle: Shuffle
-) -> Iterator[list[str]]:
-    asked = model_hash(model)
-    for epoch, position in _cells(epochs, shuffle):
-        question = questions[position]
-        assert question
-        ids: list[str] = []
-        for hashed in question.hashes:
-            ids.append(response_id(hashed, asked, epoch, len(ids)))
-        yield ids
+) -> Iterator[tuple[list[str], list[str]]]:
+    asked, cells = model_hash(model), _cells(epochs, shuffle)
+    while run := [(epoch, q.hashes) for epoch, at in islice(cells, _RUN) if (q := questions[at])]:
+        turns = [
+            response_id(hashed, asked, epoch, turn)
+            for epoch, hashes in run
+            for turn, hashed in enumerate(hashes)
+        ]
+        ends = accumulate(len(hashes) for _, hashes in run)
+        yield turns, turns if len(turns) == len(run) else [turns[end - 1] for end in ends]
 
 
 def _cells(epochs: int, shuffle: Shuffle) -> Iterator[tuple[int, int]]:

@@ -1,6 +1,6 @@
 import tracemalloc
 from collections import Counter
-from itertools import islice
+from itertools import chain, islice
 
 import pytest
 
@@ -127,5 +127,7 @@ def test_the_shortcuts_agree_with_the_calls(tmp_path):
     init(tmp_path / "study", "two_turn")
     for lane in plan(open_study(tmp_path / "study")):
         made = list(lane.calls())
-        assert list(lane.shortcuts.ids()) == [[t.response_id for t in call.turns] for call in made]
+        turns, cells = (list(chain(*runs)) for runs in zip(*lane.shortcuts.ids(), strict=True))
+        assert turns == [turn.response_id for call in made for turn in call.turns]
+        assert cells == [call.id for call in made]
         assert list(lane.shortcuts.pick(n % 3 == 1 for n in range(lane.size))) == made[1::3]
