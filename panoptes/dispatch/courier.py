@@ -107,6 +107,8 @@ class Courier:
         while not self._closed:
             self._wake.wait(0.25)
             time.sleep(LINGER_S)
+            if self._pending:  # the writer is behind, and larger parcels cost it less
+                time.sleep(2 * LINGER_S)
             self._wake.clear()
             self._pack()
             for pending in list(self._pending.values()):
