@@ -1,6 +1,7 @@
 import argparse
 import sys
 
+from benchmarks.ceilings import ceilings
 from benchmarks.cpu import cpu
 from benchmarks.limits import adapting, limits
 from benchmarks.rig import open_rig
@@ -10,7 +11,7 @@ from benchmarks.size import growth, million, resume
 
 PARTS = {
     part.__name__: part
-    for part in (limits, adapting, cpu, scaling, in_flight, growth, resume, million)
+    for part in (limits, adapting, cpu, scaling, in_flight, ceilings, growth, resume, million)
 }
 
 

@@ -18,6 +18,7 @@ from panoptes.study.folder import open_study
 
 MILLION = 1_000_000
 _FLAT_OUT = ("--workers=2", "--concurrency=200")
+_LEFT = 2_000  # cells that a resumed sweep still has to buy
 _QUICK = {"latency": 0.02}
 _ANSWER = ModelResponse(
     text="word " * (ANSWER_CHARS // 5), stop_reason="end", usage=Usage(255, 375)
@@ -71,7 +72,7 @@ def resume(rig: Rig) -> Iterator[Row]:
     for shape, epochs in (("10,000 vignettes", 100), ("a million vignettes", 1)):
         model = rig.model(**_QUICK)
         with rig.study(model, MILLION, epochs=epochs) as root:
-            log = _fill_log(root, MILLION - 100)
+            log = _fill_log(root, MILLION - _LEFT)
             bare = min(measure([sys.executable, "-c", _BARE_SCAN, log]).seconds for _ in range(2))
             status = measure([*PANOPTES, "status", root], rig.env)
             run = measure([*PANOPTES, "run", root], rig.env)

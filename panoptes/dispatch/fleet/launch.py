@@ -88,7 +88,7 @@ def fleet(
         keep = stack.enter_context(bequeath(logs))
         started = stack.enter_context(processes(stack.enter_context(output.open("wb")), [keep]))
         private = isinstance(which, Private)
-        url = which if isinstance(which, str) else _start_redis(started)
+        url = which if isinstance(which, str) else start_redis(started)
         started.start(
             "the writer",
             WRITER,
@@ -112,7 +112,7 @@ def start_simulator() -> str:
     return f"http://{_LOOPBACK}:{port}/v1"
 
 
-def _start_redis(started: Processes) -> str:
+def start_redis(started: Processes) -> str:
     port, password = check_port(0), token_hex(24)
     # On standard input, since any user can read a command line.
     config = f'bind {_LOOPBACK}\nport {port}\nrequirepass {password}\nsave ""\nloglevel warning'

@@ -1,0 +1,67 @@
+"""The parts of a fleet that there is only one of, and how many calls a second each can serve."""
+
+import subprocess
+import time
+from collections.abc import Iterator
+from itertools import islice
+
+from benchmarks.cpu import slope
+from benchmarks.meter import environment
+from benchmarks.rig import USUAL, Rig
+from benchmarks.rows import Row
+from benchmarks.size import answer_to
+from panoptes.dispatch.courier import LINGER_S
+from panoptes.dispatch.fleet import broker
+from panoptes.dispatch.fleet.launch import start_redis
+from panoptes.dispatch.fleet.messages import write_message
+from panoptes.dispatch.fleet.processes import processes, role_command
+from panoptes.dispatch.shares import USUAL_SLOTS
+from panoptes.dispatch.tickets import Entry, Parcel
+from panoptes.generation.plan import plan
+from panoptes.study.folder import open_study
+
+_OF_A_WORKER = USUAL_SLOTS / USUAL["latency"]  # calls a second
+_ANSWERS = 64_000
+_NAMES = {"redis": "Redis", "run": "the feeder", "provider": "one worker"}
+
+
+def ceilings(rig: Rig) -> Iterator[Row]:
+    """The most calls a second that the writer, Redis and the feeder can each serve."""
+    size = round(_OF_A_WORKER * LINGER_S)
+    rates = {f"the writer, in parcels of {size}": _writer(rig, size)}
+    cost = slope(lambda cells: rig.sweep(rig.model(), cells, "--workers=2"), (4_000, 24_000))
+    rates |= {
+        f"{name}, on a whole core": 1000 / cost.by_role[role] for role, name in _NAMES.items()
+    }
+    for name, rate in rates.items():
+        workers = "" if "worker" in name else f", or {rate // _OF_A_WORKER:.0f} workers"
+        yield Row(f"Ceiling of {name}", f"{round(rate, -2):,.0f} calls/s{workers}")
+
+
+def _writer(rig: Rig, size: int) -> float:
+    """A real writer works off a full queue: decoding, appending, fsync and confirming."""
+    with (
+        rig.study(rig.model(), _ANSWERS) as root,
+        (rig.scratch / "redis.log").open("wb") as output,
+        processes(output) as started,
+        broker.connect(url := start_redis(started)) as redis,
+    ):
+        (lane,) = plan(open_study(root))
+        entries = (Entry("responses", answer_to(call)) for call in lane.calls())
+        parcels = 0
+        while batch := list(islice(entries, size)):
+            message = write_message(Parcel(f"p{parcels}", "study", batch), "worker")
+            parcels = redis.lpush(broker.write_queue("study"), message)
+        command = role_command("writer", root, "--key=study")
+        env = environment({"PANOPTES_BROKER": url})
+        with subprocess.Popen(command, env=env, stderr=output) as writer:
+
+            def time_of(confirmations: int) -> float:
+                while redis.llen(broker.confirmations_key("worker")) < confirmations:
+                    assert writer.poll() is None
+                    time.sleep(0.01)
+                return time.monotonic()
+
+            first, last = time_of(1), time_of(parcels)
+            writer.terminate()
+    return _ANSWERS / (last - first)
