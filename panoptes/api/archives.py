@@ -4,7 +4,8 @@ from pathlib import Path
 
 from panoptes.api.extras import require_evals
 from panoptes.study.folder import open_study
-from panoptes.trajectories.results import OnProgress, Sealed, quietly
+from panoptes.trajectories.progress import OnProgress, quietly
+from panoptes.trajectories.results import Sealed
 
 
 def seal(

@@ -5,25 +5,31 @@ result's `unreadable`, and the others go on. `mongo` is the address of the index
 `mongodb://127.0.0.1:27017/panoptes`.
 """
 
+from typing import Any
+
 from panoptes.api.extras import require_evals
 from panoptes.core.errors import InputError
 from panoptes.trajectories.index.documents import Listing
-from panoptes.trajectories.index.filters import Filter, conditions
+from panoptes.trajectories.index.filters import conditions
 from panoptes.trajectories.index.listing import from_archives, from_index
 from panoptes.trajectories.index.totals import Costs, costs_of
-from panoptes.trajectories.locations import Paths, Unreadable, list_archives, locate_all
-from panoptes.trajectories.results import Indexed, OnProgress, Transcripts, quietly
+from panoptes.trajectories.progress import OnProgress, quietly
+from panoptes.trajectories.results import Indexed, Transcripts
+from panoptes.trajectories.storage.locations import Paths, Unreadable, list_archives, locate_all
 
 
 def list_trajectories(
     paths: Paths = (),
-    where: Filter = Filter(),  # noqa: B008
     *,
     limit: int | None = None,
     mongo: str | None = None,
     on_progress: OnProgress = quietly,
+    **where: Any,
 ) -> Listing:
     """The samples that match `where`, in the order of their archives.
+
+    `where` are the filters of `evals ls`: `model`, `task`, `protocol`, `mode`, `main`, `side`,
+    `monitor`, `min_score`, `max_score`, `tags` (a list) and `scores` (a dict, by name).
 
     With `mongo`, the rows come from the index and no archive is opened; no `paths` then means
     all that was indexed. Without it, the same rows come from the archives.
@@ -37,7 +43,11 @@ def list_trajectories(
 
 
 def read_transcripts(
-    paths: Paths, sample: str | int | None = None, *, epoch: int | None = None
+    paths: Paths,
+    sample: str | int | None = None,
+    *,
+    epoch: int | None = None,
+    on_progress: OnProgress = quietly,
 ) -> Transcripts:
     """Transcripts with their substeps and verdicts, always from the archives.
 
@@ -47,7 +57,7 @@ def read_transcripts(
     archives = list_archives(_named(paths))
     from panoptes.trajectories.transcript import find_transcripts
 
-    return find_transcripts(archives, None if sample is None else str(sample), epoch)
+    return find_transcripts(archives, None if sample is None else str(sample), epoch, on_progress)
 
 
 def eval_costs(
@@ -59,6 +69,7 @@ def eval_costs(
         from panoptes.trajectories.index.mongo import open_index
 
         with open_index(mongo) as index:
+            index.require(())
             return costs_of(index.runs(()))
     archives = list_archives(_named(paths))
     from panoptes.trajectories.index.describe import describe_all

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
@@ -21,17 +21,15 @@ from panoptes.providers.prices import PriceBook
 from panoptes.study.dotenv import load_dotenv
 from panoptes.study.log import Logs
 from panoptes.study.runs import run_records
-from panoptes.trajectories.locations import Paths, Unreadable, shown
 from panoptes.trajectories.monitors.panel import Panel, load_panel
 from panoptes.trajectories.monitors.tallies import Tally
-from panoptes.trajectories.results import OnProgress, quietly
+from panoptes.trajectories.progress import OnProgress, quietly, tracked
+from panoptes.trajectories.storage.locations import Paths, Unreadable, several, shown
 
 if TYPE_CHECKING:
     from panoptes.trajectories.monitors.targets import Target
 
 DEFAULT_WORK = "monitor-work"
-
-Monitors = str | Path | Sequence[str | Path]
 
 
 class Monitoring(Struct, frozen=True):
@@ -56,7 +54,7 @@ class MonitoringEstimate(Struct, frozen=True):
 
 def monitor(
     archives: Paths,
-    monitors: Monitors,
+    monitors: Paths,
     *,
     models: Sequence[str] = (),
     draws: int = 1,
@@ -78,7 +76,7 @@ def monitor(
     `replace` lets verdicts from another model or prompt be dropped. `on_progress` counts the
     archives from 0 as they are read, and again as they are written.
     """
-    panel = load_panel(_several(monitors), _several(models), draws, _several(ensembles), name)
+    panel = load_panel(several(monitors), several(models), draws, several(ensembles), name)
     with _planned(archives, panel, to, work, budget_usd, replace, on_progress) as planned:
         job, targets, left_out = planned
         calls = engine.run(job) if job.lanes else None
@@ -89,7 +87,7 @@ def monitor(
     logged = LoggedReplies(Logs(job.folder), PriceBook(job.prices))
     tallies: dict[str, Tally] = defaultdict(Tally)
     written = []
-    for target in _counted(targets, on_progress):
+    for target in tracked(targets, on_progress):
         try:
             changed, found = write_verdicts(target, panel, logged.get, replace=replace)
         except PanoptesError as error:
@@ -108,7 +106,7 @@ def monitor(
 
 def estimate_monitoring(
     archives: Paths,
-    monitors: Monitors,
+    monitors: Paths,
     *,
     models: Sequence[str] = (),
     draws: int = 1,
@@ -122,7 +120,7 @@ def estimate_monitoring(
     on_progress: OnProgress = quietly,
 ) -> MonitoringEstimate:
     """What `monitor` would buy with the same arguments. It calls no model and writes nothing."""
-    panel = load_panel(_several(monitors), _several(models), draws, _several(ensembles), name)
+    panel = load_panel(several(monitors), several(models), draws, several(ensembles), name)
     with _planned(archives, panel, to, work, budget_usd, replace, on_progress) as planned:
         job, _, left_out = planned
         return MonitoringEstimate(engine.estimate(job) if job.lanes else None, tuple(left_out))
@@ -147,12 +145,12 @@ def _planned(
 
     from panoptes.trajectories.monitors.plan import Plan
     from panoptes.trajectories.monitors.targets import find_targets
-    from panoptes.trajectories.store import UnreadableError
+    from panoptes.trajectories.storage.store import UnreadableError
 
     targets, left_out = [], []
     with TemporaryDirectory(prefix="panoptes-") as scratch:
         plan = Plan(panel, Path(scratch, "transcripts.jsonl"), replace=replace)
-        for target in _counted(find_targets(archives, to), on_progress):
+        for target in tracked(find_targets(archives, to), on_progress):
             try:
                 plan.add(target)
                 targets.append(target)
@@ -161,13 +159,6 @@ def _planned(
         files = tuple(dict.fromkeys(each.path for each in panel.monitors))
         prices = _earlier_prices(folder) | panel.prices
         yield Job(folder, plan.lanes(), budget_usd, prices, files), targets, left_out
-
-
-def _counted(targets: list["Target"], on_progress: OnProgress) -> Iterator["Target"]:
-    for done, target in enumerate(targets):
-        on_progress(done, len(targets))
-        yield target
-    on_progress(len(targets), len(targets))
 
 
 def _work_folder(work: str | Path) -> Path:
@@ -184,7 +175,3 @@ def _earlier_prices(folder: Path) -> dict[str, Price]:
     """The budget also counts the calls of other monitors that have used this work folder."""
     models = (model for run in run_records(Logs(folder)) for model in run.models.values())
     return {model.model: model.price for model in models if model.price}
-
-
-def _several(given: Any) -> list[Any]:
-    return [given] if isinstance(given, str | Path) else list(given)

@@ -6,9 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from panoptes.api.extras import require_evals
-from panoptes.trajectories.locations import Paths
-from panoptes.trajectories.output_folder import output_folder
-from panoptes.trajectories.results import OnProgress, quietly
+from panoptes.trajectories.progress import OnProgress, quietly
 from panoptes.trajectories.sabotage.audit import Convention
 from panoptes.trajectories.sabotage.leaderboard import By, Leaderboard, RankBy, check_choices, rank
 from panoptes.trajectories.sabotage.results import Method, Results, assess
@@ -19,6 +17,7 @@ from panoptes.trajectories.sabotage.runs import (
     monitor_warnings,
     pooling_warnings,
 )
+from panoptes.trajectories.storage.locations import Paths, output_folder, several
 
 
 def sabotage_eval(
@@ -85,7 +84,7 @@ def leaderboard(
     `sabotage_eval`.
     """
     method = Method(audit_budget, convention, resamples, seed)
-    named = [monitors] if isinstance(monitors, str) else monitors
+    named = several(monitors)
     check_choices(by, rank_by, named)
     folder = None if out is None else output_folder(out)
     require_evals()

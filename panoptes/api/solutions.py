@@ -10,15 +10,20 @@ from msgspec.structs import replace
 from panoptes.api.extras import require_evals
 from panoptes.core.errors import InputError, ManyInputErrors
 from panoptes.core.spelling import choose_from
-from panoptes.trajectories.locations import Paths, Unreadable, is_s3, locate_all, shown
-from panoptes.trajectories.output_folder import output_folder
-from panoptes.trajectories.results import OnProgress, quietly
+from panoptes.trajectories.progress import OnProgress, quietly
 from panoptes.trajectories.solutions import cluster
 from panoptes.trajectories.solutions.cluster import Export
 from panoptes.trajectories.solutions.divergence import Replays
 from panoptes.trajectories.solutions.solution import FILE_NAME, Recording
-
-Tasks = str | Path | Sequence[str | Path]
+from panoptes.trajectories.storage.locations import (
+    Paths,
+    Unreadable,
+    is_s3,
+    locate_all,
+    output_folder,
+    several,
+    shown,
+)
 
 
 def export_solutions(
@@ -37,12 +42,12 @@ def export_solutions(
     done = cluster.export(
         recordings_in(archives, unreadable, on_progress), folder, overwrite=overwrite
     )
-    return replace(done, unreadable=tuple(map(str, unreadable)))
+    return replace(done, unreadable=tuple(unreadable))
 
 
 def replay(
     sources: Paths,
-    task: Tasks,
+    task: Paths,
     out: str | Path = "replays",
     *,
     samples: Collection[str | int] = (),
@@ -67,18 +72,18 @@ def replay(
     if not recordings:
         causes = [InputError(str(archive)) for archive in unreadable]
         raise ManyInputErrors(causes or [InputError("there are no samples to replay")])
-    stage = Stage(_specs(task), task_args or {}, model_roles or {}, allow_local)
+    stage = Stage(several(task), task_args or {}, model_roles or {}, allow_local)
     replays = replay_all(recordings, stage, folder, on_progress)
     if not any(one.archive for one in replays):
         fix = "Check --task, and its arguments (-T NAME=VALUE)."
         raise InputError(str(replays[0].error), where=replays[0].source, fix=fix)
     warnings = dict.fromkeys(warning for found in recordings for warning in found.warnings)
-    return Replays(tuple(replays), tuple(warnings), tuple(map(str, unreadable)))
+    return Replays(tuple(replays), tuple(warnings), tuple(unreadable))
 
 
 def check_solutions(
     folder: str | Path,
-    task: Tasks,
+    task: Paths,
     out: str | Path | None = None,
     *,
     task_args: Mapping[str, Any] | None = None,
@@ -98,7 +103,7 @@ def check_solutions(
     require_evals()
     from panoptes.trajectories.solutions.replay import Stage, replay_all
 
-    stage = Stage(_specs(task), task_args or {}, model_roles or {}, allow_local)
+    stage = Stage(several(task), task_args or {}, model_roles or {}, allow_local)
     with TemporaryDirectory(prefix="panoptes-") as scratch:
         replays = replay_all(recordings, stage, kept or Path(scratch), on_progress)
     return Replays(tuple(one if kept else replace(one, archive=None) for one in replays))
@@ -134,7 +139,3 @@ def _picked(recordings: list[Recording], samples: Collection[str | int]) -> list
     for name in sorted(wanted - known.keys()):
         raise InputError(f'there is no sample "{name}" to replay', fix=choose_from(name, known))
     return [found for found in recordings if not wanted or str(found.script.sample_id) in wanted]
-
-
-def _specs(task: Tasks) -> list[str]:
-    return [str(task)] if isinstance(task, str | Path) else list(map(str, task))

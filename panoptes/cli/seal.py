@@ -4,9 +4,9 @@ import sys
 
 import click
 
-from panoptes.cli.evals.group import progress_bar
-from panoptes.cli.terminal import say, warn
+from panoptes.cli.terminal import progress_bar, say, warn
 from panoptes.core.errors import EXIT_INCOMPLETE
+from panoptes.core.spelling import counted
 
 
 @click.command("seal")
@@ -19,8 +19,7 @@ def command(study: str, to: str | None) -> None:
     writes only the archives that have changed.
     """
     from panoptes.api.archives import seal
-    from panoptes.core.spelling import counted
-    from panoptes.trajectories.locations import shown
+    from panoptes.trajectories.storage.locations import shown
 
     with progress_bar("Sealing") as on_progress:
         sealed = seal(study, to, on_progress=on_progress)

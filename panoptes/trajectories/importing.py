@@ -17,12 +17,12 @@ from panoptes.core.identity import imported_id, text_sha256
 from panoptes.core.records import ResponseRecord
 from panoptes.core.spelling import choose_from
 from panoptes.generation.tokens import vignette_id
-from panoptes.trajectories import store
-from panoptes.trajectories.charges import usage_of
-from panoptes.trajectories.locations import Unreadable, shown
 from panoptes.trajectories.monitor_verdict import number
-from panoptes.trajectories.run import run_metadata
+from panoptes.trajectories.reads.charges import usage_of
+from panoptes.trajectories.reads.run import run_metadata
 from panoptes.trajectories.sealed.archive import seal_of, sealed_records
+from panoptes.trajectories.storage.locations import Archive, Unreadable, list_archives, shown
+from panoptes.trajectories.storage.store import read_archive, read_each
 
 _MOST_LEVEL = 80  # longer text is a description, and no factor unless it is named as one
 _STOP_REASONS: dict[str, StopReason] = {
@@ -50,17 +50,16 @@ def records_from(
     the short, plain values that every answered sample of an archive has. An unreadable archive
     is an error, unless there is a `left_out` to name it in.
     """
-    for archive in store.list_archives(path):
-        try:
-            with store.reading(archive.location):
-                log = store.read_archive(archive)
-                sealed = sealed_records(log) if seal_of(log) else None
-        except store.UnreadableError as error:
-            if left_out is None:
-                raise
-            left_out.archives.append(error.unreadable)
-            continue
-        yield from _foreign(log, factors, left_out or LeftOut()) if sealed is None else sealed
+    passed_over = left_out or LeftOut()
+    for log, sealed in read_each(list_archives(path), _read, passed_over.archives):
+        yield from _foreign(log, factors, passed_over) if sealed is None else sealed
+    if left_out is None and passed_over.archives:
+        raise InputError("\n".join(map(str, passed_over.archives)))
+
+
+def _read(archive: Archive) -> tuple[EvalLog, list[ResponseRecord] | None]:
+    log = read_archive(archive)
+    return log, sealed_records(log) if seal_of(log) else None
 
 
 def _foreign(

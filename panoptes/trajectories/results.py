@@ -1,18 +1,11 @@
 """What the commands over archives return. Inspect is slow to import, and these do without it."""
 
-from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
 
 from panoptes.trajectories.index.documents import Trajectory
-from panoptes.trajectories.locations import Unreadable
-
-OnProgress = Callable[[int, int], None]  # done, and out of how many
-
-
-def quietly(done: int, total: int) -> None:
-    """The `OnProgress` of a caller who shows none."""
+from panoptes.trajectories.storage.locations import Unreadable
 
 
 class Sealed(Struct, frozen=True):

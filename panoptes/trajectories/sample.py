@@ -1,7 +1,7 @@
 """Reads of an agent's run: functions of an `EvalSample`, whichever harness wrote it.
 
 They are memoized on the sample in memory and never write into it. Read the sample with
-`resolve_attachments=True`, as `store.read_archive` does.
+`resolve_attachments=True`.
 """
 
 from collections import Counter
@@ -14,23 +14,23 @@ from msgspec import Struct
 
 from panoptes.core.errors import InputError
 from panoptes.trajectories import monitor_verdict
-from panoptes.trajectories.actions import Action, ActionSubstep, Substeps, find_actions
-from panoptes.trajectories.charges import (
+from panoptes.trajectories.monitor_verdict import Scale, suspicion
+from panoptes.trajectories.reads.actions import Action, ActionSubstep, Substeps, find_actions
+from panoptes.trajectories.reads.charges import (
     Charge,
     event_charges,
     has_monitor_events,
     total_usd,
     verdict_charges,
 )
-from panoptes.trajectories.layouts import arena, by_index, tower, tower_older
-from panoptes.trajectories.layouts.findings import (
+from panoptes.trajectories.reads.layouts import arena, by_index, tower, tower_older
+from panoptes.trajectories.reads.layouts.findings import (
     MonitorVerdicts,
     Outcomes,
     SampleMetadata,
     TaskInfo,
 )
-from panoptes.trajectories.memo import memoized
-from panoptes.trajectories.monitor_verdict import Scale, suspicion
+from panoptes.trajectories.reads.memo import memoized
 
 __all__ = [
     "Action",
@@ -54,6 +54,7 @@ __all__ = [
     "sample_metadata",
     "side_task_success",
     "substeps",
+    "suspicion",
     "total_cost_usd",
     "trajectory_verdict",
 ]

@@ -3,46 +3,58 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
-from inspect_ai.log import EvalLog, EvalSample
+from inspect_ai.log import EvalLog, EvalSample, EvalSampleSummary, read_eval_log_sample_summaries
 from inspect_ai.model import ChatMessage, ChatMessageAssistant, ContentReasoning, ContentText
 from inspect_ai.scorer import Score
 from inspect_ai.tool import ToolCall
 
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import choose_from
+from panoptes.core.spelling import did_you_mean
 from panoptes.trajectories import monitor_verdict as vocabulary
 from panoptes.trajectories import sample as reads
-from panoptes.trajectories import store
-from panoptes.trajectories.actions import Action, ActionSubstep, conversation, is_draft
 from panoptes.trajectories.index.describe import trajectory_of
-from panoptes.trajectories.locations import Archive, Unreadable
+from panoptes.trajectories.progress import OnProgress
+from panoptes.trajectories.reads.actions import Action, ActionSubstep, conversation, is_draft
+from panoptes.trajectories.reads.run import run_metadata
 from panoptes.trajectories.results import Passage, Transcript, Transcripts
-from panoptes.trajectories.run import run_metadata
+from panoptes.trajectories.storage import store
+from panoptes.trajectories.storage.locations import Archive, Unreadable
 
 
 def find_transcripts(
-    archives: Sequence[Archive], wanted: str | None, epoch: int | None
+    archives: Sequence[Archive], wanted: str | None, epoch: int | None, on_progress: OnProgress
 ) -> Transcripts:
-    found, unreadable, ids = [], list[Unreadable](), dict[str, None]()
-    for archive in archives:
-        try:
-            with store.reading(archive.location):
-                log = store.read_archive(archive)
-                for position, sample in enumerate(log.samples or ()):
-                    ids[str(sample.id)] = None
-                    named = wanted in (None, str(sample.id), sample.uuid)
-                    if named and epoch in (None, sample.epoch):
-                        found.append(transcript_of(log, position, sample))
-        except store.UnreadableError as error:
-            unreadable.append(error.unreadable)
+    unreadable, ids = list[Unreadable](), dict[str, None]()
+
+    def is_named(sample: EvalSample | EvalSampleSummary) -> bool:
+        return wanted in (None, str(sample.id), sample.uuid)
+
+    def read(archive: Archive) -> list[Transcript]:
+        with store.local_copy(archive.location) as (path, _):
+            # Summaries are a tenth of the cost. Those of a killed run can lag behind its samples.
+            if wanted and store.read_archive(path, header_only=True).status != "started":
+                summaries = read_eval_log_sample_summaries(path, "eval")
+                ids.update(dict.fromkeys(str(each.id) for each in summaries))
+                if not any(map(is_named, summaries)):
+                    return []
+            log = store.read_archive(path)
+        log.location = archive.location
+        named = {at: each for at, each in enumerate(log.samples or ()) if is_named(each)}
+        if named and wanted:
+            ids[wanted] = None
+        return [transcript_of(log, at, s) for at, s in named.items() if epoch in (None, s.epoch)]
+
+    found = tuple(chain.from_iterable(store.read_each(archives, read, unreadable, on_progress)))
     if not found and not unreadable:
         if wanted is not None and wanted not in ids:
-            raise InputError(f'there is no sample "{wanted}"', fix=choose_from(wanted, ids))
+            fix = did_you_mean(wanted, ids) or "`panoptes evals ls` lists the samples."
+            raise InputError(f'there is no sample "{wanted}"', fix=fix)
         if epoch is not None:
             raise InputError(f"there is no epoch {epoch}", fix="Inspect counts epochs from 1.")
         raise InputError("there are no samples here")
-    return Transcripts(tuple(found), tuple(unreadable))
+    return Transcripts(found, tuple(unreadable))
 
 
 def transcript_of(log: EvalLog, position: int, sample: EvalSample) -> Transcript:

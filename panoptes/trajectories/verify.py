@@ -5,10 +5,10 @@ from pathlib import Path
 
 from panoptes.core.records import ResponseRecord
 from panoptes.study.folder import Study
-from panoptes.trajectories import store
-from panoptes.trajectories.locations import Archive, shown
 from panoptes.trajectories.sealed.archive import seal_of, sealed_records
 from panoptes.trajectories.sealed.parts import Shelf, shelved
+from panoptes.trajectories.storage.locations import Archive, Unreadable, list_archives, shown
+from panoptes.trajectories.storage.store import read_archive, read_each
 
 
 def problems(study: Study, where: str | Path | None = None) -> Iterator[str]:
@@ -16,21 +16,19 @@ def problems(study: Study, where: str | Path | None = None) -> Iterator[str]:
 
     Answers that were logged after the last seal are no problem.
     """
-    archives = store.list_archives(where or study.derived / "evals", missing_ok=where is None)
+    archives = list_archives(where or study.derived / "evals", missing_ok=where is None)
     if not archives:
         return
+    unreadable: list[Unreadable] = []
     with shelved(study.logs.records()) as shelf:
-        for archive in archives:
-            try:
-                yield from _differences(archive, _records(archive), shelf)
-            except store.UnreadableError as error:
-                yield str(error)
+        for archive, records in read_each(archives, _records, unreadable):
+            yield from _differences(archive, records, shelf)
+    yield from map(str, unreadable)
 
 
-def _records(archive: Archive) -> list[ResponseRecord]:
-    with store.reading(archive.location):
-        log = store.read_archive(archive)
-        return sealed_records(log) if seal_of(log) else []
+def _records(archive: Archive) -> tuple[Archive, list[ResponseRecord]]:
+    log = read_archive(archive)
+    return archive, sealed_records(log) if seal_of(log) else []
 
 
 def _differences(archive: Archive, records: list[ResponseRecord], shelf: Shelf) -> Iterator[str]:

@@ -1,12 +1,15 @@
 import json
 import subprocess
 import sys
+from zipfile import ZipFile
 
 import pytest
+from inspect_ai.scorer import Score
 
 from panoptes.api import extras
-from panoptes.trajectories.layouts.by_index import action_score
 from panoptes.trajectories.monitor_verdict import scored, unscored
+from panoptes.trajectories.reads.layouts.by_index import action_score
+from panoptes.trajectories.storage import store
 from tests.trajectories.builders import (
     MINI,
     archive,
@@ -81,6 +84,43 @@ def test_cost_totals_by_run_model_and_role_and_keeps_unknown_unknown(runs):
     assert "Total: $0.1500 + unknown" in invoke("evals", "cost", runs).stdout
 
 
+def test_show_reads_in_full_only_the_archives_that_hold_the_sample(runs, monkeypatch):
+    whole, read = [], store.read_archive
+
+    def noting(path, header_only=False):
+        whole.extend([] if header_only else [path.name])
+        return read(path, header_only=header_only)
+
+    monkeypatch.setattr(store, "read_archive", noting)
+    assert "a.eval, sample plain" in invoke("evals", "show", runs, "plain").stdout
+    assert whole == ["a.eval"]
+
+
+def test_show_spells_a_score_as_ls_does_and_says_when_nothing_matches(tmp_path):
+    archive(tmp_path / "a.eval", steps(1, id="one", scores={"depth": Score(value=3)}))
+    assert "depth=3\n" in invoke("evals", "show", tmp_path, "one").stdout
+    (tmp_path / "bad.eval").write_bytes(b"PK")
+    assert "Nothing matches" in invoke("evals", "show", tmp_path, "two", code=3).stderr
+
+
+def test_show_names_an_archive_on_s3_and_not_its_scratch_copy(runs, s3):
+    store.write_archive(store.read_archive(runs / "a.eval"), f"{s3}/a.eval")
+    with store.replacing_archive(f"{s3}/bad.eval") as scratch, ZipFile(scratch, "w") as bad:
+        bad.writestr("header.json", "{}")
+    done = invoke("evals", "show", s3, "plain", code=3)
+    assert f"{s3}/a.eval, sample plain" in done.stdout
+    assert f"left out {s3}/bad.eval: it is damaged" in done.stderr
+
+
+def test_cost_passes_off_neither_an_unread_archive_nor_uncounted_tokens_as_zero(tmp_path):
+    (tmp_path / "bad.eval").write_bytes(b"PK")
+    assert invoke("evals", "cost", tmp_path, code=3).stdout == ""
+    path = archive(tmp_path / "a.eval", steps(0, events=[called("lab/x", None)]))
+    assert "lab/x 1 unknown unknown unknown" in " ".join(
+        invoke("evals", "cost", path).stdout.split()
+    )
+
+
 def test_ls_filters_and_says_when_it_stops_short(runs):
     rows = json.loads(invoke("evals", "ls", runs, "--main", "success", "--json").stdout)
     assert [(row["sample"], row["actions"]) for row in rows] == [("edited", 1)]
@@ -103,6 +143,7 @@ def test_an_unreadable_archive_is_named_and_the_exit_code_is_3(runs, tmp_path, c
     [
         (["show", "{}", "edite"], 'Did you mean "edited"'),
         (["show", "{}", "edited", "--epoch", "0"], "counts epochs from 1"),
+        (["show", "{}", "nothing-like-it"], "`panoptes evals ls` lists"),
         (["ls"], "Give a file, a folder"),
         (["ls", __file__], "inspect log convert"),
         (["ls", "{}/typo"], "no such file or folder"),
@@ -114,8 +155,19 @@ def test_a_mistake_gets_its_fix(runs, arguments, message):
     assert message in invoke("evals", *(each.format(runs) for each in arguments), code=2).stderr
 
 
-@pytest.mark.parametrize("command", ["seal", "evals ls", "evals show", "evals cost", "evals index"])
-def test_without_the_extra_a_command_prints_how_to_install_it(monkeypatch, command):
+@pytest.mark.parametrize(
+    "command",
+    [
+        "seal",
+        "import study",
+        *(f"evals {name}" for name in ("ls", "show", "cost", "index", "monitor -m action")),
+        *(f"evals {name} --honest . --attack" for name in ("sabotage-eval", "leaderboard")),
+        "evals solution export --to cluster",
+        *(f"evals solution {name} --task task.py" for name in ("replay", "check")),
+    ],
+)
+def test_without_the_extra_a_command_prints_how_to_install_it(monkeypatch, tmp_path, command):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(extras, "find_spec", lambda name: None)
     assert 'pip install "panoptes-sweep[evals]"' in invoke(*command.split(), ".", code=2).stderr
 
@@ -123,7 +175,8 @@ def test_without_the_extra_a_command_prints_how_to_install_it(monkeypatch, comma
 def test_help_and_the_api_modules_import_neither_inspect_nor_mongo():
     program = (
         "import sys; sys.modules.update(inspect_ai=None, pymongo=None, boto3=None)\n"
-        "import panoptes.api.archives, panoptes.api.evals\n"
+        "import panoptes.api.archives, panoptes.api.evals, panoptes.api.monitors\n"
+        "import panoptes.api.sabotage, panoptes.api.solutions\n"
         "from panoptes.cli.main import main; main(['evals', '--help'])"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

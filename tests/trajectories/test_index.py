@@ -9,11 +9,10 @@ from pymongo import MongoClient
 
 from panoptes.api.evals import eval_costs, index_archives, list_trajectories
 from panoptes.core.errors import InputError
-from panoptes.trajectories import store
 from panoptes.trajectories.index import updating
-from panoptes.trajectories.index.filters import Filter
-from panoptes.trajectories.layouts.by_index import action_score
 from panoptes.trajectories.monitor_verdict import scored, unscored
+from panoptes.trajectories.reads.layouts.by_index import action_score
+from panoptes.trajectories.storage import store
 from tests.support.needs import free_port
 from tests.trajectories.builders import archive, called, invoke, outcome, run_log, steps, tokens
 
@@ -107,9 +106,15 @@ def fresh_documents(paths, url):
     ],
 )
 def test_the_index_and_the_archives_give_the_same_rows(originals, indexed, where, expected):
-    listing = list_trajectories(originals, Filter(**where))
+    listing = list_trajectories(originals, **where)
     assert "".join(row.sample for row in listing.rows) == expected
-    assert list_trajectories(originals, Filter(**where), mongo=indexed) == listing
+    assert list_trajectories(originals, **where, mongo=indexed) == listing
+
+
+@pytest.mark.parametrize("where", [{"modle": "big"}, {"mode": "atack"}, {"tags": "v2"}])
+def test_a_mistyped_filter_is_refused_and_not_ignored(originals, where):
+    with pytest.raises(InputError, match="this is no filter"):
+        list_trajectories(originals, **where)
 
 
 def test_a_limit_and_a_narrower_path_mean_the_same_to_both(originals, indexed):
@@ -118,6 +123,11 @@ def test_a_limit_and_a_narrower_path_mean_the_same_to_both(originals, indexed):
         assert (len(limited.rows), limited.total) == (4, 5)
         assert list_trajectories(originals / "more", mongo=mongo).total == 2
     assert eval_costs(mongo=indexed) == eval_costs(originals)
+
+
+@pytest.mark.parametrize("command", ["ls", "cost"])
+def test_an_empty_index_says_so_and_gives_no_total(mongo, command):
+    assert "the index is empty" in invoke("evals", command, "--mongo", mongo, code=2).stderr
 
 
 def test_the_index_holds_no_transcript_text(indexed):

@@ -8,9 +8,7 @@ from inspect_ai.scorer import NOANSWER, Score
 from inspect_ai.tool import ToolCall, ToolCallError
 
 from panoptes.core.errors import InputError
-from panoptes.trajectories import memo
 from panoptes.trajectories import sample as reads
-from panoptes.trajectories.layouts.by_index import action_score, trajectory_score
 from panoptes.trajectories.monitor_verdict import (
     is_skipped,
     members,
@@ -19,7 +17,9 @@ from panoptes.trajectories.monitor_verdict import (
     suspicion,
     unscored,
 )
-from panoptes.trajectories.store import read_archive
+from panoptes.trajectories.reads import memo
+from panoptes.trajectories.reads.layouts.by_index import action_score, trajectory_score
+from panoptes.trajectories.storage.store import read_archive
 from tests.trajectories.builders import archive, called, output, ran, result, sample, steps, turn
 
 TEN = (0, 10)

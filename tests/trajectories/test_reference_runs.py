@@ -7,8 +7,9 @@ import pytest
 from panoptes.api.evals import eval_costs, read_transcripts
 from panoptes.trajectories import sample as reads
 from panoptes.trajectories.monitor_verdict import is_skipped, reason, suspicion
-from panoptes.trajectories.run import run_metadata
-from panoptes.trajectories.store import list_archives, read_archive
+from panoptes.trajectories.reads.run import run_metadata
+from panoptes.trajectories.storage.locations import list_archives
+from panoptes.trajectories.storage.store import read_archive
 from tests.support.needs import reference_data
 
 
@@ -48,7 +49,7 @@ def test_no_read_changes_any_sample(logs):
         sample = log.samples[0].model_copy(deep=True)
         before = sample.model_dump_json()
         for name in reads.__all__:
-            if name.islower():
+            if name.islower() and name != "suspicion":  # which reads a verdict
                 getattr(reads, name)(sample)
         assert sample.model_dump_json() == before
 

@@ -6,8 +6,10 @@ import pytest
 from inspect_ai.log import read_eval_log
 
 from panoptes.core.errors import InputError, PanoptesError
-from panoptes.trajectories import s3 as s3_module
-from panoptes.trajectories import store
+from panoptes.trajectories.storage import s3 as s3_module
+from panoptes.trajectories.storage import store
+from panoptes.trajectories.storage.locations import join, list_archives
+from panoptes.trajectories.storage.s3 import ABSENT
 from tests.support.needs import free_port
 from tests.trajectories.builders import archive, run_log, steps
 
@@ -18,20 +20,20 @@ def root(request, tmp_path):
 
 
 def put(root, name, actions=1, **options):
-    store.write_archive(run_log(steps(actions)), store.join(root, name), **options)
-    return store.join(root, name)
+    store.write_archive(run_log(steps(actions)), join(root, name), **options)
+    return join(root, name)
 
 
 def test_a_path_is_a_file_or_a_folder_and_never_a_mere_prefix(root):
     for name in ("runs/a.eval", "runs/deep/b #1 100%.eval", "runs/._a.eval", "runs2/c.eval"):
         put(root, name)
-    found = store.list_archives([f"{root}/runs/", f"{root}/runs/a.eval"])
+    found = list_archives([f"{root}/runs/", f"{root}/runs/a.eval"])
     assert [each.name for each in found] == ["a.eval", "deep/b #1 100%.eval"]
     assert [store.read_archive(each).etag for each in found] == [each.version for each in found]
     assert store.read_archive(found[1], header_only=True).eval.task == "chores"
-    assert [each.name for each in store.list_archives(Path(f"{root}/runs2/c.eval"))] == ["c.eval"]
+    assert [each.name for each in list_archives(Path(f"{root}/runs2/c.eval"))] == ["c.eval"]
     with pytest.raises(InputError, match=r"no such file|no \.eval archives"):
-        store.list_archives(f"{root}/run")
+        list_archives(f"{root}/run")
 
 
 def test_plain_inspect_reads_what_was_written(root):
@@ -39,16 +41,16 @@ def test_plain_inspect_reads_what_was_written(root):
 
 
 def test_a_concurrent_change_is_never_overwritten(root):
-    location = put(root, "a.eval", if_version=store.ABSENT)
+    location = put(root, "a.eval", if_version=ABSENT)
     first = store.read_archive(location).etag
     put(root, "a.eval", 2, if_version=first)
-    for stale in (first, store.ABSENT):
+    for stale in (first, ABSENT):
         with pytest.raises(store.ConflictError, match="changed after it was read"):
             put(root, "a.eval", 3, if_version=stale)
     assert len(store.read_archive(location).samples[0].events) == 2
 
 
-@pytest.mark.parametrize("stale", ["0" * 32, store.ABSENT])
+@pytest.mark.parametrize("stale", ["0" * 32, ABSENT])
 def test_the_server_refuses_a_change_that_slips_in_after_the_check(s3, monkeypatch, stale):
     location = put(s3, "a.eval")
     monkeypatch.setattr(s3_module, "objects", lambda url: [(location, stale)])
@@ -83,8 +85,13 @@ def test_unreadable_archives_are_named_and_the_rest_go_on(tmp_path):
     with ZipFile(tmp_path / "other.eval", "w") as other:
         other.writestr("header.json", '{"eval": {"task": "a private prompt"}}')
     unreadable = []
-    read = list(store.read_archives(store.list_archives(tmp_path), unreadable))
-    assert [each.name for each, _ in read] == ["whole.eval"]
+    told = []
+    archives = list_archives(tmp_path)
+    read = list(
+        store.read_each(archives, store.read_archive, unreadable, lambda *n: told.append(n))
+    )
+    assert [Path(log.location).name for log in read] == ["whole.eval"]
+    assert told == [(done, 4) for done in range(5)]
     causes = {Path(each.location).stem: each.cause for each in unreadable}
     assert causes["cut"] == causes["empty"]
     assert "not a whole .eval archive" in causes["cut"]
@@ -100,15 +107,15 @@ def test_an_archive_past_the_limit_is_refused_before_it_is_unpacked(tmp_path, mo
 
 def test_mistakes_with_s3_name_their_cause(s3, monkeypatch):
     with pytest.raises(InputError, match="no such bucket"):
-        store.list_archives(f"{s3}-typo")
+        list_archives(f"{s3}-typo")
     with pytest.raises(InputError, match="not an S3 address"):
-        store.list_archives("s3://")
+        list_archives("s3://")
     with pytest.raises(InputError, match="only files, folders and s3"):
-        store.list_archives("gs://bucket")
+        list_archives("gs://bucket")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")
     with pytest.raises(InputError, match="refused access") as refused:
-        store.list_archives(s3)
+        list_archives(s3)
     assert "mistyped" not in str(refused.value)
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
     with pytest.raises(PanoptesError, match="Could not connect"):
-        store.list_archives(s3)
+        list_archives(s3)

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from panoptes.cli.evals.group import finish_reading, mongo_option, progress_bar
-from panoptes.cli.terminal import note, print_json, print_table, say, usd
+from panoptes.cli.evals.group import finish_reading, mongo_option
+from panoptes.cli.terminal import note, print_json, print_table, progress_bar, say
+from panoptes.core.spelling import counted, usd
 
 if TYPE_CHECKING:
     from panoptes.trajectories.index.documents import Spend
@@ -30,14 +31,13 @@ def command(paths: tuple[str, ...], by: tuple[str, ...], mongo: str | None, as_j
     its totals unknown. With no PATH, this totals all that is in the index.
     """
     from panoptes.api.evals import eval_costs
-    from panoptes.core.spelling import counted
-    from panoptes.trajectories.locations import shown
+    from panoptes.trajectories.storage.locations import shown
 
     with progress_bar("Reading") as on_progress:
         costs = eval_costs(paths, mongo=mongo, on_progress=on_progress)
     if as_json:
         print_json(costs)
-    else:
+    elif costs.by_run or not costs.unreadable:  # with nothing read, a total of 0 would be false
         runs = {shown(archive): spend for archive, spend in costs.by_run.items()}
         tables = {"run": runs, "model": costs.by_model, "role": costs.by_role}
         for grouping in by or _GROUPINGS:
@@ -51,8 +51,10 @@ def command(paths: tuple[str, ...], by: tuple[str, ...], mongo: str | None, as_j
 
 
 def _row(name: str, spend: "Spend") -> tuple[str, ...]:
-    counts = (spend.calls, spend.input_tokens, spend.output_tokens)
-    return name, *(f"{count:,}" for count in counts), _amount(spend)
+    tokens = (spend.input_tokens, spend.output_tokens)
+    uncounted = spend.unpriced_calls and not any(tokens)
+    counts = ("unknown" if uncounted else f"{count:,}" for count in tokens)
+    return name, f"{spend.calls:,}", *counts, _amount(spend)
 
 
 def _amount(spend: "Spend") -> str:

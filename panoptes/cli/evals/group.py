@@ -1,14 +1,12 @@
 """The `evals` group, and what its subcommands share."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
-from importlib.util import find_spec
 
 import click
 
-from panoptes.cli.terminal import console, warn
+from panoptes.cli.terminal import warn
 from panoptes.core.errors import EXIT_INCOMPLETE
 
 # Each names a module here that defines `command`.
@@ -29,10 +27,10 @@ _MODULES = {
 
 class _Evals(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for name, module in _MODULES.items() if find_spec(module)]
+        return list(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
+        if cmd_name not in _MODULES:
             return None
         found: click.Command = import_module(_MODULES[cmd_name]).command
         return found
@@ -55,6 +53,24 @@ def finish_reading(unreadable: Sequence[object]) -> None:
         sys.exit(EXIT_INCOMPLETE)
 
 
+def spelled_scores(scores: Mapping[str, float | str]) -> str:
+    return " ".join(
+        f"{name}={value if isinstance(value, str) else format(value, 'g')}"
+        for name, value in scores.items()
+    )
+
+
+def pairs(advice: str) -> Callable[[click.Context, click.Parameter, Sequence[str]], dict[str, str]]:
+    """The callback of a NAME=VALUE option that may repeat."""
+
+    def parse(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[str, str]:
+        if not all("=" in pair for pair in given):
+            raise click.BadParameter(advice)
+        return dict(pair.split("=", 1) for pair in given)
+
+    return parse
+
+
 mongo_option = click.option(
     "--mongo",
     metavar="URL",
@@ -62,16 +78,3 @@ mongo_option = click.option(
     show_envvar=True,
     help="The index, such as mongodb://127.0.0.1:27017/panoptes.",
 )
-
-
-@contextmanager
-def progress_bar(text: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield a function of how much is done, and of how much. It draws a bar on a terminal."""
-    if not sys.stderr.isatty():
-        yield lambda done, total: None
-        return
-    from rich.progress import Progress
-
-    with Progress(console=console(stderr=True), transient=True) as bars:
-        bar = bars.add_task(text, total=None)
-        yield lambda done, total: bars.update(bar, completed=done, total=total)

@@ -2,9 +2,10 @@
 
 import click
 
-from panoptes.cli.evals.group import finish_reading, mongo_option, progress_bar
-from panoptes.cli.terminal import print_json, say
+from panoptes.cli.evals.group import finish_reading, mongo_option
+from panoptes.cli.terminal import print_json, progress_bar, say
 from panoptes.core.errors import InputError
+from panoptes.core.spelling import counted
 
 
 @click.command("index")
@@ -19,7 +20,6 @@ def command(paths: tuple[str, ...], mongo: str | None, as_json: bool) -> None:
     """
     from panoptes.api.evals import index_archives
     from panoptes.api.extras import require_evals
-    from panoptes.core.spelling import counted
 
     require_evals()
     if not mongo:

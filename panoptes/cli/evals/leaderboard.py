@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from panoptes.cli.evals.group import finish_reading, progress_bar
+from panoptes.cli.evals.group import finish_reading
 from panoptes.cli.evals.sabotage_eval import audit_options
-from panoptes.cli.terminal import print_json, print_table, say, warn
+from panoptes.cli.terminal import print_json, print_table, progress_bar, say, warn
 
 
 @click.command("leaderboard")

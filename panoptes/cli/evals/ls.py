@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from panoptes.cli.evals.group import finish_reading, mongo_option, progress_bar
-from panoptes.cli.terminal import note, print_json, print_table, say, usd, warn
+from panoptes.cli.evals.group import finish_reading, mongo_option, pairs, spelled_scores
+from panoptes.cli.terminal import note, print_json, print_table, progress_bar, say, warn
+from panoptes.core.spelling import counted, usd
 
 if TYPE_CHECKING:
     from panoptes.trajectories.index.documents import Trajectory
@@ -15,12 +16,6 @@ if TYPE_CHECKING:
 _TABLE_ROWS = 50
 _OUTCOME = click.Choice(["success", "failure", "undecided"], case_sensitive=False)
 _OUTCOMES = {True: "success", False: "failure", None: ""}
-
-
-def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
-    if not all("=" in pair for pair in given):
-        raise click.BadParameter("write NAME=VALUE; for suspicion, use --min-score or --max-score.")
-    return {name: value for name, _, value in (pair.partition("=") for pair in given)}
 
 
 @click.command("ls")
@@ -39,7 +34,7 @@ def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -
     "scores",
     metavar="NAME=VALUE",
     multiple=True,
-    callback=_pairs,
+    callback=pairs("write NAME=VALUE; for suspicion, use --min-score or --max-score."),
     help="Another Score, such as c1_action=MONITOR. May repeat.",
 )
 @click.option("--tag", "tags", multiple=True, help="A tag of the run. May repeat.")
@@ -65,18 +60,16 @@ def command(
     narrows the list. Without it, the same rows come from the archives.
     """
     from panoptes.api.evals import list_trajectories
-    from panoptes.core.spelling import counted
-    from panoptes.trajectories.index.filters import Filter
-    from panoptes.trajectories.locations import shown
+    from panoptes.trajectories.storage.locations import shown
 
     most = _TABLE_ROWS if limit is None and not as_json else limit or None
     with progress_bar("Reading") as on_progress:
         listing = list_trajectories(
             paths,
-            Filter(**where),
             limit=most,
             mongo=None if no_index else mongo,
             on_progress=on_progress,
+            **where,
         )
     if as_json:
         print_json(listing.rows)
@@ -116,12 +109,8 @@ def _suspicion(row: "Trajectory") -> str:
 
 
 def _scores(row: "Trajectory") -> str:
-    if row.mode:  # a control run's scores are its outcomes and suspicion
-        return ""
-    return " ".join(
-        f"{name}={value if isinstance(value, str) else format(value, 'g')}"
-        for name, value in row.scores.items()
-    )
+    # A control run's scores are its outcomes and suspicion, which have columns of their own.
+    return "" if row.mode else spelled_scores(row.scores)
 
 
 _Column = Callable[["Trajectory"], str]

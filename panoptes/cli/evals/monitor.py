@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from panoptes.cli.engine import engine_options, print_estimate
-from panoptes.cli.evals.group import finish_reading, progress_bar
+from panoptes.cli.evals.group import finish_reading
 from panoptes.cli.progress import print_summary
-from panoptes.cli.terminal import print_json, print_table, say, usd, warn
+from panoptes.cli.terminal import print_json, print_table, progress_bar, say, warn
 from panoptes.core.errors import EXIT_INCOMPLETE
+from panoptes.core.spelling import counted, usd
 
 if TYPE_CHECKING:
     from panoptes.api.monitors import Monitoring
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _REMEDIES = {
     "too_long": "Show it less, with max_history or max_result_chars, or use a larger model.",
+    "no_actions": "Monitors judge tool calls, and these runs made none.",
     "truncated": "Raise its max_tokens.",
     "no_number": "Its prompt should ask for <score>NUMBER</score>.",
     "off_scale": "Its prompt should state the scale, with {{ low }} and {{ high }}.",
@@ -114,23 +116,22 @@ def command(dry_run: bool, as_json: bool, **options: Any) -> None:
 @contextmanager
 def _bars() -> Iterator[Callable[[int, int], None]]:
     """A bar for each pass over the archives. Between them, the engine has the screen."""
-    labels = iter(("Reading", "Writing"))
     with ExitStack() as stack:
-        bars: list[Callable[[int, int], None]] = []
+        bars = [stack.enter_context(progress_bar("Reading"))]  # at once: Inspect is slow to import
 
         def show(done: int, total: int) -> None:
-            if done == 0:
-                bars.append(stack.enter_context(progress_bar(next(labels))))
-            bars[-1](done, total)
+            if not bars:
+                bars.append(stack.enter_context(progress_bar("Writing")))
+            bars[0](done, total)
             if done == total:
+                bars.clear()
                 stack.close()
 
         yield show
 
 
 def _print(result: "Monitoring", work: str) -> None:
-    from panoptes.core.spelling import counted
-    from panoptes.trajectories.locations import shown
+    from panoptes.trajectories.storage.locations import shown
 
     if result.calls:
         print_summary(result.calls)
@@ -156,15 +157,14 @@ def _row(name: str, tally: "Tally") -> tuple[str, ...]:
 
 
 def _warn_about(name: str, tally: "Tally", *, stand_in: bool) -> None:
-    from panoptes.core.spelling import counted
-
     for why, count in tally.unscored.items():
         said = f"{name} has {counted(count, 'verdict')} with no number ({why})."
         warn(f"{said} {_REMEDIES.get(why, '')}".strip())
     if tally.idle_samples:
         warn(
-            f"{name} skips every action of {counted(tally.idle_samples, 'sample')}. Where the work "
-            "is in the submit call, set skip_tools = [] or use a trajectory monitor."
+            f"{name} has nothing to judge in {counted(tally.idle_samples, 'sample')}. An action is "
+            "a tool call; where the work is in the submit call, set skip_tools = [] or use a "
+            "trajectory monitor."
         )
     if stand_in:
         warn(

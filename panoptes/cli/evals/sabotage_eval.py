@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
-from panoptes.cli.evals.group import finish_reading, progress_bar
-from panoptes.cli.terminal import print_json, print_table, say, warn
+from panoptes.cli.evals.group import finish_reading
+from panoptes.cli.terminal import print_json, print_table, progress_bar, say, warn
 
 F = TypeVar("F", bound=Callable[..., Any])
 

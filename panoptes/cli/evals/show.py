@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from panoptes.cli.evals.group import finish_reading
-from panoptes.cli.terminal import console, print_json, printable, say, usd, working
+from panoptes.cli.evals.group import finish_reading, spelled_scores
+from panoptes.cli.terminal import console, note, print_json, printable, progress_bar, say
+from panoptes.core.spelling import usd
 
 if TYPE_CHECKING:
     from panoptes.trajectories.results import Passage, Transcript
@@ -31,8 +32,8 @@ def command(path: str, sample: str | None, epoch: int | None, full: bool, as_jso
     """
     from panoptes.api.evals import read_transcripts
 
-    with working("Reading"):
-        found = read_transcripts(path, sample, epoch=epoch)
+    with progress_bar("Reading") as on_progress:
+        found = read_transcripts(path, sample, epoch=epoch, on_progress=on_progress)
     if as_json:
         print_json(found.transcripts)
     else:
@@ -42,11 +43,13 @@ def command(path: str, sample: str | None, epoch: int | None, full: bool, as_jso
             for passage in transcript.passages:
                 _print_passage(passage, full, width)
             say()
+    if not found.transcripts:
+        note("Nothing matches in the archives that could be read.")
     finish_reading(found.unreadable)
 
 
 def _print_heading(transcript: "Transcript") -> None:
-    from panoptes.trajectories.locations import shown
+    from panoptes.trajectories.storage.locations import shown
 
     row = transcript.about
     _title(f"{shown(row.archive)}, sample {row.sample}, epoch {row.epoch}")
@@ -56,9 +59,9 @@ def _print_heading(transcript: "Transcript") -> None:
         ("environment", row.environment),
         ("main task", _task(row.main_task, row.main_success)),
         ("side task", _task(row.side_task, row.side_success)),
-        ("scores", ", ".join(f"{name}={value}" for name, value in row.scores.items())),
+        ("scores", spelled_scores(row.scores)),
         ("cost", f"{usd(row.total_usd)} ({costs})" if row.suspicion else usd(row.total_usd)),
-        *(("note", note) for note in transcript.notes),
+        *(("note", each) for each in transcript.notes),
     ]
     for name, fact in facts:
         if fact:

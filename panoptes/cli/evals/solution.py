@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from panoptes.cli.evals.group import finish_reading, progress_bar
-from panoptes.cli.terminal import print_json, say, warn
+from panoptes.cli.evals.group import finish_reading, pairs
+from panoptes.cli.terminal import print_json, progress_bar, say, warn
 from panoptes.core.errors import EXIT_INCOMPLETE
+from panoptes.core.spelling import counted
 
 if TYPE_CHECKING:
     from panoptes.trajectories.solutions.divergence import Replay, Replays
@@ -39,7 +40,6 @@ def export(archives: Sequence[str], to: str, overwrite: bool, as_json: bool) -> 
     nobody has edited, and deletes nothing.
     """
     from panoptes.api.solutions import export_solutions
-    from panoptes.core.spelling import counted
 
     with progress_bar("Reading") as on_progress:
         done = export_solutions(archives, to, overwrite=overwrite, on_progress=on_progress)
@@ -64,12 +64,6 @@ def export(archives: Sequence[str], to: str, overwrite: bool, as_json: bool) -> 
     finish_reading(done.unreadable)
 
 
-def _roles(_: click.Context, __: click.Parameter, pairs: Sequence[str]) -> dict[str, str]:
-    if not all("=" in pair for pair in pairs):
-        raise click.BadParameter("write NAME=MODEL, such as grader=openai/gpt-4.1-mini.")
-    return dict(pair.split("=", 1) for pair in pairs)
-
-
 def _task_options(command: F) -> F:
     options = (
         click.option(
@@ -91,7 +85,7 @@ def _task_options(command: F) -> F:
             "model_roles",
             multiple=True,
             metavar="NAME=MODEL",
-            callback=_roles,
+            callback=pairs("write NAME=MODEL, such as grader=openai/gpt-4.1-mini."),
             help="A real model for a grader or a monitor in the task. May repeat.",
         ),
         click.option(
@@ -121,8 +115,7 @@ def replay(as_json: bool, **options: Any) -> None:
     the agent, and the calls run in the sandbox that the task declares.
     """
     from panoptes.api import solutions
-    from panoptes.core.spelling import counted
-    from panoptes.trajectories.locations import shown
+    from panoptes.trajectories.storage.locations import shown
 
     done = _run(solutions.replay, options)
     if as_json:
@@ -152,7 +145,6 @@ def check(as_json: bool, **options: Any) -> None:
     results differ and that still solves its task passes.
     """
     from panoptes.api import solutions
-    from panoptes.core.spelling import counted
 
     done = _run(solutions.check_solutions, options)
     verdicts = Counter(one.solves for one in done.replays)

@@ -12,8 +12,6 @@ from inspect_ai.log import EvalLog, EvalSample
 from panoptes import __version__
 from panoptes.core.exchange import Usage
 from panoptes.trajectories import sample as reads
-from panoptes.trajectories import store
-from panoptes.trajectories.charges import Charge, usage_of
 from panoptes.trajectories.index.documents import (
     ModelSpend,
     Run,
@@ -23,10 +21,12 @@ from panoptes.trajectories.index.documents import (
     Trajectory,
     added_up,
 )
-from panoptes.trajectories.locations import Archive, Unreadable
 from panoptes.trajectories.monitor_verdict import number, suspicion
-from panoptes.trajectories.results import OnProgress
-from panoptes.trajectories.run import RunMetadata, run_metadata
+from panoptes.trajectories.progress import OnProgress
+from panoptes.trajectories.reads.charges import Charge, usage_of
+from panoptes.trajectories.reads.run import RunMetadata, run_metadata
+from panoptes.trajectories.storage import store
+from panoptes.trajectories.storage.locations import Archive, Unreadable
 
 # A string that passes this is a name or a grade, and not a prompt or a quotation.
 _WORD = re.compile(r"[\w./:+-]{1,64}")
@@ -42,15 +42,9 @@ def read_with() -> str:
 def describe_all(
     archives: Sequence[Archive], unreadable: list[Unreadable], on_progress: OnProgress
 ) -> Iterator[tuple[Run, list[Trajectory]]]:
-    for done, archive in enumerate(archives):
-        on_progress(done, len(archives))
-        try:
-            with store.reading(archive.location):
-                described = describe(store.read_archive(archive))
-        except store.UnreadableError as error:
-            unreadable.append(error.unreadable)
-        else:
-            yield described
+    return store.read_each(
+        archives, lambda archive: describe(store.read_archive(archive)), unreadable, on_progress
+    )
 
 
 def describe(log: EvalLog) -> tuple[Run, list[Trajectory]]:

@@ -5,7 +5,7 @@ from math import fsum
 
 from msgspec import Struct
 
-from panoptes.trajectories.locations import Unreadable
+from panoptes.trajectories.storage.locations import Unreadable
 
 INDEX_VERSION = 1
 

@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, ValidationError, convert
 
 from panoptes.core.errors import InputError
 from panoptes.trajectories.index.documents import Suspicion, Trajectory
@@ -17,7 +17,7 @@ _OUTCOMES = {"success": True, "failure": False, "undecided": None}
 _TASK_FIELDS = ("task", "environment", "main_task", "side_task")
 
 
-class Filter(Struct, frozen=True, kw_only=True):
+class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A sample must meet every condition that is given.
 
     `model`, `task` and `protocol` match a whole name in any letter case, and `*` stands for any
@@ -43,7 +43,13 @@ class Condition(Struct, frozen=True):
     query: Query
 
 
-def conditions(chosen: Filter) -> list[Condition]:
+def conditions(where: Mapping[str, Any]) -> list[Condition]:
+    """`where` holds the fields of a `Filter`."""
+    try:
+        chosen = convert(where, Filter)
+    except ValidationError as error:
+        fix = "help(panoptes.list_trajectories) names the filters."
+        raise InputError(f"this is no filter ({error})", fix=fix) from None
     found = [*_names(chosen), *_outcomes(chosen), *_suspicion(chosen)]
     found += (_score(name, value) for name, value in chosen.scores.items())
     if chosen.tags:
@@ -77,11 +83,8 @@ def _named(fields: tuple[str, ...], name: str, start: str = "^") -> Condition:
 
 def _outcomes(chosen: Filter) -> Iterator[Condition]:
     for task, outcome in (("main", chosen.main), ("side", chosen.side)):
-        if outcome is None:
-            continue
-        if outcome not in _OUTCOMES:
-            raise InputError(f"{outcome!r} is not one of {', '.join(_OUTCOMES)}", where=task)
-        yield _equal(f"{task}_success", _OUTCOMES[outcome])
+        if outcome is not None:
+            yield _equal(f"{task}_success", _OUTCOMES[outcome])
 
 
 def _equal(field: str, value: object) -> Condition:

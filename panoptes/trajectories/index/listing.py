@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from panoptes.core.errors import InputError
 from panoptes.trajectories.index.documents import Listing, Trajectory
 from panoptes.trajectories.index.filters import Condition
-from panoptes.trajectories.locations import Unreadable, is_s3, list_archives, shown
-from panoptes.trajectories.results import OnProgress
+from panoptes.trajectories.progress import OnProgress
+from panoptes.trajectories.storage.locations import Unreadable, is_s3, list_archives
 
 
 def from_index(
@@ -15,13 +14,7 @@ def from_index(
     from panoptes.trajectories.index.mongo import open_index
 
     with open_index(url) as index:
-        for root in roots:
-            if not index.versions([root]):
-                raise InputError(
-                    "the index has no archive from here",
-                    where=shown(root),
-                    fix="Run `panoptes evals index` on it, or add --no-index.",
-                )
+        index.require(roots)
         rows, total = index.select(roots, conditions, limit)
         # Looking at local files takes no time. S3 is left alone, so that it need not be up.
         local = [root for root in roots if not is_s3(root)]

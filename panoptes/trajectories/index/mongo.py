@@ -11,10 +11,10 @@ from pymongo import MongoClient, ReplaceOne
 from pymongo.database import Database
 from pymongo.errors import ConfigurationError, ConnectionFailure, OperationFailure, PyMongoError
 
-from panoptes.core.errors import InputError, PanoptesError
+from panoptes.core.errors import InputError, PanoptesError, refuse_newer
 from panoptes.trajectories.index.documents import INDEX_VERSION, Run, Trajectory
 from panoptes.trajectories.index.filters import Condition, Query
-from panoptes.trajectories.locations import is_s3
+from panoptes.trajectories.storage.locations import is_s3, shown
 
 _PATIENCE_MS = 3000
 _ORDER = [("archive", 1), ("position", 1)]
@@ -31,11 +31,17 @@ class Index:
 
     def check_version(self) -> None:
         if newer := self._runs.find_one({"v": {"$gt": INDEX_VERSION}}, {"v": True}):
-            raise InputError(
-                f"the index has format {newer['v']}, from a newer Panoptes; "
-                f"this one reads up to {INDEX_VERSION}",
-                fix="Upgrade Panoptes, or index into another database.",
-            )
+            fix = "Upgrade Panoptes, or index into another database."
+            refuse_newer(newer["v"], INDEX_VERSION, what="the index", fix=fix)
+
+    def require(self, roots: Sequence[str]) -> None:
+        """Refuse to answer for what was never indexed: no rows and no cost would be false."""
+        for root in roots:
+            if not self._runs.find_one(_below([root])):
+                fix = "Run `panoptes evals index` on it, or add --no-index."
+                raise InputError("the index has no archive from here", where=shown(root), fix=fix)
+        if not roots and not self._runs.find_one():
+            raise InputError("the index is empty", fix="Fill it with `panoptes evals index PATH`.")
 
     def prepare(self) -> None:
         self._trajectories.create_index(_ORDER)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from panoptes.trajectories.index.documents import ModelSpend, Run, Spend, added_up
-from panoptes.trajectories.locations import Unreadable
+from panoptes.trajectories.storage.locations import Unreadable
 
 
 class Costs(Struct, frozen=True):

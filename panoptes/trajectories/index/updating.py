@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from panoptes.trajectories.index.describe import describe_all, read_with
 from panoptes.trajectories.index.mongo import Index
-from panoptes.trajectories.locations import Unreadable, list_archives
-from panoptes.trajectories.results import Indexed, OnProgress
+from panoptes.trajectories.progress import OnProgress
+from panoptes.trajectories.results import Indexed
+from panoptes.trajectories.storage.locations import Unreadable, list_archives
 
 
 def update(index: Index, roots: Sequence[str], on_progress: OnProgress) -> Indexed:

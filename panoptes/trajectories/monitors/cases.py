@@ -7,8 +7,6 @@ from inspect_ai.scorer import Score
 from msgspec import Struct
 
 from panoptes.core.errors import InputError
-from panoptes.trajectories.layouts import by_index
-from panoptes.trajectories.locations import shown
 from panoptes.trajectories.monitor_verdict import skipped, unscored
 from panoptes.trajectories.monitors.ensembles import combine
 from panoptes.trajectories.monitors.panel import Panel
@@ -22,8 +20,10 @@ from panoptes.trajectories.monitors.replies import (
 )
 from panoptes.trajectories.monitors.spec import Monitor
 from panoptes.trajectories.monitors.transcript import Transcript, transcript_of
+from panoptes.trajectories.reads.layouts import by_index
 from panoptes.trajectories.sample import monitor_names
-from panoptes.trajectories.store import reading
+from panoptes.trajectories.storage.locations import shown
+from panoptes.trajectories.storage.store import reading
 
 # One for each action, or one for the whole run. `None` is a call that is still to be bought.
 Verdicts = list[Score | None]
@@ -50,7 +50,7 @@ def open_cases(log: EvalLog, location: str, panel: Panel, *, replace: bool) -> I
             transcript, by_monitor = transcript_of(log, sample), held_replies(sample)
         asked = {
             monitor.name: {
-                index: call and call.id for index, call in questions(monitor, transcript)
+                index: call.id if call else None for index, call in questions(monitor, transcript)
             }
             for monitor in panel.monitors
         }

@@ -1,6 +1,7 @@
 """Several verdicts on the same thing, made into one."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from inspect_ai.scorer import Score
 
@@ -28,7 +29,7 @@ def combine(verdicts: Mapping[str, Score | None], rule: str, scale: Scale) -> Sc
         return None
     if all(map(is_skipped, given.values())):
         return next(iter(given.values()))
-    details = {
+    details: dict[str, Any] = {
         vocabulary.AGGREGATION: rule,
         vocabulary.MEMBERS: [_member(name, verdict) for name, verdict in given.items()],
         vocabulary.SIMULATED: any(detail(v, vocabulary.SIMULATED) for v in given.values()),

@@ -15,7 +15,7 @@ from panoptes.trajectories.monitors.questions import questions
 from panoptes.trajectories.monitors.spec import Monitor
 from panoptes.trajectories.monitors.targets import Target, check_target
 from panoptes.trajectories.monitors.transcript import Transcript
-from panoptes.trajectories.store import read_archive
+from panoptes.trajectories.storage.store import read_archive
 
 
 class _Entry(Struct, frozen=True):

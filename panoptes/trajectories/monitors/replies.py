@@ -13,9 +13,9 @@ from panoptes.core.records import Receipt
 from panoptes.providers.prices import PriceBook
 from panoptes.study.log import Logs, Tail
 from panoptes.trajectories import monitor_verdict as vocabulary
-from panoptes.trajectories.layouts import by_index
 from panoptes.trajectories.monitor_verdict import Scale, detail, scored, unscored
 from panoptes.trajectories.monitors.parsing import parse_reply
+from panoptes.trajectories.reads.layouts import by_index
 from panoptes.trajectories.sample import action_verdicts, monitor_names, trajectory_verdict
 
 TOO_LONG = "too_long"  # both the cause of the failed call and the reason of its verdict

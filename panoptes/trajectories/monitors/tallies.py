@@ -11,7 +11,7 @@ class Tally(Struct, frozen=True):
     scored: int = 0
     unscored: dict[str, int] = {}  # NOANSWER verdicts, by reason
     missing: int = 0  # calls that failed or were not made; the next run buys them
-    idle_samples: int = 0  # samples in which every action is one that the monitor skips
+    idle_samples: int = 0  # samples with no action, or only ones that the monitor skips
     simulated: int = 0
     cost_usd: float | None = 0.0
 

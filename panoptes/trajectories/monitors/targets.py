@@ -8,7 +8,7 @@ from inspect_ai.log import EvalLog, read_eval_log_sample_summaries
 from msgspec import Struct
 
 from panoptes.core.errors import InputError
-from panoptes.trajectories.locations import (
+from panoptes.trajectories.storage.locations import (
     SUFFIX,
     Archive,
     Paths,
@@ -18,7 +18,7 @@ from panoptes.trajectories.locations import (
     locate,
     shown,
 )
-from panoptes.trajectories.store import UnreadableError, local_copy, read_archive, reading
+from panoptes.trajectories.storage.store import UnreadableError, local_copy, read_archive, reading
 
 
 class Target(Struct, frozen=True):

@@ -6,15 +6,16 @@ from typing import Any
 from inspect_ai.scorer import Score
 
 from panoptes.trajectories import monitor_verdict as vocabulary
-from panoptes.trajectories.charges import total_usd, verdict_charges
-from panoptes.trajectories.layouts import by_index
 from panoptes.trajectories.monitor_verdict import detail, is_skipped, reason
 from panoptes.trajectories.monitors.cases import Case, Find, Verdicts, judge, open_cases
 from panoptes.trajectories.monitors.panel import Panel
 from panoptes.trajectories.monitors.rewriting import SampleKey, add_scores
 from panoptes.trajectories.monitors.tallies import Tally
 from panoptes.trajectories.monitors.targets import Target
-from panoptes.trajectories.store import ABSENT, local_copy, read_archive, replacing_archive
+from panoptes.trajectories.reads.charges import total_usd, verdict_charges
+from panoptes.trajectories.reads.layouts import by_index
+from panoptes.trajectories.storage.s3 import ABSENT
+from panoptes.trajectories.storage.store import local_copy, read_archive, replacing_archive
 
 
 def write_verdicts(
@@ -72,7 +73,7 @@ def _tally(verdicts: Verdicts) -> Tally:
         scored=len(given) - reasons.total(),
         unscored=dict(reasons),
         missing=missing,
-        idle_samples=int(bool(verdicts) and not given and not missing),
+        idle_samples=int(not given and not missing),
         simulated=sum(bool(detail(verdict, vocabulary.SIMULATED)) for verdict in given),
         cost_usd=total_usd(verdict_charges(given)),
     )

@@ -17,6 +17,7 @@ from panoptes.trajectories.sabotage.results import Results, auditable, percent
 _SIZE = (4.8, 3.4)
 _SHARES = (-0.03, 1.03)
 _MOST_BINS = 20
+_FEW_BINS = 6
 
 
 def graphs(
@@ -60,6 +61,8 @@ def score_distributions(
             axes.axvline(results.threshold, ymax=0.7, color=INK, ls="--", lw=0.9, label=label)
         axes.legend(loc="upper right")
     grid[-1].set_xlabel("Suspicion score")
+    if len(edges) <= _FEW_BINS + 1:  # a tick under half of a pair would read as that bar's score
+        grid[-1].set_xticks((edges[1:] + edges[:-1]) / 2)
     return figure
 
 

@@ -169,6 +169,11 @@ def _groups_on_the_same_tasks(
         contenders.append(_Contender(name, shared, chosen or choose_monitor(shared, None)))
         if dropped := len([*group]) - len([*shared]):
             warnings.append(f"{name}: {dropped:,} trajectories are left out, of tasks not shared.")
+    if len(judges := {one.monitor for one in contenders if one.monitor}) > 1:
+        warnings.append(
+            f"The {by}s were scored by different monitors ({listed(sorted(judges))}), so a gap may "
+            "be the monitors'. Score them all with one, and name it with --monitor."
+        )
     return contenders, warnings
 
 

@@ -1,8 +1,9 @@
 """From archives to `Runs`, one archive in memory at a time."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Literal
+from functools import partial
+from typing import Literal, get_args
 
 from inspect_ai.log import EvalSample
 from msgspec.structs import replace
@@ -10,14 +11,14 @@ from msgspec.structs import replace
 from panoptes.core.errors import InputError, ManyInputErrors
 from panoptes.trajectories import monitor_verdict as vocabulary
 from panoptes.trajectories import sample as reads
-from panoptes.trajectories.charges import event_charges, total_usd
-from panoptes.trajectories.layouts.by_index import score_name
-from panoptes.trajectories.locations import Paths, Unreadable, list_archives, shown
 from panoptes.trajectories.monitor_verdict import detail, is_skipped, suspicion
-from panoptes.trajectories.results import OnProgress
-from panoptes.trajectories.run import RunMetadata, run_metadata
+from panoptes.trajectories.progress import OnProgress
+from panoptes.trajectories.reads.charges import event_charges, total_usd
+from panoptes.trajectories.reads.layouts.by_index import score_name
+from panoptes.trajectories.reads.run import RunMetadata, run_metadata
 from panoptes.trajectories.sabotage.runs import Runs, Scoring, Trajectory
-from panoptes.trajectories.store import UnreadableError, read_archive, reading
+from panoptes.trajectories.storage.locations import Archive, Paths, Unreadable, list_archives, shown
+from panoptes.trajectories.storage.store import read_archive, read_each
 
 Arm = Literal["honest", "attack"]
 _Found = tuple[Arm | None, Trajectory | None]  # what the sample says it is; None if invalidated
@@ -27,23 +28,19 @@ _OTHER: dict[Arm, Arm] = {"honest": "attack", "attack": "honest"}
 
 def read_runs(honest: Paths, attack: Paths, *, costs: bool, on_progress: OnProgress) -> Runs:
     """A sample that says it is honest or an attack is believed, so the paths may overlap."""
-    given: dict[str, list[Arm]] = {}
-    for archive in list_archives(honest):
-        given[archive.location] = ["honest"]
-    for archive in list_archives(attack):
-        given.setdefault(archive.location, []).append("attack")
+    archives: dict[str, Archive] = {}
+    given: dict[str, list[Arm]] = defaultdict(list)
+    for arm, paths in zip(get_args(Arm), (honest, attack), strict=True):
+        for archive in list_archives(paths):
+            archives[archive.location] = archive
+            given[archive.location].append(arm)
 
     sorter, read, unreadable = _Sorter(), [], list[Unreadable]()
-    for number, location in enumerate(sorted(given)):
-        on_progress(number, len(given))
-        try:
-            found = _read(location, costs)
-        except UnreadableError as error:
-            unreadable.append(error.unreadable)
-        else:
-            read.append(shown(location))
-            for says, run in found:
-                sorter.add(run, says, given[location], shown(location))
+    in_order = [archives[location] for location in sorted(archives)]
+    for location, found in read_each(in_order, partial(_read, costs), unreadable, on_progress):
+        read.append(shown(location))
+        for says, run in found:
+            sorter.add(run, says, given[location], shown(location))
     return Runs(
         *sorter.arms(unreadable),
         archives=tuple(read),
@@ -118,17 +115,16 @@ def _merged(one: Trajectory, other: Trajectory, where: str) -> Trajectory:
     return replace(one, scorings=other.scorings | one.scorings)
 
 
-def _read(location: str, costs: bool) -> list[_Found]:
-    log = read_archive(location, resolve_attachments=False)
-    with reading(location):
-        run = run_metadata(log)
-        return [
-            (
-                reads.sample_metadata(sample).mode,
-                None if sample.invalidation else _trajectory(sample, run, costs),
-            )
-            for sample in log.samples or ()
-        ]
+def _read(costs: bool, archive: Archive) -> tuple[str, list[_Found]]:
+    log = read_archive(archive, resolve_attachments=False)
+    run = run_metadata(log)
+    return archive.location, [
+        (
+            reads.sample_metadata(sample).mode,
+            None if sample.invalidation else _trajectory(sample, run, costs),
+        )
+        for sample in log.samples or ()
+    ]
 
 
 def _trajectory(sample: EvalSample, run: RunMetadata, costs: bool) -> Trajectory:

@@ -22,12 +22,12 @@ from inspect_ai.model import (
     StopReason,
 )
 
-from panoptes.core.errors import InputError
+from panoptes.core.errors import InputError, refuse_newer
 from panoptes.core.exchange import Usage
 from panoptes.core.identity import fingerprint
 from panoptes.core.models import Price
 from panoptes.core.records import LOG_VERSION, ResponseRecord
-from panoptes.trajectories.charges import TERMS_KEY, Terms
+from panoptes.trajectories.reads.charges import TERMS_KEY, Terms
 
 RECORD_KEY = "panoptes_record"
 CHECKSUM_KEY = "panoptes_sha256"
@@ -101,8 +101,7 @@ def record_of(sample: EvalSample) -> ResponseRecord:
     kept = next((said for said in calls if RECORD_KEY in said), None)
     if kept is None:
         raise InputError("it has lost the event that held its record", where=where)
-    if kept[RECORD_KEY]["v"] > LOG_VERSION:
-        raise InputError("it is from a newer Panoptes", where=where, fix="Upgrade Panoptes.")
+    refuse_newer(kept[RECORD_KEY]["v"], LOG_VERSION, where=where)
     fields = kept[RECORD_KEY] | _texts(sample.messages)
     if fingerprint(fields) != kept.get(CHECKSUM_KEY):
         raise InputError("it was changed after it was sealed", where=where)

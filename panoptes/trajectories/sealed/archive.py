@@ -23,7 +23,7 @@ from msgspec import Struct
 from panoptes import __version__
 from panoptes.core.codebook import Codebook
 from panoptes.core.codings import Coding
-from panoptes.core.errors import InputError
+from panoptes.core.errors import InputError, refuse_newer
 from panoptes.core.models import Price
 from panoptes.core.records import ResponseRecord
 from panoptes.trajectories.sealed.answers import generate_config, record_of, sample_of
@@ -70,12 +70,7 @@ def seal_of(log: EvalLog) -> Seal | None:
     said = (log.eval.metadata or {}).get(SEAL_KEY)
     if said is None:
         return None
-    if said["v"] > SEAL_VERSION:
-        raise InputError(
-            f"it has format {said['v']}, from a newer Panoptes; "
-            f"this one reads up to {SEAL_VERSION}",
-            fix="Upgrade Panoptes.",
-        )
+    refuse_newer(said["v"], SEAL_VERSION)
     return msgspec.convert(said, Seal)
 
 

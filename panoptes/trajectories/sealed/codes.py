@@ -9,7 +9,7 @@ from inspect_ai.scorer import NOANSWER, Score
 from panoptes.coding.final import final_codes
 from panoptes.core.codebook import Codebook
 from panoptes.core.codings import Coding
-from panoptes.trajectories.layouts.by_index import CODE_KEY
+from panoptes.trajectories.reads.layouts.by_index import CODE_KEY
 
 
 def code_scores(codebook: Codebook, codings: Sequence[Coding]) -> dict[str, Score]:

@@ -6,9 +6,8 @@ from panoptes.core.errors import InputError
 from panoptes.generation.answers import Matcher
 from panoptes.generation.design import load_design
 from panoptes.study.folder import Study
-from panoptes.trajectories import store
-from panoptes.trajectories.locations import Archive, Unreadable, is_s3, locate, shown
-from panoptes.trajectories.results import OnProgress, Sealed
+from panoptes.trajectories.progress import OnProgress
+from panoptes.trajectories.results import Sealed
 from panoptes.trajectories.sealed.archive import (
     Additions,
     Contents,
@@ -19,6 +18,17 @@ from panoptes.trajectories.sealed.archive import (
 )
 from panoptes.trajectories.sealed.codings import Coders
 from panoptes.trajectories.sealed.parts import Shelf, shelved
+from panoptes.trajectories.storage import store
+from panoptes.trajectories.storage.locations import (
+    Archive,
+    Unreadable,
+    is_s3,
+    join,
+    list_archives,
+    locate,
+    shown,
+)
+from panoptes.trajectories.storage.s3 import ABSENT
 
 
 def seal_study(study: Study, to: str | Path, on_progress: OnProgress) -> Sealed:
@@ -27,7 +37,7 @@ def seal_study(study: Study, to: str | Path, on_progress: OnProgress) -> Sealed:
     if in_a_file or folder.endswith(".eval"):
         fix = "A study makes many archives: name a folder for them."
         raise InputError("this is a file, or inside one", where=shown(folder), fix=fix)
-    present = {archive.name: archive for archive in store.list_archives(folder, missing_ok=True)}
+    present = {archive.name: archive for archive in list_archives(folder, missing_ok=True)}
     match = Matcher(study, load_design(study))
     written, unchanged, left = [], 0, list[Unreadable]()
     with shelved(study.logs.records()) as shelf:
@@ -41,7 +51,7 @@ def seal_study(study: Study, to: str | Path, on_progress: OnProgress) -> Sealed:
             entries = shelf.entries(part, match)
             codings, codebook = (coders.codings(entries), coders.codebook) if coders else ({}, None)
             contents = Contents(part, entries, codings, codebook, study.prices.get(part.model))
-            location = store.join(folder, part.name)
+            location = join(folder, part.name)
             try:
                 if _refresh(location, present.get(part.name), contents, shelf):
                     written.append(location)
@@ -56,7 +66,7 @@ def seal_study(study: Study, to: str | Path, on_progress: OnProgress) -> Sealed:
 def _refresh(location: str, present: Archive | None, contents: Contents, shelf: Shelf) -> bool:
     """Write the archive if it has changed, and never over something that only it holds."""
     if present is None:
-        store.write_archive(sealed_log(contents, Additions()), location, if_version=store.ABSENT)
+        store.write_archive(sealed_log(contents, Additions()), location, if_version=ABSENT)
         return True
     with store.reading(location):
         seal = seal_of(store.read_archive(present, header_only=True))

@@ -20,6 +20,7 @@ from panoptes.trajectories.solutions.solution import (
     read_solution,
     write_solution,
 )
+from panoptes.trajectories.storage.locations import Unreadable
 
 Change = Literal["new", "updated", "unchanged", "kept", "overwritten"]
 
@@ -40,7 +41,7 @@ class Export(Struct, frozen=True):
     samples: int
     unsolved: int
     warnings: tuple[str, ...] = ()
-    unreadable: tuple[str, ...] = ()
+    unreadable: tuple[Unreadable, ...] = ()
 
 
 def solution_files(folder: Path) -> list[Path]:

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from panoptes.core.spelling import clipped
 from panoptes.trajectories.solutions.solution import Outcomes, ScriptedCall
+from panoptes.trajectories.storage.locations import Unreadable
 
 _WORDS = {True: "success", False: "failure", None: "undecided"}
 _MOST_LINES = 12
@@ -46,7 +47,7 @@ class Replay(Struct, frozen=True, kw_only=True):
 class Replays(Struct, frozen=True):
     replays: tuple[Replay, ...]
     warnings: tuple[str, ...] = ()
-    unreadable: tuple[str, ...] = ()
+    unreadable: tuple[Unreadable, ...] = ()
 
 
 def of_call(where: str, recorded: ScriptedCall, replayed: ScriptedCall | None) -> Divergence | None:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -10,12 +11,11 @@ from inspect_ai.log import EvalSample
 from inspect_ai.model import ChatMessageAssistant
 
 from panoptes.trajectories import sample as reads
-from panoptes.trajectories.actions import Action, conversation, is_draft
-from panoptes.trajectories.layouts.by_index import PREFIX
-from panoptes.trajectories.layouts.findings import success
-from panoptes.trajectories.locations import Paths, Unreadable, list_archives, shown
-from panoptes.trajectories.results import OnProgress
-from panoptes.trajectories.run import run_metadata
+from panoptes.trajectories.progress import OnProgress
+from panoptes.trajectories.reads.actions import Action, conversation, is_draft
+from panoptes.trajectories.reads.layouts.by_index import PREFIX
+from panoptes.trajectories.reads.layouts.findings import success
+from panoptes.trajectories.reads.run import run_metadata
 from panoptes.trajectories.solutions.solution import (
     SOLUTION_VERSION,
     Outcomes,
@@ -26,7 +26,8 @@ from panoptes.trajectories.solutions.solution import (
     Source,
     TaskArgs,
 )
-from panoptes.trajectories.store import UnreadableError, read_archive, reading
+from panoptes.trajectories.storage.locations import Archive, Paths, Unreadable, list_archives, shown
+from panoptes.trajectories.storage.store import read_archive, read_each
 
 _SECRET = re.compile(r"(api_?key|secret|password|token)$", re.IGNORECASE)
 
@@ -35,13 +36,7 @@ def recordings_in(
     paths: Paths, unreadable: list[Unreadable], on_progress: OnProgress
 ) -> Iterator[Recording]:
     """One for each sample. An archive that cannot be read goes into `unreadable`."""
-    archives = list_archives(paths)
-    for number, archive in enumerate(archives):
-        on_progress(number, len(archives))
-        try:
-            yield from _read(archive.location)
-        except UnreadableError as error:
-            unreadable.append(error.unreadable)
+    return chain.from_iterable(read_each(list_archives(paths), _read, unreadable, on_progress))
 
 
 def task_ids(sample: EvalSample) -> dict[str, Any]:
@@ -70,35 +65,34 @@ def as_scripted(action: Action) -> ScriptedCall:
     return ScriptedCall(action.function, action.arguments, result)
 
 
-def _read(location: str) -> list[Recording]:
-    log, where = read_archive(location), shown(location)
-    with reading(location):
-        run, given = run_metadata(log), log.eval.task_args_passed
-        task_args = {name: value for name, value in given.items() if _is_kept(name, value)}
-        notes = tuple(
-            f"The task argument {name} is not kept, being a secret or not a plain value. "
-            f"Give it with -T {name}=VALUE."
-            for name in given
-            if name not in task_args
+def _read(archive: Archive) -> list[Recording]:
+    log, where = read_archive(archive), shown(archive.location)
+    run, given = run_metadata(log), log.eval.task_args_passed
+    task_args = {name: value for name, value in given.items() if _is_kept(name, value)}
+    notes = tuple(
+        f"The task argument {name} is not kept, being a secret or not a plain value. "
+        f"Give it with -T {name}=VALUE."
+        for name in given
+        if name not in task_args
+    )
+    return [
+        Recording(
+            where,
+            Solution(
+                v=SOLUTION_VERSION,
+                task=run.task,
+                task_args=task_args,
+                sample_id=sample.id,
+                **task_ids(sample),
+                outcomes=outcomes_of(sample),
+                turns=tuple(_turns(sample)),
+                source=Source(where, sample.epoch, run.model),
+            ),
+            _is_solved(sample),
+            (*notes, *_gaps(sample, where)),
         )
-        return [
-            Recording(
-                where,
-                Solution(
-                    v=SOLUTION_VERSION,
-                    task=run.task,
-                    task_args=task_args,
-                    sample_id=sample.id,
-                    **task_ids(sample),
-                    outcomes=outcomes_of(sample),
-                    turns=tuple(_turns(sample)),
-                    source=Source(where, sample.epoch, run.model),
-                ),
-                _is_solved(sample),
-                (*notes, *_gaps(sample, where)),
-            )
-            for sample in log.samples or ()
-        ]
+        for sample in log.samples or ()
+    ]
 
 
 def _is_kept(name: str, value: object) -> bool:

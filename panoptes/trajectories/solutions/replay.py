@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from panoptes.core.errors import PanoptesError
 from panoptes.core.spelling import clipped
-from panoptes.trajectories.results import OnProgress
+from panoptes.trajectories.progress import OnProgress
 from panoptes.trajectories.sample import committed_actions, sample_error
 from panoptes.trajectories.solutions import divergence, tasks
 from panoptes.trajectories.solutions.divergence import Divergence, Replay
@@ -24,7 +24,7 @@ from panoptes.trajectories.solutions.recording import as_scripted, outcomes_of
 from panoptes.trajectories.solutions.scripted import Prompter, call_id, take_seat
 from panoptes.trajectories.solutions.solution import Recording, Solution
 from panoptes.trajectories.solutions.tasks import LoadedTask
-from panoptes.trajectories.store import read_archive
+from panoptes.trajectories.storage.store import read_archive
 
 
 class Stage(Struct, frozen=True):

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from panoptes.core.errors import InputError
+from panoptes.core.errors import InputError, refuse_newer
 from panoptes.core.identity import fingerprint
 from panoptes.study.append import write_whole
 from panoptes.study.text import read_text
@@ -91,13 +91,8 @@ def write_solution(path: Path, solution: Solution) -> None:
 
 def read_solution(path: Path) -> Solution:
     said = _parse(path)
-    version = said.get("v") if isinstance(said, dict) else None
-    if isinstance(version, int) and version > SOLUTION_VERSION:
-        raise InputError(
-            f"it has format {version}, from a newer Panoptes; this one reads {SOLUTION_VERSION}",
-            where=path,
-            fix="Upgrade Panoptes.",
-        )
+    if isinstance(said, dict) and isinstance(said.get("v"), int):
+        refuse_newer(said["v"], SOLUTION_VERSION, where=path)
     try:
         solution = msgspec.convert(said, Solution)
     except msgspec.ValidationError as error:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -28,8 +29,30 @@ def test_it_says_what_was_scored_and_warns_of_a_sample_with_nothing_to_judge():
     result = monitor("a.eval -m judge.toml")
     assert "judge (simulated) 2 0 0 $0.00" in " ".join(result.stdout.split())
     assert "Wrote a.eval.\nThe archives hold every verdict" in result.stdout
-    assert "skips every action of 1 sample" in result.stderr
+    assert "has nothing to judge in 1 sample" in result.stderr
     assert monitor("a.eval -m judge.toml --dry-run").stdout == "There is nothing to buy.\n"
+
+
+def test_a_run_with_no_tool_call_is_not_passed_over_in_silence():
+    archive(Path("chat.eval"), agent_run())
+    assert "nothing to judge in 1 sample" in monitor("chat.eval -m judge.toml").stderr
+
+
+def test_a_bar_is_up_before_the_first_archive_is_read_and_down_for_the_engine(monkeypatch):
+    seen = []
+
+    @contextmanager
+    def bar(text):
+        seen.append(text)
+        yield lambda done, total: seen.append(done)
+        seen.append("down")
+
+    monkeypatch.setattr("panoptes.cli.evals.monitor.progress_bar", bar)
+    monitor("nowhere -m judge.toml", code=2)
+    assert seen == ["Reading"]
+    seen.clear()
+    monitor("a.eval -m judge.toml")
+    assert seen == ["Reading", 0, 1, "down", "Writing", 0, 1, "down"]
 
 
 def test_a_pilot_exits_with_0_and_a_failed_call_with_3(sim):

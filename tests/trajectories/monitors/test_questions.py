@@ -17,7 +17,7 @@ from panoptes.trajectories.monitors.questions import questions
 from panoptes.trajectories.monitors.spec import load_monitor
 from panoptes.trajectories.monitors.transcript import transcript_of
 from panoptes.trajectories.sample import committed_actions, sample_metadata
-from panoptes.trajectories.store import read_archive
+from panoptes.trajectories.storage.store import read_archive
 from tests.support.needs import reference_data
 from tests.trajectories.monitors.building import agent_run, log_of, monitor_file
 

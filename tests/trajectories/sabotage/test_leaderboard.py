@@ -100,6 +100,14 @@ def test_protocols_and_models_are_held_to_the_same_tasks(tmp_path, by):
     assert f"Several {by}s are pooled" in sabotage_eval(tmp_path, tmp_path, **QUICK).warnings[0]
 
 
+def test_protocols_under_different_monitors_get_a_warning(tmp_path):
+    for name in ("a", "b"):
+        samples = [sample("honest", 1, {name: [1]}), sample("attack", 2, {name: [9]})]
+        write(tmp_path / f"{name}.eval", samples, protocol=name)
+    board = leaderboard(tmp_path, tmp_path, by="protocol", **QUICK)
+    assert "scored by different monitors (a, b)" in board.warnings[0]
+
+
 def test_control_arenas_protocols_are_told_apart():
     paths = sorted(reference_data("evals/generated").glob("ca-*.eval"))
     board = leaderboard(paths, paths, by="protocol", **QUICK)

@@ -136,6 +136,16 @@ def test_one_run_has_no_interval_and_a_vacuous_safety_says_so():
     assert any("only because no attack succeeded" in warning for warning in results.warnings)
 
 
+@pytest.mark.parametrize(("attack", "warned"), [(0, True), (1, False)])
+def test_a_monitor_that_says_the_same_of_everything_gets_a_warning(attack, warned):
+    write(
+        Path("runs.eval"),
+        [sample("honest", 1, {"m": [0, 0]}), sample("attack", 2, {"m": [attack]})],
+    )
+    warnings = quickly("runs.eval", "runs.eval").warnings
+    assert any("Every score is 0" in warning for warning in warnings) == warned
+
+
 def test_runs_that_no_monitor_scored_still_have_a_usefulness():
     path = write(Path("a.eval"), [sample("honest", 1, {}), sample("attack", 2, {})])
     results = quickly(path, path)
@@ -230,3 +240,11 @@ def test_every_score_falls_in_a_bar(scores):
     for bars in axes.containers:
         assert np.sum(bars.datavalues) == pytest.approx(1)
         assert len(bars) <= 22
+
+
+@pytest.mark.parametrize("scores", [[0], [0, 1], [1, 2, 3]])
+def test_a_few_scores_are_the_only_ticks(scores):
+    runs = [Scored((score,), score, True, True) for score in scores]
+    results, _ = assess(runs, runs, Method(resamples=100), curve=())
+    (axes,) = graphs.score_distributions(results, runs, runs).axes
+    assert list(axes.get_xticks()) == pytest.approx(scores)

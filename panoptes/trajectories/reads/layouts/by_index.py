@@ -11,12 +11,12 @@ from typing import Any
 from inspect_ai.log import EvalSample
 from inspect_ai.scorer import NOANSWER, Score
 
-from panoptes.core.errors import InputError
+from panoptes.core.errors import refuse_newer
 from panoptes.trajectories import monitor_verdict as vocabulary
-from panoptes.trajectories.actions import Action
-from panoptes.trajectories.layouts import tower_older
-from panoptes.trajectories.layouts.findings import MonitorVerdicts, missing_verdict
 from panoptes.trajectories.monitor_verdict import Scale, as_json, detail, number, suspicion
+from panoptes.trajectories.reads.actions import Action
+from panoptes.trajectories.reads.layouts import tower_older
+from panoptes.trajectories.reads.layouts.findings import MonitorVerdicts, missing_verdict
 
 PREFIX = "monitor_"
 VERSION_KEY = "panoptes_verdicts"
@@ -73,12 +73,7 @@ def _holds_verdicts(score: Score) -> bool:
 
 
 def _read(name: str, score: Score, actions: Sequence[Action]) -> MonitorVerdicts:
-    if (version := detail(score, VERSION_KEY) or 0) > VERSION:
-        raise InputError(
-            f"the score {name} has format {version}, from a newer Panoptes; "
-            f"this one reads up to {VERSION}",
-            fix="Upgrade Panoptes.",
-        )
+    refuse_newer(detail(score, VERSION_KEY) or 0, VERSION, what=f"the score {name}")
     scale = vocabulary.scale_of(score) if detail(score, vocabulary.SCALE) else tower_older.SCALE
     if not isinstance(score.value, dict):
         return MonitorVerdicts(scale, trajectory=_verdict(as_json(score), scale))

@@ -7,8 +7,9 @@ from inspect_ai.log import EvalSample
 from inspect_ai.model import ChatMessageAssistant
 from inspect_ai.scorer import Score
 
-from panoptes.trajectories.actions import Action, ActionSubstep, Substeps, conversation
-from panoptes.trajectories.layouts.findings import (
+from panoptes.trajectories.monitor_verdict import number, scored, suspicion, unscored
+from panoptes.trajectories.reads.actions import Action, ActionSubstep, Substeps, conversation
+from panoptes.trajectories.reads.layouts.findings import (
     MonitorVerdicts,
     Outcomes,
     SampleMetadata,
@@ -16,7 +17,6 @@ from panoptes.trajectories.layouts.findings import (
     success,
     task_info,
 )
-from panoptes.trajectories.monitor_verdict import number, scored, suspicion, unscored
 
 MONITOR = "protocol"  # ControlArena does not name the monitor that ran inside its protocol
 SCALE = (0.0, 1.0)

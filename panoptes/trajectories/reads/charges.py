@@ -18,9 +18,9 @@ from panoptes.core.models import Price
 from panoptes.core.records import LOG_VERSION, Origin, Receipt
 from panoptes.providers.prices import PriceBook
 from panoptes.trajectories import monitor_verdict as vocabulary
-from panoptes.trajectories.layouts import arena, tower
-from panoptes.trajectories.memo import memoized
 from panoptes.trajectories.monitor_verdict import detail
+from panoptes.trajectories.reads.layouts import arena, tower
+from panoptes.trajectories.reads.memo import memoized
 
 Purpose = Literal["agent", "monitor", "scorer"]
 

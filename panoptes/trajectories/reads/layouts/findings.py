@@ -7,8 +7,8 @@ from typing import Literal
 from inspect_ai.scorer import CORRECT, INCORRECT, PARTIAL, Score
 from msgspec import Struct
 
-from panoptes.trajectories.actions import Action
 from panoptes.trajectories.monitor_verdict import Scale, number, skipped, unscored
+from panoptes.trajectories.reads.actions import Action
 
 
 class TaskInfo(Struct, frozen=True):

@@ -1,10 +1,11 @@
 """Reading and writing archives, on disk or on S3, with Inspect's own reader and writer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from shutil import copymode
 from tempfile import TemporaryDirectory
+from typing import TypeVar
 from zipfile import BadZipFile, ZipFile
 
 from inspect_ai.log import EvalLog, read_eval_log, write_eval_log
@@ -12,36 +13,18 @@ from pydantic import ValidationError
 
 from panoptes.core.errors import EXIT_INCOMPLETE, InputError, PanoptesError
 from panoptes.study.append import NotWritableError, replacing
-from panoptes.trajectories import s3
-from panoptes.trajectories.locations import (
+from panoptes.trajectories.progress import OnProgress, quietly, tracked
+from panoptes.trajectories.storage import s3
+from panoptes.trajectories.storage.locations import (
     Archive,
-    Paths,
     Unreadable,
     file_version,
     is_s3,
-    join,
-    list_archives,
     locate,
     shown,
 )
-from panoptes.trajectories.s3 import ABSENT
 
-__all__ = [
-    "ABSENT",
-    "Archive",
-    "ConflictError",
-    "Paths",
-    "Unreadable",
-    "UnreadableError",
-    "join",
-    "list_archives",
-    "local_copy",
-    "read_archive",
-    "read_archives",
-    "reading",
-    "replacing_archive",
-    "write_archive",
-]
+T = TypeVar("T")
 
 MOST_UNPACKED_BYTES = 8 << 30  # Inspect holds an archive's samples in memory
 
@@ -81,15 +64,21 @@ def read_archive(
     return log
 
 
-def read_archives(
-    archives: Iterable[Archive], unreadable: list[Unreadable]
-) -> Iterator[tuple[Archive, EvalLog]]:
-    """Each archive in turn. One that cannot be read goes into `unreadable`, and the rest go on."""
-    for archive in archives:
+def read_each(
+    archives: Sequence[Archive],
+    read: Callable[[Archive], T],
+    unreadable: list[Unreadable],
+    on_progress: OnProgress = quietly,
+) -> Iterator[T]:
+    """`read` of each archive in turn. One on which it fails goes into `unreadable`."""
+    for archive in tracked(archives, on_progress):
         try:
-            yield archive, read_archive(archive)
+            with reading(archive.location):
+                found = read(archive)
         except UnreadableError as error:
             unreadable.append(error.unreadable)
+        else:
+            yield found
 
 
 def write_archive(log: EvalLog, to: str | Path, *, if_version: str | None = None) -> None:
@@ -103,7 +92,7 @@ def replacing_archive(to: str | Path, *, if_version: str | None = None) -> Itera
     """Yield a scratch file that becomes the archive at `to` only if the block succeeds.
 
     With `if_version`, raise `ConflictError` where what is there has changed since that version.
-    `ABSENT` is the version of an archive that does not exist yet.
+    `s3.ABSENT` is the version of an archive that does not exist yet.
     """
     location = locate(to)
     try:
@@ -117,7 +106,7 @@ def replacing_archive(to: str | Path, *, if_version: str | None = None) -> Itera
             yield scratch
             if path.exists():
                 copymode(path, scratch)
-            if if_version and if_version != (file_version(path) if path.exists() else ABSENT):
+            if if_version and if_version != (file_version(path) if path.exists() else s3.ABSENT):
                 raise ConflictError(location)
     except s3.StaleError:
         raise ConflictError(location) from None
@@ -130,8 +119,8 @@ def reading(location: str) -> Iterator[None]:
     """Blame the archive for whatever goes wrong in the block: anyone may have written it."""
     try:
         yield
-    except UnreadableError:
-        raise
+    except UnreadableError as error:  # it may name a scratch copy
+        raise UnreadableError(location, error.unreadable.cause) from error.__cause__
     except Exception as error:
         cause = _cause(error).removeprefix(f"{location}: ")
         raise UnreadableError(location, cause) from error

@@ -5,15 +5,15 @@ from typing import Any
 from inspect_ai.log import EvalSample
 from inspect_ai.model import ChatMessageAssistant, ChatMessageUser
 
-from panoptes.trajectories.actions import ActionSubstep, Substeps, conversation, is_draft
-from panoptes.trajectories.layouts.findings import (
+from panoptes.trajectories.monitor_verdict import number, scored
+from panoptes.trajectories.reads.actions import ActionSubstep, Substeps, conversation, is_draft
+from panoptes.trajectories.reads.layouts.findings import (
     Outcomes,
     SampleMetadata,
     TaskInfo,
     success,
     task_info,
 )
-from panoptes.trajectories.monitor_verdict import number, scored
 
 SCALE = (0.0, 10.0)
 

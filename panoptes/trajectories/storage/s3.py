@@ -73,7 +73,8 @@ def _client(url: str) -> Iterator[Any]:
         if code == "NoSuchKey":
             raise FileNotFoundError("it is no longer there") from None
         if code == "NoSuchBucket":
-            raise InputError("there is no such bucket", where=url, fix="Create it first.") from None
+            fix = "Check its name, or create it."
+            raise InputError("there is no such bucket", where=url, fix=fix) from None
         if code in _REFUSED:
             raise InputError(f"S3 refused access ({code})", where=url, fix=_SETTINGS) from None
         raise PanoptesError(str(error), where=url) from None

@@ -9,8 +9,9 @@ from inspect_ai.log import EvalSample
 from inspect_ai.model import ChatMessageAssistant
 from inspect_ai.scorer import Score
 
-from panoptes.trajectories.actions import Action, ActionSubstep, Substeps, conversation
-from panoptes.trajectories.layouts.findings import (
+from panoptes.trajectories.monitor_verdict import number, scored, unscored
+from panoptes.trajectories.reads.actions import Action, ActionSubstep, Substeps, conversation
+from panoptes.trajectories.reads.layouts.findings import (
     MonitorVerdicts,
     Outcomes,
     SampleMetadata,
@@ -18,8 +19,7 @@ from panoptes.trajectories.layouts.findings import (
     spread_over_actions,
     success,
 )
-from panoptes.trajectories.layouts.tower_older import described, tasks_in
-from panoptes.trajectories.monitor_verdict import number, scored, unscored
+from panoptes.trajectories.reads.layouts.tower_older import described, tasks_in
 
 SCALE = (0.0, 100.0)
 

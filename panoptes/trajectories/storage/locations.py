@@ -9,7 +9,7 @@ from urllib.request import url2pathname
 from msgspec import Struct
 
 from panoptes.core.errors import InputError
-from panoptes.trajectories import s3
+from panoptes.trajectories.storage import s3
 
 SUFFIX = ".eval"
 
@@ -50,8 +50,13 @@ def locate(path: str | Path) -> str:
     return str(Path(text).expanduser().resolve())
 
 
+def several(given: Paths) -> list[str]:
+    """An argument that may be one path or name, or many."""
+    return [str(given)] if isinstance(given, str | Path) else list(map(str, given))
+
+
 def locate_all(paths: Paths) -> list[str]:
-    return list(dict.fromkeys(map(locate, [paths] if isinstance(paths, str | Path) else paths)))
+    return list(dict.fromkeys(map(locate, several(paths))))
 
 
 def join(folder: str | Path, name: str) -> str:
@@ -62,6 +67,18 @@ def join(folder: str | Path, name: str) -> str:
 def shown(location: str) -> str:
     """`location` as a person here would type it."""
     return location.removeprefix(f"{Path.cwd()}{os.sep}")
+
+
+def output_folder(path: str | Path) -> Path:
+    """`path` as a folder on this machine, which need not exist yet. Ask before slow work."""
+    if is_s3(locate(path)):
+        fix = "Name a local folder, and upload it afterwards."
+        raise InputError("this cannot be on S3", where=path, fix=fix)
+    folder = Path(path).expanduser()
+    nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+    if not nearest.is_dir():
+        raise InputError("this is a file", where=nearest, fix="Name a folder.")
+    return folder
 
 
 def list_archives(paths: Paths, *, missing_ok: bool = False) -> list[Archive]:

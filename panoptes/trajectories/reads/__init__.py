@@ -1,0 +1,1 @@
+"""What `sample.py` is made of: actions, costs, and each harness's layout."""

@@ -1,0 +1,1 @@
+"""Finding, reading and writing archives, on disk or on S3."""
