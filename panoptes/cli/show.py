@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from panoptes.cli.terminal import note, printable, say
+from panoptes.cli.terminal import note, printable, say, working
 
 if TYPE_CHECKING:
     from panoptes.core.records import ResponseRecord
@@ -58,8 +58,10 @@ def command(
             raise click.BadParameter(f'"{item}" is not FACTOR=LEVEL.', param_hint="--where")
         where.setdefault(name.strip(), []).append(level.strip())
     most = limit or (_ON_A_TERMINAL if sys.stdout.isatty() else None)
+    with working("Reading the study"):
+        cells = show(study, models=models, where=where, answers=not prompts, limit=most)
     last, count = None, 0
-    for cell in show(study, models=models, where=where, answers=not prompts, limit=most):
+    for cell in cells:
         if as_json:
             click.echo(msgspec.json.encode(cell))
         else:

@@ -72,6 +72,8 @@ def _known_coder(study: Study, rounds: Sequence[Round], coder: str) -> str:
 
 
 def _warnings(sheet: CodedSheet, superseded: Path | None, codebook: Codebook) -> Iterator[str]:
+    if not sheet.rows:
+        yield "no row is coded. Is this the sheet as it went out, and not the one that came back?"
     if superseded:
         try:
             before = {row.blind_id for row in reread(sheet.round, superseded, sheet.key)}

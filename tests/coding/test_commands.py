@@ -82,6 +82,7 @@ def test_sheets_go_out_and_come_back_from_the_command_line(study, tmp_path):
         "round-1: 6 responses" in code("sheets", study, "--coders", "al, bo", "--sample", 6).stdout
     )
     sheets = study / "coding/round-1/sheets"
+    assert "as it went out" in code("load", study, sheets / "al.xlsx", "--coder", "al").stderr
     bad = save(tmp_path / "al.csv", filled(sheets / "al.xlsx", action="\x1b[2J"))
     refusal = code("load", study, bad, "--coder", "al", exit_code=2).stderr
     assert refusal.count('"\\x1b[2J" is not in codebook 0.10') == 6
