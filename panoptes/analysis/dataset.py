@@ -1,7 +1,9 @@
 """A study's current answers and codes, read once and laid out for analysis."""
 
+import gc
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from msgspec import Struct
@@ -48,6 +50,19 @@ class Dataset(Struct, frozen=True, kw_only=True):
         return [marks for marks in self.codes if marks.code.kind != "text"]
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Loading makes millions of objects and no cycles. Searching them for some is slow."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def load_dataset(study: Study, *, turn: int | None = None, cluster: str | None = None) -> Dataset:
     """With no `turn`, every turn is a response, and where there are several `turn` is a factor."""
     design = load_design(study)

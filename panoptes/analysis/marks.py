@@ -62,9 +62,7 @@ def all_marks(
     """`rows` gives each response's place, by its id."""
     people = final_codes(codebook, (one for one in codings if one.kind in PEOPLE))
     machines = final_codes(codebook, (one for one in codings if one.kind not in PEOPLE))
-    both = people.keys() & machines.keys()
-    contested = final_codes(codebook, (one for one in codings if one.response_id in both))
-    finals = (machines | people | contested, people, machines)
+    finals = (machines | people, people, machines)  # no machine overrules a person
     theirs = defaultdict(list)
     for coding in codings:
         theirs[coding.kind, coding.coder].append(coding)
