@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from panoptes.core.models import ModelSpec
 
@@ -26,7 +26,7 @@ class CoderSpec(ModelSpec, frozen=True, forbid_unknown_fields=True, omit_default
     """A model coder, which has a `model`, or a rule coder, which has `rules` by code."""
 
     model: str = ""
-    rules: dict[str, Rule] = {}
+    rules: dict[str, Rule] = field(default_factory=dict)
     show: Show = "response"
     turn: Annotated[int, Meta(ge=0)] | None = None
     tries: Annotated[int, Meta(ge=1, le=10)] = 3

@@ -7,6 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from panoptes.core.errors import InputError
+from panoptes.core.families import STANDARD_FACTORS
 from panoptes.core.spelling import clipped, counted
 from panoptes.core.vignettes import Vignette, spelling
 from panoptes.generation.counts import cross_counts
@@ -28,6 +29,12 @@ def slips(design: Design) -> list[str]:
     for family in design.families:
         found += family.warnings
         found += doubts(family)
+        if _is_one_prompt(family):
+            found.append(
+                f"{family.path}: with no [factors] this has the four standard ones, and uses none, "
+                f"so one prompt is asked {len(family)} times. To ask it once, end the file with "
+                "an empty [factors]."
+            )
         found += _futile_exclusions(family)
         for axis in family.axes:
             for factor in axis.factors if axis.is_table else ():
@@ -38,7 +45,8 @@ def slips(design: Design) -> list[str]:
 def weaknesses(design: Design) -> Iterator[str]:
     """Factors whose effects could not be measured, or not apart."""
     for family in filter(len, design.families):
-        yield from _idle_factors(family)
+        if not _is_one_prompt(family):
+            yield from _idle_factors(family)
         confounds = list(_confounds(family))
         yield from confounds[:_MOST_CONFOUNDS]
         if more := confounds[_MOST_CONFOUNDS:]:
@@ -75,6 +83,12 @@ class Repeats:
 
 def _words(vignette: Vignette) -> tuple[str | None, ...]:
     return vignette.system, *vignette.prompts
+
+
+def _is_one_prompt(family: Family) -> bool:
+    """Whether the standard factors are there only because the family names none."""
+    implied = family.spec.factors is None and family.factors.keys() == STANDARD_FACTORS.keys()
+    return implied and all(family.factors.keys().isdisjoint(t.names) for t in family.templates)
 
 
 def _futile_exclusions(family: Family) -> Iterator[str]:

@@ -144,3 +144,13 @@ def test_an_exclusion_of_everything_is_an_error_only_if_nothing_else_is_left(tmp
     (tmp_path / "study.toml").write_text('families = ["f.toml", "g.toml"]')
     assert "this exclusion matches everything" in command("generate", tmp_path).stderr
     assert [row["family"] for row in manifest(tmp_path)] == ["g", "g"]
+
+
+def test_a_lone_prompt_is_told_how_to_shed_the_standard_factors(tmp_path):
+    (tmp_path / "study.toml").write_text('families = ["f.toml"]')
+    (tmp_path / "f.toml").write_text(lone := 'name = "f"\ntemplate = "Why?"\n')
+    first, _ = generate(tmp_path).warnings
+    assert "one prompt is asked 24 times" in first
+    (tmp_path / "f.toml").write_text(lone + "[factors]")
+    made = generate(tmp_path)
+    assert (made.vignettes, made.warnings) == (1, ())
