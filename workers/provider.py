@@ -53,7 +53,7 @@ class ProviderWorker:
         self._redis = broker.connect(url)
         self._gate = RedisGate(self._redis, self._name)
         self._courier = Courier(self._post)
-        self._caller = Caller(self._gate, self._courier)
+        self._caller = Caller(self._gate, self._courier, f"worker {self._name}")
         self._returns: deque[list[str]] = deque(maxlen=_RETURNS_REPEATED)
 
     def serve(self, *, events: bool, lifeline: bool) -> None:

@@ -31,10 +31,15 @@ def command(study: Path, archives: str | None, set_aside: bool) -> None:
             "without these lines; the next run buys their cells again."
         )
     else:
-        verdict = "" if found.problems else " Nothing is wrong."
-        say(
-            f"{found.answers:,} answers are logged, of which the specs no longer ask for "
-            f"{found.outdated:,}. {found.missing:,} cells are still to do.{verdict}"
-        )
+        counts = {
+            "Answers in the log": found.answers,
+            "Of those, no longer asked for by the specs": found.outdated or None,
+            "Cells still to do": found.missing or None,
+        }
+        for label, count in counts.items():
+            if count is not None:
+                say(f"{label}: {count:,}")
+        if not found.problems:
+            say("Nothing is wrong.")
     if found.problems:
         sys.exit(1)

@@ -13,6 +13,7 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 from tenacity import Retrying
 
 from panoptes.core.errors import InputError
@@ -49,10 +50,18 @@ class _Tally(Struct):
     at: float = 0.0
 
 
+class _UnconfirmedError(Exception):
+    """The caller is closing in the middle of a conversation, and the writer is silent."""
+
+    def __init__(self, confirmed: Future[bool]) -> None:
+        self.confirmed = confirmed
+
+
 class Caller:
     """Holds each ticket from `work` until its last entry is confirmed, or it is returned."""
 
-    def __init__(self, gate: Gate, courier: Courier) -> None:
+    def __init__(self, gate: Gate, courier: Courier, worker: str | None = None) -> None:
+        self._worker = worker
         self.held: dict[str, _Held] = {}
         self.closing = False
         self._gate = gate
@@ -70,9 +79,11 @@ class Caller:
         try:
             last = self._converse(held)
         except WithdrawnError:
-            with self._lock:
-                self._returned.append(ticket.id)
-            self._release(ticket.id)
+            self._give_back(ticket.id)
+        except _UnconfirmedError as leaving:
+            # Given back any sooner, the ticket's last turn would be bought again.
+            leaving.confirmed.add_done_callback(lambda _: self._give_back(ticket.id))
+            held.state = "sent"
         except BaseException:  # Flower can kill a task: let its lease lapse
             self._release(ticket.id)
             raise
@@ -103,6 +114,11 @@ class Caller:
             lane.calling += held.state == "calling"
         return lanes
 
+    def _give_back(self, ticket_id: str) -> None:
+        with self._lock:
+            self._returned.append(ticket_id)
+        self._release(ticket_id)
+
     def _release(self, ticket_id: str) -> None:
         del self.held[ticket_id]
 
@@ -114,7 +130,11 @@ class Caller:
             try:
                 response, latency_s = self._ask(held, request_for(call, answers))
             except CallError as error:
-                return Entry(call.log, failure=_failure(held, len(answers), error))
+                failure = _failure(held, len(answers), error)
+                if self._worker and failure.outcome == "provider_stopped":
+                    # Keys and addresses are each worker's own, and the others' may be right.
+                    failure = replace(failure, message=f"{failure.message} (on {self._worker})")
+                return Entry(call.log, failure=failure)
             record = record_of(
                 call, len(answers), response, ticket.run_id, latency_s, held.attempts
             )
@@ -136,7 +156,7 @@ class Caller:
                 raise WithdrawnError
             except TimeoutError:
                 if self.closing:
-                    raise WithdrawnError from None
+                    raise _UnconfirmedError(first) from None
 
     def _ask(self, held: _Held, request: ModelRequest) -> tuple[ModelResponse, float]:
         patience = Patience(reached=request.model.provider in self._reached)

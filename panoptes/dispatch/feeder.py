@@ -187,7 +187,8 @@ class Feeder:
             flight = self._turns.get(failure.response_id)
             self._ledger.settle(self._release(flight, failure.response_id), cost)
             if flight and failure.response_id == flight.cell.call.id:
-                self._ended(flight, "unused")
+                self._land(flight)  # the log has its answer: another ticket would pay again
+                flight.lane.backlog.done += 1
             return
         flight = self._flights.get(failure.cell_id)
         if flight is None or flight.ticket.id != failure.ticket:

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 from platformdirs import user_state_path
 
+from panoptes.core.records import LOG_VERSION
 from panoptes.dispatch.tickets import Parcel
 from panoptes.study.append import write_whole
 
@@ -39,7 +40,9 @@ class Spool:
             if path.stem.partition(".")[2] in but:
                 continue
             try:
-                yield msgspec.json.decode(path.read_bytes(), type=Parcel)
+                fields = msgspec.json.decode(path.read_bytes(), type=dict)
+                if fields.get("v") == LOG_VERSION:  # a newer Panoptes will deliver its own
+                    yield msgspec.convert(fields, Parcel)
             except FileNotFoundError:
                 continue  # another process has just delivered it
             except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from panoptes.core.calls import Call, LogName
-from panoptes.core.records import Failure, ResponseRecord
+from panoptes.core.records import LOG_VERSION, Failure, ResponseRecord
 
 Binding = Literal["requests", "tokens", "concurrency", "workers", "budget"]
 
@@ -53,7 +53,7 @@ class Parcel(Struct, frozen=True):
     id: str
     study: str
     entries: list[Entry]
-    v: int = 1
+    v: int = LOG_VERSION
 
 
 class Confirmation(Struct, frozen=True):

@@ -103,7 +103,7 @@ def test_a_damaged_line_is_named_and_can_be_set_aside(sim, tmp_path, old, new, c
     if new.startswith(b"["):
         assert "line 2: this line is damaged" in panoptes("run", study, code=2).stderr
 
-    assert "1 cells are still to do" in panoptes("verify", study, "--set-aside").stdout
+    assert "Cells still to do: 1" in panoptes("verify", study, "--set-aside").stdout
     assert run(study).bought == 1
     assert log.read_bytes().startswith(b"".join(rows))
     assert "Nothing is wrong" in panoptes("verify", study).stdout
@@ -119,7 +119,9 @@ def test_verify_follows_conversations_through_an_edit(sim, tmp_path):
         study = make_study(tmp_path, 3, family=f'follow_ups = ["{wording}"]')
         run(study)
     assert_each_once(study, 9)
-    assert "no longer ask for 3. 0 cells" in panoptes("verify", study).stdout
+    assert (
+        "no longer asked for by the specs: 3\nNothing is wrong" in panoptes("verify", study).stdout
+    )
 
 
 @pytest.mark.parametrize("command", ["run", "status", "verify"])

@@ -11,9 +11,12 @@ import pytest
 
 from panoptes.api.engine import Engine
 from panoptes.api.sweeps import run, status
+from panoptes.core.calls import Lane
 from panoptes.core.errors import InputError
 from panoptes.core.exchange import ModelResponse
 from panoptes.dispatch import caller, feeder, retries
+from panoptes.generation.plan import plan
+from panoptes.study.folder import open_study
 from tests.support.needs import free_port, wait_for
 from tests.support.studies import UNLIMITED, assert_each_once, lines, logged, make_study
 
@@ -242,3 +245,23 @@ def test_sim_models_need_no_server_and_a_notebook_can_run_them(tmp_path):
 
     assert asyncio.run(cell()).complete
     assert "SIM_BASE_URL" not in os.environ
+
+
+def test_a_quota_does_not_hold_up_the_other_models_of_its_pool(sim, tmp_path):
+    models = dict.fromkeys(["sim/a", "sim/b"], 'pool = "lab"')
+    study = make_study(tmp_path, 30, models, top="[pools.lab]\nrequests_per_minute = 6000")
+    sim.configure(faults=[{"kind": "rate_limit", "model": "a", "wait": 3600}])
+    summary = run(study)
+    assert {name: model.done for name, model in summary.models.items()} == {"a": 0, "b": 30}
+
+
+def test_a_duplicate_answer_ends_its_cell(sim, tmp_path):
+    study = open_study(make_study(tmp_path, 2))
+    (lane,) = plan(study)
+    twice = Lane(lane.name, lane.model, 4, lambda: iter([*lane.calls(), *lane.calls()]))
+
+    def watch(progress):
+        assert progress.duplicates <= 2
+
+    assert Engine(watch=watch).run(study.job((twice,))).complete
+    assert_each_once(tmp_path, 2)

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 
+from panoptes.api.sweeps import status
 from tests.support.needs import missing, wait_for
 from tests.support.rig import alive, in_flight
 from tests.support.studies import PRICED, UNLIMITED, assert_each_once, lines, logged, make_study
@@ -205,3 +206,15 @@ def test_two_copies_of_a_study_on_one_fleet_each_get_their_own_answers(fleet, si
     bought = [{line["request_id"] for line in lines(study)[1:]} for study in (first, second)]
     assert not bought[0] & bought[1]
     assert sim.stats()["paid"] == 119
+
+
+def test_a_run_that_waits_behind_another_study_can_be_stopped(fleet, sim, tmp_path):
+    slow = {"sim/a": "limits = { requests_per_minute = 1 }"}
+    ahead, behind = make_study(tmp_path / "ahead", 20, slow), make_study(tmp_path / "b", 3, slow)
+    fleet.workers()
+    fleet.run(ahead)
+    wait_for(lambda: logged(ahead), "the first answer")
+    run = fleet.run(behind)
+    wait_for(lambda: status(behind).models["a"].binds == "requests", "its limit to show")
+    run.terminate()
+    run.exits(3)

@@ -74,7 +74,7 @@ def test_workers_leave_and_join_in_the_middle_of_a_sweep(fleet, sim, tmp_path):
     sim.configure(hold=False)
     first.exits(0)
     wait_for(lambda: logged(study) == 10, "its answers")
-    run.says("panoptes worker --broker redis://127.0.0.1")
+    run.says("panoptes worker --broker redis://:PASSWORD@127.0.0.1")
     assert PASSWORD not in run.output
 
     fleet.workers()
@@ -87,7 +87,7 @@ def test_a_provider_with_no_worker_is_named_while_the_others_finish(fleet, sim, 
     study = make_study(tmp_path / "study", 10, {"sim/a": UNLIMITED, "lab/b": UNLIMITED})
     fleet.workers()
     run = fleet.run(study)
-    run.says(f"panoptes worker --broker redis://127.0.0.1:{fleet.port}/0 --provider lab")
+    run.says(f"panoptes worker --broker redis://:PASSWORD@127.0.0.1:{fleet.port}/0 --provider lab")
     wait_for(lambda: logged(study) == 10, "the served model")
     sim.env("lab")
     fleet.workers(provider="lab")
@@ -163,6 +163,27 @@ def test_a_cell_that_kills_workers_is_set_aside_and_the_rest_finish(rig, tmp_pat
     assert "was set aside: 4 workers died while calling it" in output
     assert {line["params"]["n"] for line in lines(study)} == set(range(12)) - {7}
     assert [line["cause"] for line in lines(study, "failures")] == ["kills_workers"]
+
+
+def test_a_worker_that_leaves_between_turns_keeps_its_lease_on_an_unconfirmed_one(
+    fleet, sim, tmp_path
+):
+    study = make_study(tmp_path / "study", 4, family='follow_ups = ["Why {{ n }}?"]')
+    sim.configure(hold=True)
+    writer = fleet.writer(study)
+    (leaving,) = fleet.workers()
+    run = fleet.run(study)
+    in_flight(sim, 4)
+    fleet.workers()
+    writer.send_signal(signal.SIGSTOP)
+    fleet.redis.persist(fleet.redis.keys(broker.writer_key("*"))[0])  # slow, and not absent
+    sim.configure(hold=False)
+    leaving.terminate()
+    leaving.exits(0)
+    writer.send_signal(signal.SIGCONT)
+    run.exits(0)
+    assert_each_once(study, 8)
+    assert sim.stats()["paid"] == 8
 
 
 def test_a_worker_that_must_leave_while_the_writer_is_down_spools_its_answers(fleet, sim, tmp_path):

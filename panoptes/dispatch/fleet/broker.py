@@ -82,11 +82,12 @@ def check_broker(url: str, patience_s: float = 0) -> None:
 
 
 def shown(url: str) -> str:
-    """The address without its password. Raises `InputError` if it is not a Redis address."""
+    """The address with its password hidden. Raises `InputError` if it is not Redis's."""
     try:
         parts = urlsplit(url)
         if parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0:
-            return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+            login = f"{parts.username or ''}:PASSWORD@" if parts.password else ""
+            return f"{parts.scheme}://{login}{parts.netloc.rpartition('@')[2]}{parts.path}"
     except ValueError:
         pass
     raise InputError(

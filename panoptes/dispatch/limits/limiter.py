@@ -17,10 +17,12 @@ from panoptes.dispatch.limits.charges import (
     pool_of,
     reserved,
 )
+from panoptes.dispatch.retries import is_quota
 from panoptes.dispatch.tickets import Ticket
 from panoptes.providers.failures import CallError
 
 NAP_S = 0.5  # no sleep is longer, so that a withdrawal is noticed
+_LOOK_UP_S = 1.0  # how often a call far back in a line asks whether it is still wanted
 _UNHINTED_PAUSE_S = 0.5
 _MEMORY = 0.1  # the weight of the latest answer in a model's usual usage
 
@@ -35,6 +37,7 @@ class Limiter:
         self._gate = gate
         self._lock = Lock()
         self._lines: defaultdict[str, deque[Event]] = defaultdict(deque)
+        self._last_wait: dict[str, Wait] = {}
         self._usual: dict[tuple[str, str], tuple[float, ...]] = {}
 
     def wait_turn(
@@ -44,7 +47,8 @@ class Limiter:
 
         Calls that must wait stand in line, and only the first asks the gate again.
         """
-        line = self._lines[pool_of(ticket.call.model)]
+        pool = pool_of(ticket.call.model)
+        line = self._lines[pool]
         if not line:
             charge = self._charge(ticket, prompt_tokens)
             if self._gate.admit(ticket, charge) is None:
@@ -54,18 +58,21 @@ class Limiter:
             line.append(turn)
             if len(line) == 1:
                 turn.set()
-        turn.wait()
         try:
+            while not turn.wait(_LOOK_UP_S):  # those ahead may be another study's, and slow
+                on_wait(self._last_wait.get(pool))
+                self._gate.check(ticket)
             while True:
                 on_wait(None)
                 charge = self._charge(ticket, prompt_tokens)
                 if (wait := self._gate.admit(ticket, charge)) is None:
                     return charge
+                self._last_wait[pool] = wait
                 on_wait(wait)
                 time.sleep(min(wait.seconds, NAP_S))
         finally:
             with self._lock:
-                line.popleft()
+                line.remove(turn)
                 if line:
                     line[0].set()
 
@@ -81,7 +88,9 @@ class Limiter:
 
     def failed(self, ticket: Ticket, charge: Amounts, error: CallError) -> None:
         unwritten = 0 if error.maybe_billed else charge[2]
-        pause_s = (error.wait_s or _UNHINTED_PAUSE_S) if error.action == "slow_down" else 0
+        # A quota stops its model. As a pause it would hold the pool's others, and the next run.
+        pauses = error.action == "slow_down" and not is_quota(error)
+        pause_s = (error.wait_s or _UNHINTED_PAUSE_S) if pauses else 0
         report = Report((0, 0, -unwritten, 0), per_minute(error.limits), pause_s)
         self._gate.report(ticket, report)
 
