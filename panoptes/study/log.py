@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from panoptes.core.calls import LogName
-from panoptes.core.errors import InputError, PanoptesError
+from panoptes.core.errors import InputError, PanoptesError, refuse_newer
 from panoptes.core.records import LOG_VERSION, Failure, Receipt, ResponseRecord
 
 T = TypeVar("T")
@@ -109,13 +109,8 @@ class Tail(Generic[T]):
                     yield line
 
     def refuse_newer(self, line: bytes) -> None:
-        if _version(line) > LOG_VERSION:
-            raise InputError(
-                f"this line has format {_version(line)}, from a newer Panoptes; "
-                f"this one reads up to {LOG_VERSION}",
-                where=f"{self.path}, line {self.number}",
-                fix="Upgrade Panoptes.",
-            )
+        where = f"{self.path}, line {self.number}"
+        refuse_newer(_version(line), LOG_VERSION, what="this line", where=where)
 
 
 class _Versioned(msgspec.Struct):
