@@ -51,7 +51,8 @@ def read_transcripts(
 ) -> Transcripts:
     """Transcripts with their substeps and verdicts, always from the archives.
 
-    `sample` is a sample's id, or a sealed answer's response id. Left out, it means every sample.
+    `sample` is a sample's id, eight or more characters that begin only one id, or a sealed
+    answer's response id. Left out, it means every sample.
     """
     require_evals()
     archives = list_archives(_named(paths))

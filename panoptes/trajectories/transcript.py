@@ -22,6 +22,8 @@ from panoptes.trajectories.results import Passage, Transcript, Transcripts
 from panoptes.trajectories.storage import store
 from panoptes.trajectories.storage.locations import Archive, Unreadable
 
+_LEAST_PREFIX = 8  # a narrow terminal folds a long id, so its start may stand for it
+
 
 def find_transcripts(
     archives: Sequence[Archive], wanted: str | None, epoch: int | None, on_progress: OnProgress
@@ -41,12 +43,18 @@ def find_transcripts(
                     return []
             log = store.read_archive(path)
         log.location = archive.location
-        named = {at: each for at, each in enumerate(log.samples or ()) if is_named(each)}
-        if named and wanted:
-            ids[wanted] = None
-        return [transcript_of(log, at, s) for at, s in named.items() if epoch in (None, s.epoch)]
+        ids.update(dict.fromkeys(str(each.id) for each in log.samples or ()))
+        return [
+            transcript_of(log, position, sample)
+            for position, sample in enumerate(log.samples or ())
+            if is_named(sample) and epoch in (None, sample.epoch)
+        ]
 
     found = tuple(chain.from_iterable(store.read_each(archives, read, unreadable, on_progress)))
+    if not found and wanted and wanted not in ids and len(wanted) >= _LEAST_PREFIX:
+        whole = [each for each in ids if each.startswith(wanted)]
+        if len(whole) == 1:
+            return find_transcripts(archives, whole[0], epoch, on_progress)
     if not found and not unreadable:
         if wanted is not None and wanted not in ids:
             fix = did_you_mean(wanted, ids) or "`panoptes evals ls` lists the samples."

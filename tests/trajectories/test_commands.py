@@ -96,6 +96,14 @@ def test_show_reads_in_full_only_the_archives_that_hold_the_sample(runs, monkeyp
     assert whole == ["a.eval"]
 
 
+@pytest.mark.parametrize("status", ["success", "started"])
+def test_show_takes_the_start_of_a_long_id_unless_two_begin_so(tmp_path, status):
+    samples = (steps(1, id=name) for name in ("0123456789-a", "0123456789-bb"))
+    archive(tmp_path / "a.eval", *samples, status=status)
+    assert "sample 0123456789-bb," in invoke("evals", "show", tmp_path, "0123456789-b").stdout
+    assert "no sample" in invoke("evals", "show", tmp_path, "0123456789", code=2).stderr
+
+
 def test_show_spells_a_score_as_ls_does_and_says_when_nothing_matches(tmp_path):
     archive(tmp_path / "a.eval", steps(1, id="one", scores={"depth": Score(value=3)}))
     assert "depth=3\n" in invoke("evals", "show", tmp_path, "one").stdout
