@@ -73,10 +73,9 @@ def _coding(results: Results) -> Iterator[str]:
         yield f"Agreement between {who} is under {FLOOR} for {joined(list(rows.code))}."
     disputes = [(m.code.name, int((m.final == UNRESOLVED).sum())) for m in data.measured]
     if each := [f"{count:,} on {code}" for code, count in disputes if count]:
-        yield (
-            f"Unresolved disagreements count as missing: {joined(each)}. "
-            "`panoptes code adjudicate` settles them."
-        )
+        between_people = any((marks.human == UNRESOLVED).any() for marks in data.measured)
+        cure = "`panoptes code adjudicate` settles" if between_people else "People's codes settle"
+        yield f"Unresolved disagreements count as missing: {joined(each)}. {cure} them."
     by_people = [code for code, found in results.sources.items() if "human" in found]
     checked = set(alphas.code[alphas.between == BETWEEN_PEOPLE].str.partition("=").get(0, []))
     if alone := [code for code in by_people if code not in checked]:

@@ -14,6 +14,7 @@ from panoptes.core.spelling import choose_from
 from panoptes.core.vignettes import spelling
 
 VIGNETTE = "vignette"
+RESPONSE = "response"
 
 
 def factor_of(name: str, values: Iterable[Level | None], declared: Iterable[Level] = ()) -> Factor:
@@ -56,14 +57,16 @@ def nested(factors: Sequence[Factor], declared: Mapping[str, vignettes.Factor]) 
     return [structs.replace(factor, within=holder(factor)) for factor in factors]
 
 
-def clusters_of(name: str, factors: Sequence[Factor], by_vignette: Ints, where: object) -> Ints:
-    if name == VIGNETTE:
-        return by_vignette
+def clusters_of(
+    name: str, factors: Sequence[Factor], by_vignette: Ints, by_response: Ints, where: object
+) -> Ints:
     for factor in factors:
         if factor.name == name:
             return clustered_by(factor, by_vignette)
+    if name in (VIGNETTE, RESPONSE):
+        return by_vignette if name == VIGNETTE else by_response
     raise InputError(
         f'cannot cluster by "{name}": no factor of that name varies',
         where=where,
-        fix=choose_from(name, [VIGNETTE, *(factor.name for factor in factors)]),
+        fix=choose_from(name, [VIGNETTE, RESPONSE, *(factor.name for factor in factors)]),
     )

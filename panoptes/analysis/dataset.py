@@ -19,7 +19,7 @@ from panoptes.core.codebook import Codebook
 from panoptes.core.codings import Coding
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer
-from panoptes.generation.answers import current_answers
+from panoptes.generation.answers import current_answers, require_answers
 from panoptes.generation.design import Design, load_design
 from panoptes.generation.plan import plan
 from panoptes.study.folder import Study
@@ -67,7 +67,8 @@ def load_dataset(study: Study, *, turn: int | None = None, cluster: str | None =
     """With no `turn`, every turn is a response, and where there are several `turn` is a factor."""
     design = load_design(study)
     everything = list(current_answers(study, design))
-    _check(study, everything, turn)
+    require_answers(study, everything, turn)
+    _check_names(study, everything)
     model = factor_of("model", (answer.name for answer in everything), study.spec.models)
     answers = _in_order(of_turn(everything, turn), model.levels)
     records = [answer.record for answer in answers]
@@ -89,7 +90,9 @@ def load_dataset(study: Study, *, turn: int | None = None, cluster: str | None =
     varying = nested([factor for factor in factors if len(factor.levels) > 1], design.factors)
     vignettes = factor_of("", (record.vignette_id for record in records)).codes
     chosen = cluster or study.spec.analysis.cluster
-    clusters = clusters_of(chosen, varying, vignettes, None if cluster else study.path)
+    conversations = combine([model.codes, vignettes, np.array([r.epoch for r in records])])
+    where = None if cluster else study.path
+    clusters = clusters_of(chosen, varying, vignettes, conversations, where)
 
     codebook = load_codebook(study) if study.spec.codebook else None
     every_coding = list(all_codings(study, everything))
@@ -114,16 +117,7 @@ def load_dataset(study: Study, *, turn: int | None = None, cluster: str | None =
     )
 
 
-def _check(study: Study, answers: Sequence[Answer], turn: int | None) -> None:
-    if not answers:
-        stale = next(study.logs.receipts(), None) is not None
-        cause = "no logged answer matches the specs" if stale else "there are no answers yet"
-        fix = "Get some with `panoptes run` or `panoptes import`."
-        raise InputError(cause, where=study.root, fix=fix)
-    turns = sorted({answer.record.turn for answer in answers})
-    if turn is not None and turn not in turns:
-        fix = f"Turns count from 0, and this study has: {', '.join(map(str, turns))}."
-        raise InputError(f"no answer is from turn {turn}", where=study.root, fix=fix)
+def _check_names(study: Study, answers: Sequence[Answer]) -> None:
     if any(answer.name == POOLED for answer in answers):
         cause = f'an imported model is called "{POOLED}", which in a report means every model'
         raise InputError(cause, where=study.root, fix="Import it under another name.")

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from msgspec import Struct
 
+from panoptes.analysis.conditions import RESPONSE
+from panoptes.analysis.effects import ONE_CLUSTER
 from panoptes.analysis.layout import FEW_LEVELS, POOLED
 from panoptes.analysis.results import DISCOVERY_RATE, Results
 from panoptes.analysis.wording import change, joined, level, span
@@ -42,7 +44,10 @@ def what_moved(results: Results) -> list[Finding]:
     if rest := tested.factor.nunique() - len(shown):
         flat.append(Finding(f"{counted(rest, 'less clear factor')}:", "see effects.csv."))
     listed = [finding for name in items for finding in _across_items(results, name)]
-    return [*moved, *flat, *_each_model(results, tested), *listed] or list(_overall(results))
+    untested = _untested(results, {*items, *tested.factor})
+    return [*moved, *flat, *untested, *_each_model(results, tested), *listed] or list(
+        _overall(results)
+    )
 
 
 def _moved(results: Results, clear: pd.DataFrame) -> Finding:
@@ -69,11 +74,24 @@ def _unmoved(results: Results, rows: pd.DataFrame) -> Finding:
     pooled = rows[rows.model == POOLED]
     best = _largest((pooled if len(pooled) else rows).pipe(lambda r: r[np.isclose(r.p, r.p.min())]))
     lead = f"{best.factor} had no clear effect."
-    return Finding(
-        "The models did not clearly differ." if best.factor == "model" else lead,
-        f"{_stated(results, [best])} That is the strongest sign, and among so many comparisons "
-        "it could be chance.",
-    )
+    detail = _stated(results, [best])
+    if best.estimate:
+        detail += " That is the strongest sign, and among so many comparisons it could be chance."
+    return Finding("The models did not clearly differ." if best.factor == "model" else lead, detail)
+
+
+def _untested(results: Results, told: set[str]) -> Iterator[Finding]:
+    """Where each level is one vignette there is a difference to state, and no interval for it."""
+    effects = results.leading(results.effects)
+    lone = effects[(effects.note == ONE_CLUSTER) & (effects.model == POOLED)]
+    cluster = results.data.cluster
+    advice = f" To speak of these prompts alone, report with --cluster {RESPONSE}."
+    for factor in [name for name in lone.factor.unique() if name not in told][:_MOST_FACTORS]:
+        yield Finding(
+            f"{'The models' if factor == 'model' else factor} could not be tested.",
+            f"{_stated(results, [_largest(lone[lone.factor == factor])])} That rests on a single "
+            f"{cluster}.{'' if cluster == RESPONSE else advice}",
+        )
 
 
 def _largest(rows: pd.DataFrame) -> Any:
@@ -91,9 +109,10 @@ def _stated(results: Results, effects: Sequence[Any]) -> str:
         size, low, high = (
             change(x, ordinal, signed=False) for x in (effect.estimate * sign, *ends)
         )
+        verb = f"{'rose' if sign > 0 else 'fell'} by {size}{'' if ordinal else ' points'}"
+        interval = f"{'' if clauses or np.isnan(effect.low) else '95% CI '}{span(low, high)}"
         clauses.append(
-            f"{effect.outcome} {'rose' if sign > 0 else 'fell'} by {size}"
-            f"{'' if ordinal else ' points'} ({'' if clauses else '95% CI '}{span(low, high)})"
+            f"{effect.outcome} {verb if effect.estimate else 'did not change'} ({interval})"
         )
     first = effects[0]
     whose = "" if first.model == POOLED else f" and for {first.model}"

@@ -64,6 +64,8 @@ def uneven(table: pd.DataFrame) -> Iterator[str]:
         if gap := _gap(models.assign(level=models.model), kind):
             yield f"The share of {kind} responses differs between models: {gap[1]}."
         for factor, rows in table[table.factor != ""].groupby("factor", sort=False):
+            if (factor, kind) == ("turn", "uncoded"):
+                continue  # sheets and coders are often for one turn
             gaps = [
                 (*gap, "" if model == POOLED else f" for {model}")
                 for model, own in rows.groupby("model", sort=False)

@@ -16,13 +16,13 @@ from panoptes.analysis.results import DISCOVERY_RATE, Results
 from panoptes.analysis.wording import (
     UNKNOWN,
     change,
-    dollars,
     level,
     number,
     p_value,
     percent,
     span,
 )
+from panoptes.core.spelling import usd
 
 MOST_ROWS = 300
 _MOST_MATRICES = 36
@@ -201,7 +201,7 @@ def cost_table(results: Results) -> Table:
     def row(cost: Cost) -> Sequence[str | Cell]:
         tokens = (f"{n:,}" if n else UNKNOWN for n in (cost.input_tokens, cost.output_tokens))
         rest = f"and {cost.unpriced:,} of unknown price" if cost.unpriced else ""
-        amount = Cell("unknown") if cost.unpriced == cost.calls else Cell(dollars(cost.usd), rest)
+        amount = Cell("unknown") if cost.unpriced == cost.calls else Cell(usd(cost.usd), rest)
         return [cost.name, cost.role, f"{cost.calls:,}", *tokens, amount]
 
     costs = results.costs

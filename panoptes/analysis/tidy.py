@@ -19,6 +19,8 @@ Columns = Iterator[tuple[str, Any]]
 
 def tidy_table(data: Dataset) -> pd.DataFrame:
     records = [answer.record for answer in data.answers]
+    prices = PriceBook(data.study.prices)
+    costs = [None if record.origin == "imported" else prices.cost(record) for record in records]
 
     def copied(*names: str) -> dict[str, Any]:
         return {name: list(map(attrgetter(name), records)) for name in names}
@@ -37,7 +39,7 @@ def tidy_table(data: Dataset) -> pd.DataFrame:
             name: pd.Series([r.usage and getattr(r.usage, name) for r in records], dtype="Int64")
             for name in Usage.__struct_fields__
         },
-        "cost_usd": np.array(list(map(PriceBook(data.study.prices).cost, records)), dtype=float),
+        "cost_usd": np.array(costs, dtype=float),
         **copied("latency_s", "run_at", "prompt_sha256"),
         "response": pd.Series([record.response for record in records], dtype=object),  # no copy
     }

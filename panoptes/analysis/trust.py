@@ -14,6 +14,8 @@ from panoptes.analysis.results import DISCOVERY_RATE, Results
 from panoptes.analysis.wording import change, joined, level, number, percent, span
 from panoptes.core.spelling import counted
 
+_OFTEN = 0.1
+
 
 def how_far_to_trust(results: Results) -> list[Finding]:
     parts = (_agreement, _correction, _consistency, _sensitivity, _blindness)
@@ -87,16 +89,17 @@ def _most_corrected(results: Results, table: pd.DataFrame) -> Any:
 def _consistency(results: Results) -> Iterator[Finding]:
     again = results.sensitivity[results.sensitivity.varied == EPOCH]
     if len(again):
-        rows = again[again.code == again.code.iloc[0]].sort_values("changed")
+        unsteady = again[again.changed >= _OFTEN]
+        code = (unsteady if len(unsteady) else again).code.iloc[0]
+        rows = again[again.code == code].sort_values("changed")
         ends = rows.iloc[[0, -1]].drop_duplicates("model")
         figures = [
             f"{percent(1 - changed)} of the time for {model}"
             for changed, model in zip(ends.changed, ends.model, strict=True)
         ]
-        often = "seldom" if again.changed.max() < 0.1 else "often"
         yield Finding(
-            f"Asking again {often} changed the answer.",
-            f"Two epochs of a vignette had the same {rows.code.iloc[0]} {joined(figures)}.",
+            f"Asking again {'often' if len(unsteady) else 'seldom'} changed the answer.",
+            f"Two epochs of a vignette had the same {code} {joined(figures)}.",
         )
 
 
@@ -114,9 +117,9 @@ def _sensitivity(results: Results) -> Iterator[Finding]:
         )
         yardstick = f"{detail}, against {percent(worst.changed_again)} on asking again."
         if pd.isna(worst.changed_again):
-            yield Finding(
-                f"Sensitivity to {subject}.", f"{detail}. One epoch cannot tell that from chance."
-            )
+            if worst.changed:
+                caveat = "One epoch cannot tell that from chance."
+                yield Finding(f"Sensitivity to {subject}.", f"{detail}. {caveat}")
         elif worst.low > worst.high_again:
             yield Finding(f"{worst.model} was sensitive to {subject}.", yardstick)
         elif worst.kind == "order":

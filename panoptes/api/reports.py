@@ -39,9 +39,9 @@ def report(
     """Analyse a study, and write `index.html`, its tables and its figures to `derived/report/`.
 
     `turn` keeps one turn of each conversation, counting from 0; without it, `turn` is a factor.
-    `cluster` overrides the one in `study.toml`. `out` is another folder to write to.
-    `on_progress` is told of each step as it starts. A partial or uncoded study gets the parts
-    that exist.
+    `cluster` is a factor, "vignette" or "response", and overrides the one in `study.toml`. `out`
+    is another folder to write to. `on_progress` is told of each step as it starts. A partial or
+    uncoded study gets the parts that exist.
     """
     opened = open_study(study)
     on_progress("Reading the answers and their codes")

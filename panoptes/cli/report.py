@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from panoptes.cli.terminal import console, say, warn
+from panoptes.cli.terminal import say, warn, working
 
 if TYPE_CHECKING:
     from panoptes.api.reports import Report
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 @click.option(
     "--cluster",
     metavar="FACTOR",
-    help="Cluster errors by this factor, or by vignette. Overrides [analysis] in study.toml.",
+    help="Cluster errors by this factor, vignette or response. Overrides study.toml.",
 )
 @click.option(
     "--out",
@@ -42,8 +42,8 @@ def command(study: Path, turn: int | None, cluster: str | None, out: Path | None
     """
     from panoptes.api.reports import report
 
-    with console(stderr=True).status("Opening the study") as spinner:
-        made = report(study, turn=turn, cluster=cluster, out=out, on_progress=spinner.update)
+    with working("Opening the study") as on_progress:
+        made = report(study, turn=turn, cluster=cluster, out=out, on_progress=on_progress)
     print_report(made)
 
 

@@ -19,7 +19,7 @@ from panoptes.core.records import Failure, ResponseRecord
 from panoptes.generation.plan import plan
 from panoptes.study.append import append_lines
 from panoptes.study.folder import open_study
-from tests.analysis.studies import code, crossed, fill, imported, read
+from tests.analysis.studies import YES_OR_NO, code, crossed, fill, imported, read
 
 NOW = datetime(2026, 3, 1, tzinfo=UTC)
 
@@ -155,6 +155,8 @@ def test_an_unknown_price_is_not_free_and_a_stand_in_is_named(tmp_path):
 def test_a_report_takes_one_turn_or_treats_turn_as_a_factor(tmp_path):
     study = logged(example(tmp_path, "two_turn"))
     both = by(study, lambda row: "NEGOTIATE; CUT_TRADE" if row.turn else "NEGOTIATE", "actions")
+    code(study, {"ann": both, "bo": both}, turn=1)
+    assert report(study).warnings == ()
     code(study, {"ann": both, "bo": both})
     whole, second = report(study), report(study, turn=1)
     turn = whole.effects.query("factor == 'turn' and model == 'all'").set_index("outcome")
@@ -199,6 +201,44 @@ def test_consistency_is_counted_for_each_model_and_vignette(tmp_path):
     rows = table_of(made, "consistency")[["model", "modal", "modal_share", "agreement"]]
     assert rows.to_numpy().tolist() == [*[[m, "YES", 1, 1] for m in "mmn"], ["n", "NO", 0.75, 0.5]]
     assert list(table_of(made, "sensitivity").query("varied == 'epoch'").changed) == [0, 0.25]
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_study_of_two_prompts_states_their_difference_and_can_test_it(tmp_path):
+    study = imported(tmp_path, crossed(model="m", tone="ab", epoch=range(20)))
+    code(study, {"ann": yes_if(study, lambda row: row.epoch < (5 if row.tone == "a" else 15))})
+    assert (
+        report(study)
+        .findings[0]
+        .startswith(
+            "tone could not be tested. From a to b, choice=YES rose by 50 points (no interval)."
+        )
+    )
+    made = report(study, cluster="response")
+    effect = made.effects.iloc[0]
+    assert (effect.estimate, effect.clusters) == (0.5, 40)
+    assert (effect.se, effect.df) == pytest.approx(((2 * 0.25 * 0.75 / 19) ** 0.5, 38))  # Welch's
+    assert made.findings[0].startswith("tone moved choice.")
+    assert tidy(study).cost_usd.isna().all()
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_findings_say_what_did_not_change_and_which_code_was_inconsistent(tmp_path):
+    codebook = YES_OR_NO + 'codes.mood = { question = "?", values = ["UP", "DOWN"] }'
+    study = imported(tmp_path, crossed(model="m", f="ab", g="abc", epoch=range(2)), codebook)
+    mood = by(study, lambda row: "UP" if row.epoch else "DOWN", "mood")
+    code(study, {"ann": lambda response: mood(response) | {"choice": "YES"}})
+    text = " ".join(report(study).findings)
+    assert "f had no clear effect. From a to b, choice=YES did not change (95% CI" in text
+    assert "often changed the answer. Two epochs of a vignette had the same mood 0%" in text
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_disagreement_between_models_is_not_sent_to_adjudication(tmp_path):
+    study = imported(tmp_path, crossed(model="m", item="ab"))
+    coders = {"x": lambda _: {"choice": "YES"}, "y": lambda _: {"choice": "NO"}}
+    code(study, coders, model_labelled=True)
+    assert "2 on choice. People's codes settle them." in " ".join(report(study).warnings)
 
 
 @pytest.mark.usefixtures("no_figures")

@@ -10,7 +10,7 @@ from matplotlib.textpath import text_to_path
 from panoptes.analysis.style import PAGE_WIDTH
 
 MARGIN = 0.08
-_GUTTER = 0.16
+_GUTTER = 0.26  # the last figure of an axis must clear the first of the next
 _NARROWEST = 4.8  # room for a key
 
 
