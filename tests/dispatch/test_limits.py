@@ -1,6 +1,8 @@
 """The pool's rules, in Python and in Lua. Both run on a clock that the test moves."""
 
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 
 import pytest
@@ -13,8 +15,10 @@ from panoptes.dispatch import embedded
 from panoptes.dispatch.fleet import broker
 from panoptes.dispatch.fleet.gate import RedisGate
 from panoptes.dispatch.limits import charges
-from panoptes.dispatch.limits.charges import Report, WithdrawnError
+from panoptes.dispatch.limits.charges import Report, Wait, WithdrawnError
+from panoptes.dispatch.limits.limiter import Limiter
 from panoptes.dispatch.tickets import Ticket
+from tests.support.needs import wait_for
 from tests.support.rig import Rig
 
 ONE = (1, 0, 0, 0)
@@ -243,3 +247,33 @@ def test_each_provider_is_charged_by_its_own_rules():
     assert settled("anthropic/m") == (1, 100, 200, 300)  # no cache reads, no max_tokens
     assert settled("openai/m")[3] == 4000  # max_tokens, and no refund
     assert settled("azure/m")[3] == 5000
+
+
+def test_a_line_that_the_limit_no_longer_holds_asks_the_gate_many_at_a_time():
+    class FarGate:
+        is_open = False
+
+        def __init__(self):
+            self.asking, self.most = [], 0
+
+        def admit(self, ticket, charge):
+            if not self.is_open:
+                return Wait(0.01, "requests")
+            self.asking.append(ticket)
+            self.most = max(self.most, len(self.asking))
+            time.sleep(0.05)
+            self.asking.pop()
+            return None
+
+        def check(self, ticket):
+            pass
+
+    gate = FarGate()
+    limiter = Limiter(gate)
+    ticket = Ticket("s.c.0", "run", "lane", Call(ModelSpec("lab/m"), (Turn("r", "?"),), "v"))
+    with ThreadPoolExecutor(32) as pool:
+        turns = [pool.submit(limiter.wait_turn, ticket, 1, lambda _: None) for _ in range(32)]
+        wait_for(lambda: len(limiter._lines["lab/m"]) == 32, "the line to form")
+        gate.is_open = True
+    assert all(turn.result() for turn in turns)
+    assert gate.most >= 4

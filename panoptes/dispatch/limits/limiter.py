@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
+from itertools import islice
 from threading import Event, Lock
 
 from panoptes.core.exchange import ModelResponse, Usage
@@ -45,7 +46,9 @@ class Limiter:
     ) -> Amounts:
         """Block until the gate admits an attempt, and return its charge.
 
-        Calls that must wait stand in line, and only the first asks the gate again.
+        Calls that must wait stand in line, and only the first asks the gate again. One that is
+        let through at once wakes two more: a line that moved by one for each round trip to Redis
+        would outlast the limit that formed it, and become a limit itself.
         """
         pool = pool_of(ticket.call.model)
         line = self._lines[pool]
@@ -58,23 +61,30 @@ class Limiter:
             line.append(turn)
             if len(line) == 1:
                 turn.set()
+        at_once = refused = False
         try:
-            while not turn.wait(_LOOK_UP_S):  # those ahead may be another study's, and slow
-                on_wait(self._last_wait.get(pool))
-                self._gate.check(ticket)
             while True:
+                while not turn.wait(_LOOK_UP_S):  # those ahead may be another study's, and slow
+                    on_wait(self._last_wait.get(pool))
+                    self._gate.check(ticket)
                 on_wait(None)
                 charge = self._charge(ticket, prompt_tokens)
                 if (wait := self._gate.admit(ticket, charge)) is None:
+                    at_once = not refused
                     return charge
-                self._last_wait[pool] = wait
+                refused, self._last_wait[pool] = True, wait
                 on_wait(wait)
+                with self._lock:
+                    if line[0] is not turn:
+                        turn.clear()
+                        continue
                 time.sleep(min(wait.seconds, NAP_S))
         finally:
             with self._lock:
                 line.remove(turn)
-                if line:
-                    line[0].set()
+                asleep = (other for other in line if not other.is_set())
+                for other in islice(asleep, 2) if at_once else islice(line, 1):
+                    other.set()
 
     def answered(
         self, ticket: Ticket, prompt_tokens: int, charge: Amounts, response: ModelResponse
