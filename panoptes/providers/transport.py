@@ -1,35 +1,24 @@
-"""The SDKs' HTTP, done by urllib3.
+"""The SDKs' HTTP, on connections of our own.
 
 It takes far less CPU than their own stack, follows no redirect, and knows of each failure
 whether the whole request had gone out, which decides whether the call may have been billed.
 """
 
-import os
 import socket
 import ssl
 import time
-from collections.abc import Iterator
-from http.client import HTTPException
+from collections import deque
+from contextlib import closing, suppress
 from typing import Any
-from urllib.parse import unquote, urlsplit
-from urllib.request import getproxies, proxy_bypass
 
-import certifi
 import httpx2
-import urllib3
-from urllib3.connection import HTTPConnection, HTTPSConnection
 
-from panoptes.core.errors import InputError
+from panoptes.providers.dialing import CONNECT_S, Dialer
+from panoptes.providers.replies import Reply
 
-CONNECT_S = 5.0
 _SEND_S = 600.0
 _IDLE_S = 4.0  # uvicorn, Node and llama.cpp close an idle connection after 5 s
-_KEPT_CONNECTIONS = 4096
-_CHUNK = 1 << 16
 _MOST_ERROR_BYTES = 1 << 16
-_ACCEPTED = {"accept-encoding": "gzip"}
-
-_BROKEN = (OSError, HTTPException, urllib3.exceptions.HTTPError)
 
 
 class Http(httpx2.Client):
@@ -41,7 +30,8 @@ class Http(httpx2.Client):
     def __init__(self, origin: str) -> None:
         super().__init__(transport=httpx2.BaseTransport(), trust_env=False)
         self._origin = httpx2.URL(origin)
-        self._manager = _manager_for(origin)
+        self._dialer = Dialer(origin)
+        self._idle: deque[tuple[socket.socket, float]] = deque()  # safe on threads
 
     def build_request(  # type: ignore[override]
         self, *, timeout: float | httpx2.Timeout, **parts: Any
@@ -55,191 +45,87 @@ class Http(httpx2.Client):
         url, home = request.url, self._origin
         if (url.scheme, url.host, url.port) != (home.scheme, home.host, home.port):
             raise httpx2.ConnectError(f"it pointed to {url.host}, which must not see the key")
+        message = self._message(request)
+        link = self._kept() or self._dialer.dial()
+        reply = Reply(link, self._keep)
         try:
-            reply = self._manager.urlopen(
-                request.method,
-                str(url),
-                body=request.read() or None,
-                headers=dict(request.headers.multi_items(), **_ACCEPTED),
-                timeout=urllib3.Timeout(
-                    connect=CONNECT_S, read=request.extensions["timeout"]["read"]
-                ),
-                retries=False,
-                redirect=False,
-                preload_content=False,
-            )
-        except _BROKEN as error:
-            raise _lost(error) from error
-        headers = [
-            (name.encode("latin-1"), value.encode("latin-1"))
-            for name, value in reply.headers.items()
-            if name.lower() != "content-encoding"  # urllib3 has undone it
-        ]
-        body = _Body(reply)
-        if reply.status >= 300:
-            return httpx2.Response(
-                reply.status, headers=headers, content=body.start(), request=request
-            )
-        response = httpx2.Response(reply.status, headers=headers, stream=body, request=request)
+            _exchange(link, message, reply, request.extensions["timeout"]["read"])
+        except BaseException:
+            reply.close()
+            raise
+        status, headers = reply.status, reply.headers
+        if status >= 300:
+            return httpx2.Response(status, headers=headers, content=_start(reply), request=request)
+        response = httpx2.Response(status, headers=headers, stream=reply, request=request)
         if not stream:
-            response.read()
+            with closing(reply):
+                response.read()
         return response
 
+    def _message(self, request: httpx2.Request) -> bytes:
+        body = request.read()
+        headers = {name.lower(): value for name, value in request.headers.raw}
+        headers.update(self._dialer.headers)
+        headers[b"accept-encoding"] = b"gzip"
+        if headers.pop(b"transfer-encoding", None):  # we have the whole of it
+            headers[b"content-length"] = b"%d" % len(body)
+        target = self._dialer.target_prefix + request.url.raw_path
+        lines = [b"%b %b HTTP/1.1" % (request.method.encode(), target)]
+        head = b"\r\n".join(lines + list(map(b": ".join, headers.items())))
+        if not head.count(b"\r") == head.count(b"\n") == len(headers):
+            raise httpx2.ConnectError("one of the request's headers holds a line break")
+        return b"%b\r\n\r\n%b" % (head, body)
 
-class _Body(httpx2.SyncByteStream):
-    def __init__(self, reply: urllib3.BaseHTTPResponse) -> None:
-        self._reply = reply
+    def _keep(self, link: socket.socket) -> None:
+        self._idle.append((link, time.monotonic()))
 
-    def __iter__(self) -> Iterator[bytes]:
-        try:
-            while chunk := self._reply.read1(_CHUNK, decode_content=True):
-                yield chunk
-        except _BROKEN as error:
-            raise _lost(error) from error
-
-    def start(self) -> bytes:
-        """As much of an error's body as is worth reading. Its status stands even without it."""
-        content, deadline = b"", time.monotonic() + CONNECT_S
-        try:
-            for chunk in self:
-                content += chunk
-                if len(content) > _MOST_ERROR_BYTES or time.monotonic() > deadline:
-                    break
-        except httpx2.TransportError:
-            pass
-        self.close()
-        return content
-
-    def close(self) -> None:
-        self._reply.close()  # a connection that was read to the end is already back in its pool
-        self._reply.release_conn()
-
-
-def _lost(error: Exception) -> httpx2.TransportError:
-    if isinstance(error, TimeoutError | urllib3.exceptions.TimeoutError):
-        return httpx2.ReadTimeout("timed out")
-    return httpx2.ReadError(str(error.args[-1] if error.args else error))
-
-
-class _Connection(HTTPConnection):
-    """Tells a request that never arrived from a reply that was lost."""
-
-    _idle_since = 0.0
-    _cut_off: OSError | None = None
-
-    @property
-    def is_connected(self) -> bool:
-        # A server that closes just as we send looks like a lost reply, so we close first.
-        return time.monotonic() - self._idle_since < _IDLE_S and super().is_connected
-
-    def connect(self) -> None:
-        try:
-            super().connect()
-        except _BROKEN as error:
-            cause = error.__cause__ or error
-            through = f"through the proxy {self.proxy.host}: " if self.proxy else ""
-            raise httpx2.ConnectError(
-                f"{through}{getattr(cause, 'strerror', 0) or cause}"
-            ) from cause
-
-    def request(self, *args: Any, **options: Any) -> None:
-        if self.is_closed:
-            self.connect()
-        self.timeout, self._cut_off = _SEND_S, None
-        try:
-            super().request(*args, **options)
-        except TimeoutError as error:
-            raise httpx2.WriteError("timed out") from error
-        except OSError as error:
-            self._cut_off = error  # there may still be a reply, such as a 413
-
-    def getresponse(self) -> Any:
-        try:
-            reply = super().getresponse()
-        except _BROKEN:
-            if self._cut_off:
-                raise httpx2.WriteError(str(self._cut_off)) from self._cut_off
-            raise
-        self._idle_since = time.monotonic()
-        return reply
-
-
-class _TlsConnection(_Connection, HTTPSConnection):
-    pass
-
-
-class _Pool(urllib3.HTTPConnectionPool):
-    ConnectionCls = _Connection
-
-
-class _TlsPool(urllib3.HTTPSConnectionPool):
-    ConnectionCls = _TlsConnection
-
-
-def _manager_for(origin: str) -> urllib3.PoolManager:
-    settings: dict[str, Any] = {"maxsize": _KEPT_CONNECTIONS, "socket_options": _socket_options()}
-    proxy = _proxy_for(origin)
-    if origin.startswith("https"):
-        settings["ssl_context"] = _trust()
-    if proxy is None:
-        manager = urllib3.PoolManager(**settings)
-    else:
-        if proxy.scheme == "https":
-            settings["proxy_ssl_context"] = _trust()
-            settings.setdefault("ssl_context", settings["proxy_ssl_context"])
-        login = urllib3.make_headers(proxy_basic_auth=proxy.auth and unquote(proxy.auth))
-        manager = urllib3.ProxyManager(
-            proxy._replace(auth=None).url, proxy_headers=login, **settings
-        )
-    manager.pool_classes_by_scheme = {"http": _Pool, "https": _TlsPool}
-    return manager
-
-
-def _proxy_for(origin: str) -> urllib3.util.Url | None:
-    url, proxies = urlsplit(origin), getproxies()
-    address = proxies.get(url.scheme) or proxies.get("all")
-    if not address or proxy_bypass(url.netloc):
+    def _kept(self) -> socket.socket | None:
+        """The open connection that has waited the longest, so that all stay in use."""
+        with suppress(IndexError):
+            while True:
+                link, since = self._idle.popleft()
+                # A server that closes just as we send looks like a lost reply, so we close first.
+                if time.monotonic() - since < _IDLE_S and _is_silent(link):
+                    return link
+                link.close()
         return None
+
+
+def _is_silent(link: socket.socket) -> bool:
+    """Whether the server has neither closed an idle connection nor said anything on it."""
     try:
-        proxy = urllib3.util.parse_url(address if "://" in address else f"http://{address}")
-    except ValueError:
-        proxy = urllib3.util.Url()
-    if proxy.scheme not in ("http", "https") or not proxy.host:
-        raise InputError(
-            f"the proxy set for {origin} is not an http:// or https:// address",
-            fix=f"Correct {url.scheme.upper()}_PROXY or ALL_PROXY, or put the host in NO_PROXY.",
-        )
-    return proxy
+        link.settimeout(0)
+        link.recv(1)
+    except OSError as error:
+        return isinstance(error, BlockingIOError | ssl.SSLWantReadError)
+    return False
 
 
-def _trust() -> ssl.SSLContext:
-    """The authorities that the environment names, or else the system's and Mozilla's."""
-    for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
-        if bundle := os.environ.get(name):
-            try:
-                return ssl.create_default_context(
-                    cafile=bundle, capath=os.environ.get("SSL_CERT_DIR")
-                )
-            except OSError as error:
-                raise InputError(
-                    f"no certificates can be read from {bundle} ({error.strerror})",
-                    where=name,
-                    fix="Point it at a PEM file, or unset it.",
-                ) from None
-    if folder := os.environ.get("SSL_CERT_DIR"):
-        return ssl.create_default_context(capath=folder)
-    context = ssl.create_default_context()
-    context.load_verify_locations(certifi.where())  # Python on macOS sees none of the system's
-    return context
+def _exchange(link: socket.socket, message: bytes, reply: Reply, read_s: float | None) -> None:
+    """Send the request, and read as far as the reply's body."""
+    cut_off = None
+    try:
+        link.settimeout(_SEND_S)
+        link.sendall(message)
+    except TimeoutError as error:
+        raise httpx2.WriteError("timed out") from error
+    except OSError as error:
+        cut_off = error  # there may still be a reply, such as a 413
+    try:
+        link.settimeout(read_s)
+        reply.read_head()
+    except httpx2.TransportError:
+        if cut_off:
+            raise httpx2.WriteError(str(cut_off)) from cut_off
+        raise
 
 
-def _socket_options() -> list[tuple[int, int, int]]:
-    """Probes keep a router from forgetting a connection that is silent while a model thinks."""
-    options = [
-        (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
-        (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
-    ]
-    for name in ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL"):
-        if hasattr(socket, name):
-            options.append((socket.IPPROTO_TCP, getattr(socket, name), 60))
-    return options
+def _start(reply: Reply) -> bytes:
+    """As much of an error's body as is worth reading. Its status stands even without it."""
+    content, deadline = b"", time.monotonic() + CONNECT_S
+    with closing(reply), suppress(httpx2.TransportError):
+        for chunk in reply:
+            content += chunk
+            if len(content) > _MOST_ERROR_BYTES or time.monotonic() > deadline:
+                break
+    return content

@@ -1,4 +1,6 @@
 import base64
+import gzip
+import json
 import select
 import socket
 import ssl
@@ -8,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import httpx2
 import pytest
 import trustme
 
@@ -110,6 +113,20 @@ def test_https_goes_through_the_proxy_which_sees_no_key(secure, authority, monke
     assert "proxy-authorization" not in secure.last.headers
 
 
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_the_proxy_itself_may_speak_tls(authority, monkeypatch, scheme):
+    monkeypatch.setenv("SSL_CERT_FILE", authority[1])
+    monkeypatch.setattr(transport, "_IDLE_S", 60)
+    tls = tls_for("127.0.0.1", authority[0])
+    with serving(Proxy, tls) as proxy, serving(tls=tls if scheme == "https" else None) as server:
+        monkeypatch.setenv("LAB_BASE_URL", server.url)
+        monkeypatch.setenv("ALL_PROXY", proxy.url.replace("//", "//me:secret@"))
+        assert [ask().text, ask().text] == ["Yes.", "Yes."]
+    assert len({seen.peer for seen in proxy.seen}) == 1
+    assert all("proxy-authorization" in seen.headers for seen in proxy.seen)
+    assert len(server.seen) == (2 if scheme == "https" else 0)
+
+
 @pytest.mark.parametrize("exempt", [False, True])
 def test_http_goes_through_the_proxy_unless_the_host_is_exempt(server, monkeypatch, exempt):
     with serving() as proxy:
@@ -156,6 +173,58 @@ def test_a_reply_that_is_lost_late_or_cut_may_have_been_billed(server, api):
     for server.act, cause, timeout in acts:
         error = failure(api, timeout=timeout)
         assert (error.action, error.cause, error.maybe_billed) == ("retry", cause, True)
+
+
+BODY = json.dumps(good("chat", "long " * 40_000)).encode()
+OK = b"HTTP/1.1 200 OK\r\n"
+SIZED = b"Content-Length: %d\r\n\r\n%b" % (len(BODY), BODY)
+CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n"
+
+
+def chunks(content):
+    pieces = (content[start : start + 100] for start in range(0, len(content), 100))
+    return b"".join(b"%x\r\n%b\r\n" % (len(piece), piece) for piece in pieces)
+
+
+def says_and_closes(raw):
+    return lambda handler: (handler.wfile.write(raw), handler.hang_up())
+
+
+TWO_MEMBERS = gzip.compress(BODY[:99]) + gzip.compress(BODY[99:])
+WHOLE = {
+    "chunked, with a trailer": OK + CHUNKED + chunks(BODY) + b"0\r\nTook: 1\r\n\r\n",
+    "gzip": OK + b"Content-Encoding: GZIP\r\n" + CHUNKED + chunks(TWO_MEMBERS) + b"0\r\n\r\n",
+    "ended by closing": b"HTTP/1.0 200 OK\r\n\r\n" + BODY,
+    "after early hints": b"HTTP/1.1 103 Early Hints\r\nLink: </>\r\n\r\n" + OK + SIZED,
+    "bare line feeds": (OK + SIZED).replace(b"\r\n", b"\n"),
+    "followed by rubbish": OK + SIZED + b"rubbish",
+}
+BROKEN = {
+    "no last chunk": OK + CHUNKED + chunks(BODY),
+    "not gzip": OK + b"Content-Encoding: gzip\r\n" + SIZED,
+    "not HTTP": b"SSH-2.0-OpenSSH\r\n",
+    "endless headers": OK + b"A: b\r\n" * 200_000 + SIZED,
+}
+
+
+@pytest.mark.parametrize("form", WHOLE)
+def test_every_form_of_a_whole_reply_is_read(server, form):
+    server.act = says_and_closes(WHOLE[form])
+    assert ask().text == "long " * 40_000
+
+
+@pytest.mark.parametrize("form", BROKEN)
+def test_a_broken_reply_is_never_an_answer(server, form):
+    server.act = says_and_closes(BROKEN[form])
+    error = failure()
+    assert (error.cause, error.maybe_billed) == ("reply_lost", True)
+
+
+def test_a_header_cannot_begin_another(server):
+    request = httpx2.Request("GET", server.url, headers={"a": "b\r\nc: d"})
+    with pytest.raises(httpx2.ConnectError, match="line break"):
+        transport.Http(server.url).send(request)
+    assert not server.seen
 
 
 def test_a_request_that_the_server_would_not_take_is_free(monkeypatch):
