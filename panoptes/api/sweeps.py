@@ -15,9 +15,11 @@ from panoptes.dispatch.status import status_of
 from panoptes.generation.checks import slips
 from panoptes.generation.design import load_design
 from panoptes.generation.plan import plan
-from panoptes.study.folder import open_study
+from panoptes.study.folder import Study, open_study
 
 EMBEDDED = Engine()
+
+log = logging.getLogger("panoptes")
 
 
 def run(study: str | Path, *, models: Collection[str] = (), engine: Engine = EMBEDDED) -> Summary:
@@ -42,15 +44,27 @@ def status(study: str | Path) -> Progress:
 
 def follow(study: str | Path) -> Iterator[Progress]:
     """The status, again and again, reading only what the logs have gained."""
-    opened = open_study(study)
+    opened = _open(study)
     job = opened.job(plan(opened))
     books = Books(job)
     while True:
         yield status_of(job, books)
 
 
-def _sweep(path: str | Path, models: Collection[str]) -> Job:
+def _open(path: str | Path) -> Study:
     study = open_study(path)
+    sealed = study.derived / "evals"
+    if not study.logs.path("responses").exists() and any(sealed.glob("*.eval")):
+        log.warning(
+            "the log is gone. Rather than buy it again, restore it: panoptes import %s %s",
+            study.root,
+            sealed,
+        )
+    return study
+
+
+def _sweep(path: str | Path, models: Collection[str]) -> Job:
+    study = _open(path)
     names = [models] if isinstance(models, str) else models
     for name in names:
         if name not in study.spec.models:
@@ -59,7 +73,7 @@ def _sweep(path: str | Path, models: Collection[str]) -> Job:
     design = load_design(study)
     lanes = tuple(lane for lane in plan(study, design) if not names or lane.name in names)
     for slip in slips(design):
-        logging.getLogger("panoptes").warning("%s", slip)
+        log.warning("%s", slip)
     if not lanes:
         fix = 'List `families`, and add a model: [models.NAME] with model = "provider/id".'
         raise InputError("there is nothing to run", where=study.path, fix=fix)

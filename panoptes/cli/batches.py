@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 import click
 
 from panoptes.cli.progress import Display
-from panoptes.cli.terminal import print_json, print_table, say, usd, warn, working
+from panoptes.cli.terminal import print_json, print_table, say, warn, working
 from panoptes.core.errors import EXIT_INCOMPLETE
+from panoptes.core.spelling import usd
 
 if TYPE_CHECKING:
     from panoptes.api.batches import BatchStatus

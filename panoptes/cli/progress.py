@@ -6,7 +6,8 @@ from collections import defaultdict
 from math import inf
 from typing import TYPE_CHECKING
 
-from panoptes.cli.terminal import console, note, print_table, printable, say, table, usd, warn
+from panoptes.cli.terminal import console, note, print_table, printable, say, table, warn
+from panoptes.core.spelling import usd
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

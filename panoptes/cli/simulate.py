@@ -10,7 +10,8 @@ from typing import Any
 
 import click
 
-from panoptes.cli.terminal import note, say, usd
+from panoptes.cli.terminal import note, say
+from panoptes.core.spelling import usd
 
 # These are text even when they look like a number.
 _TEXTS = ("answer", "code", "key", "marker", "message", "model", "model_version", "pool")

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import click
 
 from panoptes.cli.progress import duration, money, rate
-from panoptes.cli.terminal import console, print_json, printable, table, usd, working
+from panoptes.cli.terminal import console, print_json, printable, table, working
+from panoptes.core.spelling import usd
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

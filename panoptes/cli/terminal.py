@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING
 
 import click
 
-from panoptes.core.spelling import usd as usd
-
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table

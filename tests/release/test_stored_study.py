@@ -37,10 +37,13 @@ def test_it_verifies_and_reports_its_codes(study):
     }
 
 
-def test_its_archive_restores_its_log(study):
+def test_its_archive_restores_its_log(study, caplog):
     before = sorted(lines(study), key=json.dumps)
     (study / "logs/responses.jsonl").unlink()
-    panoptes.import_responses(study, study / "archives")
+    shutil.copytree(study / "archives", study / "derived/evals")
+    assert panoptes.status(study).done == 0
+    assert "restore it: panoptes import" in caplog.text
+    panoptes.import_responses(study, study / "derived/evals")
     assert sorted(lines(study), key=json.dumps) == before
 
 
