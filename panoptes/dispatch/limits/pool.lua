@@ -3,7 +3,7 @@
 -- KEYS: the pool, its slots, the study's tickets. ARGV[1]: a JSON array, unpacked below.
 
 local SHARE, BURST_S, REFUND_S, FIRST_PACE, LEAST_PACE, SLOT_POLL_S = 0.99, 0.1, 1, 8, 0.5, 0.01
-local CUT, MEMORY_S, MEMORY_CALLS, LONGEST_STEP_S = 0.92, 2, 10, 0.3
+local CUT, LEAST_ACCEPTED, MEMORY_S, MEMORY_CALLS, LONGEST_STEP_S = 0.92, 0.7, 2, 10, 0.3
 local BINDS = { "requests", "tokens", "tokens", "tokens" }
 local IDLE_S = 600
 
@@ -13,7 +13,8 @@ local now = time[1] + time[2] / 1e6
 local saved = redis.call("GET", KEYS[1])
 local pool = saved and cmsgpack.unpack(saved) or {
   levels = { 0, 0, 0, 0 }, learnt = { 0, 0, 0, 0 }, learnt_at = 0, at = now, resume_at = now,
-  pace = FIRST_PACE, next_at = now, cut = false, calm_s = 0, called_at = now, accepted = 0, span_s = 0,
+  pace = FIRST_PACE, next_at = now, cut = false, calm_s = 0, called_at = now,
+  sent = 0, accepted = 0, span_s = 0,
 }
 local levels, rates, limited = pool.levels, {}, false
 for i = 1, 4 do
@@ -33,7 +34,7 @@ local function called()
   local gap = math.min(now - pool.called_at, 1 + 1 / pool.pace)
   local kept = math.max(math.exp(-gap / MEMORY_S), 1 - 1 / MEMORY_CALLS)
   pool.accepted, pool.span_s = pool.accepted * kept + 1, pool.span_s * kept + gap
-  pool.called_at = now
+  pool.sent, pool.called_at = pool.sent * kept + 1, now
   pool.next_at = math.max(pool.next_at, now - BURST_S) + 1 / pool.pace
   local step = math.min(1 / pool.pace, LONGEST_STEP_S)
   pool.calm_s = pool.calm_s + step
@@ -68,7 +69,7 @@ local function take(charge, concurrency, claimant, lease_s)
 end
 
 local function refused(pause_s)
-  pool.accepted = math.max(0, pool.accepted - 1)
+  pool.accepted = math.max(pool.accepted - 1, LEAST_ACCEPTED * pool.sent)
   if (pool.calm_s >= LONGEST_STEP_S or not pool.cut) and now - pool.learnt_at > 2 then
     local accepted = pool.accepted / math.max(pool.span_s, 0.1)
     pool.pace = math.max(LEAST_PACE, CUT * math.min(pool.pace, accepted))

@@ -12,6 +12,7 @@ FIRST_PACE = 8.0  # requests a second, while no limit is known
 LEAST_PACE = 0.5
 SLOT_POLL_S = 0.01
 CUT = 0.92
+LEAST_ACCEPTED = 0.7  # believed, so that a bunch of 429s after a stall is not a limit of zero
 MEMORY_S, MEMORY_CALLS = 2.0, 10  # the accepted rate looks back over the longer of these
 # The time since a cut is counted in calls, so that a slow pool is not refused every few of them.
 LONGEST_STEP_S = 0.3
@@ -37,7 +38,7 @@ class Pool:
         self._cut = False
         self._calm_s = 0.0  # since the last cut
         self._called_at = now
-        self._accepted = 0.0  # in `_span_s`; both fade
+        self._sent = self._accepted = 0.0  # in `_span_s`; all three fade
         self._span_s = 0.0
         self._slots: set[str] = set()
 
@@ -80,7 +81,7 @@ class Pool:
         gap = min(now - self._called_at, 1 + 1 / self._pace)  # idle time says nothing of a limit
         kept = max(exp(-gap / MEMORY_S), 1 - 1 / MEMORY_CALLS)
         self._accepted, self._span_s = self._accepted * kept + 1, self._span_s * kept + gap
-        self._called_at = now
+        self._sent, self._called_at = self._sent * kept + 1, now
         self._next_at = max(self._next_at, now - BURST_S) + 1 / self._pace
         step = min(1 / self._pace, LONGEST_STEP_S)
         self._calm_s += step
@@ -88,7 +89,7 @@ class Pool:
         self._pace += min(2, self._pace * growth * step) if self._cut else 2
 
     def _refused(self, now: float, pause_s: float) -> None:
-        self._accepted = max(0, self._accepted - 1)
+        self._accepted = max(self._accepted - 1, LEAST_ACCEPTED * self._sent)
         # One cut for all the refusals of a moment, and none where a new limit explains them.
         if (self._calm_s >= LONGEST_STEP_S or not self._cut) and now - self._learnt_at > 2:
             accepted = self._accepted / max(self._span_s, 0.1)
