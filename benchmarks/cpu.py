@@ -10,7 +10,7 @@ from benchmarks.rig import Rig
 from benchmarks.rows import Row
 from panoptes.dispatch.fleet.launch import check_port
 
-_FLEET = ("--workers=2", "--concurrency=100")
+_FLEET = ("--workers=1", "--concurrency=200")
 _SIZES = (2_000, 14_000)
 _SLOW_SIZES = (1_000, 5_000)  # a dearer call stands out from the noise sooner
 

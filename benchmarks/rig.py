@@ -117,7 +117,12 @@ def open_rig() -> Iterator[Rig]:
     with (
         TemporaryDirectory(prefix="panoptes-bench-") as scratch,
         subprocess.Popen(
-            command, env=environment(), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+            command,
+            env=environment(),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,  # Linux shares the CPU by session, and each worker has one
         ) as process,
     ):
         assert process.stdout
