@@ -20,7 +20,7 @@ def reserved_usd(books: Books) -> float:
     """What may have been spent beyond the logged answers: lost replies, and calls under way."""
     ceilings = {
         line.run_id: line.ceiling_usd
-        for line in Tail(books.logs.path("spend"), SpendLine).read()
+        for line in Tail[SpendLine](books.logs.path("spend"), SpendLine).read()
         if isinstance(line, Reservation)
     }
     beyond = (ceiling - books.cost_by_run.get(run, 0.0) for run, ceiling in ceilings.items())

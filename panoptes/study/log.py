@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import accumulate, islice
 from operator import attrgetter
 from pathlib import Path
+from types import UnionType
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -34,7 +35,7 @@ class Tail(Generic[T]):
     A last line with no newline is being written, or was torn by a crash, and is left alone.
     """
 
-    def __init__(self, path: Path, kind: type[T]) -> None:
+    def __init__(self, path: Path, kind: type[T] | UnionType) -> None:
         self.path = path
         self.number = 0  # of the line given last
         self.start = 0  # where that line begins
