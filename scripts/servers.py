@@ -4,6 +4,7 @@ A server that cannot be had is named, and its tests then skip. In CI they fail.
 """
 
 import asyncio
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -42,3 +43,5 @@ def main(tools: Path) -> None:
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]).resolve())
+    sys.stdout.flush()
+    os._exit(0)  # rattler's threads can crash an interpreter that shuts down in order

@@ -52,7 +52,7 @@ class Journal:
     def __init__(self, logs: Logs) -> None:
         self.logs = logs
         self.batches: dict[str, Batch] = {}
-        for line in Tail[SpendLine](logs.path("spend"), SpendLine).read():  # type: ignore[arg-type]
+        for line in Tail[SpendLine](logs.path("spend"), SpendLine).read():
             self._enter(line)
 
     @property
