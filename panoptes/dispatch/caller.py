@@ -160,12 +160,23 @@ class Caller:
 
     def _ask(self, held: _Held, request: ModelRequest) -> tuple[ModelResponse, float]:
         patience = Patience(reached=request.model.provider in self._reached)
+        size = estimate_tokens(request)
+        try:  # most calls need no second attempt, and tenacity is a twelfth of a worker's CPU
+            return self._attempt(held, request, size)
+        except CallError as error:
+            unseen = [error]
+
+        def attempt() -> tuple[ModelResponse, float]:
+            if unseen:
+                raise unseen.pop()
+            return self._attempt(held, request, size)
+
         retrying = Retrying(
             retry=patience.retry,
             wait=patience.wait,
             sleep=lambda seconds: self._rest(held, seconds),
         )
-        return retrying(self._attempt, held, request, estimate_tokens(request))
+        return retrying(attempt)
 
     def _attempt(
         self, held: _Held, request: ModelRequest, size: int
