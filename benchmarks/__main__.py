@@ -7,11 +7,11 @@ from benchmarks.limits import adapting, limits
 from benchmarks.rig import open_rig
 from benchmarks.rows import Row, markdown
 from benchmarks.scaling import in_flight, scaling
-from benchmarks.size import growth, million, resume
+from benchmarks.size import ends, growth, million, resume
 
 PARTS = {
     part.__name__: part
-    for part in (limits, adapting, cpu, scaling, in_flight, ceilings, growth, resume, million)
+    for part in (limits, adapting, cpu, scaling, in_flight, ceilings, growth, resume, ends, million)
 }
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from itertools import islice
 
-from benchmarks.cpu import slope
+from benchmarks.cpu import slopes
 from benchmarks.meter import environment
 from benchmarks.rig import USUAL, Rig
 from benchmarks.rows import Row
@@ -29,7 +29,7 @@ def ceilings(rig: Rig) -> Iterator[Row]:
     """The most calls a second that the writer, Redis and the feeder can each serve."""
     size = round(_OF_A_WORKER * LINGER_S)
     rates = {f"the writer, in parcels of {size}": _writer(rig, size)}
-    cost = slope(lambda cells: rig.sweep(rig.model(), cells, "--workers=2"), (4_000, 24_000))
+    (cost,) = slopes((lambda cells: rig.sweep(rig.model(), cells, "--workers=2"), (2_000, 18_000)))
     rates |= {
         f"{name}, on a whole core": 1000 / cost.by_role[role] for role, name in _NAMES.items()
     }

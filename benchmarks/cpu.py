@@ -1,6 +1,7 @@
 """CPU per call: the slope between two sizes of sweep, so that starting up counts for nothing."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from msgspec import Struct
 
@@ -11,8 +12,10 @@ from benchmarks.rows import Row
 from panoptes.dispatch.fleet.launch import check_port
 
 _FLEET = ("--workers=1", "--concurrency=200")
-_SIZES = (2_000, 14_000)
-_SLOW_SIZES = (1_000, 5_000)  # a dearer call stands out from the noise sooner
+_SIZES = (1_000, 11_000)
+_SLOW_SIZES = (500, 2_500)  # a dearer call stands out from the noise sooner
+
+Sweep = Callable[[int], Reading]
 
 
 class Cost(Struct, frozen=True):
@@ -27,35 +30,46 @@ class Cost(Struct, frozen=True):
 
 
 def cpu(rig: Rig) -> Iterator[Row]:
-    """CPU per call of the fleet, the embedded engine and Flower, beside three peers."""
+    """CPU per call of the fleet, the embedded engine and Flower, each beside its peer."""
     fleet = _ours(rig, *_FLEET)
-    yield Row("CPU per call, fleet", str(fleet))
-    for peer, least in ((INSPECT, 6), (CURATOR, 2)):
-        cost = _peer(rig, peer, _SLOW_SIZES)
-        times = cost.ms / fleet.ms
-        measured = f"{times:.1f}x less (its {cost})"
-        yield Row(f"  against {peer.name}", measured, f"{least}x less", times >= least)
-    cost = _ours(rig, *_FLEET, "--flower", f"--flower-port={check_port(0)}")
-    times = cost.ms / fleet.ms
-    yield Row("  with Flower attached", f"{times:.2f}x ({cost})", "at most 3x", times <= 3)
-    cost, bare = _ours(rig, "--concurrency=200"), _peer(rig, ASYNCIO, _SIZES)
-    measured = f"{cost.ms / bare.ms:.2f}x ({cost} against {bare})"
-    yield Row("CPU per call, embedded", measured, "at most 1x bare asyncio", cost.ms <= bare.ms)
+    for peer, sizes, least in ((CURATOR, _SIZES, 2), (INSPECT, _SLOW_SIZES, 6)):
+        ours, theirs = slopes((fleet, _SIZES), (_peer(rig, peer), sizes))
+        times = theirs.ms / ours.ms
+        measured = f"{times:.1f}x less ({theirs} against {ours})"
+        yield Row(f"CPU, fleet against {peer.name}", measured, f"{least}x less", times >= least)
+    embedded = _ours(rig, "--concurrency=200")
+    watched = _ours(rig, *_FLEET, "--flower", f"--flower-port={check_port(0)}")
+    for name, sweep, baseline, most in (
+        ("embedded against bare asyncio", embedded, _peer(rig, ASYNCIO), 1),
+        ("with Flower against without", watched, fleet, 3),
+    ):
+        ours, base = slopes((sweep, _SIZES), (baseline, _SIZES))
+        times = ours.ms / base.ms
+        measured = f"{times:.2f}x ({ours}, against {base.ms:.2f} ms)"
+        yield Row(f"CPU, {name}", measured, f"at most {most}x", times <= most)
 
 
-def slope(sweep: Callable[[int], Reading], sizes: tuple[int, int]) -> Cost:
-    sweep(100)  # writes the bytecode, and warms the disk's cache
-    small, large = map(sweep, sizes)
-    scale = 1000 / (sizes[1] - sizes[0])
+def slopes(*entrants: tuple[Sweep, tuple[int, int]]) -> list[Cost]:
+    """The entrants run at the same time, since a shared host's speed drifts by the minute."""
+    with ThreadPoolExecutor() as pool:
+        # Writes the bytecode, and warms the disk's cache.
+        list(pool.map(lambda entrant: entrant[0](100), entrants))
+        small = list(pool.map(lambda entrant: entrant[0](entrant[1][0]), entrants))
+        large = list(pool.map(lambda entrant: entrant[0](entrant[1][1]), entrants))
+    return list(map(_cost, small, large, (more - fewer for _, (fewer, more) in entrants)))
+
+
+def _cost(small: Reading, large: Reading, calls: int) -> Cost:
+    scale = 1000 / calls
     by_role = {
         role: (cpu_s - small.cpu_by_role[role]) * scale for role, cpu_s in large.cpu_by_role.items()
     }
     return Cost((large.cpu_s - small.cpu_s) * scale, by_role)
 
 
-def _ours(rig: Rig, *flags: str) -> Cost:
-    return slope(lambda cells: rig.sweep(rig.model(), cells, *flags), _SIZES)
+def _ours(rig: Rig, *flags: str) -> Sweep:
+    return lambda cells: rig.sweep(rig.model(), cells, *flags)
 
 
-def _peer(rig: Rig, peer: Peer, sizes: tuple[int, int]) -> Cost:
-    return slope(lambda cells: peer.sweep(rig, rig.model(), cells), sizes)
+def _peer(rig: Rig, peer: Peer) -> Sweep:
+    return lambda cells: peer.sweep(rig, rig.model(), cells)

@@ -40,12 +40,28 @@ def million(rig: Rig) -> Iterator[Row]:
     reading = rig.sweep(model, MILLION, *_FLAT_OUT)
     first = rig.books(model)["first_paid_at"] - reading.started_at
     yield Row("A million cells: first call", f"{first:.1f} s", "within 15 s", first <= 15)
+    yield from _memory(reading, "all")
+    yield Row("  the whole sweep", f"{reading.seconds:.0f} s")
+
+
+def ends(rig: Rig) -> Iterator[Row]:
+    """The start of a million-cell sweep, and its last 10,000 cells after a resume."""
+    model = rig.model(**_QUICK)
+    with rig.study(model, MILLION) as root:
+        start = measure([*PANOPTES, "run", root, *_FLAT_OUT, "--limit=100"], rig.env)
+    first = rig.books(model)["first_paid_at"] - start.started_at
+    yield Row("A million cells: first call", f"{first:.1f} s", "within 15 s", first <= 15)
+    with rig.study(rig.model(**_QUICK), MILLION, epochs=100) as root:
+        _fill_log(root, MILLION - 10_000)
+        yield from _memory(measure([*PANOPTES, "run", root, *_FLAT_OUT], rig.env), "last 10,000")
+
+
+def _memory(reading: Reading, cells: str) -> Iterator[Row]:
     for role, name, most in (("redis", "Redis", 50), ("run", "the `run` process", 300)):
         mb = reading.peak_mb[role]
-        yield Row(f"  {name}", f"{mb:.0f} MB", f"under {most} MB", mb < most)
+        yield Row(f"  {name}, {cells} cells", f"{mb:.0f} MB", f"under {most} MB", mb < most)
     worker, writer = reading.peak_mb["provider"], reading.peak_mb["writer"]
-    yield Row("  a worker, and the writer", f"{worker:.0f} MB, {writer:.0f} MB")
-    yield Row("  the whole sweep", f"{reading.seconds:.0f} s")
+    yield Row(f"  a worker, and the writer, {cells} cells", f"{worker:.0f} MB, {writer:.0f} MB")
 
 
 def growth(rig: Rig) -> Iterator[Row]:
@@ -57,6 +73,7 @@ def growth(rig: Rig) -> Iterator[Row]:
     before, after = few.peak_mb["provider"], many.peak_mb["provider"]
     measured = f"{after:.0f} MB against {before:.0f}"
     yield Row("  a worker's memory", measured, "flat (within 5%)", after <= 1.05 * before)
+    yield from _memory(many, "100,000")
 
 
 def _per_cell(rig: Rig, cells: int) -> tuple[float, Reading]:
