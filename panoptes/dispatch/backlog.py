@@ -31,12 +31,12 @@ class Backlog(Struct):
 
     def calls(self) -> Iterator[Call]:
         """The `to_do` calls, in order, even if some have been logged since the count."""
-        yield from self.first
-        if len(self.first) < self.to_do:
-            lane, wanted = self.lane, chain(self.later, repeat(1))
-            yield from (
-                lane.shortcuts.pick(wanted) if lane.shortcuts else compress(lane.calls(), wanted)
-            )
+        # Decided now, since `to_do` falls while the sample is being bought.
+        return chain(self.first, self._after_sample() if len(self.first) < self.to_do else ())
+
+    def _after_sample(self) -> Iterator[Call]:
+        lane, wanted = self.lane, chain(self.later, repeat(1))
+        yield from lane.shortcuts.pick(wanted) if lane.shortcuts else compress(lane.calls(), wanted)
 
     def sample(self, call: Call) -> bool:
         """Add the next call to buy to `first`, if there is room."""

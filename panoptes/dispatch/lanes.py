@@ -45,6 +45,7 @@ class LaneRun:
         self.problems: dict[str, Problem] = {}
         self._calls = calls
         self._fresh = quota
+        self._spared = backlog.to_do - quota
         self._next: Cell | None = None
         self._later: list[tuple[float, int, Cell]] = []
         self._done_at: deque[tuple[float, int]] = deque()
@@ -52,6 +53,11 @@ class LaneRun:
     @property
     def unissued(self) -> int:
         return 0 if self.stopped else self._fresh + len(self._later) + (self._next is not None)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether some of its quota is not in the log."""
+        return self.backlog.to_do > self._spared
 
     @property
     def passed(self) -> int:

@@ -76,7 +76,7 @@ class Session:
             "complete": progress.done == progress.planned,
             "interrupted": interrupted,
             "budget": any(lane.starved for lane in lanes),
-            "failed": bool(problems),
+            "failed": bool(problems) or any(lane.is_short for lane in lanes),
             "limit": any(lane.backlog.to_do for lane in lanes),
             "batches": True,
         }

@@ -4,6 +4,8 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from panoptes.api.engine import Engine
+from panoptes.api.sweeps import run
 from panoptes.core.calls import Job
 from panoptes.core.exchange import ModelResponse, Usage
 from panoptes.core.models import Price
@@ -16,7 +18,7 @@ from panoptes.study import log
 from panoptes.study.folder import open_study
 from panoptes.study.log import DamagedLineError, Logs, Tail, set_aside_path
 from panoptes.study.writer import LogWriter
-from tests.support.studies import lines, make_study
+from tests.support.studies import assert_each_once, lines, make_study
 
 ANSWER = ModelResponse(text="Yes.", stop_reason="end", usage=Usage(1_000_000, 0))
 
@@ -70,6 +72,25 @@ def test_the_backlog_is_the_plan_minus_the_log(tmp_path, lane, monkeypatch, shor
     assert counted.first == left[:5]
     assert (counted.done, counted.in_batches) == (logged, len(held))
     assert counted.cost == pytest.approx(logged)
+
+
+@pytest.mark.parametrize("cells", [5, 6, 9, 10, 11])
+def test_a_sweep_goes_on_past_its_sample(simulator, tmp_path, monkeypatch, cells):
+    monkeypatch.setattr(backlog, "SAMPLE", 5)
+    simulator().env()
+    study = make_study(tmp_path, cells)
+    summary = run(study, engine=Engine(concurrency=1))
+    assert (summary.ended, summary.bought) == ("complete", cells)
+    assert_each_once(study, cells)
+
+
+def test_a_plan_that_runs_out_early_is_no_pilot(simulator, tmp_path, lane):
+    simulator().env()
+    calls = list(lane.calls())[:7]
+    short = replace(lane, calls=lambda: iter(calls), shortcuts=None)
+    for engine in (Engine(), Engine(batch=True)):
+        summary = engine.run(Job(tmp_path, (short,)))
+        assert (summary.ended, summary.done) == ("failed", 7)
 
 
 def test_a_writer_that_follows_on_from_the_books_still_logs_each_answer_once(tmp_path, lane):

@@ -62,6 +62,7 @@ class _Run:
             BatchLane(lane, inf if quotas is None else quotas[lane.name], held)
             for lane in job.lanes
         ]
+        self._is_pilot = quotas is not None
         self._starved = False
 
     def go(self, waits_for: WaitsFor, watch: Watch) -> None:
@@ -95,7 +96,7 @@ class _Run:
             "batches": any(model.in_batches for model in progress.models.values()),
             "interrupted": self._interrupted.is_set(),
             "budget": self._starved,
-            "failed": bool(problems),
+            "failed": bool(problems) or not self._is_pilot,
             "limit": True,
         }
         ended = next(ending for ending, holds in endings.items() if holds)
