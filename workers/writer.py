@@ -103,10 +103,14 @@ class WriterWorker:
             mark_healthy()
 
     def _more_is_coming(self) -> bool:
-        """Whether workers still hold tickets of the run that started this writer."""
+        """Whether workers hold tickets of the run that started this writer, or may yet."""
         with suppress(RedisError):
-            held = (ticket for beat in read_beats(self._redis)[0] for ticket in beat.held)
-            return not self._trouble and any(ticket.startswith(self._study) for ticket in held)
+            beats, _ = read_beats(self._redis)
+            held = any(ticket.startswith(self._study) for beat in beats for ticket in beat.held)
+            # A beat lags behind its worker's claims, and a killed run's tickets last a lease.
+            valid = self._redis.exists(broker.tickets_key(self._study))
+            claimable = bool(valid) and any(beat.slots for beat in beats)
+            return not self._trouble and (held or claimable)
         return False
 
 

@@ -74,7 +74,7 @@ def test_closing_the_terminal_loses_no_call_in_flight(rig, sim, tmp_path):
     assert logged(study) == sim.stats()["paid"] == 8
 
 
-def test_after_kill_9_of_the_run_a_rerun_finishes(start_run, sim, tmp_path, request):
+def test_after_kill_9_of_the_run_a_rerun_finishes(start_run, sim, tmp_path):
     study = make_study(tmp_path / "study", 40)
     sim.configure(hold=True)
     run = start_run(study)
@@ -90,6 +90,22 @@ def test_after_kill_9_of_the_run_a_rerun_finishes(start_run, sim, tmp_path, requ
     assert_each_once(study, 40)
     assert sim.stats()["paid"] == (40 if children else 48)  # the embedded engine's calls die too
     assert not any(map(alive, children))
+
+
+def test_an_embedded_rerun_waits_for_what_a_shared_fleet_has_in_flight(fleet, sim, tmp_path):
+    study = make_study(tmp_path / "study", 40)
+    sim.configure(hold=True)
+    fleet.workers(1, "--concurrency=8")
+    run = fleet.run(study)
+    in_flight(sim, 8)
+    run.kill()
+    run.wait()
+    rerun = fleet.panoptes("run", study)
+    rerun.says("waiting for the workers of the last run")
+    sim.configure(hold=False)
+    rerun.exits(0)
+    assert_each_once(study, 40)
+    assert sim.stats()["paid"] == 40
 
 
 def test_no_orphan_goes_on_spending(rig, sim, tmp_path):
