@@ -105,7 +105,8 @@ class Rig:
             reading = measure([*PANOPTES, "run", root, *flags], self.env)
             with (root / "logs" / "responses.jsonl").open("rb") as log:
                 logged = sum(1 for _ in log)
-            if not cells == logged == (paid := self.books(model)["paid"]):
+            paid = self.books(model)["paid"]
+            if not cells == logged == paid:
                 causes = Counter(failure.cause for failure in Logs(root).failures())
                 raise RuntimeError(f"{cells} cells, {paid} paid for, {logged} logged: {causes}")
         return reading

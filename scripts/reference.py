@@ -10,7 +10,8 @@ from panoptes.cli.main import main
 def contexts(
     command: click.Command, name: str, parent: click.Context | None
 ) -> Iterator[click.Context]:
-    context = click.Context(command, parent, name, terminal_width=100, max_content_width=100)
+    settings = command.context_settings | {"terminal_width": 100, "max_content_width": 100}
+    context = click.Context(command, parent, name, **settings)
     yield context
     if isinstance(command, click.Group):
         for child in command.list_commands(context):
