@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 
 from benchmarks.meter import Reading, measure
@@ -19,6 +20,7 @@ from panoptes.study.folder import open_study
 MILLION = 1_000_000
 _FLAT_OUT = ("--workers=2", "--concurrency=200")
 _LEFT = 2_000  # cells that a resumed sweep still has to buy
+_seconds = attrgetter("seconds")
 _QUICK = {"latency": 0.02}
 _ANSWER = ModelResponse(
     text="word " * (ANSWER_CHARS // 5), stop_reason="end", usage=Usage(255, 375)
@@ -90,9 +92,11 @@ def resume(rig: Rig) -> Iterator[Row]:
         model = rig.model(**_QUICK)
         with rig.study(model, MILLION, epochs=epochs) as root:
             log = _fill_log(root, MILLION - _LEFT)
-            bare = min(measure([sys.executable, "-c", _BARE_SCAN, log]).seconds for _ in range(2))
-            status = measure([*PANOPTES, "status", root], rig.env)
+            commands = ([sys.executable, "-c", _BARE_SCAN, log], [*PANOPTES, "status", root])
+            rounds = [[measure(command, rig.env) for command in commands] for _ in range(3)]
+            scan, status = (min(each, key=_seconds) for each in zip(*rounds, strict=True))
             run = measure([*PANOPTES, "run", root], rig.env)
+        bare = scan.seconds
         resumed_s = rig.books(model)["first_paid_at"] - run.started_at
         yield Row(f"A million lines, {shape}: bare scan", f"{bare:.1f} s")
         for name, seconds, reading in (

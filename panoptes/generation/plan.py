@@ -2,19 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import accumulate, chain, compress, islice, repeat
+from itertools import accumulate, chain, compress, repeat
 
 from panoptes.core.calls import Call, Lane, Shortcuts, Turn
 from panoptes.core.errors import InputError
-from panoptes.core.identity import model_hash, response_id
+from panoptes.core.identity import model_hash, response_id, response_ids
 from panoptes.core.models import ModelSpec
 from panoptes.generation.design import Design, load_design, require_vignettes
 from panoptes.generation.questions import Questions
 from panoptes.generation.rehearsal import rehearse
 from panoptes.generation.shuffle import Shuffle
 from panoptes.study.folder import Study
-
-_RUN = 512
 
 
 def plan(study: Study, design: Design | None = None) -> tuple[Lane, ...]:
@@ -61,15 +59,11 @@ def _calls(
 def _ids(
     model: ModelSpec, epochs: int, questions: Questions[int], shuffle: Shuffle
 ) -> Iterator[tuple[list[str], list[str]]]:
-    asked, cells = model_hash(model), _cells(epochs, shuffle)
-    while run := [(epoch, q.hashes) for epoch, at in islice(cells, _RUN) if (q := questions[at])]:
-        turns = [
-            response_id(hashed, asked, epoch, turn)
-            for epoch, hashes in run
-            for turn, hashed in enumerate(hashes)
-        ]
-        ends = accumulate(len(hashes) for _, hashes in run)
-        yield turns, turns if len(turns) == len(run) else [turns[end - 1] for end in ends]
+    asked = model_hash(model)
+    for epoch, run in shuffle.cells(epochs):
+        cells = [question.hashes for at in run if (question := questions[at])]
+        turns, ends = response_ids(cells, asked, epoch), accumulate(map(len, cells))
+        yield turns, turns if len(turns) == len(cells) else [turns[end - 1] for end in ends]
 
 
 def _cells(epochs: int, shuffle: Shuffle) -> Iterator[tuple[int, int]]:
