@@ -48,7 +48,7 @@ def _flags(data: Dataset) -> list[Bools]:
     refused = (stops == "refusal") | (stops == "blocked")
     failed = np.arange(len(data.attempted[0].codes)) >= len(stops)
     of_answers = refused, stops == "max_tokens", uncoded, unresolved
-    return [~failed, failed, *(np.pad(flag, (0, failed.sum())) for flag in of_answers)]
+    return [~failed, failed, *(np.pad(flag, (0, int(failed.sum()))) for flag in of_answers)]
 
 
 def _counts(factor: Factor, scope: Bools, flags: Sequence[Bools]) -> Ints:

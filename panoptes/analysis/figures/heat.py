@@ -87,7 +87,7 @@ def heat_figure(results: Results, marks: Marks) -> Figure | None:
 
 def _means(marks: Marks, model: Factor, conditions: Ints) -> Floats:
     """By model, condition and outcome. NaN where nothing is coded."""
-    rows, size = np.flatnonzero(marks.final >= 0), conditions.max() + 1
+    rows, size = np.flatnonzero(marks.final >= 0), int(conditions.max()) + 1
     total = summing(model.codes[rows] * size + conditions[rows], size=len(model.levels) * size)
     with np.errstate(invalid="ignore"):
         means: Floats = total @ marks.outcomes(marks.final[rows]) / total.sum(axis=1)[:, None]
