@@ -44,14 +44,15 @@ def blindness(
     if len(present) < 2 or not any(map(str.strip, texts)):
         return None
     words = TfidfVectorizer(token_pattern=_TOKEN, sublinear_tf=True, max_features=20_000)
-    features = words.fit_transform(texts)
+    # A tenth of the usual penalty. Its parameter has different names in different versions.
+    features = words.fit_transform(texts) * np.sqrt(10)
 
     # Epochs of a vignette repeat each other, so a guess must not have learnt from them.
     groups = combine([vignettes[rows]])
     if min(len(np.unique(groups[labels == label])) for label in range(len(present))) < FOLDS:
         groups = np.arange(len(rows))
     guesses = np.empty_like(labels)
-    classifier = LogisticRegression(C=10, class_weight="balanced", max_iter=500, tol=1e-3)
+    classifier = LogisticRegression(class_weight="balanced", max_iter=500, tol=1e-3)
     for train, test in GroupKFold(FOLDS, shuffle=True, random_state=0).split(rows, groups=groups):
         if len(set(labels[train])) < len(present):
             return None
