@@ -80,7 +80,7 @@ def _estimated(name: str, part: "Estimate | ModelEstimate") -> tuple[str, ...]:
 
 def print_summary(summary: "Summary") -> None:
     print_table(
-        ("model", "planned", "done", "bought now", "failed", "cost"),
+        ("model", "planned", "done", "calls bought", "failed", "cost"),
         [
             (name, *(f"{n:,}" for n in (m.planned, m.done, m.bought, m.failed)), usd(m.cost_usd))
             for name, m in summary.models.items()
