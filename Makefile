@@ -9,8 +9,9 @@ export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 demo: .venv/.product ## The whole pipeline on the simulator, in ./demo
 	$(BIN)/panoptes demo demo
 
+# Fleet tests spend much of their time waiting, and idle BLAS threads spin.
 test: lint servers ## Lint, types, layers and tests. ARGS go to pytest
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

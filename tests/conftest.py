@@ -5,7 +5,10 @@ import sys
 import pytest
 from hypothesis import settings
 
+from panoptes.core.collector import collect_rarely
 from tests.support.needs import program
+
+collect_rarely()
 
 pytest_plugins = ["tests.support.rig", "tests.support.simulator", "tests.support.stores"]
 

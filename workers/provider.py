@@ -78,7 +78,6 @@ class ProviderWorker:
             task_events=events,
         )
         gc.freeze()  # what is loaded by now lives for ever, and need not be scanned
-        gc.set_threshold(20_000)
         for duty in (self._keep_beating, self._take_confirmations, partial(_tell_flower, celery)):
             Thread(target=duty, daemon=True).start()
         log.info("serving %s from %s", ", ".join(self._providers), broker.shown(self._url))

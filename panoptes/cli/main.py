@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from panoptes import __version__
+from panoptes.core.collector import collect_rarely
 from panoptes.core.errors import EXIT_INCOMPLETE, PanoptesError
 
 # In the order of a study's life. Each names a module here that defines `command`.
@@ -65,3 +66,4 @@ def _leave(message: str, exit_code: int) -> None:
 @click.version_option(__version__, prog_name="panoptes")
 def main() -> None:
     """Put factorial scenarios to language models, code the answers blind, and report."""
+    collect_rarely()

@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from scripts.reference import reference
-
 ROOT = Path(__file__).parents[2]
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 BLOCK = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
@@ -59,4 +57,6 @@ def test_the_readme_lists_every_page():
 
 def test_the_command_reference_is_what_help_prints():
     written = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
-    assert written == reference(), "run `make reference`"
+    # In a process of its own: click caches a command's help option as another test first saw it.
+    printed = subprocess.check_output([sys.executable, ROOT / "scripts/reference.py"], text=True)
+    assert written == printed, "run `make reference`"
