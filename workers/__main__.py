@@ -5,9 +5,6 @@ People start these through `panoptes worker`, `writer` and `flower`, which check
 
 import sys
 
-from panoptes.core.collector import collect_rarely
-
-collect_rarely()
 if sys.argv[1:2] == ["provider"]:
     # Before anything imports Celery: `celery -P gevent` leaves kombu's `sleep` unpatched, and
     # reconnecting then freezes every call in flight.

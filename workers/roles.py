@@ -6,10 +6,12 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from panoptes.core.collector import collect_rarely
 from panoptes.core.errors import PanoptesError
 
 
 def main() -> None:
+    collect_rarely()
     parser = ArgumentParser(prog="python -m workers")
     roles = parser.add_subparsers(dest="role", required=True)
     provider = roles.add_parser("provider")
