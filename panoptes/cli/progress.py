@@ -67,6 +67,11 @@ def print_estimate(estimate: "Estimate", *, stderr: bool = False) -> None:
             f"For {', '.join(guessed)}, an answer is taken to use half of max_tokens. "
             "A pilot (--limit N) measures it."
         )
+    if unpriced := [name for name, m in estimate.models.items() if m.worst_usd is None]:
+        tell(
+            f"No price is known for {', '.join(unpriced)}. To see costs, give each "
+            "`price = { input = ..., output = ... }`, in USD per million tokens."
+        )
     if estimate.budget_usd is not None:
         left = estimate.budget_usd - (estimate.spent_usd or 0) - estimate.reserved_usd
         short = ", so the run will stop early" if left < (estimate.expected_usd or 0) else ""

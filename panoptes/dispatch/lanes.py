@@ -15,7 +15,9 @@ from panoptes.dispatch.progress import ModelProgress, Problem, at_rest
 from panoptes.dispatch.tickets import Activity, Binding
 
 _ROUND_TRIP_S = 0.4  # from an answer to the ticket that replaces it, with room to spare
-_RATE_OVER_S = 8.0
+# A rate is taken over a few seconds, or for a slow model over as long as a few answers took.
+_RATE_OVER_S, _RATE_AT_MOST_S = 8.0, 300.0
+_RATE_OVER_ANSWERS = 20
 
 
 class Cell(Struct):
@@ -108,7 +110,10 @@ class LaneRun:
     def observe(self, now: float, activity: Activity) -> None:
         self.activity = activity
         self._done_at.append((now, self.backlog.done))
-        while self._done_at[0][0] < now - _RATE_OVER_S and len(self._done_at) > 2:
+        while len(self._done_at) > 2:
+            enough = self.backlog.done - self._done_at[1][1] >= _RATE_OVER_ANSWERS
+            if now - self._done_at[0][0] <= (_RATE_OVER_S if enough else _RATE_AT_MOST_S):
+                break
             self._done_at.popleft()
 
     @property

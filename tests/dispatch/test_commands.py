@@ -114,6 +114,12 @@ def test_run_warns_of_a_slip_in_the_design_before_it_spends(tmp_path):
     assert "Warning:" in panoptes("run", study, "--dry-run").stderr
 
 
+def test_an_estimate_says_how_to_give_an_unknown_price(sim, tmp_path):
+    sim.env("lab")
+    study = make_study(tmp_path, 2, {"lab/a": "", "sim/b": PRICED})
+    assert "No price is known for a. " in panoptes("run", study, "--dry-run").stdout
+
+
 def test_verify_follows_conversations_through_an_edit(sim, tmp_path):
     for wording in ("Why?", "Sure?"):
         study = make_study(tmp_path, 3, family=f'follow_ups = ["{wording}"]')
