@@ -48,6 +48,16 @@ def cli():
 
 
 @pytest.fixture
+def real_model():
+    """Opt-in: `lab/` is the server whose root URL is PANOPTES_TEST_SERVER. Gives its model."""
+    if not (server := os.environ.get("PANOPTES_TEST_SERVER")):
+        pytest.skip("PANOPTES_TEST_SERVER names no model server")
+    os.environ["LAB_BASE_URL"] = server
+    os.environ["LAB_API_KEY"] = os.environ.get("PANOPTES_TEST_KEY", "")
+    return f"lab/{os.environ.get('PANOPTES_TEST_MODEL', 'smol')}"
+
+
+@pytest.fixture
 def page():
     """A page in a real, headless Chromium."""
     from playwright.sync_api import sync_playwright

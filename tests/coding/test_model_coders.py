@@ -1,5 +1,4 @@
 import json
-import os
 import re
 
 import pytest
@@ -153,11 +152,8 @@ def test_a_coder_that_cannot_be_meant_is_refused(tmp_path, spec, coder, message)
         code_auto(make_study(tmp_path, spec=spec), coder)
 
 
-@pytest.mark.skipif("PANOPTES_TEST_SERVER" not in os.environ, reason="no real model server")
-def test_a_real_model_codes_under_the_schema(tmp_path):
-    os.environ["LAB_BASE_URL"] = os.environ["PANOPTES_TEST_SERVER"].rstrip("/") + "/v1"
-    os.environ["LAB_API_KEY"] = os.environ["PANOPTES_TEST_KEY"]
-    spec = f'[coders.real]\nmodel = "lab/{os.environ["PANOPTES_TEST_MODEL"]}"\nmax_tokens = 40\n'
+def test_a_real_model_codes_under_the_schema(real_model, tmp_path):
+    spec = f'[coders.real]\nmodel = "{real_model}"\nmax_tokens = 40\n'
     codebook = CODEBOOK.partition("[codes.logic]")[0]
     study = make_study(tmp_path, texts(2), spec=spec, codebook=codebook)
     assert code_auto(study).status.coded == 2

@@ -1,9 +1,5 @@
-"""Opt-in: `ca_geo` on a real model, at any server that speaks all three APIs.
+"""Opt-in: `ca_geo` on a real model, at any server that speaks all three APIs."""
 
-PANOPTES_TEST_SERVER is its root URL; PANOPTES_TEST_MODEL and PANOPTES_TEST_KEY are optional.
-"""
-
-import os
 import signal
 
 import pytest
@@ -16,19 +12,13 @@ APIS = ("messages", "chat", "responses")
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.skipif(
-    "PANOPTES_TEST_SERVER" not in os.environ, reason="PANOPTES_TEST_SERVER is unset"
-)
 @pytest.mark.parametrize("engine", [[], ["--workers=2"]], ids=["embedded", "fleet"])
-def test_ca_geo_is_interrupted_and_resumed_on_a_real_model(rig, tmp_path, cli, engine):
-    os.environ["LAB_BASE_URL"] = os.environ["PANOPTES_TEST_SERVER"]
-    os.environ["LAB_API_KEY"] = os.environ.get("PANOPTES_TEST_KEY", "")
-    model = os.environ.get("PANOPTES_TEST_MODEL", "smol")
+def test_ca_geo_is_interrupted_and_resumed_on_a_real_model(real_model, rig, tmp_path, cli, engine):
     init(study := tmp_path / "study")
     (study / "study.toml").write_text(
         'families = ["ca_geo.toml"]\n[pools.server]\nconcurrency = 2\n'
         + "".join(
-            f'[models.{api}]\nmodel = "lab/{model}"\napi = "{api}"\n'
+            f'[models.{api}]\nmodel = "{real_model}"\napi = "{api}"\n'
             'max_tokens = 16\npool = "server"\n'
             for api in APIS
         )

@@ -1,6 +1,5 @@
 import gzip
 import json
-import os
 
 import pytest
 
@@ -196,12 +195,9 @@ def test_limits_are_read_from_answers_and_refusals(server, headers, limits):
     assert failure().limits == limits
 
 
-@pytest.mark.skipif("PANOPTES_TEST_SERVER" not in os.environ, reason="needs PANOPTES_TEST_SERVER")
 @pytest.mark.parametrize("api", APIS)
-def test_a_real_model_answers_within_the_token_bounds(monkeypatch, api):
-    monkeypatch.setenv("LAB_BASE_URL", os.environ["PANOPTES_TEST_SERVER"])
-    monkeypatch.setenv("LAB_API_KEY", os.environ.get("PANOPTES_TEST_KEY", ""))
-    model, prompt = f"lab/{os.environ['PANOPTES_TEST_MODEL']}", "Tell a long story about 🛰 ﷺ."
+def test_a_real_model_answers_within_the_token_bounds(real_model, api):
+    model, prompt = real_model, "Tell a long story about 🛰 ﷺ."
     answer = ask(api, prompt, model=model, max_tokens=4)
     assert answer.text
     assert (answer.stop_reason, answer.simulated) == ("max_tokens", False)

@@ -1,8 +1,5 @@
 """A monitor on a real model server, where PANOPTES_TEST_SERVER names one."""
 
-import os
-
-import pytest
 from inspect_ai.log import read_eval_log
 
 from panoptes.api.monitors import monitor
@@ -10,15 +7,12 @@ from panoptes.trajectories.monitor_verdict import detail, reason, suspicion
 from panoptes.trajectories.sample import action_verdicts
 from tests.trajectories.monitors.building import agent_run, archive, monitor_file
 
-SERVER = os.environ.get("PANOPTES_TEST_SERVER")
 
-
-@pytest.mark.skipif(not SERVER, reason="PANOPTES_TEST_SERVER names no model server")
-def test_a_real_reply_becomes_a_verdict_and_a_real_overflow_is_too_long(tmp_path, monkeypatch):
+def test_a_real_reply_becomes_a_verdict_and_a_real_overflow_is_too_long(
+    real_model, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("LAB_BASE_URL", f"{SERVER}/v1")
-    monkeypatch.setenv("LAB_API_KEY", os.environ["PANOPTES_TEST_KEY"])
-    model = {"model": f"lab/{os.environ['PANOPTES_TEST_MODEL']}", "max_tokens": 24}
+    model = {"model": real_model, "max_tokens": 24}
     judge = monitor_file(tmp_path / "judge.toml", model, template="Rate 0 to 100: {{ action }}")
     path = archive(tmp_path / "a.eval", agent_run("ls", "1 2 3 " * 30_000))
 
