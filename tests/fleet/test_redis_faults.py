@@ -19,10 +19,10 @@ def restarted_empty(fleet, run):
     fleet.start_redis()
 
 
-def down_for_longer_than_a_lease(fleet, run):
+def down_for_a_minute(fleet, run):
     fleet.kill_redis()
     run.says("waiting for the broker")
-    time.sleep(12)  # the fault itself, and not a wait for something
+    time.sleep(60)  # the fault itself, and not a wait for something
     fleet.start_redis()
 
 
@@ -40,7 +40,7 @@ def out_of_memory(fleet, run):
 
 @pytest.mark.parametrize(
     "fault",
-    [flushed, restarted_empty, down_for_longer_than_a_lease, dropping_connections, out_of_memory],
+    [flushed, restarted_empty, down_for_a_minute, dropping_connections, out_of_memory],
 )
 def test_the_sweep_recovers_by_itself_with_no_second_calls(fleet, sim, tmp_path, fault):
     study = make_study(tmp_path / "study", CELLS)
