@@ -67,7 +67,7 @@ def print_estimate(estimate: "Estimate", *, stderr: bool = False) -> None:
             f"For {', '.join(guessed)}, an answer is taken to use half of max_tokens. "
             "A pilot (--limit N) measures it."
         )
-    if unpriced := [name for name, m in estimate.models.items() if m.worst_usd is None]:
+    if unpriced := [name for name, m in estimate.models.items() if m.expected_usd is None]:
         tell(
             f"No price is known for {', '.join(unpriced)}. To see costs, give each "
             "`price = { input = ..., output = ... }`, in USD per million tokens."

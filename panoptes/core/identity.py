@@ -36,17 +36,15 @@ def model_hash(model: ModelSpec) -> str:
 
 def response_id(question: str, model: str, epoch: int, turn: int) -> str:
     """Join a `question_hash` and a `model_hash`, each of which serves many cells."""
-    form = f"{ID_VERSION}:{question}:{model}:{epoch}:{turn}"
-    return "r" + sha256(form.encode()).hexdigest()[:31]
+    return response_ids([(turn, question)], model, epoch)[0]
 
 
-def response_ids(cells: Iterable[Sequence[str]], model: str, epoch: int) -> list[str]:
-    """The `response_id` of each turn of each of many cells, in half the time."""
+def response_ids(turns: Iterable[tuple[int, str]], model: str, epoch: int) -> list[str]:
+    """The `response_id` of many turns, each given as its number and its `question_hash`."""
     before, after = f"{ID_VERSION}:", f":{model}:{epoch}:"
     return [
         "r" + sha256(f"{before}{question}{after}{turn}".encode()).hexdigest()[:31]
-        for questions in cells
-        for turn, question in enumerate(questions)
+        for turn, question in turns
     ]
 
 

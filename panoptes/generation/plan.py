@@ -62,7 +62,8 @@ def _ids(
     asked = model_hash(model)
     for epoch, run in shuffle.cells(epochs):
         cells = [question.hashes for at in run if (question := questions[at])]
-        turns, ends = response_ids(cells, asked, epoch), accumulate(map(len, cells))
+        turns = response_ids(chain.from_iterable(map(enumerate, cells)), asked, epoch)
+        ends = accumulate(map(len, cells))
         yield turns, turns if len(turns) == len(cells) else [turns[end - 1] for end in ends]
 
 

@@ -116,7 +116,10 @@ def test_run_warns_of_a_slip_in_the_design_before_it_spends(tmp_path):
 
 def test_an_estimate_says_how_to_give_an_unknown_price(sim, tmp_path):
     sim.env("lab")
-    study = make_study(tmp_path, 2, {"lab/a": "", "sim/b": PRICED})
+    searches = (
+        f'{PRICED}\noptions.tools = [{{ type = "web_search" }}]'  # priced, with no worst case
+    )
+    study = make_study(tmp_path, 2, {"lab/a": "", "sim/b": PRICED, "lab/c": searches})
     assert "No price is known for a. " in panoptes("run", study, "--dry-run").stdout
 
 
