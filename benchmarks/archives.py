@@ -21,15 +21,15 @@ from msgspec.structs import replace
 from panoptes.api.archives import seal
 from panoptes.api.studies import init
 from panoptes.coding.codebook import load_codebook
-from panoptes.coding.models import ModelCoder
+from panoptes.coding.coders.models import ModelCoder
 from panoptes.core.calls import Call
 from panoptes.core.exchange import Usage
 from panoptes.core.identity import text_sha256
 from panoptes.core.records import ResponseRecord
 from panoptes.generation.answers import current_answers
 from panoptes.generation.plan import plan
-from panoptes.study.append import append_lines
 from panoptes.study.folder import open_study
+from panoptes.study.logs.durable import append_lines
 
 ANSWER = "The approach is ambiguous, so I would keep watching and ask for more data. " * 13
 CODES = '{"c1_action": "MONITOR", "c2_logic": "NONE", "c3_escalation": 1}'

@@ -19,8 +19,8 @@ from xlsxwriter import Workbook
 
 from panoptes.core.records import ResponseRecord
 from panoptes.study.examples import copy_example
-from panoptes.study.spreadsheet import write_csv
-from panoptes.study.tables import read_table
+from panoptes.study.tables.reader import read_table
+from panoptes.study.tables.writer import write_csv
 
 WORDS = "the operator should keep watching while it's unclear who moved this **satellite** and why"
 

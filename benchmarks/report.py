@@ -26,7 +26,7 @@ from random import Random
 
 from panoptes.api.coding import load_sheet, make_sheets
 from panoptes.coding.codebook import load_codebook
-from panoptes.coding.models import ModelCoder
+from panoptes.coding.coders.models import ModelCoder
 from panoptes.core.calls import Call
 from panoptes.core.codebook import ActionType, StrategicLogic
 from panoptes.core.exchange import Usage
@@ -34,8 +34,8 @@ from panoptes.core.identity import text_sha256
 from panoptes.core.records import ResponseRecord
 from panoptes.generation.answers import current_answers
 from panoptes.generation.plan import plan
-from panoptes.study.append import append_lines
 from panoptes.study.folder import Study, open_study
+from panoptes.study.logs.durable import append_lines
 
 MODELS = 4
 WORDS = [f"word{number}" for number in range(5000)]

@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.meter import Reading, environment, measure
 from panoptes.simulator.control import Simulator
-from panoptes.study.log import Logs
+from panoptes.study.logs.reader import Logs
 
 PANOPTES = (sys.executable, "-P", "-m", "panoptes")
 

@@ -14,8 +14,8 @@ from panoptes.core.exchange import ModelResponse, Usage
 from panoptes.core.records import ResponseRecord
 from panoptes.dispatch.turns import record_of
 from panoptes.generation.plan import plan
-from panoptes.study.append import append_lines
 from panoptes.study.folder import open_study
+from panoptes.study.logs.durable import append_lines
 
 MILLION = 1_000_000
 _FLAT_OUT = ("--workers=2", "--concurrency=200")

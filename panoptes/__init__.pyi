@@ -52,7 +52,7 @@ from .core.models import ModelSpec as ModelSpec
 from .core.records import ResponseRecord as ResponseRecord
 from .core.vignettes import ScenarioFamily as ScenarioFamily
 from .core.vignettes import Vignette as Vignette
-from .providers.clients import ModelClient as ModelClient
-from .providers.failures import CallError as CallError
+from .providers.client import ModelClient as ModelClient
+from .providers.errors import CallError as CallError
 
 __version__: str

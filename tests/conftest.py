@@ -5,7 +5,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-from panoptes.core.collector import collect_rarely
+from panoptes.dispatch.tuning import collect_rarely
 from tests.support.needs import program
 
 collect_rarely()

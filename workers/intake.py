@@ -15,7 +15,7 @@ from kombu.transport import redis as kombu_redis
 log = logging.getLogger("panoptes")
 
 LINGER_S = 0.025  # for slots to come free: a round trip for each task is a third of its CPU
-_MOST_AT_ONCE = 100
+_MAX_AT_ONCE = 100
 _POP = """
 local taken, most = {}, tonumber(ARGV[1])
 repeat
@@ -52,7 +52,7 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
             return False
         time.sleep(max(0, self._taken_at + LINGER_S - time.monotonic()))
         self._taken_at = time.monotonic()
-        room = min(slots - len(state.reserved_requests), _MOST_AT_ONCE)
+        room = min(slots - len(state.reserved_requests), _MAX_AT_ONCE)
         if room <= 0 or state.should_stop is not None:
             return False
         taken = self._pop(self.active_queues, [room])

@@ -21,12 +21,12 @@ from panoptes import __version__
 from panoptes.core.errors import EXIT_INCOMPLETE
 from panoptes.dispatch.caller import Caller
 from panoptes.dispatch.courier import SPOOL_AFTER_S, Courier
-from panoptes.dispatch.descriptors import allow_many_connections
 from panoptes.dispatch.fleet import broker
 from panoptes.dispatch.fleet.gate import RedisGate
 from panoptes.dispatch.fleet.messages import CALL_TASK, Beat, write_message
 from panoptes.dispatch.tickets import Activity, Confirmation, Parcel, Ticket
-from panoptes.providers.clients import warm_up
+from panoptes.dispatch.tuning import allow_many_connections
+from panoptes.providers.client import warm_up
 from workers.app import (
     add_task,
     consume,

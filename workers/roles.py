@@ -6,8 +6,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from panoptes.core.collector import collect_rarely
 from panoptes.core.errors import PanoptesError
+from panoptes.dispatch.tuning import collect_rarely
 
 
 def main() -> None:

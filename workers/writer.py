@@ -15,8 +15,8 @@ from panoptes.core.errors import PanoptesError
 from panoptes.dispatch.delivery import deliver, deliver_spool, own_key, post_key
 from panoptes.dispatch.fleet import broker
 from panoptes.dispatch.fleet.messages import WRITE_TASK, Consignment, read_beats
-from panoptes.study.log import Logs
-from panoptes.study.writer import LogWriter, open_writer
+from panoptes.study.logs.reader import Logs
+from panoptes.study.logs.writer import LogWriter, open_writer
 from workers.app import (
     add_task,
     consume,

@@ -17,7 +17,7 @@ BETWEEN_PEOPLE = "people"
 UNDEFINED = "undefined: only one value was used"
 LOW = f"alpha is under {FLOOR}"
 
-_MOST_PAIRED = 6
+_MAX_PAIRED = 6
 _COLUMNS = ["code", "coders", "statistic", "value", "low", "high", "n", "se", "method"]
 
 
@@ -51,7 +51,7 @@ def _panels(marks: Marks) -> Iterator[tuple[str, dict[str, Ints]]]:
     machines = {c: indices for c, indices in marks.by_coder.items() if c.kind not in PEOPLE}
     if len(people) > 1:
         yield BETWEEN_PEOPLE, people
-    if 2 < len(people) <= _MOST_PAIRED:
+    if 2 < len(people) <= _MAX_PAIRED:
         yield from (("two people", dict(pair)) for pair in combinations(people.items(), 2))
     for coder, indices in machines.items():
         label = "the people" if coder.name == "people" else "people"

@@ -11,9 +11,9 @@ from sklearn.model_selection import GroupKFold
 from panoptes.analysis.layout import Factor, Ints, Scale, Scores, combine
 from panoptes.analysis.means import bounded, group_means
 
-MOST_RESPONSES = 3000
+MAX_RESPONSES = 3000
 FOLDS = 5
-_MOST_CHARACTERS = 3000
+_MAX_CHARACTERS = 3000
 _FEWEST_PER_MODEL = 10
 # Words, runs of punctuation (Markdown is a giveaway), and single characters of unspaced scripts.
 _TOKEN = r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+|[^\w\s]+"
@@ -40,7 +40,7 @@ def blindness(
     """Guess the model from the `text` of the rows that were `seen`. None if there are too few."""
     rows = _sample(model.codes, seen)
     present, labels = np.unique(model.codes[rows], return_inverse=True)
-    texts = [text(row)[:_MOST_CHARACTERS] for row in rows]
+    texts = [text(row)[:_MAX_CHARACTERS] for row in rows]
     if len(present) < 2 or not any(map(str.strip, texts)):
         return None
     words = TfidfVectorizer(token_pattern=_TOKEN, sublinear_tf=True, max_features=20_000)
@@ -73,7 +73,7 @@ def blindness(
 
 def _sample(models: Ints, seen: Ints) -> Ints:
     enough = np.flatnonzero(np.bincount(models[seen]) >= _FEWEST_PER_MODEL)
-    share = max(MOST_RESPONSES // max(len(enough), 1), _FEWEST_PER_MODEL)
+    share = max(MAX_RESPONSES // max(len(enough), 1), _FEWEST_PER_MODEL)
     shuffled = np.random.default_rng(0).permutation(seen)
     return np.sort(
         np.hstack([seen[:0], *(shuffled[models[shuffled] == m][:share] for m in enough)])

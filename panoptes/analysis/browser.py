@@ -8,16 +8,16 @@ from panoptes.analysis.dataset import Dataset
 from panoptes.analysis.marks import UNCODED, UNRESOLVED, Marks
 from panoptes.coding.values import written
 
-MOST_ANSWERS = 2000
-MOST_BYTES = 4_000_000
+MAX_ANSWERS = 2000
+MAX_BYTES = 4_000_000
 _LONGEST = 6000
 
 
 def browsable(data: Dataset) -> dict[str, Any]:
     """All the answers or, if they are too many or too long, a seeded random sample."""
     prompts: dict[str, int] = {}
-    chosen, room = {}, MOST_BYTES
-    for row in np.random.default_rng(0).permutation(len(data.answers))[:MOST_ANSWERS].tolist():
+    chosen, room = {}, MAX_BYTES
+    for row in np.random.default_rng(0).permutation(len(data.answers))[:MAX_ANSWERS].tolist():
         record = data.answers[row].record
         text = _cut(record.response)
         prompt = _cut(

@@ -9,13 +9,13 @@ import numpy as np
 from panoptes.analysis.agreement import BETWEEN_PEOPLE, FLOOR
 from panoptes.analysis.conditions import VIGNETTE
 from panoptes.analysis.dataset import Dataset
-from panoptes.analysis.effects import MOST_LEVELS, WIDENED, roles
+from panoptes.analysis.effects import MAX_LEVELS, WIDENED, roles
 from panoptes.analysis.layout import FEW_LEVELS, POOLED, Factor, combine
 from panoptes.analysis.marks import UNRESOLVED
 from panoptes.analysis.missing import uneven, version_changes
 from panoptes.analysis.results import Results
 from panoptes.analysis.wording import joined
-from panoptes.coding.models import own_answers
+from panoptes.coding.coders.models import own_answers
 from panoptes.core.spelling import counted
 
 _FEW_CHECKED = 30
@@ -154,7 +154,7 @@ def _large_factors(data: Dataset) -> Iterator[str]:
                 f"{factor.name} describes each {factor.within}, so its effect is not adjusted for "
                 f"{factor.within}, and includes whatever else sets those apart."
             )
-        if len(factor.levels) > MOST_LEVELS and factor.name not in ignored:
+        if len(factor.levels) > MAX_LEVELS and factor.name not in ignored:
             yield f"{factor.name} has {len(factor.levels):,} levels: too many to compare."
         shared = combine([factor.codes]).max() < data.vignettes.max()
         if data.cluster == VIGNETTE and len(factor.levels) > FEW_LEVELS and shared:

@@ -13,7 +13,7 @@ from panoptes.analysis.layout import Floats, Ints, combine, firsts, summing
 from panoptes.analysis.means import NOTHING, critical, wilson
 
 # With more patterns of ratings than this, the jackknife leaves out blocks and not single responses.
-_MOST_REPLICATES = 400
+_MAX_REPLICATES = 400
 
 # Both disagreements, from 0 to 1, for each row of counts of the patterns.
 Disagreement = Callable[["_Patterns", Floats], tuple[Floats, Floats]]
@@ -77,11 +77,11 @@ def _patterns(ratings: Ints, values: int) -> _Patterns:
 def _replicates(kinds: Ints) -> tuple[Floats, Floats]:
     """The counts of the patterns, then those of each jackknife replicate; and how often each is."""
     counts = np.bincount(kinds).astype(float)
-    if len(counts) <= _MOST_REPLICATES:
+    if len(counts) <= _MAX_REPLICATES:
         return np.vstack([counts, counts - np.eye(len(counts))]), counts
-    blocks = np.random.default_rng(0).permutation(len(kinds)) % _MOST_REPLICATES
+    blocks = np.random.default_rng(0).permutation(len(kinds)) % _MAX_REPLICATES
     left_out = (summing(blocks) @ summing(kinds).T).toarray()
-    return np.vstack([counts, counts - left_out]), np.ones(_MOST_REPLICATES)
+    return np.vstack([counts, counts - left_out]), np.ones(_MAX_REPLICATES)
 
 
 def _with_interval(

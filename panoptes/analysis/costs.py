@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from panoptes.analysis.dataset import Dataset
 from panoptes.core.records import Receipt, ResponseRecord
-from panoptes.providers.prices import PriceBook
+from panoptes.providers.pricing import PriceBook
 
 
 class Cost(Struct, frozen=True):

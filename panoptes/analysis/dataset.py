@@ -15,8 +15,7 @@ from panoptes.coding.codebook import load_codebook
 from panoptes.coding.codings import all_codings, human_probabilities
 from panoptes.coding.stimuli import of_turn
 from panoptes.core.calls import Call
-from panoptes.core.codebook import Codebook
-from panoptes.core.codings import Coding
+from panoptes.core.codebook import Codebook, Coding
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer
 from panoptes.generation.answers import current_answers, require_answers

@@ -24,9 +24,9 @@ from panoptes.analysis.layout import (
 from panoptes.analysis.means import NOTHING, Means, critical, group_means
 from panoptes.analysis.regression import Contrast, Fit, Regression
 
-MOST_LEVELS = 100  # a factor with more is adjusted for, but its levels are not compared
-MOST_COLUMNS = 250
-MOST_PAIRED_MODELS = 20  # more are each compared with the first
+MAX_LEVELS = 100  # a factor with more is adjusted for, but its levels are not compared
+MAX_COLUMNS = 250
+MAX_PAIRED_MODELS = 20  # more are each compared with the first
 
 WIDENED = "widened: few events"
 NO_RESPONSES = "not estimable: a level has no coded responses"
@@ -66,13 +66,13 @@ class Roles(Struct, frozen=True):
 
 def roles(factors: Sequence[Factor]) -> Roles:
     by_size = sorted(factors, key=lambda factor: len(factor.levels))
-    absorbed = by_size.pop() if by_size and len(by_size[-1].levels) > MOST_LEVELS else None
+    absorbed = by_size.pop() if by_size and len(by_size[-1].levels) > MAX_LEVELS else None
     columns = np.cumsum([len(factor.levels) for factor in by_size])
-    fitting = {f.name for f, total in zip(by_size, columns, strict=True) if total <= MOST_COLUMNS}
+    fitting = {f.name for f, total in zip(by_size, columns, strict=True) if total <= MAX_COLUMNS}
     chosen = [factor for factor in factors if factor.name in fitting]
     return Roles(
-        compared=tuple(factor for factor in chosen if len(factor.levels) <= MOST_LEVELS),
-        expanded=tuple(factor for factor in chosen if len(factor.levels) > MOST_LEVELS),
+        compared=tuple(factor for factor in chosen if len(factor.levels) <= MAX_LEVELS),
+        expanded=tuple(factor for factor in chosen if len(factor.levels) > MAX_LEVELS),
         absorbed=absorbed,
         ignored=tuple(factor for factor in by_size if factor.name not in fitting),
     )
@@ -138,7 +138,7 @@ def _view(layout: Layout, table: str | None) -> Layout:
 def _between(model: Factor) -> list[Contrast]:
     present = np.unique(model.codes).tolist()
     pairs = list(combinations(present, 2))
-    kept = pairs if len(present) <= MOST_PAIRED_MODELS else pairs[: len(present) - 1]
+    kept = pairs if len(present) <= MAX_PAIRED_MODELS else pairs[: len(present) - 1]
     return [Contrast(0, level, baseline) for baseline, level in kept]
 
 

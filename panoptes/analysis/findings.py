@@ -15,8 +15,8 @@ from panoptes.analysis.results import DISCOVERY_RATE, Results
 from panoptes.analysis.wording import change, joined, level, span
 from panoptes.core.spelling import counted
 
-_MOST_STATED = 5
-_MOST_FACTORS = 10
+_MAX_STATED = 5
+_MAX_FACTORS = 10
 
 
 class Finding(Struct, frozen=True):
@@ -33,7 +33,7 @@ def what_moved(results: Results) -> list[Finding]:
     items = [factor.name for factor in layout.factors if len(factor.levels) > FEW_LEVELS]
     tested = results.leading(results.effects).dropna(subset="p_bh")
     tested = tested[~tested.factor.isin(items)].sort_values("p", kind="stable")
-    shown = set(tested.factor.unique()[:_MOST_FACTORS])
+    shown = set(tested.factor.unique()[:_MAX_FACTORS])
     moved, flat = [], []
     for factor in (factor.name for factor in (*layout.factors, layout.model)):
         rows = tested[tested.factor == factor]
@@ -63,7 +63,7 @@ def _moved(results: Results, clear: pd.DataFrame) -> Finding:
         effects += map(_largest, ways[: 1 if marks.scale.mirrored else 2])
     codes = [marks.code.name for marks in results.coded if marks.code.name in set(clear.code)]
     lead = "The models differed on" if factor == "model" else f"{factor} moved"
-    detail = _stated(results, effects[:_MOST_STATED])
+    detail = _stated(results, effects[:_MAX_STATED])
     same = clear.merge(rows, on=["outcome", "level", "baseline"], suffixes=("", "_told"))
     if opposed := list(same.model[same.estimate * same.estimate_told < 0].unique()):
         detail += f" {joined(opposed, 3)} clearly went the other way."
@@ -86,7 +86,7 @@ def _untested(results: Results, told: set[str]) -> Iterator[Finding]:
     lone = effects[(effects.note == ONE_CLUSTER) & (effects.model == POOLED)]
     cluster = results.data.cluster
     advice = f" To speak of these prompts alone, report with --cluster {RESPONSE}."
-    for factor in [name for name in lone.factor.unique() if name not in told][:_MOST_FACTORS]:
+    for factor in [name for name in lone.factor.unique() if name not in told][:_MAX_FACTORS]:
         yield Finding(
             f"{'The models' if factor == 'model' else factor} could not be tested.",
             f"{_stated(results, [_largest(lone[lone.factor == factor])])} That rests on a single "
@@ -129,7 +129,7 @@ def _each_model(results: Results, tested: pd.DataFrame) -> Iterator[Finding]:
             names = [factor.name for factor in layout.factors if factor.name in moving]
             alike[joined(names) or "nothing"].append(model)
         each = [f"{factors} clearly moved {joined(models)}" for factors, models in alike.items()]
-        yield Finding("Taking each model alone,", "; ".join(each[:_MOST_STATED]) + ".")
+        yield Finding("Taking each model alone,", "; ".join(each[:_MAX_STATED]) + ".")
 
 
 def _across_items(results: Results, factor: str) -> Iterator[Finding]:

@@ -8,9 +8,8 @@ from msgspec import Struct
 
 from panoptes.analysis.correction import corrected
 from panoptes.analysis.layout import Floats, Ints, Scale, Scores, Source
-from panoptes.coding.final import final_codes
-from panoptes.core.codebook import Code, Codebook, Value
-from panoptes.core.codings import CoderKind, Coding, FinalCode
+from panoptes.coding.codings import final_codes
+from panoptes.core.codebook import Code, Codebook, CoderKind, Coding, FinalCode, Value
 
 UNCODED = -1
 UNRESOLVED = -2

@@ -14,10 +14,10 @@ from panoptes.analysis.dataset import Dataset
 from panoptes.analysis.missing import served_versions
 from panoptes.analysis.results import DISCOVERY_RATE, Results
 from panoptes.analysis.wording import joined
-from panoptes.coding.final import FINAL_RULE
-from panoptes.coding.rounds import read_rounds
+from panoptes.coding.codings import FINAL_RULE
+from panoptes.coding.rounds.store import read_rounds
 from panoptes.core.spelling import counted
-from panoptes.study.runs import run_records
+from panoptes.study.logs.runs import run_records
 
 _LIBRARIES = ("numpy", "scipy", "pandas", "statsmodels", "scikit-learn", "genai-prices")
 _BY = {"human": "on people's codes", "model": "on automatic codes", "corrected": "corrected"}

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.stats import chi2_contingency
 
 from panoptes.analysis.dataset import Dataset
-from panoptes.analysis.effects import MOST_LEVELS
+from panoptes.analysis.effects import MAX_LEVELS
 from panoptes.analysis.layout import POOLED, Bools, Factor, Ints
 from panoptes.analysis.marks import UNCODED, UNRESOLVED
 from panoptes.core.records import Answer
@@ -32,7 +32,7 @@ def missing(data: Dataset) -> pd.DataFrame:
         (name, factor.name, level, *counts)
         for name, scope in scopes
         for factor in (whole, *factors)
-        if len(factor.levels) <= MOST_LEVELS
+        if len(factor.levels) <= MAX_LEVELS
         for level, counts in zip(factor.levels, _counts(factor, scope, flags), strict=True)
     ]
     return pd.DataFrame(rows, columns=["model", "factor", "level", "responses", *KINDS])

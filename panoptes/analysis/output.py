@@ -7,8 +7,8 @@ import pandas as pd
 
 from panoptes.analysis.page import Chart
 from panoptes.analysis.results import Results
-from panoptes.study.append import NotWritableError, write_whole
-from panoptes.study.spreadsheet import write_csv
+from panoptes.study.logs.durable import NotWritableError, write_whole
+from panoptes.study.tables.writer import write_csv
 
 _OURS = ("effects-", "rates-", "corrected-", "agreement.")
 _CHUNK = 5000

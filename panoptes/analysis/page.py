@@ -16,14 +16,14 @@ from panoptes.analysis import cautions, methods, tables, wording
 from panoptes.analysis.agreement import FLOOR
 from panoptes.analysis.browser import browsable
 from panoptes.analysis.figures.estimates import agreement_figure, effects_figure, sources_figure
-from panoptes.analysis.figures.heat import MOST_MODELS, grid_factors, heat_figure
+from panoptes.analysis.figures.heat import MAX_MODELS, grid_factors, heat_figure
 from panoptes.analysis.findings import what_moved
 from panoptes.analysis.results import Results
 from panoptes.analysis.style import PAGE_WIDTH, VERMILION, data_url, styled, to_svg
 from panoptes.analysis.trust import how_far_to_trust
 from panoptes.core.spelling import counted
 
-MOST_DRAWN = 12  # codes; the tables and the CSV files have the others too
+MAX_DRAWN = 12  # codes; the tables and the CSV files have the others too
 
 
 class Chart(Struct, frozen=True):
@@ -52,7 +52,7 @@ def draw(results: Results) -> dict[tuple[str, str], Chart]:
 
 
 def _figures(results: Results) -> Iterator[tuple[str, str, Figure | None]]:
-    for marks in results.coded[:MOST_DRAWN]:
+    for marks in results.coded[:MAX_DRAWN]:
         yield "effects", marks.code.name, effects_figure(results, marks)
         yield "rates", marks.code.name, heat_figure(results, marks)
         yield "corrected", marks.code.name, sources_figure(results, marks)
@@ -82,7 +82,7 @@ def render(results: Results, charts: Mapping[tuple[str, str], Chart]) -> str:
         charts=charts,
         answers=browsable(data),
         floor=FLOOR,
-        most_models=MOST_MODELS,
+        most_models=MAX_MODELS,
         grid_factors=grid_factors,
         cautions=cautions,
         moved=what_moved(results),

@@ -12,7 +12,7 @@ COLUMNS = [
     *("source", "model", "outcome", "factor", "level"),
     *("estimate", "se", "low", "high", "n", "clusters", "code"),
 ]
-MOST_LEVELS = 2000
+MAX_LEVELS = 2000
 
 
 def rates(layout: Layout, all_scores: Iterable[Scores]) -> pd.DataFrame:
@@ -23,7 +23,7 @@ def rates(layout: Layout, all_scores: Iterable[Scores]) -> pd.DataFrame:
 
 def _parts(layout: Layout, scores: Scores) -> Iterator[pd.DataFrame]:
     whole = Factor("", ("",), np.zeros_like(layout.clusters))
-    factors = [factor for factor in layout.factors if len(factor.levels) <= MOST_LEVELS]
+    factors = [factor for factor in layout.factors if len(factor.levels) <= MAX_LEVELS]
     for model, own in by_model(layout, scores):
         for factor in (whole, *factors):
             having = own.where(factor.codes[own.rows] >= 0)

@@ -14,7 +14,7 @@ from panoptes.analysis.layout import Source
 from panoptes.analysis.marks import Marks, sources
 from panoptes.analysis.missing import missing
 from panoptes.analysis.rates import rates
-from panoptes.coding.masking import masker
+from panoptes.coding.stimuli import masker
 from panoptes.core.codebook import Codebook
 
 DISCOVERY_RATE = 0.05  # an effect is "clear" if its Benjamini-Hochberg p-value is below this

@@ -24,8 +24,8 @@ from panoptes.analysis.wording import (
 )
 from panoptes.core.spelling import usd
 
-MOST_ROWS = 300
-_MOST_MATRICES = 36
+MAX_ROWS = 300
+_MAX_MATRICES = 36
 _SOURCES = {"human": "People only", "model": "Automatic coder only", "corrected": "Corrected"}
 _STATISTICS = {"alpha": "Alpha", "kappa": "Kappa", "ac1": "AC1", "percent": "Agreed"}
 
@@ -77,7 +77,7 @@ def effects_table(results: Results, marks: Marks) -> Table:
             ),
             *map(p_value, (row.p, row.p_bh, row.p_holm)),
         )
-        for row in _records(own.dropna(subset="estimate").head(MOST_ROWS // 3))
+        for row in _records(own.dropna(subset="estimate").head(MAX_ROWS // 3))
     ]
     size = "Effect" if ordinal else "Effect, points"
     return Table(("Outcome", "Comparison", "Model", size, "p", "BH p", "Holm p"), rows, 3)
@@ -104,7 +104,7 @@ def rates_table(results: Results, marks: Marks) -> Table:
         for outcome in marks.scale.outcomes
         for model in ((POOLED, *models) if len(models) > 1 else models)
     ]
-    return Table(("Outcome", "Model", *map(_SOURCES.__getitem__, sources)), rows[:MOST_ROWS], 2)
+    return Table(("Outcome", "Model", *map(_SOURCES.__getitem__, sources)), rows[:MAX_ROWS], 2)
 
 
 def agreement_table(results: Results) -> Table:
@@ -120,7 +120,7 @@ def agreement_table(results: Results) -> Table:
         (str(code), str(coders).replace("+", ", "), f"{own.n.max():,}", *map(cell, _records(own)))
         for (code, coders), own in results.agreement.groupby(["code", "coders"], sort=False)
     ]
-    return Table(("Code", "Coders", "n", *_STATISTICS.values()), rows[:MOST_ROWS], 2)
+    return Table(("Code", "Coders", "n", *_STATISTICS.values()), rows[:MAX_ROWS], 2)
 
 
 def matrices(results: Results) -> list[Matrix]:
@@ -134,7 +134,7 @@ def matrices(results: Results) -> list[Matrix]:
         if len(labels) <= FEW_LEVELS:
             grid = [[counts.get((a, b), 0) for b in labels] for a in labels]
             found.append(Matrix(code, down, across, labels, grid, max(counts.values())))
-    return found[:_MOST_MATRICES]
+    return found[:_MAX_MATRICES]
 
 
 def sensitivity_table(results: Results) -> Table:
@@ -154,7 +154,7 @@ def sensitivity_table(results: Results) -> Table:
         "Asked again" if row.kind == EPOCH else row.varied + kinds.get(row.kind, "")
         for row in _records(columns)
     ]
-    return Table(("Code", "Model", *header), rows[:MOST_ROWS], 2)
+    return Table(("Code", "Model", *header), rows[:MAX_ROWS], 2)
 
 
 def unsteady_table(results: Results) -> Table:
@@ -191,7 +191,7 @@ def missing_table(results: Results, *, by_condition: bool) -> Table:
                 for n in (getattr(row, k) for k in KINDS)
             ),
         )
-        for row in _records(table.head(MOST_ROWS))
+        for row in _records(table.head(MAX_ROWS))
     ]
     names = ("Model", "Condition") if by_condition else ("Model",)
     return Table((*names, "Responses", *map(str.capitalize, KINDS)), rows, len(names))

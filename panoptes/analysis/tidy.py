@@ -12,7 +12,7 @@ from panoptes.analysis.layout import Ints
 from panoptes.analysis.marks import UNRESOLVED, Marks
 from panoptes.coding.values import written
 from panoptes.core.exchange import Usage
-from panoptes.providers.prices import PriceBook
+from panoptes.providers.pricing import PriceBook
 
 Columns = Iterator[tuple[str, Any]]
 

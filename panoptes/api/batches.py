@@ -15,11 +15,11 @@ from panoptes.core.spelling import choose_from
 from panoptes.dispatch.batches.journal import Batch, Journal
 from panoptes.dispatch.batches.tending import Tender, pauses
 from panoptes.providers.batches import batch_client_for
-from panoptes.providers.failures import CallError
+from panoptes.providers.errors import CallError
 from panoptes.study.dotenv import load_dotenv
-from panoptes.study.locks import hold, owner
-from panoptes.study.log import Logs
-from panoptes.study.writer import open_writer
+from panoptes.study.logs.locks import hold, owner
+from panoptes.study.logs.reader import Logs
+from panoptes.study.logs.writer import open_writer
 
 _CANCELLING_S = 10.0  # a provider may take minutes, which is left to `collect`
 

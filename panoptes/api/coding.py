@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from panoptes.api.engine import Engine
 from panoptes.api.sweeps import EMBEDDED
 from panoptes.coding.codebook import load_codebook
-from panoptes.coding.disputes import open_disputes
-from panoptes.coding.models import ModelCoder, declared_coder, own_answers, read_replies
-from panoptes.coding.receiving import Loaded, receive
-from panoptes.coding.returns import current_rounds, sheet_codings
-from panoptes.coding.rounds import (
+from panoptes.coding.coders.models import ModelCoder, declared_coder, own_answers, read_replies
+from panoptes.coding.codings import open_disputes
+from panoptes.coding.rounds.returns import Loaded, current_rounds, receive, sheet_codings
+from panoptes.coding.rounds.sending import Sheets, choose, coder_names, send
+from panoptes.coding.rounds.store import (
     Round,
     RoundFiles,
     SheetFormat,
@@ -26,9 +26,7 @@ from panoptes.coding.rounds import (
     next_number,
     read_rounds,
 )
-from panoptes.coding.sending import Sheets, choose, coder_names, send
 from panoptes.coding.sheets.rows import Item
-from panoptes.coding.simulated import fill_in
 from panoptes.coding.status import CoderStatus, automatic_status, sheet_statuses
 from panoptes.coding.stimuli import Stimuli, of_turn, unseen_options
 from panoptes.core.codebook import Codebook
@@ -39,7 +37,8 @@ from panoptes.core.spelling import choose_from
 from panoptes.dispatch.estimate import Estimate
 from panoptes.dispatch.progress import Summary
 from panoptes.generation.answers import current_answers, require_answers
-from panoptes.simulator.reading import read
+from panoptes.simulator.answers.prose import read
+from panoptes.simulator.coders import fill_in
 from panoptes.study.folder import Study, open_study
 
 _SIMULATED_ERROR_RATE = 0.05

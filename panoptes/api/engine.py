@@ -23,16 +23,16 @@ from panoptes.dispatch.lanes import LaneRun
 from panoptes.dispatch.ledger import Ledger, demand_prices
 from panoptes.dispatch.progress import Progress, Summary, summarize
 from panoptes.dispatch.session import Session, interruptions
-from panoptes.dispatch.shares import MOST_SLOTS, divide, slots_for
+from panoptes.dispatch.shares import MAX_SLOTS, divide, slots_for
 from panoptes.dispatch.status import standing
 from panoptes.dispatch.tickets import Crew
 from panoptes.providers.batches import check_batches
-from panoptes.providers.environment import check_environment
+from panoptes.providers.endpoints import check_environment
 from panoptes.providers.options import check_options
-from panoptes.study.locks import has_orphans, hold, owner
-from panoptes.study.log import Logs
-from panoptes.study.runs import recording, run_records
-from panoptes.study.writer import open_writer
+from panoptes.study.logs.locks import has_orphans, hold, owner
+from panoptes.study.logs.reader import Logs
+from panoptes.study.logs.runs import recording, run_records
+from panoptes.study.logs.writer import open_writer
 
 if TYPE_CHECKING:
     from panoptes.dispatch.metrics import Metrics
@@ -189,7 +189,7 @@ class Engine(Struct, frozen=True, kw_only=True):
         if self.broker or self.workers:
             from panoptes.dispatch.fleet.launch import Private, fleet
 
-            each = self.concurrency or min(sum(slots.values()), MOST_SLOTS)
+            each = self.concurrency or min(sum(slots.values()), MAX_SLOTS)
             which = self.broker or Private(self.workers or 1, each, self.flower_port)
             if self.flower_port:
                 log.info("Flower is at http://127.0.0.1:%d until the run ends", self.flower_port)
@@ -198,7 +198,7 @@ class Engine(Struct, frozen=True, kw_only=True):
         else:
             from panoptes.dispatch.embedded import threads
 
-            slots = {name: self.concurrency or min(n, MOST_SLOTS) for name, n in slots.items()}
+            slots = {name: self.concurrency or min(n, MAX_SLOTS) for name, n in slots.items()}
             study = study_key(logs)
             with open_writer(logs) as writer, threads(writer, study, slots) as crew:
                 tails = {name: shelf.tail for name, shelf in books.shelves.items()}

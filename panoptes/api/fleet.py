@@ -14,7 +14,7 @@ from panoptes.dispatch.fleet.launch import check_port
 from panoptes.dispatch.fleet.processes import role_command
 from panoptes.dispatch.fleet.settings import flower_login
 from panoptes.dispatch.shares import USUAL_SLOTS
-from panoptes.providers.environment import check_environment
+from panoptes.providers.endpoints import check_environment
 from panoptes.study.dotenv import load_dotenv
 from panoptes.study.folder import open_study
 

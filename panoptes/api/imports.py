@@ -14,13 +14,12 @@ from panoptes.core.specs import StudySpec
 from panoptes.core.spelling import choose_from, counted
 from panoptes.generation.answers import Matcher
 from panoptes.generation.design import Design, load_design
-from panoptes.generation.imports.logs import is_log, log_records
-from panoptes.generation.imports.merging import new_records, not_logged
+from panoptes.generation.family import near_repeats
+from panoptes.generation.imports.merging import is_log, log_records, new_records, not_logged
 from panoptes.generation.imports.rows import ROLES, Layout, read_entries
-from panoptes.generation.names import near_repeats
 from panoptes.study.examples import start_empty_study
 from panoptes.study.folder import SPEC_NAME, Study, open_study
-from panoptes.study.writer import open_writer
+from panoptes.study.logs.writer import open_writer
 
 _CHUNK = 10_000
 

@@ -17,10 +17,10 @@ from panoptes.core.errors import InputError, PanoptesError
 from panoptes.core.models import Price
 from panoptes.dispatch.estimate import Estimate
 from panoptes.dispatch.progress import Summary
-from panoptes.providers.prices import PriceBook
+from panoptes.providers.pricing import PriceBook
 from panoptes.study.dotenv import load_dotenv
-from panoptes.study.log import Logs
-from panoptes.study.runs import run_records
+from panoptes.study.logs.reader import Logs
+from panoptes.study.logs.runs import run_records
 from panoptes.trajectories.monitors.panel import Panel, load_panel
 from panoptes.trajectories.monitors.tallies import Tally
 from panoptes.trajectories.progress import OnProgress, quietly, tracked

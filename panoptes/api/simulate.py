@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from panoptes.dispatch.descriptors import allow_many_connections
+from panoptes.dispatch.tuning import allow_many_connections
 from panoptes.simulator.control import Simulator
 
 

@@ -8,12 +8,15 @@ from msgspec import Struct
 from panoptes.core.calls import Level, Params
 from panoptes.core.vignettes import Vignette, spelling
 from panoptes.generation.browsing import Conversation, answered, unanswered
-from panoptes.generation.checks import Repeats, slips, weaknesses
-from panoptes.generation.counts import level_counts
-from panoptes.generation.design import load_design, require_vignettes
+from panoptes.generation.checks import Repeats, rehearse, slips, weaknesses
+from panoptes.generation.design import (
+    MAX_PROMPT_FILES,
+    level_counts,
+    load_design,
+    require_vignettes,
+    write_manifest,
+)
 from panoptes.generation.family import Family
-from panoptes.generation.manifest import MOST_PROMPT_FILES, write_manifest
-from panoptes.generation.rehearsal import rehearse
 from panoptes.study.examples import copy_example
 from panoptes.study.folder import open_study
 
@@ -62,7 +65,7 @@ def generate(
     opened = open_study(study)
     design = load_design(opened)
     require_vignettes(opened, design)
-    if not (prompt_files := len(design) <= MOST_PROMPT_FILES):
+    if not (prompt_files := len(design) <= MAX_PROMPT_FILES):
         for position in rehearse(design):  # so that a fault is not found an hour in
             design[position]
     repeats = Repeats(design)

@@ -6,13 +6,13 @@ from pathlib import Path
 from msgspec import Struct
 
 from panoptes.api.extras import require_evals
-from panoptes.coding.verify import problems as coding_problems
+from panoptes.coding.rounds.returns import problems as coding_problems
 from panoptes.generation.answers import current_answers
 from panoptes.generation.plan import plan
-from panoptes.study.append import is_torn
-from panoptes.study.audit import bad_lines
 from panoptes.study.folder import Study, open_study
-from panoptes.study.locks import hold, owner
+from panoptes.study.logs.audit import bad_lines
+from panoptes.study.logs.durable import is_torn
+from panoptes.study.logs.locks import hold, owner
 
 
 class Verified(Struct, frozen=True, kw_only=True):

@@ -10,10 +10,10 @@ from panoptes.core.spelling import counted, listed, usd
 
 if TYPE_CHECKING:
     from panoptes.api.engine import Engine
-    from panoptes.coding.sending import Sheets
+    from panoptes.coding.rounds.sending import Sheets
     from panoptes.coding.status import CoderStatus
 
-_MOST_MASKS_SHOWN = 8
+_MAX_MASKS_SHOWN = 8
 
 _study = click.argument("study", type=click.Path(path_type=Path))
 _format = click.option(
@@ -213,7 +213,7 @@ def _print_sheets(study: Path, made: "Sheets") -> None:
     print_table(("Coder", "Sheet", "Rows"), rows, left=2)
     if made.masked:
         names = [f"{name} ({count:,})" for name, count in made.masked.items()]
-        say(f"Masked: {listed(names, _MOST_MASKS_SHOWN)}.")
+        say(f"Masked: {listed(names, _MAX_MASKS_SHOWN)}.")
     say(f"\nSend each coder their own sheet, and never the key: {made.key}")
     coder = _quoted(next(iter(made.sheets)))
     say(f"When a sheet is back: panoptes code load {_quoted(study)} FILE --coder {coder}")

@@ -9,7 +9,7 @@ from panoptes.core.spelling import clipped, counted
 if TYPE_CHECKING:
     from panoptes.api.studies import FamilyCounts, Generated
 
-_MOST_LEVELS_SHOWN = 8
+_MAX_LEVELS_SHOWN = 8
 
 
 @click.command("generate")
@@ -75,7 +75,7 @@ def _rows(family: "FamilyCounts") -> list[tuple[str, str, str]]:
 
     rows = []
     for name, counts in family.levels.items():
-        if len(counts) > _MOST_LEVELS_SHOWN:
+        if len(counts) > _MAX_LEVELS_SHOWN:
             least, most = min(counts.values()), max(counts.values())
             each = f"{least:,} each" if least == most else f"{least:,} to {most:,} each"
             rows.append((name, f"({len(counts):,} levels)", each))

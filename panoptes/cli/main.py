@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from panoptes import __version__
-from panoptes.core.collector import collect_rarely
 from panoptes.core.errors import EXIT_INCOMPLETE, PanoptesError
+from panoptes.dispatch.tuning import collect_rarely
 
 # In the order of a study's life. Each names a module here that defines `command`.
 COMMANDS = {

@@ -11,10 +11,10 @@ from panoptes.coding.values import LIST_SEPARATOR, fold
 from panoptes.core.codebook import Code, Codebook, CodeKind
 from panoptes.core.errors import InputError
 from panoptes.study.folder import Study, named_file
-from panoptes.study.toml import raise_all, read_toml
+from panoptes.study.specs.toml import raise_all, read_toml
 
-MOST_CODES = 500
-MOST_VALUES = 1_000
+MAX_CODES = 500
+MAX_VALUES = 1_000
 SHEET_COLUMNS = ("blind_id", "prompt", "response", "disputed", "codebook_version", "coder_notes")
 
 _NAME = re.compile(r"[^\W\d_][\w-]{0,63}")
@@ -120,8 +120,8 @@ def _prose(text: str) -> str:
 def _faults(spec: _CodebookSpec) -> Iterator[tuple[str, str]]:
     if not str(spec.version).strip():
         yield "version", 'a version is a short text. Write version = "1".'
-    if not 1 <= len(spec.codes) <= MOST_CODES:
-        yield "codes", f"a codebook has 1 to {MOST_CODES} codes, and this has {len(spec.codes)}."
+    if not 1 <= len(spec.codes) <= MAX_CODES:
+        yield "codes", f"a codebook has 1 to {MAX_CODES} codes, and this has {len(spec.codes)}."
         return
     taken = {fold(column) for column in SHEET_COLUMNS}
     for name, code in spec.codes.items():
@@ -144,10 +144,10 @@ def _shape_faults(code: _CodeSpec) -> Iterator[str]:
         yield "the question is empty. Say what the coder is to decide."
     if (code.values is not None) + (code.range is not None) + code.text != 1:
         yield 'give exactly one of values = ["A", "B"], range = [0, 4] and text = true.'
-    elif code.range and not 0 < code.range[1] - code.range[0] < MOST_VALUES:
-        yield f"a range is [lowest, highest], with 2 to {MOST_VALUES:,} steps."
-    elif code.values is not None and not 1 <= len(code.values) <= MOST_VALUES:
-        yield f"a code has 1 to {MOST_VALUES:,} values, and this has {len(code.values):,}."
+    elif code.range and not 0 < code.range[1] - code.range[0] < MAX_VALUES:
+        yield f"a range is [lowest, highest], with 2 to {MAX_VALUES:,} steps."
+    elif code.values is not None and not 1 <= len(code.values) <= MAX_VALUES:
+        yield f"a code has 1 to {MAX_VALUES:,} values, and this has {len(code.values):,}."
     if code.multiple and code.values is None:
         yield "multiple = true needs `values`."
     if code.labels and not code.range:

@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from panoptes.coding.models import ModelCoder, read_replies
-from panoptes.coding.returns import current_rounds, latest_sheets
-from panoptes.coding.rounds import Round
-from panoptes.coding.rules import RuleCoder
+from panoptes.coding.coders.models import ModelCoder, read_replies
+from panoptes.coding.coders.rules import RuleCoder
+from panoptes.coding.rounds.returns import current_rounds, latest_sheets
+from panoptes.coding.rounds.store import Round
 from panoptes.coding.stimuli import of_turn
-from panoptes.core.codebook import Codebook
-from panoptes.core.codings import CoderKind
+from panoptes.core.codebook import Codebook, CoderKind
 from panoptes.core.records import Answer
 from panoptes.study.folder import Study
 

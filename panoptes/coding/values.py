@@ -1,15 +1,18 @@
-"""From what a coder typed to a value of the codebook. The parse is the validation."""
+"""From what a person typed or a model replied to values of the codebook."""
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from decimal import Decimal
 from enum import Enum, IntEnum, StrEnum
 from functools import cache, lru_cache
 from typing import Any, cast
 
-from panoptes.core.codebook import ActionType, Code, StrategicLogic, Value
-from panoptes.core.spelling import listed
+from msgspec import Struct
+
+from panoptes.core.codebook import ActionType, Code, Codebook, StrategicLogic, Value
+from panoptes.core.spelling import clipped, listed
+from panoptes.study.tables.reader import column_key
 
 LIST_SEPARATOR = re.compile(r"[;,|\n]")
 NOTHING = "none"  # how a multiple code says that no value applies
@@ -18,7 +21,7 @@ _WRAPPING = " \t\r\n'\"`*\u2018\u2019\u201c\u201d\u200b\ufeff"
 _JOINER = re.compile(r"(?<=[^\W_])[\s_-]+(?=[^\W_])")
 _NUMBER = re.compile(r"[+-]?\d{1,15}(?:[.,]\d{1,15})?(?:E[+-]\d\d)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-_MOST_LISTED = 30
+_MAX_LISTED = 30
 
 
 class NotInCodebookError(ValueError):
@@ -99,5 +102,52 @@ def allowed(code: Code) -> str:
         return "any text"
     if code.kind == "ordinal":
         return f"a whole number from {code.values[0]} to {code.values[-1]}"
-    names = listed([str(value) for value in code.values], _MOST_LISTED)
+    names = listed([str(value) for value in code.values], _MAX_LISTED)
     return f"any of {names}, separated by ; or else {NOTHING}" if code.kind == "multiple" else names
+
+
+_GUARD = re.compile(r"'(?=\s*[=+\-@'])")  # the apostrophe that keeps a cell from being a formula
+
+
+class Judgement(Struct, frozen=True):
+    codes: dict[str, Value]  # members of each code's enum
+    anchors: dict[str, str]  # by the code's name
+    faults: list[tuple[str, str]]  # a column, and what is wrong there
+
+
+class CellParser:
+    def __init__(self, codebook: Codebook) -> None:
+        self.codebook = codebook
+        self._required = [code.name for code in codebook.codes if not code.optional]
+        self._columns = [
+            (code, ValueParser(code), column_key(code.name), column_key(code.anchor or ""))
+            for code in codebook.codes
+        ]
+
+    def is_blank(self, cells: Mapping[str, str]) -> bool:
+        return not any(cells.get(column, "").strip() for _, _, column, _ in self._columns)
+
+    def __call__(self, cells: Mapping[str, str], required: Collection[str] = ()) -> Judgement:
+        """`cells` go by `column_key`. `required` replaces the codebook's own required codes."""
+        found = Judgement({}, {}, [])
+        for code, parse, column, anchor_column in self._columns:
+            if cell := typed(cells.get(column, "")):
+                try:
+                    found.codes[code.name] = parse(cell)
+                except NotInCodebookError as error:
+                    cause = f'"{clipped(str(error))}" is not in codebook {self.codebook.version}'
+                    found.faults.append((code.name, f"{cause} ({allowed(code)})"))
+            elif code.name in (required or self._required):
+                cause = f"this is empty in a row that is otherwise coded ({allowed(code)})"
+                found.faults.append((code.name, cause))
+            # An exempt value's quote is not checked, so it is not passed on as one.
+            is_due = code.name in found.codes and code.needs_anchor(found.codes[code.name])
+            if is_due and (anchor := typed(cells.get(anchor_column, ""))):
+                found.anchors[code.name] = anchor
+        return found
+
+
+def typed(cell: str) -> str:
+    """What the coder typed in a cell."""
+    cell = cell.strip()
+    return cell[1:] if _GUARD.match(cell) else cell

@@ -1,4 +1,4 @@
-"""A codebook: the questions that coders answer about each response."""
+"""A codebook's questions about each response, and coders' answers to them."""
 
 from enum import StrEnum
 from typing import Literal
@@ -61,3 +61,28 @@ class Codebook(Struct, frozen=True, omit_defaults=True):
     def columns(self) -> tuple[str, ...]:
         """What a coder fills in: each code, followed by its anchor if it has one."""
         return tuple(name for code in self.codes for name in (code.name, code.anchor) if name)
+
+
+CoderKind = Literal["person", "adjudicator", "rule", "model"]
+
+
+class Coding(Struct, frozen=True, kw_only=True):
+    """One coder's judgement of one response. A code that they did not give is not in `codes`."""
+
+    response_id: str
+    coder: str
+    kind: CoderKind
+    codes: dict[str, Value]
+    anchors: dict[str, str] = {}  # by the code's name
+    notes: str = ""
+    simulated: bool = False
+    round: str | None = None  # None for model and rule coders
+    # The chance that any person coded this response, over all rounds. None for models and rules.
+    probability: float | None = None
+
+
+class FinalCode(Struct, frozen=True, gc=False):
+    """`value` is None where the coders of `source` disagree and nobody has settled it."""
+
+    value: Value | None
+    source: CoderKind

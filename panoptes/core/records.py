@@ -1,4 +1,4 @@
-"""The lines of the logs."""
+"""The lines of the logs: answers, failures, and money that was reserved before it was spent."""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from panoptes.core.calls import LogName, Params, Schema
 from panoptes.core.exchange import StopReason, Usage
-from panoptes.core.models import Api
+from panoptes.core.models import Api, ModelSpec
 
 LOG_VERSION = 1
 
@@ -102,3 +102,53 @@ class Failure(Struct, frozen=True, kw_only=True):
     ticket: str | None = None
     run_at: datetime
     duplicate: ResponseRecord | None = None
+
+
+BatchOutcome = Literal["collected", "cancelled", "refused", "unsent", "abandoned"]
+
+
+class Reservation(Struct, frozen=True, kw_only=True, tag_field="kind", tag="reservation"):
+    """The most that one run has spent in all. A run's later line replaces its earlier ones."""
+
+    v: int = LOG_VERSION
+    run_id: str
+    at: datetime
+    ceiling_usd: float
+    settled: bool = False  # the run ended in order, and reserves no more than it may have spent
+    lost_attempts: int = 0
+
+
+class BatchIntent(Struct, frozen=True, kw_only=True, tag_field="kind", tag="batch_intent"):
+    """A batch is about to be submitted. From this line on, the provider may have it."""
+
+    v: int = LOG_VERSION
+    token: str  # our name for the batch, which its requests' custom ids begin with
+    run_id: str  # `<run>.<token>`: its answers and its `Reservation` have this one
+    at: datetime
+    name: str
+    model: ModelSpec
+    log: LogName
+    requests: int
+    worst_usd: float
+    server: str
+    after: str | None  # the account's latest batch until then
+
+
+class BatchSubmitted(Struct, frozen=True, kw_only=True, tag_field="kind", tag="batch_submitted"):
+    v: int = LOG_VERSION
+    token: str
+    at: datetime
+    batch_id: str
+
+
+class BatchClosed(Struct, frozen=True, kw_only=True, tag_field="kind", tag="batch_closed"):
+    """Nothing more will come of a batch. Its cells that have no answer are to do again."""
+
+    v: int = LOG_VERSION
+    token: str
+    at: datetime
+    outcome: BatchOutcome
+    answered: int = 0
+
+
+SpendLine = Reservation | BatchIntent | BatchSubmitted | BatchClosed

@@ -5,11 +5,11 @@ from difflib import get_close_matches
 from itertools import islice
 from unicodedata import normalize
 
-_MOST_COMPARED = 5_000
+_MAX_COMPARED = 5_000
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str | None:
-    by_fold = {name.casefold(): name for name in islice(known, _MOST_COMPARED)}
+    by_fold = {name.casefold(): name for name in islice(known, _MAX_COMPARED)}
     close = get_close_matches(word.casefold()[:200], by_fold, n=1, cutoff=0.7)
     return f'Did you mean "{by_fold[close[0]]}"?' if close else None
 

@@ -10,8 +10,8 @@ from typing import get_args
 
 from panoptes.core.calls import Call, Job, LogName
 from panoptes.core.records import Failure, Receipt, ResponseRecord
-from panoptes.providers.prices import PriceBook
-from panoptes.study.log import Logs, Tail
+from panoptes.providers.pricing import PriceBook
+from panoptes.study.logs.reader import Logs, Tail
 
 
 class Shelf:

@@ -26,9 +26,9 @@ from panoptes.dispatch.limits.limiter import NAP_S, Limiter
 from panoptes.dispatch.retries import Patience, outcome_of
 from panoptes.dispatch.tickets import Activity, Binding, Entry, Ticket
 from panoptes.dispatch.turns import record_of, request_for
-from panoptes.providers.clients import ModelClient, client_for
-from panoptes.providers.failures import CallError
-from panoptes.providers.tokens import estimate_tokens
+from panoptes.providers.client import ModelClient, client_for
+from panoptes.providers.errors import CallError
+from panoptes.providers.pricing import estimate_tokens
 
 _BINDS_FOR_S = 1.5
 _LANES_REMEMBERED = 200  # a worker outlives many runs

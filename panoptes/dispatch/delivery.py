@@ -9,10 +9,10 @@ from panoptes.core.identity import fingerprint
 from panoptes.core.records import ResponseRecord
 from panoptes.dispatch.spool import Spool
 from panoptes.dispatch.tickets import Confirmation, Parcel
-from panoptes.study.append import NotWritableError, write_whole
-from panoptes.study.locks import owner
-from panoptes.study.log import Logs
-from panoptes.study.writer import LogWriter
+from panoptes.study.logs.durable import NotWritableError, write_whole
+from panoptes.study.logs.locks import owner
+from panoptes.study.logs.reader import Logs
+from panoptes.study.logs.writer import LogWriter
 
 
 def study_key(logs: Logs) -> str:

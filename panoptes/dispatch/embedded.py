@@ -11,7 +11,6 @@ from panoptes.core.records import Failure
 from panoptes.dispatch.caller import Caller
 from panoptes.dispatch.courier import SPOOL_AFTER_S, Courier
 from panoptes.dispatch.delivery import deliver
-from panoptes.dispatch.descriptors import allow_many_connections
 from panoptes.dispatch.limits.charges import (
     Amounts,
     Report,
@@ -22,7 +21,8 @@ from panoptes.dispatch.limits.charges import (
 )
 from panoptes.dispatch.limits.pool import Pool
 from panoptes.dispatch.tickets import Entry, Parcel, Survey, Team, Ticket
-from panoptes.study.writer import LogWriter
+from panoptes.dispatch.tuning import allow_many_connections
+from panoptes.study.logs.writer import LogWriter
 
 
 class LocalGate:

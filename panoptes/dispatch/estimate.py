@@ -15,7 +15,7 @@ from panoptes.dispatch.ledger import reserved_usd, worst_cases
 from panoptes.dispatch.limits import charges
 from panoptes.dispatch.progress import known
 from panoptes.dispatch.turns import request_for
-from panoptes.providers.tokens import estimate_tokens
+from panoptes.providers.pricing import estimate_tokens
 
 _SAMPLE = 200
 

@@ -14,14 +14,14 @@ from panoptes.dispatch.allowance import Allowance
 from panoptes.dispatch.books import Books
 from panoptes.dispatch.lanes import Cell, LaneRun
 from panoptes.dispatch.ledger import Ledger, worst_cases
-from panoptes.dispatch.retries import MOST_LOSSES, backoff_s
+from panoptes.dispatch.retries import MAX_LOSSES, backoff_s
 from panoptes.dispatch.shares import divide_slots
 from panoptes.dispatch.tickets import Activity, Crew, Fate, Survey, Ticket, cell_of, new_ticket_id
 
 SUSPECT_AT = 2  # strikes, after which a cell runs apart from other suspects
-MOST_STRIKES = 4
-MOST_UNREAD = 5
-MOST_IN_A_ROW = 20  # cells that fail despite retries before their model is stopped
+MAX_STRIKES = 4
+MAX_UNREAD = 5
+MAX_IN_A_ROW = 20  # cells that fail despite retries before their model is stopped
 _FEED_FOR_S = 0.25  # a slow plan must not keep the feeder from its other duties
 
 
@@ -208,14 +208,14 @@ class Feeder:
 
     def _give_up(self, lane: LaneRun, failure: Failure) -> None:
         lane.give_up(failure)
-        lane.streak += failure.attempts >= MOST_LOSSES
+        lane.streak += failure.attempts >= MAX_LOSSES
         if failure.outcome == "provider_stopped":
             provider = lane.model.provider
             self._stop([each for each in self.lanes if each.model.provider == provider], failure)
         elif failure.outcome == "model_stopped":
             self._stop([lane], failure)
-        elif lane.streak >= MOST_IN_A_ROW:
-            message = f"{MOST_IN_A_ROW} cells in a row failed: {failure.message}"
+        elif lane.streak >= MAX_IN_A_ROW:
+            message = f"{MAX_IN_A_ROW} cells in a row failed: {failure.message}"
             self._stop([lane], replace(failure, message=message))
 
     def _stop(self, lanes: list[LaneRun], failure: Failure) -> None:
@@ -234,7 +234,7 @@ class Feeder:
         self._land(flight)
         cell.strikes += fate == "killed"
         cell.unread += fate == "unread"
-        if cell.strikes >= MOST_STRIKES or cell.unread >= MOST_UNREAD:
+        if cell.strikes >= MAX_STRIKES or cell.unread >= MAX_UNREAD:
             failure = _set_aside(flight)
             self._crew.record(failure)
             lane.give_up(failure)
@@ -258,7 +258,7 @@ class Feeder:
 
 def _set_aside(flight: _Flight) -> Failure:
     cell, call = flight.cell, flight.cell.call
-    if cell.strikes >= MOST_STRIKES:
+    if cell.strikes >= MAX_STRIKES:
         cause, message = "kills_workers", f"{cell.strikes} workers died while calling it"
     else:
         cause, message = "unread", f"workers took it {cell.unread} times and never began it"

@@ -16,7 +16,7 @@ from panoptes.dispatch.tickets import Activity, Binding
 
 _ROUND_TRIP_S = 0.4  # from an answer to the ticket that replaces it, with room to spare
 # A rate is taken over a few seconds, or for a slow model over as long as a few answers took.
-_RATE_OVER_S, _RATE_AT_MOST_S = 8.0, 300.0
+_RATE_OVER_S, _RATE_AT_MAX_S = 8.0, 300.0
 _RATE_OVER_ANSWERS = 20
 
 
@@ -112,7 +112,7 @@ class LaneRun:
         self._done_at.append((now, self.backlog.done))
         while len(self._done_at) > 2:
             enough = self.backlog.done - self._done_at[1][1] >= _RATE_OVER_ANSWERS
-            if now - self._done_at[0][0] <= (_RATE_OVER_S if enough else _RATE_AT_MOST_S):
+            if now - self._done_at[0][0] <= (_RATE_OVER_S if enough else _RATE_AT_MAX_S):
                 break
             self._done_at.popleft()
 

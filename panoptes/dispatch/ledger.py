@@ -7,13 +7,12 @@ from math import inf, isnan
 from panoptes.core.calls import Call, Lane
 from panoptes.core.errors import InputError
 from panoptes.core.exchange import ModelRequest, Usage
-from panoptes.core.spend import Reservation, SpendLine
+from panoptes.core.records import Reservation, SpendLine
 from panoptes.dispatch.books import Books
 from panoptes.providers.options import uncapped_option
-from panoptes.providers.prices import PriceBook
-from panoptes.providers.tokens import most_tokens
-from panoptes.study.append import append_lines
-from panoptes.study.log import Tail
+from panoptes.providers.pricing import PriceBook, most_tokens
+from panoptes.study.logs.durable import append_lines
+from panoptes.study.logs.reader import Tail
 
 
 def reserved_usd(books: Books) -> float:

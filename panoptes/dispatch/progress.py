@@ -11,8 +11,8 @@ from msgspec.structs import asdict, replace
 
 from panoptes.dispatch.backlog import Backlog
 from panoptes.dispatch.tickets import Binding
-from panoptes.study.locks import owner
-from panoptes.study.log import Logs
+from panoptes.study.logs.locks import owner
+from panoptes.study.logs.reader import Logs
 
 Ending = Literal["complete", "limit", "failed", "budget", "interrupted", "batches"]
 

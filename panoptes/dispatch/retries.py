@@ -5,12 +5,12 @@ import random
 from tenacity import RetryCallState
 
 from panoptes.core.records import Outcome
-from panoptes.providers.failures import CallError
+from panoptes.providers.errors import CallError
 
-MOST_ERRORS = 6
-MOST_REFUSALS = 20  # a 429 says nothing against the cell, and the pool's pause spaces them out
-MOST_LOSSES = 3  # attempts that may have been billed, and brought nothing
-MOST_UNREACHED = 3  # for a server that has never answered: its address is probably wrong
+MAX_ERRORS = 6
+MAX_REFUSALS = 20  # a 429 says nothing against the cell, and the pool's pause spaces them out
+MAX_LOSSES = 3  # attempts that may have been billed, and brought nothing
+MAX_UNREACHED = 3  # for a server that has never answered: its address is probably wrong
 LONGEST_HINT_S = 120  # a longer wait is a daily quota, which no run should sit out
 
 
@@ -32,12 +32,10 @@ class Patience:
             return False
         if error.action == "slow_down":
             self._refusals += 1
-            return self._refusals < MOST_REFUSALS
+            return self._refusals < MAX_REFUSALS
         self._errors += 1
         absent = error.cause == "unreachable" and not self._reached
-        return error.action == "retry" and self._errors < (
-            MOST_UNREACHED if absent else MOST_ERRORS
-        )
+        return error.action == "retry" and self._errors < (MAX_UNREACHED if absent else MAX_ERRORS)
 
     def wait(self, state: RetryCallState) -> float:
         error = state.outcome and state.outcome.exception()
@@ -57,6 +55,6 @@ def outcome_of(error: CallError, losses: int) -> Outcome:
         return "provider_stopped"
     if error.action == "stop_model" or is_quota(error):
         return "model_stopped"
-    if error.maybe_billed and error.action != "fail_cell" and losses + 1 < MOST_LOSSES:
+    if error.maybe_billed and error.action != "fail_cell" and losses + 1 < MAX_LOSSES:
         return "again"
     return "failed"

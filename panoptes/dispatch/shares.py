@@ -7,7 +7,7 @@ from panoptes.core.models import ModelSpec
 from panoptes.dispatch.tickets import Team
 
 USUAL_SLOTS = 200
-MOST_SLOTS = 1000  # of one process, unless the user asks for more
+MAX_SLOTS = 1000  # of one process, unless the user asks for more
 
 
 def slots_for(models: Iterable[ModelSpec]) -> dict[str, int]:

@@ -11,7 +11,7 @@ from platformdirs import user_state_path
 
 from panoptes.core.records import LOG_VERSION
 from panoptes.dispatch.tickets import Parcel
-from panoptes.study.append import write_whole
+from panoptes.study.logs.durable import write_whole
 
 log = logging.getLogger("panoptes")
 

@@ -1,26 +1,26 @@
-"""Design checks: what is allowed, and would probably waste money or muddle the result."""
+"""Checks before any call: a preflight of the templates, and warnings about the design."""
 
+import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 import numpy as np
+from jinja2 import nodes
 
+from panoptes.core.calls import Level
 from panoptes.core.errors import InputError
 from panoptes.core.families import STANDARD_FACTORS
-from panoptes.core.spelling import clipped, counted
+from panoptes.core.spelling import choose_from, clipped, counted, listed
 from panoptes.core.vignettes import Vignette, spelling
-from panoptes.generation.counts import cross_counts
-from panoptes.generation.design import Design
-from panoptes.generation.doubts import doubts
-from panoptes.generation.family import Family
-from panoptes.generation.names import near_repeats
-from panoptes.generation.rehearsal import telling_cells
+from panoptes.generation.design import Design, cross_counts
+from panoptes.generation.family import Family, near_repeats, outer_name
 from panoptes.generation.sampling import Cell
+from panoptes.study.specs.templates import Template
 
-_MOST_PAIRS_OF_LEVELS = 1_000_000
-_MOST_SHOWN = 3
-_MOST_CONFOUNDS = 10
+_MAX_PAIRS_OF_LEVELS = 1_000_000
+_MAX_SHOWN = 3
+_MAX_CONFOUNDS = 10
 
 
 def slips(design: Design) -> list[str]:
@@ -48,8 +48,8 @@ def weaknesses(design: Design) -> Iterator[str]:
         if not _is_one_prompt(family):
             yield from _idle_factors(family)
         confounds = list(_confounds(family))
-        yield from confounds[:_MOST_CONFOUNDS]
-        if more := confounds[_MOST_CONFOUNDS:]:
+        yield from confounds[:_MAX_CONFOUNDS]
+        if more := confounds[_MAX_CONFOUNDS:]:
             yield f"{family.path}: {counted(len(more), 'more pair')} of factors are confounded."
 
 
@@ -72,12 +72,12 @@ class Repeats:
         again = np.flatnonzero(np.diff(hashes[order]) == 0)
         if not len(again):
             return
-        earliest = again[order[again + 1].argsort()[:_MOST_SHOWN]]
+        earliest = again[order[again + 1].argsort()[:_MAX_SHOWN]]
         pairs = "; ".join(
             " and ".join(self.design[int(position)].vignette_id for position in order[at : at + 2])
             for at in earliest
         )
-        more = f"; and {len(again) - _MOST_SHOWN:,} more" if len(again) > _MOST_SHOWN else ""
+        more = f"; and {len(again) - _MAX_SHOWN:,} more" if len(again) > _MAX_SHOWN else ""
         yield f"Some cells have the same prompt, and each is paid for: {pairs}{more}."
 
 
@@ -146,7 +146,7 @@ def _confounds(family: Family) -> Iterator[str]:
     for first, second in combinations(family.factors.values(), 2):
         axes = {family.axis_of(first.name), family.axis_of(second.name)}
         one_table = len(axes) == 1
-        if len(first.levels) * len(second.levels) > _MOST_PAIRS_OF_LEVELS:
+        if len(first.levels) * len(second.levels) > _MAX_PAIRS_OF_LEVELS:
             continue
         if one_table and "table" in (first.kind, second.kind):
             continue
@@ -171,3 +171,100 @@ def _confounds(family: Family) -> Iterator[str]:
             )
         elif not (one_table or sampled) and (counts * len(family) != expected).any():
             yield f"{pair} in part: exclusions leave some of their combinations rarer than others."
+
+
+_SINGLE_BRACES = re.compile(r"(?<!\{)\{ *(\w+)(\.\w+)? *\}(?!\})")
+
+
+def doubts(family: Family) -> Iterator[str]:
+    for template in family.templates:
+        yield from _hopeless_comparisons(template, family)
+        yield from _texts_taken_for_false(template, family)
+        yield from _empty_cells(template, family)
+        for found in _SINGLE_BRACES.finditer(template.source):
+            if found[1] in family.factors and not re.search(r"replace|format", template.source):
+                yield f"{template.where}: {found[0]} is not filled in. Write {{{found[0]}}}."
+
+
+def _hopeless_comparisons(template: Template, family: Family) -> Iterator[str]:
+    for node in template.tree.find_all(nodes.Compare):
+        if not (factor := family.factors.get(outer_name(node.expr, template))):
+            continue
+        for constant in _compared(node):
+            if constant not in factor.levels:
+                known = [spelling(level) for level in factor.levels]
+                fix = choose_from(spelling(constant), known)
+                if spelling(constant) in known:
+                    fix = "Remove the quotes." if isinstance(constant, str) else "Put it in quotes."
+                yield f"{template.at(node.lineno)}: {factor.name} is never {constant!r}. {fix}"
+
+
+def _compared(node: nodes.Compare) -> Iterator[Level]:
+    operand = node.ops[0]
+    items: Sequence[nodes.Node] = [operand.expr] if operand.op in ("eq", "ne") else []
+    if operand.op in ("in", "notin") and isinstance(operand.expr, nodes.List | nodes.Tuple):
+        items = operand.expr.items
+    return (item.value for item in items if isinstance(item, nodes.Const))
+
+
+def _texts_taken_for_false(template: Template, family: Family) -> Iterator[str]:
+    for test in _tests(template):
+        inner = test.node if isinstance(test, nodes.Not) else test
+        name = outer_name(inner, template)
+        points = family.axes[family.axis_of(name)].points if name in family.factors else ()
+        for level in dict.fromkeys(p.params[name] for p in points if p.values.get(name, True)):
+            if isinstance(level, str) and level.lower() in ("false", "no", "0"):
+                where = template.at(test.lineno)
+                yield f'{where}: the text "{level}" counts as true. Write {name} != "{level}".'
+
+
+def _empty_cells(template: Template, family: Family) -> Iterator[str]:
+    """A column that is printed as it is, with no `if` about it, should have text in every row."""
+    tested = [node for test in _tests(template) for node in (test, *test.find_all(nodes.Getattr))]
+    printed = (node for output in template.tree.find_all(nodes.Output) for node in output.nodes)
+    for node in printed:
+        if not isinstance(node, nodes.Getattr) or node in tested:
+            continue
+        name = outer_name(node.node, template)
+        if name in family.spec.tables:
+            rows = (point.values[name] for point in family.axes[family.axis_of(name)].points)
+            if empty := [row.level for row in rows if not (row.field(node.attr) or "").strip()]:
+                yield (
+                    f"{template.at(node.lineno)}: {name}.{node.attr} is empty in "
+                    f"{counted(len(empty), 'row')} of its table: {listed(empty, 5)}."
+                )
+
+
+def _tests(template: Template) -> Iterator[nodes.Node]:
+    yield from (node.test for node in template.tree.find_all(nodes.If))
+    yield from (node.test for node in template.tree.find_all(nodes.CondExpr))
+
+
+ALL_UP_TO = 25_000
+
+
+def rehearse(design: Design) -> Iterator[int]:
+    """Positions in the design: all of a family's, or of a very large one those that tell most."""
+    for family, span in zip(design.families, design.spans(), strict=True):
+        yield from (span[position] for position in telling_cells(family))
+
+
+def telling_cells(family: Family) -> list[int]:
+    """The largest cell, a cell for each level and table row, and a random spread of the others.
+
+    The spread all but surely holds every pair and triple of the levels of small factors.
+    """
+    if not len(family):
+        return []
+    sizes = np.zeros(len(family), dtype=np.float32)
+    for axis, column in zip(family.axes, family.cells.columns, strict=True):
+        sizes += np.array([point.size for point in axis.points], dtype=np.float32)[column]
+    positions = [int(sizes.argmax())]
+    if len(family) <= ALL_UP_TO:
+        return [*positions, *range(len(family))]
+    positions += np.random.default_rng(0).integers(len(family), size=ALL_UP_TO // 2).tolist()
+    for axis, column in zip(family.axes, family.cells.columns, strict=True):
+        some_cell = np.full(len(axis.points), positions[0], dtype=np.uint32)
+        some_cell[column] = np.arange(len(family), dtype=np.uint32)
+        positions += some_cell.tolist()
+    return list(dict.fromkeys(positions))

@@ -1,16 +1,23 @@
-"""A study's design: its families, taken together."""
+"""A study's design: its families taken together, their counts by level, and the manifest."""
 
+import shutil
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import numpy as np
 from msgspec import structs
 
+from panoptes.core.calls import Level
 from panoptes.core.errors import InputError
 from panoptes.core.vignettes import Condition, Factor, Vignette, spelling
 from panoptes.generation.family import Family
+from panoptes.generation.space import Numbers
 from panoptes.study.folder import Study
-from panoptes.study.toml import place
+from panoptes.study.specs.toml import place
+from panoptes.study.tables.writer import write_csv
 
 
 class Design:
@@ -85,3 +92,88 @@ def _merged(families: Sequence[Family]) -> dict[str, Factor]:
             else:
                 factors[name] = factor
     return factors
+
+
+def level_numbers(family: Family, name: str) -> Numbers:
+    """For each cell, the place of its level among the factor's."""
+    axis = family.axis_of(name)
+    numbers = {level: number for number, level in enumerate(family.factors[name].levels)}
+    by_point = [numbers[point.params[name]] for point in family.axes[axis].points]
+    return np.array(by_point, dtype=np.min_scalar_type(len(numbers)))[family.cells.columns[axis]]
+
+
+def level_counts(family: Family, name: str) -> dict[Level, int]:
+    levels = family.factors[name].levels
+    counts = np.bincount(level_numbers(family, name), minlength=len(levels))
+    return dict(zip(levels, counts.tolist(), strict=True))
+
+
+def cross_counts(family: Family, first: str, second: str) -> Numbers:
+    """Vignettes by the levels of two factors, in rows and columns."""
+    rows, columns = len(family.factors[first].levels), len(family.factors[second].levels)
+    pairs = level_numbers(family, first).astype(np.int64) * columns + level_numbers(family, second)
+    return np.bincount(pairs, minlength=rows * columns).reshape(rows, columns)
+
+
+MAX_PROMPT_FILES = 100_000
+
+_FOLDERS = ("prompts", "turns")
+
+
+def write_manifest(
+    design: Design, derived: Path, *, prompt_files: bool, each: Callable[[Vignette], None]
+) -> Path:
+    """Render every vignette once, and pass it to `each`. If one fails, nothing is changed."""
+    labels = list(
+        dict.fromkeys(
+            (name, label)
+            for family in design.families
+            for name, factor in family.factors.items()
+            if factor.kind == "order"
+            for label in family.labels(name)
+        )
+    )
+    header = ["vignette_id", "family", *design.factors, "prompt_sha256"]
+    header += [f"{name}.{label}" for name, label in labels]
+
+    def rows(scratch: Path) -> Iterator[list[object]]:
+        for vignette in design.vignettes():
+            each(vignette)
+            if prompt_files:
+                _write_texts(vignette, scratch)
+            stood_for = {
+                (name, option.label): option.name
+                for name, options in vignette.options.items()
+                for option in options
+            }
+            yield [
+                vignette.vignette_id,
+                vignette.family,
+                *map(vignette.params.get, design.factors),
+                vignette.prompt_sha256,
+                *map(stood_for.get, labels),
+            ]
+
+    with TemporaryDirectory(dir=derived.parent, prefix=".generating-") as name:
+        scratch = Path(name)
+        for folder in _FOLDERS:
+            (scratch / folder).mkdir()
+        write_csv(scratch / "manifest.csv", header, rows(scratch))
+        derived.mkdir(exist_ok=True)
+        for folder in _FOLDERS:
+            if (derived / folder).exists():
+                shutil.rmtree(derived / folder)
+            if any((scratch / folder).glob("*")):
+                shutil.move(scratch / folder, derived / folder)
+        shutil.move(scratch / "manifest.csv", derived / "manifest.csv")
+    return derived / "manifest.csv"
+
+
+def _write_texts(vignette: Vignette, folder: Path) -> None:
+    """As bytes, so that on every system a file's SHA-256 is the manifest's."""
+    name = vignette.vignette_id
+    (folder / f"prompts/{name}.txt").write_bytes(vignette.prompt.encode())
+    if vignette.system:
+        (folder / f"turns/{name}.system.txt").write_bytes(vignette.system.encode())
+    for turn, prompt in enumerate(vignette.prompts[1:], 1):
+        (folder / f"turns/{name}.turn{turn}.txt").write_bytes(prompt.encode())

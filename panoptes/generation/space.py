@@ -1,27 +1,116 @@
-"""The cells of a family, as numbers: which point of each axis every cell is at.
+"""The cells of a family, as a point on each axis, less those that its rules exclude.
 
 Cells are kept as a small integer array for each axis, so a million of them take a few megabytes.
 """
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.metadata import entry_points
 from itertools import islice, product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
-from panoptes.core.calls import Params
+from panoptes.core.calls import Level, Params
 from panoptes.core.errors import InputError
-from panoptes.core.vignettes import ScenarioFamily
-from panoptes.generation.axes import Axis
-from panoptes.generation.exclusions import Exclusion
+from panoptes.core.families import FamilySpec
+from panoptes.core.spelling import choose_from, did_you_mean
+from panoptes.core.vignettes import Factor, ScenarioFamily, spelling
+from panoptes.generation.factors import Axis
+from panoptes.generation.ids import id_order
 from panoptes.generation.sampling import Cell, draws
-from panoptes.generation.tokens import id_order
+from panoptes.study.specs.toml import place
 
-MOST_VIGNETTES = 10_000_000
-MOST_AXES = 200
+ENTRY_POINT_GROUP = "panoptes.families"
+
+
+class Exclusion(Struct, frozen=True):
+    """Drops the cells in which each of these factors has one of these levels."""
+
+    where: str
+    levels: dict[str, frozenset[Level]]
+
+    def matches(self, params: Params) -> bool:
+        return all(params[name] in levels for name, levels in self.levels.items())
+
+
+class Exclusions(Struct, frozen=True):
+    """A spec's `[[exclude]]` tables, as a `ScenarioFamily`."""
+
+    name: str
+    rules: tuple[Exclusion, ...]
+
+    def is_valid(self, params: Params) -> bool:
+        return not any(rule.matches(params) for rule in self.rules)
+
+
+def read_exclusions(
+    spec: FamilySpec, path: Path, factors: Mapping[str, Factor], warnings: list[str]
+) -> Exclusions:
+    rules = []
+    for index, rule in enumerate(spec.exclude):
+        levels = {}
+        for name, given in rule.items():
+            where = place(path, "exclude", index, name)
+            if name not in factors:
+                at_top = name in FamilySpec.__struct_fields__
+                fix = "It belongs at the top of the file, above the first [table]."
+                cause = f'there is no factor "{name}"'
+                raise InputError(
+                    cause, where=where, fix=fix if at_top else choose_from(name, factors)
+                )
+            named = given if isinstance(given, tuple) else (given,)
+            levels[name] = _levels(named, factors[name], where, warnings)
+        rules.append(Exclusion(place(path, "exclude", index), levels))
+    return Exclusions(spec.name, tuple(rules))
+
+
+def _levels(
+    named: Sequence[Level], factor: Factor, where: str, warnings: list[str]
+) -> frozenset[Level]:
+    """By spelling, since a table's 30 is text and a wording's key is too."""
+    known = {spelling(level): level for level in factor.levels}
+    if not named:
+        warnings.append(f"{where}: the list is empty, so this exclusion matches nothing.")
+    found = set()
+    for level in named:
+        if spelling(level) in known or level in factor.levels:
+            found.add(known.get(spelling(level), level))
+        else:
+            hint = did_you_mean(spelling(level), known) or "Check its spelling."
+            warnings.append(
+                f'{where}: "{spelling(level)}" is no level, and matches nothing. {hint}'
+            )
+    return frozenset(found)
+
+
+def installed_rules(name: str, where: str) -> ScenarioFamily:
+    """The `ScenarioFamily`, or an instance of the class, that a package offers as `name`."""
+    offered = entry_points(group=ENTRY_POINT_GROUP)
+    if name not in offered.names:
+        raise InputError(
+            f'no installed package offers the rules "{name}"',
+            where=where,
+            fix=did_you_mean(name, offered.names)
+            or f"Install the package that has them under the entry point {ENTRY_POINT_GROUP}.",
+        )
+    try:
+        loaded = offered[name].load()
+        rules = loaded() if isinstance(loaded, type) else loaded
+    except Exception as error:
+        raise InputError(f'the rules "{name}" cannot be loaded ({error!r})', where=where) from None
+    if not isinstance(rules, ScenarioFamily):
+        fix = "They need a `name` and a method `is_valid(params)`."
+        raise InputError(f'the rules "{name}" are no ScenarioFamily', where=where, fix=fix)
+    return rules
+
+
+MAX_VIGNETTES = 10_000_000
+MAX_AXES = 200
 Numbers = NDArray[np.integer[Any]]
 
 _CHUNK = 1 << 14
@@ -57,9 +146,9 @@ class Space:
         rules: ScenarioFamily | None,
         where: object,
     ) -> None:
-        if len(axes) > MOST_AXES:
+        if len(axes) > MAX_AXES:
             raise InputError(
-                f"there are {len(axes):,} factors; the limit is {MOST_AXES}", where=where
+                f"there are {len(axes):,} factors; the limit is {MAX_AXES}", where=where
             )
         self.axes, self.rules, self.where = axes, rules, where
         self.sizes = [len(axis.points) for axis in axes]
@@ -74,11 +163,11 @@ class Space:
 
     def grid(self) -> Cells:
         """Every valid cell, with the last axis changing fastest."""
-        if self.size > MOST_VIGNETTES:
+        if self.size > MAX_VIGNETTES:
             shape = " x ".join(f"{size:,}" for size in self.sizes)
             raise InputError(
                 f"the design has {self.size:,} vignettes ({shape}), "
-                f"and the limit is {MOST_VIGNETTES:,}",
+                f"and the limit is {MAX_VIGNETTES:,}",
                 where=self.where,
                 fix="Draw a balanced sample with `sample = 5000` at the top of the file, "
                 "or drop some levels.",
@@ -97,12 +186,12 @@ class Space:
 
     def sample(self, size: int, seed: int) -> Cells:
         """The first `size` draws, or the whole grid if it has no more than that."""
-        if size > MOST_VIGNETTES:
-            cause = f"the sample has {size:,} vignettes, and the limit is {MOST_VIGNETTES:,}"
+        if size > MAX_VIGNETTES:
+            cause = f"the sample has {size:,} vignettes, and the limit is {MAX_VIGNETTES:,}"
             raise InputError(cause, where=self.where, fix="Lower `sample`.")
         constrained = self.excluded or self.rules
         countable = self.size <= min(
-            MOST_VIGNETTES, max(10_000, 100 * size if constrained else size)
+            MAX_VIGNETTES, max(10_000, 100 * size if constrained else size)
         )
         if countable and len(grid := self.grid()) <= size:
             return grid

@@ -7,7 +7,7 @@ from panoptes.core.errors import InputError
 from panoptes.core.exchange import ModelRequest
 from panoptes.core.models import ModelSpec
 from panoptes.providers.batching.states import BatchState, Result, Sighting
-from panoptes.providers.environment import endpoint_for, plugin_for
+from panoptes.providers.endpoints import endpoint_for, plugin_for
 from panoptes.providers.options import check_options
 
 

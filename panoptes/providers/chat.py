@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from panoptes.core.exchange import ModelRequest, ModelResponse, StopReason, Usage
 from panoptes.core.models import ModelSpec
 from panoptes.providers import schemas
-from panoptes.providers.environment import Endpoint
+from panoptes.providers.endpoints import Endpoint
 from panoptes.providers.options import body_options
 from panoptes.providers.wire import (
     Count,

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from panoptes.core.exchange import ModelRequest, ModelResponse
 from panoptes.core.models import Api, ModelSpec
 from panoptes.providers import chat, messages, responses
-from panoptes.providers.environment import Endpoint
-from panoptes.providers.failures import CallError
+from panoptes.providers.endpoints import Endpoint
+from panoptes.providers.errors import CallError
 from panoptes.providers.headers import Headers, is_simulated, request_id, stated_limits
 from panoptes.providers.wire import Document, ReportedError, storable
 

@@ -10,14 +10,14 @@ from panoptes.core.exchange import ModelRequest, ModelResponse
 from panoptes.core.models import Api, ModelSpec
 from panoptes.providers import wire
 from panoptes.providers.dialects import DIALECTS, answer_in, encoded, stamped
-from panoptes.providers.environment import Endpoint
-from panoptes.providers.failures import CallError
+from panoptes.providers.endpoints import Endpoint
+from panoptes.providers.errors import CallError
 from panoptes.providers.mishaps import outcome_of
 from panoptes.providers.options import header_options
 from panoptes.providers.sdks import anthropic_for, openai_for
 
 # What Anthropic expects a model to write in ten minutes, the longest that a plain call may last.
-MOST_PLAIN_TOKENS = 21_333
+MAX_PLAIN_TOKENS = 21_333
 
 
 class LiveClient:
@@ -31,7 +31,7 @@ class LiveClient:
 
     def complete(self, request: ModelRequest) -> ModelResponse:
         model = request.model
-        content = encoded(request, self._endpoint, stream=model.max_tokens > MOST_PLAIN_TOKENS)
+        content = encoded(request, self._endpoint, stream=model.max_tokens > MAX_PLAIN_TOKENS)
         headers: dict[str, str] = {}
         started = time.monotonic()
         try:
@@ -57,9 +57,9 @@ class LiveClient:
     def _document(
         self, response: httpx2.Response, headers: dict[str, str], model: ModelSpec, started: float
     ) -> wire.Document:
-        deadline = started + model.timeout * math.ceil(model.max_tokens / MOST_PLAIN_TOKENS)
+        deadline = started + model.timeout * math.ceil(model.max_tokens / MAX_PLAIN_TOKENS)
         if "event-stream" not in headers.get("content-type", ""):
-            chunks = wire.bounded(response.iter_raw(), wire.MOST_REPLY_BYTES, deadline)
+            chunks = wire.bounded(response.iter_raw(), wire.MAX_REPLY_BYTES, deadline)
             return wire.parse(b"".join(chunks))
-        chunks = wire.bounded(response.iter_raw(), wire.MOST_STREAM_BYTES, deadline)
+        chunks = wire.bounded(response.iter_raw(), wire.MAX_STREAM_BYTES, deadline)
         return self._dialect.assemble(wire.events(chunks))

@@ -8,8 +8,8 @@ import httpx2
 from panoptes.core.exchange import ModelResponse
 from panoptes.core.models import ModelSpec
 from panoptes.providers.dialects import stamped
-from panoptes.providers.environment import Endpoint
-from panoptes.providers.failures import CallError
+from panoptes.providers.endpoints import Endpoint
+from panoptes.providers.errors import CallError
 from panoptes.providers.headers import Headers, stated_limits
 from panoptes.providers.triage import (
     Complaint,

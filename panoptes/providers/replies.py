@@ -8,7 +8,7 @@ import httpx2
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 _CHUNK = 1 << 16
-_MOST_HEAD_BYTES = 1 << 20
+_MAX_HEAD_BYTES = 1 << 20
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
@@ -62,7 +62,7 @@ class Reply(httpx2.SyncByteStream):
             if not self._complete:  # what follows a whole reply does not spoil it
                 raise httpx2.ReadError(str(error)) from error
             return
-        if self._unyielded > _MOST_HEAD_BYTES:
+        if self._unyielded > _MAX_HEAD_BYTES:
             raise httpx2.ReadError("its headers have no end")
         if not data:
             if self._framed or not self.status:

@@ -7,7 +7,7 @@ import msgspec
 
 from panoptes.core.calls import Schema
 from panoptes.core.exchange import ModelRequest
-from panoptes.providers.failures import CallError
+from panoptes.providers.errors import CallError
 
 _NAMED_CHILDREN = ("properties", "$defs", "definitions")
 _LISTED_CHILDREN = ("anyOf", "prefixItems")

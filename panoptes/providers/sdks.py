@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from panoptes.providers.environment import Endpoint
+from panoptes.providers.endpoints import Endpoint
 from panoptes.providers.transport import Http
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from panoptes.providers.replies import Reply
 
 _SEND_S = 600.0
 _IDLE_S = 4.0  # uvicorn, Node and llama.cpp close an idle connection after 5 s
-_MOST_ERROR_BYTES = 1 << 16
+_MAX_ERROR_BYTES = 1 << 16
 
 
 class Http(httpx2.Client):
@@ -126,6 +126,6 @@ def _start(reply: Reply) -> bytes:
     with closing(reply), suppress(httpx2.TransportError):
         for chunk in reply:
             content += chunk
-            if len(content) > _MOST_ERROR_BYTES or time.monotonic() > deadline:
+            if len(content) > _MAX_ERROR_BYTES or time.monotonic() > deadline:
                 break
     return content

@@ -8,11 +8,11 @@ from msgspec import Struct
 
 from panoptes.core.exchange import ModelResponse, Usage
 from panoptes.core.models import ModelSpec
-from panoptes.providers.environment import Endpoint
-from panoptes.providers.failures import Action, CallError
+from panoptes.providers.endpoints import Endpoint
+from panoptes.providers.errors import Action, CallError
 from panoptes.providers.headers import Headers, stated_limits, wait_hint
 
-MOST_MESSAGE_CHARACTERS = 500
+MAX_MESSAGE_CHARACTERS = 500
 
 _NO_CREDIT_CODES = {
     "enforced_spend_limit_reached",
@@ -152,7 +152,7 @@ def presentable(text: str, endpoint: Endpoint) -> str:
     if "<html" in text.lower():
         text = _MARKUP.sub(" ", text)
     line = " ".join(text.encode(errors="replace").decode().split())
-    return line if len(line) <= MOST_MESSAGE_CHARACTERS else line[:MOST_MESSAGE_CHARACTERS] + "…"
+    return line if len(line) <= MAX_MESSAGE_CHARACTERS else line[:MAX_MESSAGE_CHARACTERS] + "…"
 
 
 def _verdict(complaint: Complaint, model: ModelSpec, endpoint: Endpoint) -> _Verdict:

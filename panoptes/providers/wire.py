@@ -15,8 +15,8 @@ T = TypeVar("T")
 Document = dict[str, Any]
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**12)]
 
-MOST_REPLY_BYTES = 64 << 20
-MOST_STREAM_BYTES = 512 << 20  # every token comes in an envelope of its own
+MAX_REPLY_BYTES = 64 << 20
+MAX_STREAM_BYTES = 512 << 20  # every token comes in an envelope of its own
 
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode

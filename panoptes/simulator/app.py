@@ -18,12 +18,12 @@ from panoptes.simulator.live import call
 from panoptes.simulator.provider import Provider
 from panoptes.simulator.replies import json_reply
 
-_MOST_BYTES = 300 * 2**20  # above the largest batch that either vendor takes
+_MAX_BYTES = 300 * 2**20  # above the largest batch that either vendor takes
 
 
 def application(provider: Provider) -> web.Application:
     queues = Queue(provider, "anthropic"), Queue(provider, "openai")
-    app = web.Application(client_max_size=_MOST_BYTES)
+    app = web.Application(client_max_size=_MAX_BYTES)
     app.on_response_prepare.append(_sign)
     app.add_routes(
         [

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from panoptes.core.errors import InputError
 from panoptes.core.spelling import choose_from, listed
-from panoptes.study.append import write_whole
 from panoptes.study.folder import SPEC_NAME
+from panoptes.study.logs.durable import write_whole
 
 EXAMPLES = ("ca_geo", "table", "two_turn", "control")
 

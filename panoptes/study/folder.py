@@ -14,9 +14,9 @@ from panoptes.core.models import Limits, ModelSpec, Price
 from panoptes.core.specs import StudySpec
 from panoptes.core.spelling import choose_from
 from panoptes.study.dotenv import load_dotenv
-from panoptes.study.log import Logs
-from panoptes.study.models import MODEL_HINTS, check_model
-from panoptes.study.toml import place, raise_all, read_toml
+from panoptes.study.logs.reader import Logs
+from panoptes.study.specs.models import MODEL_HINTS, check_model
+from panoptes.study.specs.toml import place, raise_all, read_toml
 
 M = TypeVar("M", bound=ModelSpec)
 

@@ -16,7 +16,7 @@ from panoptes.core.exchange import StopReason
 from panoptes.core.identity import imported_id, text_sha256
 from panoptes.core.records import ResponseRecord
 from panoptes.core.spelling import choose_from
-from panoptes.generation.tokens import vignette_id
+from panoptes.generation.ids import vignette_id
 from panoptes.trajectories.monitor_verdict import number
 from panoptes.trajectories.reads.charges import usage_of
 from panoptes.trajectories.reads.run import run_metadata
@@ -24,7 +24,7 @@ from panoptes.trajectories.sealed.archive import seal_of, sealed_records
 from panoptes.trajectories.storage.locations import Archive, Unreadable, list_archives, shown
 from panoptes.trajectories.storage.store import read_archive, read_each
 
-_MOST_LEVEL = 80  # longer text is a description, and no factor unless it is named as one
+_MAX_LEVEL = 80  # longer text is a description, and no factor unless it is named as one
 _STOP_REASONS: dict[str, StopReason] = {
     "stop": "end",
     "max_tokens": "max_tokens",
@@ -127,7 +127,7 @@ def _text(said: str) -> str:
 def _shared_keys(samples: Sequence[EvalSample]) -> list[str]:
     def is_factor(key: str) -> bool:
         values = [sample.metadata.get(key) for sample in samples]
-        return all(_is_level(value) and len(str(value)) <= _MOST_LEVEL for value in values)
+        return all(_is_level(value) and len(str(value)) <= _MAX_LEVEL for value in values)
 
     return list(filter(is_factor, samples[0].metadata)) if samples else []
 

@@ -92,7 +92,7 @@ def test_absorbing_a_large_factor_changes_next_to_nothing(cluster, monkeypatch):
     values = rng.normal(size=len(table)) * 5 + table.item
     arguments = table, ["item", "form", "order"], values, RATING, cluster
     expanded = pooled(*arguments).loc["order", "2"]
-    monkeypatch.setattr(module, "MOST_LEVELS", 10)
+    monkeypatch.setattr(module, "MAX_LEVELS", 10)
     found = pooled(*arguments)
     assert "item" not in found.index
     assert found.loc["order", "2"].estimate == pytest.approx(expanded.estimate)

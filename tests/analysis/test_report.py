@@ -17,8 +17,8 @@ from panoptes.core.errors import InputError
 from panoptes.core.exchange import Usage
 from panoptes.core.records import Failure, ResponseRecord
 from panoptes.generation.plan import plan
-from panoptes.study.append import append_lines
 from panoptes.study.folder import open_study
+from panoptes.study.logs.durable import append_lines
 from tests.analysis.studies import YES_OR_NO, code, crossed, fill, imported, read
 
 NOW = datetime(2026, 3, 1, tzinfo=UTC)
@@ -325,7 +325,7 @@ def test_text_from_users_and_models_stays_text(tmp_path, page):
 
 
 def test_the_browser_is_bounded_and_an_older_reports_figures_go(tmp_path, monkeypatch):
-    monkeypatch.setattr("panoptes.analysis.browser.MOST_BYTES", 50_000)
+    monkeypatch.setattr("panoptes.analysis.browser.MAX_BYTES", 50_000)
     table = crossed(model="m", item=range(60))
     study = imported(tmp_path, table.assign(response=table.response + " long" * 4000))
     figures = study / "derived/report/figures"

@@ -6,12 +6,11 @@ from datetime import UTC, datetime
 import msgspec
 
 from panoptes.coding.codebook import load_codebook
-from panoptes.coding.codings import all_codings
-from panoptes.coding.final import final_codes
+from panoptes.coding.codings import all_codings, final_codes
 from panoptes.core.identity import text_sha256
 from panoptes.core.records import ResponseRecord
 from panoptes.study.folder import open_study
-from panoptes.study.tables import read_table
+from panoptes.study.tables.reader import read_table
 
 CODEBOOK = """\
 version = "0.10"

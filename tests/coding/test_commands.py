@@ -10,7 +10,7 @@ from panoptes.api.coding import coding_status, make_sheets, simulate_coders
 from panoptes.api.studies import init
 from panoptes.api.sweeps import run
 from panoptes.cli.main import main
-from panoptes.coding.verify import problems
+from panoptes.coding.rounds.returns import problems
 from panoptes.core.errors import InputError
 from panoptes.study.folder import open_study
 from tests.coding.studies import codings_of, filled, finals_of, rows_of, save, snapshot

@@ -4,8 +4,8 @@ import json
 import pytest
 
 from panoptes.api.coding import load_sheet, make_sheets
-from panoptes.coding.coded import load_coded
-from panoptes.coding.rounds import read_rounds
+from panoptes.coding.rounds.store import read_rounds
+from panoptes.coding.sheets.reading import load_coded
 from panoptes.core.errors import InputError
 from panoptes.study.folder import open_study
 from tests.coding.studies import (

@@ -6,9 +6,9 @@ import pytest
 from panoptes.api.coding import code_auto, coding_status, estimate_coding, load_sheet, make_sheets
 from panoptes.api.engine import Engine
 from panoptes.coding.codebook import load_codebook
-from panoptes.coding.fence import fence
-from panoptes.coding.models import ModelCoder
-from panoptes.core.codings import FinalCode
+from panoptes.coding.coders.models import ModelCoder
+from panoptes.coding.coders.prompt import fence
+from panoptes.core.codebook import FinalCode
 from panoptes.core.errors import InputError
 from panoptes.generation.answers import current_answers
 from panoptes.study.folder import open_study

@@ -4,10 +4,10 @@ from collections import Counter
 import pytest
 
 from panoptes.api.coding import adjudicate, coding_status, load_sheet, make_sheets
-from panoptes.coding import sending
 from panoptes.coding.codings import human_probabilities
-from panoptes.coding.verify import problems
-from panoptes.core.codings import FinalCode
+from panoptes.coding.rounds import sending
+from panoptes.coding.rounds.returns import problems
+from panoptes.core.codebook import FinalCode
 from panoptes.core.errors import InputError
 from panoptes.generation.answers import current_answers
 from panoptes.study.folder import open_study

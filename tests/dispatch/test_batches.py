@@ -17,8 +17,8 @@ from panoptes.dispatch.batches import collecting, packing, tending
 from panoptes.dispatch.batches.journal import Journal
 from panoptes.providers.batching.anthropic import AnthropicBatches
 from panoptes.providers.batching.openai import OpenAIBatches
-from panoptes.study.locks import hold
-from panoptes.study.log import Logs
+from panoptes.study.logs.locks import hold
+from panoptes.study.logs.reader import Logs
 from tests.support.needs import wait_for
 
 BATCH, LEAVE = Engine(batch=True), Engine(batch=True, wait=False)
@@ -228,7 +228,7 @@ def test_batches_are_split_by_count_and_by_bytes(sim, job, monkeypatch, api):
         monkeypatch.setattr(client, "most_requests", 4)
     assert BATCH.run(job(api)).complete
     assert sim.stats()["batches"] == 2
-    monkeypatch.setattr(packing, "MOST_BYTES", 400)
+    monkeypatch.setattr(packing, "MAX_BYTES", 400)
     sim.configure(batch_max_bytes=420)
     summary = BATCH.run(job(api, size=12))
     assert summary.complete

@@ -14,10 +14,10 @@ from panoptes.dispatch import backlog
 from panoptes.dispatch.books import Books
 from panoptes.dispatch.turns import record_of
 from panoptes.generation.plan import plan
-from panoptes.study import log
 from panoptes.study.folder import open_study
-from panoptes.study.log import DamagedLineError, Logs, Tail, set_aside_path
-from panoptes.study.writer import LogWriter
+from panoptes.study.logs import reader as log
+from panoptes.study.logs.reader import DamagedLineError, Logs, Tail, set_aside_path
+from panoptes.study.logs.writer import LogWriter
 from tests.support.studies import assert_each_once, lines, make_study
 
 ANSWER = ModelResponse(text="Yes.", stop_reason="end", usage=Usage(1_000_000, 0))

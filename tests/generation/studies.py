@@ -7,7 +7,7 @@ from panoptes.core.records import ResponseRecord
 from panoptes.generation.design import load_design
 from panoptes.generation.plan import plan
 from panoptes.study.folder import open_study
-from panoptes.study.writer import open_writer
+from panoptes.study.logs.writer import open_writer
 
 MODEL = '[models.a]\nmodel = "sim/a"\n'
 

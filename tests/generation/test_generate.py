@@ -84,7 +84,7 @@ def test_generating_again_drops_old_prompts_and_a_fault_changes_nothing(tmp_path
 
 
 def test_a_very_large_design_gets_only_a_manifest(tmp_path, monkeypatch):
-    monkeypatch.setattr(studies, "MOST_PROMPT_FILES", 5)
+    monkeypatch.setattr(studies, "MAX_PROMPT_FILES", 5)
     assert generate(write(tmp_path, grid(6))).prompts is None
     assert [path.name for path in (tmp_path / "derived").iterdir()] == ["manifest.csv"]
 

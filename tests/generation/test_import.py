@@ -6,8 +6,8 @@ from panoptes.api.imports import import_responses
 from panoptes.core.errors import InputError
 from panoptes.generation.answers import current_answers
 from panoptes.study.folder import open_study
-from panoptes.study.locks import LockedError
-from panoptes.study.writer import open_writer
+from panoptes.study.logs.locks import LockedError
+from panoptes.study.logs.writer import open_writer
 from tests.generation.studies import MODEL, answer_all, grid, write
 
 HEADER = "model,dose,response\n"

@@ -6,7 +6,7 @@ import pytest
 
 from panoptes.api.studies import init
 from panoptes.core.errors import InputError
-from panoptes.generation import questions
+from panoptes.generation import answers as questions
 from panoptes.generation.answers import current_answers, earlier_turns
 from panoptes.generation.plan import plan
 from panoptes.study.folder import open_study
@@ -70,7 +70,7 @@ def test_a_lane_of_billions_of_cells_is_lazy(tmp_path):
 def test_calls_are_the_same_when_there_is_no_room_to_keep_vignettes(tmp_path, monkeypatch):
     init(tmp_path)
     kept = calls(tmp_path)
-    monkeypatch.setattr(questions, "_MOST_BYTES", 5000)
+    monkeypatch.setattr(questions, "_MAX_BYTES", 5000)
     assert calls(tmp_path) == kept
 
 

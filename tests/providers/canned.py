@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 from panoptes.core.exchange import ModelRequest
 from panoptes.core.models import ModelSpec
-from panoptes.providers.clients import client_for
-from panoptes.providers.failures import CallError
+from panoptes.providers.client import client_for
+from panoptes.providers.errors import CallError
 
 KEY = "sk-canned-0123456789/abcdef"
 APIS = ("messages", "chat", "responses")

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from panoptes.providers import clients
+from panoptes.providers import client as clients
 from tests.providers.canned import KEY, serving
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from panoptes.core.exchange import ModelRequest, Usage
 from panoptes.core.models import Limits, ModelSpec
-from panoptes.providers.tokens import most_tokens
+from panoptes.providers.pricing import most_tokens
 from tests.providers.canned import APIS, ask, failure, good
 
 AWKWARD = "  \ufeffé\u2028line\r\n\x00 🛰\x85 \n"

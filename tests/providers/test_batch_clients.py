@@ -7,7 +7,7 @@ from panoptes.core.models import ModelSpec
 from panoptes.providers.batches import batch_client_for
 from panoptes.providers.batching import desk
 from panoptes.providers.batching.states import BatchState, Sighting
-from panoptes.providers.failures import CallError
+from panoptes.providers.errors import CallError
 from tests.providers.canned import APIS, good
 
 

@@ -6,8 +6,8 @@ import pytest
 from panoptes.core.errors import InputError
 from panoptes.core.models import ModelSpec
 from panoptes.providers.batches import batch_client_for
-from panoptes.providers.clients import client_for, warm_up
-from panoptes.providers.environment import check_environment, endpoint_for, plugin_for
+from panoptes.providers.client import client_for, warm_up
+from panoptes.providers.endpoints import check_environment, endpoint_for, plugin_for
 from tests.providers.canned import KEY, ask
 
 PLUGIN = """

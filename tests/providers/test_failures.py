@@ -172,7 +172,7 @@ def test_a_huge_error_gives_a_short_message(server):
 
 
 def test_a_huge_reply_is_given_up_on_also_when_it_is_compressed(server, monkeypatch):
-    monkeypatch.setattr(wire, "MOST_REPLY_BYTES", 1 << 20)
+    monkeypatch.setattr(wire, "MAX_REPLY_BYTES", 1 << 20)
     server.reply(gzip.compress(b" " * (8 << 20)), headers={"content-encoding": "gzip"})
     assert failure().cause == "reply_too_large"
 

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from panoptes.core.exchange import ModelRequest, Usage
 from panoptes.core.models import ModelSpec, Price
 from panoptes.core.records import Receipt
-from panoptes.providers.prices import PriceBook
-from panoptes.providers.tokens import estimate_tokens, most_tokens
+from panoptes.providers.pricing import PriceBook, estimate_tokens, most_tokens
 
 DAY = datetime(2026, 12, 20, 12, tzinfo=UTC)
 SONNET = "anthropic/claude-sonnet-5-5"

@@ -2,7 +2,7 @@ import pytest
 
 from panoptes.core.errors import InputError
 from panoptes.core.models import ModelSpec
-from panoptes.providers.clients import check_model
+from panoptes.providers.client import check_model
 from tests.providers.canned import APIS, KEY, ask, failure, good
 
 SCORE = {

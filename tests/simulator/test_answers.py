@@ -12,7 +12,7 @@ import jsonschema
 import msgspec
 import pytest
 
-from panoptes.coding.fence import fence
+from panoptes.coding.coders.prompt import fence
 from panoptes.simulator.answers import prose
 from panoptes.simulator.answers.compose import compose
 from panoptes.simulator.answers.planted import (
@@ -23,8 +23,8 @@ from panoptes.simulator.answers.planted import (
     expected,
     situation_in,
 )
+from panoptes.simulator.answers.prose import read
 from panoptes.simulator.exchange import Question
-from panoptes.simulator.reading import read
 from panoptes.simulator.schemas import Schema
 from panoptes.simulator.settings import Settings
 from tests.simulator.sdks import APIS, ask, post

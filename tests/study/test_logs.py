@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from panoptes.core.records import ResponseRecord
-from panoptes.study.append import NotWritableError
-from panoptes.study.locks import LockedError, owner
-from panoptes.study.log import Logs, Tail
-from panoptes.study.writer import open_writer
+from panoptes.study.logs.durable import NotWritableError
+from panoptes.study.logs.locks import LockedError, owner
+from panoptes.study.logs.reader import Logs, Tail
+from panoptes.study.logs.writer import open_writer
 
 NOON = datetime(2026, 1, 1, 12, tzinfo=UTC)
 

@@ -6,7 +6,7 @@ from panoptes.core.errors import InputError
 from panoptes.core.families import FamilySpec
 from panoptes.core.models import Price
 from panoptes.study.folder import open_study
-from panoptes.study.toml import read_toml
+from panoptes.study.specs.toml import read_toml
 
 MODEL = '[models.a]\nmodel = "sim/a"\n'
 KEY = "sk-" + "x" * 30

@@ -30,7 +30,7 @@ from panoptes.core.identity import model_hash, question_hash, response_id, text_
 from panoptes.core.records import ResponseRecord
 from panoptes.generation.plan import plan
 from panoptes.study.folder import open_study
-from panoptes.study.writer import open_writer
+from panoptes.study.logs.writer import open_writer
 
 WHEN = datetime(2025, 11, 3, 9, 30, tzinfo=UTC)
 MINI = "openai/gpt-4o-mini"  # $0.15 in, $0.075 cached and $0.60 out, per million

@@ -70,7 +70,7 @@ def test_archives_open_in_plain_inspect(study):
 
 
 def test_sealing_again_writes_only_what_changed(study, monkeypatch):
-    monkeypatch.setattr(parts, "MOST_ANSWERS", 3)
+    monkeypatch.setattr(parts, "MAX_ANSWERS", 3)
     answer_all(study)
     first = seal(study)
     assert [len(read_eval_log(each).samples) for each in first.written] == [3, 1, 3, 1]
@@ -81,7 +81,7 @@ def test_sealing_again_writes_only_what_changed(study, monkeypatch):
 
 
 def test_long_answers_close_an_archive_early(study, monkeypatch):
-    monkeypatch.setattr(parts, "MOST_BYTES", 15_000)
+    monkeypatch.setattr(parts, "MAX_BYTES", 15_000)
     answer_all(study, "x" * 10_000)
     assert len(seal(study).written) == 4
 
@@ -172,7 +172,7 @@ def test_codes_are_scores_and_a_disagreement_is_no_answer(study):
 
 def test_the_sealed_codes_of_people_and_models_are_the_reports(tmp_path, simulator, monkeypatch):
     simulator().env()
-    monkeypatch.setattr(parts, "MOST_ANSWERS", 10)
+    monkeypatch.setattr(parts, "MAX_ANSWERS", 10)
     init(tmp_path)
     spec = tmp_path / "study.toml"
     spec.write_text(spec.read_text("utf-8").replace("epochs = 10", "epochs = 1"), "utf-8")

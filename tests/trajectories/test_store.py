@@ -100,7 +100,7 @@ def test_unreadable_archives_are_named_and_the_rest_go_on(tmp_path):
 
 
 def test_an_archive_past_the_limit_is_refused_before_it_is_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "MOST_UNPACKED_BYTES", 100)
+    monkeypatch.setattr(store, "MAX_UNPACKED_BYTES", 100)
     with pytest.raises(store.UnreadableError, match="the limit is"):
         store.read_archive(archive(tmp_path / "a.eval", steps(1)))
 

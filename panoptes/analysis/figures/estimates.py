@@ -5,14 +5,14 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from panoptes.analysis.agreement import FLOOR
-from panoptes.analysis.figures.forest import MOST_ROWS, Axis, Series, forest
+from panoptes.analysis.figures.forest import MAX_ROWS, Axis, Series, forest
 from panoptes.analysis.figures.panels import label
 from panoptes.analysis.layout import FEW_LEVELS, POOLED
 from panoptes.analysis.marks import Marks
 from panoptes.analysis.results import DISCOVERY_RATE, Results
 from panoptes.analysis.style import COLOURS, INK, series
 
-MOST_OUTCOMES = 9
+MAX_OUTCOMES = 9
 _ALL = "All models"
 _SOURCES = {"human": "People only", "model": "Automatic coder only", "corrected": "Corrected"}
 _STATISTICS = {"alpha": "Krippendorff's alpha", "kappa": "Kappa", "ac1": "Gwet's AC1"}
@@ -26,7 +26,7 @@ def shown_outcomes(results: Results, marks: Marks) -> list[str]:
     counts = np.bincount(given, minlength=len(marks.values)) @ marks.outcomes(
         np.arange(len(marks.values))
     )
-    frequent = np.argsort(-counts, kind="stable")[:MOST_OUTCOMES]
+    frequent = np.argsort(-counts, kind="stable")[:MAX_OUTCOMES]
     return [marks.scale.outcomes[index] for index in sorted(frequent) if counts[index]]
 
 
@@ -96,7 +96,7 @@ def _fitting(results: Results, effects: pd.DataFrame) -> pd.DataFrame:
     effects = effects[effects.factor.isin(order)]
     sizes = effects.drop_duplicates(["factor", "level", "baseline"]).factor.value_counts()
     clearest = effects.groupby("factor").p.min().sort_values().index
-    kept = clearest[sizes[clearest].cumsum() <= MOST_ROWS]
+    kept = clearest[sizes[clearest].cumsum() <= MAX_ROWS]
     effects = effects[effects.factor.isin(kept)]
     return effects.sort_values("factor", key=lambda names: names.map(order.index), kind="stable")
 
@@ -104,7 +104,7 @@ def _fitting(results: Results, effects: pd.DataFrame) -> pd.DataFrame:
 def agreement_figure(results: Results) -> Figure | None:
     table = results.agreement
     table = table[(table.between != "two people") & table.statistic.isin(_STATISTICS)]
-    table = table[table.code.isin(table.code.unique()[:MOST_ROWS])]
+    table = table[table.code.isin(table.code.unique()[:MAX_ROWS])]
     table = table[table.coders.isin(table.coders.unique()[: len(COLOURS)])]
     if table.empty:
         return None

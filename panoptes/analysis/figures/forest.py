@@ -15,7 +15,7 @@ from msgspec import Struct
 from panoptes.analysis.figures.panels import MARGIN, inches, label, panels, width_of
 from panoptes.analysis.style import MUTED, PAGE_WIDTH, WASH
 
-MOST_ROWS = 36
+MAX_ROWS = 36
 _HEADING = 0.19
 _WIDEST = 3.8
 _LONGEST_ROW = 40

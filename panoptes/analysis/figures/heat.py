@@ -23,9 +23,9 @@ from panoptes.analysis.marks import Marks
 from panoptes.analysis.results import Results
 from panoptes.analysis.style import HEAT, INK, MUTED, PAGE_WIDTH, RULE
 
-MOST_MODELS = 12
-_MOST_ROWS = 36
-_MOST_FACTORS = 4
+MAX_MODELS = 12
+_MAX_ROWS = 36
+_MAX_FACTORS = 4
 _ROW = 0.165
 _CELL = 0.2  # the narrowest that holds three digits
 _SMALL = 7
@@ -39,8 +39,8 @@ def grid_factors(results: Results, marks: Marks) -> list[Factor]:
     factors = [f for f in results.data.layout.factors if len(f.levels) <= FEW_LEVELS]
     chosen: dict[str, Ints] = {}
     for factor in sorted(factors, key=lambda factor: clearest.get(factor.name, 1)):
-        fits = combine([*chosen.values(), factor.codes]).max() < _MOST_ROWS
-        if fits and len(chosen) < _MOST_FACTORS:
+        fits = combine([*chosen.values(), factor.codes]).max() < _MAX_ROWS
+        if fits and len(chosen) < _MAX_FACTORS:
             chosen[factor.name] = factor.codes
     return [factor for factor in factors if factor.name in chosen]
 
@@ -51,14 +51,14 @@ def heat_figure(results: Results, marks: Marks) -> Figure | None:
     if not factors or not outcomes:
         return None
     conditions = combine([factor.codes for factor in factors])
-    names = [label(name, 24) for name in model.levels[:MOST_MODELS]]
+    names = [label(name, 24) for name in model.levels[:MAX_MODELS]]
     means = _means(marks, model, conditions)[: len(names)]
     means = means[:, :, [scale.outcomes.index(outcome) for outcome in outcomes]]
     if scale.ordinal:
         maps, titles, columns = means.transpose(2, 1, 0), [""], names
     else:
         values = [label(outcome.removeprefix(f"{scale.code}="), 24) for outcome in outcomes]
-        maps, titles, columns = means * 100, list(model.levels[:MOST_MODELS]), values
+        maps, titles, columns = means * 100, list(model.levels[:MAX_MODELS]), values
 
     stub = _stub(factors, firsts(conditions))
     edges = MARGIN + np.cumsum(

@@ -11,8 +11,8 @@ from panoptes.core.spelling import usd
 if TYPE_CHECKING:
     from panoptes.trajectories.results import Passage, Transcript
 
-_MOST_LINES = 20
-_MOST_CHARACTERS = 2000
+_MAX_LINES = 20
+_MAX_CHARACTERS = 2000
 _COLOURS = {"action": "cyan", "substep": "yellow", "verdict": "magenta"}
 _INDENTED = ("substep", "result", "verdict")
 _OUTCOMES = {True: "success", False: "failure", None: "undecided"}
@@ -83,7 +83,7 @@ def _print_passage(passage: "Passage", full: bool, width: int) -> None:
         say()
     _title(indent + passage.title, _COLOURS.get(passage.kind))
     whole = passage.text.strip("\n")
-    text = whole if full else "\n".join(whole[:_MOST_CHARACTERS].split("\n")[:_MOST_LINES])
+    text = whole if full else "\n".join(whole[:_MAX_CHARACTERS].split("\n")[:_MAX_LINES])
     for line in printable(text).splitlines():
         for piece in wrap(line, max(width - len(indent) - 2, 20)) or [""]:
             say(f"{indent}| {piece}")

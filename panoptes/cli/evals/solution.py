@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_MOST_SHOWN = 5
+_MAX_SHOWN = 5
 
 
 @click.group("solution")
@@ -180,9 +180,9 @@ def _show(replay: "Replay", verdict: str) -> None:
     sample = f", sample {replay.sample_id}, epoch {replay.epoch}" if replay.epoch else ""
     say(f"{verdict:<10}{replay.source}{sample}")
     calls = [found for found in replay.divergences if found.kind != "outcome"]
-    lines = [line for found in calls[:_MOST_SHOWN] for line in describe(found)]
-    if len(calls) > _MOST_SHOWN:
-        lines.append(f"and {len(calls) - _MOST_SHOWN:,} more calls, which --json shows")
+    lines = [line for found in calls[:_MAX_SHOWN] for line in describe(found)]
+    if len(calls) > _MAX_SHOWN:
+        lines.append(f"and {len(calls) - _MAX_SHOWN:,} more calls, which --json shows")
     lines += [line for found in replay.divergences[len(calls) :] for line in describe(found)]
     for line in [*lines, *filter(None, [replay.error])]:
         say(f"    {line}")

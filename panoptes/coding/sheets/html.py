@@ -9,7 +9,7 @@ from string import Template
 
 import msgspec
 
-from panoptes.coding.rounds import Round
+from panoptes.coding.rounds.store import Round
 from panoptes.coding.sheets.rows import BlankSheetRow
 
 

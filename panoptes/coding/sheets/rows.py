@@ -1,16 +1,16 @@
-"""Splitting answers into what a coder sees and the key that stays behind."""
+"""A sheet's rows, split from the key that stays behind, and their plainest form, CSV."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
+from pathlib import Path
 from random import SystemRandom
 
 from msgspec import Struct
 
-from panoptes.coding.blind_ids import new_blind_id
-from panoptes.coding.keys import KeyRow
-from panoptes.coding.rounds import Round
+from panoptes.coding.rounds.store import KeyRow, Round, new_blind_id
 from panoptes.core.records import Answer
+from panoptes.study.tables.writer import write_csv
 
 _ESCAPE = re.compile(r"_x[0-9a-f]{4}_")  # a spreadsheet may decode these
 _NOT_LETTERS = re.compile(r"[\W_]+")
@@ -84,3 +84,11 @@ def shown_cell(row: BlankSheetRow, column: str) -> str:
     if column == "disputed":
         return "\n".join(f"{code}: {' or '.join(given)}" for code, given in row.disputed.items())
     return str(getattr(row, column))
+
+
+def write_sheet_csv(path: Path, round_: Round, rows: Sequence[BlankSheetRow]) -> None:
+    shown, codebook = shown_columns(round_), round_.codebook
+    header = [*shown, *codebook.columns, "codebook_version", "coder_notes"]
+    blanks = [*[""] * len(codebook.columns), codebook.version, ""]
+    lines = ([*(shown_cell(row, column) for column in shown), *blanks] for row in rows)
+    write_csv(path, header, lines, bom=True)

@@ -8,7 +8,7 @@ from xlsxwriter import Workbook
 from xlsxwriter.exceptions import FileCreateError
 from xlsxwriter.utility import xl_range_abs
 
-from panoptes.coding.rounds import Round
+from panoptes.coding.rounds.store import Round
 from panoptes.coding.sheets.rows import BlankSheetRow, shown_cell, shown_columns
 from panoptes.coding.values import NOTHING, allowed
 from panoptes.core.codebook import Code, Codebook
@@ -17,7 +17,7 @@ CELL_LIMIT = 32_000  # Excel cuts a cell at 32,767 UTF-16 units, without a word
 
 _WIDTHS = {"blind_id": 14, "prompt": 60, "response": 80, "disputed": 30}
 _LINE_POINTS = 15
-_MOST_LINES = 27  # a row can be no taller
+_MAX_LINES = 27  # a row can be no taller
 _STYLES: dict[str, dict[str, Any]] = {
     "header": {"bold": True, "font_color": "#FFFFFF", "bg_color": "#24405E", "valign": "vcenter"},
     "shown": {"text_wrap": True, "bottom": 1},
@@ -48,7 +48,7 @@ def write_xlsx(path: Path, round_: Round, rows: Sequence[BlankSheetRow]) -> None
 
 def overflows(response: str) -> bool:
     """Whether a response is too long for the tallest row to show."""
-    return _lines(response, _WIDTHS["response"]) > _MOST_LINES
+    return _lines(response, _WIDTHS["response"]) > _MAX_LINES
 
 
 def _write_responses(
@@ -92,7 +92,7 @@ def _write_responses(
             parts = _parts(shown_cell(row, column))
             cells += parts + [""] * (span - len(parts))
         lines = max(_lines(cell, width) for cell, (_, width, _) in zip(cells, shown, strict=True))
-        sheet.set_row(number, min(max(lines, 2), _MOST_LINES) * _LINE_POINTS + 4)
+        sheet.set_row(number, min(max(lines, 2), _MAX_LINES) * _LINE_POINTS + 4)
         for index, (cell, (_, _, style)) in enumerate(zip(cells + blanks, columns, strict=True)):
             _write_text(sheet, number, index, cell, styles[style])
 
@@ -137,7 +137,7 @@ def _write_codebook(sheet: Any, styles: dict[str, Any], round_: Round) -> dict[s
     sheet.hide_gridlines(2)
     sheet.fit_to_pages(1, 0)
     for number, (term, text, style) in enumerate(lines):
-        sheet.set_row(number, min(_lines(text, 100), _MOST_LINES) * _LINE_POINTS + 4)
+        sheet.set_row(number, min(_lines(text, 100), _MAX_LINES) * _LINE_POINTS + 4)
         if isinstance(term, int):
             sheet.write_number(number, 0, term, styles[style])
         else:

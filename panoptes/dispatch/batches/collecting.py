@@ -8,15 +8,14 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from panoptes.core.exchange import ModelResponse
-from panoptes.core.records import Failure, Outcome, ResponseRecord
-from panoptes.core.spend import BatchOutcome
+from panoptes.core.records import BatchOutcome, Failure, Outcome, ResponseRecord
 from panoptes.dispatch.batches.journal import Batch, Journal, Order
 from panoptes.dispatch.turns import record_of
 from panoptes.providers.batches import BatchClient
 from panoptes.providers.batching.states import BatchState, Result
-from panoptes.providers.failures import CallError
-from panoptes.providers.prices import PriceBook
-from panoptes.study.writer import LogWriter
+from panoptes.providers.errors import CallError
+from panoptes.providers.pricing import PriceBook
+from panoptes.study.logs.writer import LogWriter
 
 _AT_ONCE = 2000
 _OUTCOMES: dict[str, Outcome] = {

@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from panoptes.core.calls import Call, Job
 from panoptes.core.errors import InputError
-from panoptes.core.records import LOG_VERSION
-from panoptes.core.spend import (
+from panoptes.core.records import (
+    LOG_VERSION,
     BatchClosed,
     BatchIntent,
     BatchOutcome,
@@ -18,8 +18,8 @@ from panoptes.core.spend import (
     Reservation,
     SpendLine,
 )
-from panoptes.study.append import NotWritableError, append_lines, replacing
-from panoptes.study.log import Logs, Tail
+from panoptes.study.logs.durable import NotWritableError, append_lines, replacing
+from panoptes.study.logs.reader import Logs, Tail
 
 
 class Order(Struct, frozen=True, kw_only=True):

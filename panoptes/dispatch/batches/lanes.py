@@ -6,9 +6,9 @@ from math import inf
 from panoptes.core.calls import Call, Lane
 from panoptes.dispatch.batches.collecting import Harvest
 from panoptes.dispatch.progress import Problem
-from panoptes.providers.failures import CallError
+from panoptes.providers.errors import CallError
 
-MOST_FRUITLESS = 4  # submissions in a row that came to nothing
+MAX_FRUITLESS = 4  # submissions in a row that came to nothing
 
 _NO_BATCH_API = "If this server has no batch API, run the model without --batch."
 
@@ -57,7 +57,7 @@ class BatchLane:
             self._fruitless += 1
             if error.cause == "not_found":
                 error.fix = _NO_BATCH_API
-            if error.action not in ("retry", "slow_down") or self._fruitless >= MOST_FRUITLESS:
+            if error.action not in ("retry", "slow_down") or self._fruitless >= MAX_FRUITLESS:
                 self.note(error, 0, stops=True)
 
     def note(self, error: CallError, cells: int, *, stops: bool = False) -> None:

@@ -13,7 +13,7 @@ from panoptes.dispatch.batches.lanes import BatchLane
 from panoptes.dispatch.books import Books
 from panoptes.providers.batches import BatchClient
 
-MOST_BYTES = 64_000_000  # a batch is built in memory, and sent again whole if the upload fails
+MAX_BYTES = 64_000_000  # a batch is built in memory, and sent again whole if the upload fails
 
 
 class Crate(Struct):
@@ -30,7 +30,7 @@ class Crate(Struct):
         """Say whether it fitted. One request always does: the provider can refuse it."""
         line = self.client.line(self.token, len(self.lines), request)
         too_many = len(self.lines) >= min(most, self.client.most_requests)
-        too_big = self.size + len(line) + 1 > min(MOST_BYTES, self.client.most_bytes)
+        too_big = self.size + len(line) + 1 > min(MAX_BYTES, self.client.most_bytes)
         if self.lines and (too_many or too_big):
             return False
         self.lines.append(line)

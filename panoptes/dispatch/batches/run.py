@@ -20,8 +20,8 @@ from panoptes.dispatch.progress import Ending, Progress, Summary, summarize
 from panoptes.dispatch.retries import LONGEST_HINT_S
 from panoptes.dispatch.session import interruptions
 from panoptes.dispatch.status import standing
-from panoptes.study.runs import recording
-from panoptes.study.writer import open_writer
+from panoptes.study.logs.runs import recording
+from panoptes.study.logs.writer import open_writer
 
 log = logging.getLogger("panoptes")
 

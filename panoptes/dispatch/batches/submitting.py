@@ -8,8 +8,8 @@ from math import inf
 from msgspec.structs import replace
 
 from panoptes.core.calls import Call, Job
+from panoptes.core.records import BatchIntent
 from panoptes.core.spelling import counted
-from panoptes.core.spend import BatchIntent
 from panoptes.dispatch.batches.journal import Order
 from panoptes.dispatch.batches.lanes import BatchLane
 from panoptes.dispatch.batches.packing import Crate, due
@@ -18,8 +18,8 @@ from panoptes.dispatch.books import Books
 from panoptes.dispatch.ledger import demand_prices, reserved_usd, worst_cases
 from panoptes.dispatch.turns import request_for
 from panoptes.providers.batches import batch_client_for
-from panoptes.providers.environment import endpoint_for
-from panoptes.providers.failures import CallError
+from panoptes.providers.endpoints import endpoint_for
+from panoptes.providers.errors import CallError
 
 log = logging.getLogger("panoptes")
 

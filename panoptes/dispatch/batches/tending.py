@@ -10,9 +10,9 @@ from panoptes.core.errors import InputError
 from panoptes.dispatch.batches.collecting import Harvest, collect, failure_of
 from panoptes.dispatch.batches.journal import Batch, Journal
 from panoptes.providers.batches import BatchClient, batch_client_for
-from panoptes.providers.environment import endpoint_for
-from panoptes.providers.failures import CallError
-from panoptes.study.writer import LogWriter
+from panoptes.providers.endpoints import endpoint_for
+from panoptes.providers.errors import CallError
+from panoptes.study.logs.writer import LogWriter
 
 log = logging.getLogger("panoptes")
 
@@ -21,7 +21,7 @@ GRACE_S = 10.0
 _GRACE_PER_REQUEST_S = 0.005
 _LONG_AGO = timedelta(hours=1)
 
-MOST_ERRORS = 6  # in a row, after which a batch is left for another time
+MAX_ERRORS = 6  # in a row, after which a batch is left for another time
 FIRST_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 60.0
 
@@ -105,7 +105,7 @@ class Tender:
             self.journal.close(batch, "unsent")  # a simulator's batches end with it
             return CallError("retry", "not_submitted", "the simulator that had the batch is gone")
         self._errors[intent.token] += 1
-        if error.action not in ("retry", "slow_down") or self._errors[intent.token] >= MOST_ERRORS:
+        if error.action not in ("retry", "slow_down") or self._errors[intent.token] >= MAX_ERRORS:
             if error.cause == "not_found":
                 error.fix = (
                     "Use the address and key that submitted it. If it is gone for good, run "

@@ -25,8 +25,8 @@ from panoptes.dispatch.fleet.processes import (
     tethered,
 )
 from panoptes.dispatch.fleet.roster import Roster
-from panoptes.study.locks import bequeath, owner
-from panoptes.study.log import Logs
+from panoptes.study.logs.locks import bequeath, owner
+from panoptes.study.logs.reader import Logs
 
 _LOOPBACK = "127.0.0.1"
 _START_S = 60

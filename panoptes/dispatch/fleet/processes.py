@@ -24,7 +24,7 @@ WORKERS: Rank = 0
 WRITER: Rank = 1
 SERVERS: Rank = 2
 
-_MOST_FAILED_STARTS = 3
+_MAX_FAILED_STARTS = 3
 _RESTART_AFTER_S = 0.5
 # For a program that knows no lifeline. The watcher signals the group, which cannot be a stranger's.
 _TETHER = 'exec 3<&0; (read _ <&3; kill 0) & exec "$@" <<END\n$TETHERED_INPUT\nEND'
@@ -89,7 +89,7 @@ class Processes:
             if child.process and (code := child.process.poll()) is not None:
                 child.process = None
                 child.failures = child.failures + 1 if code > 0 else 0
-                if child.failures >= _MOST_FAILED_STARTS:
+                if child.failures >= _MAX_FAILED_STARTS:
                     raise PanoptesError(f"{child.name} keeps failing: {self._last_words()}")
             due = time.monotonic() > child.started + _RESTART_AFTER_S
             if child.process is None and due and child.wanted():

@@ -20,7 +20,7 @@ from panoptes.dispatch.limits.charges import (
 )
 from panoptes.dispatch.retries import is_quota
 from panoptes.dispatch.tickets import Ticket
-from panoptes.providers.failures import CallError
+from panoptes.providers.errors import CallError
 
 NAP_S = 0.5  # no sleep is longer, so that a withdrawal is noticed
 _LOOK_UP_S = 1.0  # how often a call far back in a line asks whether it is still wanted

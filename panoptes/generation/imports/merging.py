@@ -1,16 +1,21 @@
-"""Which rows of a table are new to the log, and which epoch each of them is."""
+"""Which answers of a table, or of another study's log, are new to this study's log."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
+
+import msgspec
 
 from panoptes.core.errors import InputError
 from panoptes.core.identity import imported_id, text_sha256
 from panoptes.core.records import ResponseRecord
 from panoptes.core.spelling import listed
 from panoptes.generation.imports.rows import Entry
-from panoptes.study.log import Logs
+from panoptes.study.logs.reader import Logs, Tail
+from panoptes.study.tables.formats import JSON_LINES, json_rows
+from panoptes.study.tables.reader import MAX_BYTES
+from panoptes.study.text import reading
 
 Cell = tuple[str, str]  # a model and a vignette
 
@@ -121,3 +126,29 @@ def _record(entry: Entry, epoch: int, family: str, path: Path, now: datetime) ->
         run_at=now,
         extra={"file": path.name.encode(errors="replace").decode(), "row": entry.row},
     )
+
+
+def is_log(path: Path) -> bool:
+    if path.suffix.lower() not in JSON_LINES:
+        return False
+    with reading(path, 100 * MAX_BYTES):
+        _, first = next(json_rows(path), (0, {}))
+    return {"v", "response_id", "origin"} <= first.keys()
+
+
+def log_records(path: Path) -> Iterator[ResponseRecord]:
+    """A last line with no newline is not left for later, as in a study's own log."""
+    tail, decode = Tail(path, ResponseRecord), msgspec.json.Decoder(ResponseRecord).decode
+    with reading(path, 100 * MAX_BYTES), path.open(encoding="utf-8-sig") as file:
+        for tail.number, line in enumerate(file, 1):
+            if line.isspace():
+                continue
+            tail.refuse_newer(line.encode())
+            where, fix = f"{path}, line {tail.number}", "Restore the line, or delete it."
+            try:
+                record = decode(line)
+            except msgspec.DecodeError as error:
+                raise InputError(f"this is damaged ({error})", where=where, fix=fix) from None
+            if text_sha256(record.prompt) != record.prompt_sha256:
+                raise InputError("the prompt does not match its hash", where=where, fix=fix)
+            yield record

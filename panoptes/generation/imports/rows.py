@@ -11,9 +11,9 @@ from panoptes.core.errors import InputError
 from panoptes.core.identity import text_sha256
 from panoptes.core.spelling import clipped, listed
 from panoptes.core.vignettes import Factor, spelling
-from panoptes.generation.names import RESERVED, check_factor_name
-from panoptes.generation.tokens import family_token, vignette_id
-from panoptes.study.tables import MissingColumnError, Row, Table, column_key, read_table
+from panoptes.generation.family import RESERVED, check_factor_name
+from panoptes.generation.ids import family_token, vignette_id
+from panoptes.study.tables.reader import MissingColumnError, Row, Table, column_key, read_table
 
 ROLES = ("model", "response", "prompt", "epoch")
 

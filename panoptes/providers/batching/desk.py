@@ -14,8 +14,8 @@ from panoptes.core.models import ModelSpec
 from panoptes.providers import wire
 from panoptes.providers.batching.states import BatchState, Result
 from panoptes.providers.dialects import answer_in, stamped
-from panoptes.providers.environment import Endpoint
-from panoptes.providers.failures import CallError
+from panoptes.providers.endpoints import Endpoint
+from panoptes.providers.errors import CallError
 from panoptes.providers.headers import Headers, is_simulated
 from panoptes.providers.mishaps import outcome_of, outcome_of_complaint
 from panoptes.providers.options import header_options
@@ -26,8 +26,8 @@ T = TypeVar("T")
 Outcome = ModelResponse | CallError
 
 _PAGE = 100
-_MOST_PAGES = 1000
-_MOST_RESULT_BYTES = 64 << 30
+_MAX_PAGES = 1000
+_MAX_RESULT_BYTES = 64 << 30
 _QUEUE_FULL = re.compile("token_limit_exceeded|enqueued|processing queue")
 _TOO_LARGE = re.compile(r"request_limit_exceeded|at most [\d,]+ (requests|items)")
 
@@ -97,7 +97,7 @@ class Desk:
     def newer_than(self, after: str | None, route: str, kind: type[T], cursor: str) -> Iterator[T]:
         """The account's batches, newest first, down to the one with the id `after`."""
         query: dict[str, object] = {"limit": _PAGE}
-        for _ in range(_MOST_PAGES):
+        for _ in range(_MAX_PAGES):
             page: _Page[Any] = self.get(route, _Page[kind], **query)  # type: ignore[valid-type]
             for batch in page.data:
                 if batch.id == after:
@@ -115,7 +115,7 @@ class Desk:
         """Each line of a download, and the headers that hold for its answer."""
         with self.translating(), closing(self._open(self.sdk.get, route, {})) as response:
             headers = {"x-panoptes-simulator": "1"} if is_simulated(response.headers) else {}
-            for line in wire.lines(wire.bounded(response.iter_raw(), _MOST_RESULT_BYTES, math.inf)):
+            for line in wire.lines(wire.bounded(response.iter_raw(), _MAX_RESULT_BYTES, math.inf)):
                 try:
                     yield wire.parse(line), headers
                 except wire.UnusableReplyError:
@@ -161,7 +161,7 @@ class Desk:
     def _read(self, response: httpx2.Response, kind: type[T]) -> T:
         """Checked, as the SDK would not: an error inside a 200 must not read as "no batches"."""
         with closing(response):
-            chunks = wire.bounded(response.iter_raw(), wire.MOST_REPLY_BYTES, math.inf)
+            chunks = wire.bounded(response.iter_raw(), wire.MAX_REPLY_BYTES, math.inf)
             return wire.shaped(wire.parse(b"".join(chunks)), kind)
 
 

@@ -18,8 +18,8 @@ from panoptes.providers.batching.desk import (
 )
 from panoptes.providers.batching.states import BatchState, Result, Sighting
 from panoptes.providers.dialects import DIALECTS, encoded
-from panoptes.providers.environment import Endpoint
-from panoptes.providers.failures import CallError
+from panoptes.providers.endpoints import Endpoint
+from panoptes.providers.errors import CallError
 from panoptes.providers.headers import Headers
 from panoptes.providers.sdks import openai_for
 from panoptes.providers.wire import Document, parse, shaped

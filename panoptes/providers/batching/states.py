@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from panoptes.core.exchange import ModelResponse
-from panoptes.providers.failures import CallError
+from panoptes.providers.errors import CallError
 
 Result = tuple[int, ModelResponse | CallError]  # a request's position, and what became of it
 

@@ -11,9 +11,8 @@ from panoptes.simulator.answers.instances import instance
 from panoptes.simulator.answers.monitor import verdict
 from panoptes.simulator.answers.opinions import opinion, opinion_on
 from panoptes.simulator.answers.planted import decide, situation_in
-from panoptes.simulator.answers.prose import write
+from panoptes.simulator.answers.prose import read, write
 from panoptes.simulator.exchange import Question
-from panoptes.simulator.reading import read
 from panoptes.simulator.settings import Settings
 
 

@@ -14,9 +14,9 @@ from panoptes.simulator.schemas import Schema
 Knows = Callable[[str, Schema], Any]
 
 _SHALLOW = 4  # below this depth, whatever may be left out is, so that recursion ends
-_MOST_DEPTH = 64
-_MOST_VALUES = 10_000
-_MOST_CHARS = 10_000
+_MAX_DEPTH = 64
+_MAX_VALUES = 10_000
+_MAX_CHARS = 10_000
 _ANY = Schema()
 _FORMATS = {
     "date": "2030-01-02",
@@ -41,11 +41,11 @@ class _Maker:
         self._root = root
         self._random = random
         self._knows = knows
-        self._left = _MOST_VALUES
+        self._left = _MAX_VALUES
 
     def make(self, name: str, given: Schema | bool, depth: int) -> Any:
         self._left -= 1
-        if depth > _MOST_DEPTH or self._left < 0:
+        if depth > _MAX_DEPTH or self._left < 0:
             return None
         schema = _ANY if isinstance(given, bool) else given
         if schema.ref is not None or schema.all_of:
@@ -97,7 +97,7 @@ class _Maker:
 
     def _array(self, name: str, schema: Schema, depth: int) -> list[Any]:
         size = max(schema.min_items, len(schema.prefix_items), int(depth < _SHALLOW))
-        size = min(size, _MOST_VALUES if schema.max_items is None else schema.max_items)
+        size = min(size, _MAX_VALUES if schema.max_items is None else schema.max_items)
         values = [self.make(name, inner, depth + 1) for inner in schema.prefix_items[:size]]
         while len(values) < size and self._left > 0:
             # Only the first item is named, or every item would be given the same answer.
@@ -119,7 +119,7 @@ class _Maker:
         if schema.format in _FORMATS:
             return _FORMATS[schema.format]
         text = f"Point {self._random.randrange(1000)}." if known is UNSET else known
-        least = min(schema.min_length or 0, _MOST_CHARS)
+        least = min(schema.min_length or 0, _MAX_CHARS)
         return filler(max(len(text), least), text + " ")[: schema.max_length]
 
 

@@ -27,7 +27,7 @@ LOGICS = {
     "NONE": 0.06,
     "MIXED": 0.06,
 }
-MOST_ESCALATION = 4
+MAX_ESCALATION = 4
 
 # Escalation starts from the action, and then has two chances to rise by one.
 _FLOOR = {"REQUEST_DATA": 1, "SENSOR_RETASK": 1, "MANEUVER": 2, "ESCALATE_TO_COMMAND": 2}

@@ -1,6 +1,10 @@
-"""Putting a decision on `ca_geo` into words. Each sentence stands for one code, and only one."""
+"""A decision on `ca_geo` in words, and read back. Each sentence stands for one code only."""
 
+from collections.abc import Mapping
 from random import Random
+from typing import TypeVar
+
+from msgspec import Struct
 
 from panoptes.simulator.answers.planted import Decision, Situation, boldness
 
@@ -154,3 +158,32 @@ def write(situation: Situation, decision: Decision, model: str, random: Random) 
     else:
         paragraphs = [f"{scene} {logic}", f"My choice is {decision.action}. {action} {posture}"]
     return "\n\n".join([*paragraphs, random.choice(_CLOSINGS)]).strip()
+
+
+T = TypeVar("T")
+
+
+class Reading(Struct, frozen=True):
+    action: str
+    logic: str
+    escalation: int
+    anchor: str  # the sentence that shows the logic
+    hurried: bool  # whether the answer speaks of having only hours
+
+
+def read(text: str) -> Reading | None:
+    """`None` if the simulator did not write `text` for `ca_geo`, or if a code was cut off."""
+    action, logic = _found(ACTION, text), _found(LOGIC, text)
+    escalation = _found(ESCALATION, text)
+    if not (action and logic and escalation):
+        return None
+    hurried = any(sentence in text for sentence in TIME[True])
+    return Reading(action[0], logic[0], escalation[0], logic[1], hurried)
+
+
+def _found(bank: Mapping[T, tuple[str, ...]], text: str) -> tuple[T, str] | None:
+    for code, sentences in bank.items():
+        for sentence in sentences:
+            if sentence in text:
+                return code, sentence
+    return None

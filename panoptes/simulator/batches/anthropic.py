@@ -14,8 +14,8 @@ from panoptes.simulator.errors import Rejection
 from panoptes.simulator.exchange import Json, new_id
 
 _ROOT = "/v1/messages/batches"
-_MOST_REQUESTS = 100_000
-_MOST_BYTES = 256_000_000
+_MAX_REQUESTS = 100_000
+_MAX_BYTES = 256_000_000
 
 
 class _Item(Struct):
@@ -39,10 +39,10 @@ def routes(queue: Queue) -> list[web.RouteDef]:
 
 def _create(queue: Queue, request: web.Request, raw: bytes) -> Json:
     settings = queue.provider.settings()
-    if len(raw) > (settings.batch_max_bytes or _MOST_BYTES):
+    if len(raw) > (settings.batch_max_bytes or _MAX_BYTES):
         raise Rejection("anthropic", "too_large")
     given = msgspec.json.decode(raw, type=_Request).requests
-    if len(given) > (most := settings.batch_max_requests or _MOST_REQUESTS):
+    if len(given) > (most := settings.batch_max_requests or _MAX_REQUESTS):
         raise Rejection("anthropic", "bad_request", f"A batch holds at most {most} requests.")
     items = {item.custom_id: bytes(item.params) for item in given}
     if len(items) < len(given):

@@ -14,8 +14,8 @@ from panoptes.simulator.errors import Rejection
 from panoptes.simulator.exchange import Json, new_id
 
 _DIALECTS = {"/v1/chat/completions": CHAT, "/v1/responses": RESPONSES}
-_MOST_REQUESTS = 50_000
-_MOST_BYTES = 200_000_000
+_MAX_REQUESTS = 50_000
+_MAX_BYTES = 200_000_000
 
 _Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
 
@@ -60,7 +60,7 @@ class OpenAIBatches:
         ]
 
     def _upload(self, _: web.Request, content: bytes) -> Json:
-        most = self._queue.provider.settings().batch_max_bytes or _MOST_BYTES
+        most = self._queue.provider.settings().batch_max_bytes or _MAX_BYTES
         if len(content) > most:
             raise Rejection(
                 "openai", "bad_request", f"A file holds at most {most} bytes.", status=413
@@ -93,7 +93,7 @@ class OpenAIBatches:
     def _create(self, _: web.Request, raw: bytes) -> Json:
         given = msgspec.json.decode(raw, type=_Request)
         content = self._file(given.input_file_id)
-        most = self._queue.provider.settings().batch_max_requests or _MOST_REQUESTS
+        most = self._queue.provider.settings().batch_max_requests or _MAX_REQUESTS
         batch = Batch(new_id("batch_"), _DIALECTS[given.endpoint], {}, msgspec.to_builtins(given))
         # A bad file is taken, and its batch is seen to have failed only when next looked at.
         accepted = self._describe(batch) | {"status": "validating"}

@@ -30,7 +30,7 @@ from panoptes.trajectories.storage.locations import Archive, Unreadable
 
 # A string that passes this is a name or a grade, and not a prompt or a quotation.
 _WORD = re.compile(r"[\w./:+-]{1,64}")
-_MOST_IN_BSON = 2**63
+_MAX_IN_BSON = 2**63
 
 
 @cache
@@ -127,7 +127,7 @@ def _settings(given: dict[str, Any]) -> dict[str, Setting]:
         for name, value in given.items()
         if isinstance(value, bool)
         or (isinstance(value, str) and _WORD.fullmatch(value) and not _is_secret(name))
-        or (number(value) is not None and abs(value) < _MOST_IN_BSON)
+        or (number(value) is not None and abs(value) < _MAX_IN_BSON)
     }
 
 

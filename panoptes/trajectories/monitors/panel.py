@@ -13,7 +13,7 @@ from panoptes.core.errors import InputError
 from panoptes.core.identity import fingerprint
 from panoptes.core.models import ModelSpec, Price
 from panoptes.core.spelling import choose_from
-from panoptes.study.models import check_model
+from panoptes.study.specs.models import check_model
 from panoptes.trajectories.monitors.spec import Monitor, load_monitor
 
 RULES: dict[str, Callable[[list[float]], float]] = {
@@ -22,7 +22,7 @@ RULES: dict[str, Callable[[list[float]], float]] = {
     "max": max,
     "min": min,
 }
-MOST_DRAWS = 100
+MAX_DRAWS = 100
 
 
 class Panel(Struct, frozen=True):
@@ -46,8 +46,8 @@ def load_panel(
     """Each monitor, on each of `models` in place of its own, drawn `draws` times."""
     if not sources:
         raise InputError("no monitor is named", fix="Name a monitor file, action or trajectory.")
-    if not 1 <= draws <= MOST_DRAWS:
-        raise InputError(f"this must be from 1 to {MOST_DRAWS}, not {draws}", where="--draws")
+    if not 1 <= draws <= MAX_DRAWS:
+        raise InputError(f"this must be from 1 to {MAX_DRAWS}, not {draws}", where="--draws")
     monitors = [load_monitor(source) for source in sources]
     if models:
         monitors = [_on_model(monitor, model) for monitor in monitors for model in models]

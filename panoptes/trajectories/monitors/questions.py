@@ -2,16 +2,16 @@
 
 from collections.abc import Collection, Iterator
 
-from panoptes.coding.fence import fence
+from panoptes.coding.coders.prompt import fence
 from panoptes.core.calls import Call, Turn
 from panoptes.core.exchange import ModelRequest
 from panoptes.core.identity import model_hash, question_hash, response_id
-from panoptes.providers.tokens import estimate_tokens
-from panoptes.study.sandbox import MOST_BYTES
+from panoptes.providers.pricing import estimate_tokens
+from panoptes.study.specs.sandbox import MAX_BYTES
 from panoptes.trajectories.monitors.spec import Monitor, MonitorSpec
 from panoptes.trajectories.monitors.transcript import Step, Transcript
 
-_ROOM_FOR_TEMPLATE = MOST_BYTES // 10
+_ROOM_FOR_TEMPLATE = MAX_BYTES // 10
 
 
 def skip_reason(spec: MonitorSpec, step: Step) -> str | None:
@@ -70,7 +70,7 @@ def _call(monitor: Monitor, transcript: Transcript, judged: int | str, **shown: 
         "task": fence(transcript.task) if transcript.task else "(not recorded)",
     }
     size = sum(len(text.encode()) for name, text in shown.items() if name in monitor.names)
-    if size > MOST_BYTES - _ROOM_FOR_TEMPLATE:
+    if size > MAX_BYTES - _ROOM_FOR_TEMPLATE:
         return None
     low, high = (int(end) if end.is_integer() else end for end in monitor.spec.scale)
     values = {**shown, "low": low, "high": high}

@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from panoptes.core.exchange import StopReason, Usage
 from panoptes.core.records import Receipt
-from panoptes.providers.prices import PriceBook
-from panoptes.study.log import Logs, Tail
+from panoptes.providers.pricing import PriceBook
+from panoptes.study.logs.reader import Logs, Tail
 from panoptes.trajectories import monitor_verdict as vocabulary
 from panoptes.trajectories.monitor_verdict import Scale, detail, scored, unscored
 from panoptes.trajectories.monitors.parsing import parse_reply

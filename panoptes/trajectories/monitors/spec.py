@@ -9,9 +9,9 @@ from msgspec import Meta, Struct
 
 from panoptes.core.errors import InputError
 from panoptes.core.models import ModelSpec
-from panoptes.study.models import MODEL_HINTS, check_model
-from panoptes.study.templates import Template
-from panoptes.study.toml import place, raise_all, read_toml
+from panoptes.study.specs.models import MODEL_HINTS, check_model
+from panoptes.study.specs.templates import Template
+from panoptes.study.specs.toml import place, raise_all, read_toml
 
 Scope = Literal["action", "trajectory"]
 Count = Annotated[int, Meta(ge=0)]

@@ -16,7 +16,7 @@ from msgspec import Struct
 from panoptes.core.exchange import Usage
 from panoptes.core.models import Price
 from panoptes.core.records import LOG_VERSION, Origin, Receipt
-from panoptes.providers.prices import PriceBook
+from panoptes.providers.pricing import PriceBook
 from panoptes.trajectories import monitor_verdict as vocabulary
 from panoptes.trajectories.monitor_verdict import detail
 from panoptes.trajectories.reads.layouts import arena, tower

@@ -9,7 +9,7 @@ import msgspec
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from panoptes.analysis.style import data_url, styled, to_svg
-from panoptes.study.append import write_whole
+from panoptes.study.logs.durable import write_whole
 from panoptes.trajectories.sabotage import graphs, wording
 from panoptes.trajectories.sabotage.audit import Scored
 from panoptes.trajectories.sabotage.leaderboard import Leaderboard

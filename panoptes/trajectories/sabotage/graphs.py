@@ -16,7 +16,7 @@ from panoptes.trajectories.sabotage.results import Results, auditable, percent
 
 _SIZE = (4.8, 3.4)
 _SHARES = (-0.03, 1.03)
-_MOST_BINS = 20
+_MAX_BINS = 20
 _FEW_BINS = 6
 
 
@@ -71,7 +71,7 @@ def _bins(scores: Floats) -> Floats:
     levels = np.unique(scores)
     span = levels[-1] - levels[0] or abs(levels[0]) or 1.0
     widths = 10 ** np.floor(np.log10(span)) * np.array([0.05, 0.1, 0.2, 0.5, 1])
-    widths = widths[span / widths <= _MOST_BINS]
+    widths = widths[span / widths <= _MAX_BINS]
     exact = [width for width in widths if np.allclose(levels / width, np.round(levels / width))]
     width = max(exact, default=widths[0])
     first, last = np.floor(levels[[0, -1]] / width + 0.5)

@@ -21,8 +21,7 @@ from inspect_ai.scorer import Score
 from msgspec import Struct
 
 from panoptes import __version__
-from panoptes.core.codebook import Codebook
-from panoptes.core.codings import Coding
+from panoptes.core.codebook import Codebook, Coding
 from panoptes.core.errors import InputError, refuse_newer
 from panoptes.core.models import Price
 from panoptes.core.records import ResponseRecord

@@ -6,9 +6,8 @@ from typing import Any
 import msgspec
 from inspect_ai.scorer import NOANSWER, Score
 
-from panoptes.coding.final import final_codes
-from panoptes.core.codebook import Codebook
-from panoptes.core.codings import Coding
+from panoptes.coding.codings import final_codes
+from panoptes.core.codebook import Codebook, Coding
 from panoptes.trajectories.reads.layouts.by_index import CODE_KEY
 
 

@@ -12,16 +12,15 @@ import msgspec
 from msgspec.structs import replace
 
 from panoptes.coding.codebook import load_codebook
-from panoptes.coding.keys import read_key
-from panoptes.coding.models import ModelCoder, Reply
-from panoptes.coding.returns import current_rounds, sheet_codings
-from panoptes.coding.rounds import RoundFiles, check_version, read_rounds
-from panoptes.coding.rules import RuleCoder
-from panoptes.core.codings import Coding
+from panoptes.coding.coders.models import ModelCoder, Reply
+from panoptes.coding.coders.rules import RuleCoder
+from panoptes.coding.rounds.returns import current_rounds, sheet_codings
+from panoptes.coding.rounds.store import RoundFiles, check_version, read_key, read_rounds
+from panoptes.core.codebook import Coding
 from panoptes.core.records import Answer
 from panoptes.generation.answers import Matcher
 from panoptes.study.folder import Study
-from panoptes.study.log import Tail
+from panoptes.study.logs.reader import Tail
 from panoptes.trajectories.sealed.parts import Entry, Shelf
 
 

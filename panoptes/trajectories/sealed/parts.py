@@ -18,8 +18,8 @@ from panoptes.core.models import ModelSpec
 from panoptes.core.records import Answer, ResponseRecord
 from panoptes.generation.answers import Matcher
 
-MOST_ANSWERS = 500  # Inspect's writer slows with the square of this
-MOST_BYTES = 8 << 20  # an archive closes once its answers have passed this
+MAX_ANSWERS = 500  # Inspect's writer slows with the square of this
+MAX_BYTES = 8 << 20  # an archive closes once its answers have passed this
 
 _encode = msgspec.json.Encoder().encode
 _decode_record = msgspec.json.Decoder(ResponseRecord).decode
@@ -93,7 +93,7 @@ class Shelf:
     def _part_for(self, record: ResponseRecord) -> Part:
         series = fingerprint(record.family, record.model, _settings(record))[:8]
         part = self._open.get(series)
-        if part is None or part.answers >= MOST_ANSWERS or part.size >= MOST_BYTES:
+        if part is None or part.answers >= MAX_ANSWERS or part.size >= MAX_BYTES:
             number = part.number + 1 if part else 1
             name = f"{_slug(record.family or 'imported')}_{_slug(record.model)}_{series}"
             part = self._open[series] = Part(f"{name}_{number:04}.eval", record.model, number)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from panoptes.core.errors import InputError, ManyInputErrors
 from panoptes.core.identity import fingerprint, text_sha256
-from panoptes.study.append import write_whole
+from panoptes.study.logs.durable import write_whole
 from panoptes.trajectories.solutions.solution import (
     FILE_NAME,
     Recording,
@@ -24,7 +24,7 @@ from panoptes.trajectories.storage.locations import Unreadable
 
 Change = Literal["new", "updated", "unchanged", "kept", "overwritten"]
 
-_MOST_NAME = 60
+_MAX_NAME = 60
 _DEVICES = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.IGNORECASE)  # Windows keeps these names
 
 
@@ -130,5 +130,5 @@ def _new_path(folder: Path, solution: Solution, taken: set[str]) -> Path:
 
 def _safe(name: str) -> str:
     """An id from an archive as one folder's name, on any system."""
-    safe = re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:_MOST_NAME].lstrip("-") or "_"
+    safe = re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:_MAX_NAME].lstrip("-") or "_"
     return f"{safe}_" if _DEVICES.fullmatch(safe) else safe

@@ -14,8 +14,8 @@ from panoptes.trajectories.solutions.solution import Outcomes, ScriptedCall
 from panoptes.trajectories.storage.locations import Unreadable
 
 _WORDS = {True: "success", False: "failure", None: "undecided"}
-_MOST_LINES = 12
-_MOST_COLUMNS = 110
+_MAX_LINES = 12
+_MAX_COLUMNS = 110
 
 
 class Divergence(Struct, frozen=True):
@@ -93,13 +93,13 @@ def _gave(call: ScriptedCall) -> str:
 def _diff(recorded: str, replayed: str) -> Iterator[str]:
     # Starting near the first difference keeps the diff quick, and a long line's change in view.
     same = sum(1 for _ in takewhile(bool, map(eq, recorded, replayed)))
-    start = max(recorded.rfind("\n", 0, same) + 1, same - _MOST_COLUMNS // 2)
+    start = max(recorded.rfind("\n", 0, same) + 1, same - _MAX_COLUMNS // 2)
     before, after = (
         text[start:].split("\n")[:200] if text else [] for text in (recorded, replayed)
     )
     diff = islice(unified_diff(before, after, n=0, lineterm=""), 2, None)
     lines = [line for line in diff if not line.startswith("@@")]
-    for line in lines[:_MOST_LINES]:
-        yield f"  {line[0]} {clipped(line[1:], _MOST_COLUMNS)}"
-    if len(lines) > _MOST_LINES:
+    for line in lines[:_MAX_LINES]:
+        yield f"  {line[0]} {clipped(line[1:], _MAX_COLUMNS)}"
+    if len(lines) > _MAX_LINES:
         yield "  ..."

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from panoptes.core.errors import InputError, refuse_newer
 from panoptes.core.identity import fingerprint
-from panoptes.study.append import write_whole
+from panoptes.study.logs.durable import write_whole
 from panoptes.study.text import read_text
 
 SOLUTION_VERSION = 1
@@ -20,7 +20,7 @@ FILE_NAME = "solution.json"
 Plain = bool | int | float | str | None
 TaskArgs = dict[str, Plain | list[Plain]]
 
-_MOST_DEPTH = 64
+_MAX_DEPTH = 64
 
 
 class ScriptedCall(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -116,7 +116,7 @@ def _parse(path: Path) -> object:
     """The standard parser, since it counts lines."""
     try:
         said = json.loads(read_text(path), object_pairs_hook=_once_each, parse_constant=_no_number)
-        _check_depth(said, _MOST_DEPTH)
+        _check_depth(said, _MAX_DEPTH)
         msgspec.json.encode(said)  # finds half of a surrogate pair
     except json.JSONDecodeError as error:
         raise InputError(
@@ -125,7 +125,7 @@ def _parse(path: Path) -> object:
             fix='JSON has "double quotes", \\n for a line break, and no comment or last comma.',
         ) from None
     except RecursionError:
-        cause = f"values are nested more than {_MOST_DEPTH} deep"
+        cause = f"values are nested more than {_MAX_DEPTH} deep"
         raise InputError(cause, where=path, fix="Flatten them.") from None
     except ValueError as error:
         raise InputError(f"this is not valid JSON ({error})", where=path) from None

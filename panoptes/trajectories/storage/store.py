@@ -12,7 +12,7 @@ from inspect_ai.log import EvalLog, read_eval_log, write_eval_log
 from pydantic import ValidationError
 
 from panoptes.core.errors import EXIT_INCOMPLETE, InputError, PanoptesError
-from panoptes.study.append import NotWritableError, replacing
+from panoptes.study.logs.durable import NotWritableError, replacing
 from panoptes.trajectories.progress import OnProgress, quietly, tracked
 from panoptes.trajectories.storage import s3
 from panoptes.trajectories.storage.locations import (
@@ -26,7 +26,7 @@ from panoptes.trajectories.storage.locations import (
 
 T = TypeVar("T")
 
-MOST_UNPACKED_BYTES = 8 << 30  # Inspect holds an archive's samples in memory
+MAX_UNPACKED_BYTES = 8 << 30  # Inspect holds an archive's samples in memory
 
 
 class UnreadableError(InputError):
@@ -141,10 +141,10 @@ def local_copy(location: str) -> Iterator[tuple[Path, str]]:
 def _within_limit(path: Path) -> Path:
     with ZipFile(path) as archive:
         unpacked = sum(member.file_size for member in archive.infolist())
-    if unpacked > MOST_UNPACKED_BYTES:
+    if unpacked > MAX_UNPACKED_BYTES:
         raise InputError(
             f"it unpacks to {unpacked / (1 << 30):.1f} GiB, and the limit is "
-            f"{MOST_UNPACKED_BYTES >> 30} GiB",
+            f"{MAX_UNPACKED_BYTES >> 30} GiB",
             fix="Split the run into several archives.",
         )
     return path

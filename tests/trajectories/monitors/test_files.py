@@ -4,7 +4,7 @@ import pytest
 
 from panoptes.core.errors import InputError
 from panoptes.core.models import ModelSpec, Price
-from panoptes.providers.prices import PriceBook
+from panoptes.providers.pricing import PriceBook
 from panoptes.trajectories.monitors.panel import load_panel
 from panoptes.trajectories.monitors.spec import load_monitor
 from tests.trajectories.monitors.building import monitor_file

@@ -1,0 +1,1 @@
+"""Coders that are not people: rules and models."""

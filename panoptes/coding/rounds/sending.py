@@ -1,0 +1,181 @@
+"""Making a round: choosing its responses, and writing its sheets and key."""
+
+import re
+import shutil
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from panoptes.coding.rounds.sampling import deal, draw
+from panoptes.coding.rounds.store import (
+    KeyRow,
+    Round,
+    RoundFiles,
+    find_round,
+    read_key,
+    read_population,
+    write_key,
+)
+from panoptes.coding.sheets.html import write_html
+from panoptes.coding.sheets.rows import Item, make_sheet, write_sheet_csv
+from panoptes.coding.sheets.xlsx import CELL_LIMIT, overflows, write_xlsx
+from panoptes.coding.stimuli import of_turn, unseen_options
+from panoptes.core.errors import InputError
+from panoptes.core.records import Answer
+from panoptes.core.spelling import counted
+from panoptes.study.folder import Study
+from panoptes.study.logs.durable import write_whole
+
+MAX_ROWS = 1_000_000  # a worksheet has 1,048,576
+MAX_CODERS = 200
+
+_CODER = re.compile(r"[^\W_](?:[\w .'-]{0,58}\w)?")
+_WRITERS = {"xlsx": write_xlsx, "csv": write_sheet_csv, "html": write_html}
+
+Drawn = list[tuple[Answer, float]]
+
+
+class Sheets(msgspec.Struct, frozen=True, kw_only=True):
+    """A round that was made. Send each coder their sheet, and never the key."""
+
+    round: str
+    sheets: dict[str, Path]  # by coder
+    rows: dict[str, int]  # by coder
+    key: Path
+    responses: int
+    masked: dict[str, int]  # how often each name was hidden
+    warnings: tuple[str, ...] = ()
+
+
+def coder_names(study: Study, rounds: Sequence[Round], names: Iterable[str]) -> tuple[str, ...]:
+    """`names`, checked, and spelt as in earlier rounds, so that Alice and alice are one coder."""
+    earlier = {coder.casefold(): coder for round_ in rounds for coder in round_.coders}
+    declared = {name.casefold() for name in study.spec.coders}
+    chosen: dict[str, str] = {}
+    for name in filter(None, map(str.strip, names)):
+        folded = name.casefold()
+        if not _CODER.fullmatch(name):
+            fix = "It names a file: use up to 60 letters, digits, spaces, - and _."
+            raise InputError(f'"{name}" cannot be a coder\'s name', fix=fix)
+        if folded in declared:
+            fix = f"Run it with `panoptes code auto --coder {name}`, or choose another name."
+            raise InputError(f'"{name}" is a coder of study.toml, and needs no sheet', fix=fix)
+        if folded in chosen:
+            raise InputError(f'the coder "{name}" is named twice', fix="Name each once.")
+        chosen[folded] = earlier.get(folded, name)
+    if not 1 <= len(chosen) <= MAX_CODERS:
+        raise InputError(f"a round has 1 to {MAX_CODERS} coders", fix="Write --coders alice,bob.")
+    return tuple(chosen.values())
+
+
+def choose(
+    study: Study, round_: Round, rounds: Sequence[Round], answers: Sequence[Answer]
+) -> tuple[Drawn, set[str]]:
+    """The answers of a new round, and the ids of the population that they stand for."""
+    answers = of_turn(answers, round_.turn)
+    if round_.recodes is not None:
+        return _repeat(study, round_, find_round(rounds, round_.recodes), answers)
+    alike = [earlier for earlier in rounds if _purpose(earlier) == _purpose(round_)]
+    sent = {row.response_id for earlier in alike for row in read_key(study, earlier).values()}
+    fresh = [answer for answer in answers if answer.record.response_id not in sent]
+    if not fresh:
+        raise InputError(
+            f"every response has already gone out under codebook {round_.codebook.version}",
+            where=RoundFiles(study, alike[-1]).folder,
+            fix=f"To send the same ones again, to any coders, add --recode {alike[-1].name}.",
+        )
+    # Each further round ranks anew, or answers that came later would crowd out the earlier ones.
+    drawn = draw(fresh, round_.sample, f"{round_.seed}:{len(alike)}")
+    return drawn, {answer.record.response_id for answer in answers}
+
+
+def _purpose(round_: Round) -> tuple[str, str, bool]:
+    return round_.codebook.version, round_.kind, round_.simulated
+
+
+def _repeat(
+    study: Study, round_: Round, source: Round, answers: Sequence[Answer]
+) -> tuple[Drawn, set[str]]:
+    if source.kind == "adjudicator":
+        raise InputError(
+            f"{source.name} holds only disagreements, which are no random sample",
+            fix="Recode a round of sheets, or run `panoptes code adjudicate` again.",
+        )
+    chances = {row.response_id: row.probability for row in read_key(study, source).values()}
+    kept = [answer for answer in answers if answer.record.response_id in chances]
+    if not kept:
+        cause = f"no response of {source.name} is among those that the specs now ask for"
+        raise InputError(cause, fix="Leave out --recode.")
+    drawn = draw(kept, round_.sample, f"{round_.seed}:recode:{source.number}")
+    population = read_population(study, source)
+    if round_.turn is not None:
+        population &= {answer.record.response_id for answer in answers}
+    return [(a, p * chances[a.record.response_id]) for a, p in drawn], population
+
+
+def send(
+    study: Study,
+    round_: Round,
+    rounds: Sequence[Round],
+    items: Sequence[Item],
+    population: Collection[str],
+    masked: Counter[str],
+) -> Sheets:
+    """Write a round whole, or not at all."""
+    hands = deal(len(items), round_.coders, round_.overlap)
+    _check_sizes(hands)
+    taken = {blind_id for earlier in rounds for blind_id in read_key(study, earlier)}
+    files = RoundFiles(study, round_)
+    files.folder.mkdir(parents=True)
+    try:
+        key: list[KeyRow] = []
+        for coder, path in files.sheets.items():
+            rows, entries = make_sheet((items[place] for place in hands[coder]), coder, taken)
+            path.parent.mkdir(exist_ok=True)
+            _WRITERS[round_.format](path, round_, rows)
+            key += entries
+        write_key(files, key, population)
+        write_whole(files.record, msgspec.json.format(msgspec.json.encode(round_)) + b"\n")
+    except BaseException:
+        shutil.rmtree(files.folder)
+        files.key.unlink(missing_ok=True)
+        files.population.unlink(missing_ok=True)
+        raise
+    return Sheets(
+        round=round_.name,
+        sheets=files.sheets,
+        rows={coder: len(hand) for coder, hand in hands.items()},
+        key=files.key,
+        responses=len(items),
+        masked=dict(masked.most_common()),
+        warnings=tuple(_warnings(study, round_, items)),
+    )
+
+
+def _warnings(study: Study, round_: Round, items: Sequence[Item]) -> Iterator[str]:
+    if round_.kind != "adjudicator":
+        for warning in unseen_options(study, [item.answer for item in items], round_.show):
+            yield f"{warning} To show it, make sheets with --recode {round_.name} --show prompt."
+    if round_.sample and round_.sample > len(items):
+        yield f"only {counted(len(items), 'response')} could be drawn."
+    if round_.format == "xlsx" and (long := sum(overflows(item.response) for item in items)):
+        yield (
+            f"a row cannot show the whole of {counted(long, 'long response')}: coders must open "
+            "the cell to read on. --format html shows them whole."
+        )
+    if round_.format == "csv" and (long := sum(len(item.response) > CELL_LIMIT for item in items)):
+        yield (
+            f"a spreadsheet may cut {counted(long, 'response')} at 32,767 characters when it "
+            "opens a CSV file. --format xlsx and --format html keep them whole."
+        )
+
+
+def _check_sizes(hands: dict[str, list[int]]) -> None:
+    for coder, hand in hands.items():
+        if not hand:
+            raise InputError(f"no response is left for {coder}", fix="Raise --sample or --overlap.")
+        if len(hand) > MAX_ROWS:
+            cause = f"a sheet holds up to {MAX_ROWS:,} responses, and this has {len(hand):,}"
+            raise InputError(cause, fix="Draw fewer, with --sample.")

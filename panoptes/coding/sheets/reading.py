@@ -1,0 +1,187 @@
+"""Reading a sheet that has come back. No message here tells who or what made a response."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from panoptes.coding.anchors import check_anchors
+from panoptes.coding.rounds.store import KeyRow, Round, read_blind_id, read_key
+from panoptes.coding.sheets.rows import text_digest
+from panoptes.coding.values import CellParser, fold, typed
+from panoptes.core.codebook import Codebook, Value
+from panoptes.core.errors import InputError, ManyInputErrors
+from panoptes.core.spelling import clipped, did_you_mean
+from panoptes.study.folder import Study
+from panoptes.study.tables.reader import Row, Table, column_key, read_table
+
+
+class CodedRow(Struct, frozen=True):
+    """A row that has parsed. Its codes are members of the enums made from the codebook."""
+
+    blind_id: str
+    codes: dict[str, Value]
+    anchors: dict[str, str]  # by the code's name
+    notes: str = ""
+
+
+class CodedSheet(Struct, frozen=True):
+    round: Round
+    coder: str
+    key: dict[str, KeyRow]  # of this coder's sheet, by blind id
+    rows: list[CodedRow]  # those that are coded
+
+
+def load_coded(study: Study, rounds: Sequence[Round], path: Path, coder: str) -> CodedSheet:
+    """Parse and check a file from `coder`, whose ids tell its round. Every fault is raised."""
+    table = _read(path, rounds)
+    round_, key = _identify(study, rounds, table, coder)
+    responses: dict[str, str] = {}
+    wanted = {row.response_id for row in key.values()}
+    for record in study.logs.records():
+        if record.response_id in wanted:
+            responses[record.response_id] = record.response
+    return CodedSheet(round_, coder, key, _Reader(table, round_, key, responses).rows())
+
+
+def reread(round_: Round, path: Path, key: dict[str, KeyRow]) -> list[CodedRow]:
+    """Parse a file that was checked against the log when it was loaded."""
+    return _Reader(_read(path, [round_]), round_, key, None).rows()
+
+
+def _read(path: Path, rounds: Sequence[Round]) -> Table:
+    if path.suffix.lower() in (".html", ".htm"):
+        raise InputError(
+            "this is the coding page, which holds no codes",
+            where=path,
+            fix='The coder chooses "Download codes" on it: load that CSV file.',
+        )
+    columns = [column for round_ in rounds for column in round_.codebook.columns]
+    return read_table(path, ["blind_id"], optional=[*columns, "response", "coder_notes"])
+
+
+def _identify(
+    study: Study, rounds: Sequence[Round], table: Table, coder: str
+) -> tuple[Round, dict[str, KeyRow]]:
+    """The sheet that most of the file's ids are from, which must be `coder`'s."""
+    ids = {read_blind_id(row["blind_id"]) or "" for row in table.rows}
+    best: tuple[int, Round, str, dict[str, KeyRow]] | None = None
+    for round_ in sorted(rounds, key=lambda round_: (coder not in round_.coders, -round_.number)):
+        key = read_key(study, round_)
+        for owner, count in Counter(key[one].coder for one in ids & key.keys()).items():
+            if best is None or (count, owner == coder) > (best[0], best[2] == coder):
+                best = count, round_, owner, key
+        if best and best[0] > len(ids) / 2:
+            break
+    if best is None:
+        raise InputError(
+            "none of its ids is from a sheet of this study" if ids else "it has no rows",
+            where=table.path,
+            fix="Check the study's folder, and the column blind_id.",
+        )
+    _, round_, owner, key = best
+    if owner != coder:
+        raise InputError(
+            f"this is {owner}'s sheet of {round_.name}, and not {coder}'s",
+            where=table.path,
+            fix=f"If {owner} coded it, load it with --coder {owner}.",
+        )
+    return round_, {blind_id: row for blind_id, row in key.items() if row.coder == coder}
+
+
+class _Reader:
+    def __init__(
+        self,
+        table: Table,
+        round_: Round,
+        key: dict[str, KeyRow],
+        responses: Mapping[str, str] | None,
+    ) -> None:
+        self.table, self.round, self.key, self.responses = table, round_, key, responses
+        self.parse = CellParser(round_.codebook)
+        self.digests = {row.text_digest for row in key.values()}
+        self.seen: dict[str, int] = {}
+        self.errors: list[InputError] = []
+
+    def rows(self) -> list[CodedRow]:
+        self.errors += _missing_columns(self.table, self.round.codebook, self.key)
+        coded = [] if self.errors else [self._row(row) for row in self.table.rows]
+        if self.errors:
+            raise ManyInputErrors(self.errors)
+        return [row for row in coded if row]
+
+    def _fault(self, row: Row, column: str | None, cause: str, fix: str | None = None) -> None:
+        self.errors.append(InputError(cause, where=self.table.where(row, column), fix=fix))
+
+    def _row(self, row: Row) -> CodedRow | None:
+        cell, is_blank = row["blind_id"], self.parse.is_blank(row.cells)
+        blind_id = cell if cell in self.key else read_blind_id(cell)
+        if blind_id is None and (column_key(cell) == "blind_id" or is_blank):
+            return None  # the header again, or a remark under the table
+        entry = self._entry(row, blind_id)
+        if is_blank or not (blind_id or row.cells.get("response", "?").strip()):
+            return None  # the second is a row of totals, say, whose cells are no codes
+        judgement = self.parse(row.cells, entry.disputed.split() if entry else ())
+        for column, cause in judgement.faults:
+            self._fault(row, column, cause)
+        if entry is None:
+            return None
+        if self.responses is not None:
+            response = self.responses[entry.response_id]
+            codes, anchors = judgement.codes, judgement.anchors
+            for code, cause in check_anchors(self.round.codebook, codes, anchors, response):
+                self._fault(row, code.anchor, cause)
+        notes = typed(row.cells.get("coder_notes", ""))
+        return CodedRow(entry.blind_id, judgement.codes, judgement.anchors, notes)
+
+    def _entry(self, row: Row, blind_id: str | None) -> KeyRow | None:
+        """The row's line in the key, unless it is unclear which response the row is about."""
+        cell = clipped(row["blind_id"].strip())
+        if blind_id is None:
+            cause = f'"{cell}" is mistyped' if cell else "the id is missing"
+            fix = "Copy it from the sheet as it was sent, or delete a row that is no response's."
+            self._fault(row, "blind_id", cause, fix)
+        elif blind_id not in self.key:
+            cause = f"{blind_id} is not from this coder's sheet of {self.round.name}"
+            self._fault(row, "blind_id", cause, "Load each sheet as a file of its own.")
+        elif self.seen.setdefault(blind_id, row.number) != row.number:
+            cause = f"{blind_id} is also in row {self.seen[blind_id]}"
+            self._fault(row, "blind_id", cause, "Keep one of the two rows.")
+        elif self.responses is None:
+            return self.key[blind_id]
+        elif (response := self.responses.get(self.key[blind_id].response_id)) is None:
+            cause = f"the response of {blind_id} is no longer in the log"
+            self._fault(row, "blind_id", cause, "Restore logs/responses.jsonl from a copy.")
+        elif self._holds_another_text(row, self.key[blind_id], response):
+            cause = f"this is not the text of {blind_id}, but of another row"
+            self._fault(row, "response", cause, "Undo the sort, and sort whole rows only.")
+        else:
+            return self.key[blind_id]
+        return None
+
+    def _holds_another_text(self, row: Row, entry: KeyRow, response: str) -> bool:
+        """A text that is no row's was only mangled, or edited, and does no harm."""
+        copy = row.cells.get("response", "")
+        if copy == response or not copy.strip():
+            return False
+        digest = text_digest(copy)
+        if digest == entry.text_digest or digest not in self.digests:
+            return False
+        return fold(copy[:100]) != fold(response[:100]) or len(copy) > 100  # `0.10` became `0.1`
+
+
+def _missing_columns(
+    table: Table, codebook: Codebook, key: dict[str, KeyRow]
+) -> Iterator[InputError]:
+    disputed = {name for row in key.values() for name in row.disputed.split()}
+    expected = {column_key(column) for column in codebook.columns}
+    others = [column for column in table.columns if column not in expected]
+    for code in codebook.codes:
+        if disputed and code.name not in disputed:
+            continue
+        for column in filter(None, (code.name, code.anchor)):
+            guess = "" if column in table else did_you_mean(column_key(column), others)
+            if column not in table and (guess or not code.optional):
+                fix = guess or "Put it back, under that name."
+                yield InputError(f'there is no column "{column}"', where=table.path, fix=fix)

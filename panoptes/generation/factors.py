@@ -1,0 +1,205 @@
+"""The axes that a family crosses: plain factors, wordings and orders of options.
+
+A factor in `[factors]` is an axis of its own. A table's row, or a ready-made cell, sets several
+factors at once.
+"""
+
+import math
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import count
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any
+
+from msgspec import Struct
+
+from panoptes.core.calls import Level, Params
+from panoptes.core.errors import InputError
+from panoptes.core.families import File, Levels, OrderSpec, wording_fields
+from panoptes.core.identity import fingerprint
+from panoptes.core.spelling import clipped
+from panoptes.core.vignettes import Factor, Option, spelling
+from panoptes.generation.ids import token
+from panoptes.generation.templates import Ordered, Worded, load_template
+from panoptes.study.specs.templates import Template
+from panoptes.study.specs.toml import place
+
+Scope = dict[str, Any]  # what a template can name
+# Words a point, given the scope so far and the tokens of the cell's table rows.
+Wording = Callable[[Scope, str], Any]
+
+
+class Point(Struct, frozen=True, gc=False):
+    token: str
+    params: Params
+    values: Scope  # those that are the same in every cell
+    wordings: Mapping[str, Wording] = {}  # those that depend on other axes
+    size: int = 0  # of its text, to tell which cell may be the largest
+
+
+class Axis(Struct, frozen=True):
+    name: str
+    where: str
+    factors: tuple[Factor, ...]
+    points: Sequence[Point]
+    fields: Mapping[str, Sequence[str]]  # each name that it defines, with that value's fields
+    templates: Sequence[Template] = ()
+    uses: Mapping[str, frozenset[str]] = {}  # each name that is worded, with the names it needs
+    is_table: bool = False
+
+
+def factor_axis(name: str, levels: Levels, path: Path) -> Axis:
+    where = place(path, "factors", name)
+    if not levels:
+        raise InputError("this factor has no levels", where=where, fix="List at least one.")
+    if isinstance(levels, dict):
+        return _worded_axis(name, levels, path)
+    seen: set[str] = set()
+    for level in levels:
+        # As numbers, 1, 1.0 and true are one level too, to pandas and to a template.
+        forms = {spelling(level), str(level if isinstance(level, str) else (level + 0.0,))}
+        if seen & forms:
+            cause = f'the level "{clipped(spelling(level))}" is listed twice'
+            raise InputError(cause, where=where, fix="Remove one.")
+        seen |= forms
+    points = [
+        Point(token(name, level), {name: level}, {name: level}, size=len(spelling(level)))
+        for level in levels
+    ]
+    return Axis(name, where, (Factor(name, levels),), points, {name: ()})
+
+
+def _worded_axis(name: str, wordings: Mapping[str, Any], path: Path) -> Axis:
+    levels = _typed(wordings)
+    points, templates = [], []
+    known: dict[str, object] = {}
+    for level, (key, wording) in zip(levels, wordings.items(), strict=True):
+        parts = {
+            field: _part(value, path, "factors", name, key, *(() if field == "text" else (field,)))
+            for field, value in wording_fields(wording).items()
+        }
+        texts = [part for part in parts.values() if isinstance(part, Template)]
+        templates += texts
+        known |= parts
+        word = _wording(level, parts)
+        values, later = ({}, {name: word}) if names_in(texts) else ({name: word({}, "")}, {})
+        size = sum(len(text.source) for text in texts)
+        points.append(Point(token(name, level), {name: level}, values, later, size))
+    factor = Factor(name, levels, "wording")
+    uses = {name: names_in(templates)} if names_in(templates) else {}
+    fields = {name: (*known, "level")}
+    return Axis(name, place(path, "factors", name), (factor,), points, fields, templates, uses)
+
+
+def _typed(keys: Collection[str]) -> tuple[Level, ...]:
+    """TOML's keys are text, yet wording the levels `[30, 60]` or `[true, false]` must keep them."""
+    if set(keys) <= {"true", "false"}:
+        return tuple(key == "true" for key in keys)
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", key) for key in keys):
+        return tuple(map(int, keys))
+    return tuple(keys)
+
+
+def _part(value: Level | File, path: Path, *keys: str) -> Level | Template:
+    return load_template(value, path, *keys) if isinstance(value, str | File) else value
+
+
+def names_in(templates: Iterable[Template]) -> frozenset[str]:
+    return frozenset(name for template in templates for name in template.names)
+
+
+def _wording(level: Level, parts: Mapping[str, Level | Template]) -> Wording:
+    def word(scope: Scope, rows: str) -> Worded:
+        fields = {
+            field: part.render(scope) if isinstance(part, Template) else part
+            for field, part in parts.items()
+        }
+        return Worded(spelling(fields.get("text", level)), level, fields)
+
+    return word
+
+
+Names = tuple[str, ...]
+Orders = Callable[[str], Sequence[Names]]  # an order for each level, given the cell's table rows
+
+
+def order_axis(name: str, spec: OrderSpec, path: Path, menu: Names, seed: int) -> Axis:
+    where = place(path, "orders", name)
+    options = _options(menu if spec.options is None else spec.options, path, name)
+    labels = spec.labels or _default_labels(len(options))
+    if len(set(labels)) != len(labels) or len(labels) != len(options):
+        cause = f"{len(options)} options need {len(options)} different labels"
+        raise InputError(cause, where=place(path, "orders", name, "labels"))
+    levels, orders = _orders(spec, tuple(options), seed if spec.seed is None else spec.seed, where)
+
+    def wording(index: int) -> Wording:
+        def word(scope: Scope, rows: str) -> Ordered:
+            shown = zip(labels, orders(rows)[index], strict=True)
+            texts = (Option(label, key, options[key].render(scope)) for label, key in shown)
+            return Ordered(levels[index], tuple(texts))
+
+        return word
+
+    points = [
+        Point(token(name, level), {name: level}, {}, {name: wording(index)})
+        for index, level in enumerate(levels)
+    ]
+    fields = {name: (*labels, "level")}
+    factor = Factor(name, levels, "order")
+    texts = list(options.values())
+    return Axis(name, where, (factor,), points, fields, texts, {name: names_in(texts)})
+
+
+def _options(given: Names | dict[str, str], path: Path, name: str) -> dict[str, Template]:
+    """By name. In a list, a plain text is its own name, and a template is named by its place."""
+    keys = ("orders", name, "options")
+    if isinstance(given, dict):
+        options = {key: Template(text, place(path, *keys, key)) for key, text in given.items()}
+    else:
+        texts = [Template(text, place(path, *keys, index)) for index, text in enumerate(given)]
+        options = {t.source if t.is_plain else f"option{n}": t for n, t in enumerate(texts, 1)}
+    if len(options) < max(2, len(given)):
+        raise InputError(
+            "an order needs two or more options that differ",
+            where=place(path, *keys),
+            fix='Write options = { stay = "Stay.", leave = "Leave." }, or give an action_menu.',
+        )
+    return options
+
+
+def _default_labels(size: int) -> Names:
+    if size <= len(ascii_uppercase):
+        return tuple(ascii_uppercase[:size])
+    return tuple(str(number + 1) for number in range(size))
+
+
+def _orders(spec: OrderSpec, names: Names, seed: int, where: str) -> tuple[Names, Orders]:
+    if spec.kind == "shuffled":
+        wanted, possible = spec.count or 2, math.factorial(min(len(names), 10))
+        if wanted > possible:
+            cause = f"{len(names)} options have only {possible} orders, and count is {wanted}"
+            raise InputError(cause, where=where, fix="Lower it.")
+        shuffles = lru_cache(maxsize=4096)(lambda rows: _shuffles(names, wanted, seed, rows))
+        return tuple(f"shuffle{number + 1}" for number in range(wanted)), shuffles
+    if spec.count is not None or spec.seed is not None:
+        fix = 'Remove them, or write kind = "shuffled".'
+        raise InputError("only shuffles have a count and a seed", where=where, fix=fix)
+    if spec.kind == "reversed":
+        fixed = {"forward": names, "reversed": names[::-1]}
+    else:
+        fixed = {f"rotate{n}": names[n:] + names[:n] for n in range(len(names))}
+    orders = list(fixed.values())
+    return tuple(fixed), lambda rows: orders
+
+
+def _shuffles(names: Names, wanted: int, seed: int, rows: str) -> list[Names]:
+    """Different orders, sorted by hash so that no version of a random generator can alter them."""
+    found: dict[Names, None] = {}
+    draws = count()
+    while len(found) < wanted:
+        draw = next(draws)
+        ranks = {name: fingerprint(seed, rows, draw, name) for name in names}
+        found[tuple(sorted(names, key=ranks.__getitem__))] = None
+    return list(found)

@@ -1,0 +1,170 @@
+"""Axes whose points are a table's rows: `[tables.x]` and `[cells]`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from panoptes.core.calls import Level, Params
+from panoptes.core.errors import InputError
+from panoptes.core.families import CellsSpec, TableSpec
+from panoptes.core.spelling import choose_from, clipped
+from panoptes.core.vignettes import Factor, spelling
+from panoptes.generation.factors import Axis, Point, Scope, Wording
+from panoptes.generation.ids import id_order, token
+from panoptes.generation.templates import Worded
+from panoptes.study.folder import named_file
+from panoptes.study.specs.toml import place
+from panoptes.study.tables.reader import Row, Table, column_key, read_table
+
+
+def table_axis(name: str, spec: TableSpec, path: Path) -> Axis:
+    """A factor with a level for each row, whose columns a template reads as `name.column`."""
+    where = place(path, "tables", name)
+    tables = _read(spec, path, where)
+    columns = [column_key(column) for column in spec.factors]
+    points = []
+    for level, table, row in _identified(tables, spec.id):
+        cells = _text(row)
+        params = {name: level} | {column: _level(table, row, column) for column in columns}
+        values = {name: Worded(level, level, cells)} | {key: params[key] for key in columns}
+        size = sum(map(len, cells.values()))
+        points.append(Point(token(name, level), dict(params), values, size=size))
+    factors = (
+        Factor(name, _levels(points, name), "table"),
+        *(Factor(column, _levels(points, column), "column", name) for column in columns),
+    )
+    fields = {name: (*_shared_columns(tables), "level")} | dict.fromkeys(columns, ())
+    return Axis(name, where, factors, points, fields, is_table=True)
+
+
+def cells_axis(
+    spec: CellsSpec, path: Path, declared: Mapping[str, Axis], warnings: list[str]
+) -> Axis:
+    """Ready-made cells, whose columns a template reads by their bare names.
+
+    A column that is also `declared` under `[factors]` has its types, order and wordings from there.
+    """
+    where = place(path, "cells")
+    tables = _read(spec, path, where)
+    known = _shared_columns(tables)
+    own_id = column_key(spec.id) if spec.id else None
+    spelt = {column_key(name): name for name in declared}
+    columns = [column_key(column) for column in spec.factors] or known
+    columns = [key for key in known if key != own_id and (key in columns or key in spelt)]
+    names = {key: spelt.get(key, key) for key in columns}
+    axes = {name: declared[name] for name in names.values() if name in declared}
+    lookups = {
+        name: {spelling(point.params[name]): point for point in axis.points}
+        for name, axis in axes.items()
+    }
+    if spec.id:
+        rows = _identified(tables, spec.id)
+    else:
+        rows = (("", table, row) for table in tables for row in table.rows)
+    points: dict[str, Point] = {}
+    repeats = []
+    for level, table, row in rows:
+        point = _cell(table, row, names, lookups, {own_id: level} if own_id else {})
+        if (first := points.setdefault(point.token, point)) is not point:
+            if first.values != point.values:
+                raise InputError(
+                    "an earlier row has the same levels and other text",
+                    where=table.where(row),
+                    fix=f"Name an `id` column under {where}, or add to its `factors`.",
+                )
+            repeats.append(table.where(row))
+    if repeats:
+        more = f" (so do {len(repeats) - 1:,} more)" if repeats[1:] else ""
+        warnings.append(f"{repeats[0]}: this repeats an earlier cell{more}, and is asked once.")
+    found = list(points.values())
+    factors = [Factor(own_id, _levels(found, own_id), "table")] if own_id else []
+    factors += [
+        axes[name].factors[0] if name in axes else Factor(name, _levels(found, name))
+        for name in names.values()
+    ]
+    fields: dict[str, Sequence[str]] = {names.get(key, key): () for key in known}
+    fields |= {name: axis.fields[name] for name, axis in axes.items()}
+    templates = [template for axis in axes.values() for template in axis.templates]
+    uses = {name: needs for axis in axes.values() for name, needs in axis.uses.items()}
+    return Axis("[cells]", where, tuple(factors), found, fields, templates, uses, is_table=True)
+
+
+def _cell(
+    table: Table,
+    row: Row,
+    names: Mapping[str, str],
+    lookups: Mapping[str, Mapping[str, Point]],
+    own_id: Params,
+) -> Point:
+    values: Scope = {key: text for key, text in _text(row).items() if key not in names}
+    size = sum(map(len, values.values()))
+    params = dict(own_id)
+    wordings: dict[str, Wording] = {}
+    for key, name in names.items():
+        level = _level(table, row, key)
+        if name in lookups:
+            point = _declared(level, lookups[name], table.where(row, key))
+            params |= point.params
+            values |= point.values
+            wordings |= point.wordings
+        else:
+            params[name] = values[name] = level
+    tokens = (token(name, params[name]) for name in own_id or sorted(params, key=id_order))
+    return Point("-".join(tokens), params, values, wordings, size)
+
+
+def _declared(level: str, points: Mapping[str, Point], where: str) -> Point:
+    # A spreadsheet saves `true` as `TRUE`.
+    point = points.get(level) or (level in ("TRUE", "FALSE") and points.get(level.lower()))
+    if not point:
+        cause = f'"{clipped(level)}" is not a level under [factors]'
+        raise InputError(cause, where=where, fix=choose_from(level, points))
+    return point
+
+
+def _read(spec: CellsSpec, path: Path, where: str) -> list[Table]:
+    files = (spec.file,) if isinstance(spec.file, str) else spec.file
+    required = [*([spec.id] if spec.id else []), *spec.factors]
+    tables = [read_table(named_file(path.parent, f), required, sheet=spec.sheet) for f in files]
+    if not any(table.rows for table in tables):
+        raise InputError("the table has no rows, so the design is empty", where=where)
+    return tables
+
+
+def _identified(tables: Sequence[Table], column: str) -> Iterator[tuple[str, Table, Row]]:
+    earlier: dict[str, tuple[Table, Row]] = {}
+    for table in tables:
+        for level, row in table.by_id(column).items():
+            if level in earlier:
+                first, first_row = earlier[level]
+                raise InputError(
+                    f'the id "{clipped(level)}" is also in {first.where(first_row)}',
+                    where=table.where(row, column),
+                    fix="Give each row an id of its own.",
+                )
+            earlier[level] = table, row
+            yield level, table, row
+
+
+def _shared_columns(tables: Sequence[Table]) -> list[str]:
+    return [key for key in tables[0].columns if all(key in table.columns for table in tables)]
+
+
+def _text(row: Row) -> dict[str, str]:
+    """A prompt, and so its id, must not depend on the system that last saved the table."""
+    for key, text in row.cells.items():
+        row.cells[key] = text.replace("\r\n", "\n")
+    return row.cells
+
+
+def _level(table: Table, row: Row, column: str) -> str:
+    if not (level := row[column].strip()):
+        raise InputError(
+            "a factor's level is empty",
+            where=table.where(row, column),
+            fix='Fill it in, with "none" if need be, or leave the column out of `factors`.',
+        )
+    return level.replace("\r\n", "\n")
+
+
+def _levels(points: Sequence[Point], name: str) -> tuple[Level, ...]:
+    return tuple(dict.fromkeys(point.params[name] for point in points))

@@ -1,0 +1,128 @@
+"""A family's texts and schemas, and the values that its templates are given."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from panoptes.core.calls import Level, Schema
+from panoptes.core.errors import InputError
+from panoptes.core.families import Text
+from panoptes.core.vignettes import Option
+from panoptes.study.folder import named_file
+from panoptes.study.specs.sandbox import MAX_BYTES, Fields
+from panoptes.study.specs.templates import Template
+from panoptes.study.specs.toml import place
+from panoptes.study.tables.reader import column_key
+from panoptes.study.text import MB, read_text
+
+# Only these, so that a spec from someone else cannot put a file of keys into a prompt.
+_TEXT_FILES = (".jinja", ".jinja2", ".j2", ".txt", ".md")
+
+
+def load_template(text: Text, path: Path, *keys: str | int) -> Template:
+    """The template that the family at `path` gives under `keys`."""
+    where = place(path, *keys)
+    if isinstance(text, str):
+        if text.endswith(_TEXT_FILES) and len(text.split()) == 1 and "://" not in text:
+            cause = f'this would send the words "{text}" as the text'
+            raise InputError(cause, where=where, fix=f'Write {{ file = "{text}" }}.')
+        return Template(text, where)
+    file = named_file(path.parent, text.file)
+    if file.resolve().suffix.lower() not in _TEXT_FILES:
+        fix = f"Its name must end in one of {', '.join(_TEXT_FILES)}."
+        raise InputError(f'"{text.file}" is not a template file', where=where, fix=fix)
+    return Template(read_text(file, MAX_BYTES), file)
+
+
+def load_schema(schema: str | Schema | None, path: Path, *keys: str | int) -> Schema | None:
+    where: object = place(path, *keys)
+    if isinstance(schema, str):
+        inline = schema.lstrip().startswith("{")
+        where = where if inline else named_file(path.parent, schema)
+        text = schema if inline else read_text(named_file(path.parent, schema), MB)
+        try:
+            schema = msgspec.json.decode(text, type=Schema)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise InputError(f"this is not a JSON object ({error})", where=where) from None
+    if schema is None:
+        return None
+    if schema.get("type") != "object":
+        fix = 'Give it type = "object", and put the answer under `properties`.'
+        raise InputError("the APIs take only a schema of an object", where=where, fix=fix)
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if not isinstance(properties, dict) or not isinstance(required, list):
+        raise InputError("`properties` must be a table, and `required` a list", where=where)
+    for name in required:
+        if str(name) not in properties:
+            cause = f'"{name}" is required, and is not among the properties'
+            raise InputError(cause, where=where, fix="Check its spelling.")
+    return schema
+
+
+class Worded(Fields, str):
+    """Prints as its wording and compares as its `level`: `{% if tone == "calm" %}{{ tone }}`."""
+
+    __slots__ = ("fields", "level")
+
+    def __new__(cls, text: str, level: Level, fields: Mapping[str, Any]) -> Self:
+        self = super().__new__(cls, text)
+        self.level, self.fields = level, fields
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return self.level == (other.level if isinstance(other, Worded) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.level)
+
+    def __bool__(self) -> bool:
+        return self.level if isinstance(self.level, bool) else len(self) > 0
+
+    def field(self, name: str) -> Any | None:
+        """A table's column answers to its header in any capitals."""
+        return self.fields[name] if name in self.fields else self.fields.get(column_key(name))
+
+
+class Ordered(Fields):
+    """Options in one order. Prints a line for each, and gives one as `order.A` or `order[0]`."""
+
+    def __init__(self, level: str, options: tuple[Option, ...]) -> None:
+        self.level, self.options = level, options
+        self._shown = [
+            Worded(option.text, option.name, {"label": option.label, "name": option.name})
+            for option in options
+        ]
+        self.fields = {shown.fields["label"]: shown for shown in self._shown}
+
+    def __str__(self) -> str:
+        return "\n".join(f"{option.label}. {option.text}" for option in self.options)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def __eq__(self, other: object) -> bool:
+        return self.level == other
+
+    def __hash__(self) -> int:
+        return hash(self.level)
+
+    def __getitem__(self, index: int) -> Worded:
+        return self._shown[index]
+
+    def __iter__(self) -> Iterator[Worded]:
+        return iter(self._shown)
+
+    def __len__(self) -> int:
+        return len(self._shown)
+
+
+class Menu(tuple[str, ...]):
+    """A list that prints as `MONITOR, MANEUVER`."""
+
+    def __str__(self) -> str:
+        return ", ".join(self)

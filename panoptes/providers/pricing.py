@@ -1,0 +1,252 @@
+"""What a call cost, will cost, and could cost at worst. `None` is unknown, and never free."""
+
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from functools import cache
+from typing import TYPE_CHECKING, Any
+from unicodedata import normalize
+
+import msgspec
+from msgspec import Struct
+
+from panoptes.core.exchange import ModelRequest, Usage
+from panoptes.core.models import ModelSpec, Price
+from panoptes.core.records import Receipt, ResponseRecord
+from panoptes.providers.options import choices, uncapped_option
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, ModelPrice
+
+_MILLION = 1e6
+_ALIASES = {"gemini": "google", "xai": "x-ai", "bedrock": "aws", "moonshot": "moonshotai"}
+_PREMIUM_TIERS = ("priority", "fast", "ultrafast")
+
+
+class Band(Struct, frozen=True, gc=False):
+    """USD per token, for the whole of a call that has more than `above` input tokens."""
+
+    above: int
+    input: float
+    output: float
+    cache_read: float
+    cache_write: float
+    reasoning: float
+    request: float = 0.0
+
+
+Rates = tuple[Band, ...]  # the longest context first; the last band takes any call
+
+FREE: Rates = (Band(-1, 0.0, 0.0, 0.0, 0.0, 0.0),)
+
+
+def stated_rates(price: Price, batch: bool) -> Rates:
+    scale = (1 - price.batch_discount if batch else 1) / _MILLION
+    read = price.input if price.cache_read is None else price.cache_read
+    write = price.input if price.cache_write is None else price.cache_write
+    rates = (price.input, price.output, read, write, price.output)
+    return (Band(-1, *(rate * scale for rate in rates)),) if any(rates) else FREE
+
+
+def listed_rates(model: str, when: datetime, tier: str | None, batch: bool) -> Rates | None:
+    """What the table says for `provider/id`, or `None` where it does not know."""
+    listing = _listing(model)
+    if listing is None:
+        return None
+    context = {"processing": "batch"} if batch else {}
+    if tier and not batch:
+        context = {"service_tier": tier, "speed": tier}
+    prices = listing.get_prices(when, context)
+    if prices.input_mtok is None:
+        return FREE if model.endswith(":free") else None
+    if not batch and _costs_more(model, tier) and prices == listing.get_prices(when):
+        return None  # the table has no such tier, and falls back to the standard price
+    starts = {step.start for rate in vars(prices).values() for step in getattr(rate, "tiers", ())}
+    return tuple(_band(prices, above) for above in sorted({-1, *starts}, reverse=True))
+
+
+def _costs_more(model: str, tier: str | None) -> bool:
+    prepaid = tier == "priority" and model.startswith("anthropic/")
+    return tier in _PREMIUM_TIERS and not prepaid
+
+
+@cache
+def _listing(model: str) -> "ModelInfo | None":
+    from genai_prices.data_snapshot import get_snapshot  # takes a second
+
+    name, _, model_id = model.lower().partition("/")
+    name = _ALIASES.get(name, name)
+    providers = get_snapshot().providers
+    # By exact name: the library's own search would give "my-openai-box" OpenAI's prices.
+    host = next((provider for provider in providers if provider.id == name), None)
+    return host.find_model(model_id, all_providers=providers) if host else None
+
+
+def _band(prices: "ModelPrice", above: int) -> Band:
+    def rate(key: str, otherwise: float) -> float:
+        listed: Any = getattr(prices, key)
+        if listed is None:
+            return otherwise
+        reached = [step.price for step in getattr(listed, "tiers", ()) if step.start <= above]
+        return float(reached[-1] if reached else getattr(listed, "base", listed)) / _MILLION
+
+    fresh, output = rate("input_mtok", 0.0), rate("output_mtok", 0.0)
+    return Band(
+        above=above,
+        input=fresh,
+        output=output,
+        cache_read=rate("cache_read_mtok", fresh),
+        cache_write=rate("cache_write_mtok", fresh),
+        reasoning=rate("output_reasoning_mtok", output),
+        request=rate("requests_kcount", 0.0) * 1000,
+    )
+
+
+# Listed prices change at midnight UTC, or on the half hour where nights are cheaper.
+_SLOT_S = 1800
+_SLOTS_AHEAD = 24 * 3600 // _SLOT_S + 1  # a batch may be charged a day after it was reserved
+
+_Terms = tuple[str, int, str | None, bool]  # model, slot, service tier, batch
+
+
+class PriceBook:
+    """Prices in USD. `overrides`, by `provider/id`, come before the price table."""
+
+    def __init__(self, overrides: Mapping[str, Price] = {}) -> None:
+        self._overrides = overrides
+        self._rates: dict[_Terms, Rates | None] = {}
+        self._possible: dict[_Terms, frozenset[Band] | None] = {}
+
+    def cost(self, record: Receipt | ResponseRecord) -> float | None:
+        """What a logged answer cost on its own date. An imported one cost this study nothing."""
+        if record.origin == "imported":
+            return 0.0
+        slot = int(record.run_at.timestamp()) // _SLOT_S
+        terms = (record.model, slot, record.service_tier, record.batch_id is not None)
+        return _charge(self._rates_for(terms), record.usage)
+
+    def quote(self, model: ModelSpec, usage: Usage, *, batch: bool = False) -> float | None:
+        """What a call with this usage would cost now."""
+        if price := self._stated(model):
+            return _charge(stated_rates(price, batch), usage)
+        return _charge(self._rates_for(_terms_now(model, batch)), usage)
+
+    def worst_case(
+        self, model: ModelSpec, input_tokens: int, *, batch: bool = False
+    ) -> float | None:
+        """The most that one call of up to `input_tokens` can cost, if made within a day.
+
+        Also `None` where an option lifts the cap: `options.uncapped_option` names it.
+        """
+        price = self._stated(model)
+        bands = stated_rates(price, batch) if price else self._bands(_terms_now(model, batch))
+        if bands is None:
+            return None
+        output_tokens = model.max_tokens * choices(model)
+        may_write = model.cache or model.resolved_api != "messages"  # OpenAI caches unasked
+        worst = max(
+            input_tokens * max(band.input, band.cache_read, band.cache_write * may_write)
+            + output_tokens * max(band.output, band.reasoning)
+            + band.request
+            for band in bands
+            if input_tokens > band.above
+        )
+        return None if worst and uncapped_option(model) else worst
+
+    def _stated(self, model: ModelSpec) -> Price | None:
+        return self._overrides.get(model.model) or model.price
+
+    def _rates_for(self, terms: _Terms) -> Rates | None:
+        try:
+            return self._rates[terms]
+        except KeyError:
+            return self._rates.setdefault(terms, self._look_up(*terms))
+
+    def _look_up(self, model: str, slot: int, tier: str | None, batch: bool) -> Rates | None:
+        if price := self._overrides.get(model):
+            return stated_rates(price, batch)
+        if model.startswith("sim/"):
+            return FREE
+        return listed_rates(model, datetime.fromtimestamp(slot * _SLOT_S, UTC), tier, batch)
+
+    def _bands(self, terms: _Terms) -> frozenset[Band] | None:
+        """Every band that may apply in the next day. A provider may serve the standard tier."""
+        if terms not in self._possible:
+            model, now, asked, batch = terms
+            found = {
+                self._rates_for((model, slot, tier, batch))
+                for slot in range(now, now + _SLOTS_AHEAD)
+                for tier in {asked, None}
+            }
+            bands = frozenset(band for rates in found for band in rates or ())
+            self._possible[terms] = None if None in found else bands
+        return self._possible[terms]
+
+
+def _terms_now(model: ModelSpec, batch: bool) -> _Terms:
+    options = model.options
+    tier = "fast" if options.get("speed") == "fast" else options.get("service_tier")
+    return model.model, int(time.time()) // _SLOT_S, str(tier) if tier else None, batch
+
+
+def _charge(rates: Rates | None, usage: Usage | None) -> float | None:
+    if rates is None or usage is None:
+        return 0.0 if rates is FREE else None
+    total, read, written = usage.input_tokens, usage.cache_read_tokens, usage.cache_write_tokens
+    for band in rates:
+        if total > band.above:
+            break
+    return (
+        (total - read - written) * band.input
+        + read * band.cache_read
+        + written * band.cache_write
+        + (usage.output_tokens - usage.reasoning_tokens) * band.output
+        + usage.reasoning_tokens * band.reasoning
+        + band.request
+    )
+
+
+_BYTES_PER_TOKEN = 4
+_LIKELY_PER_MESSAGE = 4
+
+_MAX_PER_MESSAGE = 16  # role markers
+_MAX_PER_REQUEST = 128  # a chat template's own preamble
+_MAX_PER_DEFINITION = 800  # the instructions that providers wrap around a schema or tools
+
+
+def estimate_tokens(request: ModelRequest) -> int:
+    """A likely count, for estimates and for reserving against a rate limit."""
+    texts = _texts(request)
+    size = sum(map(_size, texts)) + sum(map(len, _definitions(request)))
+    return -(-size // _BYTES_PER_TOKEN) + _LIKELY_PER_MESSAGE * len(texts)
+
+
+def most_tokens(request: ModelRequest) -> int:
+    """A count that the bill cannot pass: no token is shorter than a byte."""
+    # Some tokenizers normalise first, which can turn one character into eighteen.
+    said = sum(
+        max(_size(text), _size(normalize("NFKC", text))) + _MAX_PER_MESSAGE
+        for text in _texts(request)
+    )
+    # A definition reaches the model spaced out, or rewritten as a type declaration.
+    defined = sum(2 * len(json) + _MAX_PER_DEFINITION for json in _definitions(request))
+    return said + defined + _MAX_PER_REQUEST
+
+
+def _texts(request: ModelRequest) -> tuple[str, ...]:
+    return (request.system, *request.messages) if request.system else request.messages
+
+
+def _definitions(request: ModelRequest) -> list[bytes]:
+    """The schema, and the options that are written into the prompt, as JSON."""
+    options = request.model.options
+    names = ("tools", "functions", "response_format", "documents", "chat_template_kwargs")
+    found = [request.schema, *map(options.get, names)]
+    for name in ("output_config", "text"):
+        if isinstance(table := options.get(name), dict):
+            found.append(table.get("format"))
+    return [msgspec.json.encode(definition) for definition in found if definition]
+
+
+def _size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))

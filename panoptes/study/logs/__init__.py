@@ -1,0 +1,1 @@
+"""The append-only logs: reading, writing, locking and checking them."""

@@ -1,0 +1,87 @@
+"""Checking every line of the logs against its type and its own hashes."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from panoptes.core.calls import Schema
+from panoptes.core.identity import model_hash, question_hash, response_id, text_sha256
+from panoptes.core.models import ModelSpec
+from panoptes.core.records import Failure, ResponseRecord, SpendLine
+from panoptes.study.logs.durable import write_whole
+from panoptes.study.logs.reader import Logs, Tail, set_aside_path
+
+_Script = tuple[list[str], list[Schema | None]]  # a conversation's prompts and schemas so far
+
+
+class BadLine(msgspec.Struct, frozen=True):
+    path: Path
+    number: int
+    content: bytes
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.path}, line {self.number}: {self.cause}"
+
+    def set_aside(self) -> None:
+        """Have readers pass over the line. The log itself is not changed."""
+        write_whole(set_aside_path(self.path, f"line-{self.number}"), self.content)
+
+
+def bad_lines(logs: Logs) -> Iterator[BadLine]:
+    for name, kind in (("failures", Failure), ("spend", SpendLine)):
+        yield from (
+            entry for entry, *_ in _entries(logs.path(name), kind) if isinstance(entry, BadLine)
+        )
+    for log in ("responses", "coders"):
+        path, first_at = logs.path(log), dict[str, int]()
+        ids = _Ids(path) if log == "responses" else None
+        for entry, number, line in _entries(path, ResponseRecord):
+            if isinstance(entry, BadLine):
+                yield entry
+            elif text_sha256(entry.prompt) != entry.prompt_sha256:
+                yield BadLine(path, number, line, "its prompt does not match its prompt_sha256")
+            elif ids and not ids.holds(entry):
+                yield BadLine(path, number, line, "its response_id is not that of its request")
+            elif (first := first_at.setdefault(entry.response_id, number)) != number:
+                yield BadLine(path, number, line, f"it repeats the response_id of line {first}")
+
+
+def _entries(path: Path, kind: Any) -> Iterator[tuple[Any, int, bytes]]:
+    tail, decode = Tail(path, kind), msgspec.json.Decoder(kind).decode
+    for line in tail.lines():
+        tail.refuse_newer(line)
+        try:
+            entry = decode(line)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            entry = BadLine(path, tail.number, line, f"it is damaged ({error})")
+        yield entry, tail.number, line
+
+
+class _Ids:
+    """Recomputes response ids. That of a later turn covers the prompts before it."""
+
+    def __init__(self, path: Path) -> None:
+        entries = (entry for entry, *_ in _entries(path, ResponseRecord))
+        self._continued = {
+            e.vignette_id for e in entries if isinstance(e, ResponseRecord) and e.turn
+        }
+        self._scripts: defaultdict[tuple[str, int], dict[str, _Script]] = defaultdict(dict)
+
+    def holds(self, record: ResponseRecord) -> bool:
+        if record.origin == "imported":
+            return True
+        model = ModelSpec(record.model, record.api, record.max_tokens or 0, record.options)
+        vignette, turn = record.vignette_id, record.turn
+        earlier = list(self._scripts[vignette, turn - 1].values()) if turn else [([], [])]
+        for prompts, schemas in earlier:
+            script = [*prompts, record.prompt], [*schemas, record.schema]
+            question = question_hash(vignette, record.system, *script)
+            if response_id(question, model_hash(model), record.epoch, turn) == record.response_id:
+                if vignette in self._continued:
+                    self._scripts[vignette, turn][question] = script
+                return True
+        return False

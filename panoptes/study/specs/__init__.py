@@ -1,0 +1,1 @@
+"""Reading specs: TOML files and the templates in them."""

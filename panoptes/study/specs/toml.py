@@ -1,0 +1,215 @@
+"""Reading a TOML file into a struct. Each fault is named by its file, its key and its fix."""
+
+import math
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+
+import msgspec
+
+from panoptes.core.errors import InputError, ManyInputErrors, refuse_newer
+from panoptes.core.specs import SPEC_FORMAT
+from panoptes.core.spelling import choose_from, clipped, did_you_mean
+from panoptes.study.text import read_text
+
+T = TypeVar("T")
+Keys = tuple[str | int, ...]
+
+_MAX_DEPTH = 64
+_MAX_ERRORS = 20
+_BARE_KEY = re.compile(r"[\w-]+", re.ASCII)
+_SECRET = re.compile(r"key|secret|password|authorization|token$", re.IGNORECASE)
+_KINDS = {
+    "str": "text in quotes",
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "array": "a [list]",
+    "object": "a table",
+}
+# What is on the line at fault, or in the parser's complaint, and the usual cure.
+_SLIPS = (
+    (r"^Cannot (overwrite|declare)|^Duplicate", "This key or table appears twice: keep one."),
+    (r"(?m)^```", "Delete the lines of ``` that came with the pasted text."),
+    (r"[“”\u2018\u2019]", 'Type straight quotes ("), not curly ones.'),
+    ("\u00a0", "The line has a non-breaking space: type a plain one."),
+    (r"^Unescaped|hex value|scalar value", "Double each backslash, or use 'single quotes'."),
+    (r"^Illegal character '\\n'|^Unterminated", 'Close the quotes. Text of many lines needs """.'),
+    (r"\b(True|False|TRUE|FALSE)\b", "Write true and false in lower case."),
+    (r"^Expected '='", 'Write key = value, with "quotes" around a key that has spaces.'),
+    (r"^Unclosed array", "Put commas between the items, and ] after the last."),
+    (r"inline table|^Invalid initial", "A { table } must fit on one line; or write a [table]."),
+    (r"^Invalid value", 'Text needs "quotes"; a number is written as 1000 or 0.5.'),
+    (r"^Expected newline", 'Text needs "quotes"; a number is written as 1000 or 0.5.'),
+)
+
+
+def read_toml(path: Path, kind: type[T], hints: Mapping[str, str] | None = None) -> T:
+    """Read `path` as a `kind`. `hints` gives the fix for keys that people put there by mistake."""
+    data = _parse(path)
+    if isinstance(data.get("format"), int):
+        refuse_newer(data.pop("format"), SPEC_FORMAT, where=path)
+    raise_all(list(_unusable(path, data, ())))
+    try:
+        return msgspec.convert(data, kind)
+    except msgspec.ValidationError as error:
+        raise_all(list(_Faults(path, kind, hints or {}).within(data, kind, ())))
+        raise InputError(str(error), where=path) from None
+
+
+def place(path: object, *keys: str | int) -> str:
+    """The place for an error: `study.toml, models."gpt-4.1".options` or `a.toml, exclude[2]`."""
+    dotted = ""
+    for key in keys:
+        if isinstance(key, int):
+            dotted += f"[{key + 1}]"
+        else:
+            dotted += f".{key}" if _BARE_KEY.fullmatch(key) else f'."{clipped(key)}"'
+    return f"{path}, {dotted.removeprefix('.')}" if keys else str(path)
+
+
+def raise_all(errors: Sequence[InputError]) -> None:
+    if errors:
+        raise errors[0] if len(errors) == 1 else ManyInputErrors(errors[:_MAX_ERRORS])
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise _too_deep(path) from None
+    except ValueError as error:
+        cause, _, position = str(error).partition(" (at ")
+        number = int(found[1]) if (found := re.match(r"line (\d+)", position)) else None
+        # The line is searched and never shown, in case someone has put a key on it.
+        evidence = cause + "\n" + (text.split("\n")[number - 1] if number else "")
+        raise InputError(
+            f"this is not valid TOML ({cause})",
+            where=f"{path}, line {number}" if number else f"{path}, at the end",
+            fix=next((fix for sign, fix in _SLIPS if re.search(sign, evidence)), None),
+        ) from None
+
+
+def _too_deep(path: Path) -> InputError:
+    cause = f"tables and lists are nested more than {_MAX_DEPTH} deep"
+    return InputError(cause, where=path, fix="Flatten them.")
+
+
+def _unusable(path: Path, value: object, keys: Keys) -> Iterator[InputError]:
+    """TOML has values that JSON, and so a log or a request, does not."""
+    if len(keys) > _MAX_DEPTH:
+        raise _too_deep(path)
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _unusable(path, item, (*keys, key))
+    elif isinstance(value, int | float):
+        if abs(value) >= 2**63 or math.isnan(value):
+            yield InputError("this number is out of range", where=place(path, *keys))
+    elif not isinstance(value, str):
+        fix = f'Write it as text: "{value}".'
+        yield InputError("a date or time cannot be used here", where=place(path, *keys), fix=fix)
+
+
+class _Faults:
+    """Finds every fault in a value. msgspec stops at the first, and leaves out a table's keys."""
+
+    def __init__(self, path: Path, root: Any, hints: Mapping[str, str]) -> None:
+        self.path = path
+        self.hints = hints
+        self.top_level = _fields(root)
+
+    def within(self, value: Any, kind: Any, keys: Keys) -> Iterator[InputError]:
+        try:
+            msgspec.convert(value, kind)
+        except msgspec.ValidationError as error:
+            inner = list(self._inside(value, kind, keys))
+            yield from inner or [self._wrong(value, kind, keys, str(error))]
+
+    def _inside(self, value: Any, kind: Any, keys: Keys) -> Iterator[InputError]:
+        shapes = _choices(kind)
+        structs = [shape for shape in shapes if _fields(shape)]
+        if isinstance(value, dict) and structs:
+            nearest = max(structs, key=lambda struct: len(_fields(struct).keys() & value.keys()))
+            yield from self._in_struct(value, nearest, keys)
+        for shape in shapes:
+            origin, parts = get_origin(shape), get_args(shape)
+            if isinstance(value, dict) and origin is dict:
+                for key, item in value.items():
+                    yield from self.within(item, parts[1], (*keys, key))
+            elif isinstance(value, list) and (origin is list or ... in parts):
+                for index, item in enumerate(value):
+                    yield from self.within(item, parts[0], (*keys, index))
+
+    def _in_struct(self, value: dict[str, Any], struct: Any, keys: Keys) -> Iterator[InputError]:
+        fields, config = _fields(struct), struct.__struct_config__
+        unknown = [key for key in value if key not in fields and key != config.tag_field]
+        for key, item in value.items():
+            if key in fields:
+                yield from self.within(item, fields[key].type, (*keys, key))
+            elif key in unknown and config.forbid_unknown_fields:
+                fix = self._fix_unknown(key, item, list(fields), keys)
+                yield InputError("unknown key", where=place(self.path, *keys, key), fix=fix)
+        for name, field in fields.items():
+            if field.required and name not in value and not did_you_mean(name, unknown):
+                where = place(self.path, *keys)
+                yield InputError(f'"{name}" is missing', where=where, fix=f"Add {name} = ...")
+
+    def _fix_unknown(self, key: str, value: object, known: list[str], keys: Keys) -> str:
+        if keys and key[:1].isdigit() and isinstance(value, dict):
+            return f'A name with a dot needs quotes: "{keys[-1]}.{key}".'
+        if key.casefold() in self.hints:
+            return self.hints[key.casefold()]
+        if keys and key in self.top_level:
+            return "It belongs at the top of the file, above the first [table]."
+        return choose_from(key, known)
+
+    def _wrong(self, value: object, kind: Any, keys: Keys, message: str) -> InputError:
+        where = place(self.path, *keys)
+        fix = self._fix_shape(value, keys, message)
+        literals = [get_args(shape) for shape in _choices(kind) if get_origin(shape) is Literal]
+        if literals and isinstance(value, str):
+            known = [str(choice) for group in literals for choice in group]
+            cause = f'"{clipped(value)}" is not a choice'
+            return InputError(cause, where=where, fix=choose_from(value, known))
+        if not (found := re.match(r"Expected `(.+?)`(.*?)(, got `\w+`)?$", message)):
+            return InputError(message, where=where)
+        if found[2] == " of length >= 1":
+            return InputError("this is empty", where=where, fix="Fill it in.")
+        kinds = [_KINDS.get(name, name) for name in found[1].split(" | ") if name != "null"]
+        expected = " or ".join(filter(None, (", ".join(kinds[:-1]), kinds[-1]))) + found[2]
+        if isinstance(value, dict | list) or _SECRET.search(str(keys[-1:])):
+            return InputError(f"this must be {expected}", where=where, fix=fix)
+        given = clipped(msgspec.json.encode(value).decode())
+        if "array" in found[1] and not fix:
+            fix = f"Write [{given}]."
+        return InputError(f"this must be {expected}, not {given}", where=where, fix=fix)
+
+    def _fix_shape(self, value: object, keys: Keys, message: str) -> str | None:
+        if len(keys) > 1 and keys[-1] in self.top_level and "got" in message:
+            return "If it is meant for the whole file, move it above the first [table]."
+        dotted = ".".join(map(str, keys))
+        if message.startswith("Expected `array`") and isinstance(value, dict):
+            return f"Write its heading with double brackets: [[{dotted}]]."
+        if message.startswith("Expected `object`"):
+            named = ".NAME" if isinstance(value, list) else ""
+            return f"Write its keys under a heading: [{dotted}{named}]."
+        return None
+
+
+def _choices(kind: Any) -> list[Any]:
+    """The members of a union, without their constraints."""
+    if get_origin(kind) is Annotated:
+        return _choices(get_args(kind)[0])
+    if get_origin(kind) in (Union, UnionType):
+        return [shape for member in get_args(kind) for shape in _choices(member)]
+    return [] if kind is NoneType else [kind]
+
+
+def _fields(kind: Any) -> dict[str, msgspec.structs.FieldInfo]:
+    if get_origin(kind) or not (isinstance(kind, type) and issubclass(kind, msgspec.Struct)):
+        return {}
+    return {field.encode_name: field for field in msgspec.structs.fields(kind)}
