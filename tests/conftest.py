@@ -6,11 +6,15 @@ import pytest
 from hypothesis import settings
 
 from panoptes.dispatch.tuning import collect_rarely
-from tests.support.needs import program
 
 collect_rarely()
 
-pytest_plugins = ["tests.support.rig", "tests.support.simulator", "tests.support.stores"]
+pytest_plugins = [
+    "tests.support.browsers",
+    "tests.support.rig",
+    "tests.support.simulator",
+    "tests.support.stores",
+]
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None)
 settings.load_profile("seeded")
@@ -55,15 +59,3 @@ def real_model():
     os.environ["LAB_BASE_URL"] = server
     os.environ["LAB_API_KEY"] = os.environ.get("PANOPTES_TEST_KEY", "")
     return f"lab/{os.environ.get('PANOPTES_TEST_MODEL', 'smol')}"
-
-
-@pytest.fixture
-def page():
-    """A page in a real, headless Chromium."""
-    from playwright.sync_api import sync_playwright
-
-    chromium = program("chromium", "chromium-browser", "google-chrome", get="install Chromium")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
-        yield browser.new_page()
-        browser.close()
