@@ -88,6 +88,8 @@ def plain(value: Value) -> Value:
     """`value` without its enum, for tables and JSON."""
     if isinstance(value, tuple):
         return tuple(map(str, value))
+    if isinstance(value, float):
+        return value
     return int(value) if isinstance(value, int) else str(value)
 
 

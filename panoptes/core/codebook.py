@@ -1,14 +1,19 @@
 """A codebook's questions about each response, and coders' answers to them."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Final, Literal
 
 from msgspec import Struct
 
-# Nominal and free-text codes hold a string, ordinal codes an integer, and multiple codes a tuple
-# in the codebook's order.
-Value = str | int | tuple[str, ...]
-CodeKind = Literal["nominal", "ordinal", "multiple", "text"]
+# Nominal and free-text codes hold a string, ordinal codes an integer, numeric codes a float, and
+# multiple codes a tuple in the codebook's order, which is empty if nothing applies. A code of any
+# kind may hold `UNCODABLE` instead.
+Value = str | int | float | tuple[str, ...]
+CodeKind = Literal["nominal", "ordinal", "number", "multiple", "text"]
+
+# Both are spelt as in a sheet's cell. The brackets set them apart from a codebook's own values.
+UNCODABLE: Final = "(cannot be coded)"  # the coder read the response, and no value fits it
+NOTHING_APPLIES: Final = "(nothing applies)"  # a multiple code's empty tuple
 
 
 class ActionType(StrEnum):
@@ -34,7 +39,7 @@ class StrategicLogic(StrEnum):
 
 
 class Code(Struct, frozen=True, omit_defaults=True):
-    """One question. `values` are strings, or an ordinal code's integers, or empty for free text."""
+    """One question. `values` are strings, or an ordinal code's integers, or else empty."""
 
     name: str
     question: str
@@ -44,8 +49,18 @@ class Code(Struct, frozen=True, omit_defaults=True):
     anchor: str | None = None  # the column that must quote the response
     anchor_exempt: tuple[str | int, ...] = ()
     optional: bool = False
+    min: float | None = None  # of a numeric code
+    max: float | None = None
+    families: tuple[str, ...] = ()  # those that it is asked of; empty for all
+    turn: int | None = None  # the one that it is asked of; None for all
+
+    def applies_to(self, family: str, turn: int) -> bool:
+        """Whether the code is asked of an answer from this family and turn."""
+        return (not self.families or family in self.families) and self.turn in (None, turn)
 
     def needs_anchor(self, value: Value) -> bool:
+        if value == UNCODABLE:
+            return False
         chosen = value if isinstance(value, tuple) else (value,)
         return self.anchor is not None and any(one not in self.anchor_exempt for one in chosen)
 

@@ -1,0 +1,69 @@
+"""Telling a model's answer from the reasoning that it wrote into the same text.
+
+The log keeps each reply exactly as it came. Whatever reads one for its answer splits it here.
+"""
+
+import re
+from typing import NamedTuple
+
+from panoptes.core.exchange import StopReason
+
+_TAG = re.compile(r"<(/?)(?i:think(?:ing)?)>|\[(/?)THINK\]")
+_QUOTES = ("`", '"', "'", "\u201c", "\u2018")
+_SENTENCE_GOES_ON = re.compile(r" [a-z]|[.,;:)]")
+_JSON = re.compile(r'\s*(?:```(?:json)?\s*)?\{\s*"(?s:.*)\}\s*(?:```\s*)?')
+
+
+class SplitText(NamedTuple):
+    reasoning: str
+    answer: str
+
+
+def split_reasoning(text: str, stop_reason: StopReason) -> SplitText:
+    """Separate what stands in `<think>`, `<thinking>` or `[THINK]` tags from the rest.
+
+    A text with no reasoning is its own answer, to the byte. One that was cut off while thinking
+    has the answer "". Where a server's template wrote the opening tag, the reasoning is all that
+    comes before the closing one. A tag that is quoted, or named within a sentence, is only text.
+    """
+    tags = list(_TAG.finditer(text))
+    if not tags or (_JSON.fullmatch(text) and _is_inside_a_string(text, tags[0])):
+        return SplitText("", text)
+    reasoning: list[str] = []
+    answer: list[str] = []
+    start, is_thinking = 0, False
+    for tag in tags:
+        closes = bool(tag[1] or tag[2])
+        if (is_thinking and not closes) or (not is_thinking and _is_mentioned(text, tag)):
+            continue
+        answer.append(text[start : tag.start()])
+        if closes and is_thinking:
+            reasoning.append(answer.pop())
+        elif closes:
+            reasoning, answer = reasoning + answer, []
+        start, is_thinking = tag.end(), not closes
+    if not start:
+        return SplitText("", text)
+    # Some models open a tag, never close it, and end their turn with an ordinary answer.
+    if is_thinking and stop_reason != "end":
+        reasoning, answer = [*reasoning, *answer, text[start:]], []
+    else:
+        answer.append(text[start:])
+    return SplitText(_joined(reasoning), _joined(answer))
+
+
+def _is_inside_a_string(text: str, tag: re.Match[str]) -> bool:
+    before = text[: tag.start()].replace("\\\\", "").replace('\\"', "")
+    return before.count('"') % 2 == 1
+
+
+def _is_mentioned(text: str, tag: re.Match[str]) -> bool:
+    before, after = text[max(tag.start() - 2, 0) : tag.start()], text[tag.end() : tag.end() + 3]
+    if before.endswith(_QUOTES) and after.startswith((*_QUOTES, "\u201d", "\u2019", "...")):
+        return True
+    follows_a_word = before[:1].isalpha() and before[1:] == " "
+    return follows_a_word and bool(_SENTENCE_GOES_ON.match(after))
+
+
+def _joined(parts: list[str]) -> str:
+    return "\n\n".join(filter(None, map(str.strip, parts)))
