@@ -26,7 +26,7 @@ class Question(Struct, frozen=True):
 class Questions(dict[K, Question | None]):
     """Renders and hashes each vignette once for all models and epochs, while memory allows.
 
-    Once full, it keeps what it has: under a shuffle, no other choice would be found more often.
+    When full it evicts nothing: cells come in a shuffle, so no policy would hit more often.
     """
 
     def __init__(self, render: Callable[[K], Vignette | None]) -> None:
@@ -52,14 +52,14 @@ def _hashed(vignette: Vignette) -> Question:
 
 
 def _bytes(vignette: Vignette) -> int:
-    """Roughly, with the objects around the text."""
+    """Roughly the memory that a cached vignette takes."""
     options = [option.text for shown in vignette.options.values() for option in shown]
     texts = (vignette.system or "", *vignette.prompts, *options)
     return 600 + 40 * len(vignette.params) + sum(150 + text.__sizeof__() for text in texts)
 
 
 def current_answers(study: Study, design: Design | None = None) -> Iterator[Answer]:
-    """In the order of the log, each turn on its own, with `params` as the specs now name them.
+    """The answers in the log's order, a turn each, with `params` as the specs now name them.
 
     A study with no families has nothing to match, so there every logged answer counts.
     """

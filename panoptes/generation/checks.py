@@ -14,75 +14,64 @@ from panoptes.core.families import STANDARD_FACTORS
 from panoptes.core.spelling import choose_from, clipped, counted, listed
 from panoptes.core.vignettes import Vignette, spelling
 from panoptes.generation.design import Design, cross_counts
-from panoptes.generation.family import Family, near_repeats, outer_name
-from panoptes.generation.sampling import Cell
+from panoptes.generation.factors import near_repeats
+from panoptes.generation.family import Family
+from panoptes.generation.space import Coordinates
+from panoptes.generation.templates import outer_name
 from panoptes.study.specs.templates import Template
+
+_ALL_UP_TO = 25_000
 
 _MAX_PAIRS_OF_LEVELS = 1_000_000
 _MAX_SHOWN = 3
 _MAX_CONFOUNDS = 10
+_SINGLE_BRACES = re.compile(r"(?<!\{)\{ *(\w+)(\.\w+)? *\}(?!\})")
 
 
-def slips(design: Design) -> list[str]:
-    """What looks like a slip of the pen. This renders nothing, so any command can afford it."""
+def preflight(design: Design) -> Iterator[int]:
+    """The positions of the vignettes to render before any call, to find a template's faults."""
+    for family, span in zip(design.families, design.spans(), strict=True):
+        yield from (span[position] for position in _preflight_cells(family))
+
+
+def _preflight_cells(family: Family) -> list[int]:
+    """All cells; or of a large family the longest, one for each level, and a random spread.
+
+    The spread almost surely holds every pair and triple of the levels of small factors.
+    """
+    if not len(family):
+        return []
+    sizes = np.zeros(len(family), dtype=np.float32)
+    for axis, column in zip(family.axes, family.cells.columns, strict=True):
+        sizes += np.array([point.size for point in axis.points], dtype=np.float32)[column]
+    positions = [int(sizes.argmax())]
+    if len(family) <= _ALL_UP_TO:
+        return [*positions, *range(len(family))]
+    positions += np.random.default_rng(0).integers(len(family), size=_ALL_UP_TO // 2).tolist()
+    for axis, column in zip(family.axes, family.cells.columns, strict=True):
+        some_cell = np.full(len(axis.points), positions[0], dtype=np.uint32)
+        some_cell[column] = np.arange(len(family), dtype=np.uint32)
+        positions += some_cell.tolist()
+    return list(dict.fromkeys(positions))
+
+
+def design_warnings(design: Design) -> list[str]:
+    """Likely mistakes in the specs. This renders nothing, so any command can afford it."""
     found: list[str] = []
     for family in design.families:
         found += family.warnings
-        found += doubts(family)
+        found += _template_warnings(family)
         if _is_one_prompt(family):
             found.append(
                 f"{family.path}: with no [factors] this has the four standard ones, and uses none, "
                 f"so one prompt is asked {len(family)} times. To ask it once, end the file with "
                 "an empty [factors]."
             )
-        found += _futile_exclusions(family)
+        found += _exclusion_warnings(family)
         for axis in family.axes:
             for factor in axis.factors if axis.is_table else ():
                 found += (f"{axis.where}: {w}" for w in near_repeats(factor.name, factor.levels))
     return list(dict.fromkeys(found))
-
-
-def weaknesses(design: Design) -> Iterator[str]:
-    """Factors whose effects could not be measured, or not apart."""
-    for family in filter(len, design.families):
-        if not _is_one_prompt(family):
-            yield from _idle_factors(family)
-        confounds = list(_confounds(family))
-        yield from confounds[:_MAX_CONFOUNDS]
-        if more := confounds[_MAX_CONFOUNDS:]:
-            yield f"{family.path}: {counted(len(more), 'more pair')} of factors are confounded."
-
-
-class Repeats:
-    """Shown a design's vignettes in order, it finds those that say the same."""
-
-    def __init__(self, design: Design) -> None:
-        self.design = design
-        self._hashes = array("q")
-
-    def __len__(self) -> int:
-        return len(self._hashes)
-
-    def add(self, vignette: Vignette) -> None:
-        self._hashes.append(hash(_words(vignette)))
-
-    def warnings(self) -> Iterator[str]:
-        hashes = np.frombuffer(self._hashes, dtype=np.int64)
-        order = hashes.argsort(kind="stable")
-        again = np.flatnonzero(np.diff(hashes[order]) == 0)
-        if not len(again):
-            return
-        earliest = again[order[again + 1].argsort()[:_MAX_SHOWN]]
-        pairs = "; ".join(
-            " and ".join(self.design[int(position)].vignette_id for position in order[at : at + 2])
-            for at in earliest
-        )
-        more = f"; and {len(again) - _MAX_SHOWN:,} more" if len(again) > _MAX_SHOWN else ""
-        yield f"Some cells have the same prompt, and each is paid for: {pairs}{more}."
-
-
-def _words(vignette: Vignette) -> tuple[str | None, ...]:
-    return vignette.system, *vignette.prompts
 
 
 def _is_one_prompt(family: Family) -> bool:
@@ -91,9 +80,9 @@ def _is_one_prompt(family: Family) -> bool:
     return implied and all(family.factors.keys().isdisjoint(t.names) for t in family.templates)
 
 
-def _futile_exclusions(family: Family) -> Iterator[str]:
+def _exclusion_warnings(family: Family) -> Iterator[str]:
     space = family.space
-    for exclusion, matched in zip(family.exclusions.rules, space.excluded, strict=True):
+    for exclusion, matched in zip(family.exclusions, space.excluded, strict=True):
         if all(len(points) == space.sizes[axis] for axis, points in matched.items()):
             yield f"{exclusion.where}: this exclusion matches everything."
         elif all(exclusion.levels.values()) and not all(matched.values()):
@@ -104,81 +93,9 @@ def _futile_exclusions(family: Family) -> Iterator[str]:
         yield f"{family.path}, sample: there are fewer cells ({len(family):,}), so all are asked."
 
 
-def _idle_factors(family: Family) -> Iterator[str]:
-    used = {name for template in family.templates for name in template.names}
-    for number, axis in enumerate(family.axes):
-        names = [factor.name for factor in axis.factors if factor.within is None]
-        if len(axis.points) > 1 and (used.isdisjoint(axis.fields) or _is_idle(family, number)):
-            idle = names
-        elif used & axis.fields.keys() <= set(names) and not any(
-            factor.kind == "table" for factor in axis.factors
-        ):  # ready-made cells with no column of text, which might have spoken for the others
-            idle = [name for name in names if name not in used]
-        else:
-            idle = []
-        for name in idle:
-            if len(family.factors[name].levels) > 1:
-                yield (
-                    f"{axis.where}: {name} never changes the prompt. "
-                    "Use it in a template, or remove it."
-                )
-
-
-def _is_idle(family: Family, axis: int) -> bool:
-    """Whether a step to the axis's next point leaves every vignette's words as they were."""
-
-    def words(cell: Cell) -> tuple[str | None, ...] | None:
-        try:
-            return _words(family.vignette(cell))
-        except InputError:  # an excluded cell need not make sense
-            return None
-
-    for position in telling_cells(family):
-        cell = family.cells[position]
-        step = (cell[axis] + 1) % family.space.sizes[axis]
-        if words(cell) != words((*cell[:axis], step, *cell[axis + 1 :])):
-            return False
-    return True
-
-
-def _confounds(family: Family) -> Iterator[str]:
-    space, sampled = family.space, len(family) == family.sample_size
-    for first, second in combinations(family.factors.values(), 2):
-        axes = {family.axis_of(first.name), family.axis_of(second.name)}
-        one_table = len(axes) == 1
-        if len(first.levels) * len(second.levels) > _MAX_PAIRS_OF_LEVELS:
-            continue
-        if one_table and "table" in (first.kind, second.kind):
-            continue
-        joined = any({first.name, second.name} <= set(r.levels) for r in family.exclusions.rules)
-        if not (one_table or joined or space.rules or (space.excluded and not sampled)):
-            continue
-        counts = cross_counts(family, first.name, second.name)
-        expected = np.outer(counts.sum(axis=1), counts.sum(axis=0))
-        occurs = counts > 0
-        # In a sample, a combination may be missing or rare by chance.
-        likely = 20 * len(family) if sampled and not joined else 0
-        missing = np.argwhere(~occurs & (expected > likely))
-        pair = f"{family.path}: {first.name} and {second.name} are confounded"
-        if len(missing) and occurs.sum(axis=0).max() == occurs.sum(axis=1).max() == 1:
-            yield f"{pair} completely: their effects cannot be told apart."
-        elif len(missing) and not one_table:
-            levels = first.levels[missing[0][0]], second.levels[missing[0][1]]
-            one, other = (clipped(spelling(level)) for level in levels)
-            yield (
-                f"{pair}: {first.name}={one} never meets {second.name}={other}. "
-                "Compare their levels by adjusted effects, and not by raw rates."
-            )
-        elif not (one_table or sampled) and (counts * len(family) != expected).any():
-            yield f"{pair} in part: exclusions leave some of their combinations rarer than others."
-
-
-_SINGLE_BRACES = re.compile(r"(?<!\{)\{ *(\w+)(\.\w+)? *\}(?!\})")
-
-
-def doubts(family: Family) -> Iterator[str]:
+def _template_warnings(family: Family) -> Iterator[str]:
     for template in family.templates:
-        yield from _hopeless_comparisons(template, family)
+        yield from _impossible_comparisons(template, family)
         yield from _texts_taken_for_false(template, family)
         yield from _empty_cells(template, family)
         for found in _SINGLE_BRACES.finditer(template.source):
@@ -186,7 +103,7 @@ def doubts(family: Family) -> Iterator[str]:
                 yield f"{template.where}: {found[0]} is not filled in. Write {{{found[0]}}}."
 
 
-def _hopeless_comparisons(template: Template, family: Family) -> Iterator[str]:
+def _impossible_comparisons(template: Template, family: Family) -> Iterator[str]:
     for node in template.tree.find_all(nodes.Compare):
         if not (factor := family.factors.get(outer_name(node.expr, template))):
             continue
@@ -240,31 +157,116 @@ def _tests(template: Template) -> Iterator[nodes.Node]:
     yield from (node.test for node in template.tree.find_all(nodes.CondExpr))
 
 
-ALL_UP_TO = 25_000
+def measurement_warnings(design: Design) -> Iterator[str]:
+    """Factors that never change the prompt, or that are confounded with another."""
+    for family in filter(len, design.families):
+        if not _is_one_prompt(family):
+            yield from _unused_factors(family)
+        confounds = list(_confounds(family))
+        yield from confounds[:_MAX_CONFOUNDS]
+        if more := confounds[_MAX_CONFOUNDS:]:
+            yield f"{family.path}: {counted(len(more), 'more pair')} of factors are confounded."
 
 
-def rehearse(design: Design) -> Iterator[int]:
-    """Positions in the design: all of a family's, or of a very large one those that tell most."""
-    for family, span in zip(design.families, design.spans(), strict=True):
-        yield from (span[position] for position in telling_cells(family))
+def _unused_factors(family: Family) -> Iterator[str]:
+    used = {name for template in family.templates for name in template.names}
+    for number, axis in enumerate(family.axes):
+        names = [factor.name for factor in axis.factors if factor.within is None]
+        if len(axis.points) > 1 and (used.isdisjoint(axis.fields) or _is_unused(family, number)):
+            idle = names
+        elif used & axis.fields.keys() <= set(names) and not any(
+            factor.kind == "table" for factor in axis.factors
+        ):  # ready-made cells with no column of text, which could vary with the factors
+            idle = [name for name in names if name not in used]
+        else:
+            idle = []
+        for name in idle:
+            if len(family.factors[name].levels) > 1:
+                yield (
+                    f"{axis.where}: {name} never changes the prompt. "
+                    "Use it in a template, or remove it."
+                )
 
 
-def telling_cells(family: Family) -> list[int]:
-    """The largest cell, a cell for each level and table row, and a random spread of the others.
+def _is_unused(family: Family, axis: int) -> bool:
+    """Whether a step to the axis's next point leaves every vignette's words as they were."""
 
-    The spread all but surely holds every pair and triple of the levels of small factors.
-    """
-    if not len(family):
-        return []
-    sizes = np.zeros(len(family), dtype=np.float32)
-    for axis, column in zip(family.axes, family.cells.columns, strict=True):
-        sizes += np.array([point.size for point in axis.points], dtype=np.float32)[column]
-    positions = [int(sizes.argmax())]
-    if len(family) <= ALL_UP_TO:
-        return [*positions, *range(len(family))]
-    positions += np.random.default_rng(0).integers(len(family), size=ALL_UP_TO // 2).tolist()
-    for axis, column in zip(family.axes, family.cells.columns, strict=True):
-        some_cell = np.full(len(axis.points), positions[0], dtype=np.uint32)
-        some_cell[column] = np.arange(len(family), dtype=np.uint32)
-        positions += some_cell.tolist()
-    return list(dict.fromkeys(positions))
+    def words(cell: Coordinates) -> tuple[str | None, ...] | None:
+        try:
+            return _texts(family.vignette(cell))
+        except InputError:  # an excluded cell need not make sense
+            return None
+
+    for position in _preflight_cells(family):
+        cell = family.cells[position]
+        step = (cell[axis] + 1) % family.space.sizes[axis]
+        if words(cell) != words((*cell[:axis], step, *cell[axis + 1 :])):
+            return False
+    return True
+
+
+def _confounds(family: Family) -> Iterator[str]:
+    space, sampled = family.space, len(family) == family.sample_size
+    for first, second in combinations(family.factors.values(), 2):
+        axes = {family.axis_of(first.name), family.axis_of(second.name)}
+        one_table = len(axes) == 1
+        if len(first.levels) * len(second.levels) > _MAX_PAIRS_OF_LEVELS:
+            continue
+        if one_table and "table" in (first.kind, second.kind):
+            continue
+        joined = any({first.name, second.name} <= set(r.levels) for r in family.exclusions)
+        if not (one_table or joined or space.rules or (space.excluded and not sampled)):
+            continue
+        counts = cross_counts(family, first.name, second.name)
+        expected = np.outer(counts.sum(axis=1), counts.sum(axis=0))
+        occurs = counts > 0
+        # In a sample, a combination may be missing or rare by chance.
+        likely = 20 * len(family) if sampled and not joined else 0
+        missing = np.argwhere(~occurs & (expected > likely))
+        pair = f"{family.path}: {first.name} and {second.name} are confounded"
+        if len(missing) and occurs.sum(axis=0).max() == occurs.sum(axis=1).max() == 1:
+            yield f"{pair} completely: their effects cannot be told apart."
+        elif len(missing) and not one_table:
+            levels = first.levels[missing[0][0]], second.levels[missing[0][1]]
+            one, other = (clipped(spelling(level)) for level in levels)
+            yield (
+                f"{pair}: {first.name}={one} never meets {second.name}={other}. "
+                "Compare their levels by adjusted effects, and not by raw rates."
+            )
+        elif not (one_table or sampled) and (counts * len(family) != expected).any():
+            yield f"{pair} in part: exclusions leave some of their combinations rarer than others."
+
+
+def _texts(vignette: Vignette) -> tuple[str | None, ...]:
+    return vignette.system, *vignette.prompts
+
+
+class Repeats:
+    """Finds vignettes that have the same prompts. `add` takes each in the design's order."""
+
+    def __init__(self, design: Design) -> None:
+        self.design = design
+        self._hashes = array("q")
+
+    def __len__(self) -> int:
+        return len(self._hashes)
+
+    def add(self, vignette: Vignette) -> None:
+        self._hashes.append(hash(_texts(vignette)))
+
+    def warnings(self) -> Iterator[str]:
+        hashes = np.frombuffer(self._hashes, dtype=np.int64)
+        order = hashes.argsort(kind="stable")
+        again = np.flatnonzero(np.diff(hashes[order]) == 0)
+        if not len(again):
+            return
+        earliest = again[order[again + 1].argsort()[:_MAX_SHOWN]]
+        pairs = "; ".join(
+            " and ".join(self.design[int(position)].vignette_id for position in order[at : at + 2])
+            for at in earliest
+        )
+        more = f"; and {len(again) - _MAX_SHOWN:,} more" if len(again) > _MAX_SHOWN else ""
+        yield f"Some cells have the same prompt, and each is paid for: {pairs}{more}."
+
+
+slips, weaknesses, rehearse = design_warnings, measurement_warnings, preflight

@@ -12,12 +12,16 @@ from msgspec import structs
 
 from panoptes.core.calls import Level
 from panoptes.core.errors import InputError
-from panoptes.core.vignettes import Condition, Factor, Vignette, spelling
+from panoptes.core.vignettes import Factor, Vignette, spelling
 from panoptes.generation.family import Family
 from panoptes.generation.space import Numbers
 from panoptes.study.folder import Study
 from panoptes.study.specs.toml import place
 from panoptes.study.tables.writer import write_csv
+
+MAX_PROMPT_FILES = 100_000
+
+_FOLDERS = ("prompts", "turns")
 
 
 class Design:
@@ -43,10 +47,6 @@ class Design:
         """The positions of each family's vignettes."""
         return [range(*self._starts[n : n + 2]) for n in range(len(self.families))]
 
-    def conditions(self) -> Iterator[Condition]:
-        """Every vignette's id, family and levels. Nothing is rendered."""
-        return (condition for family in self.families for condition in family.conditions())
-
     def vignettes(self) -> Iterator[Vignette]:
         return (vignette for family in self.families for vignette in family.vignettes())
 
@@ -55,6 +55,17 @@ class Design:
             if (position := family.find(vignette_id)) is not None:
                 return family.vignette(family.cells[position])
         return None
+
+
+def _merged(families: Sequence[Family]) -> dict[str, Factor]:
+    """Factors of one name are one factor, with the levels of them all."""
+    factors: dict[str, Factor] = {}
+    for family in families:
+        for name, factor in family.factors.items():
+            if (first := factors.setdefault(name, factor)) is not factor:
+                levels = {spelling(level): level for level in (*first.levels, *factor.levels)}
+                factors[name] = structs.replace(first, levels=tuple(levels.values()))
+    return factors
 
 
 def load_design(study: Study) -> Design:
@@ -81,20 +92,7 @@ def require_vignettes(study: Study, design: Design) -> None:
         raise InputError(cause, where=where, fix="Loosen or remove an exclusion.")
 
 
-def _merged(families: Sequence[Family]) -> dict[str, Factor]:
-    """Factors of one name are one factor, with the levels of them all."""
-    factors: dict[str, Factor] = {}
-    for family in families:
-        for name, factor in family.factors.items():
-            if first := factors.get(name):
-                levels = {spelling(level): level for level in (*first.levels, *factor.levels)}
-                factors[name] = structs.replace(first, levels=tuple(levels.values()))
-            else:
-                factors[name] = factor
-    return factors
-
-
-def level_numbers(family: Family, name: str) -> Numbers:
+def _level_numbers(family: Family, name: str) -> Numbers:
     """For each cell, the place of its level among the factor's."""
     axis = family.axis_of(name)
     numbers = {level: number for number, level in enumerate(family.factors[name].levels)}
@@ -104,34 +102,23 @@ def level_numbers(family: Family, name: str) -> Numbers:
 
 def level_counts(family: Family, name: str) -> dict[Level, int]:
     levels = family.factors[name].levels
-    counts = np.bincount(level_numbers(family, name), minlength=len(levels))
+    counts = np.bincount(_level_numbers(family, name), minlength=len(levels))
     return dict(zip(levels, counts.tolist(), strict=True))
 
 
 def cross_counts(family: Family, first: str, second: str) -> Numbers:
     """Vignettes by the levels of two factors, in rows and columns."""
-    rows, columns = len(family.factors[first].levels), len(family.factors[second].levels)
-    pairs = level_numbers(family, first).astype(np.int64) * columns + level_numbers(family, second)
-    return np.bincount(pairs, minlength=rows * columns).reshape(rows, columns)
-
-
-MAX_PROMPT_FILES = 100_000
-
-_FOLDERS = ("prompts", "turns")
+    rows, columns = (len(family.factors[name].levels) for name in (first, second))
+    row, column = (_level_numbers(family, name).astype(np.int64) for name in (first, second))
+    return np.bincount(row * columns + column, minlength=rows * columns).reshape(rows, columns)
 
 
 def write_manifest(
     design: Design, derived: Path, *, prompt_files: bool, each: Callable[[Vignette], None]
 ) -> Path:
     """Render every vignette once, and pass it to `each`. If one fails, nothing is changed."""
-    labels = list(
-        dict.fromkeys(
-            (name, label)
-            for family in design.families
-            for name, factor in family.factors.items()
-            if factor.kind == "order"
-            for label in family.labels(name)
-        )
+    labels = dict.fromkeys(
+        (name, label) for f in design.families for name in f.spec.orders for label in f.labels(name)
     )
     header = ["vignette_id", "family", *design.factors, "prompt_sha256"]
     header += [f"{name}.{label}" for name, label in labels]

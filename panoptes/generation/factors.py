@@ -6,7 +6,7 @@ factors at once.
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
@@ -19,20 +19,30 @@ from panoptes.core.calls import Level, Params
 from panoptes.core.errors import InputError
 from panoptes.core.families import File, Levels, OrderSpec, wording_fields
 from panoptes.core.identity import fingerprint
-from panoptes.core.spelling import clipped
+from panoptes.core.spelling import clipped, lookalikes
 from panoptes.core.vignettes import Factor, Option, spelling
 from panoptes.generation.ids import token
 from panoptes.generation.templates import Ordered, Worded, load_template
 from panoptes.study.specs.templates import Template
 from panoptes.study.specs.toml import place
 
+# Columns of the manifest and of reports.
+RESERVED = frozenset(
+    ("vignette", "vignette_id", "family", "model", "epoch", "turn", "response_id", "prompt_sha256")
+)
+_JINJA_WORDS = frozenset(("true", "false", "none", "True", "False", "None", "self", "not"))
+
 Scope = dict[str, Any]  # what a template can name
-# Words a point, given the scope so far and the tokens of the cell's table rows.
+# Renders a level's text, given the scope so far and the tokens of the cell's table rows.
 Wording = Callable[[Scope, str], Any]
+Names = tuple[str, ...]
+Orders = Callable[[str], Sequence[Names]]  # an order for each level, given the cell's table rows
 
 
 class Point(Struct, frozen=True, gc=False):
-    token: str
+    """One value of an axis: a level, or a row of a table."""
+
+    token: str  # its part of a vignette's id
     params: Params
     values: Scope  # those that are the same in every cell
     wordings: Mapping[str, Wording] = {}  # those that depend on other axes
@@ -40,6 +50,8 @@ class Point(Struct, frozen=True, gc=False):
 
 
 class Axis(Struct, frozen=True):
+    """One dimension of the grid, which sets one factor or several."""
+
     name: str
     where: str
     factors: tuple[Factor, ...]
@@ -48,6 +60,19 @@ class Axis(Struct, frozen=True):
     templates: Sequence[Template] = ()
     uses: Mapping[str, frozenset[str]] = {}  # each name that is worded, with the names it needs
     is_table: bool = False
+
+
+def check_factor_name(name: str, where: object) -> None:
+    if name.casefold() in RESERVED or name in _JINJA_WORDS:
+        cause = f'"{name}" is taken, and cannot name a factor'
+        raise InputError(cause, where=where, fix="Rename it.")
+
+
+def near_repeats(name: str, levels: Iterable[Level]) -> Iterator[str]:
+    """A warning for levels from a table, where `Low` beside `low` is usually a typing error."""
+    if pair := lookalikes(map(spelling, levels)):
+        first, second = map(clipped, pair)
+        yield f'{name} has both "{first}" and "{second}", which count as different.'
 
 
 def factor_axis(name: str, levels: Levels, path: Path) -> Axis:
@@ -84,17 +109,17 @@ def _worded_axis(name: str, wordings: Mapping[str, Any], path: Path) -> Axis:
         templates += texts
         known |= parts
         word = _wording(level, parts)
-        values, later = ({}, {name: word}) if names_in(texts) else ({name: word({}, "")}, {})
+        values, later = ({}, {name: word}) if _names_in(texts) else ({name: word({}, "")}, {})
         size = sum(len(text.source) for text in texts)
         points.append(Point(token(name, level), {name: level}, values, later, size))
     factor = Factor(name, levels, "wording")
-    uses = {name: names_in(templates)} if names_in(templates) else {}
+    uses = {name: _names_in(templates)} if _names_in(templates) else {}
     fields = {name: (*known, "level")}
     return Axis(name, place(path, "factors", name), (factor,), points, fields, templates, uses)
 
 
 def _typed(keys: Collection[str]) -> tuple[Level, ...]:
-    """TOML's keys are text, yet wording the levels `[30, 60]` or `[true, false]` must keep them."""
+    """The levels that TOML's keys spell. Whole numbers, and true and false, keep their types."""
     if set(keys) <= {"true", "false"}:
         return tuple(key == "true" for key in keys)
     if all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", key) for key in keys):
@@ -106,7 +131,7 @@ def _part(value: Level | File, path: Path, *keys: str) -> Level | Template:
     return load_template(value, path, *keys) if isinstance(value, str | File) else value
 
 
-def names_in(templates: Iterable[Template]) -> frozenset[str]:
+def _names_in(templates: Iterable[Template]) -> frozenset[str]:
     return frozenset(name for template in templates for name in template.names)
 
 
@@ -119,10 +144,6 @@ def _wording(level: Level, parts: Mapping[str, Level | Template]) -> Wording:
         return Worded(spelling(fields.get("text", level)), level, fields)
 
     return word
-
-
-Names = tuple[str, ...]
-Orders = Callable[[str], Sequence[Names]]  # an order for each level, given the cell's table rows
 
 
 def order_axis(name: str, spec: OrderSpec, path: Path, menu: Names, seed: int) -> Axis:
@@ -149,11 +170,11 @@ def order_axis(name: str, spec: OrderSpec, path: Path, menu: Names, seed: int) -
     fields = {name: (*labels, "level")}
     factor = Factor(name, levels, "order")
     texts = list(options.values())
-    return Axis(name, where, (factor,), points, fields, texts, {name: names_in(texts)})
+    return Axis(name, where, (factor,), points, fields, texts, {name: _names_in(texts)})
 
 
 def _options(given: Names | dict[str, str], path: Path, name: str) -> dict[str, Template]:
-    """By name. In a list, a plain text is its own name, and a template is named by its place."""
+    """The options by name. In a list, plain text is its own name, and a template is `optionN`."""
     keys = ("orders", name, "options")
     if isinstance(given, dict):
         options = {key: Template(text, place(path, *keys, key)) for key, text in given.items()}

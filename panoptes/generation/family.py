@@ -1,32 +1,30 @@
 """A family, loaded: its factors, its valid cells, and the vignette that each one makes."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from itertools import product
 from pathlib import Path
 
 import numpy as np
-from jinja2 import nodes
 
-from panoptes.core.calls import Level, Params
+from panoptes.core.calls import Params
 from panoptes.core.errors import InputError
 from panoptes.core.families import STANDARD_FACTORS, FamilySpec, SampleSpec
-from panoptes.core.spelling import choose_from, clipped, lookalikes
-from panoptes.core.vignettes import Condition, Vignette, spelling
-from panoptes.generation.factors import Axis, Scope, factor_axis, order_axis
+from panoptes.core.spelling import clipped
+from panoptes.core.vignettes import Condition, Vignette
+from panoptes.generation.exclusions import installed_rules, read_exclusions
+from panoptes.generation.factors import Axis, Scope, check_factor_name, factor_axis, order_axis
 from panoptes.generation.ids import family_token, id_order, join_tokens
 from panoptes.generation.item_tables import cells_axis, table_axis
-from panoptes.generation.sampling import Cell
-from panoptes.generation.space import Numbers, Space, installed_rules, read_exclusions
-from panoptes.generation.templates import Menu, load_schema, load_template
+from panoptes.generation.space import Coordinates, Numbers, Space
+from panoptes.generation.templates import Menu, check_template, load_schema, load_template
 from panoptes.study.specs.templates import Template
 from panoptes.study.specs.toml import place
-from panoptes.study.tables.reader import column_key
 
 
 class Family:
-    """Loading checks all that can be checked without rendering. `seed` is the study's."""
+    """A family's spec, checked as far as it can be without rendering. `seed` is the study's."""
 
     def __init__(self, spec: FamilySpec, path: Path, seed: int = 0) -> None:
         self.spec, self.path, self.name = spec, path, spec.name
@@ -39,26 +37,22 @@ class Family:
         self.axes = self._read_axes(seed)
         self.factors = {factor.name: factor for axis in self.axes for factor in axis.factors}
         self._constants = _constants(spec)
-        fields = dict.fromkeys(self._constants, ()) | defined_names(self.axes)
+        fields = dict.fromkeys(self._constants, ()) | _defined_names(self.axes)
         for template in self.templates:
             check_template(template, fields)
-        self._wordings = wording_order(self.axes)
-        self._orders = [name for name, factor in self.factors.items() if factor.kind == "order"]
+        self._wordings = _wording_order(self.axes)
         self._prefix = family_token(spec.name)
         self._id_axes = sorted(range(len(self.axes)), key=lambda n: id_order(self.axes[n].name))
         self._table_axes = [number for number in self._id_axes if self.axes[number].is_table]
 
         self.exclusions = read_exclusions(spec, path, self.factors, self.warnings)
         rules = installed_rules(spec.rules, place(path, "rules")) if spec.rules else None
-        self.space = Space(self.axes, self.exclusions.rules, rules, path)
+        self.space = Space(self.axes, self.exclusions, rules, path)
         sample = SampleSpec(spec.sample) if isinstance(spec.sample, int) else spec.sample
         self.sample_size = sample.size if sample else None
-        if sample:
-            self.cells = self.space.sample(
-                sample.size, seed if sample.seed is None else sample.seed
-            )
-        else:
-            self.cells = self.space.grid()
+        if sample and sample.seed is not None:
+            seed = sample.seed
+        self.cells = self.space.sample(sample.size, seed) if sample else self.space.grid()
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -72,7 +66,7 @@ class Family:
         return next(number for number, axis in enumerate(self.axes) if name in axis.fields)
 
     def labels(self, order: str) -> list[str]:
-        """Under which an order factor shows its options."""
+        """The labels, such as A and B, under which an order factor shows its options."""
         return [field for field in self.axes[self.axis_of(order)].fields[order] if field != "level"]
 
     def all_params(self) -> Iterator[Params]:
@@ -81,9 +75,10 @@ class Family:
 
     def is_valid(self, params: Params) -> bool:
         rules = self.space.rules
-        return self.exclusions.is_valid(params) and (rules is None or rules.is_valid(params))
+        excluded = any(exclusion.matches(params) for exclusion in self.exclusions)
+        return not excluded and (rules is None or rules.is_valid(params))
 
-    def vignette_id(self, cell: Cell) -> str:
+    def vignette_id(self, cell: Coordinates) -> str:
         axes = self.axes
         return join_tokens([self._prefix, *[axes[n].points[cell[n]].token for n in self._id_axes]])
 
@@ -94,7 +89,7 @@ class Family:
     def vignettes(self) -> Iterator[Vignette]:
         return map(self.vignette, self.cells)
 
-    def vignette(self, cell: Cell) -> Vignette:
+    def vignette(self, cell: Coordinates) -> Vignette:
         vignette_id = self.vignette_id(cell)
         try:
             scope = self._scope(cell)
@@ -109,7 +104,7 @@ class Family:
             system if system.strip() else None,
             prompts,
             self.schemas,
-            {name: scope[name].options for name in self._orders},
+            {name: scope[name].options for name in self.spec.orders},
         )
 
     def find(self, vignette_id: str) -> int | None:
@@ -132,7 +127,7 @@ class Family:
         positions = hashes.argsort()
         return hashes[positions], positions
 
-    def _scope(self, cell: Cell) -> Scope:
+    def _scope(self, cell: Coordinates) -> Scope:
         scope = dict(self._constants)
         points = [axis.points[index] for axis, index in zip(self.axes, cell, strict=True)]
         for point in points:
@@ -168,7 +163,7 @@ class Family:
         return [*tables, *declared.values(), *orders]
 
     def _wants_standard_factors(self, others: list[Axis]) -> bool:
-        """Beside a table or an order, they come in only where a template asks for them."""
+        """Whether to add them. Beside a table or an order, only if a template names one."""
         used = {name for text in (self.system, *self.prompts) if text for name in text.names}
         defined = {name for axis in others for name in axis.fields}
         standard = STANDARD_FACTORS.keys()
@@ -185,28 +180,7 @@ def _constants(spec: FamilySpec) -> Scope:
     return {name: value for name, value in given.items() if value}
 
 
-# Columns of the manifest and of reports.
-RESERVED = frozenset(
-    ("vignette", "vignette_id", "family", "model", "epoch", "turn", "response_id", "prompt_sha256")
-)
-_JINJA_WORDS = frozenset(("true", "false", "none", "True", "False", "None", "self", "not"))
-
-
-def check_factor_name(name: str, where: object) -> None:
-    if name.casefold() in RESERVED or name in _JINJA_WORDS:
-        raise InputError(
-            f'"{name}" is taken, and cannot name a factor', where=where, fix="Rename it."
-        )
-
-
-def near_repeats(name: str, levels: Iterable[Level]) -> Iterator[str]:
-    """A warning for levels that came from a table, where `Low` beside `low` is usually a slip."""
-    if pair := lookalikes(map(spelling, levels)):
-        first, second = map(clipped, pair)
-        yield f'{name} has both "{first}" and "{second}", which count as different.'
-
-
-def defined_names(axes: Sequence[Axis]) -> dict[str, Sequence[str]]:
+def _defined_names(axes: Sequence[Axis]) -> dict[str, Sequence[str]]:
     """Each name that the axes give to templates, with its fields."""
     owners: dict[str, Axis] = {}
     for axis in axes:
@@ -225,7 +199,7 @@ def defined_names(axes: Sequence[Axis]) -> dict[str, Sequence[str]]:
     return {name: axis.fields[name] for name, axis in owners.items()}
 
 
-def wording_order(axes: Sequence[Axis]) -> list[tuple[int, str]]:
+def _wording_order(axes: Sequence[Axis]) -> list[tuple[int, str]]:
     """The names that may need wording, with their axes, each after the names that it uses."""
     owners = {name: number for number, axis in enumerate(axes) for name in axis.fields}
     needs = {name: uses for axis in axes for name, uses in axis.uses.items()}
@@ -239,27 +213,3 @@ def wording_order(axes: Sequence[Axis]) -> list[tuple[int, str]]:
             fix="Write the text out in one of them.",
         ) from None
     return [(owners[name], name) for name in order if name in needs]
-
-
-def check_template(template: Template, fields: Mapping[str, Sequence[str]]) -> None:
-    """Refuse an unknown name, or an unknown column or field of one."""
-    template.check_names(fields)
-    methods = {id(call.node) for call in template.tree.find_all(nodes.Call)}
-    for node in template.tree.find_all((nodes.Getattr, nodes.Getitem)):
-        assert isinstance(node, nodes.Getattr | nodes.Getitem)
-        name = outer_name(node.node, template)
-        field = node.attr if isinstance(node, nodes.Getattr) else getattr(node.arg, "value", None)
-        if name and isinstance(field, str) and id(node) not in methods:
-            known = fields.get(name, ())
-            if known and field not in known and column_key(field) not in known:
-                raise InputError(
-                    f'"{name}" has no "{field}"',
-                    where=template.at(node.lineno),
-                    fix=choose_from(field, known),
-                )
-
-
-def outer_name(node: nodes.Node, template: Template) -> str:
-    """The name that `node` is, unless the template gives that name a meaning of its own."""
-    name = node.name if isinstance(node, nodes.Name) else ""
-    return name if name in template.names and name not in template.assigned else ""

@@ -135,12 +135,9 @@ def _identified(tables: Sequence[Table], column: str) -> Iterator[tuple[str, Tab
     for table in tables:
         for level, row in table.by_id(column).items():
             if level in earlier:
-                first, first_row = earlier[level]
-                raise InputError(
-                    f'the id "{clipped(level)}" is also in {first.where(first_row)}',
-                    where=table.where(row, column),
-                    fix="Give each row an id of its own.",
-                )
+                cause = f'the id "{clipped(level)}" is also in {Table.where(*earlier[level])}'
+                fix = "Give each row an id of its own."
+                raise InputError(cause, where=table.where(row, column), fix=fix)
             earlier[level] = table, row
             yield level, table, row
 
@@ -150,7 +147,7 @@ def _shared_columns(tables: Sequence[Table]) -> list[str]:
 
 
 def _text(row: Row) -> dict[str, str]:
-    """A prompt, and so its id, must not depend on the system that last saved the table."""
+    """The row's cells with plain line feeds, so that ids do not depend on who saved it."""
     for key, text in row.cells.items():
         row.cells[key] = text.replace("\r\n", "\n")
     return row.cells

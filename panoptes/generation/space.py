@@ -1,134 +1,51 @@
-"""The cells of a family, as a point on each axis, less those that its rules exclude.
+"""The valid combinations of a family's levels: the whole grid, or a balanced sample of it.
 
 Cells are kept as a small integer array for each axis, so a million of them take a few megabytes.
 """
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from importlib.metadata import entry_points
-from itertools import islice, product
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, islice, product
+from operator import mul
+from random import Random
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
 from numpy.typing import NDArray
 
-from panoptes.core.calls import Level, Params
+from panoptes.core.calls import Params
 from panoptes.core.errors import InputError
-from panoptes.core.families import FamilySpec
-from panoptes.core.spelling import choose_from, did_you_mean
-from panoptes.core.vignettes import Factor, ScenarioFamily, spelling
+from panoptes.core.vignettes import ScenarioFamily
+from panoptes.generation.exclusions import Exclusion
 from panoptes.generation.factors import Axis
 from panoptes.generation.ids import id_order
-from panoptes.generation.sampling import Cell, draws
-from panoptes.study.specs.toml import place
-
-ENTRY_POINT_GROUP = "panoptes.families"
-
-
-class Exclusion(Struct, frozen=True):
-    """Drops the cells in which each of these factors has one of these levels."""
-
-    where: str
-    levels: dict[str, frozenset[Level]]
-
-    def matches(self, params: Params) -> bool:
-        return all(params[name] in levels for name, levels in self.levels.items())
-
-
-class Exclusions(Struct, frozen=True):
-    """A spec's `[[exclude]]` tables, as a `ScenarioFamily`."""
-
-    name: str
-    rules: tuple[Exclusion, ...]
-
-    def is_valid(self, params: Params) -> bool:
-        return not any(rule.matches(params) for rule in self.rules)
-
-
-def read_exclusions(
-    spec: FamilySpec, path: Path, factors: Mapping[str, Factor], warnings: list[str]
-) -> Exclusions:
-    rules = []
-    for index, rule in enumerate(spec.exclude):
-        levels = {}
-        for name, given in rule.items():
-            where = place(path, "exclude", index, name)
-            if name not in factors:
-                at_top = name in FamilySpec.__struct_fields__
-                fix = "It belongs at the top of the file, above the first [table]."
-                cause = f'there is no factor "{name}"'
-                raise InputError(
-                    cause, where=where, fix=fix if at_top else choose_from(name, factors)
-                )
-            named = given if isinstance(given, tuple) else (given,)
-            levels[name] = _levels(named, factors[name], where, warnings)
-        rules.append(Exclusion(place(path, "exclude", index), levels))
-    return Exclusions(spec.name, tuple(rules))
-
-
-def _levels(
-    named: Sequence[Level], factor: Factor, where: str, warnings: list[str]
-) -> frozenset[Level]:
-    """By spelling, since a table's 30 is text and a wording's key is too."""
-    known = {spelling(level): level for level in factor.levels}
-    if not named:
-        warnings.append(f"{where}: the list is empty, so this exclusion matches nothing.")
-    found = set()
-    for level in named:
-        if spelling(level) in known or level in factor.levels:
-            found.add(known.get(spelling(level), level))
-        else:
-            hint = did_you_mean(spelling(level), known) or "Check its spelling."
-            warnings.append(
-                f'{where}: "{spelling(level)}" is no level, and matches nothing. {hint}'
-            )
-    return frozenset(found)
-
-
-def installed_rules(name: str, where: str) -> ScenarioFamily:
-    """The `ScenarioFamily`, or an instance of the class, that a package offers as `name`."""
-    offered = entry_points(group=ENTRY_POINT_GROUP)
-    if name not in offered.names:
-        raise InputError(
-            f'no installed package offers the rules "{name}"',
-            where=where,
-            fix=did_you_mean(name, offered.names)
-            or f"Install the package that has them under the entry point {ENTRY_POINT_GROUP}.",
-        )
-    try:
-        loaded = offered[name].load()
-        rules = loaded() if isinstance(loaded, type) else loaded
-    except Exception as error:
-        raise InputError(f'the rules "{name}" cannot be loaded ({error!r})', where=where) from None
-    if not isinstance(rules, ScenarioFamily):
-        fix = "They need a `name` and a method `is_valid(params)`."
-        raise InputError(f'the rules "{name}" are no ScenarioFamily', where=where, fix=fix)
-    return rules
-
 
 MAX_VIGNETTES = 10_000_000
 MAX_AXES = 200
+
 Numbers = NDArray[np.integer[Any]]
+Coordinates = tuple[int, ...]  # of a cell: the index of its point on each axis
 
 _CHUNK = 1 << 14
 _PATIENCE = 200_000  # tries at one draw, where it is not known that enough valid cells are left
+_STRICT_TRIES = 8
+_EASING_TRIES = 16
 
 
 class Cells:
+    """A sequence of coordinates, stored as a column for each axis."""
+
     def __init__(self, columns: Sequence[Numbers], size: int) -> None:
-        self.columns = columns
-        self.size = size
+        self.columns, self.size = columns, size
 
     def __len__(self) -> int:
         return self.size
 
-    def __getitem__(self, position: int) -> Cell:
+    def __getitem__(self, position: int) -> Coordinates:
         return tuple([column.item(position) for column in self.columns])
 
-    def __iter__(self) -> Iterator[Cell]:
+    def __iter__(self) -> Iterator[Coordinates]:
         if not self.columns:
             yield from [()] * self.size
         for start in range(0, self.size, _CHUNK):
@@ -147,15 +64,14 @@ class Space:
         where: object,
     ) -> None:
         if len(axes) > MAX_AXES:
-            raise InputError(
-                f"there are {len(axes):,} factors; the limit is {MAX_AXES}", where=where
-            )
+            cause = f"there are {len(axes):,} factors; the limit is {MAX_AXES}"
+            raise InputError(cause, where=where)
         self.axes, self.rules, self.where = axes, rules, where
         self.sizes = [len(axis.points) for axis in axes]
         self.size = math.prod(self.sizes)
         self.excluded = [self._points_matching(exclusion) for exclusion in exclusions]
 
-    def params(self, cell: Cell) -> Params:
+    def params(self, cell: Coordinates) -> Params:
         params: Params = {}
         for axis, index in zip(self.axes, cell, strict=True):
             params |= axis.points[index].params
@@ -190,19 +106,18 @@ class Space:
             cause = f"the sample has {size:,} vignettes, and the limit is {MAX_VIGNETTES:,}"
             raise InputError(cause, where=self.where, fix="Lower `sample`.")
         constrained = self.excluded or self.rules
-        countable = self.size <= min(
-            MAX_VIGNETTES, max(10_000, 100 * size if constrained else size)
-        )
+        needed = 100 * size if constrained else size
+        countable = self.size <= min(MAX_VIGNETTES, max(10_000, needed))
         if countable and len(grid := self.grid()) <= size:
             return grid
         # In the order of the ids, so that moving a factor within its file redraws nothing.
         order = sorted(range(len(self.axes)), key=lambda axis: id_order(self.axes[axis].name))
         choices = [self._open_points(axis) for axis in range(len(self.axes))]
-        is_valid: Callable[[Cell], bool] | None = self._is_valid if constrained else None
+        is_valid: Callable[[Coordinates], bool] | None = self._is_valid if constrained else None
         patience = _PATIENCE if constrained and not countable else sys.maxsize
-        drawn = islice(draws(choices, order, is_valid, seed, patience), size if all(choices) else 0)
+        drawn = _draws(choices, order, is_valid, seed, patience) if all(choices) else ()
         kind = np.min_scalar_type(max(self.sizes))
-        matrix = np.fromiter(drawn, np.dtype((kind, (len(self.axes),))))
+        matrix = np.fromiter(islice(drawn, size), np.dtype((kind, (len(self.axes),))))
         if 0 < len(matrix) < size:
             raise InputError(
                 f"only {len(matrix):,} valid cells could be found for a sample of {size:,}",
@@ -229,17 +144,15 @@ class Space:
         return matching
 
     def _open_points(self, axis: int) -> list[int]:
-        """Those that are not excluded outright, which a balanced sample would wait for."""
+        """The points that are not excluded outright. A sample is balanced over these alone."""
         closed = {point for rule in self.excluded if list(rule) == [axis] for point in rule[axis]}
         return [point for point in range(self.sizes[axis]) if point not in closed]
 
-    def _is_valid(self, cell: Cell) -> bool:
-        for rule in self.excluded:
-            if all(cell[axis] in points for axis, points in rule.items()):
-                return False
-        return self._passes_rules(cell)
+    def _is_valid(self, cell: Coordinates) -> bool:
+        matches = (all(cell[n] in points for n, points in rule.items()) for rule in self.excluded)
+        return not any(matches) and self._passes_rules(cell)
 
-    def _passes_rules(self, cell: Cell) -> bool:
+    def _passes_rules(self, cell: Coordinates) -> bool:
         if not self.rules:
             return True
         try:
@@ -247,3 +160,64 @@ class Space:
         except Exception as error:
             cause = f'the rules "{self.rules.name}" fail on {self.params(cell)} ({error!r})'
             raise InputError(cause, where=self.where) from None
+
+
+class _AxisCounts:
+    """How often each point of one axis has been drawn."""
+
+    def __init__(self, points: Sequence[int], random: Callable[[], float]) -> None:
+        self.points, self.random = points, random
+        self.counts = dict.fromkeys(points, 0)
+        self.least = 0
+        self.left = list(points)
+
+    def least_drawn(self) -> int:
+        left, counts = self.left, self.counts
+        while True:
+            if not left:
+                self.least = least = min(counts.values())
+                left += [point for point in self.points if counts[point] == least]
+            index = int(self.random() * len(left))
+            if counts[point := left[index]] == self.least:
+                return point
+            left[index] = left[-1]
+            left.pop()
+
+    def any(self) -> int:
+        return self.points[int(self.random() * len(self.points))]
+
+
+def _draws(
+    choices: Sequence[Sequence[int]],
+    order: Sequence[int],
+    is_valid: Callable[[Coordinates], bool] | None,
+    seed: int,
+    patience: int,
+) -> Iterator[Coordinates]:
+    """Distinct valid cells, until one draw has failed `patience` times.
+
+    Every prefix is as even over each axis as validity allows, so a larger sample keeps the cells
+    of a smaller one. Only `Random.random` is used, whose stream Python promises to keep.
+    """
+    random = Random(f"sample:{seed}").random
+    axes = [_AxisCounts(choices[axis], random) for axis in order]
+    places = [order.index(axis) for axis in range(len(order))]
+    strides = list(accumulate((max(points) + 1 for points in choices), mul, initial=1))
+    seen: set[int] = set()  # each cell as one number, which takes a third of the memory
+    while True:
+        for attempt in range(patience):
+            if attempt < _STRICT_TRIES:
+                picks = [axis.least_drawn() for axis in axes]
+            else:  # the even choices are taken or excluded, so more and more axes draw freely
+                ease = (attempt + 1 - _STRICT_TRIES) / _EASING_TRIES
+                picks = [axis.any() if random() < ease else axis.least_drawn() for axis in axes]
+            cell = tuple(map(picks.__getitem__, places))
+            number = sum(map(mul, cell, strides))
+            if number not in seen and (is_valid is None or is_valid(cell)):
+                break
+        else:
+            return
+        seen.add(number)
+        for axis, point in zip(axes, picks, strict=True):
+            axis.counts[point] += 1
+        yield cell

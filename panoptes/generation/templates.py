@@ -1,14 +1,16 @@
 """A family's texts and schemas, and the values that its templates are given."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
+from jinja2 import nodes
 
 from panoptes.core.calls import Level, Schema
 from panoptes.core.errors import InputError
 from panoptes.core.families import Text
+from panoptes.core.spelling import choose_from
 from panoptes.core.vignettes import Option
 from panoptes.study.folder import named_file
 from panoptes.study.specs.sandbox import MAX_BYTES, Fields
@@ -59,6 +61,30 @@ def load_schema(schema: str | Schema | None, path: Path, *keys: str | int) -> Sc
             cause = f'"{name}" is required, and is not among the properties'
             raise InputError(cause, where=where, fix="Check its spelling.")
     return schema
+
+
+def check_template(template: Template, fields: Mapping[str, Sequence[str]]) -> None:
+    """Refuse an unknown name, or an unknown column or field of one."""
+    template.check_names(fields)
+    methods = {id(call.node) for call in template.tree.find_all(nodes.Call)}
+    for node in template.tree.find_all((nodes.Getattr, nodes.Getitem)):
+        assert isinstance(node, nodes.Getattr | nodes.Getitem)
+        name = outer_name(node.node, template)
+        field = node.attr if isinstance(node, nodes.Getattr) else getattr(node.arg, "value", None)
+        if name and isinstance(field, str) and id(node) not in methods:
+            known = fields.get(name, ())
+            if known and field not in known and column_key(field) not in known:
+                raise InputError(
+                    f'"{name}" has no "{field}"',
+                    where=template.at(node.lineno),
+                    fix=choose_from(field, known),
+                )
+
+
+def outer_name(node: nodes.Node, template: Template) -> str:
+    """The variable that `node` reads, or nothing if it is none or the template sets it."""
+    name = node.name if isinstance(node, nodes.Name) else ""
+    return name if name in template.names and name not in template.assigned else ""
 
 
 class Worded(Fields, str):

@@ -11,7 +11,7 @@ from panoptes.core.errors import InputError
 from panoptes.core.identity import text_sha256
 from panoptes.core.spelling import clipped, listed
 from panoptes.core.vignettes import Factor, spelling
-from panoptes.generation.family import RESERVED, check_factor_name
+from panoptes.generation.factors import RESERVED, check_factor_name
 from panoptes.generation.ids import family_token, vignette_id
 from panoptes.study.tables.reader import MissingColumnError, Row, Table, column_key, read_table
 
@@ -31,7 +31,7 @@ class Layout(Struct, frozen=True):
     sheet: str | None
 
 
-class Entry(Struct, frozen=True, gc=False):
+class AnswerRow(Struct, frozen=True, gc=False):
     row: int
     model: str
     vignette_id: str
@@ -41,7 +41,7 @@ class Entry(Struct, frozen=True, gc=False):
     epoch: int | None
 
 
-def read_entries(path: Path, layout: Layout, planned: Mapping[str, Factor]) -> list[Entry]:
+def read_rows(path: Path, layout: Layout, planned: Mapping[str, Factor]) -> list[AnswerRow]:
     """A level that a `planned` factor also has takes its type from there. All others are text."""
     columns = {role: column_key(layout.columns.get(role, role)) for role in ROLES}
     factors = _named_factors(layout.factors or ())
@@ -55,7 +55,7 @@ def read_entries(path: Path, layout: Layout, planned: Mapping[str, Factor]) -> l
         for name in factors
     }
     cells: dict[tuple[str, ...], tuple[str, Params]] = {}
-    entries = []
+    answers = []
     for row in table.rows:
         prompt = row.cells.get(columns["prompt"], "")
         levels = tuple(_filled(table, row, column) for column in factors.values())
@@ -67,10 +67,10 @@ def read_entries(path: Path, layout: Layout, planned: Mapping[str, Factor]) -> l
             where = table.where(row, columns["model"])
             raise InputError('"all" cannot name a model in reports', where=where, fix="Rename it.")
         epoch = _epoch(table, row, columns["epoch"]) if columns["epoch"] in table.columns else None
-        entries.append(
-            Entry(row.number, model, *cells[key], prompt, row[columns["response"]], epoch)
+        answers.append(
+            AnswerRow(row.number, model, *cells[key], prompt, row[columns["response"]], epoch)
         )
-    return entries
+    return answers
 
 
 def _read(path: Path, layout: Layout, columns: dict[str, str], factors: dict[str, str]) -> Table:
@@ -108,18 +108,15 @@ def _named_factors(given: Sequence[str]) -> dict[str, str]:
 def _other_columns(table: Table, columns: Mapping[str, str]) -> dict[str, str]:
     """The log cannot forget a wrong guess, so a doubtful column stops the import."""
     others = [key for key in table.columns if key not in columns.values()]
-    doubts = {key: doubt for key in others if (doubt := _doubt(table, key))}
-    if doubts:
-        key, doubt = next(iter(doubts.items()))
-        raise InputError(
-            f'it is unclear which columns are factors: "{key}" {doubt}',
-            where=table.path,
-            fix=f"Name them with --factors A,B, from: {listed(others, 30)}.",
-        )
+    for key in others:
+        if reason := _why_no_factor(table, key):
+            cause = f'it is unclear which columns are factors: "{key}" {reason}'
+            fix = f"Name them with --factors A,B, from: {listed(others, 30)}."
+            raise InputError(cause, where=table.path, fix=fix)
     return {key: key for key in others}
 
 
-def _doubt(table: Table, key: str) -> str | None:
+def _why_no_factor(table: Table, key: str) -> str | None:
     levels = {row[key].strip() for row in table.rows}
     if key in RESERVED or key in ROLES:
         return "has a name that is taken"

@@ -1,7 +1,7 @@
-"""The Jinja environment behind `templates.py`: no code, no chance, and bounded work.
+"""The Jinja environment of templates: it runs no code, has no randomness, and bounds its work.
 
-Jinja's own sandbox keeps a template from Python's insides. The limits here keep a slip, such as a
-loop in a loop, from filling the memory before the size of the prompt can be refused."""
+Jinja's own sandbox keeps a template from Python's insides. The limits here keep a mistake, such as
+a loop in a loop, from filling the memory before the size of the prompt can be refused."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -60,7 +60,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         # A prompt that differs from run to run would be bought again each time.
         del self.filters["random"], self.globals["lipsum"]
         self.filters |= {"_steps": _steps, "_built": _built, "_shown": _shown}
-        self.filters |= {n: _foreseen(n, f) for n, f in self.filters.items() if n in _GROWING}
+        self.filters |= {n: _size_checked(n, f) for n, f in self.filters.items() if n in _GROWING}
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if isinstance(obj, Fields):
@@ -152,8 +152,8 @@ def _built(context: Context, value: Any) -> Any:
     return value
 
 
-def _foreseen(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A filter that refuses a result too large to be built and measured."""
+def _size_checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The filter `function`, made to refuse a result that is too large before building it."""
     first = 1 if hasattr(function, "jinja_pass_arg") else 0
 
     @wraps(function)

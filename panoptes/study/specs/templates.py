@@ -24,7 +24,7 @@ _SANDBOX = Sandbox()
 _SYNTAX = re.compile(r"\{[{%#]")
 _FILENAME = "<template>"
 _RAW = "To print {{, {% or {# as it is, put it between {% raw %} and {% endraw %}."
-_NO_CHANCE = "A prompt must be the same in every run: use a factor, or a seeded order."
+_NO_RANDOM = "A prompt must be the same in every run: use a factor, or a seeded order."
 
 
 class Template:
@@ -95,7 +95,7 @@ class Template:
         for use in self.tree.find_all(nodes.Filter):  # in a branch, Jinja waits until it is taken
             if use.name not in _SANDBOX.filters:
                 fix = (
-                    _NO_CHANCE if use.name == "random" else did_you_mean(use.name, _SANDBOX.filters)
+                    _NO_RANDOM if use.name == "random" else did_you_mean(use.name, _SANDBOX.filters)
                 )
                 cause = f'there is no filter "{use.name}"'
                 raise InputError(cause, where=self.at(use.lineno), fix=fix)

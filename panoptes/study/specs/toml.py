@@ -30,8 +30,8 @@ _KINDS = {
     "array": "a [list]",
     "object": "a table",
 }
-# What is on the line at fault, or in the parser's complaint, and the usual cure.
-_SLIPS = (
+# A pattern for the parser's message or the line at fault, and the usual fix.
+_SYNTAX_FIXES = (
     (r"^Cannot (overwrite|declare)|^Duplicate", "This key or table appears twice: keep one."),
     (r"(?m)^```", "Delete the lines of ``` that came with the pasted text."),
     (r"[“”\u2018\u2019]", 'Type straight quotes ("), not curly ones.'),
@@ -90,7 +90,7 @@ def _parse(path: Path) -> dict[str, Any]:
         raise InputError(
             f"this is not valid TOML ({cause})",
             where=f"{path}, line {number}" if number else f"{path}, at the end",
-            fix=next((fix for sign, fix in _SLIPS if re.search(sign, evidence)), None),
+            fix=next((fix for sign, fix in _SYNTAX_FIXES if re.search(sign, evidence)), None),
         ) from None
 
 
@@ -100,7 +100,7 @@ def _too_deep(path: Path) -> InputError:
 
 
 def _unusable(path: Path, value: object, keys: Keys) -> Iterator[InputError]:
-    """TOML has values that JSON, and so a log or a request, does not."""
+    """Errors for values that TOML has and JSON lacks, which no log or request could hold."""
     if len(keys) > _MAX_DEPTH:
         raise _too_deep(path)
     if isinstance(value, dict | list):

@@ -1,4 +1,4 @@
-"""The formats under `tables.py`, each as rows of text."""
+"""The file formats that hold a table, each read as rows of text."""
 
 import csv
 import json
