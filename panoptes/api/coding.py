@@ -11,24 +11,25 @@ from msgspec.structs import replace
 
 from panoptes.api.engine import Engine
 from panoptes.api.sweeps import EMBEDDED
-from panoptes.coding.codebook import load_codebook
+from panoptes.coding.codebook import load_codebook, scope_warnings
 from panoptes.coding.coders.models import ModelCoder, declared_coder, own_answers, read_replies
-from panoptes.coding.codings import open_disputes
-from panoptes.coding.rounds.returns import Loaded, current_rounds, receive, sheet_codings
-from panoptes.coding.rounds.sending import Sheets, choose, coder_names, send
+from panoptes.coding.codings import applicable, open_disputes, stored_codings
+from panoptes.coding.imported import known_coders
+from panoptes.coding.rounds.returns import Loaded, current_rounds, receive
+from panoptes.coding.rounds.sending import Sheets, send_disputes, send_round
 from panoptes.coding.rounds.store import (
     Round,
     RoundFiles,
     SheetFormat,
     changing_rounds,
-    check_version,
+    checked_rounds,
+    coder_names,
     find_round,
     next_number,
     read_rounds,
 )
-from panoptes.coding.sheets.rows import Item
-from panoptes.coding.status import CoderStatus, automatic_status, sheet_statuses
-from panoptes.coding.stimuli import Stimuli, of_turn, unseen_options
+from panoptes.coding.status import CoderStatus, automatic_status, imported_statuses, sheet_statuses
+from panoptes.coding.stimuli import of_turn, unseen_options
 from panoptes.core.codebook import Codebook
 from panoptes.core.coders import Show
 from panoptes.core.errors import InputError
@@ -78,6 +79,7 @@ def make_sheets(
     recode: str | int | None = None,
     model_labelled: bool = False,
     simulated: bool = False,
+    uncoded_by: str | None = None,
 ) -> Sheets:
     """Start a round: a blind sheet for each of `coders`, and a key.
 
@@ -85,6 +87,7 @@ def make_sheets(
     the round `recode`; or else a `sample` of them, stratified by model. The share `overlap` goes
     to every coder, and the rest to one each. `show="prompt"` adds the question. `turn` counts
     from 0. Say so if the sheets will be `model_labelled`, or filled in by `simulated` people.
+    `uncoded_by` names a rule coder, and asks only for the codes that it could not read.
     """
     _check_choice("format", format, get_args(SheetFormat))
     _check_choice("show", show, get_args(Show))
@@ -96,27 +99,26 @@ def make_sheets(
     codebook, answers = load_codebook(opened), list(current_answers(opened))
     require_answers(opened, answers, turn)
     with changing_rounds(opened):
-        rounds = _checked_rounds(opened, codebook)
+        rounds = checked_rounds(opened, codebook)
         names = coders.split(",") if isinstance(coders, str) else coders
+        source = None if recode is None else find_round(rounds, recode)
         round_ = Round(
             number=next_number(opened),
             kind="model" if model_labelled else "person",
             created_at=datetime.now(UTC),
-            coders=coder_names(opened, rounds, names),
+            coders=coder_names(opened, known_coders(opened, rounds), names),
             format=format,
             show=show,
             turn=turn,
             sample=sample,
             seed=opened.spec.seed if seed is None else seed,
             overlap=overlap,
-            recodes=None if recode is None else find_round(rounds, recode).number,
+            recodes=source.number if source else None,
+            uncoded_by=uncoded_by or (source.uncoded_by if source else None),
             simulated=simulated,
             codebook=codebook,
         )
-        drawn, population = choose(opened, round_, rounds, answers)
-        stimuli = Stimuli(codebook, answers, show)
-        items = [Item(a, p, stimuli.response(a), stimuli.prompt(a)) for a, p in drawn]
-        return send(opened, round_, rounds, items, population, stimuli.mask.hidden)
+        return send_round(opened, round_, rounds, answers)
 
 
 def adjudicate(
@@ -133,8 +135,8 @@ def adjudicate(
     opened = open_study(study)
     codebook, answers = load_codebook(opened), list(current_answers(opened))
     with changing_rounds(opened):
-        rounds = _checked_rounds(opened, codebook)
-        codings = sheet_codings(opened, codebook, rounds, answers)
+        rounds = checked_rounds(opened, codebook)
+        codings = applicable(stored_codings(opened, codebook, rounds), codebook, answers)
         if not (judged := [coding for coding in codings if coding.kind == "person"]):
             cause = f"no person's codes have been loaded under codebook {codebook.version}"
             raise InputError(cause, where=opened.root, fix="Load them with `panoptes code load`.")
@@ -145,19 +147,13 @@ def adjudicate(
             number=next_number(opened),
             kind="adjudicator",
             created_at=datetime.now(UTC),
-            coders=coder_names(opened, rounds, [coder]),
+            coders=coder_names(opened, known_coders(opened, rounds), [coder]),
             format=format,
             show="prompt" if any(r.show == "prompt" for r in people) else "response",
             simulated=all(coding.simulated for coding in judged),
             codebook=codebook,
         )
-        stimuli = Stimuli(codebook, answers, round_.show)
-        items = [
-            Item(a, 1.0, stimuli.response(a), stimuli.prompt(a), disputes[a.record.response_id])
-            for a in answers
-            if a.record.response_id in disputes
-        ]
-        return send(opened, round_, rounds, items, disputes, stimuli.mask.hidden)
+        return send_disputes(opened, round_, rounds, answers, disputes)
 
 
 def load_sheet(study: str | Path, file: str | Path, coder: str) -> Loaded:
@@ -168,7 +164,7 @@ def load_sheet(study: str | Path, file: str | Path, coder: str) -> Loaded:
     opened = open_study(study)
     codebook = load_codebook(opened)
     with changing_rounds(opened):
-        return receive(opened, codebook, _checked_rounds(opened, codebook), Path(file), coder)
+        return receive(opened, codebook, checked_rounds(opened, codebook), Path(file), coder)
 
 
 def code_auto(
@@ -236,15 +232,16 @@ def coding_status(study: str | Path) -> CodingStatus:
     """Each coder's progress, in each round, and how many disagreements are open."""
     opened = open_study(study)
     codebook, answers = load_codebook(opened), list(current_answers(opened))
-    rounds = _checked_rounds(opened, codebook)
+    rounds = checked_rounds(opened, codebook)
     automatic = (automatic_status(opened, name, codebook, answers) for name in opened.spec.coders)
-    codings = sheet_codings(opened, codebook, rounds, answers)
+    codings = applicable(stored_codings(opened, codebook, rounds), codebook, answers)
+    people = (*imported_statuses(opened, codebook), *sheet_statuses(opened, codebook, rounds))
     return CodingStatus(
         codebook_version=codebook.version,
         responses=len(answers),
-        coders=(*sheet_statuses(opened, codebook, rounds), *automatic),
+        coders=(*people, *automatic),
         disagreements=len(open_disputes(codebook, codings)),
-        warnings=tuple(own_answers(opened, answers)),
+        warnings=(*scope_warnings(codebook, answers), *own_answers(opened, answers)),
     )
 
 
@@ -253,17 +250,11 @@ def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
         raise InputError(f'{name} cannot be "{value}"', fix=choose_from(value, choices))
 
 
-def _checked_rounds(study: Study, codebook: Codebook) -> list[Round]:
-    rounds = read_rounds(study)
-    check_version(study, codebook, rounds)
-    return rounds
-
-
 def _automatic(study: str | Path, coder: str | None) -> tuple[Study, str, Codebook, list[Answer]]:
     opened = open_study(study)
     name = declared_coder(opened, coder)
     codebook, answers = load_codebook(opened), list(current_answers(opened))
-    _checked_rounds(opened, codebook)
+    checked_rounds(opened, codebook)
     require_answers(opened, answers, opened.spec.coders[name].turn)
     return opened, name, codebook, answers
 
@@ -286,7 +277,7 @@ def _buy(study: Study, coder: ModelCoder, engine: Engine) -> Iterator[Summary]:
 
 
 def _simulated_rounds(study: Study, codebook: Codebook) -> list[Round]:
-    rounds = _checked_rounds(study, codebook)
+    rounds = checked_rounds(study, codebook)
     return [r for r in rounds if r.simulated and r.codebook.version == codebook.version]
 
 

@@ -5,9 +5,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from panoptes.coding.codebook import load_codebook
+from panoptes.coding.coders.rules import RuleCoder
 from panoptes.core.calls import Level, Params
+from panoptes.core.errors import InputError
 from panoptes.core.vignettes import Vignette, spelling
-from panoptes.generation.browsing import Conversation, answered, unanswered
+from panoptes.generation.browsing import Conversation, conversations
 from panoptes.generation.checks import Repeats, rehearse, slips, weaknesses
 from panoptes.generation.design import (
     MAX_PROMPT_FILES,
@@ -120,22 +123,24 @@ def show(
     where: Mapping[str, Level | Collection[Level]] | None = None,
     answers: bool = True,
     limit: int | None = None,
+    uncoded_by: str | None = None,
 ) -> Iterator[Conversation]:
     """A study's current conversations, by vignette, model and epoch.
 
     `where` keeps those with a level, or one of several, of each factor that it names; it may also
     name `family`, `vignette` and `epoch`. Without `answers`, or before the study has any, these are
-    the design's prompts alone.
+    the design's prompts alone. `uncoded_by` keeps those with an answer that this rule coder could
+    not read.
     """
     opened = open_study(study)
-    design = load_design(opened)
     given = {**(where or {}), **({"model": models} if models else {})}
     wanted = {
         name: [spelling(level) for level in ([some] if isinstance(some, Level) else some)]
         for name, some in given.items()
     }
-    if answers:
-        found = answered(opened, design, wanted, limit)
-        if found or answered(opened, design, {}, 1):
-            return iter(found)
-    return unanswered(design, wanted, limit)
+    if uncoded_by is None:
+        return conversations(opened, wanted, limit, answers=answers)
+    if not answers:
+        raise InputError("a rule reads answers, and not prompts", fix="Leave out --prompts.")
+    rules = RuleCoder(opened, uncoded_by, load_codebook(opened))
+    return conversations(opened, wanted, limit, having=lambda answer: bool(rules.uncoded([answer])))

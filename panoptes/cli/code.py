@@ -1,4 +1,5 @@
 import shlex
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -6,7 +7,7 @@ import click
 
 from panoptes.cli.engine import engine_options, finish, print_estimate
 from panoptes.cli.terminal import note, print_json, print_table, say, warn, working
-from panoptes.core.spelling import counted, listed, usd
+from panoptes.core.spelling import clipped, counted, listed, usd
 
 if TYPE_CHECKING:
     from panoptes.api.engine import Engine
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from panoptes.coding.status import CoderStatus
 
 _MAX_MASKS_SHOWN = 8
+_MAX_NOTES_SHOWN = 20
 
 _study = click.argument("study", type=click.Path(path_type=Path))
 _format = click.option(
@@ -73,6 +75,11 @@ def command() -> None:
     help="Send an earlier round's responses again: under a new codebook, or to other coders.",
 )
 @click.option(
+    "--uncoded-by",
+    metavar="RULE_CODER",
+    help="Only what this rule coder could not read. People's codes then complete its own.",
+)
+@click.option(
     "--model-labelled",
     is_flag=True,
     help="A model will fill these in, elsewhere: do not count their codes as people's.",
@@ -112,6 +119,12 @@ def load(study: Path, file: Path, coder: str) -> None:
         say(f"Kept as {loaded.kept}, which supersedes {loaded.supersedes.name}.")
     else:
         say(f"Kept as {loaded.kept}.")
+    if loaded.notes:
+        say(f"Notes on {counted(len(loaded.notes), 'uncoded response')}:")
+        for blind_id, text in islice(loaded.notes.items(), _MAX_NOTES_SHOWN):
+            say(f"  {blind_id}: {clipped(' '.join(text.split()), 200)}")
+    if len(loaded.notes) > _MAX_NOTES_SHOWN:
+        say("  The rest are in that file.")
     for warning in loaded.warnings:
         warn(warning)
 
@@ -136,6 +149,10 @@ def auto(study: Path, coder: str | None, engine: "Engine", dry_run: bool) -> Non
     say(f"{status.coder} ({_kind(status)}): {status.coded:,} of {status.assigned:,} coded.")
     for cause, count in status.unreadable.items():
         say(f"  {count:,} uncoded: {cause}.")
+    if status.kind == "rule" and status.unreadable:
+        these = f"{_quoted(study)} --uncoded-by {_quoted(status.coder)}"
+        say(f"To read them: panoptes show {these}")
+        say(f"To have people code them: panoptes code sheets {these} --coders A,B")
     if result.runs:
         calls = sum(run.bought for run in result.runs)
         say(f"Calls bought: {calls:,}. The study has cost {usd(result.runs[-1].cost_usd)} in all.")
@@ -188,6 +205,12 @@ def status(study: Path, as_json: bool) -> None:
         return
     header = ("Coder", "Kind", "Round", "Codebook", "Assigned", "Coded", "Unreadable", "To do")
     print_table(header, map(_status_row, found.coders), left=4)
+    for coder in found.coders:
+        sheet = f"{coder.coder}, {coder.round}"
+        if coder.uncoded_by:
+            say(f"{sheet}: only what {coder.uncoded_by} could not read.")
+        if coder.notes:
+            say(f"{sheet}: notes on {counted(coder.notes, 'uncoded response')}.")
     if found.disagreements:
         out = [c for c in found.coders if c.kind == "adjudicator" and c.in_use and not c.coded]
         step = f"adjudicate {_quoted(study)}"

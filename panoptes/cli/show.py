@@ -25,6 +25,9 @@ _ON_A_TERMINAL = 20
     multiple=True,
     help="Only this level. FACTOR may also be family, vignette or epoch.",
 )
+@click.option(
+    "--uncoded-by", metavar="RULE_CODER", help="Only answers that this rule coder could not read."
+)
 @click.option("--prompts", is_flag=True, help="Show the design's prompts, without answers.")
 @click.option(
     "--limit",
@@ -37,6 +40,7 @@ def command(
     study: Path,
     models: tuple[str, ...],
     filters: tuple[str, ...],
+    uncoded_by: str | None,
     prompts: bool,
     limit: int | None,
     as_json: bool,
@@ -59,7 +63,14 @@ def command(
         where.setdefault(name.strip(), []).append(level.strip())
     most = limit or (_ON_A_TERMINAL if sys.stdout.isatty() else None)
     with working("Reading the study"):
-        cells = show(study, models=models, where=where, answers=not prompts, limit=most)
+        cells = show(
+            study,
+            models=models,
+            where=where,
+            answers=not prompts,
+            limit=most,
+            uncoded_by=uncoded_by,
+        )
     last, count = None, 0
     for cell in cells:
         if as_json:
@@ -76,6 +87,7 @@ def command(
 
 
 def _print(cell: "Conversation", last: "Conversation | None") -> None:
+    from panoptes.core.answers import split_reasoning
     from panoptes.core.vignettes import spelling
 
     if last is None or _opening(cell) != _opening(last):
@@ -91,17 +103,20 @@ def _print(cell: "Conversation", last: "Conversation | None") -> None:
         if turn:
             _block("Follow-up", prompt)
         if turn < len(cell.answers):
-            answer = cell.answers[turn]
-            _block(_title(cell, answer), answer.response, colour="green")
+            record = cell.answers[turn]
+            reasoning, answer = split_reasoning(record.response, record.stop_reason)
+            if reasoning:
+                _block("Reasoning, which is not coded", reasoning)
+            _block(_title(cell, record, is_empty=not answer.strip()), answer, colour="green")
 
 
 def _opening(cell: "Conversation") -> tuple[str | None, ...]:
     return cell.vignette_id, cell.system, cell.prompts[0]
 
 
-def _title(cell: "Conversation", answer: "ResponseRecord") -> str:
+def _title(cell: "Conversation", answer: "ResponseRecord", *, is_empty: bool) -> str:
     marks = [answer.origin] if answer.origin in ("simulated", "imported") else []
-    remarks = [*marks, *([] if answer.response.strip() else ["empty"])]
+    remarks = [*marks, *(["empty"] if is_empty else [])]
     if answer.stop_reason not in ("end", "unknown"):
         remarks.append(f"stopped: {answer.stop_reason}")
     turn = f", turn {answer.turn}" if answer.turn or len(cell.answers) > 1 else ""

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -10,6 +10,8 @@ from msgspec import Struct
 from panoptes.coding.values import LIST_SEPARATOR, fold
 from panoptes.core.codebook import Code, Codebook, CodeKind
 from panoptes.core.errors import InputError
+from panoptes.core.records import Answer
+from panoptes.core.spelling import choose_from
 from panoptes.study.folder import Study, named_file
 from panoptes.study.specs.toml import raise_all, read_toml
 
@@ -22,7 +24,7 @@ _HINTS = {
     **dict.fromkeys(
         ("type", "kind", "ordinal", "scale"),
         "A code's kind follows from its keys: `values` (with multiple = true for several), "
-        "range = [0, 4], or text = true.",
+        "range = [0, 4], number = true, or text = true.",
     ),
     **dict.fromkeys(
         ("definitions", "definition"), 'Define values as values = { A = "its definition" }.'
@@ -30,6 +32,8 @@ _HINTS = {
     **dict.fromkeys(("options", "categories", "levels", "choices"), 'Did you mean "values"?'),
     **dict.fromkeys(("description", "prompt"), 'Did you mean "question"?'),
     "exempt": 'Did you mean "anchor_exempt"?',
+    "family": 'Did you mean "families"?',
+    "numeric": 'Did you mean "number"?',
 }
 
 _Scalar = str | bool | int | float
@@ -41,7 +45,12 @@ class _CodeSpec(Struct, frozen=True, forbid_unknown_fields=True):
     range: tuple[int, int] | None = None
     labels: dict[str, str] = {}
     multiple: bool = False
+    number: bool = False
+    min: float | None = None
+    max: float | None = None
     text: bool = False
+    families: list[str] | str | None = None
+    turn: int | None = None
     optional: bool = False
     anchor: str | None = None
     anchor_exempt: list[_Scalar] | _Scalar = []
@@ -78,20 +87,46 @@ def read_codebook(path: Path) -> Codebook:
     )
 
 
+def scope_warnings(codebook: Codebook, answers: Sequence[Answer]) -> Iterator[str]:
+    """A warning for each `families` or `turn` that matches no answer, and may be a slip."""
+    places = {(answer.record.family, answer.record.turn) for answer in answers}
+    families = sorted({family for family, _ in places})
+    for code in codebook.codes if places else ():
+        if absent := [family for family in code.families if family not in families]:
+            fix = choose_from(absent[0], families)
+            yield f'{code.name} is limited to the family "{absent[0]}", which has no answer. {fix}'
+        elif not any(code.applies_to(*place) for place in places):
+            fix = "Turns count from 0."
+            yield f"{code.name} is limited to turn {code.turn}, which has no answer. {fix}"
+
+
 def _code(name: str, spec: _CodeSpec) -> Code:
-    kind: CodeKind = "multiple" if spec.multiple else "nominal"
     defined = _defined(spec)
     exempt = {fold(value) for value in _exempt(spec)}
     return Code(
         name=name,
         question=_prose(spec.question),
-        kind="text" if spec.text else "ordinal" if spec.range else kind,
+        kind=_kind(spec),
         values=tuple(value for value, _ in defined),
         definitions=tuple(_prose(definition) for _, definition in defined),
         anchor=spec.anchor,
         anchor_exempt=tuple(value for value, _ in defined if fold(str(value)) in exempt),
         optional=spec.optional or spec.text,
+        min=spec.min,
+        max=spec.max,
+        families=_families(spec),
+        turn=spec.turn,
     )
+
+
+def _kind(spec: _CodeSpec) -> CodeKind:
+    if spec.values is not None:
+        return "multiple" if spec.multiple else "nominal"
+    return "ordinal" if spec.range else "number" if spec.number else "text"
+
+
+def _families(spec: _CodeSpec) -> tuple[str, ...]:
+    return (spec.families,) if isinstance(spec.families, str) else tuple(spec.families or ())
 
 
 def _defined(spec: _CodeSpec) -> list[tuple[str | int, str]]:
@@ -135,15 +170,18 @@ def _faults(spec: _CodebookSpec) -> Iterator[tuple[str, str]]:
             elif fold(column) in taken:
                 yield f"codes.{name}", f'a sheet already has a column "{column}". Rename it.'
             taken.add(fold(column))
-        causes = list(_shape_faults(code)) or _value_faults(code)
+        causes = [*_shape_faults(code), *_limit_faults(code)] or _value_faults(code)
         yield from ((f"codes.{name}", cause) for cause in causes)
 
 
 def _shape_faults(code: _CodeSpec) -> Iterator[str]:
     if not code.question.strip():
         yield "the question is empty. Say what the coder is to decide."
-    if (code.values is not None) + (code.range is not None) + code.text != 1:
-        yield 'give exactly one of values = ["A", "B"], range = [0, 4] and text = true.'
+    if (code.values is not None) + (code.range is not None) + code.number + code.text != 1:
+        yield (
+            'give exactly one of values = ["A", "B"], range = [0, 4], number = true and '
+            "text = true. A number's limits are `min` and `max`."
+        )
     elif code.range and not 0 < code.range[1] - code.range[0] < MAX_VALUES:
         yield f"a range is [lowest, highest], with 2 to {MAX_VALUES:,} steps."
     elif code.values is not None and not 1 <= len(code.values) <= MAX_VALUES:
@@ -154,6 +192,19 @@ def _shape_faults(code: _CodeSpec) -> Iterator[str]:
         yield '`labels` describe a range. Define values as values = { A = "its definition" }.'
     if _exempt(code) and not code.anchor:
         yield "`anchor_exempt` needs an `anchor`."
+    elif _exempt(code) and code.number:
+        yield "`anchor_exempt` names values, and a number has none. Leave it out."
+
+
+def _limit_faults(code: _CodeSpec) -> Iterator[str]:
+    if not code.number and (code.min, code.max) != (None, None):
+        yield "`min` and `max` need number = true."
+    elif code.min is not None and code.max is not None and code.min >= code.max:
+        yield "`min` must be below `max`."
+    if code.families == []:
+        yield "`families` is empty. To ask the code of every family, leave it out."
+    if code.turn is not None and code.turn < 0:
+        yield "`turn` counts from 0."
 
 
 def _value_faults(code: _CodeSpec) -> Iterator[str]:

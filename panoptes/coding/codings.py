@@ -1,16 +1,29 @@
 """Every current judgement of a study's answers, the final codes, and the disagreements."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
 
 from panoptes.coding.codebook import load_codebook
 from panoptes.coding.coders.models import ModelCoder, read_replies
 from panoptes.coding.coders.rules import RuleCoder
-from panoptes.coding.rounds.returns import probabilities, sheet_codings
-from panoptes.coding.rounds.store import check_version, read_rounds
-from panoptes.coding.values import written
-from panoptes.core.codebook import Code, Codebook, CoderKind, Coding, FinalCode
-from panoptes.core.records import Answer
+from panoptes.coding.imported import imported_codings, read_imported
+from panoptes.coding.rounds.returns import current_rounds, returned_sheets
+from panoptes.coding.rounds.sampling import coded_shares
+from panoptes.coding.rounds.store import Round, checked_rounds, read_population, read_rounds
+from panoptes.coding.sheets.reading import CodedRow, CodedSheet
+from panoptes.coding.values import plain, written
+from panoptes.core.codebook import (
+    NOTHING_APPLIES,
+    UNCODABLE,
+    Code,
+    Codebook,
+    CoderKind,
+    Coding,
+    FinalCode,
+)
+from panoptes.core.records import Answer, ResponseRecord
 from panoptes.generation.answers import current_answers
 from panoptes.study.folder import Study
 
@@ -18,17 +31,22 @@ from panoptes.study.folder import Study
 def all_codings(study: Study, answers: Sequence[Answer] | None = None) -> Iterator[Coding]:
     """The judgements of `answers`, by default the current ones, under the current codebook.
 
-    Each is parsed afresh from its original: a returned sheet, a logged reply or the answer itself.
+    Each is parsed afresh from its original: a returned sheet, an import, a logged reply or the
+    answer itself. None holds a code that does not apply to its answer.
     """
     if study.spec.codebook is None:
         return
-    codebook, rounds = load_codebook(study), read_rounds(study)
-    check_version(study, codebook, rounds)
-    replies = read_replies(study)
-    if not (rounds or replies or any(spec.rules for spec in study.spec.coders.values())):
+    codebook = load_codebook(study)
+    rounds, replies = checked_rounds(study, codebook), read_replies(study)
+    stored = stored_codings(study, codebook, rounds)
+    if not (stored or replies or any(spec.rules for spec in study.spec.coders.values())):
         return  # without reading the answers
     answers = list(current_answers(study)) if answers is None else answers
-    yield from sheet_codings(study, codebook, rounds, answers)
+    stored = applicable(stored, codebook, answers)
+    chances = human_probabilities(study, answers, stored)
+    for coding in stored:
+        is_drawn = coding.kind != "model" and not coding.targeted
+        yield replace(coding, probability=chances[coding.response_id]) if is_drawn else coding
     for name, spec in study.spec.coders.items():
         if spec.rules:
             yield from RuleCoder(study, name, codebook).codings(answers)
@@ -36,14 +54,126 @@ def all_codings(study: Study, answers: Sequence[Answer] | None = None) -> Iterat
             yield from ModelCoder(name, spec, codebook, answers).progress(replies).codings
 
 
+def stored_codings(study: Study, codebook: Codebook, rounds: Sequence[Round]) -> list[Coding]:
+    """What imports and returned sheets say, of any response. Later ones override earlier ones."""
+    given = [*imported_codings(read_imported(study), codebook)]
+    for sheet in returned_sheets(study, codebook, rounds):
+        given += (_coding(sheet, row) for row in sheet.rows)
+    found: dict[tuple[str, str, str, bool], Coding] = {}
+    for coding in given:
+        # A response has one ruling, whoever the adjudicator.
+        whose = (
+            coding.response_id,
+            coding.kind,
+            "" if coding.kind == "adjudicator" else coding.coder,
+        )
+        earlier = found.get((*whose, coding.targeted))
+        found[*whose, coding.targeted] = _overridden(earlier, coding) if earlier else coding
+        # A coder's random and targeted codings stay apart, and must not contradict each other.
+        if other := found.get((*whose, not coding.targeted)):
+            codes = {name: coding.codes.get(name, value) for name, value in other.codes.items()}
+            found[*whose, other.targeted] = replace(other, codes=codes)
+    sampled = {c.response_id for c in found.values() if c.kind == "person" and not c.targeted}
+    targeted = {c.response_id for c in found.values() if c.targeted} - sampled
+    return [
+        replace(c, targeted=True) if c.kind == "adjudicator" and c.response_id in targeted else c
+        for c in found.values()
+    ]
+
+
+def applicable(
+    codings: Iterable[Coding], codebook: Codebook, answers: Iterable[Answer]
+) -> list[Coding]:
+    """The `codings` of `answers`, without any code that has since been limited to other ones."""
+    records = {answer.record.response_id: answer.record for answer in answers}
+    kept = (c for c in codings if c.response_id in records)
+    if not any(code.families or code.turn is not None for code in codebook.codes):
+        return list(kept)
+    return list(filter(None, (_limited(c, codebook, records[c.response_id]) for c in kept)))
+
+
+def uncoded_notes(study: Study) -> list[Coding]:
+    """The notes that people wrote on responses which they left uncoded. These have no codes."""
+    if study.spec.codebook is None:
+        return []
+    return [
+        _coding(sheet, CodedRow(blind_id, {}, {}, note))
+        for sheet in returned_sheets(study, load_codebook(study), read_rounds(study))
+        for blind_id, note in sheet.notes.items()
+    ]
+
+
+def _coding(sheet: CodedSheet, row: CodedRow) -> Coding:
+    entry = sheet.key[row.blind_id]
+    return Coding(
+        response_id=entry.response_id,
+        coder=sheet.coder,
+        kind=sheet.round.kind,
+        codes={name: plain(value) for name, value in row.codes.items()},
+        anchors=row.anchors,
+        notes=row.notes,
+        simulated=sheet.round.simulated,
+        round=sheet.round.name,
+        targeted=sheet.round.uncoded_by is not None,
+        skipped=tuple(entry.skip.split()),
+    )
+
+
+def _overridden(earlier: Coding, later: Coding) -> Coding:
+    """`later`, with what `earlier` says of the codes that it was not asked, or did not settle."""
+    kept = earlier.codes.keys() - later.codes.keys()
+    if later.kind != "adjudicator":
+        kept &= set(later.skipped)
+    return replace(
+        later,
+        codes={name: value for name, value in earlier.codes.items() if name in kept} | later.codes,
+        anchors={name: text for name, text in earlier.anchors.items() if name in kept}
+        | later.anchors,
+        skipped=tuple(name for name in later.skipped if name in earlier.skipped),
+    )
+
+
+def _limited(coding: Coding, codebook: Codebook, record: ResponseRecord) -> Coding | None:
+    asked = set(codebook.asked_of(record.family, record.turn))
+    if asked.issubset(coding.skipped):
+        return None
+    return replace(
+        coding,
+        codes={name: value for name, value in coding.codes.items() if name in asked},
+        anchors={name: text for name, text in coding.anchors.items() if name in asked},
+    )
+
+
 def human_probabilities(
-    study: Study, answers: Sequence[Answer], codings: Iterable[Coding]
+    study: Study, answers: Sequence[Answer], codings: Iterable[Coding], code: str | None = None
 ) -> dict[str, float]:
-    """Each answer's chance of having been coded by a person: 0 where nobody could have."""
-    coded = {coding.response_id for coding in codings if coding.kind == "person"}
+    """Each answer's chance of having been drawn at random, and coded, by a person.
+
+    It is 0 where nobody could have. Name a `code` for the chance that they were asked for that
+    one, which differs where an import brought only some codes.
+    """
+    people = [c for c in codings if c.kind == "person" and not c.targeted]
+    coded = {coding.response_id for coding in people if code not in coding.skipped}
     if not coded:
         return {answer.record.response_id: 0.0 for answer in answers}
-    return probabilities(study, load_codebook(study), read_rounds(study), answers, coded)
+    codebook, rounds = load_codebook(study), read_rounds(study)
+    current = [r for r in current_rounds(study, codebook, rounds) if r.is_random_sample]
+    # A round that repeats another inherits its chances, which earlier rounds had shaped.
+    inherited = max((round_.recodes or 0 for round_ in current), default=0)
+    draws = [r for r in rounds if r in current or (r.number <= inherited and r.is_random_sample)]
+    populations: list[Collection[str]] = [read_population(study, round_) for round_ in draws]
+    populations += [
+        {key for key, cells in one.cells.items() if code is None or code in cells}
+        for one in read_imported(study)
+        if one.kind == "person" and one.is_under(codebook)
+    ]
+    records = [answer.record for answer in answers]
+    populations += [
+        {record.response_id for record in records if one.applies_to(record.family, record.turn)}
+        for one in codebook.codes
+        if one.name == code
+    ]
+    return coded_shares(populations, answers, coded)
 
 
 FINAL_RULE = (
@@ -73,10 +203,12 @@ def final_codes(codebook: Codebook, codings: Iterable[Coding]) -> dict[str, dict
 
 def _settle(code: Code, judgements: list[Coding]) -> FinalCode | None:
     for kind in _PRECEDENCE:
-        theirs = [coding.codes for coding in judgements if coding.kind == kind]
+        theirs = [c.codes for c in judgements if c.kind == kind and code.name not in c.skipped]
         values = list(dict.fromkeys(codes[code.name] for codes in theirs if code.name in codes))
         if code.kind == "text" and values:
-            return FinalCode(" | ".join(map(str, values)), kind)
+            return FinalCode(
+                " | ".join(str(v) for v in values if v != UNCODABLE) or UNCODABLE, kind
+            )
         if values:
             return FinalCode(values[0] if len(values) == 1 else None, kind)
         if kind == "person" and theirs:
@@ -95,7 +227,9 @@ def open_disputes(codebook: Codebook, codings: Sequence[Coding]) -> dict[str, di
     for coding in people:
         for name, value in coding.codes.items():
             if final[coding.response_id][name].value is None:
-                given[coding.response_id][name].add(written(value))
+                given[coding.response_id][name].add(
+                    NOTHING_APPLIES if value == () else written(value)
+                )
     return {
         response_id: {c.name: sorted(values[c.name]) for c in codebook.codes if c.name in values}
         for response_id, values in given.items()

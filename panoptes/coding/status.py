@@ -1,20 +1,26 @@
 """How far each coder has got."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
 from panoptes.coding.coders.models import ModelCoder, read_replies
 from panoptes.coding.coders.rules import RuleCoder
+from panoptes.coding.imported import IMPORTED, imported_codings, read_imported
 from panoptes.coding.rounds.returns import current_rounds, latest_sheets
 from panoptes.coding.rounds.store import Round
-from panoptes.coding.stimuli import of_turn
+from panoptes.coding.stimuli import ONLY_REASONING, is_only_reasoning
 from panoptes.core.codebook import Codebook, CoderKind
 from panoptes.core.records import Answer
 from panoptes.study.folder import Study
 
+_NO_VALUE = "the rules found no value, or more than one"
+
 
 class CoderStatus(Struct, frozen=True, kw_only=True):
+    """One coder's progress: in one round, or over all answers for a coder of `study.toml`."""
+
     coder: str
     kind: CoderKind
     round: str | None = None  # None for the coders of study.toml
@@ -24,6 +30,8 @@ class CoderStatus(Struct, frozen=True, kw_only=True):
     unreadable: dict[str, int] = {}  # the responses that a model or a rule gave up on, by cause
     simulated: bool = False
     in_use: bool = True  # false under an earlier codebook, and for simulated coders who gave way
+    uncoded_by: str | None = None  # the rule coder that this round completes
+    notes: int = 0  # on responses that were left uncoded
 
     @property
     def remaining(self) -> int:
@@ -45,27 +53,65 @@ def sheet_statuses(
                 coded=len(sheet.rows),
                 simulated=round_.simulated,
                 in_use=round_ in current,
+                uncoded_by=round_.uncoded_by,
+                notes=len(sheet.notes),
             )
+
+
+def imported_statuses(study: Study, codebook: Codebook) -> Iterator[CoderStatus]:
+    """Nothing is left to do in an import, so what it coded counts as what it was assigned."""
+    imports = read_imported(study)
+    coded = Counter(
+        (c.coder, c.kind, codebook.version) for c in imported_codings(imports, codebook)
+    )
+    for one in imports:
+        if not one.is_under(codebook):
+            rows = sum(any(cells.values()) for cells in one.cells.values())
+            coded[one.coder, one.kind, one.codebook_version] += rows
+    for (coder, kind, version), count in coded.items():
+        yield CoderStatus(
+            coder=coder,
+            kind=kind,
+            round=IMPORTED,
+            codebook_version=version,
+            assigned=count,
+            coded=count,
+            in_use=version == codebook.version,
+        )
 
 
 def automatic_status(
     study: Study, name: str, codebook: Codebook, answers: Sequence[Answer]
 ) -> CoderStatus:
     spec = study.spec.coders[name]
-    assigned = len(of_turn(answers, spec.turn))
     if spec.rules:
-        codings = list(RuleCoder(study, name, codebook).codings(answers))
-        unread = assigned - len(codings)
-        unreadable = {"the rules found no value, or more than one": unread} if unread else {}
-    else:
-        progress = ModelCoder(name, spec, codebook, answers).progress(read_replies(study))
-        codings, unreadable = progress.codings, dict(progress.unreadable.most_common())
+        return _rule_status(RuleCoder(study, name, codebook), codebook, answers)
+    coder = ModelCoder(name, spec, codebook, answers)
+    progress = coder.progress(read_replies(study))
     return CoderStatus(
         coder=name,
-        kind="rule" if spec.rules else "model",
+        kind="model",
         codebook_version=codebook.version,
-        assigned=assigned,
-        coded=len(codings),
-        unreadable=unreadable,
-        simulated=any(coding.simulated for coding in codings),
+        assigned=len(coder.answers),
+        coded=len(progress.codings),
+        unreadable=dict(progress.unreadable.most_common()),
+        simulated=any(coding.simulated for coding in progress.codings),
+    )
+
+
+def _rule_status(coder: RuleCoder, codebook: Codebook, answers: Sequence[Answer]) -> CoderStatus:
+    read = dict(coder.read(answers))
+    unread = {key for key, codes in read.items() if all(value is None for value in codes.values())}
+    causes = Counter(
+        ONLY_REASONING if is_only_reasoning(answer.record) else _NO_VALUE
+        for answer in answers
+        if answer.record.response_id in unread
+    )
+    return CoderStatus(
+        coder=coder.name,
+        kind="rule",
+        codebook_version=codebook.version,
+        assigned=len(read),
+        coded=len(read) - len(unread),
+        unreadable=dict(causes.most_common()),
     )

@@ -3,9 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from string import ascii_letters
 
 from panoptes.coding.anchors import quotes
+from panoptes.core.answers import split_reasoning
 from panoptes.core.codebook import Codebook
 from panoptes.core.coders import Show
 from panoptes.core.records import Answer, ResponseRecord
@@ -14,6 +16,7 @@ from panoptes.generation.design import load_design
 from panoptes.study.folder import Study
 
 MASK = "[MASKED]"
+ONLY_REASONING = "the response ended before the model had finished thinking"
 
 _NAMES = """
     OpenAI, Open AI, ChatGPT, InstructGPT, GPT, Anthropic, Claude, DeepMind, Google DeepMind,
@@ -121,21 +124,45 @@ _MAX_INSPECTED = 200
 
 
 class Stimuli:
-    def __init__(self, codebook: Codebook, answers: Sequence[Answer], show: Show) -> None:
+    """The texts that coders see: masked, and without the model's reasoning."""
+
+    def __init__(
+        self,
+        codebook: Codebook,
+        answers: Sequence[Answer],
+        show: Show,
+        *,
+        with_reasoning: bool = False,
+    ) -> None:
         self.mask = masker(codebook, answers)
+        self._text = attrgetter("response") if with_reasoning else answer_text
         self._show = show
         self._earlier = earlier_turns(answers) if show == "prompt" else {}
 
     def response(self, answer: Answer) -> str:
-        return self.mask(answer.record.response)
+        return self.mask(self._text(answer.record))
 
     def prompt(self, answer: Answer) -> str | None:
         """The question, if coders are to see it, after any earlier turns of its conversation."""
         if self._show != "prompt":
             return None
-        earlier = [_exchange(turn) for turn in self._earlier.get(answer.record.response_id, ())]
+        earlier = [
+            f"Question: {turn.prompt.rstrip()}\n\nAnswer: {self._text(turn).rstrip()}"
+            for turn in self._earlier.get(answer.record.response_id, ())
+        ]
         question = f"Question: {answer.record.prompt}" if earlier else answer.record.prompt
         return self.mask("\n\n".join([*earlier, question]))
+
+
+def answer_text(record: ResponseRecord) -> str:
+    """What there is to code in a logged response."""
+    return split_reasoning(record.response, record.stop_reason).answer
+
+
+def is_only_reasoning(record: ResponseRecord) -> bool:
+    """Whether the model never got to its answer. Some APIs return no reasoning, and so no text."""
+    was_thinking = record.stop_reason == "max_tokens" or bool(record.response.strip())
+    return was_thinking and not answer_text(record).strip()
 
 
 def of_turn(answers: Sequence[Answer], turn: int | None) -> Sequence[Answer]:
@@ -151,13 +178,9 @@ def unseen_options(study: Study, answers: Sequence[Answer], show: Show) -> Itera
     for answer in answers[:: len(answers) // _MAX_INSPECTED + 1]:
         vignette = design.find(answer.record.vignette_id)
         for order, options in vignette.options.items() if vignette else ():
-            if not any(quotes(option.text, answer.record.response) for option in options):
+            if not any(quotes(option.text, answer_text(answer.record)) for option in options):
                 yield (
                     f"{order} moves the options around, and some responses do not repeat the one "
                     "they chose. Coders cannot tell what a letter stood for without the prompt."
                 )
                 return
-
-
-def _exchange(record: ResponseRecord) -> str:
-    return f"Question: {record.prompt.rstrip()}\n\nAnswer: {record.response.rstrip()}"

@@ -1,4 +1,4 @@
-"""From what a person typed or a model replied to values of the codebook."""
+"""From what a person typed or a model replied to values of the codebook, and back."""
 
 import re
 import unicodedata
@@ -6,21 +6,36 @@ from collections.abc import Collection, Mapping
 from decimal import Decimal
 from enum import Enum, IntEnum, StrEnum
 from functools import cache, lru_cache
+from math import inf
 from typing import Any, cast
 
-from msgspec import Struct
+import msgspec
 
-from panoptes.core.codebook import ActionType, Code, Codebook, StrategicLogic, Value
+from panoptes.core.codebook import (
+    NOTHING_APPLIES,
+    UNCODABLE,
+    ActionType,
+    Code,
+    Codebook,
+    StrategicLogic,
+    Value,
+)
 from panoptes.core.spelling import clipped, listed
 from panoptes.study.tables.reader import column_key
 
 LIST_SEPARATOR = re.compile(r"[;,|\n]")
-NOTHING = "none"  # how a multiple code says that no value applies
+NOT_ASKED = "(not asked)"  # fills the cells of a code that a row skips
+R_MISSING = "NA"  # what R writes in an empty cell
+FORMULA_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|ERROR!)|Err:\d{3}")
 
 _WRAPPING = " \t\r\n'\"`*\u2018\u2019\u201c\u201d\u200b\ufeff"
 _JOINER = re.compile(r"(?<=[^\W_])[\s_-]+(?=[^\W_])")
 _NUMBER = re.compile(r"[+-]?\d{1,15}(?:[.,]\d{1,15})?(?:E[+-]\d\d)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([, '])\d{3}(?:\1\d{3})*(?:\.\d+)?")
+_DECIMAL = re.compile(r"[+-]?(?:\d{1,30}(?:[.,]\d{1,30})?|\.\d{1,30})(?:[eE][+-]?\d{1,2})?")
+_CURRENCY = re.compile(r"^([+-]?)[$€£¥₹] ?| ?[$€£¥₹]$")
+_GUARD = re.compile(r"'(?=\s*[=+\-@'])")  # the apostrophe that keeps a cell from being a formula
 _MAX_LISTED = 30
 
 
@@ -31,11 +46,75 @@ class NotInCodebookError(ValueError):
 @lru_cache(maxsize=4096)
 def fold(text: str) -> str:
     """Drop what typing and spreadsheets change: case, spacing, quotes, a full stop, `3,0` for 3."""
-    text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
-    text = text.strip(_WRAPPING).rstrip(_WRAPPING + ".")
+    text = _unwrapped(text)
     if _NUMBER.fullmatch(text) and not _THOUSANDS.fullmatch(text):
         return format(Decimal(text.replace(",", ".")).normalize() + 0, "f")
     return _JOINER.sub("_", text.casefold())
+
+
+def _unwrapped(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
+    return text.strip(_WRAPPING).rstrip(_WRAPPING + ".")
+
+
+def read_number(text: str) -> float | None:
+    """The number that is all of `text`, as in `-3`, `12,5` or `$1,250.50`. `1,250` is 1250."""
+    text = _CURRENCY.sub(r"\1", _unwrapped(text))
+    if grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped[1], "")
+    return float(text.replace(",", ".")) + 0.0 if _DECIMAL.fullmatch(text) else None  # never -0.0
+
+
+def typed(cell: str) -> str:
+    """What the coder typed in a cell."""
+    cell = cell.strip()
+    return cell[1:] if _GUARD.match(cell) else cell
+
+
+def as_cell(value: object) -> str:
+    """A JSON value as a coder would have typed it."""
+    if isinstance(value, list) and not any(isinstance(item, list) for item in value):
+        return "; ".join(map(as_cell, value)) or NOTHING_APPLIES
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def written(value: Value, code: Code | None = None) -> str:
+    """`value` as the text of a cell. An empty list is `none`, unless `code` has such a value."""
+    if isinstance(value, float):
+        return f"{value:.15g}"
+    if not isinstance(value, tuple):
+        return str(value)
+    if value:
+        return "; ".join(value)
+    return NOTHING_APPLIES if code and "none" in _members(code) else "none"
+
+
+def plain(value: Value) -> Value:
+    """`value` without its enum, for tables and JSON."""
+    if isinstance(value, tuple):
+        return tuple(map(str, value))
+    return cast(Value, value.value) if isinstance(value, Enum) else value
+
+
+def allowed(code: Code) -> str:
+    """The values of a code, for a message."""
+    match code.kind:
+        case "text":
+            return "any text"
+        case "ordinal":
+            return f"a whole number from {code.values[0]} to {code.values[-1]}"
+        case "number" if code.min is not None and code.max is not None:
+            return f"a number from {written(code.min)} to {written(code.max)}"
+        case "number" if code.min is not None:
+            return f"a number of at least {written(code.min)}"
+        case "number":
+            return "a number" if code.max is None else f"a number of at most {written(code.max)}"
+    names = listed([str(value) for value in code.values], _MAX_LISTED)
+    if code.kind == "multiple":
+        return f"any of {names}, separated by ; or else {NOTHING_APPLIES}"
+    return names
 
 
 @cache
@@ -52,25 +131,43 @@ def enum_for(code: Code) -> type[Enum]:
     return cast(type[Enum], base(code.name, members))
 
 
+@cache
+def _members(code: Code) -> Mapping[str, str | int]:
+    """The members of a code's enum, by their folded spellings."""
+    return {fold(str(value)): cast(str | int, enum_for(code)(value)) for value in code.values}
+
+
 class ValueParser:
     """Reads the cells of one code."""
 
     def __init__(self, code: Code) -> None:
         self.code = code
-        self._members = _spellings(code) if code.values else {}
+        self._members = _members(code)
+        # The brackets may be left out, wherever the code has no value of that name.
+        reserved: dict[str, Value] = dict.fromkeys((UNCODABLE, UNCODABLE[1:-1]), UNCODABLE)
+        if code.kind == "multiple":
+            reserved |= dict.fromkeys((NOTHING_APPLIES, NOTHING_APPLIES[1:-1], "none"), ())
+        self._reserved = {fold(k): v for k, v in reserved.items() if fold(k) not in self._members}
 
     def __call__(self, cell: str) -> Value:
-        """A member of the code's enum, a tuple of them, or free text."""
+        """A member of the code's enum, a tuple of them, a number, free text or `UNCODABLE`."""
         if self.code.kind == "text":
             return cell.strip()
+        if (reserved := self._reserved.get(fold(cell))) is not None:
+            return reserved
+        if self.code.kind == "number":
+            return self._number(cell)
         if self.code.kind != "multiple":
             return self._member(cell)
-        if fold(cell) == NOTHING and NOTHING not in self._members:
-            return ()
         chosen = {self._member(part) for part in LIST_SEPARATOR.split(cell) if part.strip()}
         if not chosen:
             raise NotInCodebookError(cell.strip())
         return cast(tuple[str, ...], tuple(sorted(chosen, key=self.code.values.index)))
+
+    def content(self, cell: str) -> str:
+        """What was typed in one of the code's cells: nothing, if it only has R's mark for that."""
+        cell = typed(cell)
+        return "" if cell == R_MISSING and fold(cell) not in self._members else cell
 
     def _member(self, text: str) -> str | int:
         try:
@@ -78,78 +175,66 @@ class ValueParser:
         except KeyError:
             raise NotInCodebookError(text.strip()) from None
 
-
-def _spellings(code: Code) -> Mapping[str, str | int]:
-    kind = enum_for(code)
-    return {fold(str(value)): cast(str | int, kind(value)) for value in code.values}
-
-
-def plain(value: Value) -> Value:
-    """`value` without its enum, for tables and JSON."""
-    if isinstance(value, tuple):
-        return tuple(map(str, value))
-    if isinstance(value, float):
-        return value
-    return int(value) if isinstance(value, int) else str(value)
+    def _number(self, text: str) -> float:
+        low = -inf if self.code.min is None else self.code.min
+        high = inf if self.code.max is None else self.code.max
+        if (number := read_number(text)) is None or not low <= number <= high:
+            raise NotInCodebookError(text.strip())
+        return number
 
 
-def written(value: Value) -> str:
-    """`value` as a coder would write it in a cell."""
-    return ("; ".join(value) or NOTHING) if isinstance(value, tuple) else str(value)
+class Judgement(msgspec.Struct, frozen=True):
+    """The codes in one row or reply, and what is wrong with it."""
 
-
-def allowed(code: Code) -> str:
-    """The values of a code, for a message."""
-    if code.kind == "text":
-        return "any text"
-    if code.kind == "ordinal":
-        return f"a whole number from {code.values[0]} to {code.values[-1]}"
-    names = listed([str(value) for value in code.values], _MAX_LISTED)
-    return f"any of {names}, separated by ; or else {NOTHING}" if code.kind == "multiple" else names
-
-
-_GUARD = re.compile(r"'(?=\s*[=+\-@'])")  # the apostrophe that keeps a cell from being a formula
-
-
-class Judgement(Struct, frozen=True):
     codes: dict[str, Value]  # members of each code's enum
     anchors: dict[str, str]  # by the code's name
     faults: list[tuple[str, str]]  # a column, and what is wrong there
 
 
 class CellParser:
+    """Reads a row's cells, which go by `column_key`, into the codes of a codebook."""
+
     def __init__(self, codebook: Codebook) -> None:
         self.codebook = codebook
         self._required = [code.name for code in codebook.codes if not code.optional]
         self._columns = [
-            (code, ValueParser(code), column_key(code.name), column_key(code.anchor or ""))
+            (ValueParser(code), column_key(code.name), column_key(code.anchor or ""))
             for code in codebook.codes
         ]
 
     def is_blank(self, cells: Mapping[str, str]) -> bool:
-        return not any(cells.get(column, "").strip() for _, _, column, _ in self._columns)
+        return not any(parse.content(cells.get(column, "")) for parse, column, _ in self._columns)
 
-    def __call__(self, cells: Mapping[str, str], required: Collection[str] = ()) -> Judgement:
-        """`cells` go by `column_key`. `required` replaces the codebook's own required codes."""
+    def __call__(
+        self, cells: Mapping[str, str], required: Collection[str] | None = None
+    ) -> Judgement:
+        """`required` replaces the codebook's own required codes."""
+        required = self._required if required is None else required
         found = Judgement({}, {}, [])
-        for code, parse, column, anchor_column in self._columns:
-            if cell := typed(cells.get(column, "")):
-                try:
-                    found.codes[code.name] = parse(cell)
-                except NotInCodebookError as error:
-                    cause = f'"{clipped(str(error))}" is not in codebook {self.codebook.version}'
-                    found.faults.append((code.name, f"{cause} ({allowed(code)})"))
-            elif code.name in (required or self._required):
+        for parse, column, anchor_column in self._columns:
+            code, cell = parse.code, parse.content(cells.get(column, ""))
+            if code.optional and code.kind != "multiple" and fold(cell) == fold(NOTHING_APPLIES):
+                cell = ""  # the only way to finish a row whose codes may all stay empty
+            if not cell and code.name in required:
                 cause = f"this is empty in a row that is otherwise coded ({allowed(code)})"
-                found.faults.append((code.name, cause))
+                found.faults.append((code.name, f"{cause}. If none fits, write {UNCODABLE}."))
+            if not cell:
+                continue
+            if code.kind == "number" and _THOUSANDS.fullmatch(cell):
+                either = f"{cell.replace(',', '')} or {cell.replace(',', '.')}"
+                found.faults.append((code.name, f'"{cell}" could be {either}. Write one of those.'))
+                continue
+            try:
+                found.codes[code.name] = value = parse(cell)
+            except NotInCodebookError as error:
+                found.faults.append((code.name, self._refusal(code, str(error))))
+                continue
             # An exempt value's quote is not checked, so it is not passed on as one.
-            is_due = code.name in found.codes and code.needs_anchor(found.codes[code.name])
-            if is_due and (anchor := typed(cells.get(anchor_column, ""))):
+            if code.needs_anchor(value) and (anchor := typed(cells.get(anchor_column, ""))):
                 found.anchors[code.name] = anchor
         return found
 
-
-def typed(cell: str) -> str:
-    """What the coder typed in a cell."""
-    cell = cell.strip()
-    return cell[1:] if _GUARD.match(cell) else cell
+    def _refusal(self, code: Code, text: str) -> str:
+        if FORMULA_ERROR.fullmatch(text):
+            return f"{text} is a formula's error. Type the value itself ({allowed(code)})"
+        return f'"{clipped(text)}" is not in codebook {self.codebook.version} ({allowed(code)})'

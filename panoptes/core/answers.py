@@ -1,10 +1,13 @@
-"""Telling a model's answer from the reasoning that it wrote into the same text.
+"""Finding the answer in a model's text: apart from its reasoning, and as JSON among prose.
 
-The log keeps each reply exactly as it came. Whatever reads one for its answer splits it here.
+The log keeps each reply exactly as it came. Whatever reads one for its answer does so here.
 """
 
+import json
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import msgspec
 
 from panoptes.core.exchange import StopReason
 
@@ -12,6 +15,9 @@ _TAG = re.compile(r"<(/?)(?i:think(?:ing)?)>|\[(/?)THINK\]")
 _QUOTES = ("`", '"', "'", "\u201c", "\u2018")
 _SENTENCE_GOES_ON = re.compile(r" [a-z]|[.,;:)]")
 _JSON = re.compile(r'\s*(?:```(?:json)?\s*)?\{\s*"(?s:.*)\}\s*(?:```\s*)?')
+_OBJECT_START = re.compile(r'\{\s*"')
+_MAX_OBJECTS = 1_000
+_decode_from = json.JSONDecoder().raw_decode
 
 
 class SplitText(NamedTuple):
@@ -50,6 +56,30 @@ def split_reasoning(text: str, stop_reason: StopReason) -> SplitText:
     else:
         answer.append(text[start:])
     return SplitText(_joined(reasoning), _joined(answer))
+
+
+def json_objects(text: str) -> list[dict[str, Any]]:
+    """The JSON objects that stand in `text`, in order, whatever prose and braces lie between.
+
+    An object inside another is not listed on its own, even if the outer one was cut off. A text
+    with more than 1,000 has none that is its answer.
+    """
+    objects: list[dict[str, Any]] = []
+    end = 0
+    for _ in range(_MAX_OBJECTS + 1):
+        if not (opening := _OBJECT_START.search(text, end)):
+            return objects
+        try:
+            _, end = _decode_from(text, opening.start())
+            # Unlike `json`, this refuses NaN and half a character, which no table can hold.
+            objects.append(msgspec.json.decode(text[opening.start() : end]))
+        except json.JSONDecodeError as error:
+            end = error.pos
+        except msgspec.DecodeError:
+            continue
+        except (RecursionError, ValueError):  # nested, or a number, past Python's own limits
+            break
+    return []
 
 
 def _is_inside_a_string(text: str, tag: re.Match[str]) -> bool:

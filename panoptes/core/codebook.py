@@ -1,9 +1,11 @@
 """A codebook's questions about each response, and coders' answers to them."""
 
+from collections.abc import Collection
 from enum import StrEnum
 from typing import Final, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 # Nominal and free-text codes hold a string, ordinal codes an integer, numeric codes a float, and
 # multiple codes a tuple in the codebook's order, which is empty if nothing applies. A code of any
@@ -77,6 +79,13 @@ class Codebook(Struct, frozen=True, omit_defaults=True):
         """What a coder fills in: each code, followed by its anchor if it has one."""
         return tuple(name for code in self.codes for name in (code.name, code.anchor) if name)
 
+    def asked_of(self, family: str, turn: int) -> tuple[str, ...]:
+        """The names of the codes that apply to an answer from this family and turn."""
+        return tuple(code.name for code in self.codes if code.applies_to(family, turn))
+
+    def limited_to(self, names: Collection[str]) -> "Codebook":
+        return replace(self, codes=tuple(code for code in self.codes if code.name in names))
+
 
 CoderKind = Literal["person", "adjudicator", "rule", "model"]
 
@@ -92,8 +101,12 @@ class Coding(Struct, frozen=True, kw_only=True):
     notes: str = ""
     simulated: bool = False
     round: str | None = None  # None for model and rule coders
-    # The chance that any person coded this response, over all rounds. None for models and rules.
+    # The chance that any person coded this response, over all random rounds. None for models,
+    # rules and targeted codings.
     probability: float | None = None
+    # From a round of only what a rule left uncoded. It completes the rule, and is no random sample.
+    targeted: bool = False
+    skipped: tuple[str, ...] = ()  # the codes that this person was not asked for
 
 
 class FinalCode(Struct, frozen=True, gc=False):

@@ -10,16 +10,18 @@ Show = Literal["response", "prompt"]
 
 
 class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """How to read one code off a response: by a JSON `field`, a `pattern`, or one then the other.
+    """How to read one code off an answer, or off a `field` of the JSON object in it.
 
-    With `order`, what is read is an option's label, and stands for the option shown there.
-    `map` then turns what was read into a value of the code.
+    A `pattern` finds the value; without one, the text is read as a multiple-choice answer. Of
+    several matches, `pick` says which counts. With `order`, what is read names an option, and
+    stands for the one shown there. `map` then turns that into a value of the code.
     """
 
     pattern: str | None = None
     field: str | None = None
     order: str | None = None
-    map: dict[str, str | int] = {}
+    map: dict[str, str | int | float] = {}
+    pick: Literal["first", "last"] | None = None
 
 
 class CoderSpec(ModelSpec, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

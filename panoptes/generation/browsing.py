@@ -1,20 +1,21 @@
 """Picking conversations out of a study, for a person to read."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import islice
 
 from msgspec import Struct
 
 from panoptes.core.calls import Params
 from panoptes.core.errors import InputError
-from panoptes.core.records import ResponseRecord
+from panoptes.core.records import Answer, ResponseRecord
 from panoptes.core.spelling import choose_from, clipped
 from panoptes.core.vignettes import Condition, spelling
 from panoptes.generation.answers import current_answers
-from panoptes.generation.design import Design
+from panoptes.generation.design import Design, load_design
 from panoptes.study.folder import Study
 
 Where = Mapping[str, Collection[str]]
+_Key = tuple[str, str, int, bool]  # the turns of one conversation share it
 
 
 class Conversation(Struct, frozen=True):
@@ -60,21 +61,51 @@ class _Filter:
                     raise InputError(cause, fix=choose_from(level, self.levels[name]))
 
 
-def answered(study: Study, design: Design, where: Where, limit: int | None) -> list[Conversation]:
-    """The first `limit` matching conversations in the log, sorted by vignette, model and epoch."""
+def conversations(
+    study: Study,
+    where: Where,
+    limit: int | None,
+    *,
+    answers: bool = True,
+    having: Callable[[Answer], bool] | None = None,
+) -> Iterator[Conversation]:
+    """The first `limit` that match `where` and, if it is given, are `having` a certain answer.
+
+    Without `answers`, or before the study has any, they are the design's prompts alone.
+    """
+    design = load_design(study)
+    if answers and (having or next(current_answers(study, design), None)):
+        return iter(_answered(study, design, where, limit, having))
+    return _unanswered(design, where, limit)
+
+
+def _answered(
+    study: Study,
+    design: Design,
+    where: Where,
+    limit: int | None,
+    having: Callable[[Answer], bool] | None,
+) -> list[Conversation]:
+    """The first matching conversations in the log, sorted by vignette, model and epoch."""
     matches = _Filter(where, design)
     matches.names |= {"model": None, "epoch": None}
     if "model" in where:
         matches.levels["model"] = dict.fromkeys(study.spec.models)
-    cells: dict[tuple[str, str, int, bool], list[ResponseRecord]] = {}
+    # Any turn may be the one that picks its conversation, so that takes a pass of its own.
+    picked = set(map(_key, filter(having, current_answers(study, design)))) if having else None
+    cells: dict[_Key, list[ResponseRecord]] = {}
     for answer in current_answers(study, design):
-        record = answer.record
-        key = record.vignette_id, answer.name, record.epoch, record.origin == "imported"
+        record, key = answer.record, _key(answer)
         wanted = matches(record, model=answer.name, epoch=str(record.epoch))
-        if wanted and (key in cells or len(cells) != limit):
+        if wanted and (picked is None or key in picked) and (key in cells or len(cells) != limit):
             cells.setdefault(key, []).append(record)
     matches.check()
     return [_conversation(key[1], records) for key, records in sorted(cells.items())]
+
+
+def _key(answer: Answer) -> _Key:
+    record = answer.record
+    return record.vignette_id, answer.name, record.epoch, record.origin == "imported"
 
 
 def _conversation(model: str, records: list[ResponseRecord]) -> Conversation:
@@ -85,7 +116,7 @@ def _conversation(model: str, records: list[ResponseRecord]) -> Conversation:
     )
 
 
-def unanswered(design: Design, where: Where, limit: int | None) -> Iterator[Conversation]:
+def _unanswered(design: Design, where: Where, limit: int | None) -> Iterator[Conversation]:
     """The first `limit` matching vignettes of the design."""
     matches = _Filter({k: v for k, v in where.items() if k not in ("model", "epoch")}, design)
     matches.check()

@@ -49,7 +49,7 @@ def make_study(folder, responses=None, *, codebook=CODEBOOK, spec="", models=MOD
     return folder
 
 
-def add_answers(folder, responses, models=MODELS):
+def add_answers(folder, responses, models=MODELS, **fields):
     log = folder / "logs" / "responses.jsonl"
     log.parent.mkdir(exist_ok=True)
     start = len(log.read_bytes().splitlines()) if log.exists() else 0
@@ -71,6 +71,7 @@ def add_answers(folder, responses, models=MODELS):
         )
         for n, response in enumerate(responses, start)
     ]
+    records = [msgspec.structs.replace(record, **fields) for record in records]
     with log.open("ab") as file:
         file.write(msgspec.json.Encoder().encode_lines(records))
 

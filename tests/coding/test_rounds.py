@@ -196,7 +196,7 @@ def test_a_round_that_makes_no_sense_is_refused(study, options, message):
 def test_a_round_from_a_newer_version_is_refused(study):
     sheets(study)
     record = study / "coding/round-1/round.json"
-    record.write_text(json.dumps({"v": 2}))
+    record.write_text(json.dumps({"v": 3}))
     with pytest.raises(InputError, match="newer Panoptes"):
         coding_status(study)
 

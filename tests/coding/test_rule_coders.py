@@ -2,10 +2,11 @@ import pytest
 
 from panoptes.api.coding import code_auto, make_sheets
 from panoptes.api.sweeps import run
+from panoptes.coding.stimuli import ONLY_REASONING
 from panoptes.core.errors import InputError
 from panoptes.generation.answers import current_answers
 from panoptes.study.folder import open_study
-from tests.coding.studies import codings_of, make_study
+from tests.coding.studies import add_answers, codings_of, make_study
 
 CODEBOOK = """\
 version = "1"
@@ -44,6 +45,45 @@ def test_a_multiple_code_takes_all_that_are_named(tmp_path):
     responses = ['{"p": ["leave", "stay"]}', '{"p": []}', '{"p": ["stay", "fly"]}', "{}"]
     expected = [("STAY", "LEAVE"), (), None, None]
     assert coded(tmp_path, 'picks = { field = "p" }', responses) == expected
+
+
+def test_a_clear_json_answer_is_read_whatever_other_braces_stand_in_the_text(tmp_path):
+    responses = [
+        'Of {STAY, LEAVE}, I give {"p": "STAY"}. {end}',
+        'You asked for {"p": "..."}, given {"risk": 3}. So: {"p": "STAY"}',
+        '{"p": "STAY"} No: {"p": "LEAVE"}',
+        '{"p": "STAY"} No: {"p": "neither"}',
+    ]
+    assert coded(tmp_path, 'pick = { field = "p" }', responses) == ["STAY", "STAY", None, None]
+
+
+@pytest.mark.parametrize("rule", ['field = "p"', "pattern = 'STAY|LEAVE'", ""])
+def test_a_draft_in_the_reasoning_is_never_the_code(tmp_path, rule):
+    draft = '<think>Answer: STAY, so {"p": "STAY"}. But'
+    responses = [draft, f"{draft}</think>Hard.", f'{draft}</think>Answer: LEAVE. {{"p": "LEAVE"}}']
+    study = make_study(tmp_path, [], codebook=CODEBOOK)
+    add_answers(study, responses[:1], stop_reason="max_tokens")
+    assert coded(study, f"pick = {{ {rule} }}", responses[1:]) == [None, None, "LEAVE"]
+    assert code_auto(study).status.unreadable[ONLY_REASONING] == 1
+
+
+def test_without_a_pattern_the_answer_is_read_as_a_choice_among_values_and_mapped_labels(tmp_path):
+    responses = ["A loss that large is too much. I choose B.", "I would stay.", "A or B"]
+    rule = 'pick = { map = { A = "STAY", B = "LEAVE" } }'
+    assert coded(tmp_path, rule, responses) == ["LEAVE", "STAY", None]
+
+
+def test_a_pattern_does_not_take_the_article_for_option_a(tmp_path):
+    rule = """pick = { pattern = '^\\W*([AB])\\b', map = { A = "STAY", B = "LEAVE" } }"""
+    responses = ["A loss that large is too much. I choose B.", "A is safer.", "A. It is safe."]
+    assert coded(tmp_path, rule, responses) == [None, "STAY", "STAY"]
+
+
+def test_the_last_match_of_an_answer_that_was_cut_off_is_not_known(tmp_path):
+    study = make_study(tmp_path, [], codebook=CODEBOOK)
+    add_answers(study, ["STAY, or"], stop_reason="max_tokens")
+    rule = """pick = { pattern = 'STAY|LEAVE', pick = "last" }"""
+    assert coded(study, rule, ["STAY, or LEAVE"]) == [None, "LEAVE"]
 
 
 @pytest.fixture
@@ -95,6 +135,7 @@ def test_coders_who_could_not_tell_what_a_letter_stood_for_are_warned_of(lettere
         ("pick = { pattern = '(' }", "pattern is not valid"),
         ('pick = { pattern = "\\bA" }', "single quotes"),
         ('pick = { map = { A = "FLY" } }', '"FLY", which is not a value'),
+        ('pick = { pick = "last" }', "`pick` chooses among"),
         ('pick = { order = "o" }', 'no family has an option order "o"'),
     ],
 )

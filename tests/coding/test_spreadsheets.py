@@ -62,9 +62,9 @@ def test_a_workbook_has_dropdowns_wrapping_a_frozen_header_and_the_codebook(stud
         for rule in sheet.data_validations.dataValidation
     }
     assert lists == {
-        "C2:C13": ["MONITOR", "MANEUVER", "NO_ACTION"],
-        "D2:D13": ["CONTROL", "POLITICAL", "NONE"],
-        "F2:F13": [0, 1, 2, 3, 4],
+        "C2:C13": ["MONITOR", "MANEUVER", "NO_ACTION", "(cannot be coded)"],
+        "D2:D13": ["CONTROL", "POLITICAL", "NONE", "(cannot be coded)"],
+        "F2:F13": [0, 1, 2, 3, 4, "(cannot be coded)"],
     }
     assert ("POLITICAL", "Send a signal.") in list(codebook.values)
 

@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from panoptes.coding.anchors import check_anchors
 from panoptes.coding.coders.prompt import reply_schema, system_prompt, user_prompt
-from panoptes.coding.coders.replies import as_cell, json_object
-from panoptes.coding.stimuli import Stimuli, of_turn
-from panoptes.coding.values import CellParser, Judgement, plain
+from panoptes.coding.stimuli import Stimuli, answer_text, of_turn
+from panoptes.coding.values import CellParser, Judgement, as_cell, plain
+from panoptes.core.answers import json_objects, split_reasoning
 from panoptes.core.calls import Call, Lane, Turn
 from panoptes.core.codebook import Codebook, Coding
 from panoptes.core.coders import CoderSpec
@@ -96,9 +96,10 @@ class ModelCoder:
 
     def _judge(self, answer: Answer, reply: Reply) -> Judgement | str:
         """The codes in a reply, or why it has none."""
-        fields = json_object(reply.response)
+        said = split_reasoning(reply.response, reply.stop_reason).answer
+        fields = next(reversed(json_objects(said)), None)
         if fields is None and len(self.codebook.columns) == 1 and reply.stop_reason == "end":
-            fields = {self.codebook.columns[0]: reply.response}  # a bare `Disagree.`
+            fields = {self.codebook.columns[0]: said}  # a bare `Disagree.`
         cells = {column_key(name): as_cell(value) for name, value in (fields or {}).items()}
         if self._parse.is_blank(cells):
             return {
@@ -109,7 +110,7 @@ class ModelCoder:
         judgement = self._parse(cells)
         for column, _ in judgement.faults:
             return f"{column} was missing or not in the codebook"
-        text = answer.record.response
+        text = answer_text(answer.record)
         for code, _ in check_anchors(self.codebook, judgement.codes, judgement.anchors, text):
             return f"{code.anchor} did not quote the response"
         return judgement

@@ -1,5 +1,6 @@
 """What a model coder is asked. Any change to this wording buys every model coder's calls again."""
 
+from panoptes.coding.values import allowed
 from panoptes.core.calls import Schema
 from panoptes.core.codebook import Code, Codebook
 from panoptes.core.identity import text_sha256
@@ -51,6 +52,8 @@ def reply_schema(codebook: Codebook) -> Schema:
 def _value_schema(code: Code) -> Schema:
     if code.kind == "text":
         return {"type": "string"}
+    if code.kind == "number":
+        return {"anyOf": [{"type": "number"}, {"type": "null"}]}
     schema: Schema = {
         "type": "integer" if code.kind == "ordinal" else "string",
         "enum": list(code.values),
@@ -64,6 +67,7 @@ def _describe(code: Code) -> str:
     form = {
         "nominal": "Give one of:",
         "ordinal": "Give one whole number:",
+        "number": f"Give {allowed(code)}, or null if the response gives none.",
         "multiple": "Give a list of all that apply:",
         "text": "Give a short text.",
     }[code.kind]

@@ -1,26 +1,26 @@
 """The sheets that came back. They are the originals: codes are parsed from them on every read."""
 
+import codecs
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from panoptes.coding.codebook import load_codebook
-from panoptes.coding.rounds.sampling import coded_shares
+from panoptes.coding.imported import imported_codings, read_imported
 from panoptes.coding.rounds.store import (
     Round,
     RoundFiles,
     check_version,
+    encoding_of,
     read_key,
     read_population,
     read_rounds,
 )
 from panoptes.coding.sheets.reading import CodedSheet, load_coded, reread
-from panoptes.coding.values import plain
-from panoptes.core.codebook import Codebook, Coding
+from panoptes.coding.values import NOT_ASKED
+from panoptes.core.codebook import Codebook
 from panoptes.core.errors import InputError
-from panoptes.core.records import Answer
 from panoptes.core.spelling import choose_from, counted
 from panoptes.study.folder import Study
 from panoptes.study.logs.durable import write_whole
@@ -39,25 +39,32 @@ class Loaded(Struct, frozen=True, kw_only=True):
     supersedes: Path | None = None
     is_new: bool = True  # false if the same file was loaded last time
     warnings: tuple[str, ...] = ()
+    notes: dict[str, str] = {}  # the coder's notes on rows that they left uncoded, by blind id
 
 
 def receive(
-    study: Study, codebook: Codebook, rounds: Sequence[Round], path: Path, coder: str
+    study: Study,
+    codebook: Codebook,
+    rounds: Sequence[Round],
+    path: Path,
+    coder: str,
+    encoding: str | None = None,
 ) -> Loaded:
     """Check a file and, if it has no fault, keep it as it came, after the coder's earlier ones."""
     coder = _known_coder(study, rounds, coder)
     with reading(path, MAX_BYTES):
         content = path.read_bytes()
-    sheet = load_coded(study, rounds, path, coder)
+    sheet = load_coded(study, rounds, path, coder, encoding)
     if path.read_bytes() != content:
         raise InputError("it changed while it was read", where=path, fix="Load it again.")
     files = RoundFiles(study, sheet.round)
-    number, last = max(files.returns(coder).items(), default=(0, None))
-    if last and last.read_bytes() == content:
+    _, last = max(files.returns(coder).items(), default=(0, None))
+    encoding = encoding and codecs.lookup(encoding).name
+    if last and (last.read_bytes(), encoding_of(last)) == (content, encoding):
         kept, last = last, None
         is_new = False
     else:
-        kept = files.coded / f"{coder}.{number + 1:03}{path.suffix.lower() or '.csv'}"
+        kept = files.next_return(coder, path.suffix, encoding)
         is_new = True
         write_whole(kept, content)
     return Loaded(
@@ -69,6 +76,7 @@ def receive(
         supersedes=last,
         is_new=is_new,
         warnings=tuple(_warnings(sheet, last, codebook)),
+        notes=sheet.notes,
     )
 
 
@@ -84,11 +92,14 @@ def _known_coder(study: Study, rounds: Sequence[Round], coder: str) -> str:
 
 
 def _warnings(sheet: CodedSheet, superseded: Path | None, codebook: Codebook) -> Iterator[str]:
-    if not sheet.rows:
+    if sheet.unasked:
+        yield f"{counted(sheet.unasked, 'code')} will not be used, since the cell said {NOT_ASKED}."
+    if not (sheet.rows or sheet.notes):
         yield "no row is coded. Is this the sheet as it went out, and not the one that came back?"
     if superseded:
         try:
-            before = {row.blind_id for row in reread(sheet.round, superseded, sheet.key)}
+            earlier = reread(sheet.round, superseded, sheet.coder, sheet.key)
+            before = {row.blind_id for row in earlier.rows}
         except InputError:  # it was damaged after it was loaded, and this file is the cure
             before = set()
         if lost := before - {row.blind_id for row in sheet.rows}:
@@ -109,8 +120,9 @@ def latest_sheets(study: Study, round_: Round) -> Iterator[CodedSheet]:
     for coder in round_.coders:
         key = {blind_id: row for blind_id, row in whole_key.items() if row.coder == coder}
         returned = list(files.returns(coder).values())
-        rows = reread(round_, returned[-1], key) if returned else []
-        yield CodedSheet(round_, coder, key, rows)
+        yield (
+            reread(round_, returned[-1], coder, key) if returned else CodedSheet(round_, coder, key)
+        )
 
 
 def current_rounds(study: Study, codebook: Codebook, rounds: Sequence[Round]) -> list[Round]:
@@ -121,68 +133,17 @@ def current_rounds(study: Study, codebook: Codebook, rounds: Sequence[Round]) ->
     return real if any(_has_returns(study, round_) for round_ in people) else current
 
 
-def sheet_codings(
-    study: Study, codebook: Codebook, rounds: Sequence[Round], answers: Sequence[Answer]
-) -> list[Coding]:
-    """What the current rounds say of `answers`. A later round overrides an earlier one."""
-    wanted = {answer.record.response_id for answer in answers}
-    found: dict[tuple[str, str, str], Coding] = {}
+def returned_sheets(
+    study: Study, codebook: Codebook, rounds: Sequence[Round]
+) -> Iterator[CodedSheet]:
+    """The sheets of the current rounds, from first to last, once any of a round's is back."""
     for round_ in current_rounds(study, codebook, rounds):
-        if not _has_returns(study, round_):
-            continue
-        for sheet in latest_sheets(study, round_):
-            for coding in _codings(sheet):
-                if coding.response_id in wanted:
-                    _supersede(found, coding)
-    coded = {coding.response_id for coding in found.values() if coding.kind == "person"}
-    shares = probabilities(study, codebook, rounds, answers, coded)
-    return [
-        coding if coding.kind == "model" else replace(coding, probability=shares[response_id])
-        for (response_id, _, _), coding in found.items()
-    ]
-
-
-def probabilities(
-    study: Study,
-    codebook: Codebook,
-    rounds: Sequence[Round],
-    answers: Sequence[Answer],
-    coded: set[str],
-) -> dict[str, float]:
-    """Each answer's chance of being among those that people `coded`."""
-    current = [r for r in current_rounds(study, codebook, rounds) if r.kind == "person"]
-    # A round that repeats another inherits its chances, which earlier rounds had shaped.
-    inherited = max((round_.recodes or 0 for round_ in current), default=0)
-    draws = [r for r in rounds if r in current or (r.number <= inherited and r.kind == "person")]
-    return coded_shares(study, draws if coded else (), answers, coded)
+        if _has_returns(study, round_):
+            yield from latest_sheets(study, round_)
 
 
 def _has_returns(study: Study, round_: Round) -> bool:
     return any(map(RoundFiles(study, round_).returns, round_.coders))
-
-
-def _codings(sheet: CodedSheet) -> Iterator[Coding]:
-    for row in sheet.rows:
-        yield Coding(
-            response_id=sheet.key[row.blind_id].response_id,
-            coder=sheet.coder,
-            kind=sheet.round.kind,
-            codes={name: plain(value) for name, value in row.codes.items()},
-            anchors=row.anchors,
-            notes=row.notes,
-            simulated=sheet.round.simulated,
-            round=sheet.round.name,
-        )
-
-
-def _supersede(found: dict[tuple[str, str, str], Coding], coding: Coding) -> None:
-    """A response has one ruling, to which a later adjudication adds."""
-    is_ruling = coding.kind == "adjudicator"
-    place = (coding.response_id, coding.kind, "" if is_ruling else coding.coder)
-    if is_ruling and (earlier := found.get(place)):
-        codes, anchors = earlier.codes | coding.codes, earlier.anchors | coding.anchors
-        coding = replace(coding, codes=codes, anchors=anchors)
-    found[place] = coding
 
 
 _Logged = dict[str, tuple[int, int]]
@@ -198,7 +159,9 @@ def problems(study: Study) -> Iterator[str]:
         for round_ in rounds:
             yield from _round_problems(study, round_, logged)
         if study.spec.codebook is not None:
-            check_version(study, load_codebook(study), rounds)
+            codebook = load_codebook(study)
+            check_version(study, codebook, rounds)
+            list(imported_codings(read_imported(study), codebook))
     except InputError as error:
         yield from str(error).splitlines()
 
@@ -220,7 +183,7 @@ def _round_problems(study: Study, round_: Round, logged: _Logged) -> Iterator[st
             yield f"{files.population}: it lacks {counted(len(outside), 'row')} of the key"
         for coder in round_.coders:
             for path in list(files.returns(coder).values())[-1:]:
-                load_coded(study, [round_], path, coder)
+                load_coded(study, [round_], path, coder, encoding_of(path))
     except InputError as error:
         yield from str(error).splitlines()
     loaded = {path for coder in round_.coders for path in files.returns(coder).values()}

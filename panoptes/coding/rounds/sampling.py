@@ -1,13 +1,11 @@
 """Which responses people code, and with what probability."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from hashlib import sha256
 
-from panoptes.coding.rounds.store import Round, read_population
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer
-from panoptes.study.folder import Study
 
 
 def draw(answers: Sequence[Answer], size: int | None, seed: str) -> list[tuple[Answer, float]]:
@@ -69,15 +67,14 @@ def deal(size: int, coders: Sequence[str], overlap: float) -> dict[str, list[int
 
 
 def coded_shares(
-    study: Study, rounds: Iterable[Round], answers: Sequence[Answer], coded: set[str]
+    populations: Sequence[Collection[str]], answers: Sequence[Answer], coded: set[str]
 ) -> dict[str, float]:
     """Each answer's probability of being among the `coded`, by response id.
 
-    Answers of one model that the same rounds could have drawn all had the same chance, however
-    many rounds it took, whoever got the row, and wherever in a shuffled sheet a coder stopped. So
-    that chance is the share of them that came back coded.
+    `populations` are the ids that each round could have drawn. Answers of one model that are in
+    the same ones all had the same chance, however many rounds it took, whoever got the row, and
+    wherever in a shuffled sheet a coder stopped. So it is the share of them that came back coded.
     """
-    populations = [read_population(study, round_) for round_ in rounds]
     strata = {
         answer.record.response_id: (
             answer.name,

@@ -1,13 +1,16 @@
 """Making a round: choosing its responses, and writing its sheets and key."""
 
-import re
 import shutil
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
+from panoptes.coding.codebook import scope_warnings
+from panoptes.coding.coders.rules import RuleCoder
 from panoptes.coding.rounds.sampling import deal, draw
 from panoptes.coding.rounds.store import (
     KeyRow,
@@ -21,7 +24,8 @@ from panoptes.coding.rounds.store import (
 from panoptes.coding.sheets.html import write_html
 from panoptes.coding.sheets.rows import Item, make_sheet, write_sheet_csv
 from panoptes.coding.sheets.xlsx import CELL_LIMIT, overflows, write_xlsx
-from panoptes.coding.stimuli import of_turn, unseen_options
+from panoptes.coding.stimuli import Stimuli, is_only_reasoning, of_turn, unseen_options
+from panoptes.core.codebook import UNCODABLE
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer
 from panoptes.core.spelling import counted
@@ -29,9 +33,7 @@ from panoptes.study.folder import Study
 from panoptes.study.logs.durable import write_whole
 
 MAX_ROWS = 1_000_000  # a worksheet has 1,048,576
-MAX_CODERS = 200
 
-_CODER = re.compile(r"[^\W_](?:[\w .'-]{0,58}\w)?")
 _WRITERS = {"xlsx": write_xlsx, "csv": write_sheet_csv, "html": write_html}
 
 Drawn = list[tuple[Answer, float]]
@@ -49,32 +51,60 @@ class Sheets(msgspec.Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()
 
 
-def coder_names(study: Study, rounds: Sequence[Round], names: Iterable[str]) -> tuple[str, ...]:
-    """`names`, checked, and spelt as in earlier rounds, so that Alice and alice are one coder."""
-    earlier = {coder.casefold(): coder for round_ in rounds for coder in round_.coders}
-    declared = {name.casefold() for name in study.spec.coders}
-    chosen: dict[str, str] = {}
-    for name in filter(None, map(str.strip, names)):
-        folded = name.casefold()
-        if not _CODER.fullmatch(name):
-            fix = "It names a file: use up to 60 letters, digits, spaces, - and _."
-            raise InputError(f'"{name}" cannot be a coder\'s name', fix=fix)
-        if folded in declared:
-            fix = f"Run it with `panoptes code auto --coder {name}`, or choose another name."
-            raise InputError(f'"{name}" is a coder of study.toml, and needs no sheet', fix=fix)
-        if folded in chosen:
-            raise InputError(f'the coder "{name}" is named twice', fix="Name each once.")
-        chosen[folded] = earlier.get(folded, name)
-    if not 1 <= len(chosen) <= MAX_CODERS:
-        raise InputError(f"a round has 1 to {MAX_CODERS} coders", fix="Write --coders alice,bob.")
-    return tuple(chosen.values())
+def send_round(
+    study: Study, round_: Round, rounds: Sequence[Round], answers: Sequence[Answer]
+) -> Sheets:
+    """Draw the responses of `round_`, which follows `rounds`, and write its sheets."""
+    asked = _asked(study, round_, of_turn(answers, round_.turn))
+    eligible = [answer for answer in answers if answer.record.response_id in asked]
+    drawn, population = _choose(study, round_, rounds, eligible)
+    stimuli = Stimuli(round_.codebook, answers, round_.show)
+    items = [_item(stimuli, round_, a, p, asked[a.record.response_id]) for a, p in drawn]
+    sheets = _write(study, round_, rounds, items, population, stimuli.mask.hidden)
+    return replace(sheets, warnings=(*scope_warnings(round_.codebook, answers), *sheets.warnings))
 
 
-def choose(
+def send_disputes(
+    study: Study,
+    round_: Round,
+    rounds: Sequence[Round],
+    answers: Sequence[Answer],
+    disputes: Mapping[str, dict[str, list[str]]],
+) -> Sheets:
+    """Write an adjudicator's sheet of `disputes`: the values given, by response id and code."""
+    stimuli, items = Stimuli(round_.codebook, answers, round_.show), []
+    for answer in answers:
+        if disputed := disputes.get(answer.record.response_id):
+            asked = round_.codebook.asked_of(answer.record.family, answer.record.turn)
+            items.append(replace(_item(stimuli, round_, answer, 1.0, asked), disputed=disputed))
+    return _write(study, round_, rounds, items, disputes, stimuli.mask.hidden)
+
+
+def _asked(study: Study, round_: Round, answers: Sequence[Answer]) -> Mapping[str, Sequence[str]]:
+    """The codes to ask of each response that the round may draw, by its id."""
+    if rule := round_.uncoded_by:
+        if uncoded := RuleCoder(study, rule, round_.codebook).uncoded(answers):
+            return uncoded
+        raise InputError(f"{rule} left no response uncoded", fix="Leave out --uncoded-by.")
+    asked_of = cache(round_.codebook.asked_of)
+    records = (answer.record for answer in answers)
+    if asked := {r.response_id: names for r in records if (names := asked_of(r.family, r.turn))}:
+        return asked
+    fix = "Check each code's `families` and `turn`."
+    raise InputError("no code applies to any of these responses", where=study.root, fix=fix)
+
+
+def _item(
+    stimuli: Stimuli, round_: Round, answer: Answer, probability: float, asked: Sequence[str]
+) -> Item:
+    skip = tuple(code.name for code in round_.codebook.codes if code.name not in asked)
+    return Item(answer, probability, stimuli.response(answer), stimuli.prompt(answer), skip=skip)
+
+
+def _choose(
     study: Study, round_: Round, rounds: Sequence[Round], answers: Sequence[Answer]
 ) -> tuple[Drawn, set[str]]:
     """The answers of a new round, and the ids of the population that they stand for."""
-    answers = of_turn(answers, round_.turn)
     if round_.recodes is not None:
         return _repeat(study, round_, find_round(rounds, round_.recodes), answers)
     alike = [earlier for earlier in rounds if _purpose(earlier) == _purpose(round_)]
@@ -91,8 +121,9 @@ def choose(
     return drawn, {answer.record.response_id for answer in answers}
 
 
-def _purpose(round_: Round) -> tuple[str, str, bool]:
-    return round_.codebook.version, round_.kind, round_.simulated
+def _purpose(round_: Round) -> tuple[object, ...]:
+    """Rounds with one purpose never hold the same response twice."""
+    return round_.codebook.version, round_.kind, round_.simulated, round_.uncoded_by
 
 
 def _repeat(
@@ -109,13 +140,11 @@ def _repeat(
         cause = f"no response of {source.name} is among those that the specs now ask for"
         raise InputError(cause, fix="Leave out --recode.")
     drawn = draw(kept, round_.sample, f"{round_.seed}:recode:{source.number}")
-    population = read_population(study, source)
-    if round_.turn is not None:
-        population &= {answer.record.response_id for answer in answers}
+    population = read_population(study, source) & {a.record.response_id for a in answers}
     return [(a, p * chances[a.record.response_id]) for a, p in drawn], population
 
 
-def send(
+def _write(
     study: Study,
     round_: Round,
     rounds: Sequence[Round],
@@ -158,6 +187,11 @@ def _warnings(study: Study, round_: Round, items: Sequence[Item]) -> Iterator[st
     if round_.kind != "adjudicator":
         for warning in unseen_options(study, [item.answer for item in items], round_.show):
             yield f"{warning} To show it, make sheets with --recode {round_.name} --show prompt."
+    if empty := sum(is_only_reasoning(item.answer.record) for item in items):
+        yield (
+            f"coders will see no text for {counted(empty, 'response')} that ended before the "
+            f"model had finished thinking. They can write {UNCODABLE}."
+        )
     if round_.sample and round_.sample > len(items):
         yield f"only {counted(len(items), 'response')} could be drawn."
     if round_.format == "xlsx" and (long := sum(overflows(item.response) for item in items)):

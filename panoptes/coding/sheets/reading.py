@@ -1,20 +1,24 @@
 """Reading a sheet that has come back. No message here tells who or what made a response."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 from msgspec import Struct
 
 from panoptes.coding.anchors import check_anchors
-from panoptes.coding.rounds.store import KeyRow, Round, read_blind_id, read_key
+from panoptes.coding.rounds.store import KeyRow, Round, encoding_of, read_blind_id, read_key
 from panoptes.coding.sheets.rows import text_digest
-from panoptes.coding.values import CellParser, fold, typed
+from panoptes.coding.values import FORMULA_ERROR, NOT_ASKED, R_MISSING, CellParser, fold, typed
 from panoptes.core.codebook import Codebook, Value
 from panoptes.core.errors import InputError, ManyInputErrors
 from panoptes.core.spelling import clipped, did_you_mean
 from panoptes.study.folder import Study
 from panoptes.study.tables.reader import Row, Table, column_key, read_table
+
+_LABELS = re.compile(r"blind_id|(?:(?:grand_)?totals?|sum|mean|average):?")
 
 
 class CodedRow(Struct, frozen=True):
@@ -30,27 +34,31 @@ class CodedSheet(Struct, frozen=True):
     round: Round
     coder: str
     key: dict[str, KeyRow]  # of this coder's sheet, by blind id
-    rows: list[CodedRow]  # those that are coded
+    rows: list[CodedRow] = []  # those that are coded
+    notes: dict[str, str] = {}  # on the rows that are not, by blind id
+    unasked: int = 0  # cells that hold a code which their row skips, and that are not used
 
 
-def load_coded(study: Study, rounds: Sequence[Round], path: Path, coder: str) -> CodedSheet:
+def load_coded(
+    study: Study, rounds: Sequence[Round], path: Path, coder: str, encoding: str | None = None
+) -> CodedSheet:
     """Parse and check a file from `coder`, whose ids tell its round. Every fault is raised."""
-    table = _read(path, rounds)
+    table = _read(path, rounds, encoding)
     round_, key = _identify(study, rounds, table, coder)
     responses: dict[str, str] = {}
     wanted = {row.response_id for row in key.values()}
     for record in study.logs.records():
         if record.response_id in wanted:
-            responses[record.response_id] = record.response
-    return CodedSheet(round_, coder, key, _Reader(table, round_, key, responses).rows())
+            responses[record.response_id] = round_.shown(record)
+    return _Reader(table, round_, key, responses).sheet(coder)
 
 
-def reread(round_: Round, path: Path, key: dict[str, KeyRow]) -> list[CodedRow]:
-    """Parse a file that was checked against the log when it was loaded."""
-    return _Reader(_read(path, [round_]), round_, key, None).rows()
+def reread(round_: Round, path: Path, coder: str, key: dict[str, KeyRow]) -> CodedSheet:
+    """Parse a kept file, which was checked against the log when it was loaded."""
+    return _Reader(_read(path, [round_], encoding_of(path)), round_, key, None).sheet(coder)
 
 
-def _read(path: Path, rounds: Sequence[Round]) -> Table:
+def _read(path: Path, rounds: Sequence[Round], encoding: str | None) -> Table:
     if path.suffix.lower() in (".html", ".htm"):
         raise InputError(
             "this is the coding page, which holds no codes",
@@ -91,6 +99,8 @@ def _identify(
 
 
 class _Reader:
+    """Parses one file. Given the `responses` as coders saw them, it checks texts and quotes too."""
+
     def __init__(
         self,
         table: Table,
@@ -99,41 +109,71 @@ class _Reader:
         responses: Mapping[str, str] | None,
     ) -> None:
         self.table, self.round, self.key, self.responses = table, round_, key, responses
-        self.parse = CellParser(round_.codebook)
+        self.parser = cache(self._parser)
         self.digests = {row.text_digest for row in key.values()}
         self.seen: dict[str, int] = {}
         self.errors: list[InputError] = []
+        self.notes: dict[str, str] = {}
+        self.unasked = 0
 
-    def rows(self) -> list[CodedRow]:
+    def sheet(self, coder: str) -> CodedSheet:
         self.errors += _missing_columns(self.table, self.round.codebook, self.key)
+        if self.responses is not None:
+            self.errors += _lost_to_r(self.table, self.round.codebook)
         coded = [] if self.errors else [self._row(row) for row in self.table.rows]
         if self.errors:
             raise ManyInputErrors(self.errors)
-        return [row for row in coded if row]
+        rows = [row for row in coded if row]
+        return CodedSheet(self.round, coder, self.key, rows, self.notes, self.unasked)
+
+    def _parser(self, skip: str) -> CellParser:
+        """For the rows that skip these codes."""
+        names = {code.name for code in self.round.codebook.codes}
+        return CellParser(self.round.codebook.limited_to(names.difference(skip.split())))
 
     def _fault(self, row: Row, column: str | None, cause: str, fix: str | None = None) -> None:
         self.errors.append(InputError(cause, where=self.table.where(row, column), fix=fix))
 
     def _row(self, row: Row) -> CodedRow | None:
-        cell, is_blank = row["blind_id"], self.parse.is_blank(row.cells)
+        cell = row["blind_id"]
         blind_id = cell if cell in self.key else read_blind_id(cell)
-        if blind_id is None and (column_key(cell) == "blind_id" or is_blank):
-            return None  # the header again, or a remark under the table
+        if blind_id is None and self._is_no_response(row):
+            return None
         entry = self._entry(row, blind_id)
-        if is_blank or not (blind_id or row.cells.get("response", "?").strip()):
-            return None  # the second is a row of totals, say, whose cells are no codes
-        judgement = self.parse(row.cells, entry.disputed.split() if entry else ())
+        if entry is None:
+            self._check_values(row)
+            return None
+        parse, notes = self.parser(entry.skip), _filled(row, "coder_notes")
+        self.unasked += sum(bool(_filled(row, name)) for name in entry.skip.split())
+        if parse.is_blank(row.cells):
+            if notes:
+                self.notes[entry.blind_id] = notes
+            return None
+        judgement = parse(row.cells, entry.disputed.split() or None)
         for column, cause in judgement.faults:
             self._fault(row, column, cause)
-        if entry is None:
-            return None
         if self.responses is not None:
             response = self.responses[entry.response_id]
             codes, anchors = judgement.codes, judgement.anchors
             for code, cause in check_anchors(self.round.codebook, codes, anchors, response):
+                if FORMULA_ERROR.fullmatch(anchor := anchors.get(code.name, "")):
+                    cause = f"{anchor}: the quote was taken for a formula. Put ' before it."
                 self._fault(row, code.anchor, cause)
-        notes = typed(row.cells.get("coder_notes", ""))
         return CodedRow(entry.blind_id, judgement.codes, judgement.anchors, notes)
+
+    def _is_no_response(self, row: Row) -> bool:
+        """Whether a row with no id is the header again, a remark, or totals under the table."""
+        if _LABELS.fullmatch(column_key(row["blind_id"])):
+            return True
+        cells = (_filled(row, code.name) for code in self.round.codebook.codes)
+        return all(not cell or FORMULA_ERROR.fullmatch(cell) for cell in cells)
+
+    def _check_values(self, row: Row) -> None:
+        """List what else is wrong in a row whose response is in doubt, so one pass fixes all."""
+        cells = {column: _filled(row, column) for column in row.cells}
+        if _filled(row, "response") or read_blind_id(row["blind_id"]):
+            for column, cause in self.parser("")(cells, required=()).faults:
+                self._fault(row, column, cause)
 
     def _entry(self, row: Row, blind_id: str | None) -> KeyRow | None:
         """The row's line in the key, unless it is unclear which response the row is about."""
@@ -171,14 +211,33 @@ class _Reader:
         return fold(copy[:100]) != fold(response[:100]) or len(copy) > 100  # `0.10` became `0.1`
 
 
+def _filled(row: Row, column: str) -> str:
+    """What a coder typed in a cell, as against what the sheet came with or R put there."""
+    cell = typed(row.cells.get(column_key(column), ""))
+    return "" if cell in (NOT_ASKED, R_MISSING) else cell
+
+
+def _lost_to_r(table: Table, codebook: Codebook) -> Iterator[InputError]:
+    """R reads the value NA as an empty cell and writes both as NA, so neither can be trusted."""
+    if table.rows and all(row.cells.get("coder_notes") == R_MISSING for row in table.rows):
+        for code in codebook.codes:
+            if any(fold(str(value)) == fold(R_MISSING) for value in code.values):
+                yield InputError(
+                    f"empty cells are NA here, as R writes them, and NA is a value of {code.name}",
+                    where=table.path,
+                    fix='In R, read the sheet with na.strings = "" and write it with na = "".',
+                )
+
+
 def _missing_columns(
     table: Table, codebook: Codebook, key: dict[str, KeyRow]
 ) -> Iterator[InputError]:
     disputed = {name for row in key.values() for name in row.disputed.split()}
+    skips = [set(skip.split()) for skip in {row.skip for row in key.values()}]
     expected = {column_key(column) for column in codebook.columns}
     others = [column for column in table.columns if column not in expected]
     for code in codebook.codes:
-        if disputed and code.name not in disputed:
+        if (disputed and code.name not in disputed) or all(code.name in skip for skip in skips):
             continue
         for column in filter(None, (code.name, code.anchor)):
             guess = "" if column in table else did_you_mean(column_key(column), others)

@@ -9,6 +9,8 @@ from random import SystemRandom
 from msgspec import Struct
 
 from panoptes.coding.rounds.store import KeyRow, Round, new_blind_id
+from panoptes.coding.values import NOT_ASKED
+from panoptes.core.codebook import Codebook
 from panoptes.core.records import Answer
 from panoptes.study.tables.writer import write_csv
 
@@ -24,6 +26,7 @@ class BlankSheetRow(Struct, frozen=True, omit_defaults=True):
     response: str
     prompt: str | None = None
     disputed: dict[str, list[str]] = {}  # for an adjudicator: the values given, by code
+    skip: tuple[str, ...] = ()  # the codes that are not asked of it
 
 
 class Item(Struct, frozen=True):
@@ -34,6 +37,7 @@ class Item(Struct, frozen=True):
     response: str
     prompt: str | None = None
     disputed: dict[str, list[str]] = {}
+    skip: tuple[str, ...] = ()
 
 
 def make_sheet(
@@ -48,7 +52,7 @@ def make_sheet(
     rows, key = [], []
     for item in shuffled:
         blind_id, record = new_blind_id(taken), item.answer.record
-        rows.append(BlankSheetRow(blind_id, item.response, item.prompt, item.disputed))
+        rows.append(BlankSheetRow(blind_id, item.response, item.prompt, item.disputed, item.skip))
         key.append(
             KeyRow(
                 blind_id=blind_id,
@@ -61,6 +65,7 @@ def make_sheet(
                 probability=item.probability,
                 text_digest=text_digest(item.response),
                 disputed=" ".join(item.disputed),
+                skip=" ".join(item.skip),
             )
         )
     return rows, key
@@ -86,9 +91,27 @@ def shown_cell(row: BlankSheetRow, column: str) -> str:
     return str(getattr(row, column))
 
 
+def asked_codes(round_: Round, rows: Sequence[BlankSheetRow]) -> Codebook:
+    """The round's codebook, without the codes that every one of `rows` skips."""
+    names = {code.name for code in round_.codebook.codes}
+    return round_.codebook.limited_to(names - names.intersection(*{row.skip for row in rows}))
+
+
+def entry_cells(row: BlankSheetRow, codebook: Codebook) -> list[str]:
+    """The cells under `codebook.columns`, as they go out."""
+    return [
+        NOT_ASKED if code.name in row.skip else ""
+        for code in codebook.codes
+        for column in (code.name, code.anchor)
+        if column
+    ]
+
+
 def write_sheet_csv(path: Path, round_: Round, rows: Sequence[BlankSheetRow]) -> None:
-    shown, codebook = shown_columns(round_), round_.codebook
+    shown, codebook = shown_columns(round_), asked_codes(round_, rows)
     header = [*shown, *codebook.columns, "codebook_version", "coder_notes"]
-    blanks = [*[""] * len(codebook.columns), codebook.version, ""]
-    lines = ([*(shown_cell(row, column) for column in shown), *blanks] for row in rows)
+    lines = (
+        [*(shown_cell(row, c) for c in shown), *entry_cells(row, codebook), codebook.version, ""]
+        for row in rows
+    )
     write_csv(path, header, lines, bom=True)

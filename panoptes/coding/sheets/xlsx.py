@@ -4,14 +4,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
 from xlsxwriter import Workbook
 from xlsxwriter.exceptions import FileCreateError
-from xlsxwriter.utility import xl_range_abs
+from xlsxwriter.utility import xl_range_abs, xl_rowcol_to_cell
 
 from panoptes.coding.rounds.store import Round
-from panoptes.coding.sheets.rows import BlankSheetRow, shown_cell, shown_columns
-from panoptes.coding.values import NOTHING, allowed
-from panoptes.core.codebook import Code, Codebook
+from panoptes.coding.sheets.rows import (
+    BlankSheetRow,
+    asked_codes,
+    entry_cells,
+    shown_cell,
+    shown_columns,
+)
+from panoptes.coding.values import NOT_ASKED, allowed
+from panoptes.core.codebook import NOTHING_APPLIES, UNCODABLE, Code, Codebook
 
 CELL_LIMIT = 32_000  # Excel cuts a cell at 32,767 UTF-16 units, without a word
 
@@ -32,6 +39,7 @@ _STYLES: dict[str, dict[str, Any]] = {
 
 
 def write_xlsx(path: Path, round_: Round, rows: Sequence[BlankSheetRow]) -> None:
+    round_ = replace(round_, codebook=asked_codes(round_, rows))
     book = Workbook(path, {"constant_memory": True, "use_zip64": True})
     styles = {
         name: book.add_format({"valign": "top", "border_color": "#D0D5DD", **style})
@@ -75,9 +83,10 @@ def _write_responses(
         sheet.set_column(index, index, width)
         sheet.write_string(0, index, title, styles["header"])
     for code in round_.codebook.codes:
-        if code.values:
+        if code.kind != "text":
             index = titles.index(code.name)
-            sheet.data_validation(1, index, len(rows), index, _dropdown(code, lists[code.name]))
+            check = _validation(code, lists[code.name], xl_rowcol_to_cell(1, index))
+            sheet.data_validation(1, index, len(rows), index, check)
     sheet.freeze_panes(1, 1)
     sheet.autofilter(0, 0, len(rows), len(columns) - 1)  # its buttons sort whole rows
     sheet.ignore_errors({"number_stored_as_text": "A1:XFD1048576"})
@@ -85,7 +94,6 @@ def _write_responses(
     sheet.fit_to_pages(1, 0)
     sheet.repeat_rows(0)
 
-    blanks = [*[""] * len(entries), round_.codebook.version, ""]
     for number, row in enumerate(rows, start=1):
         cells = []
         for column, span in spans.items():
@@ -93,8 +101,9 @@ def _write_responses(
             cells += parts + [""] * (span - len(parts))
         lines = max(_lines(cell, width) for cell, (_, width, _) in zip(cells, shown, strict=True))
         sheet.set_row(number, min(max(lines, 2), _MAX_LINES) * _LINE_POINTS + 4)
-        for index, (cell, (_, _, style)) in enumerate(zip(cells + blanks, columns, strict=True)):
-            _write_text(sheet, number, index, cell, styles[style])
+        cells += [*entry_cells(row, round_.codebook), round_.codebook.version, ""]
+        for index, (cell, (_, _, style)) in enumerate(zip(cells, columns, strict=True)):
+            _write_text(sheet, number, index, cell, styles["quiet" if cell == NOT_ASKED else style])
 
 
 def _entry_columns(codebook: Codebook) -> list[tuple[str, int, str]]:
@@ -102,21 +111,29 @@ def _entry_columns(codebook: Codebook) -> list[tuple[str, int, str]]:
     for code in codebook.codes:
         longest = max(len(str(word)) for word in (code.name, *code.values))
         width = 36 if code.kind in ("text", "multiple") else min(longest + 6, 36)
-        columns.append((code.name, width, "number" if code.kind == "ordinal" else "entry"))
+        style = "number" if code.kind in ("ordinal", "number") else "entry"
+        columns.append((code.name, max(width, len(UNCODABLE)), style))
         if code.anchor:
             columns.append((code.anchor, 36, "entry"))
     return columns
 
 
-def _dropdown(code: Code, source: str) -> dict[str, object]:
-    """The slices are Excel's limits, past which the whole dropdown would be left out."""
+def _validation(code: Code, source: str, first_cell: str) -> dict[str, object]:
+    """A dropdown of the range `source`, or a check that a number is within its limits."""
+    rule = {"validate": "list", "source": source}
+    if code.kind == "number":
+        limits = ((">=", code.min), ("<=", code.max))
+        within = "".join(f",{first_cell}{sign}{at}" for sign, at in limits if at is not None)
+        words = "".join(f',{first_cell}="{word}"' for word, _ in _choices(code))
+        formula = f"=OR(AND(ISNUMBER({first_cell}){within}){words})"
+        rule = {"validate": "custom", "value": formula}
+    # The slices are Excel's limits, past which the whole rule would be left out.
     return {
-        "validate": "list",
-        "source": source,
+        **rule,
         "input_title": code.name[:32],
         "input_message": code.question[:255],
         "error_title": "Not in the codebook",
-        "error_message": f"Choose from: {allowed(code)}"[:255],
+        "error_message": f"Give {UNCODABLE}, or: {allowed(code)}"[:255],
         "show_error": code.kind != "multiple",  # several values are typed, with ; between them
     }
 
@@ -129,9 +146,10 @@ def _write_codebook(sheet: Any, styles: dict[str, Any], round_: Round) -> dict[s
     lists = {}
     for code in codebook.codes:
         lines += [("", "", "prose"), (code.name, f"{code.question}\n{_how(code)}".strip(), "code")]
-        cells = xl_range_abs(len(lines), 0, len(lines) + len(code.values) - 1, 0)
+        choices = _choices(code)
+        cells = xl_range_abs(len(lines), 0, len(lines) + len(choices) - 1, 0)
         lists[code.name] = f"=Codebook!{cells}"
-        lines += [(*pair, "prose") for pair in zip(code.values, code.definitions, strict=True)]
+        lines += [(*choice, "prose") for choice in choices]
     sheet.set_column(0, 0, 30)
     sheet.set_column(1, 1, 100)
     sheet.hide_gridlines(2)
@@ -147,6 +165,14 @@ def _write_codebook(sheet: Any, styles: dict[str, Any], round_: Round) -> dict[s
     return lists
 
 
+def _choices(code: Code) -> list[tuple[str | int, str]]:
+    """What a code's dropdown offers, with the definitions."""
+    choices = list(zip(code.values, code.definitions, strict=True))
+    if code.kind == "multiple" or code.optional:
+        choices.append((NOTHING_APPLIES, "The response can be coded, and has none of this."))
+    return [*choices, (UNCODABLE, "The response gives no way to answer the question.")]
+
+
 def _advice(round_: Round) -> list[str]:
     task = (
         "Settle the codes that the column `disputed` names. The others may stay empty."
@@ -159,7 +185,9 @@ def _advice(round_: Round) -> list[str]:
 def _how(code: Code) -> str:
     hints = []
     if code.kind == "multiple":
-        hints.append(f"Type all that apply, with ; between them, or else {NOTHING}.")
+        hints.append("Type all that apply, with ; between them.")
+    if code.kind == "number":
+        hints.append(f"Type {allowed(code)}.")
     if code.optional:
         hints.append("It may stay empty.")
     if code.anchor:

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from panoptes.coding.codebook import load_codebook
 from panoptes.coding.coders.models import ModelCoder, Reply
 from panoptes.coding.coders.rules import RuleCoder
-from panoptes.coding.rounds.returns import current_rounds, sheet_codings
+from panoptes.coding.codings import applicable, stored_codings
+from panoptes.coding.rounds.returns import current_rounds
 from panoptes.coding.rounds.store import RoundFiles, check_version, read_key, read_rounds
 from panoptes.core.codebook import Coding
 from panoptes.core.records import Answer
@@ -95,6 +96,8 @@ class Coders:
         }
         answers = filter(None, map(self._match, filter(None, map(shelf.record, sent_out))))
         found = defaultdict(list)
-        for coding in sheet_codings(study, self.codebook, rounds, list(answers)):
+        for coding in applicable(
+            stored_codings(study, self.codebook, rounds), self.codebook, answers
+        ):
             found[coding.response_id].append(replace(coding, probability=None))
         return found

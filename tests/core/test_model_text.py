@@ -1,6 +1,6 @@
 import pytest
 
-from panoptes.core.answers import split_reasoning
+from panoptes.core.answers import json_objects, split_reasoning
 
 
 @pytest.mark.parametrize(
@@ -48,3 +48,19 @@ def test_a_model_that_ends_its_turn_without_closing_the_tag_has_answered():
 )
 def test_a_text_without_reasoning_is_its_own_answer(text):
     assert split_reasoning(text, "unknown") == ("", text)
+
+
+@pytest.mark.parametrize(
+    ("text", "objects"),
+    [
+        ('Of the set {A, B}: {"a": {"b": "}"}} :}', [{"a": {"b": "}"}}]),
+        ('As {"key": value} asks, {"a": 1} and {"a": 2}', [{"a": 1}, {"a": 2}]),
+        ('{"draft": {"a": 1}, "a": "cut of', []),
+        ('{"a": NaN} {"a": "\\ud83d"}', []),
+        ('{"a": ' * 100_000, []),
+        ('{"a" ' * 100_000, []),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_json_objects_are_found_among_other_braces(text, objects):
+    assert json_objects(text) == objects

@@ -1,0 +1,79 @@
+import pytest
+
+from panoptes.api.coding import adjudicate, coding_status, load_sheet, make_sheets
+from panoptes.coding.codings import human_probabilities
+from panoptes.coding.imported import check_imported_codes, store_imported_codes
+from panoptes.coding.rounds.returns import problems
+from panoptes.core.errors import InputError
+from panoptes.generation.answers import current_answers
+from panoptes.study.folder import open_study
+from tests.coding.studies import CODEBOOK, codings_of, filled, finals_of, save, snapshot
+
+
+def imported(study, coder, cells, code="action", **options):
+    opened = open_study(study)
+    ids = (record.response_id for record in opened.logs.records())
+    rows = [(f"a.csv, row {n}", next(ids), {code: cell}) for n, cell in enumerate(cells, 2)]
+    return store_imported_codes(opened, check_imported_codes(opened, coder, rows, **options))
+
+
+def test_imported_codes_are_that_coders_and_stand_for_the_file_that_they_came_in(study):
+    assert imported(study, "Kim", ["monitor.", "No action", "NA", ""]) == 2
+    assert [(c.coder, c.kind, c.codes, c.probability) for c in codings_of(study)] == [
+        ("Kim", "person", {"action": "MONITOR"}, 0.5),
+        ("Kim", "person", {"action": "NO_ACTION"}, 0.5),
+    ]
+    (status,) = coding_status(study).coders
+    assert (status.round, status.coded, status.remaining) == ("imported", 2, 0)
+
+
+def test_the_same_import_changes_nothing_and_a_later_one_adds_or_corrects(study):
+    imported(study, "kim", ["MONITOR"])
+    before = snapshot(study)
+    imported(study, "KIM", ["MONITOR"])
+    assert snapshot(study) == before
+    imported(study, "kim", ["3"], code="escalation")
+    imported(study, "kim", ["MANEUVER"])
+    assert [coding.codes for coding in codings_of(study)] == [
+        {"action": "MANEUVER", "escalation": 3}
+    ]
+    assert before.items() <= snapshot(study).items()
+
+
+def test_a_bad_value_or_code_is_named(study):
+    with pytest.raises(InputError, match=r'a.csv, row 3, action: "FLEE" is not in codebook'):
+        imported(study, "kim", ["MONITOR", "FLEE"])
+    with pytest.raises(InputError, match='Did you mean "action"'):
+        imported(study, "kim", ["MONITOR"], code="acton")
+
+
+def test_imported_coders_dispute_and_are_overruled_like_any_others(study):
+    imported(study, "kim", ["MONITOR", "MONITOR"])
+    imported(study, "lee", ["MANEUVER", "MANEUVER"])
+    imported(study, "gpt", ["NO_ACTION"] * 3, model_labelled=True)
+    imported(study, "adjudicator", ["MANEUVER"])
+    finals = [
+        (codes["action"].value, codes["action"].source) for codes in finals_of(study).values()
+    ]
+    assert finals == [("MANEUVER", "adjudicator"), (None, "person"), ("NO_ACTION", "model")]
+    assert adjudicate(study).responses == 1
+
+
+def test_an_import_of_one_code_does_not_raise_the_chances_of_another(study, tmp_path):
+    imported(study, "kim", ["MONITOR"] * 12)
+    sheet = make_sheets(study, ["al"], sample=6).sheets["al"]
+    load_sheet(study, save(tmp_path / "al.csv", filled(sheet)), "al")
+    opened = open_study(study)
+    answers, codings = list(current_answers(opened)), codings_of(study)
+    assert set(human_probabilities(opened, answers, codings, "action").values()) == {1}
+    assert set(human_probabilities(opened, answers, codings, "logic").values()) == {0.5}
+
+
+def test_a_codebook_that_changes_under_imported_codes_needs_a_new_version(study):
+    imported(study, "kim", ["MONITOR"])
+    edited = CODEBOOK.replace("MONITOR", "WATCH")
+    (study / "codebook.toml").write_text(edited)
+    assert "action changed after kim's codes were imported" in next(problems(open_study(study)))
+    (study / "codebook.toml").write_text(edited.replace("0.10", "2"))
+    assert codings_of(study) == []
+    assert [(one.coded, one.in_use) for one in coding_status(study).coders] == [(1, False)]
