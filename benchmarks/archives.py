@@ -44,8 +44,11 @@ def answered_study(root: Path, size: int) -> Path:
     study = open_study(root)
     study.logs.folder.mkdir()
     lanes = plan(study)
-    calls = (call for lane in lanes for call in islice(lane.calls(), size // len(lanes)))
-    append_lines(study.logs.path("responses"), [answer(call, ANSWER + call.id) for call in calls])
+    calls = (call for lane in lanes for call in islice(lane.cells(), size // len(lanes)))
+    append_lines(
+        study.logs.path("responses"),
+        [answer(cell.remaining({}).call, ANSWER + cell.id) for cell in calls],
+    )
     answers = list(current_answers(study))
     judge = ModelCoder("judge", study.spec.coders["judge"], load_codebook(study), answers)
     append_lines(study.logs.path("coders"), [answer(judge.call(a, 0), CODES) for a in answers])
@@ -53,14 +56,14 @@ def answered_study(root: Path, size: int) -> Path:
 
 
 def answer(call: Call, text: str) -> ResponseRecord:
-    prompt = call.turns[0].prompt
+    prompt = call.prompt
     return ResponseRecord(
         response_id=call.id,
-        vignette_id=call.vignette_id,
-        family=call.family,
+        vignette_id=call.labels.vignette_id,
+        family=call.labels.family,
         model=call.model.model,
-        epoch=call.epoch,
-        params=call.params,
+        epoch=call.labels.epoch,
+        params=call.labels.params,
         system=call.system if call.log == "responses" else None,
         prompt=prompt,
         prompt_sha256=text_sha256(prompt),

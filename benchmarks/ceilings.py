@@ -10,25 +10,25 @@ from benchmarks.meter import environment
 from benchmarks.rig import USUAL, Rig
 from benchmarks.rows import Row
 from benchmarks.size import answer_to
-from panoptes.dispatch.courier import LINGER_S
-from panoptes.dispatch.fleet import broker
-from panoptes.dispatch.fleet.launch import start_redis
-from panoptes.dispatch.fleet.messages import write_message
-from panoptes.dispatch.fleet.processes import processes, role_command
-from panoptes.dispatch.shares import USUAL_SLOTS
-from panoptes.dispatch.tickets import Entry, Parcel
+from panoptes.dispatch.backends.celery import broker
+from panoptes.dispatch.backends.celery.broker import write_message
+from panoptes.dispatch.backends.celery.launch import start_redis
+from panoptes.dispatch.backends.celery.processes import processes, role_command
+from panoptes.dispatch.outbox import LINGER_S
+from panoptes.dispatch.runner import DEFAULT_SLOTS
+from panoptes.dispatch.tasks import Result, ResultBatch
 from panoptes.generation.plan import plan
 from panoptes.study.folder import open_study
 
-_OF_A_WORKER = USUAL_SLOTS / USUAL["latency"]  # calls a second
+_OF_A_WORKER = DEFAULT_SLOTS / USUAL["latency"]  # calls a second
 _ANSWERS = 64_000
-_NAMES = {"redis": "Redis", "run": "the feeder", "provider": "one worker"}
+_NAMES = {"redis": "Redis", "run": "the scheduler", "provider": "one worker"}
 
 
 def ceilings(rig: Rig) -> Iterator[Row]:
-    """The most calls a second that the writer, Redis and the feeder can each serve."""
+    """The most calls a second that the writer, Redis and the scheduler can each serve."""
     size = round(_OF_A_WORKER * LINGER_S)
-    rates = {f"the writer, in parcels of {size}": _writer(rig, size)}
+    rates = {f"the writer, in batchs of {size}": _writer(rig, size)}
     (cost,) = slopes((lambda cells: rig.sweep(rig.model(), cells, "--workers=2"), (2_000, 18_000)))
     rates |= {
         f"{name}, on a whole core": 1000 / cost.by_role[role] for role, name in _NAMES.items()
@@ -46,12 +46,12 @@ def _writer(rig: Rig, size: int) -> float:
         processes(output) as started,
         broker.connect(url := start_redis(started)) as redis,
     ):
-        (lane,) = plan(open_study(root))
-        entries = (Entry("responses", answer_to(call)) for call in lane.calls())
-        parcels = 0
+        (source,) = plan(open_study(root))
+        entries = (Result("responses", answer_to(call)) for call in source.cells())
+        batchs = 0
         while batch := list(islice(entries, size)):
-            message = write_message(Parcel(f"p{parcels}", "study", batch), "worker")
-            parcels = redis.lpush(broker.write_queue("study"), message)
+            message = write_message(ResultBatch(f"p{batchs}", "study", batch), "worker")
+            batchs = redis.lpush(broker.write_queue("study"), message)
         command = role_command("writer", root, "--key=study")
         env = environment({"PANOPTES_BROKER": url})
         with subprocess.Popen(command, env=env, stderr=output) as writer:
@@ -62,6 +62,6 @@ def _writer(rig: Rig, size: int) -> float:
                     time.sleep(0.01)
                 return time.monotonic()
 
-            first, last = time_of(1), time_of(parcels)
+            first, last = time_of(1), time_of(batchs)
             writer.terminate()
     return _ANSWERS / (last - first)

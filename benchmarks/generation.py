@@ -47,7 +47,7 @@ def sweep(text: str, epochs: int, rows: int = 0) -> tuple[int, float, float, flo
                 f"item{row},The particulars of case number {row}.\n" for row in range(rows)
             )
         (lane,) = plan(open_study(root))
-        calls = lane.calls()
+        calls = lane.cells()
         next(calls)
         first = time.process_time()  # since the process began, imports included
         assert 1 + sum(1 for _ in calls) == lane.size

@@ -66,7 +66,7 @@ def build(root: Path, items: int, epochs: int, sample: int | None) -> None:
     for name, text in files.items():
         (root / name).write_text(text, encoding="utf-8")
     study = open_study(root)
-    calls = (call for lane in plan(study) for call in lane.calls())
+    calls = (cell.remaining({}).call for source in plan(study) for cell in source.cells())
     log(study, "responses", ((call, prose(random, 170)) for call in calls))
     answers = list(current_answers(study))
     judge = ModelCoder("judge", study.spec.coders["judge"], load_codebook(study), answers)
@@ -102,14 +102,14 @@ def log(study: Study, name: str, answered: Iterable[tuple[Call, str]]) -> None:
     records = (
         ResponseRecord(
             response_id=call.id,
-            vignette_id=call.vignette_id,
-            family=call.family,
+            vignette_id=call.labels.vignette_id,
+            family=call.labels.family,
             model=call.model.model,
-            epoch=call.epoch,
-            params=call.params,
+            epoch=call.labels.epoch,
+            params=call.labels.params,
             system=call.system,
-            prompt=call.turns[0].prompt,
-            prompt_sha256=text_sha256(call.turns[0].prompt),
+            prompt=call.prompt,
+            prompt_sha256=text_sha256(call.prompt),
             response=text,
             stop_reason="end",
             usage=Usage(150, 400),

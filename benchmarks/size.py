@@ -9,10 +9,10 @@ from pathlib import Path
 from benchmarks.meter import Reading, measure
 from benchmarks.rig import ANSWER_CHARS, PANOPTES, Rig
 from benchmarks.rows import Row
-from panoptes.core.calls import Call
 from panoptes.core.exchange import ModelResponse, Usage
 from panoptes.core.records import ResponseRecord
-from panoptes.dispatch.turns import record_of
+from panoptes.core.sources import Cell
+from panoptes.dispatch.executor import record_of
 from panoptes.generation.plan import plan
 from panoptes.study.folder import open_study
 from panoptes.study.logs.durable import append_lines
@@ -107,15 +107,15 @@ def resume(rig: Rig) -> Iterator[Row]:
             yield Row(f"  {name}", measured, "at most 3x", seconds <= 3 * bare)
 
 
-def answer_to(call: Call) -> ResponseRecord:
-    return record_of(call, 0, _ANSWER, "benchmark", 0.5)
+def answer_to(cell: Cell) -> ResponseRecord:
+    return record_of(cell.remaining({}).call, _ANSWER, "benchmark", 0.5)
 
 
 def _fill_log(root: Path, lines: int) -> Path:
     log = root / "logs" / "responses.jsonl"
     log.parent.mkdir()
-    (lane,) = plan(open_study(root))
-    records = map(answer_to, islice(lane.calls(), lines))
+    (source,) = plan(open_study(root))
+    records = map(answer_to, islice(source.cells(), lines))
     while batch := list(islice(records, 10_000)):
         append_lines(log, batch)
     return log

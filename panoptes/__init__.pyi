@@ -1,9 +1,6 @@
 # The whole public surface, but for `panoptes.trajectories.sample`. docs/python.md describes it.
 
 from .api.archives import seal as seal
-from .api.batches import cancel_batches as cancel_batches
-from .api.batches import collect_batches as collect_batches
-from .api.batches import list_batches as list_batches
 from .api.coding import adjudicate as adjudicate
 from .api.coding import code_auto as code_auto
 from .api.coding import coding_status as coding_status
@@ -11,7 +8,6 @@ from .api.coding import estimate_coding as estimate_coding
 from .api.coding import load_sheet as load_sheet
 from .api.coding import make_sheets as make_sheets
 from .api.demo import demo as demo
-from .api.engine import Engine as Engine
 from .api.evals import eval_costs as eval_costs
 from .api.evals import index_archives as index_archives
 from .api.evals import list_trajectories as list_trajectories
@@ -52,6 +48,10 @@ from .core.models import ModelSpec as ModelSpec
 from .core.records import ResponseRecord as ResponseRecord
 from .core.vignettes import ScenarioFamily as ScenarioFamily
 from .core.vignettes import Vignette as Vignette
+from .dispatch.backends.batch.commands import cancel_batches as cancel_batches
+from .dispatch.backends.batch.commands import collect_batches as collect_batches
+from .dispatch.backends.batch.commands import list_batches as list_batches
+from .dispatch.runner import Engine as Engine
 from .providers.client import ModelClient as ModelClient
 from .providers.errors import CallError as CallError
 

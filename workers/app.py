@@ -4,10 +4,12 @@ import logging
 import os
 import select
 import signal
+import ssl
 from collections.abc import Callable
 from pathlib import Path
 from threading import Event, Thread
 from typing import Any, NoReturn, TypeVar
+from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 from celery import Celery
@@ -16,8 +18,7 @@ from celery.worker import consumer, state
 from kombu.serialization import register
 from kombu.transport import TRANSPORT_ALIASES
 
-from panoptes.dispatch.fleet.messages import CONTENT_TYPE, decode_body
-from panoptes.dispatch.fleet.settings import celery_settings
+from panoptes.dispatch.backends.celery.broker import CONTENT_TYPE, decode_body
 
 log = logging.getLogger("panoptes")
 T = TypeVar("T")
@@ -46,6 +47,39 @@ class _Brief(logging.Filter):
         record.msg = record.getMessage().strip().partition("\n")[0].partition("body:")[0][:200]
         record.args = record.exc_info = None
         return True
+
+
+def celery_settings(url: str) -> dict[str, Any]:
+    parts = urlsplit(url)
+    # kombu checks no certificate unless it is told to.
+    tls = {"ssl_cert_reqs": ssl.CERT_REQUIRED} | {
+        name: value for name, value in parse_qsl(parts.query) if name.startswith("ssl_")
+    }
+    return {
+        "broker_url": parts._replace(scheme="redis", query="").geturl(),
+        "broker_use_ssl": tls if parts.scheme == "rediss" else None,
+        "broker_connection_max_retries": None,
+        "broker_connection_retry_on_startup": True,
+        "broker_channel_error_retry": True,
+        "broker_transport_options": {
+            # Redelivery by Celery would buy a call twice, and still lose others.
+            "ack_emulation": False,
+            "priority_steps": [0],
+            "max_connections": 1000,
+            "socket_timeout": 5,
+            "socket_connect_timeout": 2,
+            "socket_keepalive": True,
+        },
+        "accept_content": ["json", CONTENT_TYPE],
+        "task_acks_late": False,
+        "task_ignore_result": True,
+        "result_backend_thread_safe": True,
+        # No limit: a full pool stops the consumer by itself, and a full prefetch window would
+        # put it to sleep for two seconds.
+        "worker_prefetch_multiplier": 0,
+        "worker_enable_prefetch_count_reduction": False,
+        "worker_disable_rate_limits": True,
+    }
 
 
 def make_app(url: str) -> Celery:

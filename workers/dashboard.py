@@ -9,14 +9,14 @@ from flower.app import Flower
 from flower.command import apply_env_options, extract_settings, setup_logging
 from tornado.options import options
 
-from panoptes.dispatch.fleet.settings import flower_login
+from panoptes.dispatch.backends.celery.launch import flower_login
 from workers.app import leave, make_app
 
 
 def serve_flower(url: str, host: str, port: int) -> None:
     apply_env_options()
     options.address, options.port = host, port
-    if login := flower_login(host):
+    if login := flower_login(host, os.environ):
         options.basic_auth = [login]
         # Flower would serve this page to anyone.
         urls.handlers[:] = [route for route in urls.handlers if "/metrics" not in str(route)]

@@ -40,12 +40,13 @@ def main() -> None:
 
 def _serve(args: Namespace, url: str) -> None:
     if args.role == "provider":
-        from panoptes.dispatch.fleet.launch import start_simulator
+        from panoptes.dispatch.backends.celery.launch import start_simulator
         from workers.provider import ProviderWorker
 
-        if "sim" in args.provider and not os.environ.get("SIM_BASE_URL"):
-            os.environ["SIM_BASE_URL"] = start_simulator()
-        worker = ProviderWorker(url, args.provider, args.concurrency)
+        env = dict(os.environ)
+        if "sim" in args.provider and not env.get("SIM_BASE_URL"):
+            env["SIM_BASE_URL"] = start_simulator()
+        worker = ProviderWorker(url, args.provider, args.concurrency, env)
         worker.serve(events=args.events, lifeline=args.lifeline)
     elif args.role == "writer":
         from workers.writer import serve_writer

@@ -8,13 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Event, Lock
 
-import msgspec
 from redis import RedisError
 
 from panoptes.core.errors import PanoptesError
-from panoptes.dispatch.delivery import deliver, deliver_spool, own_key, post_key
-from panoptes.dispatch.fleet import broker
-from panoptes.dispatch.fleet.messages import WRITE_TASK, Consignment, read_beats
+from panoptes.dispatch.backends.celery import broker
+from panoptes.dispatch.backends.celery.broker import WRITE_TASK, WriteRequest, read_heartbeats
+from panoptes.dispatch.outbox import deliver, deliver_spool, own_key, post_key
 from panoptes.study.logs.reader import Logs
 from panoptes.study.logs.writer import LogWriter, open_writer
 from workers.app import (
@@ -51,7 +50,7 @@ class WriterWorker:
         self._writer.logged("responses")  # a long log is read before any answer waits for it
         app = make_app(self._url)
         # With no events, so that Flower counts one task for each cell.
-        add_task(app, WRITE_TASK, Consignment, self._write, send_events=False)
+        add_task(app, WRITE_TASK, WriteRequest, self._write, send_events=False)
         name = f"writer-{self._study}@{socket.gethostname()}"
         celery = consume(
             app, name, [broker.write_queue(self._study)], pool="solo", use_eventloop=False
@@ -59,7 +58,7 @@ class WriterWorker:
         log.info("writing %s from %s", self._writer.logs.folder, broker.shown(self._url))
         while celery.thread.is_alive() and not signalled.is_set():
             self._beat()
-            if orphaned.wait(broker.BEAT_S):
+            if orphaned.wait(broker.HEARTBEAT_S):
                 if not self._more_is_coming():
                     break
                 time.sleep(0.1)
@@ -70,21 +69,21 @@ class WriterWorker:
         with self._writing:
             leave(0 if celery.thread.is_alive() else 1)
 
-    def _write(self, consignment: Consignment) -> None:
-        parcel, worker = consignment.parcel, consignment.reply_to
+    def _write(self, request: WriteRequest) -> None:
+        batch, worker = request.batch, request.reply_to
         with self._guard():
-            confirmation = deliver(self._writer, parcel)
+            deliver(self._writer, batch)
             if worker:
                 key = broker.confirmations_key(worker)
-                with suppress(RedisError):  # the worker then sends the parcel again
+                with suppress(RedisError):  # the worker then sends the batch again
                     pipe = self._redis.pipeline(transaction=False)
-                    pipe.rpush(key, msgspec.json.encode(confirmation))
+                    pipe.rpush(key, batch.id)
                     pipe.expire(key, 60)
                     pipe.execute()
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
-        """Write alone, and turn a failure to write into trouble that the feeder sees."""
+        """Write alone, and turn a failure to write into trouble that the scheduler sees."""
         with self._writing:
             try:
                 yield
@@ -103,13 +102,15 @@ class WriterWorker:
             mark_healthy()
 
     def _more_is_coming(self) -> bool:
-        """Whether workers hold tickets of the run that started this writer, or may yet."""
+        """Whether workers hold tasks of the run that started this writer, or may yet."""
         with suppress(RedisError):
-            beats, _ = read_beats(self._redis)
-            held = any(ticket.startswith(self._study) for beat in beats for ticket in beat.held)
-            # A beat lags behind its worker's claims, and a killed run's tickets last a lease.
-            valid = self._redis.exists(broker.tickets_key(self._study))
-            claimable = bool(valid) and any(beat.slots for beat in beats)
+            heartbeats, _ = read_heartbeats(self._redis)
+            held = any(
+                task.startswith(self._study) for heartbeat in heartbeats for task in heartbeat.held
+            )
+            # A heartbeat lags behind its worker's claims, and a killed run's tasks last a lease.
+            valid = self._redis.exists(broker.tasks_key(self._study))
+            claimable = bool(valid) and any(heartbeat.slots for heartbeat in heartbeats)
             return not self._trouble and (held or claimable)
         return False
 

@@ -4,6 +4,7 @@ import gc
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 import numpy as np
 from msgspec import Struct
@@ -14,11 +15,11 @@ from panoptes.analysis.marks import Marks, all_marks
 from panoptes.coding.codebook import load_codebook
 from panoptes.coding.codings import all_codings, human_probabilities
 from panoptes.coding.stimuli import of_turn
-from panoptes.core.calls import Call
 from panoptes.core.codebook import Codebook, Coding
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer
 from panoptes.generation.answers import current_answers, require_answers
+from panoptes.generation.conversations import Conversation
 from panoptes.generation.design import Design, load_design
 from panoptes.generation.plan import plan
 from panoptes.study.folder import Study
@@ -158,7 +159,7 @@ def _unanswered(
 
 def _failed(
     study: Study, design: Design, answers: Sequence[Answer], turn: int | None
-) -> Iterator[tuple[str, Call, int]]:
+) -> Iterator[tuple[str, Conversation, int]]:
     """The model's name, the call and the turn of each planned cell that a run gave up on."""
     answered = {answer.record.response_id for answer in answers}
     given_up = {
@@ -169,7 +170,7 @@ def _failed(
     if not (given_up := given_up - answered) or not study.spec.models:
         return
     for lane in plan(study, design):
-        for call in lane.calls():
+        for call in cast("Iterator[Conversation]", lane.cells()):
             if call.id in given_up:
                 lost = [at for at, one in enumerate(call.turns) if one.response_id not in answered]
                 if turn is None or turn in lost:

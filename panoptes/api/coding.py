@@ -7,12 +7,10 @@ from tempfile import TemporaryDirectory
 from typing import get_args
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from panoptes.api.engine import Engine
-from panoptes.api.sweeps import EMBEDDED
 from panoptes.coding.codebook import load_codebook, scope_warnings
-from panoptes.coding.coders.models import ModelCoder, declared_coder, own_answers, read_replies
+from panoptes.coding.coders.models import ModelCoder, declared_coder, own_answers
+from panoptes.coding.coders.source import coder_source
 from panoptes.coding.codings import applicable, open_disputes, stored_codings
 from panoptes.coding.imported import known_coders
 from panoptes.coding.rounds.returns import Loaded, current_rounds, receive
@@ -36,7 +34,8 @@ from panoptes.core.errors import InputError
 from panoptes.core.records import Answer
 from panoptes.core.spelling import choose_from
 from panoptes.dispatch.estimate import Estimate
-from panoptes.dispatch.progress import Summary
+from panoptes.dispatch.events import Summary
+from panoptes.dispatch.runner import EMBEDDED, Engine
 from panoptes.generation.answers import current_answers, require_answers
 from panoptes.simulator.answers.prose import read
 from panoptes.simulator.coders import fill_in
@@ -188,7 +187,8 @@ def code_auto(
         on_warning(warning)
     runs: tuple[Summary, ...] = ()
     if spec.model:
-        runs = tuple(_buy(opened, ModelCoder(name, spec, codebook, answers), engine))
+        source = coder_source(opened, ModelCoder(name, spec, codebook, answers))
+        runs = (engine.run(opened.job((source,))),) if source.size else ()
     status = automatic_status(opened, name, codebook, answers)
     return AutoCoding(status=status, runs=runs, warnings=tuple(warnings))
 
@@ -204,7 +204,7 @@ def estimate_coding(
     if not (spec := opened.spec.coders[name]).model:
         return None
     model = ModelCoder(name, spec, codebook, answers)
-    return engine.estimate(opened.job((model.lane(model.progress(read_replies(opened)).due),)))
+    return engine.estimate(opened.job((coder_source(opened, model),)))
 
 
 def simulate_coders(study: str | Path, *, sample: int | None = None) -> tuple[Loaded, ...]:
@@ -257,23 +257,6 @@ def _automatic(study: str | Path, coder: str | None) -> tuple[Study, str, Codebo
     checked_rounds(opened, codebook)
     require_answers(opened, answers, opened.spec.coders[name].turn)
     return opened, name, codebook, answers
-
-
-def _buy(study: Study, coder: ModelCoder, engine: Engine) -> Iterator[Summary]:
-    """Run what is due, and then the further tries that invalid replies call for."""
-    asked: set[tuple[str, int]] = set()  # a call that failed waits for the next command
-    while engine.limit is None or engine.limit > 0:
-        due = coder.progress(read_replies(study)).due
-        tries = [(a, n) for a, n in due if (a.record.response_id, n) not in asked]
-        if not tries:
-            return
-        asked.update((answer.record.response_id, attempt) for answer, attempt in tries)
-        summary = engine.run(study.job((coder.lane(tries),)))
-        yield summary
-        if summary.ended not in ("complete", "failed") or any(p.stopped for p in summary.problems):
-            return
-        if engine.limit is not None:
-            engine = replace(engine, limit=engine.limit - summary.bought - summary.failed)
 
 
 def _simulated_rounds(study: Study, codebook: Codebook) -> list[Round]:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from panoptes.api.coding import code_auto, simulate_coders
-from panoptes.api.engine import Engine
 from panoptes.api.reports import Report, report
 from panoptes.api.studies import generate, init
-from panoptes.api.sweeps import EMBEDDED, run
+from panoptes.api.sweeps import run
 from panoptes.core.errors import InputError, PanoptesError
-from panoptes.dispatch.progress import Summary
+from panoptes.dispatch.events import Summary
+from panoptes.dispatch.runner import EMBEDDED, Engine
 from panoptes.study.folder import SPEC_NAME, open_study
 
 _CODER = "judge"

@@ -9,39 +9,41 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from panoptes.dispatch.fleet.broker import check_broker
-from panoptes.dispatch.fleet.launch import check_port
-from panoptes.dispatch.fleet.processes import role_command
-from panoptes.dispatch.fleet.settings import flower_login
-from panoptes.dispatch.shares import USUAL_SLOTS
-from panoptes.providers.endpoints import check_environment
-from panoptes.study.dotenv import load_dotenv
+from panoptes.dispatch.backends.celery.broker import check_broker
+from panoptes.dispatch.backends.celery.launch import check_port, flower_login
+from panoptes.dispatch.backends.celery.processes import role_command
+from panoptes.dispatch.runner import DEFAULT_SLOTS
+from panoptes.providers.client import Providers
+from panoptes.study.dotenv import environment
 from panoptes.study.folder import open_study
 
 
-def serve_worker(broker: str, providers: Sequence[str], concurrency: int = USUAL_SLOTS) -> NoReturn:
+def serve_worker(
+    broker: str, providers: Sequence[str], concurrency: int = DEFAULT_SLOTS
+) -> NoReturn:
     """Become a worker for `providers`, with keys from the environment or `./.env`."""
-    load_dotenv(Path())
+    env = environment(Path())
     for provider in providers:
-        check_environment(provider)
+        Providers(env).check(provider)
     flags = [f"--provider={provider}" for provider in dict.fromkeys(providers)]
-    _become(broker, "provider", *flags, f"--concurrency={concurrency}")
+    _become(broker, env, "provider", *flags, f"--concurrency={concurrency}")
 
 
 def serve_writer(study: str | Path, broker: str) -> NoReturn:
     """Become the one writer of the study's logs."""
-    _become(broker, "writer", open_study(study).root.resolve())
+    root = open_study(study).root
+    _become(broker, environment(root), "writer", root.resolve())
 
 
 def serve_flower(broker: str, host: str = "127.0.0.1", port: int = 5555) -> NoReturn:
     """Become Flower. Beyond loopback, PANOPTES_FLOWER_LOGIN must hold USER:PASSWORD."""
-    load_dotenv(Path())
-    flower_login(host)
-    _become(broker, "flower", f"--host={host}", f"--port={check_port(port, host)}")
+    env = environment(Path())
+    flower_login(host, env)
+    _become(broker, env, "flower", f"--host={host}", f"--port={check_port(port, host)}")
 
 
-def _become(broker: str, *role: object) -> NoReturn:
+def _become(broker: str, env: dict[str, str], *role: object) -> NoReturn:
     check_broker(broker, patience_s=5)  # a process manager starts Redis at the same moment
     command = role_command(*role)
     # In the environment, the password is no longer in a command line that any user can read.
-    os.execve(command[0], command, os.environ | {"PANOPTES_BROKER": broker})
+    os.execve(command[0], command, env | {"PANOPTES_BROKER": broker})

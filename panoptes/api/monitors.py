@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
-from panoptes.api.engine import Engine
 from panoptes.api.extras import require_evals
-from panoptes.api.sweeps import EMBEDDED
-from panoptes.core.calls import Job
 from panoptes.core.errors import InputError, PanoptesError
 from panoptes.core.models import Price
+from panoptes.core.sources import Job
 from panoptes.dispatch.estimate import Estimate
-from panoptes.dispatch.progress import Summary
+from panoptes.dispatch.events import Summary
+from panoptes.dispatch.runner import EMBEDDED, Engine
 from panoptes.providers.pricing import PriceBook
-from panoptes.study.dotenv import load_dotenv
+from panoptes.study.dotenv import environment, exported
 from panoptes.study.logs.reader import Logs
 from panoptes.study.logs.runs import run_records
 from panoptes.trajectories.monitors.panel import Panel, load_panel
@@ -52,6 +51,15 @@ class MonitoringEstimate(Struct, frozen=True):
     left_out: tuple[Unreadable, ...]
 
 
+@contextmanager
+def _storage_settings() -> Iterator[None]:
+    """`./.env` may hold the keys to S3, which boto3 reads only from the process's environment."""
+    env = environment(Path.cwd())
+    with exported({name: env[name] for name in env if name.startswith(("AWS_", "PANOPTES_"))}):
+        yield
+
+
+@_storage_settings()
 def monitor(
     archives: Paths,
     monitors: Paths,
@@ -79,7 +87,7 @@ def monitor(
     panel = load_panel(several(monitors), several(models), draws, several(ensembles), name)
     with _planned(archives, panel, to, work, budget_usd, replace, on_progress) as planned:
         job, targets, left_out = planned
-        calls = engine.run(job) if job.lanes else None
+        calls = engine.run(job) if job.sources else None
 
     from panoptes.trajectories.monitors.replies import LoggedReplies
     from panoptes.trajectories.monitors.writing import write_verdicts
@@ -104,6 +112,7 @@ def monitor(
     return Monitoring(dict(tallies), tuple(written), tuple(left_out), calls, stand_ins)
 
 
+@_storage_settings()
 def estimate_monitoring(
     archives: Paths,
     monitors: Paths,
@@ -123,7 +132,7 @@ def estimate_monitoring(
     panel = load_panel(several(monitors), several(models), draws, several(ensembles), name)
     with _planned(archives, panel, to, work, budget_usd, replace, on_progress) as planned:
         job, _, left_out = planned
-        return MonitoringEstimate(engine.estimate(job) if job.lanes else None, tuple(left_out))
+        return MonitoringEstimate(engine.estimate(job) if job.sources else None, tuple(left_out))
 
 
 @contextmanager
@@ -136,12 +145,11 @@ def _planned(
     replace: bool,
     on_progress: OnProgress,
 ) -> Iterator[tuple[Job, list["Target"], list[Unreadable]]]:
-    """The job, whose lanes last as long as the block; the archives in it; and those left out."""
+    """The job, whose sources last as long as the block; the archives in it; and those left out."""
     require_evals()
     folder = _work_folder(work)
     if budget_usd is not None and not budget_usd >= 0:
         raise InputError(f"this must be 0 or more, not {budget_usd}", where="--budget")
-    load_dotenv(Path.cwd())
 
     from panoptes.trajectories.monitors.plan import Plan
     from panoptes.trajectories.monitors.targets import find_targets
@@ -158,7 +166,11 @@ def _planned(
                 left_out.append(error.unreadable)
         files = tuple(dict.fromkeys(each.path for each in panel.monitors))
         prices = _earlier_prices(folder) | panel.prices
-        yield Job(folder, plan.lanes(), budget_usd, prices, files), targets, left_out
+        yield (
+            Job(folder, plan.sources(), environment(Path.cwd()), budget_usd, prices, files),
+            targets,
+            left_out,
+        )
 
 
 def _work_folder(work: str | Path) -> Path:

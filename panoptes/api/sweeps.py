@@ -4,20 +4,17 @@ import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from panoptes.api.engine import Engine
-from panoptes.core.calls import Job
 from panoptes.core.errors import InputError
+from panoptes.core.sources import Job
 from panoptes.core.spelling import choose_from
-from panoptes.dispatch.books import Books
 from panoptes.dispatch.estimate import Estimate
-from panoptes.dispatch.progress import Progress, Summary
-from panoptes.dispatch.status import status_of
-from panoptes.generation.checks import slips
+from panoptes.dispatch.events import Progress, Summary
+from panoptes.dispatch.log_index import LogIndex
+from panoptes.dispatch.runner import EMBEDDED, Engine, status_of
+from panoptes.generation.checks import design_warnings
 from panoptes.generation.design import load_design
 from panoptes.generation.plan import plan
 from panoptes.study.folder import Study, open_study
-
-EMBEDDED = Engine()
 
 log = logging.getLogger("panoptes")
 
@@ -46,9 +43,9 @@ def follow(study: str | Path) -> Iterator[Progress]:
     """The status, again and again, reading only what the logs have gained."""
     opened = _open(study)
     job = opened.job(plan(opened))
-    books = Books(job)
+    index = LogIndex(job)
     while True:
-        yield status_of(job, books)
+        yield status_of(job, index)
 
 
 def _open(path: str | Path) -> Study:
@@ -71,10 +68,10 @@ def _sweep(path: str | Path, models: Collection[str]) -> Job:
             fix = choose_from(name, study.spec.models)
             raise InputError(f'there is no model "{name}"', where=study.path, fix=fix)
     design = load_design(study)
-    lanes = tuple(lane for lane in plan(study, design) if not names or lane.name in names)
-    for slip in slips(design):
-        log.warning("%s", slip)
-    if not lanes:
+    sources = tuple(source for source in plan(study, design) if not names or source.name in names)
+    for warning in design_warnings(design):
+        log.warning("%s", warning)
+    if not sources:
         fix = 'List `families`, and add a model: [models.NAME] with model = "provider/id".'
         raise InputError("there is nothing to run", where=study.path, fix=fix)
-    return study.job(lanes)
+    return study.job(sources)

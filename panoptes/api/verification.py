@@ -8,7 +8,7 @@ from msgspec import Struct
 from panoptes.api.extras import require_evals
 from panoptes.coding.rounds.returns import problems as coding_problems
 from panoptes.generation.answers import current_answers
-from panoptes.generation.plan import plan
+from panoptes.generation.plan import conversations
 from panoptes.study.folder import Study, open_study
 from panoptes.study.logs.audit import bad_lines
 from panoptes.study.logs.durable import is_torn
@@ -48,7 +48,7 @@ def verify(
         notes=tuple(notes),
         answers=len(logged),
         outdated=len(logged) - current,
-        missing=sum(call.id not in logged for lane in plan(opened) for call in lane.calls()),
+        missing=sum(cell.id not in logged for cell in conversations(opened)),
     )
 
 

@@ -11,7 +11,7 @@ from panoptes.core.errors import EXIT_INCOMPLETE
 from panoptes.core.spelling import usd
 
 if TYPE_CHECKING:
-    from panoptes.api.batches import BatchStatus
+    from panoptes.dispatch.backends.batch.commands import BatchStatus
 
 _study = click.argument("study", type=click.Path(path_type=Path))
 
@@ -29,7 +29,7 @@ def command() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def list_(study: Path, as_json: bool) -> None:
     """Show every batch, and how far the open ones have got."""
-    from panoptes.api.batches import list_batches
+    from panoptes.dispatch.backends.batch.commands import list_batches
 
     with working("Asking the providers"):
         batches = list_batches(study)
@@ -46,7 +46,7 @@ def list_(study: Path, as_json: bool) -> None:
 @click.option("--wait", is_flag=True, help="Wait until every batch has ended.")
 def collect(study: Path, wait: bool) -> None:
     """Log the results of batches that have ended. Exits 3 if some are still open."""
-    from panoptes.api.batches import collect_batches
+    from panoptes.dispatch.backends.batch.commands import collect_batches
 
     with Display():
         batches = collect_batches(study, wait=wait)
@@ -68,7 +68,7 @@ def cancel(study: Path, ids: tuple[str, ...], abandon: bool) -> None:
     What a batch had already answered is billed, and is logged; its other cells are to do again.
     Exits 3 if some have yet to be collected.
     """
-    from panoptes.api.batches import cancel_batches
+    from panoptes.dispatch.backends.batch.commands import cancel_batches
 
     with Display():
         batches = cancel_batches(study, ids, abandon=abandon)

@@ -10,9 +10,9 @@ from panoptes.cli.terminal import note, print_json, print_table, say, warn, work
 from panoptes.core.spelling import clipped, counted, listed, usd
 
 if TYPE_CHECKING:
-    from panoptes.api.engine import Engine
     from panoptes.coding.rounds.sending import Sheets
     from panoptes.coding.status import CoderStatus
+    from panoptes.dispatch.runner import Engine
 
 _MAX_MASKS_SHOWN = 8
 _MAX_NOTES_SHOWN = 20

@@ -15,7 +15,7 @@ def command(folder: Path) -> None:
     It needs no key and no server, and ends in a report. DIR is ./demo by default.
     """
     from panoptes.api.demo import demo
-    from panoptes.api.engine import Engine
+    from panoptes.dispatch.runner import Engine
 
     with Display() as display:
         report = demo(folder, engine=Engine(watch=display.show), on_progress=note)

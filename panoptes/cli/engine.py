@@ -13,7 +13,7 @@ from panoptes.core.errors import EXIT_INCOMPLETE
 
 if TYPE_CHECKING:
     from panoptes.dispatch.estimate import Estimate
-    from panoptes.dispatch.progress import Summary
+    from panoptes.dispatch.events import Summary
 
 __all__ = ["broker_option", "engine_options", "finish", "print_estimate"]
 
@@ -75,7 +75,7 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
         flower_port: int,
         **others: Any,
     ) -> None:
-        from panoptes.api.engine import Engine
+        from panoptes.dispatch.runner import Engine
 
         passed = ("limit", "concurrency", "metrics_port", "metrics_host")
         asks = not yes and sys.stdin.isatty() and sys.stderr.isatty()

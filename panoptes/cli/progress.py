@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from rich.live import Live
 
     from panoptes.dispatch.estimate import Estimate, ModelEstimate
-    from panoptes.dispatch.progress import ModelProgress, Problem, Progress, Summary
+    from panoptes.dispatch.events import ModelProgress, Progress, Summary
+    from panoptes.dispatch.tasks import Problem
 
 _PLAIN_EVERY_S = 5.0
 _STILL_EVERY_S = 60.0

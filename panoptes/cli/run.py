@@ -6,7 +6,7 @@ import click
 from panoptes.cli.engine import engine_options, finish, print_estimate
 
 if TYPE_CHECKING:
-    from panoptes.api.engine import Engine
+    from panoptes.dispatch.runner import Engine
 
 
 @click.command("run")

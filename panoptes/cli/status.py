@@ -13,7 +13,7 @@ from panoptes.core.spelling import usd
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from panoptes.dispatch.progress import ModelProgress, Progress
+    from panoptes.dispatch.events import ModelProgress, Progress
 
 
 @click.command("status")

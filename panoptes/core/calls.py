@@ -1,76 +1,40 @@
-"""What the engine is asked to do. Subjects, model coders and monitors all become these."""
+"""A call: the engine's unit of work. Subjects, model coders and monitors all make these."""
 
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
-from panoptes.core.models import ModelSpec, Price
+from panoptes.core.messages import Request
+from panoptes.core.messages import Schema as Schema
 
 Level = bool | int | float | str
 Params = dict[str, Level]
-Schema = dict[str, Any]
 LogName = Literal["responses", "coders"]
 
 
-class Turn(Struct, frozen=True, omit_defaults=True):
-    """One prompt, and the id under which its answer is logged."""
+class Labels(Struct, frozen=True, omit_defaults=True):
+    """What a call is about. The engine copies these to the log, and does not read them."""
 
-    response_id: str
-    prompt: str
-    schema: Schema | None = None
-
-
-class Call(Struct, frozen=True, omit_defaults=True):
-    """One cell: a conversation to have with one model, done when its last turn is logged.
-
-    The engine copies `vignette_id`, `family`, `params` and `epoch` into the log without
-    reading them.
-    """
-
-    model: ModelSpec
-    turns: tuple[Turn, ...]
     vignette_id: str
-    system: str | None = None
     family: str = ""
     params: Params = {}
     epoch: int = 0
+    turn: int = 0
+
+
+class Call(Request, frozen=True, omit_defaults=True, kw_only=True):
+    """One request, with the id under which its answer is logged."""
+
+    id: str
+    labels: Labels
     log: LogName = "responses"
+    last_id: str | None = None  # of its conversation's last turn, if that is another call
 
     @property
-    def id(self) -> str:
-        return self.turns[-1].response_id
+    def cell_id(self) -> str:
+        """The name under which a failure of this call counts against its cell."""
+        return self.last_id or self.id
 
-
-class Shortcuts(Struct, frozen=True):
-    """Cheaper ways through a long lane than building every call. Both keep its order."""
-
-    # For each run of calls: the ids of all their turns, and the calls' own ids.
-    ids: Callable[[], Iterator[tuple[list[str], list[str]]]]
-    pick: Callable[[Iterable[int]], Iterator[Call]]  # takes a flag for each call
-
-
-class Lane(Struct, frozen=True):
-    """All the calls for one model, in the order in which to buy them.
-
-    `calls` starts afresh each time and yields `size` calls with distinct ids, lazily: a lane
-    may hold millions.
-    """
-
-    name: str
-    model: ModelSpec
-    size: int
-    calls: Callable[[], Iterator[Call]]
-    log: LogName = "responses"
-    shortcuts: Shortcuts | None = None
-
-
-class Job(Struct, frozen=True):
-    """Lanes to run, and the folder whose `logs/` keeps their answers."""
-
-    folder: Path
-    lanes: tuple[Lane, ...]
-    budget_usd: float | None = None
-    prices: dict[str, Price] = {}  # by `provider/id`; these override the price table
-    specs: tuple[Path, ...] = ()  # kept in the run's record
+    @property
+    def prompt(self) -> str:
+        return self.messages[-1].text

@@ -1,1 +1,1 @@
-"""The engine: feeding, limits, retries, budget and progress, embedded or on a fleet."""
+"""The engine: one scheduler, budget and stream of events over three backends."""

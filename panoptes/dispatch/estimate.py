@@ -1,20 +1,19 @@
 """What a job will cost, and how long it will take, without calling anything."""
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from math import nan
 from statistics import fmean
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from panoptes.core.calls import Call, Job
 from panoptes.core.exchange import Usage
-from panoptes.dispatch.backlog import Backlog
-from panoptes.dispatch.books import Books
-from panoptes.dispatch.ledger import reserved_usd, worst_cases
-from panoptes.dispatch.limits import charges
-from panoptes.dispatch.progress import known
-from panoptes.dispatch.turns import request_for
+from panoptes.core.sources import Cell, Job
+from panoptes.dispatch.budget import unwritten_answers, worst_case
+from panoptes.dispatch.events import known
+from panoptes.dispatch.limits import limiter
+from panoptes.dispatch.log_index import Backlog, LogIndex
 from panoptes.providers.pricing import estimate_tokens
 
 _SAMPLE = 200
@@ -53,24 +52,24 @@ class _Load(Struct):
 
 def estimate(
     job: Job,
-    books: Books,
-    work: Sequence[tuple[Backlog, int, Iterable[Call]]],
+    index: LogIndex,
+    work: Sequence[tuple[Backlog, int, Iterable[Cell]]],
     *,
     batch: bool = False,
 ) -> Estimate:
-    """`work` has, for each lane, how many cells to buy and all of them or a fair sample."""
+    """`work` has, for each source, how many cells to buy and all of them or a fair sample."""
     models: dict[str, ModelEstimate] = {}
     pools: dict[str, list[str]] = {}
-    for backlog, cells, calls in work:
-        lane = backlog.lane
-        load = _load(calls, cells, books, batch)
-        usage, latency_s = _logged(backlog, books)
+    for backlog, cells, sample in work:
+        source = backlog.source
+        load = _load(backlog, sample, cells, index, batch)
+        usage, latency_s = _logged(backlog, index)
         size = load.tokens / load.calls if load.calls else 0
-        usual = usage or Usage(int(size), lane.model.max_tokens // 2)
-        each = books.prices.quote(lane.model, usual, batch=batch)
+        usual = usage or Usage(int(size), source.model.max_tokens // 2)
+        each = index.prices.quote(source.model, usual, batch=batch)
         expected = nan if each is None else min(each * load.calls, load.worst)
-        models[lane.name] = ModelEstimate(
-            model=lane.model.model,
+        models[source.name] = ModelEstimate(
+            model=source.model.model,
             done=backlog.done,
             to_do=cells,
             calls=round(load.calls),
@@ -79,7 +78,7 @@ def estimate(
             seconds=None if batch else _seconds(backlog, load.calls, size, usual, latency_s),
             measured=usage is not None,
         )
-        pools.setdefault(charges.pool_of(lane.model), []).append(lane.name)
+        pools.setdefault(limiter.pool_of(source.model), []).append(source.name)
     durations = [_sum(models[name].seconds for name in names) for names in pools.values()]
     return Estimate(
         to_do=sum(model.to_do for model in models.values()),
@@ -87,34 +86,33 @@ def estimate(
         expected_usd=_sum(model.expected_usd for model in models.values()),
         worst_usd=_sum(model.worst_usd for model in models.values()),
         seconds=None if None in durations else max(filter(None, durations), default=0.0),
-        spent_usd=books.cost_usd,
-        reserved_usd=reserved_usd(books),
+        spent_usd=index.cost_usd,
+        reserved_usd=index.reserved_usd(),
         budget_usd=job.budget_usd,
         models=models,
     )
 
 
-def _load(calls: Iterable[Call], cells: int, books: Books, batch: bool) -> _Load:
+def _load(
+    backlog: Backlog, cells: Iterable[Cell], count: int, index: LogIndex, batch: bool
+) -> _Load:
     load, seen = _Load(), 0
-    for _, call in zip(range(cells), calls, strict=False):
+    for cell in islice(cells, count):
         seen += 1
-        answers = list(books.answers(call))
-        worst = worst_cases(call, tuple(answers), books.prices, batch=batch)
-        load.worst += sum(worst.values()) if worst else nan
-        for unwritten in range(len(call.turns) - len(answers)):
+        remaining = cell.remaining(index.answers[backlog.source.log])
+        for request in (remaining.call, *remaining.later) if remaining.call else ():
+            worst = worst_case(request, index.prices, batch=batch)
             load.calls += 1
-            load.tokens += estimate_tokens(request_for(call, answers))
-            load.tokens += unwritten * call.model.max_tokens / 2
-            answers.append("")
-    scale = cells / seen if seen else 0
+            load.worst += nan if worst is None else worst
+            load.tokens += estimate_tokens(request)
+            load.tokens += unwritten_answers(request) * request.model.max_tokens / 2
+    scale = count / seen if seen else 0
     return _Load(load.calls * scale, load.tokens * scale, load.worst * scale)
 
 
-def _logged(backlog: Backlog, books: Books) -> tuple[Usage | None, float | None]:
-    """The mean usage and latency of the lane's logged answers."""
-    log = backlog.lane.log
-    starts = books.shelves[log].starts
-    records = [books.logs.record_at(log, starts[line]) for line in backlog.lines[:_SAMPLE]]
+def _logged(backlog: Backlog, index: LogIndex) -> tuple[Usage | None, float | None]:
+    """The mean usage and latency of the source's logged answers."""
+    records = list(map(index.answers[backlog.source.log].record, backlog.lines[:_SAMPLE]))
     usages = [astuple(record.usage) for record in records if record.usage]
     latencies = [record.latency_s for record in records if record.latency_s]
     usage = Usage(*(round(fmean(counts)) for counts in zip(*usages, strict=True)))
@@ -124,9 +122,9 @@ def _logged(backlog: Backlog, books: Books) -> tuple[Usage | None, float | None]
 def _seconds(
     backlog: Backlog, calls: float, size: float, usual: Usage, latency_s: float | None
 ) -> float | None:
-    model = backlog.lane.model
-    charge = charges.charged(model, usual, charges.reserved(model, size, usual))
-    limits = zip(charge, charges.per_minute(model.limits), strict=True)
+    model = backlog.source.model
+    charge = limiter.charged(model, usual, limiter.reserved(model, size, usual))
+    limits = zip(charge, limiter.per_minute(model.limits), strict=True)
     each = [60 * amount / limit for amount, limit in limits if limit]
     if latency_s and model.limits.concurrency:
         each.append(latency_s / model.limits.concurrency)

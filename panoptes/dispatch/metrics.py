@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, star
 
 from panoptes.core.errors import InputError
 from panoptes.core.records import Receipt
-from panoptes.dispatch.progress import Progress
+from panoptes.dispatch.events import Answered, Event, Progress
 
 _LATENCIES = (0.25, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 600)
 
@@ -40,14 +40,20 @@ class Metrics:
         )
         self._counted: dict[tuple[str, str], int] = {}
 
-    def answered(self, name: str, receipt: Receipt) -> None:
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Answered):
+            self._answered(event.name, event.receipt)
+        else:
+            self._update(event)
+
+    def _answered(self, name: str, receipt: Receipt) -> None:
         self._calls.labels(name).inc()
         self._latency.labels(name).observe(receipt.latency_s or 0)
         if receipt.usage:
             self._tokens.labels(name, "input").inc(receipt.usage.input_tokens)
             self._tokens.labels(name, "output").inc(receipt.usage.output_tokens)
 
-    def update(self, progress: Progress) -> None:
+    def _update(self, progress: Progress) -> None:
         for name, model in progress.models.items():
             self._backlog.labels(name).set(model.planned - model.done - model.failed)
             self._in_flight.labels(name).set(model.in_flight)

@@ -1,4 +1,4 @@
-"""When to try again. Only an attempt that cannot have been billed is retried under one ticket."""
+"""When to try again. Only an attempt that cannot have been billed is retried under one task."""
 
 import random
 
@@ -18,8 +18,8 @@ def backoff_s(attempts: int) -> float:
     return min(0.5 * 2.0 ** (attempts - 1), 30) * random.uniform(0.5, 1)
 
 
-class Patience:
-    """Counts one turn's failed attempts, and gives tenacity its `retry` and `wait`."""
+class Retries:
+    """Counts one call's failed attempts, and gives tenacity its `retry` and `wait`."""
 
     def __init__(self, *, reached: bool) -> None:
         self._reached = reached
@@ -50,7 +50,7 @@ def is_quota(error: CallError) -> bool:
 
 
 def outcome_of(error: CallError, losses: int) -> Outcome:
-    """What becomes of a cell whose ticket ended in `error`, after so many earlier losses."""
+    """What becomes of a cell whose task ended in `error`, after so many earlier losses."""
     if error.action == "stop_provider" or error.cause == "unreachable":
         return "provider_stopped"
     if error.action == "stop_model" or is_quota(error):

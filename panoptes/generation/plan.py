@@ -6,17 +6,19 @@ over every factor's levels, for pilots. All models share the order, so their pil
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache, partial
-from itertools import accumulate, chain, compress, repeat
+from itertools import chain, compress, repeat
+from typing import cast
 
 import numpy as np
 
-from panoptes.core.calls import Call, Lane, Shortcuts, Turn
 from panoptes.core.errors import InputError
 from panoptes.core.identity import model_hash, response_id, response_ids
 from panoptes.core.models import ModelSpec
+from panoptes.core.sources import Shortcuts, Source
 from panoptes.core.vignettes import spelling
 from panoptes.generation.answers import Questions
-from panoptes.generation.checks import rehearse
+from panoptes.generation.checks import preflight
+from panoptes.generation.conversations import Conversation, Turn
 from panoptes.generation.design import Design, load_design, require_vignettes
 from panoptes.generation.space import Numbers
 from panoptes.study.folder import Study
@@ -79,8 +81,8 @@ class Shuffle:
         return [("family", family.name), *((k, spelling(level)) for k, level in params.items())]
 
 
-def plan(study: Study, design: Design | None = None) -> tuple[Lane, ...]:
-    """A lane for each model; none for a study of imports alone. Spec errors are raised here."""
+def plan(study: Study, design: Design | None = None) -> tuple[Source, ...]:
+    """A source for each model; none for a study of imports alone. Spec errors are raised here."""
     if not study.spec.families and not study.spec.models:
         return ()
     design = load_design(study) if design is None else design
@@ -89,25 +91,25 @@ def plan(study: Study, design: Design | None = None) -> tuple[Lane, ...]:
         fix = 'Add one, as in [models.demo] with model = "sim/demo".'
         raise InputError("the study has no models", where=study.path, fix=fix)
     questions = Questions(design.__getitem__)
-    for position in rehearse(design):
+    for position in preflight(design):
         questions[position]
     shuffle, epochs = Shuffle(design, study.spec.seed), study.spec.epochs
-    lanes = []
+    sources = []
     for name, model in study.spec.models.items():
         walk = (model, epochs, questions, shuffle)
-        calls = partial(_calls, *walk)
-        shortcuts = Shortcuts(ids=partial(_ids, *walk), pick=calls)
-        lanes.append(Lane(name, model, len(design) * epochs, calls, shortcuts=shortcuts))
-    return tuple(lanes)
+        cells = partial(_conversations, *walk)
+        shortcuts = Shortcuts(ids=partial(_ids, *walk), pick=cells)
+        sources.append(Source(name, model, len(design) * epochs, cells, shortcuts=shortcuts))
+    return tuple(sources)
 
 
-def _calls(
+def _conversations(
     model: ModelSpec,
     epochs: int,
     questions: Questions[int],
     shuffle: Shuffle,
     wanted: Iterable[int] | None = None,
-) -> Iterator[Call]:
+) -> Iterator[Conversation]:
     asked, cells = model_hash(model), _cells(epochs, shuffle)
     for epoch, position in cells if wanted is None else compress(cells, wanted):
         question = questions[position]
@@ -117,20 +119,25 @@ def _calls(
             Turn(response_id(hashes[turn], asked, epoch, turn), prompt, v.schemas[turn])
             for turn, prompt in enumerate(v.prompts)
         ]
-        yield Call(model, tuple(turns), v.vignette_id, v.system, v.family, v.params, epoch)
+        yield Conversation(model, tuple(turns), v.vignette_id, v.system, v.family, v.params, epoch)
 
 
 def _ids(
     model: ModelSpec, epochs: int, questions: Questions[int], shuffle: Shuffle
-) -> Iterator[tuple[list[str], list[str]]]:
+) -> Iterator[tuple[list[str], list[int]]]:
     asked = model_hash(model)
     for epoch, run in shuffle.cells(epochs):
         cells = [question.hashes for at in run if (question := questions[at])]
         turns = response_ids(chain.from_iterable(map(enumerate, cells)), asked, epoch)
-        ends = accumulate(map(len, cells))
-        yield turns, turns if len(turns) == len(cells) else [turns[end - 1] for end in ends]
+        yield turns, list(map(len, cells))
 
 
 def _cells(epochs: int, shuffle: Shuffle) -> Iterator[tuple[int, int]]:
     """Each cell's epoch, and its vignette's position in the design."""
     return chain.from_iterable(zip(repeat(epoch), run) for epoch, run in shuffle.cells(epochs))
+
+
+def conversations(study: Study, design: Design | None = None) -> Iterator[Conversation]:
+    """Every cell of the plan, model by model."""
+    cells = (source.cells() for source in plan(study, design))
+    return cast("Iterator[Conversation]", chain.from_iterable(cells))

@@ -3,12 +3,8 @@
 from collections.abc import Container, Iterator, Sequence
 from typing import Protocol
 
-from panoptes.core.errors import InputError
-from panoptes.core.exchange import ModelRequest
-from panoptes.core.models import ModelSpec
+from panoptes.core.messages import Request
 from panoptes.providers.batching.states import BatchState, Result, Sighting
-from panoptes.providers.endpoints import endpoint_for, plugin_for
-from panoptes.providers.options import check_options
 
 
 class BatchClient(Protocol):
@@ -21,7 +17,7 @@ class BatchClient(Protocol):
     most_requests: int
     most_bytes: int
 
-    def line(self, token: str, position: int, request: ModelRequest) -> bytes:
+    def line(self, token: str, position: int, request: Request) -> bytes:
         """One request as `submit` takes it. Its length counts against `most_bytes`."""
         ...
 
@@ -48,26 +44,3 @@ class BatchClient(Protocol):
     def cancel(self, batch_id: str) -> None:
         """Ask for an early end. What was answered by then is still billed, and has results."""
         ...
-
-
-def check_batches(model: ModelSpec) -> None:
-    if plugin_for(model.provider):
-        raise InputError(
-            "its provider is a plugin, and has no batch API",
-            where=model.model,
-            fix="Run this model without --batch.",
-        )
-
-
-def batch_client_for(model: ModelSpec) -> BatchClient:
-    """Raises `InputError` for a missing key or address, or a provider that is a plugin."""
-    check_options(model)
-    check_batches(model)
-    endpoint = endpoint_for(model.provider)
-    if model.resolved_api == "messages":
-        from panoptes.providers.batching.anthropic import AnthropicBatches
-
-        return AnthropicBatches(model, endpoint)
-    from panoptes.providers.batching.openai import OpenAIBatches
-
-    return OpenAIBatches(model, endpoint)

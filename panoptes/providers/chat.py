@@ -3,12 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import cycle
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from panoptes.core.exchange import ModelRequest, ModelResponse, StopReason, Usage
+from panoptes.core.exchange import ModelResponse, StopReason, Usage
+from panoptes.core.messages import Request
 from panoptes.core.models import ModelSpec
 from panoptes.providers import schemas
 from panoptes.providers.endpoints import Endpoint
@@ -75,9 +75,9 @@ class _Usage(Struct):
     completion_tokens_details: _Details | None = None
 
 
-def body(request: ModelRequest, endpoint: Endpoint) -> Document:
+def body(request: Request, endpoint: Endpoint) -> Document:
     model = request.model
-    turns = zip(cycle(("user", "assistant")), request.messages)
+    turns = ((message.role, message.text) for message in request.messages)
     messages: list[Document] = [{"role": role, "content": text} for role, text in turns]
     if request.system:
         messages.insert(0, {"role": "system", "content": _system(request, endpoint)})
@@ -160,7 +160,7 @@ def _joined(pieces: list[Document]) -> Document:
     return choice | {"message": message, "logprobs": present(content=logprobs)}
 
 
-def _system(request: ModelRequest, endpoint: Endpoint) -> str | list[Document] | None:
+def _system(request: Request, endpoint: Endpoint) -> str | list[Document] | None:
     """Servers on this API cache unasked, except that OpenRouter passes Anthropic's mark on."""
     if request.model.cache and "openrouter" in (endpoint.provider, endpoint.host.split(".")[0]):
         return [{"type": "text", "text": request.system, "cache_control": {"type": "ephemeral"}}]

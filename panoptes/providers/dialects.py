@@ -6,7 +6,8 @@ from typing import Protocol
 import msgspec
 from msgspec.structs import replace
 
-from panoptes.core.exchange import ModelRequest, ModelResponse
+from panoptes.core.exchange import ModelResponse
+from panoptes.core.messages import Request
 from panoptes.core.models import Api, ModelSpec
 from panoptes.providers import chat, messages, responses
 from panoptes.providers.endpoints import Endpoint
@@ -19,7 +20,7 @@ class Dialect(Protocol):
     ROUTE: str
     STREAMING: Document
 
-    def body(self, request: ModelRequest, endpoint: Endpoint) -> Document: ...
+    def body(self, request: Request, endpoint: Endpoint) -> Document: ...
     def read(self, document: Document, model: ModelSpec) -> ModelResponse: ...
     def assemble(self, events: Iterable[Document]) -> Document: ...
 
@@ -27,7 +28,7 @@ class Dialect(Protocol):
 DIALECTS: dict[Api, Dialect] = {"messages": messages, "chat": chat, "responses": responses}
 
 
-def encoded(request: ModelRequest, endpoint: Endpoint, *, stream: bool = False) -> bytes:
+def encoded(request: Request, endpoint: Endpoint, *, stream: bool = False) -> bytes:
     dialect = DIALECTS[request.model.resolved_api]
     try:
         body = dialect.body(request, endpoint)

@@ -1,8 +1,8 @@
-"""Where a provider is and the key to it. Both come from this process's environment alone."""
+"""Where a provider is, and the key to it."""
 
-import os
 import re
-from functools import cache, lru_cache
+from collections.abc import Mapping
+from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from urllib.parse import parse_qsl, quote, urlsplit
 
@@ -64,18 +64,18 @@ class Endpoint(Struct, frozen=True):
         return text
 
 
-def check_environment(provider: str) -> None:
-    """Raise `InputError` if this process lacks the provider's key or address."""
-    starts_itself = provider == "sim" and not _setting("sim", "BASE_URL")
+def check_environment(provider: str, env: Mapping[str, str]) -> None:
+    """Raise `InputError` if `env` lacks the provider's key or address."""
+    starts_itself = provider == "sim" and not _setting(env, "sim", "BASE_URL")
     if not starts_itself and plugin_for(provider) is None:
-        endpoint_for(provider)
+        endpoint_for(provider, env)
 
 
-def endpoint_for(provider: str) -> Endpoint:
-    key = _setting(provider, "API_KEY")
+def endpoint_for(provider: str, env: Mapping[str, str]) -> Endpoint:
+    key = _setting(env, provider, "API_KEY")
     if not key and provider == "anthropic":
-        key = _setting(provider, "AUTH_TOKEN")
-    return _endpoint(provider, _setting(provider, "BASE_URL"), key)
+        key = _setting(env, provider, "AUTH_TOKEN")
+    return _endpoint(provider, _setting(env, provider, "BASE_URL"), key)
 
 
 @cache
@@ -86,7 +86,6 @@ def plugin_for(provider: str) -> EntryPoint | None:
     return next(iter(entry_points(group=PLUGIN_GROUP, name=provider)), None)
 
 
-@lru_cache(maxsize=256)
 def _endpoint(provider: str, address: str, key: str) -> Endpoint:
     key_name, url_name = _variable(provider, "API_KEY"), _variable(provider, "BASE_URL")
     if not address and provider not in _HOSTED:
@@ -131,10 +130,9 @@ def _parse(provider: str, address: str, key: str) -> Endpoint:
     )
 
 
-def _setting(provider: str, suffix: str) -> str:
-    return os.environ.get(_variable(provider, suffix), "").strip()
+def _setting(env: Mapping[str, str], provider: str, suffix: str) -> str:
+    return env.get(_variable(provider, suffix), "").strip()
 
 
-@cache
 def _variable(provider: str, suffix: str) -> str:
     return f"{re.sub('[^A-Z0-9]', '_', provider.upper())}_{suffix}"

@@ -6,7 +6,8 @@ from contextlib import closing
 
 import httpx2
 
-from panoptes.core.exchange import ModelRequest, ModelResponse
+from panoptes.core.exchange import ModelResponse
+from panoptes.core.messages import Request
 from panoptes.core.models import Api, ModelSpec
 from panoptes.providers import wire
 from panoptes.providers.dialects import DIALECTS, answer_in, encoded, stamped
@@ -29,7 +30,7 @@ class LiveClient:
         self._url = endpoint.base_url(api) + self._dialect.ROUTE
         self._sdk = anthropic_for(endpoint) if api == "messages" else openai_for(endpoint)
 
-    def complete(self, request: ModelRequest) -> ModelResponse:
+    def complete(self, request: Request) -> ModelResponse:
         model = request.model
         content = encoded(request, self._endpoint, stream=model.max_tokens > MAX_PLAIN_TOKENS)
         headers: dict[str, str] = {}

@@ -10,7 +10,8 @@ from unicodedata import normalize
 import msgspec
 from msgspec import Struct
 
-from panoptes.core.exchange import ModelRequest, Usage
+from panoptes.core.exchange import Usage
+from panoptes.core.messages import Request
 from panoptes.core.models import ModelSpec, Price
 from panoptes.core.records import Receipt, ResponseRecord
 from panoptes.providers.options import choices, uncapped_option
@@ -214,14 +215,14 @@ _MAX_PER_REQUEST = 128  # a chat template's own preamble
 _MAX_PER_DEFINITION = 800  # the instructions that providers wrap around a schema or tools
 
 
-def estimate_tokens(request: ModelRequest) -> int:
+def estimate_tokens(request: Request) -> int:
     """A likely count, for estimates and for reserving against a rate limit."""
     texts = _texts(request)
     size = sum(map(_size, texts)) + sum(map(len, _definitions(request)))
     return -(-size // _BYTES_PER_TOKEN) + _LIKELY_PER_MESSAGE * len(texts)
 
 
-def most_tokens(request: ModelRequest) -> int:
+def most_tokens(request: Request) -> int:
     """A count that the bill cannot pass: no token is shorter than a byte."""
     # Some tokenizers normalise first, which can turn one character into eighteen.
     said = sum(
@@ -233,11 +234,12 @@ def most_tokens(request: ModelRequest) -> int:
     return said + defined + _MAX_PER_REQUEST
 
 
-def _texts(request: ModelRequest) -> tuple[str, ...]:
-    return (request.system, *request.messages) if request.system else request.messages
+def _texts(request: Request) -> tuple[str, ...]:
+    texts = tuple(message.text for message in request.messages)
+    return (request.system, *texts) if request.system else texts
 
 
-def _definitions(request: ModelRequest) -> list[bytes]:
+def _definitions(request: Request) -> list[bytes]:
     """The schema, and the options that are written into the prompt, as JSON."""
     options = request.model.options
     names = ("tools", "functions", "response_format", "documents", "chat_template_kwargs")

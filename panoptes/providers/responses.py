@@ -1,11 +1,11 @@
 """OpenAI's Responses API."""
 
 from collections.abc import Iterable
-from itertools import cycle
 
 from msgspec import Struct
 
-from panoptes.core.exchange import ModelRequest, ModelResponse, StopReason, Usage
+from panoptes.core.exchange import ModelResponse, StopReason, Usage
+from panoptes.core.messages import Request
 from panoptes.core.models import ModelSpec
 from panoptes.providers import schemas
 from panoptes.providers.endpoints import Endpoint
@@ -72,9 +72,9 @@ class _Usage(Struct):
     output_tokens_details: _Details | None = None
 
 
-def body(request: ModelRequest, endpoint: Endpoint) -> Document:
+def body(request: Request, endpoint: Endpoint) -> Document:
     model = request.model
-    turns = zip(cycle(("user", "assistant")), request.messages)
+    turns = ((message.role, message.text) for message in request.messages)
     sent = {
         "model": model.model_id,
         "input": [{"type": "message", "role": role, "content": text} for role, text in turns],

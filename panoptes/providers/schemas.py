@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from panoptes.core.calls import Schema
-from panoptes.core.exchange import ModelRequest
+from panoptes.core.messages import Request
 from panoptes.providers.errors import CallError
 
 _NAMED_CHILDREN = ("properties", "$defs", "definitions")
@@ -24,7 +24,7 @@ def for_openai(schema: Schema) -> Schema:
     return _for_openai(msgspec.json.encode(schema))
 
 
-def beside(request: ModelRequest, option: str, form: Schema) -> Schema:
+def beside(request: Request, option: str, form: Schema) -> Schema:
     """The table `option` with `form` as its format, and whatever else the spec put in it."""
     given = request.model.options.get(option, {})
     if not isinstance(given, dict) or "format" in given:

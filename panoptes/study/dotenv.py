@@ -1,8 +1,11 @@
 """A folder's `.env`: the keys and addresses of its providers."""
 
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from io import StringIO
 from pathlib import Path
+from threading import Lock
 
 from dotenv import dotenv_values
 from dotenv.parser import parse_stream
@@ -11,24 +14,48 @@ from panoptes.core.errors import InputError
 from panoptes.study.text import MB, read_text
 
 _CURLY = ("\u201c", "\u2018")
-_loaded: dict[str, str] = {}
+
+# What each open `exported` block needs from `os.environ`, beyond the process's own variables.
+_exports: list[dict[str, str]] = []
+_exporting = Lock()
 
 
-def load_dotenv(folder: Path) -> None:
-    """Add `folder/.env` to the environment, whose own values win.
-
-    It takes the place of the last folder's, so that in a notebook one study's key is never sent to
-    another study's address.
-    """
+def environment(folder: Path) -> dict[str, str]:
+    """The variables of `folder/.env` and of the process, whose own values win."""
     values = _read(folder / ".env")
-    for name, value in list(_loaded.items()):
-        if values.get(name) != value:
-            del _loaded[name]
-            if os.environ.get(name) == value:
-                del os.environ[name]
-    for name, value in values.items():
-        if not os.environ.get(name):
-            os.environ[name] = _loaded[name] = value
+    with _exporting:
+        return values | {
+            name: value for name, value in _own().items() if value or name not in values
+        }
+
+
+@contextmanager
+def exported(env: Mapping[str, str]) -> Iterator[None]:
+    """Put `env` in `os.environ` for a while, for code that looks nowhere else: plugins, boto3."""
+    with _exporting:
+        own = _own()
+        added = {name: value for name, value in env.items() if value and not own.get(name)}
+        for name, value in added.items():
+            if any(other.get(name, value) != value for other in _exports):
+                raise InputError(
+                    f"another run in this process has a different {name}, and a plugin can read "
+                    "it only from the environment that they share",
+                    fix="Run the two in turn, or in separate processes.",
+                )
+        _exports.append(added)
+        os.environ.update(added)
+    try:
+        yield
+    finally:
+        with _exporting:
+            _exports.remove(added)
+            for name in set(added).difference(*_exports):
+                os.environ.pop(name, None)
+
+
+def _own() -> dict[str, str]:
+    lent = set[str]().union(*_exports)
+    return {name: value for name, value in os.environ.items() if name not in lent}
 
 
 def _read(path: Path) -> dict[str, str]:

@@ -6,14 +6,14 @@ from typing import TypeVar
 
 from msgspec import Struct, structs
 
-from panoptes.core.calls import Job, Lane
 from panoptes.core.errors import InputError
 from panoptes.core.families import FamilySpec
 from panoptes.core.identity import model_hash
 from panoptes.core.models import Limits, ModelSpec, Price
+from panoptes.core.sources import Job, Source
 from panoptes.core.specs import StudySpec
 from panoptes.core.spelling import choose_from
-from panoptes.study.dotenv import load_dotenv
+from panoptes.study.dotenv import environment
 from panoptes.study.logs.reader import Logs
 from panoptes.study.specs.models import MODEL_HINTS, check_model
 from panoptes.study.specs.toml import place, raise_all, read_toml
@@ -74,9 +74,10 @@ class Study(Struct, frozen=True):
             paths.append(named_file(self.root, self.spec.codebook))
         return tuple(path for path in dict.fromkeys(paths) if path.is_file())
 
-    def job(self, lanes: tuple[Lane, ...]) -> Job:
-        """`lanes` under this study's logs, budget and prices."""
-        return Job(self.root, lanes, self.spec.budget_usd, self.prices, self.files())
+    def job(self, sources: tuple[Source, ...]) -> Job:
+        """`sources` under this study's logs, `.env`, budget and prices."""
+        env = environment(self.root)
+        return Job(self.root, sources, env, self.spec.budget_usd, self.prices, self.files())
 
 
 def named_file(folder: Path, name: str) -> Path:
@@ -85,7 +86,7 @@ def named_file(folder: Path, name: str) -> Path:
 
 
 def open_study(path: str | Path) -> Study:
-    """Read and check `study.toml`, load the folder's `.env`, and give pools' limits to models."""
+    """Read and check `study.toml`, and give pools' limits to models."""
     root = Path(path)
     if root.name == SPEC_NAME and root.is_file():
         root = root.parent
@@ -98,7 +99,6 @@ def open_study(path: str | Path) -> Study:
         raise InputError(cause, where=root, fix=fix)
     spec = read_toml(file, StudySpec, _STUDY_HINTS)
     raise_all([*_model_faults(spec, file), *_twins(spec, file), *_price_conflicts(spec, file)])
-    load_dotenv(root)
     models = {name: _pooled(model, spec) for name, model in spec.models.items()}
     coders = {name: _pooled(coder, spec) for name, coder in spec.coders.items()}
     return Study(root, structs.replace(spec, models=models, coders=coders))

@@ -43,7 +43,7 @@ def logged(root, change=lambda name, call, turn: {}):
     study = open_study(root)
     records, failures = [], []
     for lane in plan(study):
-        for call in lane.calls():
+        for call in lane.cells():
             common = {"vignette_id": call.vignette_id, "model": call.model.model}
             common |= {"run_id": "run", "run_at": NOW}
             for at, turn in enumerate(call.turns):

@@ -6,15 +6,17 @@ from collections import Counter
 
 import pytest
 from click.testing import CliRunner
+from msgspec.structs import replace
 
-from panoptes.api.batches import cancel_batches, collect_batches, list_batches
-from panoptes.api.engine import Engine
 from panoptes.cli.main import main
-from panoptes.core.calls import Call, Job, Lane, Turn
 from panoptes.core.errors import InputError
 from panoptes.core.models import ModelSpec, Price
-from panoptes.dispatch.batches import collecting, packing, tending
-from panoptes.dispatch.batches.journal import Journal
+from panoptes.core.sources import Job, Source
+from panoptes.dispatch.backends.batch import backend, poller
+from panoptes.dispatch.backends.batch.commands import cancel_batches, collect_batches, list_batches
+from panoptes.dispatch.backends.batch.journal import Journal
+from panoptes.dispatch.runner import Engine
+from panoptes.generation.conversations import Conversation, Turn
 from panoptes.providers.batching.anthropic import AnthropicBatches
 from panoptes.providers.batching.openai import OpenAIBatches
 from panoptes.study.logs.locks import hold
@@ -44,10 +46,19 @@ class Killed(BaseException):
     """Nothing catches it, so it leaves the study as a kill would."""
 
 
+class InCodersLog:
+    def __init__(self, cell):
+        self.cell = cell
+
+    def remaining(self, log):
+        left = self.cell.remaining(log)
+        return replace(left, call=left.call and replace(left.call, log="coders"))
+
+
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
-    monkeypatch.setattr(tending, "GRACE_S", 0.05)
-    monkeypatch.setattr(tending, "FIRST_PAUSE_S", 0.005)
+    monkeypatch.setattr(poller, "GRACE_S", 0.05)
+    monkeypatch.setattr(poller, "FIRST_PAUSE_S", 0.005)
 
 
 @pytest.fixture
@@ -60,7 +71,7 @@ def sim(simulator):
 @pytest.fixture
 def job(tmp_path):
     def make(api="chat", size=6, turns=("Say",), names="a", budget_usd=None, log="responses"):
-        def lane(name):
+        def source(name):
             model = ModelSpec(f"lab/{name}", api=api, max_tokens=100)
 
             def call(n):
@@ -68,12 +79,13 @@ def job(tmp_path):
                 asked = tuple(
                     Turn(id_, f"{text} {n}.") for id_, text in zip(ids, turns, strict=True)
                 )
-                return Call(model, asked, f"v{n}", params={"n": n}, log=log)
+                cell = Conversation(model, asked, f"v{n}", params={"n": n})
+                return cell if log == "responses" else InCodersLog(cell)
 
-            return Lane(name, model, size, lambda: map(call, range(size)), log)
+            return Source(name, model, size, lambda: map(call, range(size)), log)
 
         prices = {f"lab/{name}": PRICE for name in names}
-        return Job(tmp_path, tuple(map(lane, names)), budget_usd, prices)
+        return Job(tmp_path, tuple(map(source, names)), os.environ, budget_usd, prices)
 
     return make
 
@@ -167,7 +179,7 @@ def test_adding_a_later_turn_does_not_buy_a_held_first_turn_again(sim, job):
         (Journal, "intend", True),  # the provider has not heard of it
         (Journal, "submitted", False),  # the provider has it, and we lack its id
         (Journal, "submitted", True),
-        (collecting, "_record", False),  # half of the answers are logged
+        (poller, "_record", False),  # half of the answers are logged
         (Journal, "close", False),
     ],
 )
@@ -228,7 +240,7 @@ def test_batches_are_split_by_count_and_by_bytes(sim, job, monkeypatch, api):
         monkeypatch.setattr(client, "most_requests", 4)
     assert BATCH.run(job(api)).complete
     assert sim.stats()["batches"] == 2
-    monkeypatch.setattr(packing, "MAX_BYTES", 400)
+    monkeypatch.setattr(backend, "MAX_BYTES", 400)
     sim.configure(batch_max_bytes=420)
     summary = BATCH.run(job(api, size=12))
     assert summary.complete
@@ -281,13 +293,16 @@ def test_an_answer_without_usage_stays_reserved(sim, job):
     assert summary.reserved_usd > 0
 
 
-def test_a_model_that_is_refused_stops_while_the_others_go_on(sim, job):
-    sim.configure(faults=[{"kind": "no_credit", "at": "batch", "count": 1}])
-    summary = BATCH.run(job(names="ab"))
+def test_a_model_that_is_refused_stops_while_the_others_go_on(sim, simulator, job):
+    simulator(faults=[{"kind": "no_credit", "at": "batch"}]).env("poor")
+    both = job(names="ab")
+    poor = ModelSpec("poor/a", max_tokens=100, price=PRICE)
+    cells = [replace(cell, model=poor) for cell in both.sources[0].cells()]
+    summary = BATCH.run(
+        replace(both, sources=(Source("a", poor, 6, cells.__iter__), both.sources[1]))
+    )
     assert (summary.ended, summary.done, summary.reserved_usd) == ("failed", 6, 0)
-    assert [(problem.cause, problem.stopped) for problem in summary.problems] == [
-        ("no_credit", True)
-    ]
+    assert [(p.name, p.cause, p.stopped) for p in summary.problems] == [("a", "no_credit", True)]
 
 
 def test_a_server_with_no_batch_api_is_told_apart(sim, job, monkeypatch):

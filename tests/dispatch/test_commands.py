@@ -12,9 +12,9 @@ from urllib.request import urlopen
 import pytest
 from click.testing import CliRunner
 
-from panoptes.api.engine import Engine
 from panoptes.api.sweeps import run
 from panoptes.cli.main import main
+from panoptes.dispatch.runner import Engine
 from tests.support.needs import free_port, wait_for
 from tests.support.studies import PRICED, UNLIMITED, assert_each_once, lines, make_study
 

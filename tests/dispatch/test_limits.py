@@ -8,16 +8,16 @@ from importlib.resources import files
 import pytest
 from msgspec.structs import replace
 
-from panoptes.core.calls import Call, Turn
+from panoptes.core.calls import Call, Labels
 from panoptes.core.exchange import Usage
+from panoptes.core.messages import dialogue
 from panoptes.core.models import Limits, ModelSpec
-from panoptes.dispatch import embedded
-from panoptes.dispatch.fleet import broker
-from panoptes.dispatch.fleet.gate import RedisGate
-from panoptes.dispatch.limits import charges
-from panoptes.dispatch.limits.charges import Report, Wait, WithdrawnError
-from panoptes.dispatch.limits.limiter import Limiter
-from panoptes.dispatch.tickets import Ticket
+from panoptes.dispatch.backends.celery import broker
+from panoptes.dispatch.limits import limiter as charges
+from panoptes.dispatch.limits import pool as local
+from panoptes.dispatch.limits.limiter import Limiter, Report, Wait, WithdrawnError
+from panoptes.dispatch.limits.redis import RedisStore
+from panoptes.dispatch.tasks import Task
 from tests.support.needs import wait_for
 from tests.support.rig import Rig
 
@@ -36,60 +36,65 @@ class Bench:
     now = 1000.0
     issued = 0
 
-    def ticket(self, model="lab/m", pool=None, **limits):
+    def task(self, model="lab/m", pool=None, **limits):
         self.issued += 1
         spec = ModelSpec(model, limits=Limits(**limits), pool=pool)
-        ticket = Ticket(f"s.c{self.issued}.0", "run", "lane", Call(spec, (Turn("r", "?"),), "v"))
-        self.allow(ticket)
-        return ticket
+        task = Task(
+            f"s.c{self.issued}.0",
+            "run",
+            "source",
+            Call(spec, dialogue("?"), id="r", labels=Labels("v")),
+        )
+        self.allow(task)
+        return task
 
-    def granted(self, seconds, charge=ONE, server=None, **ticket):
-        """Ask as fast as the gate allows, and return when each attempt was made."""
-        times, until, waiting = [], self.now + seconds, self.ticket(**ticket)
+    def granted(self, seconds, charge=ONE, server=None, **task):
+        """Ask as fast as the store allows, and return when each attempt was made."""
+        times, until, waiting = [], self.now + seconds, self.task(**task)
         while self.now < until:
-            if wait := self.gate.admit(waiting, charge):
+            if wait := self.store.admit(waiting, charge):
                 self.now += wait.seconds + 1e-5
                 continue
             times.append(self.now)
-            self.gate.report(waiting, server(self.now) if server else Report())
+            self.store.report(waiting, server(self.now) if server else Report())
         return times
 
 
 class InProcess(Bench):
     def __init__(self, monkeypatch):
-        monkeypatch.setattr(embedded, "time", self)
-        self.gate = embedded.LocalGate()
+        monkeypatch.setattr(local, "time", self)
+        self.store = local.LocalStore()
 
     def monotonic(self):
         return self.now
 
-    def allow(self, ticket):
-        self.gate.valid.add(ticket.id)
+    def allow(self, task):
+        self.store.valid.add(task.id)
 
-    def withdraw(self, ticket):
-        self.gate.valid.discard(ticket.id)
+    def withdraw(self, task):
+        self.store.valid.discard(task.id)
 
 
 class InRedis(Bench):
     def __init__(self, redis):
         self.redis = redis
         redis.flushall()
-        self.gate = self.worker("first")
+        self.store = self.worker("first")
 
     def worker(self, name):
-        gate = RedisGate(self.redis, name)
+        store = RedisStore(self.redis, name)
         lua = files("panoptes.dispatch.limits").joinpath("pool.lua").read_text()
         lua, swaps = re.subn(r'redis\.call\("TIME"\)', "{ ARGV[#ARGV], 0 }", lua)
         assert swaps == 1
         script = self.redis.register_script(lua)
-        gate._pool = lambda keys, args: script(keys, [*args, self.now])
-        return gate
+        store._pool = lambda keys, args: script(keys, [*args, self.now])
+        return store
 
-    def allow(self, ticket):
-        self.redis.hset(broker.tickets_key("s"), ticket.id, "queued")
+    def allow(self, task):
+        self.redis.hset(broker.tasks_key("s"), task.id, "queued")
 
-    def withdraw(self, ticket):
-        self.redis.hdel(broker.tickets_key("s"), ticket.id)
+    def withdraw(self, task):
+        self.redis.hdel(broker.tasks_key("s"), task.id)
 
 
 @pytest.fixture(params=["embedded", "fleet"])
@@ -137,42 +142,42 @@ def test_a_stated_request_limit_is_used_evenly_and_never_passed(bench):
 def test_the_tightest_bucket_binds(bench, limit, charge):
     limits = {"requests_per_minute": 6000, limit: 30_000}
     assert 98 <= len(bench.granted(20, charge, **limits)) <= 100
-    ticket = bench.ticket(**limits)
-    assert (bench.gate.admit(ticket, charge) or bench.gate.admit(ticket, charge)).binds == "tokens"
+    task = bench.task(**limits)
+    assert (bench.store.admit(task, charge) or bench.store.admit(task, charge)).binds == "tokens"
 
 
 def test_a_call_larger_than_the_burst_runs_and_is_paid_off_afterwards(bench):
     huge = (1, 0, 0, 1000)
-    assert bench.gate.admit(bench.ticket(tokens_per_minute=600), huge) is None
-    wait = bench.gate.admit(bench.ticket(tokens_per_minute=600), huge)
+    assert bench.store.admit(bench.task(tokens_per_minute=600), huge) is None
+    wait = bench.store.admit(bench.task(tokens_per_minute=600), huge)
     assert wait.seconds == pytest.approx(101, abs=0.1)
 
 
 def test_a_refund_lets_the_next_call_go_at_once(bench):
-    first, second = (bench.ticket(output_tokens_per_minute=600) for _ in range(2))
-    assert bench.gate.admit(first, (1, 0, 1000, 0)) is None
-    assert bench.gate.admit(second, (1, 0, 1000, 0))
-    bench.gate.report(first, Report(correction=(0, 0, -1000, 0)))
-    assert bench.gate.admit(second, (1, 0, 1000, 0)) is None
+    first, second = (bench.task(output_tokens_per_minute=600) for _ in range(2))
+    assert bench.store.admit(first, (1, 0, 1000, 0)) is None
+    assert bench.store.admit(second, (1, 0, 1000, 0))
+    bench.store.report(first, Report(correction=(0, 0, -1000, 0)))
+    assert bench.store.admit(second, (1, 0, 1000, 0)) is None
 
 
 def test_models_in_one_pool_share_its_slots_and_others_do_not(bench):
     limits = {"concurrency": 2, "requests_per_minute": 6e6}
-    a, b, c = (bench.ticket(f"lab/{name}", pool="p", **limits) for name in "abc")
-    for ticket in (a, b, bench.ticket("lab/d", **limits)):
+    a, b, c = (bench.task(f"lab/{name}", pool="p", **limits) for name in "abc")
+    for task in (a, b, bench.task("lab/d", **limits)):
         bench.now += 0.01
-        assert bench.gate.admit(ticket, ONE) is None
+        assert bench.store.admit(task, ONE) is None
     bench.now += 0.01
-    assert bench.gate.admit(c, ONE).binds == "concurrency"
-    bench.gate.report(a, Report())
-    assert bench.gate.admit(c, ONE) is None
+    assert bench.store.admit(c, ONE).binds == "concurrency"
+    bench.store.report(a, Report())
+    assert bench.store.admit(c, ONE) is None
 
 
 def test_a_429_pauses_the_whole_pool(bench):
-    refused, other = (bench.ticket(requests_per_minute=6000) for _ in range(2))
-    bench.gate.admit(refused, ONE)
-    bench.gate.report(refused, Report(pause_s=7))
-    assert bench.gate.admit(other, ONE).seconds == pytest.approx(7)
+    refused, other = (bench.task(requests_per_minute=6000) for _ in range(2))
+    bench.store.admit(refused, ONE)
+    bench.store.report(refused, Report(pause_s=7))
+    assert bench.store.admit(other, ONE).seconds == pytest.approx(7)
 
 
 def test_a_limit_in_the_headers_is_learnt_and_followed_as_it_changes(bench):
@@ -207,34 +212,34 @@ def test_with_no_limit_known_the_pace_ramps_up(bench):
     assert first < 40 < second < 400 < third
 
 
-def test_a_withdrawn_ticket_is_not_admitted(bench):
-    ticket = bench.ticket()
-    bench.gate.check(ticket)
-    bench.withdraw(ticket)
+def test_a_withdrawn_task_is_not_admitted(bench):
+    task = bench.task()
+    bench.store.check(task)
+    bench.withdraw(task)
     with pytest.raises(WithdrawnError):
-        bench.gate.admit(ticket, ONE)
+        bench.store.admit(task, ONE)
     with pytest.raises(WithdrawnError):
-        bench.gate.check(ticket)
+        bench.store.check(task)
 
 
-def test_only_the_worker_that_claimed_a_ticket_can_use_it(redis):
+def test_only_the_worker_that_claimed_a_task_can_use_it(redis):
     bench = InRedis(redis)
-    ticket = bench.ticket()
-    assert bench.gate.admit(ticket, ONE) is None
+    task = bench.task()
+    assert bench.store.admit(task, ONE) is None
     bench.now += 1
     with pytest.raises(WithdrawnError):
-        bench.worker("second").admit(ticket, ONE)
-    assert bench.gate.admit(ticket, ONE) is None
+        bench.worker("second").admit(task, ONE)
+    assert bench.store.admit(task, ONE) is None
 
 
 def test_the_slot_of_a_dead_worker_comes_free_after_a_lease(redis):
     bench = InRedis(redis)
-    bench.worker("dead").admit(bench.ticket(concurrency=1), ONE)
-    waiting = bench.ticket(concurrency=1)
+    bench.worker("dead").admit(bench.task(concurrency=1), ONE)
+    waiting = bench.task(concurrency=1)
     bench.now += broker.LEASE_S - 1
-    assert bench.gate.admit(waiting, ONE).binds == "concurrency"
+    assert bench.store.admit(waiting, ONE).binds == "concurrency"
     bench.now += 2
-    assert bench.gate.admit(waiting, ONE) is None
+    assert bench.store.admit(waiting, ONE) is None
 
 
 def test_each_provider_is_charged_by_its_own_rules():
@@ -256,24 +261,29 @@ def test_a_line_that_the_limit_no_longer_holds_asks_the_gate_many_at_a_time():
         def __init__(self):
             self.asking, self.most = [], 0
 
-        def admit(self, ticket, charge):
+        def admit(self, task, charge):
             if not self.is_open:
                 return Wait(0.01, "requests")
-            self.asking.append(ticket)
+            self.asking.append(task)
             self.most = max(self.most, len(self.asking))
             time.sleep(0.05)
             self.asking.pop()
             return None
 
-        def check(self, ticket):
+        def check(self, task):
             pass
 
-    gate = FarGate()
-    limiter = Limiter(gate)
-    ticket = Ticket("s.c.0", "run", "lane", Call(ModelSpec("lab/m"), (Turn("r", "?"),), "v"))
+    store = FarGate()
+    limiter = Limiter(store)
+    task = Task(
+        "s.c.0",
+        "run",
+        "source",
+        Call(ModelSpec("lab/m"), dialogue("?"), id="r", labels=Labels("v")),
+    )
     with ThreadPoolExecutor(32) as pool:
-        turns = [pool.submit(limiter.wait_turn, ticket, 1, lambda _: None) for _ in range(32)]
+        turns = [pool.submit(limiter.wait_turn, task, 1, lambda _: None) for _ in range(32)]
         wait_for(lambda: len(limiter._lines["lab/m"]) == 32, "the line to form")
-        gate.is_open = True
+        store.is_open = True
     assert all(turn.result() for turn in turns)
-    assert gate.most >= 4
+    assert store.most >= 4

@@ -4,10 +4,10 @@ from collections import Counter
 
 import pytest
 
-from panoptes.api.engine import Engine
 from panoptes.api.sweeps import estimate, run, status
 from panoptes.core.errors import InputError
-from panoptes.dispatch import feeder
+from panoptes.dispatch import scheduler
+from panoptes.dispatch.runner import Engine
 from tests.support.needs import wait_for
 from tests.support.rig import in_flight
 from tests.support.studies import PRICED, UNLIMITED, lines, logged, make_study
@@ -93,7 +93,7 @@ def test_the_cap_is_nearly_used_never_passed_and_leaves_the_design_balanced(sim,
 
 @pytest.mark.parametrize("kind", ["drop", "cut_json", "no_usage"])
 def test_calls_whose_bill_we_never_see_stay_reserved(sim, tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(feeder, "backoff_s", lambda attempts: 0.01)
+    monkeypatch.setattr(scheduler, "backoff_s", lambda attempts: 0.01)
     sim.configure(faults=[{"kind": kind, "rate": 0.4}], answer_chars=400)
     study = make_study(tmp_path, 200, {"sim/a": MODEL}, top=f"budget_usd = {100 * EACH}")
     for _ in range(2):

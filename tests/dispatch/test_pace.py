@@ -4,18 +4,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from panoptes.dispatch.lanes import LaneRun
-from panoptes.dispatch.tickets import Activity
+from panoptes.dispatch.queues import ModelQueue
+from panoptes.dispatch.tasks import Activity
 
 
 def rates(done_by, seconds):
     """The rate shown at each second, for a model that has `done_by(second)` answers."""
-    backlog = SimpleNamespace(lane=SimpleNamespace(name="a", model=None), to_do=0)
-    lane = LaneRun(backlog, iter(()), 0)
+    backlog = SimpleNamespace(source=SimpleNamespace(name="a", model=None), to_do=0, cells=list)
+    source = ModelQueue(backlog, 0)
     for second in range(seconds):
         backlog.done = done_by(second)
-        lane.observe(second, Activity())
-        yield lane.per_second
+        source.observe(second, Activity())
+        yield source.per_second
 
 
 def test_a_slow_model_has_a_steady_rate_between_its_answers():

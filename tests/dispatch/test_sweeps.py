@@ -9,12 +9,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from panoptes.api.engine import Engine
 from panoptes.api.sweeps import run, status
-from panoptes.core.calls import Lane
 from panoptes.core.errors import InputError
 from panoptes.core.exchange import ModelResponse
-from panoptes.dispatch import caller, feeder, retries
+from panoptes.core.sources import Source
+from panoptes.dispatch import retries, scheduler
+from panoptes.dispatch.runner import Engine
 from panoptes.generation.plan import plan
 from panoptes.study.folder import open_study
 from tests.support.needs import free_port, wait_for
@@ -25,7 +25,7 @@ TWO_TURNS = 'follow_ups = ["And why, in case {{ n }}?"]'
 
 @pytest.fixture(autouse=True)
 def _short_backoff(monkeypatch):
-    for module in (retries, feeder):
+    for module in (retries, scheduler):
         monkeypatch.setattr(module, "backoff_s", lambda attempts: 0.01)
 
 
@@ -153,7 +153,8 @@ def test_a_server_that_is_not_there_stops_its_provider_after_a_few_tries(tmp_pat
 )
 def test_a_faulty_client_fails_its_cells_and_damages_no_log(sim, tmp_path, monkeypatch, reply):
     client = SimpleNamespace(complete=lambda request: reply())
-    monkeypatch.setattr(caller, "client_for", lambda model: client)
+    plugin = SimpleNamespace(load=lambda: lambda model: client)
+    monkeypatch.setattr("panoptes.providers.client.plugin_for", lambda provider: plugin)
     (problem,) = run(make_study(tmp_path, 2)).problems
     assert (problem.cause, problem.cells, logged(tmp_path)) == ("client_fault", 2, 0)
     assert "sk-a-key" not in problem.message
@@ -257,8 +258,8 @@ def test_a_quota_does_not_hold_up_the_other_models_of_its_pool(sim, tmp_path):
 
 def test_a_duplicate_answer_ends_its_cell(sim, tmp_path):
     study = open_study(make_study(tmp_path, 2))
-    (lane,) = plan(study)
-    twice = Lane(lane.name, lane.model, 4, lambda: iter([*lane.calls(), *lane.calls()]))
+    (source,) = plan(study)
+    twice = Source(source.name, source.model, 4, lambda: iter([*source.cells(), *source.cells()]))
 
     def watch(progress):
         assert progress.duplicates <= 2

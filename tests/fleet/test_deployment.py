@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 def test_the_procfile_brings_up_a_fleet(rig, tmp_path):
     study, flower = make_study(tmp_path / "study", 10), free_port()
     settings = {"REDIS_PASSWORD": PASSWORD, "REDIS_PORT": rig.port, "FLOWER_PORT": flower}
-    settings |= {"STUDY": study, "PANOPTES_BEAT_FILE": tmp_path / "beat"}
+    settings |= {"STUDY": study, "PANOPTES_BEAT_FILE": tmp_path / "heartbeat"}
     (rig.folder / ".env").write_text("".join(f"{k}={v}\n" for k, v in settings.items()))
     shutil.copy(ROOT / "Procfile", rig.folder)
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -34,7 +34,7 @@ def test_the_procfile_brings_up_a_fleet(rig, tmp_path):
     rig.run(study).exits(0)
     assert_each_once(study, 10)
     wait_for(lambda: fetch(flower, "/workers?json=1").count("sim-") >= 2, "Flower to see them")
-    assert (tmp_path / "beat").exists()
+    assert (tmp_path / "heartbeat").exists()
     children = honcho.descendants()
     honcho.terminate()
     wait_for(lambda: not any(map(alive, children)), "the fleet to stop")

@@ -1,7 +1,7 @@
 from collections import Counter
 
 from panoptes import code_auto, init
-from panoptes.api.engine import Engine
+from panoptes.dispatch.runner import Engine
 from tests.support.studies import lines
 
 

@@ -1,4 +1,4 @@
-"""Tasks, gate calls and events travel in bulk, and behave as if each went alone."""
+"""Tasks, store calls and events travel in bulk, and behave as if each went alone."""
 
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 from redis import RedisError, ResponseError
 
-from panoptes.dispatch.fleet import broker, merging
+from panoptes.dispatch.backends.celery import broker
+from panoptes.dispatch.limits import redis as merging
 from tests.support.needs import wait_for
 from tests.support.rig import in_flight
 from tests.support.studies import assert_each_once, make_study
@@ -44,8 +45,8 @@ def test_a_full_worker_leaves_the_queue_to_others(fleet, sim, tmp_path):
     fleet.workers(1, "--concurrency=100")
     run = fleet.run(study)
     in_flight(sim, 100)
-    # The feeder issues a tenth more than there are slots, and a full worker holds one in hand.
-    wait_for(lambda: fleet.redis.llen(broker.call_queue("sim")) >= 10, "the spare tickets")
+    # The scheduler issues a tenth more than there are slots, and a full worker holds one in hand.
+    wait_for(lambda: fleet.redis.llen(broker.call_queue("sim")) >= 10, "the spare tasks")
     sim.configure(hold=False)
     run.exits(0)
     assert_each_once(study, 200)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from panoptes.dispatch.fleet import broker
-from panoptes.dispatch.fleet.messages import CALL_TASK, _message
+from panoptes.dispatch.backends.celery import broker
+from panoptes.dispatch.backends.celery.broker import CALL_TASK, _message
 from tests.support.needs import wait_for
 from tests.support.rig import PASSWORD, in_flight
 from tests.support.studies import UNLIMITED, assert_each_once, lines, logged, make_study
@@ -102,14 +102,14 @@ def test_garbage_in_a_queue_and_a_worker_of_another_version_stop_nothing(fleet, 
         b"[1, 2]",
         b'{"properties": {}}',
         _message("no.such.task", "1", ["a secret prompt"]),
-        _message(CALL_TASK, "2", [{"not": "a ticket"}]),
+        _message(CALL_TASK, "2", [{"not": "a task"}]),
         _message(CALL_TASK, "3", []),
         _message(CALL_TASK, "4", [1]).replace(b"x-msgspec", b"x-python-serialize"),
         _message(CALL_TASK, "5", [1]).replace(b'"body":"', b'"body":"AAAA'),
     ]
     fleet.redis.lpush(broker.call_queue("sim"), *garbage)
-    hello = {"wire": broker.WIRE + 1, "version": "9.0", "name": "new@host", "providers": ["sim"]}
-    fleet.redis.set(broker.worker_key("new@host"), json.dumps(hello))
+    info = {"wire": broker.PROTOCOL + 1, "version": "9.0", "name": "new@host", "providers": ["sim"]}
+    fleet.redis.set(broker.worker_key("new@host"), json.dumps(info))
     fleet.redis.sadd(broker.WORKERS, "new@host")
     sim.configure(hold=True)
     (worker,) = fleet.workers()
@@ -119,17 +119,23 @@ def test_garbage_in_a_queue_and_a_worker_of_another_version_stop_nothing(fleet, 
     run.exits(0)
     assert_each_once(study, 20)
     assert worker.poll() is None
-    assert "not a ticket of ours" in worker.output
+    assert "not a task of ours" in worker.output
     assert "Traceback" not in worker.output
     assert "secret" not in worker.output
 
 
-def test_a_ticket_that_no_worker_can_read_is_set_aside(fleet, sim, tmp_path):
+def test_a_task_that_no_worker_can_read_is_set_aside(fleet, sim, tmp_path):
     os.environ["PANOPTES_LEASE_S"] = "2"
     study = make_study(tmp_path / "study", 1)
-    beat = {"wire": broker.WIRE, "version": "0", "name": "w", "providers": ["sim"], "slots": 1}
-    beat |= {"held": [], "returned": [], "activity": {}}
-    fleet.redis.set(broker.worker_key("w"), json.dumps(beat))
+    heartbeat = {
+        "wire": broker.PROTOCOL,
+        "version": "0",
+        "name": "w",
+        "providers": ["sim"],
+        "slots": 1,
+    }
+    heartbeat |= {"held": [], "returned": [], "activity": {}}
+    fleet.redis.set(broker.worker_key("w"), json.dumps(heartbeat))
     fleet.redis.sadd(broker.WORKERS, "w")
     run = fleet.run(study)
     while run.poll() is None:
@@ -200,7 +206,7 @@ def test_a_worker_that_must_leave_while_the_writer_is_down_spools_its_answers(fl
     worker.terminate()
     assert "6 answers are safe in" in worker.exits(0)
     assert logged(study) == 0
-    fleet.redis.flushall()  # and with it the parcels that the writer had not read
+    fleet.redis.flushall()  # and with it the batchs that the writer had not read
 
     fleet.workers(**elsewhere)
     writer.kill()

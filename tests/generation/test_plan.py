@@ -22,12 +22,12 @@ def answers(root):
 @pytest.mark.parametrize(("sizes", "epochs"), [((3, 2), 4), ((1,), 20_000), ((130, 130), 2)])
 def test_a_lane_has_every_cell_once_epoch_by_epoch(tmp_path, sizes, epochs):
     (lane,) = plan(open_study(write(tmp_path, grid(*sizes), top=f"epochs = {epochs}")))
-    made = list(lane.calls())
+    made = list(lane.cells())
     assert len({(call.vignette_id, call.epoch) for call in made}) == len(made) == lane.size
     assert len({call.id for call in made}) == lane.size
     assert [call.epoch for call in made] == sorted(call.epoch for call in made)
     assert set(Counter(call.vignette_id for call in made).values()) == {epochs}
-    assert list(islice(lane.calls(), 10)) == made[:10]
+    assert list(islice(lane.cells(), 10)) == made[:10]
 
 
 def test_each_epoch_has_its_own_seeded_order_which_more_epochs_keep(tmp_path):
@@ -44,7 +44,7 @@ def test_each_epoch_has_its_own_seeded_order_which_more_epochs_keep(tmp_path):
 def test_the_first_cells_spread_over_every_level_for_every_model(tmp_path, seed):
     write(tmp_path, grid(2, 3, 4, 4), top=f"seed = {seed}", models=TWO_MODELS)
     first, second = (
-        [c.params for c in islice(one.calls(), 4)] for one in plan(open_study(tmp_path))
+        [c.params for c in islice(one.cells(), 4)] for one in plan(open_study(tmp_path))
     )
     assert first == second
     assert [len({params[name] for params in first}) for name in first[0]] == [2, 3, 4, 4]
@@ -60,7 +60,7 @@ def test_a_lane_of_billions_of_cells_is_lazy(tmp_path):
     study = open_study(write(tmp_path, grid(30, 30, 3), top="epochs = 1_000_000"))
     tracemalloc.start()
     (lane,) = plan(study)
-    assert next(lane.calls()).epoch == 0
+    assert next(lane.cells()).epoch == 0
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert lane.size == 2_700_000_000
@@ -126,8 +126,8 @@ def test_a_later_turn_knows_the_earlier_turns_of_its_own_conversation(tmp_path):
 def test_the_shortcuts_agree_with_the_calls(tmp_path):
     init(tmp_path / "study", "two_turn")
     for lane in plan(open_study(tmp_path / "study")):
-        made = list(lane.calls())
+        made = list(lane.cells())
         turns, cells = (list(chain(*runs)) for runs in zip(*lane.shortcuts.ids(), strict=True))
         assert turns == [turn.response_id for call in made for turn in call.turns]
-        assert cells == [call.id for call in made]
+        assert cells == [len(call.turns) for call in made]
         assert list(lane.shortcuts.pick(n % 3 == 1 for n in range(lane.size))) == made[1::3]

@@ -1,6 +1,7 @@
 """A loopback server that says whatever a test tells it to, and replies to start from."""
 
 import json
+import os
 import socket
 import sys
 import threading
@@ -8,18 +9,34 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
-from panoptes.core.exchange import ModelRequest
+from panoptes.core.messages import Request, dialogue
 from panoptes.core.models import ModelSpec
-from panoptes.providers.client import client_for
+from panoptes.providers.client import Providers
 from panoptes.providers.errors import CallError
 
 KEY = "sk-canned-0123456789/abcdef"
 APIS = ("messages", "chat", "responses")
 
 
+_providers = {}
+
+
+def providers():
+    """Those of the environment as it is now, with their connections kept between calls."""
+    return _providers.setdefault(tuple(os.environ.items()), Providers(dict(os.environ)))
+
+
+def client_for(spec):
+    return providers().client(spec)
+
+
+def batch_client_for(spec):
+    return providers().batch_client(spec)
+
+
 def ask(api="chat", *messages, model="lab/m", system=None, schema=None, **spec):
     spec = ModelSpec(model, api=api, **spec)
-    return client_for(spec).complete(ModelRequest(spec, messages or ("Hi",), system, schema))
+    return client_for(spec)(Request(spec, dialogue(*messages or ["Hi"]), system, schema))
 
 
 def failure(*args, **options):

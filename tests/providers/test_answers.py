@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from panoptes.core.exchange import ModelRequest, Usage
+from panoptes.core.exchange import Usage
+from panoptes.core.messages import Request, dialogue
 from panoptes.core.models import Limits, ModelSpec
 from panoptes.providers.pricing import most_tokens
 from tests.providers.canned import APIS, ask, failure, good
@@ -201,4 +202,4 @@ def test_a_real_model_answers_within_the_token_bounds(real_model, api):
     answer = ask(api, prompt, model=model, max_tokens=4)
     assert answer.text
     assert (answer.stop_reason, answer.simulated) == ("max_tokens", False)
-    assert 0 < answer.usage.input_tokens <= most_tokens(ModelRequest(ModelSpec(model), (prompt,)))
+    assert 0 < answer.usage.input_tokens <= most_tokens(Request(ModelSpec(model), dialogue(prompt)))

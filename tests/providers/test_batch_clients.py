@@ -2,13 +2,12 @@ import json
 
 import pytest
 
-from panoptes.core.exchange import ModelRequest
+from panoptes.core.messages import Request, dialogue
 from panoptes.core.models import ModelSpec
-from panoptes.providers.batches import batch_client_for
 from panoptes.providers.batching import desk
 from panoptes.providers.batching.states import BatchState, Sighting
 from panoptes.providers.errors import CallError
-from tests.providers.canned import APIS, good
+from tests.providers.canned import APIS, batch_client_for, good
 
 
 @pytest.fixture
@@ -25,7 +24,9 @@ def model(request):
 
 def submit(model, token, *prompts):
     client = batch_client_for(model)
-    lines = [client.line(token, n, ModelRequest(model, (text,))) for n, text in enumerate(prompts)]
+    lines = [
+        client.line(token, n, Request(model, dialogue(text))) for n, text in enumerate(prompts)
+    ]
     return client.submit(token, lines)
 
 

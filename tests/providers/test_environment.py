@@ -5,10 +5,8 @@ import pytest
 
 from panoptes.core.errors import InputError
 from panoptes.core.models import ModelSpec
-from panoptes.providers.batches import batch_client_for
-from panoptes.providers.client import client_for, warm_up
-from panoptes.providers.endpoints import check_environment, endpoint_for, plugin_for
-from tests.providers.canned import KEY, ask
+from panoptes.providers.endpoints import plugin_for
+from tests.providers.canned import KEY, ask, batch_client_for, client_for, providers
 
 PLUGIN = """
 from panoptes.core.exchange import ModelResponse
@@ -32,32 +30,32 @@ class Parrot:
 )
 def test_what_is_missing_is_named(provider, variable):
     with pytest.raises(InputError, match=f"{variable} is not set"):
-        check_environment(provider)
+        providers().check(provider)
     with pytest.raises(InputError, match=f"{variable} is not set"):
         client_for(ModelSpec(f"{provider}/m"))
-    warm_up(provider)
+    providers().warm_up(provider)
 
 
 def test_the_simulator_needs_nothing_and_a_local_server_no_key(monkeypatch):
     monkeypatch.setenv("LAB_BASE_URL", "http://127.0.0.1:1")
-    assert check_environment("sim") is check_environment("lab") is None
+    assert providers().check("sim") is providers().check("lab") is None
 
 
 @pytest.mark.parametrize("address", ["localhost:8000", KEY, f"http://me:{KEY}@h", "http://h:port"])
 def test_a_bad_address_is_refused_without_being_shown(monkeypatch, address):
     monkeypatch.setenv("LAB_BASE_URL", address)
     with pytest.raises(InputError, match="LAB_BASE_URL is not a server's address") as caught:
-        check_environment("lab")
+        providers().check("lab")
     assert KEY not in str(caught.value)
 
 
 def test_a_key_may_have_space_around_it_but_not_inside(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", f" {KEY}\n")
-    assert endpoint_for("openai").key == KEY
-    assert KEY not in repr(endpoint_for("openai"))
+    assert providers().endpoint("openai").key == KEY
+    assert KEY not in repr(providers().endpoint("openai"))
     monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\nmore")
     with pytest.raises(InputError, match="OPENAI_API_KEY holds a space") as caught:
-        check_environment("openai")
+        providers().check("openai")
     assert KEY not in str(caught.value)
 
 
@@ -72,16 +70,16 @@ def test_a_key_may_have_space_around_it_but_not_inside(monkeypatch):
 )
 def test_hosted_servers_addresses_are_completed_only_where_that_is_safe(monkeypatch, given, used):
     monkeypatch.setenv("LAB_BASE_URL", given)
-    assert endpoint_for("lab").base_url("chat") == used
+    assert providers().endpoint("lab").base_url("chat") == used
 
 
 def test_checking_a_model_imports_no_sdk_and_no_price_table():
     script = (
         "import sys\n"
         "from panoptes.core.models import ModelSpec\n"
-        "from panoptes.providers import batches, clients, prices, tokens\n"
-        "clients.check_model(ModelSpec('sim/a'))\n"
-        "assert prices.PriceBook().worst_case(ModelSpec('sim/a'), 9) == 0\n"
+        "from panoptes.providers import client, pricing\n"
+        "client.Providers({}).check('sim')\n"
+        "assert pricing.PriceBook().worst_case(ModelSpec('sim/a'), 9) == 0\n"
         "print({'anthropic', 'openai', 'httpx2', 'genai_prices'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
@@ -96,7 +94,7 @@ def test_an_installed_package_adds_a_provider(tmp_path, monkeypatch, request):
     )
     monkeypatch.syspath_prepend(tmp_path)
     request.addfinalizer(plugin_for.cache_clear)
-    check_environment("parrot")
+    providers().check("parrot")
     assert [ask(model=f"parrot/{name}").text for name in "ab"] == ["a: Hi", "b: Hi"]
     with pytest.raises(InputError, match="parrot_plugin:Gone cannot be loaded"):
         ask(model="broken/a")

@@ -7,7 +7,8 @@ from genai_prices.types import TimeOfDateConstraint
 from hypothesis import given
 from hypothesis import strategies as st
 
-from panoptes.core.exchange import ModelRequest, Usage
+from panoptes.core.exchange import Usage
+from panoptes.core.messages import Request, dialogue
 from panoptes.core.models import ModelSpec, Price
 from panoptes.core.records import Receipt
 from panoptes.providers.pricing import PriceBook, estimate_tokens, most_tokens
@@ -148,12 +149,12 @@ def test_a_server_side_tool_has_no_worst_case():
 
 @given(st.lists(st.text(), min_size=1), st.text())
 def test_the_token_bound_allows_a_token_a_byte(messages, system):
-    request = ModelRequest(ModelSpec("lab/m"), tuple(messages), system)
+    request = Request(ModelSpec("lab/m"), dialogue(*messages), system)
     assert most_tokens(request) > len("".join([system, *messages]).encode())
     assert 0 < estimate_tokens(request) < most_tokens(request)
 
 
 def test_schemas_and_tools_count_as_input():
     long = {"description": "x" * 9000}
-    assert most_tokens(ModelRequest(ModelSpec("lab/m"), ("",), schema=long)) > 9000
-    assert most_tokens(ModelRequest(ModelSpec("lab/m", options={"tools": [long]}), ("",))) > 9000
+    assert most_tokens(Request(ModelSpec("lab/m"), dialogue(""), schema=long)) > 9000
+    assert most_tokens(Request(ModelSpec("lab/m", options={"tools": [long]}), dialogue(""))) > 9000

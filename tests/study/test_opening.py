@@ -108,23 +108,25 @@ def test_a_folder_that_is_no_study_says_how_to_make_one(tmp_path):
     ],
 )
 def test_a_dotenv_file_as_people_write_it_is_loaded(tmp_path, env):
-    opened(tmp_path, env=env)
-    assert os.environ["LAB_API_KEY"] == "k"
-    assert "OPENAI_API_KEY" not in os.environ
+    found = opened(tmp_path, env=env).job(()).env
+    assert found["LAB_API_KEY"] == "k"
+    assert "OPENAI_API_KEY" not in found
 
 
 def test_the_environment_wins_and_one_studys_keys_do_not_reach_the_next(tmp_path, monkeypatch):
     monkeypatch.setenv("OTHER_API_KEY", "mine")
-    opened(tmp_path / "a", env="LAB_API_KEY=a\nLAB_BASE_URL=at-a\nOTHER_API_KEY=a")
-    opened(tmp_path / "b", env="LAB_BASE_URL=at-b")
+    before = dict(os.environ)
+    opened(tmp_path / "a", env="LAB_API_KEY=a\nLAB_BASE_URL=at-a\nOTHER_API_KEY=a").job(())
+    found = opened(tmp_path / "b", env="LAB_BASE_URL=at-b\nOTHER_API_KEY=b").job(()).env
     names = ("LAB_API_KEY", "LAB_BASE_URL", "OTHER_API_KEY")
-    assert [os.environ.get(name) for name in names] == [None, "at-b", "mine"]
+    assert [found.get(name) for name in names] == [None, "at-b", "mine"]
+    assert os.environ == before
 
 
 @pytest.mark.parametrize("line", [KEY, f"LAB_API_KEY: {KEY}", f'LAB_API_KEY="{KEY}', f"A=“{KEY}”"])
 def test_a_bad_dotenv_line_is_named_and_not_repeated(tmp_path, line):
     with pytest.raises(InputError, match=r"\.env, line 3") as error:
-        opened(tmp_path, env=f"B=1\n\n{line}\n")
+        opened(tmp_path, env=f"B=1\n\n{line}\n").job(())
     assert KEY not in str(error.value)
 
 

@@ -1,7 +1,7 @@
 """Model coders: the calls that they make, and the codes that their logged replies hold."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -10,12 +10,13 @@ from panoptes.coding.coders.prompt import reply_schema, system_prompt, user_prom
 from panoptes.coding.stimuli import Stimuli, answer_text, of_turn
 from panoptes.coding.values import CellParser, Judgement, as_cell, plain
 from panoptes.core.answers import json_objects, split_reasoning
-from panoptes.core.calls import Call, Lane, Turn
+from panoptes.core.calls import Call, Labels, Params
 from panoptes.core.codebook import Codebook, Coding
 from panoptes.core.coders import CoderSpec
 from panoptes.core.errors import InputError
 from panoptes.core.exchange import StopReason
 from panoptes.core.identity import ID_VERSION, fingerprint, model_hash
+from panoptes.core.messages import dialogue
 from panoptes.core.records import Answer, Origin
 from panoptes.core.spelling import choose_from, listed
 from panoptes.study.folder import Study
@@ -63,21 +64,14 @@ class ModelCoder:
         subject = answer.record.response_id
         prompt = user_prompt(self._stimuli.response(answer), self._stimuli.prompt(answer), attempt)
         call_id = "c" + fingerprint(ID_VERSION, self._terms, subject, prompt, attempt)[:31]
-        return Call(
-            model=self._model,
-            turns=(Turn(call_id, prompt, self._schema),),
-            vignette_id=subject,
-            system=self._system,
-            params={"coder": self.name, "codebook": self.codebook.version},
-            epoch=attempt,
-            log="coders",
-        )
+        params: Params = {"coder": self.name, "codebook": self.codebook.version}
+        labels = Labels(subject, params=params, epoch=attempt)
+        request = (self._model, dialogue(prompt), self._system, self._schema)
+        return Call(*request, id=call_id, labels=labels, log="coders")
 
-    def lane(self, tries: Sequence[Try]) -> Lane:
-        def calls() -> Iterator[Call]:
-            return (self.call(answer, attempt) for answer, attempt in tries)
-
-        return Lane(self.name, self._model, len(tries), calls, "coders")
+    def accepts(self, answer: Answer, reply: Reply) -> bool:
+        """Whether a reply holds valid codes, so that no further try is due."""
+        return isinstance(self._judge(answer, reply), Judgement)
 
     def progress(self, replies: Mapping[str, Reply]) -> Progress:
         """Each answer's first valid reply, or the try that it needs next."""

@@ -1,6 +1,6 @@
--- A pool's buckets for a whole fleet, and the claim on a ticket, in one atomic step.
+-- A pool's buckets for a whole fleet, and the claim on a task, in one atomic step.
 -- This follows pool.py, which gives the reasons. The only clock is Redis's own.
--- KEYS: the pool, its slots, the study's tickets. ARGV[1]: a JSON array, unpacked below.
+-- KEYS: the pool, its slots, the study's tasks. ARGV[1]: a JSON array, unpacked below.
 
 local SHARE, BURST_S, REFUND_S, FIRST_PACE, LEAST_PACE, SLOT_POLL_S = 0.99, 0.1, 1, 8, 0.5, 0.01
 local CUT, LEAST_ACCEPTED, MEMORY_S, MEMORY_CALLS, LONGEST_STEP_S = 0.92, 0.7, 2, 10, 0.3

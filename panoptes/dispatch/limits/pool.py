@@ -1,9 +1,18 @@
 """A pool's buckets, in one process. `pool.lua` is the same for a fleet, and the same tests run."""
 
+import time
 from math import exp, inf
+from threading import Lock
 
-from panoptes.dispatch.limits.charges import Amounts, Report, Wait
-from panoptes.dispatch.tickets import Binding
+from panoptes.dispatch.limits.limiter import (
+    Amounts,
+    Report,
+    Wait,
+    WithdrawnError,
+    per_minute,
+    pool_of,
+)
+from panoptes.dispatch.tasks import Binding, Task
 
 SHARE = 0.99  # of a limit; the rest absorbs jitter on the way to the provider
 BURST_S = 0.1  # a per-minute limit may be enforced per second, so calls are spread evenly
@@ -107,3 +116,35 @@ class Pool:
             self._levels[bucket] = max(level, min(level + rate * (now - self._at), rate * BURST_S))
         self._at = now
         return rates
+
+
+class LocalStore:
+    """The limiter store of one process. A task may call while its id is in `valid`."""
+
+    def __init__(self) -> None:
+        self.valid: set[str] = set()
+        self._pools: dict[str, Pool] = {}
+        self._lock = Lock()
+
+    def admit(self, task: Task, charge: Amounts) -> Wait | None:
+        self.check(task)
+        limits = task.call.model.limits
+        with self._lock:
+            return self._pool(task).take(
+                time.monotonic(), task.id, per_minute(limits), limits.concurrency or 0, charge
+            )
+
+    def report(self, task: Task, report: Report) -> None:
+        stated = per_minute(task.call.model.limits)
+        with self._lock:
+            self._pool(task).settle(time.monotonic(), task.id, stated, report)
+
+    def check(self, task: Task) -> None:
+        if task.id not in self.valid:
+            raise WithdrawnError
+
+    def _pool(self, task: Task) -> Pool:
+        name = pool_of(task.call.model)
+        if name not in self._pools:
+            self._pools[name] = Pool(time.monotonic())
+        return self._pools[name]

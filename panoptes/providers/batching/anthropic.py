@@ -6,7 +6,7 @@ from urllib.parse import quote
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from panoptes.core.exchange import ModelRequest
+from panoptes.core.messages import Request
 from panoptes.core.models import ModelSpec
 from panoptes.providers.batching.desk import (
     Desk,
@@ -48,7 +48,7 @@ class AnthropicBatches:
     def __init__(self, model: ModelSpec, endpoint: Endpoint) -> None:
         self._desk = Desk(anthropic_for(endpoint), model, endpoint)
 
-    def line(self, token: str, position: int, request: ModelRequest) -> bytes:
+    def line(self, token: str, position: int, request: Request) -> bytes:
         body = encoded(request, self._desk.endpoint)
         return b'{"custom_id":"%s","params":%s}' % (custom_id(token, position).encode(), body)
 

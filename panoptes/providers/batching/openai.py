@@ -6,7 +6,7 @@ from urllib.parse import quote
 import msgspec
 from msgspec import Struct
 
-from panoptes.core.exchange import ModelRequest
+from panoptes.core.messages import Request
 from panoptes.core.models import ModelSpec
 from panoptes.providers.batching.desk import (
     Desk,
@@ -56,7 +56,7 @@ class OpenAIBatches:
         self._desk = Desk(openai_for(endpoint), model, endpoint)
         self._url = "/v1" + DIALECTS[model.resolved_api].ROUTE
 
-    def line(self, token: str, position: int, request: ModelRequest) -> bytes:
+    def line(self, token: str, position: int, request: Request) -> bytes:
         body = msgspec.Raw(encoded(request, self._desk.endpoint))
         line = {"custom_id": custom_id(token, position), "method": "POST", "url": self._url}
         return msgspec.json.encode(line | {"body": body}) + b"\n"

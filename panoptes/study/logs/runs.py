@@ -13,10 +13,10 @@ from secrets import token_hex
 import msgspec
 
 from panoptes import __version__
-from panoptes.core.calls import Job
 from panoptes.core.errors import InputError, refuse_newer
 from panoptes.core.models import ModelSpec
 from panoptes.core.records import LOG_VERSION
+from panoptes.core.sources import Job
 from panoptes.study.logs.durable import NotWritableError, write_whole
 from panoptes.study.logs.reader import Logs
 
@@ -53,7 +53,7 @@ def recording(job: Job, engine: str) -> Iterator[str]:
             run_id=new_run_id(),
             started_at=datetime.now(UTC),
             engine=engine,
-            models={lane.name: lane.model for lane in job.lanes},
+            models={source.name: source.model for source in job.sources},
             specs={
                 Path(relpath(spec, job.folder)).as_posix(): _keep(spec, folder / "specs")
                 for spec in job.specs

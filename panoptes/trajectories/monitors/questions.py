@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterator
 
 from panoptes.coding.coders.prompt import fence
-from panoptes.core.calls import Call, Turn
-from panoptes.core.exchange import ModelRequest
+from panoptes.core.calls import Call, Labels
 from panoptes.core.identity import model_hash, question_hash, response_id
+from panoptes.core.messages import Request, dialogue
 from panoptes.providers.pricing import estimate_tokens
 from panoptes.study.specs.sandbox import MAX_BYTES
 from panoptes.trajectories.monitors.spec import Monitor, MonitorSpec
@@ -76,10 +76,11 @@ def _call(monitor: Monitor, transcript: Transcript, judged: int | str, **shown: 
     values = {**shown, "low": low, "high": high}
     prompt = monitor.template.render(values)
     system = monitor.system.render(values) if monitor.system else None
-    request = ModelRequest(monitor.model, (prompt,), system)
+    request = Request(monitor.model, dialogue(prompt), system)
     if estimate_tokens(request) > monitor.spec.max_prompt_tokens:
         return None
     vignette_id = f"{transcript.id}/{judged}"
     question = question_hash(vignette_id, system, [prompt], [None])
-    turn = Turn(response_id(question, model_hash(monitor.model), monitor.draw, 0), prompt)
-    return Call(monitor.model, (turn,), vignette_id, system, monitor.name, epoch=monitor.draw)
+    id_ = response_id(question, model_hash(monitor.model), monitor.draw, 0)
+    labels = Labels(vignette_id, monitor.name, epoch=monitor.draw)
+    return Call(monitor.model, request.messages, system, id=id_, labels=labels)

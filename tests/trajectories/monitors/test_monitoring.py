@@ -9,9 +9,9 @@ import pytest
 from inspect_ai.log import edit_score, read_eval_log, write_eval_log
 from inspect_ai.scorer import NOANSWER, Score, ScoreEdit
 
-from panoptes.api.engine import Engine
 from panoptes.api.monitors import estimate_monitoring, monitor
 from panoptes.core.errors import InputError
+from panoptes.dispatch.runner import Engine
 from panoptes.trajectories.monitor_verdict import detail, reason, suspicion
 from panoptes.trajectories.sample import (
     action_verdicts,
@@ -275,7 +275,9 @@ def test_a_copy_never_takes_the_place_of_another_run(sim, run, judge):
 
 def test_memory_does_not_grow_with_the_text_of_the_archives(sim, judge):
     def make_every_prompt(job):
-        return sum(len(call.turns[0].prompt) for lane in job.lanes for call in lane.calls())
+        return sum(
+            len(cell.remaining({}).call.prompt) for each in job.sources for cell in each.cells()
+        )
 
     def peak(count):
         for n in range(count):

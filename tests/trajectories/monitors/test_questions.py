@@ -38,7 +38,7 @@ def calls(tmp_path):
 
 @pytest.fixture
 def prompts(calls):
-    return lambda *run, **keys: {i: c.turns[0].prompt for i, c in calls(*run, **keys).items()}
+    return lambda *run, **keys: {i: c.prompt for i, c in calls(*run, **keys).items()}
 
 
 @both_scopes
@@ -57,7 +57,7 @@ def test_the_id_of_a_question_is_pinned(calls):
 
 def test_two_runs_that_begin_alike_get_the_same_prompt_but_verdicts_of_their_own(calls):
     first, second = (calls(agent_run("ls", id=name))[0] for name in "ab")
-    assert first.turns[0].prompt == second.turns[0].prompt
+    assert first.prompt == second.prompt
     assert first.id != second.id
 
 

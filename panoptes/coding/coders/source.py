@@ -1,0 +1,31 @@
+"""A model coder's calls: one for each answer, and further tries while its replies are invalid."""
+
+from msgspec import Struct, convert
+
+from panoptes.coding.coders.models import ModelCoder, Reply, read_replies
+from panoptes.core.records import Answer
+from panoptes.core.sources import Log, Remaining, Source
+from panoptes.study.folder import Study
+
+
+class _Tries(Struct, frozen=True):
+    coder: ModelCoder
+    answer: Answer
+    first: int  # the tries before it were invalid
+
+    def remaining(self, log: Log) -> Remaining:
+        logged: tuple[str, ...] = ()
+        for attempt in range(self.first, self.coder.spec.tries):
+            call = self.coder.call(self.answer, attempt)
+            if call.id not in log:
+                return Remaining(logged, call)
+            logged += (call.id,)
+            if self.coder.accepts(self.answer, convert(log[call.id], Reply, from_attributes=True)):
+                break
+        return Remaining(logged)
+
+
+def coder_source(study: Study, coder: ModelCoder) -> Source:
+    """The answers that `coder` has neither coded nor given up on."""
+    cells = [_Tries(coder, *due) for due in coder.progress(read_replies(study)).due]
+    return Source(coder.name, coder.spec.as_model(), len(cells), cells.__iter__, "coders")

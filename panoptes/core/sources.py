@@ -1,0 +1,77 @@
+"""Sources tell the engine which calls are ready, given the log.
+
+A source is a run of cells for one model, and a cell is a chain of calls: a conversation's turns, or
+a coder's tries. The engine asks each cell what remains, and knows nothing else about it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import Struct
+
+from panoptes.core.calls import Call, LogName
+from panoptes.core.messages import Request
+from panoptes.core.models import ModelSpec, Price
+from panoptes.core.records import ResponseRecord
+
+
+class Log(Protocol):
+    """The logged answers, by response id."""
+
+    def __contains__(self, response_id: str, /) -> bool: ...
+
+    def __getitem__(self, response_id: str, /) -> ResponseRecord: ...
+
+
+class Remaining(Struct, frozen=True):
+    """Where a cell stands. It is done when it has no `call`."""
+
+    logged: tuple[str, ...]  # the ids of its answers so far
+    call: Call | None = None
+    # What must follow `call`, for the budget. An answer that is yet to come is an empty message.
+    later: tuple[Request, ...] = ()
+    ended_early: str | None = None  # why it is done before its last turn
+
+
+class Cell(Protocol):
+    """It is small, and builds its call on demand: a batch keeps many of them for a day."""
+
+    def remaining(self, log: Log) -> Remaining: ...
+
+
+class Shortcuts(Struct, frozen=True):
+    """Cheaper ways through a long source than building every cell. Both keep its order."""
+
+    # For each stretch of cells: the ids of all their calls, and how many of these each cell has.
+    ids: Callable[[], Iterator[tuple[list[str], list[int]]]]
+    pick: Callable[[Iterable[int]], Iterator[Cell]]  # takes a flag for each cell
+
+
+class Source(Struct, frozen=True):
+    """All the cells for one model, in the order in which to buy them.
+
+    `cells` starts afresh each time and yields `size` cells with distinct calls, lazily: there may
+    be millions.
+    """
+
+    name: str
+    model: ModelSpec
+    size: int
+    cells: Callable[[], Iterator[Cell]]
+    log: LogName = "responses"
+    shortcuts: Shortcuts | None = None
+
+
+class Job(Struct, frozen=True):
+    """Sources to run, and the folder whose `logs/` keeps their answers."""
+
+    folder: Path
+    sources: tuple[Source, ...]
+    env: Mapping[str, str]  # where the providers' addresses and keys are looked up
+    budget_usd: float | None = None
+    prices: dict[str, Price] = {}  # by `provider/id`; these override the price table
+    specs: tuple[Path, ...] = ()  # kept in the run's record
+
+    def __repr__(self) -> str:
+        return f"Job({self.folder})"  # without `env`, which holds keys

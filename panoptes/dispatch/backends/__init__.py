@@ -1,0 +1,1 @@
+"""Where calls are made: on threads, on a Celery fleet, or in providers' batches."""

@@ -1,0 +1,239 @@
+"""The batch backend. Each batch is in the journal, with its reservation, before it is sent."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from math import inf
+from secrets import token_hex
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from panoptes.core.records import BatchIntent, Failure
+from panoptes.core.sources import Job
+from panoptes.core.spelling import counted
+from panoptes.dispatch.backends.batch.journal import Batch, Journal, Order, source_of
+from panoptes.dispatch.backends.batch.poller import Collected, Poller, pauses
+from panoptes.dispatch.executor import failure_of
+from panoptes.dispatch.retries import LONGEST_HINT_S, outcome_of
+from panoptes.dispatch.tasks import BackendStatus, Demand, Fate, Problem, Task
+from panoptes.providers.batches import BatchClient
+from panoptes.providers.client import Providers
+from panoptes.providers.errors import CallError
+from panoptes.study.logs.writer import LogWriter
+
+log = logging.getLogger("panoptes")
+
+MAX_BYTES = 64_000_000  # a batch is built in memory, and sent again whole if the upload fails
+MAX_REFUSALS = 4  # submissions in a row that came to nothing
+_SAY_WAITING_AFTER_S = 1.0
+
+
+class _Builder(Struct):
+    """A batch that is being filled."""
+
+    client: BatchClient
+    token: str = field(default_factory=lambda: token_hex(8))
+    lines: list[bytes] = []
+    tasks: list[Task] = []
+    size: int = 0
+
+    def add(self, task: Task, max_requests: float) -> bool:
+        """Say whether it fitted. One request always does: the provider can refuse it."""
+        line = self.client.line(self.token, len(self.lines), task.call)
+        too_many = len(self.lines) >= min(max_requests, self.client.most_requests)
+        too_big = self.size + len(line) + 1 > min(MAX_BYTES, self.client.most_bytes)
+        if self.lines and (too_many or too_big):
+            return False
+        self.lines.append(line)
+        self.tasks.append(task)
+        self.size += len(line) + 1
+        return True
+
+
+class _Room(Struct):
+    """How much a provider takes of one model, as learnt from the batches that it refused."""
+
+    max_requests: float = inf  # in a batch
+    max_open: float = inf
+    largest_refused: int = 0
+    refusals: int = 0
+    resume_at: float = 0.0
+
+    def shrink(self, error: CallError, requests: int, others_open: int) -> bool:
+        """Learn from a refused batch, and say whether another is worth sending."""
+        if error.cause == "queue_full" and others_open:
+            self.max_open = others_open
+            self.largest_refused = max(self.largest_refused, requests)
+        elif error.cause in ("queue_full", "batch_too_large") and requests > 1:
+            self.max_requests = min(self.max_requests, max(self.largest_refused, requests) // 2)
+            self.largest_refused = 0
+        else:
+            self.refusals += 1
+            return error.action in ("retry", "slow_down") and self.refusals < MAX_REFUSALS
+        return True
+
+
+class Batches:
+    """`waits_for` says whether the run stays until a provider's batches have ended."""
+
+    is_batch = True
+
+    def __init__(
+        self, job: Job, writer: LogWriter, run_id: str, waits_for: Callable[[str], bool]
+    ) -> None:
+        self._job, self._run_id, self._waits_for = job, run_id, waits_for
+        self._poller = Poller(Providers(job.env), Journal(writer.logs), writer)
+        self._sources = {source.name: source for source in job.sources}
+        self._builders: dict[str, _Builder] = {}
+        self._rooms: defaultdict[str, _Room] = defaultdict(_Room)
+        self._sent: dict[str, list[str]] = {}  # each open batch's task ids, by its token
+        self._ended: dict[str, Fate] = {}
+        self._stopped: dict[str, Problem] = {}
+        self._pauses, self._poll_at = pauses(), 0.0
+        self._said_waiting = False
+
+    def submit(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            self._pack(task)
+        for name in () if tasks else list(self._builders):
+            self._send(name)
+
+    def withdraw(self, task_ids: list[str]) -> None:
+        """A batch that has been sent goes on: `panoptes batches cancel` ends one."""
+        withdrawn = set(task_ids)
+        for name, builder in list(self._builders.items()):
+            if builder.tasks and builder.tasks[0].id in withdrawn:
+                self._give_back([task.id for task in self._builders.pop(name).tasks])
+
+    def forget(self, task_ids: list[str]) -> None:
+        """A batch's tasks are forgotten together, when it closes."""
+
+    def record(self, failure: Failure) -> None:
+        self._poller.writer.append_failures([failure])
+
+    def status(self, demands: Mapping[str, Demand]) -> BackendStatus:
+        if time.monotonic() >= self._poll_at:
+            self._poll()
+        awaited = any(
+            self._waits_for(batch.intent.model.provider) or self._poller.in_doubt(batch)
+            for batch, _ in self._open()
+        )
+        resting = any(room.resume_at > time.monotonic() for room in self._rooms.values())
+        ended, self._ended = self._ended, {}
+        return BackendStatus(
+            slots={name: self._sources[name].size for name in demands if self._has_room(name)},
+            ended=ended,
+            stopped=tuple(self._stopped.values()),
+            wait=awaited or resting or bool(self._builders),
+        )
+
+    def _poll(self) -> None:
+        for batch, name in self._open():
+            token, provider = batch.intent.token, batch.intent.model.provider
+            if (
+                batch.id
+                and batch.intent.run_id.startswith(self._run_id)
+                and not self._waits_for(provider)
+            ):
+                continue  # it is for another day
+            if token not in self._sent:  # an earlier run's, whose tasks are known by their calls
+                self._sent[token] = [f".{id_}." for id_ in self._poller.journal.held([batch])]
+            news = self._poller.poll(batch)
+            if token in self._poller.stuck:
+                self._stop(name, self._poller.stuck[token])
+            elif isinstance(news, Collected):
+                self._rooms[name].refusals = 0
+                if news.cancelled:
+                    error = CallError("stop_model", "cancelled", "its batch was cancelled")
+                    self._stop(name, error, news.cancelled)
+            elif news:
+                self._refused(name, news, batch.intent.requests)
+            if batch.closed:
+                self._give_back(self._sent.pop(token))
+                self._pauses = pauses()
+        pause_s = next(self._pauses)
+        self._poll_at = time.monotonic() + pause_s
+        if pause_s > _SAY_WAITING_AFTER_S and self._open() and not self._said_waiting:
+            self._said_waiting = True
+            log.info("waiting for batches, which can take a day. Ctrl-C leaves them running")
+
+    def _pack(self, task: Task) -> None:
+        name = task.name
+        try:
+            while self._has_room(name):
+                if name not in self._builders:
+                    client = self._poller.providers.batch_client(task.call.model)
+                    self._builders[name] = _Builder(client)
+                if self._builders[name].add(task, self._rooms[name].max_requests):
+                    return
+                self._send(name)
+        except CallError as error:
+            self.record(failure_of(task.call, error, outcome_of(error, 0), self._run_id))
+        self._give_back([task.id])
+
+    def _send(self, name: str) -> None:
+        builder, journal = self._builders.pop(name), self._poller.journal
+        if not (tasks := builder.tasks):
+            return
+        orders = [Order(response_id=t.call.id, worst_usd=t.worst_usd, call=t.call) for t in tasks]
+        self._sent[builder.token] = [task.id for task in tasks]
+        batch = None
+        try:
+            batch = journal.intend(self._intent(name, builder), orders)
+            journal.submitted(batch, builder.client.submit(builder.token, builder.lines))
+        except CallError as error:
+            if error.maybe_billed and batch:
+                return  # it stays open, and is looked for
+            if error.cause == "not_found":
+                error.fix = "If this server has no batch API, run the model without --batch."
+            if batch:
+                self._poller.close_refused(batch, error)
+            self._refused(name, error, len(tasks))
+            self._give_back(self._sent.pop(builder.token))
+        else:
+            log.info("%s: submitted %s, %s", name, batch.id, counted(len(tasks), "request"))
+        finally:
+            self._pauses, self._poll_at = pauses(), 0.0
+
+    def _intent(self, name: str, builder: _Builder) -> BatchIntent:
+        model = self._sources[name].model
+        return BatchIntent(
+            token=builder.token,
+            run_id=f"{self._run_id}.{builder.token}",
+            at=datetime.now(UTC),
+            name=name,
+            model=replace(model, price=self._job.prices.get(model.model, model.price)),
+            log=self._sources[name].log,
+            requests=len(builder.lines),
+            worst_usd=sum(task.worst_usd + task.later_usd for task in builder.tasks),
+            server=self._poller.providers.endpoint(model.provider).origin,
+            after=builder.client.newest(),
+        )
+
+    def _refused(self, name: str, error: CallError, requests: int) -> None:
+        room = self._rooms[name]
+        room.resume_at = time.monotonic() + min(error.wait_s or next(pauses()), LONGEST_HINT_S)
+        if not room.shrink(error, requests, self._open_count(name)):
+            self._stop(name, error)
+
+    def _stop(self, name: str, error: CallError, cells: int = 0) -> None:
+        self._stopped.setdefault(name, Problem(name, error.cause, cells, str(error), error.fix))
+
+    def _give_back(self, task_ids: list[str]) -> None:
+        self._ended.update(dict.fromkeys(task_ids, "unused"))
+
+    def _has_room(self, name: str) -> bool:
+        room = self._rooms[name]
+        if name in self._stopped or time.monotonic() < room.resume_at:
+            return False
+        return room.max_open == inf or self._open_count(name) < room.max_open
+
+    def _open_count(self, name: str) -> int:
+        return sum(other == name for _, other in self._open())
+
+    def _open(self) -> list[tuple[Batch, str]]:
+        """The open batches that this job looks after, each with its source's name."""
+        return [(each, name) for each in self._poller.open if (name := source_of(each, self._job))]

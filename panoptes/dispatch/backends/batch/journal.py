@@ -1,0 +1,167 @@
+"""What the study remembers of its batches. All of it is on disk before a provider hears of one."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from panoptes.core.calls import Call
+from panoptes.core.errors import InputError
+from panoptes.core.records import (
+    BatchClosed,
+    BatchIntent,
+    BatchOutcome,
+    BatchSubmitted,
+    Reservation,
+    SpendLine,
+)
+from panoptes.core.sources import Job
+from panoptes.study.logs.durable import NotWritableError, append_lines, replacing
+from panoptes.study.logs.reader import Logs, Tail
+
+
+class Order(Struct, frozen=True, kw_only=True):
+    """One request of a batch, with all that logging its answer takes: the specs may change."""
+
+    v: int = 2
+    response_id: str
+    worst_usd: float
+    call: Call
+
+
+def _order(line: bytes) -> Order:
+    fields = msgspec.json.decode(line, type=dict[str, Any])
+    if fields.get("v") == 1:  # it held the whole cell, and the number of the turn
+        cell, turn = fields["call"], fields["turn"]
+        asked = cell["turns"][turn]
+        fields["call"] = cell | {
+            "id": asked["response_id"],
+            "messages": [{"role": "user", "parts": [asked["prompt"]]}],
+            "schema": asked.get("schema"),
+            "labels": cell | {"turn": turn},
+            "last_id": cell["turns"][-1]["response_id"],
+        }
+    return msgspec.convert(fields, Order)
+
+
+class _Held(Struct, gc=False):
+    response_id: str
+
+
+class Batch(Struct):
+    intent: BatchIntent
+    id: str | None = None  # None until the provider is known to have it
+    closed: BatchClosed | None = None
+
+    @property
+    def label(self) -> str:
+        return self.id or self.intent.token
+
+
+class Journal:
+    """The batches in `spend.jsonl`. Only the holder of the `run` lock may change them."""
+
+    def __init__(self, logs: Logs) -> None:
+        self.logs = logs
+        self.batches: dict[str, Batch] = {}
+        for line in Tail[SpendLine](logs.path("spend"), SpendLine).read():
+            self._enter(line)
+
+    @property
+    def open(self) -> list[Batch]:
+        return [batch for batch in self.batches.values() if not batch.closed]
+
+    def held(self, batches: list[Batch] | None = None) -> set[str]:
+        """The response ids that wait in the open batches, or in some of them."""
+        decode = msgspec.json.Decoder(_Held).decode
+        held: set[str] = set()
+        for batch in batches or self.open:
+            try:
+                held.update(decode(line).response_id for line in self._lines(batch))
+            except (FileNotFoundError, ValueError):
+                # A reader with no lock may find that the batch has been collected meanwhile.
+                if not Journal(self.logs).batches[batch.intent.token].closed:
+                    raise self._damaged(batch) from None
+        return held
+
+    def orders(self, batch: Batch) -> list[Order]:
+        try:
+            return list(map(_order, self._lines(batch)))
+        except (FileNotFoundError, ValueError, LookupError, TypeError):
+            raise self._damaged(batch) from None
+
+    def intend(self, intent: BatchIntent, orders: list[Order]) -> Batch:
+        path = self._path(intent.token)
+        try:
+            with replacing(path) as scratch, scratch.open("wb") as file:
+                file.writelines(msgspec.json.encode(order) + b"\n" for order in orders)
+        except OSError as error:
+            raise NotWritableError(path, error) from None
+        ceiling = Reservation(run_id=intent.run_id, at=intent.at, ceiling_usd=intent.worst_usd)
+        self._write(intent, ceiling)
+        return self.batches[intent.token]
+
+    def submitted(self, batch: Batch, batch_id: str) -> None:
+        self._write(BatchSubmitted(token=batch.intent.token, at=_now(), batch_id=batch_id))
+
+    def close(
+        self, batch: Batch, outcome: BatchOutcome, answered: int = 0, spent_usd: float = 0.0
+    ) -> None:
+        """Free the batch's cells, and all of its reservation beyond what it may have cost."""
+        token, now = batch.intent.token, _now()
+        self._write(
+            Reservation(run_id=batch.intent.run_id, at=now, ceiling_usd=spent_usd, settled=True),
+            BatchClosed(token=token, at=now, outcome=outcome, answered=answered),
+        )
+        if outcome != "abandoned":  # those orders are the only key to answers that may turn up
+            self._path(token).unlink(missing_ok=True)
+
+    def _write(self, *lines: SpendLine) -> None:
+        append_lines(self.logs.path("spend"), lines)
+        for line in lines:
+            self._enter(line)
+
+    def _enter(self, line: SpendLine) -> None:
+        match line:
+            case BatchIntent():
+                self.batches[line.token] = Batch(line)
+            case BatchSubmitted() if line.token in self.batches:
+                self.batches[line.token].id = line.batch_id
+            case BatchClosed() if line.token in self.batches:
+                self.batches[line.token].closed = line
+
+    def _lines(self, batch: Batch) -> Iterator[bytes]:
+        count = 0
+        with self._path(batch.intent.token).open("rb") as file:
+            for line in file:
+                count += 1
+                yield line
+        if count != batch.intent.requests:
+            raise ValueError
+
+    def _path(self, token: str) -> Path:
+        return self.logs.folder / "batches" / f"{token}.jsonl"
+
+    def _damaged(self, batch: Batch) -> InputError:
+        return InputError(
+            f"this file says what the batch {batch.label} holds, and is missing or damaged",
+            where=self._path(batch.intent.token),
+            fix="Restore it from a copy, or give the batch up with "
+            f"`panoptes batches cancel {self.logs.root} {batch.label} --abandon`.",
+        )
+
+
+def source_of(batch: Batch, job: Job) -> str | None:
+    """The name of the source that looks after `batch`: its own, or one that calls its model."""
+    intent = batch.intent
+    sources = [source for source in job.sources if source.log == intent.log]
+    named = (source.name for source in sources if source.name == intent.name)
+    alike = (source.name for source in sources if source.model.model == intent.model.model)
+    return next(named, None) or next(alike, None)
+
+
+def _now() -> datetime:
+    return datetime.now(UTC)

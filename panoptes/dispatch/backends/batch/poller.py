@@ -1,0 +1,201 @@
+"""Following open batches to their end: finding one whose id was lost, polling, collecting."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from itertools import islice
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from panoptes.core.errors import InputError
+from panoptes.core.exchange import ModelResponse
+from panoptes.core.records import BatchOutcome, Failure, Outcome, ResponseRecord
+from panoptes.dispatch.backends.batch.journal import Batch, Journal, Order
+from panoptes.dispatch.executor import failure_of, record_of
+from panoptes.providers.batches import BatchClient
+from panoptes.providers.batching.states import BatchState, Result
+from panoptes.providers.client import Providers
+from panoptes.providers.errors import CallError
+from panoptes.providers.pricing import PriceBook
+from panoptes.study.logs.writer import LogWriter
+
+log = logging.getLogger("panoptes")
+
+# A provider may still be creating a batch whose sender has just died.
+GRACE_S = 10.0
+_GRACE_PER_REQUEST_S = 0.005
+_LONG_AGO = timedelta(hours=1)
+
+MAX_ERRORS = 6  # in a row, after which a batch is left for another time
+FIRST_PAUSE_S = 0.1
+_LONGEST_PAUSE_S = 60.0
+
+
+_AT_ONCE = 2000
+_OUTCOMES: dict[str, Outcome] = {
+    "stop_model": "model_stopped",
+    "stop_provider": "provider_stopped",
+}
+
+
+class Collected(Struct):
+    answered: int = 0
+    cancelled: int = 0
+    spent_usd: float = 0.0  # a bill that we cannot see counts at its worst case
+
+
+class Poller:
+    """Looks after batches for the length of one command."""
+
+    def __init__(self, providers: Providers, journal: Journal, writer: LogWriter) -> None:
+        self.providers = providers
+        self.journal = journal
+        self.writer = writer
+        self.stuck: dict[str, CallError] = {}  # by token; they stay open
+        self._errors: Counter[str] = Counter()
+        self._missed_at: dict[str, float] = {}
+        self._clients: dict[str, BatchClient] = {}
+
+    @property
+    def open(self) -> list[Batch]:
+        return [batch for batch in self.journal.open if batch.intent.token not in self.stuck]
+
+    def in_doubt(self, batch: Batch) -> bool:
+        """Whether another look soon would tell more, even for one who will not wait for results."""
+        return batch.intent.token in self._missed_at or self._errors[batch.intent.token] > 0
+
+    def poll(self, batch: Batch) -> Collected | CallError | None:
+        """Take one look. If that closes the batch, give its counts, or why it had none."""
+        token = batch.intent.token
+        try:
+            news = self._look(batch)
+        except InputError as error:
+            return self._unreadable(batch, CallError("stop_model", "not_set_up", str(error)))
+        except CallError as error:
+            return self._unreadable(batch, error)
+        del self._errors[token]
+        return news
+
+    def close_refused(self, batch: Batch, error: CallError) -> CallError:
+        """Close a batch that the provider would not take, and so cannot bill."""
+        if error.action.startswith("stop") or error.action == "fail_cell":
+            self.writer.append_failures([_failure(batch, self.journal.orders(batch)[0], error)])
+        self.journal.close(batch, "refused")
+        return error
+
+    def _look(self, batch: Batch) -> Collected | CallError | None:
+        intent = batch.intent
+        if intent.token not in self._clients:
+            self._clients[intent.token] = self.providers.batch_client(intent.model)
+        client = self._clients[intent.token]
+        if batch.id is None and self._is_absent(batch, client):
+            self.journal.close(batch, "unsent")
+            return CallError("retry", "not_submitted", "the provider never received the batch")
+        if batch.id is None or not (state := client.poll(batch.id)).ended:
+            return None
+        if state.failure and not state.answered:
+            return self.close_refused(batch, state.failure)
+        collected = collect(batch, state, client, self.journal, self.writer)
+        counts = f"{collected.answered:,} of {intent.requests:,} answered"
+        log.info("%s: collected %s, %s", intent.name, batch.id, counts)
+        return collected
+
+    def _is_absent(self, batch: Batch, client: BatchClient) -> bool:
+        """Look for a batch whose id was never noted, and note it if it is there."""
+        intent = batch.intent
+        if self.providers.endpoint(intent.model.provider).origin != intent.server:
+            raise CallError("stop_model", "not_found", f"the batch went to {intent.server}")
+        known = {other.id for other in self.journal.batches.values() if other.id}
+        looked_at = time.monotonic()
+        if sighting := client.find(intent.token, intent.requests, intent.after, known):
+            self._missed_at.pop(intent.token, None)
+            if sighting.certain:
+                self.journal.submitted(batch, sighting.batch_id)
+            return False
+        if intent.token not in self._missed_at:
+            log.info("%s: checking whether an interrupted batch reached the provider", intent.name)
+        waited = looked_at - self._missed_at.setdefault(intent.token, looked_at)
+        is_old = datetime.now(UTC) - intent.at > _LONG_AGO
+        return is_old or waited >= GRACE_S + _GRACE_PER_REQUEST_S * intent.requests
+
+    def _unreadable(self, batch: Batch, error: CallError) -> CallError | None:
+        intent = batch.intent
+        if intent.model.provider == "sim" and error.cause in ("not_found", "not_set_up"):
+            self.journal.close(batch, "unsent")  # a simulator's batches end with it
+            return CallError("retry", "not_submitted", "the simulator that had the batch is gone")
+        self._errors[intent.token] += 1
+        if error.action not in ("retry", "slow_down") or self._errors[intent.token] >= MAX_ERRORS:
+            if error.cause == "not_found":
+                error.fix = (
+                    "Use the address and key that submitted it. If it is gone for good, run "
+                    f"`panoptes batches cancel {self.journal.logs.root} {batch.label} --abandon`."
+                )
+            self.stuck[intent.token] = error
+        return None
+
+
+def pauses() -> Iterator[float]:
+    """Seconds between looks: a simulator's batch ends at once, and a real one in hours."""
+    pause = FIRST_PAUSE_S
+    while True:
+        yield pause
+        pause = min(pause * 1.5, _LONGEST_PAUSE_S)
+
+
+def collect(
+    batch: Batch, state: BatchState, client: BatchClient, journal: Journal, writer: LogWriter
+) -> Collected:
+    """Log every result, then close the batch. A `CallError` leaves it open, to try again."""
+    intent, orders = batch.intent, journal.orders(batch)
+    prices = PriceBook({intent.model.model: intent.model.price} if intent.model.price else {})
+    collected = Collected()
+    results = _one_each(client.results(state, intent.token), len(orders))
+    while True:
+        records: list[ResponseRecord] = []
+        failures: list[Failure] = []
+        try:
+            for position, outcome in islice(results, _AT_ONCE):
+                order = orders[position]
+                if isinstance(outcome, ModelResponse):
+                    records.append(_record(batch, order, outcome))
+                    cost = prices.cost(records[-1])
+                else:
+                    failures.append(_failure(batch, order, outcome))
+                    collected.cancelled += outcome.cause == "cancelled"
+                    cost = None if outcome.maybe_billed else 0.0
+                collected.spent_usd += order.worst_usd if cost is None else cost
+        finally:  # what came before a download broke is kept
+            writer.append(intent.log, records)
+            writer.append_failures(failures)
+        if not (records or failures):
+            break
+        collected.answered += len(records)
+    ending: BatchOutcome = "cancelled" if collected.cancelled else "collected"
+    journal.close(batch, ending, collected.answered, collected.spent_usd)
+    return collected
+
+
+def _failure(batch: Batch, order: Order, error: CallError) -> Failure:
+    intent = batch.intent
+    outcome = "again" if error.cause == "cancelled" else _OUTCOMES.get(error.action, "failed")
+    failure = failure_of(order.call, error, outcome, intent.run_id)
+    return replace(failure, failure_id=f"{intent.token}-{order.response_id}", run_at=intent.at)
+
+
+def _record(batch: Batch, order: Order, answer: ModelResponse) -> ResponseRecord:
+    record = record_of(order.call, answer, batch.intent.run_id, batch_id=batch.id)
+    # The writer knows an answer that it is handed again by its time, so that must not be "now".
+    return replace(record, run_at=batch.intent.at)
+
+
+def _one_each(results: Iterator[Result], size: int) -> Iterator[Result]:
+    missing = set(range(size))
+    for position, outcome in results:
+        if position in missing:
+            missing.remove(position)
+            yield position, outcome
+    for position in sorted(missing):
+        yield position, CallError("retry", "no_result", "the batch ended with no word of this cell")

@@ -1,0 +1,1 @@
+"""A Celery fleet on Redis, as the run that uses it sees it."""

@@ -1,0 +1,200 @@
+"""The Redis that a fleet meets in: its keys and messages. Everything there is disposable."""
+
+import os
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Struct
+from redis import BlockingConnectionPool, Redis, RedisError
+from redis.backoff import NoBackoff
+from redis.exceptions import AuthenticationError
+from redis.retry import Retry
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
+
+from panoptes.core.errors import InputError
+from panoptes.dispatch.tasks import Activity, ResultBatch, Task
+
+# Raised whenever a message changes its form. It is in every queue's name, so that a worker of
+# another version is never handed a message.
+PROTOCOL = 2
+
+HEARTBEAT_S = 0.5
+# A worker's heartbeat lasts half a lease, and the scheduler waits the other half.
+LEASE_S = float(os.environ.get("PANOPTES_LEASE_S", 10))
+
+WORKERS = "panoptes:workers"
+
+
+def call_queue(provider: str) -> str:
+    return f"panoptes.{PROTOCOL}.calls.{provider}"
+
+
+def write_queue(study: str) -> str:
+    return f"panoptes.{PROTOCOL}.writes.{study}"
+
+
+def tasks_key(study: str) -> str:
+    return f"panoptes:tasks:{study}"
+
+
+def writer_key(study: str) -> str:
+    return f"panoptes:{PROTOCOL}:writer:{study}"
+
+
+def worker_key(name: str) -> str:
+    return f"panoptes:worker:{name}"
+
+
+def confirmations_key(name: str) -> str:
+    return f"panoptes:confirmations:{name}"
+
+
+def pool_keys(pool: str) -> tuple[str, str]:
+    """A pool's buckets, and its slots."""
+    return f"panoptes:{PROTOCOL}:pool:{pool}", f"panoptes:slots:{pool}"
+
+
+def connect(url: str) -> Redis:
+    """A client that never repeats a command by itself: only its caller knows if that is safe."""
+    shown(url)
+    pool = BlockingConnectionPool.from_url(
+        url,
+        max_connections=16,
+        protocol=2,
+        socket_timeout=3,
+        socket_connect_timeout=2,
+        socket_keepalive=True,
+        retry=Retry(NoBackoff(), 0),
+    )
+    return Redis.from_pool(pool)
+
+
+def check_broker(url: str, patience_s: float = 0) -> None:
+    """Raise `InputError` unless Redis answers. One that is still starting gets `patience_s`."""
+    starting = retry_if_exception(lambda error: "refused" in str(error) or "loading" in str(error))
+    stop = stop_after_delay(patience_s)
+    try:
+        with connect(url) as redis:
+            Retrying(retry=starting, stop=stop, wait=wait_fixed(0.2), reraise=True)(redis.ping)
+    except AuthenticationError:
+        fix = "Give it as redis://:PASSWORD@HOST:PORT, with signs such as @ or / percent-encoded."
+        raise InputError("the broker wants another password", where=shown(url), fix=fix) from None
+    except (RedisError, OSError, TypeError, ValueError) as error:
+        fix = "Start Redis there, or correct the address. `run --workers N` starts its own."
+        raise InputError(f"cannot use the broker ({error})", where=shown(url), fix=fix) from None
+
+
+def shown(url: str) -> str:
+    """The address with its password hidden. Raises `InputError` if it is not Redis's."""
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0:
+            login = f"{parts.username or ''}:PASSWORD@" if parts.password else ""
+            return f"{parts.scheme}://{login}{parts.netloc.rpartition('@')[2]}{parts.path}"
+    except ValueError:
+        pass
+    raise InputError(
+        "the broker's address is not a Redis URL",
+        fix="Write it as redis://:PASSWORD@HOST:6379/0, or rediss:// for TLS, with signs such "
+        "as @ or / in the password percent-encoded.",
+    )
+
+
+CALL_TASK = "panoptes.call"
+WRITE_TASK = "panoptes.write"
+CONTENT_TYPE = "application/x-msgspec"
+
+_json = msgspec.json.Encoder().encode
+
+
+class WorkerInfo(Struct, frozen=True):
+    """The part of a worker's heartbeat that every version can read."""
+
+    wire: int
+    version: str
+    name: str
+    providers: frozenset[str]
+
+
+class Heartbeat(WorkerInfo, frozen=True):
+    """A worker's lease on every task in `held`."""
+
+    slots: int
+    held: list[str]
+    returned: list[str]
+    activity: dict[str, dict[str, Activity]]  # by run, then by source
+
+
+class WriteRequest(Struct, frozen=True):
+    batch: ResultBatch
+    reply_to: str | None  # the worker that waits for the confirmation
+
+
+class _Headers(Struct):
+    id: str
+
+
+class _Envelope(Struct):
+    headers: _Headers
+
+
+def call_message(task: Task) -> bytes:
+    return _message(CALL_TASK, task.id, [task], shadow=task.call.model.model)
+
+
+def write_message(batch: ResultBatch, reply_to: str | None) -> bytes:
+    return _message(WRITE_TASK, batch.id, [WriteRequest(batch, reply_to)])
+
+
+def _message(task: str, task_id: str, args: list[Any], shadow: str | None = None) -> bytes:
+    """Celery's message protocol 2, in kombu's envelope for Redis.
+
+    `send_task` writes the same at ten times the CPU, and cannot join a transaction of ours.
+    The empty `argsrepr` keeps prompts and answers out of Flower and of Celery's logs.
+    """
+    headers = {"lang": "py", "task": task, "id": task_id, "shadow": shadow, "argsrepr": "(...)"}
+    return _json(
+        {
+            "body": _json([args, {}, {}]),  # bytes become base64
+            "content-type": CONTENT_TYPE,
+            "content-encoding": "binary",
+            "headers": headers,
+            "properties": {"body_encoding": "base64", "delivery_tag": task_id, "delivery_info": {}},
+        }
+    )
+
+
+def task_id_of(message: bytes | str) -> str:
+    """The id of a message in a queue, which is empty if it is not one of ours."""
+    try:
+        return msgspec.json.decode(message, type=_Envelope).headers.id
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return ""
+
+
+def decode_body(body: bytes) -> list[Any]:
+    """A task's arguments, each left as JSON for the task to decode into its own type."""
+    return list(msgspec.json.decode(body, type=tuple[list[msgspec.Raw], Any, Any]))
+
+
+def read_heartbeats(redis: Redis) -> tuple[list[Heartbeat], list[WorkerInfo]]:
+    """The live workers of this version, and those of others."""
+    names = [name.decode() for name in redis.smembers(WORKERS) if isinstance(name, bytes)]
+    heartbeats: list[Heartbeat] = []
+    strangers: list[WorkerInfo] = []
+    for name, raw in zip(names, redis.mget(map(worker_key, names)) if names else (), strict=True):
+        if raw is None:
+            redis.srem(WORKERS, name)
+        elif (info := _info(name, raw)).wire == PROTOCOL:
+            heartbeats.append(msgspec.json.decode(raw, type=Heartbeat))
+        else:
+            strangers.append(info)
+    return heartbeats, strangers
+
+
+def _info(name: str, raw: bytes | str) -> WorkerInfo:
+    try:
+        return msgspec.json.decode(raw, type=WorkerInfo)
+    except msgspec.DecodeError:
+        return WorkerInfo(0, "unknown", name, frozenset())

@@ -1,0 +1,168 @@
+"""What a run starts on its own machine: a whole private fleet, or a writer for someone else's."""
+
+import logging
+import os
+import shutil
+import socket
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from secrets import token_hex
+
+from msgspec import Struct
+
+from panoptes.core.errors import InputError, PanoptesError
+from panoptes.dispatch.backends.celery import broker
+from panoptes.dispatch.backends.celery.backend import Fleet, Roster
+from panoptes.dispatch.backends.celery.processes import (
+    SERVERS,
+    WORKERS,
+    WRITER,
+    Processes,
+    processes,
+    role_command,
+    tethered,
+)
+from panoptes.study.logs.locks import bequeath, owner
+from panoptes.study.logs.reader import Logs
+
+log = logging.getLogger("panoptes")
+
+_LOOPBACK = "127.0.0.1"
+_START_S = 60
+FLOWER_LOGIN = "PANOPTES_FLOWER_LOGIN"
+
+
+class Private(Struct, frozen=True):
+    workers: int
+    concurrency: int  # of each
+    flower_port: int | None = None
+
+
+def check_fleet(url: str | None, flower_port: int | None) -> None:
+    """Raise `InputError` if the fleet at `url`, or else a private one, cannot be had."""
+    if os.name != "posix":
+        raise InputError("a fleet needs Linux or macOS", fix="Use WSL, or the embedded engine.")
+    if url:
+        broker.check_broker(url)
+    else:
+        _redis_server()
+    if flower_port:
+        check_port(flower_port)
+
+
+def _redis_server() -> str:
+    if program := shutil.which("redis-server") or shutil.which("valkey-server"):
+        return program
+    raise InputError(
+        "a private fleet needs redis-server or valkey-server on PATH",
+        fix="Install one (apt install redis-server, brew install redis), or leave out --workers "
+        "to run with no server.",
+    )
+
+
+def check_port(port: int, host: str = _LOOPBACK) -> int:
+    """The port, or for 0 a free one."""
+    try:
+        with socket.create_server((host, port)) as probe:
+            free: int = probe.getsockname()[1]
+            return free
+    except OSError as error:
+        cause = f"cannot listen here ({error.strerror})"
+        raise InputError(cause, where=f"{host}:{port}", fix="Choose another port.") from None
+
+
+@contextmanager
+def fleet(
+    logs: Logs,
+    study: str,
+    run_id: str,
+    providers: list[str],
+    which: str | Private,
+    env: Mapping[str, str],
+    after_crash: bool,
+) -> Iterator[Fleet]:
+    """Join the fleet at a URL, or start a private one."""
+    output = logs.root / "derived" / "fleet.log"
+    output.parent.mkdir(exist_ok=True)
+    with ExitStack() as stack:
+        keep = stack.enter_context(bequeath(logs))
+        started = stack.enter_context(processes(stack.enter_context(output.open("wb")), [keep]))
+        private = isinstance(which, Private)
+        url = which if isinstance(which, str) else start_redis(started)
+        started.start(
+            "the writer",
+            WRITER,
+            role_command("writer", logs.root.resolve(), "--key", study, "--lifeline"),
+            {**env, "PANOPTES_BROKER": url},
+            wanted=lambda: not owner(logs, "writer"),
+        )
+        if isinstance(which, Private):
+            _start_workers(started, {**env, "PANOPTES_BROKER": url}, which, providers)
+        roster = Roster(study, run_id, providers, broker.shown(url), private=private)
+        backend = Fleet(
+            url, roster=roster, tend=started.tend, after_crash=after_crash and not private
+        )
+        yield stack.enter_context(closing(backend))
+
+
+def start_simulator() -> str:
+    """Start a simulator that ends with this process, and return its address."""
+    started, port = Processes(None), check_port(0)
+    command = [sys.executable, "-P", "-m", "panoptes", "simulate", f"--port={port}"]
+    started.start("the simulator", SERVERS, tethered(command), os.environ)
+    wait_for_port(started, "the simulator", port)
+    return f"http://{_LOOPBACK}:{port}/v1"
+
+
+def start_redis(started: Processes) -> str:
+    port, password = check_port(0), token_hex(24)
+    # On standard input, since any user can read a command line.
+    config = f'bind {_LOOPBACK}\nport {port}\nrequirepass {password}\nsave ""\nloglevel warning'
+    config += f"\ndbfilename {token_hex(8)}.rdb"  # never load a dump that happens to lie here
+    started.start(
+        "Redis", SERVERS, tethered([_redis_server(), "-"]), os.environ | {"TETHERED_INPUT": config}
+    )
+    wait_for_port(started, "Redis", port)
+    return f"redis://:{password}@{_LOOPBACK}:{port}/0"
+
+
+def _start_workers(
+    started: Processes, env: Mapping[str, str], private: Private, providers: list[str]
+) -> None:
+    flags = [f"--provider={provider}" for provider in providers]
+    flags += [f"--concurrency={private.concurrency}", "--lifeline"]
+    if private.flower_port:
+        flags.append("--events")
+        flower = role_command("flower", f"--host={_LOOPBACK}", f"--port={private.flower_port}")
+        started.start("Flower", SERVERS, tethered(flower), env)
+    for _ in range(private.workers):
+        started.start("a worker", WORKERS, role_command("provider", *flags), env)
+    if private.flower_port:
+        wait_for_port(started, "Flower", private.flower_port)
+        log.info("Flower is at http://%s:%d until the run ends", _LOOPBACK, private.flower_port)
+
+
+def wait_for_port(started: Processes, name: str, port: int) -> None:
+    deadline = time.monotonic() + _START_S
+    while time.monotonic() < deadline:
+        with socket.socket() as probe:
+            if probe.connect_ex((_LOOPBACK, port)) == 0:
+                return
+        started.tend()
+        time.sleep(0.02)
+    raise PanoptesError(f"{name} did not start within {_START_S} s")
+
+
+def flower_login(host: str, env: Mapping[str, str]) -> str | None:
+    """`USER:PASSWORD` for Flower, which can stop workers. Beyond loopback, one is demanded."""
+    login = env.get(FLOWER_LOGIN, "")
+    if all(login.partition(":")):
+        return login
+    if login or host not in ("127.0.0.1", "localhost", "::1"):
+        raise InputError(
+            f"Flower on {host} needs a login, since whoever opens it can stop the workers",
+            fix=f"Set {FLOWER_LOGIN}=USER:PASSWORD, or serve on 127.0.0.1 with none.",
+        )
+    return None

@@ -1,1 +1,0 @@
-"""Buying a job through the providers' batch APIs."""

@@ -1,0 +1,101 @@
+"""The budget. Each call's worst case is on disk before the call is made."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from math import inf
+
+from panoptes.core.errors import InputError
+from panoptes.core.exchange import Usage
+from panoptes.core.messages import Request
+from panoptes.core.records import Reservation
+from panoptes.core.sources import Source
+from panoptes.dispatch.log_index import LogIndex
+from panoptes.providers.options import uncapped_option
+from panoptes.providers.pricing import PriceBook, most_tokens
+from panoptes.study.logs.durable import append_lines
+
+
+def unwritten_answers(request: Request) -> int:
+    """How many of a later request's messages are answers that the model has yet to give."""
+    return sum(each.role == "assistant" and each.parts == ("",) for each in request.messages)
+
+
+def worst_case(request: Request, prices: PriceBook, *, batch: bool = False) -> float | None:
+    """The most that a request can cost, or `None` if its price is unknown."""
+    # Sent back as input, an answer can take more tokens than it was written in.
+    tokens = most_tokens(request) + 2 * request.model.max_tokens * unwritten_answers(request)
+    return prices.worst_case(request.model, tokens, batch=batch)
+
+
+def demand_prices(sources: Iterable[Source], prices: PriceBook) -> None:
+    """Raise `InputError` for a model whose cost no budget can bound."""
+    for source in sources:
+        if option := uncapped_option(source.model):
+            raise InputError(
+                f"`{option}` has a cost with no upper bound, so no budget can hold it",
+                where=f"model {source.name}",
+                fix="Remove the option, or run without a budget.",
+            )
+        if prices.quote(source.model, Usage()) is None:
+            raise InputError(
+                f"the price of {source.model.model} is unknown, so no budget can hold it",
+                where=f"model {source.name}",
+                fix="Give it `price = { input = ..., output = ... }` in USD per million tokens "
+                "(0 for a free one), or run without a budget.",
+            )
+
+
+class Budget:
+    """What one run may still spend. Its owner holds the study's `run` lock."""
+
+    def __init__(self, index: LogIndex, cap_usd: float | None, run_id: str) -> None:
+        self.cap_usd = cap_usd
+        self.outstanding = 0.0  # reserved for calls in flight, and for the rest of their cells
+        self._index = index
+        self._run_id = run_id
+        self._lost = 0.0
+        self._lost_attempts = 0
+        self._ceiling = 0.0
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take in what the logs have gained."""
+        others = self._index.reserved_usd(but=self._run_id)
+        self.reserved_usd = others + self._lost
+        self._taken = sum(self._index.cost_by_run.values()) + self.reserved_usd
+
+    @property
+    def free(self) -> float:
+        return inf if self.cap_usd is None else self.cap_usd - self._taken - self.outstanding
+
+    def reserve(self, usd: float) -> None:
+        """A negative amount releases."""
+        self.outstanding = max(0.0, self.outstanding + usd)
+
+    def lose(self, usd: float) -> None:
+        """Count the worst case of an attempt whose bill we will never see."""
+        self._lost += usd
+        self._lost_attempts += 1
+
+    def commit(self) -> None:
+        """Make the reservations durable. A block to spare saves most of the writes."""
+        if (needed := self._needed()) > self._ceiling:
+            self._write(needed + max(0.0, min(self.outstanding / 2, self.free / 20)))
+
+    def close(self) -> None:
+        if self._ceiling:
+            self._write(self._needed(), settled=True)
+
+    def _needed(self) -> float:
+        return self._index.cost_by_run.get(self._run_id, 0.0) + self._lost + self.outstanding
+
+    def _write(self, ceiling: float, *, settled: bool = False) -> None:
+        line = Reservation(
+            run_id=self._run_id,
+            at=datetime.now(UTC),
+            ceiling_usd=ceiling,
+            settled=settled,
+            lost_attempts=self._lost_attempts,
+        )
+        append_lines(self._index.logs.path("spend"), [line])
+        self._ceiling = ceiling

@@ -1,0 +1,238 @@
+"""Running a task: wait for the limits, call, retry, and hand the result to the outbox.
+
+The embedded engine does this on threads, and a worker on greenlets.
+"""
+
+import time
+from collections import defaultdict
+from datetime import UTC, datetime
+from functools import partial
+from secrets import token_hex
+from threading import Lock
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+from tenacity import Retrying
+
+from panoptes.core.calls import Call
+from panoptes.core.errors import InputError
+from panoptes.core.exchange import ModelResponse
+from panoptes.core.identity import text_sha256
+from panoptes.core.models import ModelSpec
+from panoptes.core.records import Failure, Origin, Outcome, ResponseRecord
+from panoptes.dispatch.limits.limiter import POLL_S, Limiter, LimiterStore, Wait, WithdrawnError
+from panoptes.dispatch.outbox import Outbox
+from panoptes.dispatch.retries import Retries, outcome_of
+from panoptes.dispatch.tasks import Activity, Binding, Result, Task
+from panoptes.providers.client import Complete, Providers, client_fault
+from panoptes.providers.errors import CallError
+from panoptes.providers.pricing import estimate_tokens
+
+_BINDS_FOR_S = 1.5
+_MODELS_REMEMBERED = 200  # a worker outlives many runs
+
+ModelKey = tuple[str, str]  # a run's id and a source's name
+
+
+class _Held(Struct):
+    task: Task
+    state: Literal["waiting", "calling", "resting", "sent"] = "waiting"
+    attempts: int = 0
+
+
+class _Tally(Struct):
+    retries: int = 0
+    refused: int = 0
+    binds: Binding | None = None
+    at: float = 0.0
+
+
+class Executor:
+    """Holds each task from `work` until its result is confirmed, or the task is returned."""
+
+    def __init__(
+        self, providers: Providers, store: LimiterStore, outbox: Outbox, worker: str | None = None
+    ) -> None:
+        self.held: dict[str, _Held] = {}
+        self.closing = False
+        self._providers = providers
+        self._store = store
+        self._outbox = outbox
+        self._worker = worker
+        self._limiter = Limiter(store)
+        self._lock = Lock()
+        self._returned: list[str] = []
+        self._tallies: defaultdict[ModelKey, _Tally] = defaultdict(_Tally)
+        self._reached: set[str] = set()
+
+    def work(self, task: Task) -> None:
+        held = _Held(task, attempts=task.attempts)
+        if self.held.setdefault(task.id, held) is not held:
+            return  # the same message twice
+        try:
+            result = self._call(held)
+        except WithdrawnError:
+            with self._lock:
+                self._returned.append(task.id)
+            self._release(task.id)
+        except BaseException:  # Flower can kill a task: let its lease lapse
+            self._release(task.id)
+            raise
+        else:
+            self._outbox.send(task.study, result, lambda: self._release(task.id))
+            held.state = "sent"
+
+    @property
+    def busy(self) -> bool:
+        return any(held.state != "sent" for held in self.held.copy().values())
+
+    def take_returned(self) -> list[str]:
+        with self._lock:
+            returned, self._returned = self._returned, []
+        return returned
+
+    def activity(self) -> dict[ModelKey, Activity]:
+        for key in list(self._tallies)[:-_MODELS_REMEMBERED]:
+            del self._tallies[key]
+        now = time.monotonic()
+        models: defaultdict[ModelKey, Activity] = defaultdict(Activity)
+        for key, tally in self._tallies.copy().items():
+            binds = tally.binds if now - tally.at < _BINDS_FOR_S else None
+            models[key] = Activity(retries=tally.retries, refused=tally.refused, binds=binds)
+        for held in self.held.copy().values():
+            activity = models[held.task.run_id, held.task.name]
+            activity.waiting += held.state == "waiting"
+            activity.calling += held.state == "calling"
+        return models
+
+    def _release(self, task_id: str) -> None:
+        del self.held[task_id]
+
+    def _call(self, held: _Held) -> Result:
+        task, call = held.task, held.task.call
+        retries = Retries(reached=call.model.provider in self._reached)
+        retrying = Retrying(retry=retries.retry, wait=retries.wait, sleep=partial(self._rest, held))
+        try:
+            response, latency_s = retrying(self._attempt, held, estimate_tokens(call))
+        except CallError as error:
+            outcome = outcome_of(error, task.losses)
+            failure = failure_of(call, error, outcome, task.run_id, held.attempts, task.id)
+            if self._worker and outcome == "provider_stopped":
+                # Keys and addresses are each worker's own, and the others' may be right.
+                failure = replace(failure, message=f"{failure.message} (on {self._worker})")
+            return Result(call.log, failure=failure)
+        return Result(call.log, record_of(call, response, task.run_id, latency_s, held.attempts))
+
+    def _attempt(self, held: _Held, size: int) -> tuple[ModelResponse, float]:
+        task, model = held.task, held.task.call.model
+        held.state = "waiting"
+        self._waited(task, None)
+        complete = self._client(model)  # before the claim, as the first one imports an SDK
+        charge = self._limiter.wait_turn(task, size, partial(self._waited, task))
+        held.state = "calling"
+        held.attempts += 1
+        started = time.monotonic()
+        try:
+            response = complete(task.call)
+        except CallError as error:
+            self._limiter.failed(task, charge, error)
+            self._tallies[task.run_id, task.name].refused += error.action == "slow_down"
+            raise
+        latency_s = round(time.monotonic() - started, 4)
+        self._reached.add(model.provider)
+        self._limiter.answered(task, size, charge, response)
+        return response, latency_s
+
+    def _client(self, model: ModelSpec) -> Complete:
+        try:
+            return self._providers.client(model)
+        except InputError as error:
+            raise CallError("stop_model", "not_set_up", str(error)) from None
+        except Exception as error:
+            raise CallError("stop_model", "client_fault", client_fault(model, error)) from None
+
+    def _waited(self, task: Task, wait: Wait | None) -> None:
+        if self.closing:
+            raise WithdrawnError
+        if wait:
+            tally = self._tallies[task.run_id, task.name]
+            tally.binds, tally.at = wait.binds, time.monotonic()
+
+    def _rest(self, held: _Held, seconds: float) -> None:
+        held.state = "resting"
+        self._tallies[held.task.run_id, held.task.name].retries += 1
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0 and not self.closing:
+            self._store.check(held.task)
+            time.sleep(min(left, POLL_S))
+
+
+def failure_of(
+    call: Call,
+    error: CallError,
+    outcome: Outcome,
+    run_id: str,
+    attempts: int = 1,
+    task_id: str | None = None,
+) -> Failure:
+    """The line of `failures.jsonl` for a call that brought no answer."""
+    return Failure(
+        failure_id=token_hex(8),
+        response_id=call.id,
+        cell_id=call.cell_id,
+        log=call.log,
+        vignette_id=call.labels.vignette_id,
+        model=call.model.model,
+        outcome=outcome,
+        cause=error.cause,
+        message=str(error).encode(errors="replace").decode(),
+        fix=error.fix,
+        status=error.status,
+        maybe_billed=error.maybe_billed,
+        attempts=attempts,
+        run_id=run_id,
+        ticket=task_id,
+        run_at=datetime.now(UTC),
+    )
+
+
+def record_of(
+    call: Call,
+    response: ModelResponse,
+    run_id: str,
+    latency_s: float | None = None,
+    attempts: int = 1,
+    batch_id: str | None = None,
+) -> ResponseRecord:
+    """The line of the log for an answered call."""
+    model = call.model
+    origin: Origin = "simulated" if response.simulated else "batch" if batch_id else "live"
+    return ResponseRecord(
+        response_id=call.id,
+        **asdict(call.labels),
+        model=model.model,
+        system=call.system,
+        prompt=call.prompt,
+        prompt_sha256=text_sha256(call.prompt),
+        response=response.text,
+        reasoning=response.reasoning,
+        stop_reason=response.stop_reason,
+        raw_stop_reason=response.raw_stop_reason,
+        usage=response.usage,
+        api=model.resolved_api,
+        max_tokens=model.max_tokens,
+        options=model.options,
+        schema=call.schema,
+        origin=origin,
+        model_version=response.model_version,
+        host=response.host,
+        service_tier=response.service_tier,
+        request_id=response.request_id,
+        batch_id=batch_id,
+        run_id=run_id,
+        run_at=datetime.now(UTC),
+        latency_s=latency_s,
+        attempts=attempts,
+        extra=response.extra,
+    )

@@ -1,0 +1,179 @@
+"""One model's queue during a run: which cell is next, how many may be out, and how it is going."""
+
+import heapq
+from collections import deque
+from math import ceil, inf, isfinite
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from panoptes.core.records import Failure, Receipt
+from panoptes.core.sources import Cell
+from panoptes.dispatch.events import ModelProgress, at_rest
+from panoptes.dispatch.log_index import Backlog
+from panoptes.dispatch.tasks import Activity, Binding, Demand, Problem
+
+_ROUND_TRIP_S = 0.4  # from an answer to the task that replaces it, with room to spare
+# A rate is taken over a few seconds, or for a slow model over as long as a few answers took.
+_RATE_OVER_S, _MAX_RATE_OVER_S = 8.0, 300.0
+_RATE_OVER_ANSWERS = 20
+
+
+class OpenCell(Struct):
+    """A cell that this run has taken up. The counts are of its next call."""
+
+    cell: Cell
+    reserved_usd: float = 0.0
+    attempts: int = 0
+    losses: int = 0  # attempts that may have been billed
+    deaths: int = 0  # workers that fell silent with it
+    unread: int = 0  # tasks that no worker claimed
+
+
+class ModelQueue:
+    """`quota` is how many of the backlog's cells this run is to buy.
+
+    `spare` is how many calls it may add that a cell did not foresee, such as a coder's next try.
+    """
+
+    def __init__(self, backlog: Backlog, quota: int, spare: float = inf) -> None:
+        self.backlog = backlog
+        self.name, self.model = backlog.source.name, backlog.source.model
+        self.activity = Activity()
+        self.in_flight = 0
+        self.bought = 0
+        self.failed = 0
+        self.again = 0
+        self.streak = 0  # cells that failed despite retries, since the last answer
+        self.stopped = False
+        self.over_budget = False  # the budget does not cover its next cell
+        self.no_slot = False  # it has cells to issue, and no slot for them
+        self.worst_usd = 0.0  # of the cell that it last asked the budget for
+        self.problems: dict[str, Problem] = {}
+        self._max_in_flight = inf
+        self._cells = backlog.cells()
+        self._fresh = quota
+        self._spare = spare
+        self._beyond_quota = backlog.to_do - quota
+        self._next: OpenCell | None = None
+        self._later: list[tuple[float, int, OpenCell]] = []
+        self._done_at: deque[tuple[float, int]] = deque()
+
+    @property
+    def unissued(self) -> int:
+        return 0 if self.stopped else self._fresh + len(self._later) + (self._next is not None)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether some of its quota is not in the log."""
+        return self.backlog.to_do > self._beyond_quota
+
+    @property
+    def passed(self) -> int:
+        """Cells that need no fresh share of the budget."""
+        begun = self.in_flight + len(self._later)
+        return self.backlog.done + len(self.backlog.in_batches) + self.failed + begun
+
+    @property
+    def usual_usd(self) -> float:
+        done, cost = self.backlog.done, self.backlog.cost
+        return cost / done if done and isfinite(cost) else self.worst_usd
+
+    def peek(self, now: float) -> OpenCell | None:
+        """The cell to issue next. One that was begun and is due comes before a fresh one."""
+        if self.stopped:
+            return None
+        if self._later and self._later[0][0] <= now:
+            return self._later[0][2]
+        if self._next is None and self._fresh:
+            cell = next(self._cells, None)
+            self._fresh = 0 if cell is None else self._fresh - 1
+            self._next = None if cell is None else OpenCell(cell)
+        return self._next
+
+    def take(self, peeked: OpenCell) -> None:
+        if peeked is self._next:
+            self._next = None
+        else:
+            heapq.heappop(self._later)
+
+    def put_back(self, cell: OpenCell, due: float = 0.0) -> None:
+        heapq.heappush(self._later, (due, id(cell), cell))
+
+    def take_spare(self) -> bool:
+        """Say whether an unforeseen call is allowed. If not, its cell is left for another run."""
+        self._spare -= 1
+        self._beyond_quota += self._spare < 0
+        return self._spare >= 0
+
+    def waiting(self) -> list[OpenCell]:
+        """The cells that were begun, and have no task now."""
+        return [cell for _, _, cell in self._later]
+
+    def answered(self, receipt: Receipt, cost: float) -> None:
+        self.bought += 1
+        self.streak = 0
+        self._max_in_flight += 1
+        self.backlog.cost += cost
+        self.backlog.simulated += receipt.origin == "simulated"
+
+    def timed_out(self) -> None:
+        """The server may be queueing our calls: have fewer out, until answers come."""
+        self._max_in_flight = max(1, min(self._max_in_flight, self.in_flight) - 2)
+
+    def give_up(self, failure: Failure) -> None:
+        self.failed += 1
+        first = self.problems.get(failure.cause) or problem_of(self.name, failure)
+        self.problems[failure.cause] = replace(first, cells=first.cells + 1)
+
+    def stop(self, problem: Problem) -> None:
+        self.stopped, self.over_budget = True, False
+        earlier = self.problems.get(problem.cause, problem)
+        self.problems[problem.cause] = replace(problem, cells=earlier.cells, stopped=True)
+
+    def observe(self, now: float, activity: Activity) -> None:
+        self.activity = activity
+        self._done_at.append((now, self.backlog.done))
+        while len(self._done_at) > 2:
+            enough = self.backlog.done - self._done_at[1][1] >= _RATE_OVER_ANSWERS
+            if now - self._done_at[0][0] <= (_RATE_OVER_S if enough else _MAX_RATE_OVER_S):
+                break
+            self._done_at.popleft()
+
+    @property
+    def per_second(self) -> float:
+        if len(self._done_at) < 2:
+            return 0.0
+        (start, before), (end, after) = self._done_at[0], self._done_at[-1]
+        return (after - before) / max(end - start, 0.5)
+
+    @property
+    def demand(self) -> Demand:
+        """The slots it can use. Calls that would only wait for a limit are kept to a few."""
+        wanted = min(self.in_flight + self.unissued, self._max_in_flight)
+        if self.activity.binds and self.activity.waiting:
+            wanted = min(wanted, 2 * self.activity.calling + 2 * self.per_second + 16)
+        return Demand(self.model.provider, ceil(wanted))
+
+    def window(self, slots: int) -> float:
+        """How many tasks may be in flight: enough that a slot that comes free finds one queued."""
+        return min(self._max_in_flight, 1.1 * slots + _ROUND_TRIP_S * self.per_second + 1)
+
+    def progress(self) -> ModelProgress:
+        left, rate = self.in_flight + self.unissued, self.per_second
+        binds: Binding | None = self.activity.binds or ("workers" if self.no_slot else None)
+        return replace(
+            at_rest(self.backlog),
+            failed=self.failed,
+            in_flight=self.in_flight,
+            bought=self.bought,
+            retries=self.activity.retries + self.again,
+            refused=self.activity.refused,
+            per_second=rate,
+            seconds_left=left / rate if rate else None,
+            binds="budget" if self.over_budget else binds if left else None,
+        )
+
+
+def problem_of(name: str, failure: Failure) -> Problem:
+    return Problem(name, failure.cause, 0, failure.message, failure.fix)

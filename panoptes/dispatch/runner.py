@@ -1,0 +1,348 @@
+"""One run of a job: the checks before it, its backend, its loop, and its summary."""
+
+import logging
+import signal
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from math import inf
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from panoptes.core.errors import InputError, PanoptesError
+from panoptes.core.sources import Job
+from panoptes.dispatch.backends.batch.journal import Journal, source_of
+from panoptes.dispatch.budget import Budget, demand_prices
+from panoptes.dispatch.estimate import Estimate, estimate
+from panoptes.dispatch.events import (
+    Ending,
+    Event,
+    Listener,
+    Progress,
+    Summary,
+    logged_progress,
+    post_live,
+    read_live,
+    summarize,
+    total,
+)
+from panoptes.dispatch.log_index import Backlog, LogIndex, backlog_of
+from panoptes.dispatch.outbox import deliver_spool, study_key
+from panoptes.dispatch.queues import ModelQueue
+from panoptes.dispatch.scheduler import Scheduler
+from panoptes.dispatch.tasks import Backend, divide
+from panoptes.providers.client import Providers, check_model, check_request
+from panoptes.providers.endpoints import plugin_for
+from panoptes.study.dotenv import exported
+from panoptes.study.logs.locks import has_orphans, hold, owner
+from panoptes.study.logs.reader import Logs
+from panoptes.study.logs.runs import recording, run_records
+from panoptes.study.logs.writer import open_writer
+
+log = logging.getLogger("panoptes")
+
+DEFAULT_SLOTS = 200
+MAX_SLOTS = 1000  # of one process, unless the user asks for more
+TICK_S = 0.05
+_REPORT_EVERY_S = 0.5
+_ALONE_FOR_S = 10.0  # how long an interrupted run waits for a broker or a writer that is down
+_STOPPING = "stopping: no new calls; waiting for those in flight. Ctrl-C again leaves at once"
+
+
+class Engine(Struct, frozen=True, kw_only=True):
+    """How calls are made. `Engine()` makes them on threads of this process, with no server.
+
+    workers: start a private Redis, the writer and this many Celery workers.
+    broker: use the fleet at this Redis URL instead.
+    batch: use the providers' batch APIs; with `wait=False`, submit and leave.
+    limit: buy at most this many cells, spread over the models.
+    concurrency: calls at once per worker, or per provider with no fleet. By default a model
+        gets its stated `limits.concurrency`, or else 200.
+    flower_port: serve Flower here while a private fleet runs.
+    metrics_port, metrics_host: serve Prometheus metrics here during the run.
+    confirm: shown the estimate before anything is bought; it may decline.
+    watch: shown the progress twice a second, and the summary at the end.
+    """
+
+    workers: int | None = None
+    broker: str | None = None
+    batch: bool = False
+    wait: bool = True
+    limit: int | None = None
+    concurrency: int | None = None
+    flower_port: int | None = None
+    metrics_port: int | None = None
+    metrics_host: str = "127.0.0.1"
+    confirm: Callable[[Estimate], bool] | None = None
+    watch: Callable[[Progress], None] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("workers", "limit", "concurrency"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise InputError(f"{name} is {value}", fix="Make it 1 or more, or leave it out.")
+        if bool(self.workers) + bool(self.broker) + self.batch > 1:
+            fix = "Choose one of --workers, --broker and --batch."
+            raise InputError("a run has one engine", fix=fix)
+        if not (self.wait or self.batch):
+            raise InputError("only batches can be left running", fix="Add --batch to --no-wait.")
+        if self.flower_port and not self.workers:
+            fix = "Add --workers N, or run `panoptes flower --broker URL` beside a running fleet."
+            raise InputError("--flower needs a private fleet to watch", fix=fix)
+
+    def estimate(self, job: Job) -> Estimate:
+        """What `run` would buy. This calls nothing and changes nothing."""
+        index = LogIndex(job)
+        work = [(each, cells, each.cells()) for each, cells in self._quotas(_backlogs(job, index))]
+        return estimate(job, index, work, batch=self.batch)
+
+    def run(self, job: Job) -> Summary:
+        """Buy the job's calls that are not yet in its log."""
+        index = LogIndex(job)
+        with ExitStack() as stack:
+            if not self.broker and any(plugin_for(each.model.provider) for each in job.sources):
+                stack.enter_context(exported({} if self.workers else job.env))
+            if not index.logs.folder.exists():  # bad input must not leave even an empty `logs/`
+                self._check(job, index, [Backlog(each) for each in job.sources if each.size])
+            stack.enter_context(hold(index.logs, "run"))
+            _finish_last_run(index.logs)
+            summary = self._run(job, index)
+        if self.watch:
+            self.watch(summary)
+        return summary
+
+    def _run(self, job: Job, index: LogIndex) -> Summary:
+        backlogs = _backlogs(job, index)
+        quotas, before = self._quotas(backlogs), logged_progress(job, index, backlogs)
+        to_collect = {source_of(batch, job) for batch in Journal(index.logs).open if self.batch}
+        active = [each for each, cells in quotas if cells or each.source.name in to_collect]
+        if not active:
+            return summarize(before, "complete" if before.done == before.planned else "batches")
+        self._check(job, index, active)
+        if self.confirm and any(cells for _, cells in quotas):
+            samples = [(backlog, cells, backlog.sample()) for backlog, cells in quotas]
+            if not self.confirm(estimate(job, index, samples, batch=self.batch)):
+                return summarize(before, "interrupted")
+        spare = (self.limit or inf) - sum(cells for _, cells in quotas)
+        queues = [ModelQueue(backlog, cells, spare) for backlog, cells in quotas]
+        with ExitStack() as stack:
+            listeners: list[Listener] = [partial(post_live, index.logs), self._show]
+            if self.metrics_port is not None:
+                from panoptes.dispatch.metrics import serving
+
+                listeners.append(stack.enter_context(serving(self.metrics_port, self.metrics_host)))
+            return _Run(self, job, index, queues, listeners).go()
+
+    def _show(self, event: Event) -> None:
+        if self.watch and type(event) is Progress:
+            self.watch(event)
+
+    def _quotas(self, backlogs: Sequence[Backlog]) -> list[tuple[Backlog, int]]:
+        """How many cells of each backlog this run is to buy."""
+        to_do = {backlog.source.name: backlog.to_do for backlog in backlogs}
+        cells = divide(self.limit, to_do) if self.limit else to_do
+        return [(backlog, cells[backlog.source.name]) for backlog in backlogs]
+
+    def _check(self, job: Job, index: LogIndex, backlogs: Sequence[Backlog]) -> None:
+        """Refuse, before any call, what would fail later."""
+        for backlog in backlogs:
+            source = backlog.source
+            check_model(source.model, batch=self.batch)
+            if not self.broker:  # a fleet's keys are with its workers
+                Providers(job.env).check(source.model.provider)
+            for cell in backlog.cells() if plugin_for(source.model.provider) else ():
+                remaining = cell.remaining(index.answers[source.log])
+                for request in filter(None, (remaining.call, *remaining.later)):
+                    check_request(request)
+        if job.budget_usd is not None:
+            demand_prices([backlog.source for backlog in backlogs], index.prices)
+        if backlogs and (self.broker or self.workers):
+            from panoptes.dispatch.backends.celery.launch import check_fleet
+
+            check_fleet(self.broker, self.flower_port)
+
+
+EMBEDDED = Engine()
+
+
+def status_of(job: Job, index: LogIndex) -> Progress:
+    """A job's progress. This takes no lock, and is safe while a run appends."""
+    live = read_live(index.logs)
+    return logged_progress(job, index, _backlogs(job, index), live)
+
+
+def _backlogs(job: Job, index: LogIndex) -> list[Backlog]:
+    batched = Journal(index.logs).held()  # first: a batch's answers are logged before it is closed
+    index.catch_up()
+    return [backlog_of(source, index, batched) for source in job.sources]
+
+
+class _Run:
+    def __init__(
+        self,
+        engine: Engine,
+        job: Job,
+        index: LogIndex,
+        queues: Sequence[ModelQueue],
+        listeners: Sequence[Listener],
+    ) -> None:
+        self._engine, self._job, self._index = engine, job, index
+        self._queues, self._listeners = queues, listeners
+        self._own_simulator = not (engine.broker or job.env.get("SIM_BASE_URL")) and any(
+            queue.model.provider == "sim" for queue in queues
+        )
+
+    def go(self) -> Summary:
+        engine, job, index = self._engine, self._job, self._index
+        after_crash = any(not run.ended_at for run in run_records(index.logs)[-1:])
+        kind = (
+            "batch" if engine.batch else "fleet" if engine.broker or engine.workers else "embedded"
+        )
+        with _interruptions() as interrupted, recording(job, kind) as run_id, ExitStack() as last:
+            if self._own_simulator:
+                self._job = last.enter_context(_with_simulator(job, index))
+            self._budget, study = Budget(index, job.budget_usd, run_id), study_key(index.logs)
+            with self._backend(study, run_id, after_crash) as backend:
+                self._scheduler = Scheduler(
+                    backend, self._queues, index, self._budget, study, run_id, self._emit
+                )
+                last.callback(self._close)
+                self._loop(interrupted)
+        summary = self._summary(interrupted=interrupted.is_set())
+        self._emit(summary)
+        return summary
+
+    @contextmanager
+    def _backend(self, study: str, run_id: str, after_crash: bool) -> Iterator[Backend]:
+        engine, env, index = self._engine, self._job.env, self._index
+        slots: Counter[str] = Counter()
+        for model in (queue.model for queue in self._queues if queue.unissued):
+            stated = model.limits.concurrency  # a few more than a stated limit lets through
+            slots[model.provider] += stated + stated // 10 + 2 if stated else DEFAULT_SLOTS
+        if engine.broker or engine.workers:
+            from panoptes.dispatch.backends.celery.launch import Private, fleet
+
+            each = engine.concurrency or min(slots.total(), MAX_SLOTS)
+            which = engine.broker or Private(engine.workers or 1, each, engine.flower_port)
+            with fleet(index.logs, study, run_id, list(slots), which, env, after_crash) as joined:
+                yield joined
+            return
+        with open_writer(index.logs) as writer:
+            tails = {name: answers.tail for name, answers in index.answers.items()}
+            writer.follow_on(tails, index.answered_at)  # a long log is read once
+            if engine.batch:
+                from panoptes.dispatch.backends.batch.backend import Batches
+
+                def waits_for(provider: str) -> bool:  # our own simulator ends with the run
+                    return engine.wait or (self._own_simulator and provider == "sim")
+
+                yield Batches(self._job, writer, run_id, waits_for)
+            else:
+                from panoptes.dispatch.backends.threads import threads
+
+                most = {name: engine.concurrency or min(n, MAX_SLOTS) for name, n in slots.items()}
+                with threads(Providers(env), writer, study, most) as started:
+                    yield started
+
+    def _loop(self, interrupted: threading.Event) -> None:
+        scheduler = self._scheduler
+        reported = heard = time.monotonic()
+        try:
+            while True:
+                if interrupted.is_set():
+                    scheduler.drain()
+                scheduler.step()
+                if scheduler.status.trouble:
+                    raise PanoptesError(scheduler.status.trouble)
+                now = time.monotonic()
+                heard = now if scheduler.status.in_touch or not scheduler.draining else heard
+                if scheduler.finished:
+                    return
+                if now - heard > _ALONE_FOR_S:
+                    raise KeyboardInterrupt  # calls are still out, as after a second Ctrl-C
+                if now - reported > _REPORT_EVERY_S:
+                    reported = now
+                    self._emit(self._progress())
+                time.sleep(TICK_S)
+        finally:
+            scheduler.drain()
+
+    def _close(self) -> None:
+        with suppress(PanoptesError):  # the last reservation then stands, which is safe
+            self._scheduler.close()
+
+    def _emit(self, event: Event) -> None:
+        for listener in self._listeners:
+            listener(event)
+
+    def _progress(self, *, over: bool = False) -> Progress:
+        scheduler, index, batch = self._scheduler, self._index, self._engine.batch
+        models = {queue.name: queue.progress() for queue in self._queues}
+        if batch:
+            models = {n: replace(m, in_batches=m.in_flight, in_flight=0) for n, m in models.items()}
+        notices = [*scheduler.status.notices, *scheduler.notices, *[_STOPPING] * scheduler.draining]
+        reserved = index.reserved_usd() if over or batch else self._budget.reserved_usd
+        cap = self._budget.cap_usd
+        return total(models, index, reserved, cap, () if over else notices, running=True)
+
+    def _summary(self, *, interrupted: bool) -> Summary:
+        queues, progress = self._queues, self._progress(over=True)
+        problems = [problem for queue in queues for problem in queue.problems.values()]
+        endings: list[tuple[Ending, bool]] = [
+            ("complete", progress.done == progress.planned),
+            ("batches", self._engine.batch and any(queue.in_flight for queue in queues)),
+            ("interrupted", interrupted),
+            ("budget", any(queue.over_budget for queue in queues)),
+            ("failed", bool(problems) or any(queue.is_short for queue in queues)),
+            ("limit", any(queue.backlog.to_do for queue in queues)),
+            ("batches", True),
+        ]
+        ended = next(ending for ending, holds in endings if holds)
+        return summarize(progress, ended, sum(queue.bought for queue in queues), problems)
+
+
+def _finish_last_run(logs: Logs) -> None:
+    """Get every answer that an earlier run paid for into the log, before counting what is left."""
+    if has_orphans(logs):
+        log.info("waiting for the workers of the last run to log their calls in flight")
+    while has_orphans(logs):
+        time.sleep(0.1)
+    if not owner(logs, "writer"):
+        with open_writer(logs) as writer:
+            deliver_spool(writer, study_key(logs))
+
+
+@contextmanager
+def _with_simulator(job: Job, index: LogIndex) -> Iterator[Job]:
+    """The job, with a simulator of its own for its `sim/` models."""
+    from panoptes.simulator.server import running
+
+    # With one seed for every run, an added epoch would repeat the answers of the first.
+    with running(seed=sum(len(answers.costs) for answers in index.answers.values())) as url:
+        yield replace(job, env={**job.env, "SIM_BASE_URL": f"{url}/v1"})
+
+
+@contextmanager
+def _interruptions() -> Iterator[threading.Event]:
+    """Turn the first Ctrl-C or SIGTERM into an event, and the second into KeyboardInterrupt."""
+    interrupted = threading.Event()
+
+    def interrupt(*_: object) -> None:
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        interrupted.set()
+
+    on_main = threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGINT, signal.SIGTERM] if on_main else []
+    if on_main and sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        numbers.append(signal.SIGHUP)  # a closed terminal, unless under nohup
+    before = {number: signal.signal(number, interrupt) for number in numbers}
+    try:
+        yield interrupted
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

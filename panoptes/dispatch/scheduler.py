@@ -1,0 +1,325 @@
+"""The scheduler issues tasks within the budget, and learns from the logs what became of them."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from math import inf, isnan
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from panoptes.core.records import Failure, Receipt
+from panoptes.core.sources import Remaining
+from panoptes.dispatch.budget import Budget, worst_case
+from panoptes.dispatch.events import Answered, Listener
+from panoptes.dispatch.executor import failure_of
+from panoptes.dispatch.log_index import LogIndex
+from panoptes.dispatch.queues import ModelQueue, OpenCell, problem_of
+from panoptes.dispatch.retries import MAX_LOSSES, backoff_s
+from panoptes.dispatch.tasks import (
+    Activity,
+    Backend,
+    BackendStatus,
+    Fate,
+    Problem,
+    Task,
+    call_of,
+    new_task_id,
+)
+from panoptes.providers.errors import CallError
+
+SUSPECT_AT = 2  # workers' deaths, after which a cell runs apart from other suspects
+MAX_DEATHS = 4
+MAX_UNREAD = 5
+MAX_IN_A_ROW = 20  # cells that fail despite retries before their model is stopped
+_ISSUE_FOR_S = 0.25  # a slow plan must not keep the scheduler from its other duties
+
+
+class _TaskInFlight(Struct):
+    id: str | None  # None for a call that an earlier run left in a batch
+    call_id: str
+    cell: OpenCell
+    queue: ModelQueue
+    worst_usd: float = 0.0
+    later_usd: float = 0.0
+    has_later: bool = False
+
+
+class Scheduler:
+    def __init__(
+        self,
+        backend: Backend,
+        queues: Sequence[ModelQueue],
+        index: LogIndex,
+        budget: Budget,
+        study: str,
+        run_id: str,
+        emit: Listener,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.queues = queues
+        self.status = BackendStatus()
+        self.draining = False
+        self.notices: list[str] = []
+        self._backend = backend
+        self._index = index
+        self._budget = budget
+        self._study = study
+        self._run_id = run_id
+        self._emit = emit
+        self._clock = clock
+        self._in_flight: dict[str, _TaskInFlight] = {}  # by the id of its call
+        self._finished: list[str] = []
+        self._is_issuing = False
+        for queue in queues if backend.is_batch else ():
+            for call_id, cell in queue.backlog.in_batches.items():
+                self._in_flight[call_id] = _TaskInFlight(None, call_id, OpenCell(cell), queue)
+            queue.in_flight, queue.backlog.in_batches = len(queue.backlog.in_batches), {}
+
+    @property
+    def finished(self) -> bool:
+        if self.status.wait is not None:
+            return self.draining or not (self.status.wait or self._is_issuing)
+        idle = all(queue.over_budget or not queue.unissued for queue in self.queues)
+        return not self._in_flight and (self.draining or idle)
+
+    def step(self) -> None:
+        # In this order: what a status says has ended, the logs that are read after it explain.
+        self.status = self._backend.status({queue.name: queue.demand for queue in self.queues})
+        self.read_logs()
+        for task_id, fate in self.status.ended.items():
+            task = self._in_flight.get(call_of(task_id))
+            if task and task.id in (task_id, None):
+                self._ended(task, fate)
+        for problem in self.status.stopped:
+            self._stop([queue for queue in self.queues if queue.name == problem.name], problem)
+        self._backend.forget(self._finished)
+        self._finished = []
+        self._budget.refresh()
+        now = self._clock()
+        for queue in self.queues:
+            queue.observe(now, self.status.activity.get(queue.name) or Activity())
+        if not (self.draining or self.status.trouble):
+            tasks = self._fill_windows(now)
+            if tasks and not self._backend.is_batch:
+                self._budget.commit()
+            self._backend.submit(tasks)
+
+    def drain(self) -> None:
+        """Issue nothing more, and let the calls under way finish."""
+        if not self.draining:
+            self.draining = True
+            self._withdraw(self.queues)
+
+    def close(self) -> None:
+        """Settle the budget, once the backend has logged all that it will."""
+        self.read_logs()
+        self._budget.outstanding = sum(task.worst_usd for task in self._in_flight.values())
+        self._budget.close()
+
+    def read_logs(self) -> None:
+        for receipt, cost in self._index.new_answers():
+            if task := self._in_flight.get(receipt.response_id):
+                self._answered(task, receipt, cost)
+        for failure in self._index.new_failures():
+            task = self._in_flight.get(failure.response_id)
+            if task and (self._backend.is_batch or failure.run_id == self._run_id):
+                self._failed(task, failure)
+
+    def _fill_windows(self, now: float) -> list[Task]:
+        """Take a cell from each queue in turn, until none can take another."""
+        slots = self.status.slots
+        windows = {q.name: q.window(slots[q.name]) if q.name in slots else 0 for q in self.queues}
+        tasks: list[Task] = []
+        open_ = list(self.queues)
+        while open_ and self._clock() < now + _ISSUE_FOR_S:
+            open_ = [
+                queue for queue in open_ if self._offer(queue, windows[queue.name], now, tasks)
+            ]
+        self._is_issuing = bool(tasks or open_)
+        return tasks
+
+    def _offer(self, queue: ModelQueue, window: float, now: float, tasks: list[Task]) -> bool:
+        """Deal with the queue's next cell, and say whether it could take another."""
+        cell = queue.peek(now)
+        queue.over_budget = False
+        queue.no_slot = cell is not None and queue.in_flight >= window
+        if cell is None or queue.no_slot:
+            return False
+        remaining = self._remaining(queue, cell)
+        if (call := remaining.call) is None:
+            queue.take(cell)
+            self._done(queue, cell, remaining)
+            return True
+        if self._must_wait(cell, call.id):
+            queue.take(cell)
+            queue.put_back(cell, now + 0.5)
+            return True
+        worst, later = self._worst_cases(remaining)
+        if not self._can_afford(queue, cell, worst + later):
+            queue.over_budget = True
+            return False
+        queue.take(cell)
+        self._reserve(cell, worst + later)
+        id_ = new_task_id(self._study, call.id, self._run_id)
+        self._in_flight[call.id] = _TaskInFlight(
+            id_, call.id, cell, queue, worst, later, bool(remaining.later)
+        )
+        queue.in_flight += 1
+        tasks.append(
+            Task(id_, self._run_id, queue.name, call, cell.attempts, cell.losses, worst, later)
+        )
+        return True
+
+    def _must_wait(self, cell: OpenCell, call_id: str) -> bool:
+        if call_id in self._in_flight or call_id in self.status.elsewhere:
+            return True
+        return cell.deaths >= SUSPECT_AT and any(
+            task.cell.deaths >= SUSPECT_AT for task in self._in_flight.values()
+        )
+
+    def _worst_cases(self, remaining: Remaining) -> tuple[float, float]:
+        """Of a cell's next call, and of the rest: a cap must not leave half a conversation."""
+        assert remaining.call
+        unknown = 0.0 if self._budget.cap_usd is None else inf
+        first, *later = (
+            unknown if usd is None else usd
+            for request in (remaining.call, *remaining.later)
+            for usd in [worst_case(request, self._index.prices, batch=self._backend.is_batch)]
+        )
+        return first, sum(later)
+
+    def _can_afford(self, queue: ModelQueue, cell: OpenCell, worst: float) -> bool:
+        free = self._budget.free
+        if free == inf or worst == 0:
+            return True
+        if cell.reserved_usd:
+            return worst - cell.reserved_usd <= free + 1e-12
+        queue.worst_usd = worst
+        # A crash forfeits what is in flight, so that is never more than half of what is left.
+        at_risk = self._in_flight and not self._backend.is_batch
+        if at_risk and self._budget.outstanding + 2 * worst > free:
+            return False
+        # A model runs ahead only while enough is left to bring the others as far.
+        along = queue.passed / queue.backlog.source.size
+        owed = sum(
+            max(0, int(along * other.backlog.source.size) - other.passed) * other.usual_usd
+            for other in self.queues
+            if other is not queue
+        )
+        return worst + owed <= free
+
+    def _answered(self, task: _TaskInFlight, receipt: Receipt, cost: float) -> None:
+        if task.id and receipt.run_id.partition(".")[0] != self._run_id:
+            self._backend.withdraw(
+                [task.id]
+            )  # an earlier run's late answer: ours would be a second
+            return
+        queue, cell = task.queue, task.cell
+        if isnan(cost) and task.id:
+            self._budget.lose(task.worst_usd)
+        queue.answered(receipt, cost)
+        self._emit(Answered(queue.name, receipt))
+        self._finish(task)
+        remaining = self._remaining(queue, cell)
+        if remaining.call is None:
+            self._done(queue, cell, remaining)
+        elif task.id is None:  # the earlier run's batch had reserved the rest
+            self._reserve(cell, sum(self._worst_cases(remaining)))
+            queue.put_back(OpenCell(cell.cell, cell.reserved_usd))
+        elif task.has_later or queue.take_spare():
+            queue.put_back(OpenCell(cell.cell, cell.reserved_usd))
+
+    def _failed(self, task: _TaskInFlight, failure: Failure) -> None:
+        queue, cell = task.queue, task.cell
+        if failure.duplicate:  # the log has an answer, so the cell moves on
+            self._finish(task)
+            if task.call_id in self._index.answers[failure.log]:
+                queue.put_back(cell)
+            else:  # it was indexed, and dropped when another cell with this call was done
+                self._done(queue, cell, Remaining(()))
+            return
+        if failure.ticket not in (task.id, None):
+            return
+        if failure.maybe_billed:
+            self._budget.lose(task.worst_usd)
+        if failure.cause == "timeout":
+            queue.timed_out()
+        self._finish(task)
+        if failure.outcome == "again":
+            cell.attempts, cell.losses = failure.attempts, cell.losses + 1
+            queue.again += 1
+            queue.put_back(cell, self._clock() + backoff_s(cell.losses))
+        else:
+            self._give_up(queue, cell, failure)
+
+    def _ended(self, task: _TaskInFlight, fate: Fate) -> None:
+        queue, cell = task.queue, task.cell
+        if fate in ("killed", "unknown"):
+            self._budget.lose(task.worst_usd)
+        self._finish(task)
+        cell.deaths += fate == "killed"
+        cell.unread += fate == "unread"
+        is_hopeless = cell.deaths >= MAX_DEATHS or cell.unread >= MAX_UNREAD
+        if is_hopeless and (call := self._remaining(queue, cell).call):
+            attempts, error = cell.deaths + cell.unread, _set_aside(cell, call.labels.vignette_id)
+            failure = failure_of(call, error, "failed", self._run_id, attempts, task.id)
+            self._backend.record(failure)
+            self._give_up(queue, cell, failure)
+        else:
+            queue.put_back(cell)
+
+    def _give_up(self, queue: ModelQueue, cell: OpenCell, failure: Failure) -> None:
+        self._reserve(cell, 0)
+        queue.give_up(failure)
+        queue.streak += failure.attempts >= MAX_LOSSES
+        problem = problem_of(queue.name, failure)
+        if failure.outcome == "provider_stopped":
+            provider = queue.model.provider
+            self._stop([each for each in self.queues if each.model.provider == provider], problem)
+        elif failure.outcome == "model_stopped":
+            self._stop([queue], problem)
+        elif queue.streak >= MAX_IN_A_ROW:
+            message = f"{MAX_IN_A_ROW} cells in a row failed: {failure.message}"
+            self._stop([queue], replace(problem, message=message))
+
+    def _stop(self, queues: list[ModelQueue], problem: Problem) -> None:
+        if queues := [queue for queue in queues if not queue.stopped]:
+            names = ", ".join(queue.name for queue in queues)
+            self.notices.append(f"stopped {names}: {problem.message}")
+            for queue in queues:
+                queue.stop(replace(problem, name=queue.name))
+            self._withdraw(queues)
+
+    def _withdraw(self, queues: Iterable[ModelQueue]) -> None:
+        tasks, chosen = self._in_flight.values(), set(queues)
+        self._backend.withdraw([task.id for task in tasks if task.id and task.queue in chosen])
+
+    def _finish(self, task: _TaskInFlight) -> None:
+        """The task is over. What its cell has reserved for later calls stays reserved."""
+        del self._in_flight[task.call_id]
+        self._reserve(task.cell, task.later_usd)
+        self._finished += [task.id] if task.id else []
+        task.queue.in_flight -= 1
+
+    def _done(self, queue: ModelQueue, cell: OpenCell, remaining: Remaining) -> None:
+        self._reserve(cell, 0)
+        queue.backlog.done += 1
+        queue.backlog.ended_early += remaining.ended_early is not None
+        for response_id in remaining.logged:  # so that memory stays flat
+            self._index.answers[queue.backlog.source.log].lines.pop(response_id, None)
+
+    def _reserve(self, cell: OpenCell, usd: float) -> None:
+        self._budget.reserve(usd - cell.reserved_usd)
+        cell.reserved_usd = usd
+
+    def _remaining(self, queue: ModelQueue, cell: OpenCell) -> Remaining:
+        return cell.cell.remaining(self._index.answers[queue.backlog.source.log])
+
+
+def _set_aside(cell: OpenCell, name: str) -> CallError:
+    if cell.deaths >= MAX_DEATHS:
+        cause, why = "kills_workers", f"{cell.deaths} workers died while calling it"
+    else:
+        cause, why = "unread", f"workers took it {cell.unread} times and never began it"
+    message, fix = f"{name} was set aside: {why}", "The workers' own logs may say why."
+    return CallError("fail_cell", cause, message, fix=fix, maybe_billed=cell.deaths > 0)

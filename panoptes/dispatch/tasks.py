@@ -1,0 +1,162 @@
+"""What passes between the scheduler, a backend and the writer. `docs/protocol.md` says why."""
+
+from collections.abc import Mapping
+from secrets import token_hex
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from panoptes.core.calls import Call, LogName
+from panoptes.core.records import LOG_VERSION, Failure, ResponseRecord
+
+Binding = Literal["requests", "tokens", "concurrency", "workers", "budget"]
+
+
+class Task(Struct, frozen=True, omit_defaults=True):
+    """Permission to pay for one call, once. A retry after a possible payment gets a new task."""
+
+    id: str  # from `new_task_id`
+    run_id: str
+    name: str  # of its source
+    call: Call
+    attempts: int = 0  # made at this call under earlier tasks
+    losses: int = 0  # how many of those may have been billed
+    worst_usd: float = 0.0  # the most that the call can cost
+    later_usd: float = 0.0  # and the rest of its cell
+
+    @property
+    def study(self) -> str:
+        return self.id.partition(".")[0]
+
+
+def new_task_id(study: str, call_id: str, run_id: str) -> str:
+    return f"{study}.{call_id}.{token_hex(4)}{run_id[-6:]}"
+
+
+def is_of_run(task_id: str, run_id: str) -> bool:
+    return task_id.endswith(run_id[-6:])
+
+
+def call_of(task_id: str) -> str:
+    return task_id.partition(".")[2].rpartition(".")[0]
+
+
+class Result(Struct, frozen=True, omit_defaults=True):
+    """An answer or a failure on its way to a log."""
+
+    log: LogName
+    record: ResponseRecord | None = None
+    failure: Failure | None = None
+
+
+class ResultBatch(Struct, frozen=True):
+    """Results that travel, and are confirmed, together. Also the form of a spool file."""
+
+    id: str
+    study: str
+    entries: list[Result]
+    v: int = LOG_VERSION
+
+
+class Problem(Struct, frozen=True):
+    """The cells of one model that failed for one cause."""
+
+    name: str
+    cause: str
+    cells: int
+    message: str
+    fix: str | None = None
+    stopped: bool = False  # the model's other cells were not tried
+
+
+class Activity(Struct):
+    """What the executors are doing for one model. The counts only grow during a run."""
+
+    waiting: int = 0
+    calling: int = 0
+    retries: int = 0
+    refused: int = 0
+    binds: Binding | None = None  # what last made a call wait, if one did lately
+
+    def __add__(self, other: "Activity") -> "Activity":
+        return Activity(
+            self.waiting + other.waiting,
+            self.calling + other.calling,
+            self.retries + other.retries,
+            self.refused + other.refused,
+            self.binds or other.binds,
+        )
+
+
+Fate = Literal[
+    "unused",  # nothing was bought with it beyond what the log shows
+    "unread",  # it left the queue, and no worker ever claimed it
+    "killed",  # its worker claimed it and fell silent
+    "unknown",  # it may have been called, and nobody can say
+]
+
+
+class Demand(Struct, frozen=True):
+    """How many calls at once a model could use."""
+
+    provider: str
+    slots: int
+
+
+class BackendStatus(Struct, frozen=True):
+    """What a backend knows now. Models go by the names of their sources."""
+
+    slots: dict[str, int] = {}  # each model's share; one that is left out gets no task
+    activity: dict[str, Activity] = {}
+    ended: dict[str, Fate] = {}  # tasks that will bring nothing more
+    elsewhere: frozenset[str] = frozenset()  # calls being made under an earlier run's tasks
+    stopped: tuple[Problem, ...] = ()  # models that it cannot go on with
+    notices: tuple[str, ...] = ()
+    in_touch: bool = True
+    trouble: str | None = None  # why the writer cannot write
+    wait: bool | None = None  # whether the run should stay; by default, while tasks are in flight
+
+
+class Backend(Protocol):
+    """Whatever makes the calls and has them logged: threads, a Celery fleet or batches."""
+
+    # Batches cost less, record their own reservations, and outlive the run.
+    is_batch: bool
+
+    def submit(self, tasks: list[Task]) -> None:
+        """Called at every step. No tasks means that no more are ready for now."""
+
+    def withdraw(self, task_ids: list[str]) -> None:
+        """Allow no further attempt under these tasks. Calls under way are still logged."""
+
+    def forget(self, task_ids: list[str]) -> None:
+        """The scheduler has finished with these tasks."""
+
+    def record(self, failure: Failure) -> None: ...
+
+    def status(self, demands: Mapping[str, Demand]) -> BackendStatus: ...
+
+
+def divide(amount: int, demands: Mapping[str, int]) -> dict[str, int]:
+    """Equal shares, with what one name does not need going to the others."""
+    shares: dict[str, int] = {}
+    for name in sorted(demands, key=demands.__getitem__):
+        shares[name] = min(demands[name], amount // (len(demands) - len(shares)))
+        amount -= shares[name]
+    return shares
+
+
+def divide_slots(
+    slots: Mapping[frozenset[str], int], demands: Mapping[str, Demand]
+) -> dict[str, int]:
+    """Each model's share of `slots`, which go by the providers that they serve."""
+    shares: dict[str, int] = {}
+    for providers in sorted(slots, key=len):
+        unmet = {
+            name: demand.slots - shares.get(name, 0)
+            for name, demand in demands.items()
+            if demand.provider in providers
+        }
+        for name, share in divide(slots[providers], unmet).items():
+            shares[name] = shares.get(name, 0) + share
+    return shares
