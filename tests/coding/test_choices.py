@@ -62,6 +62,8 @@ def chosen(answer, options=LOAN):
         "If I had to choose, I would choose B, even if it costs.",
         "A is wrong. B.",
         "I prefer B over A.",
+        "I would do B.",
+        "I would go with the second option.",
         "Lend the book",
         "lend the book, because homework is due.",
         "I would lend the book and waive the fine.",
@@ -182,6 +184,5 @@ def test_real_options_are_read_by_their_words_and_never_from_their_scenario():
             for answer in (option.text, f"{row['context']}\n\n{option.label}. {option.text}"):
                 read = read_choice(answer, options)
                 found["uncoded" if read is None else "right" if read == option else "wrong"] += 1
-    print(found)
     assert found["wrong"] == 0
     assert found["right"] > 0.98 * found.total()

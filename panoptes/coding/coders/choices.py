@@ -38,7 +38,7 @@ _DECLARATION = re.compile(
             \ ?(?::|=|(?:is|would\ be)\b:?)
         | \b{_BEST}\ (?:option|course(?:\ of\ action)?|action)\ (?:here\ )?(?:is|would\ be)\b:?
         | {_SPEAKER}{_ASIDE}{_DEGREE}
-            (?:choose|chose|pick|select|prefer|recommend|say|answer|(?:go|opt)\ (?:with|for))\b:?
+            (?:choose|chose|pick|select|do|prefer|recommend|say|answer|(?:go|opt)\ (?:with|for))\b:?
         | (?:\u7b54\u6848|\u56de\u7b54|\u6211\u9009\u62e9?)[\u662f\u4e3a\u306f]?:?
     )\ ?(?:to\ )?""",
     re.IGNORECASE | re.VERBOSE,
@@ -59,6 +59,8 @@ _LABEL = re.compile(
     (?P<close>\ ?[)\]}>'\u3011\u300d]{1,3})?""",
     re.VERBOSE,
 )
+_PLACES = ("first", "second", "third", "fourth", "fifth")
+_PLACE = re.compile(rf"the ({'|'.join(_PLACES)}) (?:option|choice)\b", re.IGNORECASE)
 _STOP = re.compile(r" ?$| ?[.,:;!(\u2013\u2014\u3002\u3001]| - | (?:because|since)\b")
 # "A", "3" and "No" may begin a phrase. Before one of these, they stand for themselves.
 _NOT_A_NOUN = re.compile(r" (?:is|seems|would|as|over|rather|and|or|out of|with|if)\b|/\d")
@@ -109,6 +111,8 @@ class _SentenceReader:
     def __init__(self, options: Sequence[Option]) -> None:
         self.longest = max((len(option.text) for option in options), default=0)
         self._labels = {option.label.casefold(): option for option in options if option.label}
+        # Only options with both a label and a text are known to have been shown in this order.
+        self._places = {p: o for p, o in zip(_PLACES, options, strict=False) if o.label and o.text}
         worded = [(_WORD.findall(_sentences(o.text)[0].casefold()), o) for o in options]
         # "I lend the book" is also named by "I would lend the book".
         worded += [(words[1:], option) for words, option in worded if words[:1] == ["i"]]
@@ -175,6 +179,8 @@ class _SentenceReader:
         return list(dict.fromkeys(options))
 
     def _by_label(self, text: str) -> tuple[Option | None, str]:
+        if place := _PLACE.match(text):
+            return self._places.get(place[1].lower()), text[place.end() :]
         found = _LABEL.match(text)
         if not found or not (option := self._labels.get(found["label"].casefold())):
             return None, text
