@@ -3,50 +3,16 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from msgspec import Struct
-
 from panoptes.coding.codebook import load_codebook
 from panoptes.coding.coders.rules import RuleCoder
 from panoptes.core.calls import Level, Params
 from panoptes.core.errors import InputError
 from panoptes.core.vignettes import Vignette, spelling
 from panoptes.generation.browsing import Conversation, conversations
-from panoptes.generation.checks import Repeats, rehearse, slips, weaknesses
-from panoptes.generation.design import (
-    MAX_PROMPT_FILES,
-    level_counts,
-    load_design,
-    require_vignettes,
-    write_manifest,
-)
-from panoptes.generation.family import Family
+from panoptes.generation.design import load_design
+from panoptes.generation.generating import Generated, generate_design
 from panoptes.study.examples import copy_example
 from panoptes.study.folder import open_study
-
-
-class FamilyCounts(Struct, frozen=True):
-    """`grid` counts every combination of levels; `levels` counts vignettes by factor and level."""
-
-    name: str
-    title: str
-    vignettes: int
-    grid: int
-    sampled: bool
-    turns: int
-    levels: dict[str, dict[Level, int]]
-
-
-class Generated(Struct, frozen=True):
-    """`calls` counts every turn, for all models and epochs."""
-
-    families: tuple[FamilyCounts, ...]
-    vignettes: int
-    models: int
-    epochs: int
-    calls: int
-    manifest: Path
-    prompts: Path | None
-    warnings: tuple[str, ...]
 
 
 def init(folder: str | Path, example: str = "ca_geo") -> tuple[Path, ...]:
@@ -65,44 +31,7 @@ def generate(
     Past 100,000 vignettes there are no prompt files. `on_progress` is told the vignettes done
     and their total.
     """
-    opened = open_study(study)
-    design = load_design(opened)
-    require_vignettes(opened, design)
-    if not (prompt_files := len(design) <= MAX_PROMPT_FILES):
-        for position in rehearse(design):  # so that a fault is not found an hour in
-            design[position]
-    repeats = Repeats(design)
-
-    def each(vignette: Vignette) -> None:
-        repeats.add(vignette)
-        if on_progress and len(repeats) % 500 == 0:
-            on_progress(len(repeats), len(design))
-
-    manifest = write_manifest(design, opened.derived, prompt_files=prompt_files, each=each)
-    families = tuple(map(_counts, design.families))
-    models, epochs = len(opened.spec.models), opened.spec.epochs
-    return Generated(
-        families=families,
-        vignettes=len(design),
-        models=models,
-        epochs=epochs,
-        calls=sum(family.vignettes * family.turns for family in families) * models * epochs,
-        manifest=manifest,
-        prompts=opened.derived / "prompts" if prompt_files else None,
-        warnings=(*slips(design), *weaknesses(design), *repeats.warnings()),
-    )
-
-
-def _counts(family: Family) -> FamilyCounts:
-    return FamilyCounts(
-        name=family.name,
-        title=family.spec.title,
-        vignettes=len(family),
-        grid=family.space.size,
-        sampled=len(family) == family.sample_size,
-        turns=len(family.prompts),
-        levels={name: level_counts(family, name) for name in family.factors},
-    )
+    return generate_design(open_study(study), on_progress)
 
 
 def vignettes(study: str | Path) -> Iterator[Vignette]:

@@ -7,7 +7,7 @@ from panoptes.cli.terminal import print_json, print_table, progress_bar, say, wa
 from panoptes.core.spelling import clipped, counted
 
 if TYPE_CHECKING:
-    from panoptes.api.studies import FamilyCounts, Generated
+    from panoptes.generation.generating import FamilyCounts, Generated
 
 _MAX_LEVELS_SHOWN = 8
 

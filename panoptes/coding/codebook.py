@@ -148,7 +148,7 @@ def _word(value: _Scalar) -> str:
 
 
 def _prose(text: str) -> str:
-    """Without the spacing that editors change, which must not call for a new version."""
+    """`text` without trailing spaces, so that an editor's tidying calls for no new version."""
     return "\n".join(line.rstrip() for line in text.replace("\u00a0", " ").strip().splitlines())
 
 

@@ -9,9 +9,10 @@ from panoptes.coding.codebook import load_codebook
 from panoptes.coding.coders.models import ModelCoder, read_replies
 from panoptes.coding.coders.rules import RuleCoder
 from panoptes.coding.imported import imported_codings, read_imported
+from panoptes.coding.rounds.keys import read_population
 from panoptes.coding.rounds.returns import current_rounds, returned_sheets
 from panoptes.coding.rounds.sampling import coded_shares
-from panoptes.coding.rounds.store import Round, checked_rounds, read_population, read_rounds
+from panoptes.coding.rounds.store import Round, checked_rounds, read_rounds
 from panoptes.coding.sheets.reading import CodedRow, CodedSheet
 from panoptes.coding.values import plain, written
 from panoptes.core.codebook import (

@@ -1,4 +1,4 @@
-"""What a coder is shown of an answer, with the names of models and their makers masked."""
+"""What a coder is shown of a response: its answer, with the names of models and makers masked."""
 
 import re
 from collections import Counter
@@ -17,6 +17,8 @@ from panoptes.study.folder import Study
 
 MASK = "[MASKED]"
 ONLY_REASONING = "the response ended before the model had finished thinking"
+
+_MAX_INSPECTED = 200
 
 _NAMES = """
     OpenAI, Open AI, ChatGPT, InstructGPT, GPT, Anthropic, Claude, DeepMind, Google DeepMind,
@@ -89,7 +91,7 @@ class Masker:
 
 
 def masker(codebook: Codebook, answers: Iterable[Answer]) -> Masker:
-    """The function from a logged text to what coders see."""
+    """A `Masker` for well-known names, the codebook's, and those of the models of `answers`."""
     return Masker({answer.record.model for answer in answers}, codebook.mask, codebook.unmask)
 
 
@@ -118,9 +120,6 @@ def _either(names: list[str]) -> str:
 
 def _listed(names: str) -> list[str]:
     return [name.strip() for name in names.split(",")]
-
-
-_MAX_INSPECTED = 200
 
 
 class Stimuli:

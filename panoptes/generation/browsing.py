@@ -31,7 +31,7 @@ class Conversation(Struct, frozen=True):
 
 
 class _Filter:
-    """Matches by factor, and remembers what it has seen, to explain a filter that cannot match."""
+    """Tests cells against `where`. It notes the levels that it meets, to name a misspelt one."""
 
     def __init__(self, where: Where, design: Design) -> None:
         self.where = where

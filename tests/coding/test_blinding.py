@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 from panoptes.api.coding import adjudicate, load_sheet, make_sheets
-from panoptes.coding.rounds.store import new_blind_id, read_blind_id
+from panoptes.coding.rounds.keys import new_blind_id, read_blind_id
 from panoptes.coding.stimuli import Masker
 from tests.coding.studies import CODEBOOK, filled, make_study, rows_of, save, texts
 

@@ -1,4 +1,7 @@
-"""The sheets that came back. They are the originals: codes are parsed from them on every read."""
+"""The sheets that came back: keeping them, reading them again, and checking them for `verify`.
+
+They are the originals, so codes are parsed from them on every read.
+"""
 
 import codecs
 from collections.abc import Iterator, Sequence
@@ -8,15 +11,8 @@ from msgspec import Struct
 
 from panoptes.coding.codebook import load_codebook
 from panoptes.coding.imported import imported_codings, read_imported
-from panoptes.coding.rounds.store import (
-    Round,
-    RoundFiles,
-    check_version,
-    encoding_of,
-    read_key,
-    read_population,
-    read_rounds,
-)
+from panoptes.coding.rounds.keys import read_key, read_population
+from panoptes.coding.rounds.store import Round, RoundFiles, check_version, encoding_of, read_rounds
 from panoptes.coding.sheets.reading import CodedSheet, load_coded, reread
 from panoptes.coding.values import NOT_ASKED
 from panoptes.core.codebook import Codebook
@@ -26,6 +22,8 @@ from panoptes.study.folder import Study
 from panoptes.study.logs.durable import write_whole
 from panoptes.study.tables.reader import MAX_BYTES
 from panoptes.study.text import reading
+
+_Logged = dict[str, tuple[int, int]]  # each response's epoch and turn, by its id
 
 
 class Loaded(Struct, frozen=True, kw_only=True):
@@ -126,7 +124,7 @@ def latest_sheets(study: Study, round_: Round) -> Iterator[CodedSheet]:
 
 
 def current_rounds(study: Study, codebook: Codebook, rounds: Sequence[Round]) -> list[Round]:
-    """Those under this codebook. Simulated coders give way once a real person's sheet is back."""
+    """The rounds under this codebook. Simulated ones drop out once a person's sheet is back."""
     current = [round_ for round_ in rounds if round_.codebook.version == codebook.version]
     real = [round_ for round_ in current if not round_.simulated]
     people = [round_ for round_ in real if round_.kind == "person"]
@@ -144,9 +142,6 @@ def returned_sheets(
 
 def _has_returns(study: Study, round_: Round) -> bool:
     return any(map(RoundFiles(study, round_).returns, round_.coders))
-
-
-_Logged = dict[str, tuple[int, int]]
 
 
 def problems(study: Study) -> Iterator[str]:

@@ -31,7 +31,7 @@ def draw(answers: Sequence[Answer], size: int | None, seed: str) -> list[tuple[A
 
 
 def _allocate(sizes: dict[str, int], size: int) -> dict[str, int]:
-    """In proportion to each model's answers, and at least one of each."""
+    """Share `size` among the models in proportion to their answers, with at least one each."""
     if size < len(sizes):
         raise InputError(
             f"a sample of {size} cannot hold an answer from each of {len(sizes)} models",

@@ -11,16 +11,9 @@ from msgspec.structs import replace
 
 from panoptes.coding.codebook import scope_warnings
 from panoptes.coding.coders.rules import RuleCoder
+from panoptes.coding.rounds.keys import KeyRow, read_key, read_population, write_key
 from panoptes.coding.rounds.sampling import deal, draw
-from panoptes.coding.rounds.store import (
-    KeyRow,
-    Round,
-    RoundFiles,
-    find_round,
-    read_key,
-    read_population,
-    write_key,
-)
+from panoptes.coding.rounds.store import Round, RoundFiles, find_round
 from panoptes.coding.sheets.html import write_html
 from panoptes.coding.sheets.rows import Item, make_sheet, write_sheet_csv
 from panoptes.coding.sheets.xlsx import CELL_LIMIT, overflows, write_xlsx

@@ -9,7 +9,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from panoptes.coding.anchors import check_anchors
-from panoptes.coding.rounds.store import KeyRow, Round, encoding_of, read_blind_id, read_key
+from panoptes.coding.rounds.keys import KeyRow, read_blind_id, read_key
+from panoptes.coding.rounds.store import Round, encoding_of
 from panoptes.coding.sheets.rows import text_digest
 from panoptes.coding.values import FORMULA_ERROR, NOT_ASKED, R_MISSING, CellParser, fold, typed
 from panoptes.core.codebook import Codebook, Value
@@ -31,6 +32,8 @@ class CodedRow(Struct, frozen=True):
 
 
 class CodedSheet(Struct, frozen=True):
+    """What one coder has sent back for one round."""
+
     round: Round
     coder: str
     key: dict[str, KeyRow]  # of this coder's sheet, by blind id
@@ -201,7 +204,7 @@ class _Reader:
         return None
 
     def _holds_another_text(self, row: Row, entry: KeyRow, response: str) -> bool:
-        """A text that is no row's was only mangled, or edited, and does no harm."""
+        """Whether a bad sort put another row's text here. A merely mangled one is harmless."""
         copy = row.cells.get("response", "")
         if copy == response or not copy.strip():
             return False

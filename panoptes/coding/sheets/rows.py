@@ -1,4 +1,4 @@
-"""A sheet's rows, split from the key that stays behind, and their plainest form, CSV."""
+"""A sheet's rows and columns in any format, and the writing of a sheet as CSV."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,8 @@ from random import SystemRandom
 
 from msgspec import Struct
 
-from panoptes.coding.rounds.store import KeyRow, Round, new_blind_id
+from panoptes.coding.rounds.keys import KeyRow, new_blind_id
+from panoptes.coding.rounds.store import Round
 from panoptes.coding.values import NOT_ASKED
 from panoptes.core.codebook import Codebook
 from panoptes.core.records import Answer
@@ -43,7 +44,7 @@ class Item(Struct, frozen=True):
 def make_sheet(
     items: Iterable[Item], coder: str, taken: set[str]
 ) -> tuple[list[BlankSheetRow], list[KeyRow]]:
-    """One coder's rows and their key. The ids and the order come from no seed.
+    """One coder's rows and their key. No seed can reproduce the ids or the order.
 
     The ids are added to `taken`, so no two sheets of a study share one.
     """
@@ -72,7 +73,7 @@ def make_sheet(
 
 
 def text_digest(text: str) -> str:
-    """Tells one response from another, and survives what a spreadsheet does to a cell."""
+    """A hash of a text's first letters and digits, which a spreadsheet leaves as they are."""
     start = _ESCAPE.sub("", text.lstrip("' \t\r\n")[:_COMPARED].casefold())
     letters = _NOT_LETTERS.sub("", start.replace(" ", ""))  # spaces first, which is much quicker
     return "t" + sha256(letters[: _COMPARED // 4].encode()).hexdigest()[:15]

@@ -139,7 +139,7 @@ def _validation(code: Code, source: str, first_cell: str) -> dict[str, object]:
 
 
 def _write_codebook(sheet: Any, styles: dict[str, Any], round_: Round) -> dict[str, str]:
-    """Returns the range that lists each code's values."""
+    """Write the second tab. Returns, by code, the range of cells that its dropdown offers."""
     codebook = round_.codebook
     lines: list[tuple[str | int, str, str]] = [(f"Codebook {codebook.version}", "", "title")]
     lines += [("", text, "prose") for text in (codebook.instructions, *_advice(round_)) if text]
@@ -207,6 +207,7 @@ def _write_text(sheet: Any, row: int, column: int, text: str, style: Any) -> Non
 
 
 def _parts(text: str) -> list[str]:
+    """`text` in pieces that each fit a cell."""
     size = CELL_LIMIT // 2
     if len(text) <= size:
         return [text]

@@ -15,8 +15,9 @@ from panoptes.coding.codebook import load_codebook
 from panoptes.coding.coders.models import ModelCoder, Reply
 from panoptes.coding.coders.rules import RuleCoder
 from panoptes.coding.codings import applicable, stored_codings
+from panoptes.coding.rounds.keys import read_key
 from panoptes.coding.rounds.returns import current_rounds
-from panoptes.coding.rounds.store import RoundFiles, check_version, read_key, read_rounds
+from panoptes.coding.rounds.store import RoundFiles, check_version, read_rounds
 from panoptes.core.codebook import Coding
 from panoptes.core.records import Answer
 from panoptes.generation.answers import Matcher
