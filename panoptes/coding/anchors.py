@@ -1,4 +1,4 @@
-"""Whether an anchor quotes its response."""
+"""Whether an anchor quotes its response. The coding page has the same check, in `quotes.js`."""
 
 import re
 import unicodedata
@@ -10,8 +10,11 @@ from panoptes.core.spelling import clipped
 
 # Scripts that put no space between words: each character counts as one.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(f"[{_UNSPACED}]|[^\\W_{_UNSPACED}]+")
-_GAP = re.compile(r"\.\s?\.\s?\.|(?i:\[masked\])|\bMASKED\b")
+_LETTER = f"[^\\W_{_UNSPACED}]"
+_WORD = re.compile(f"[{_UNSPACED}]|{_LETTER}+")
+_KOREAN = re.compile("[\uac00-\ud7a3]")
+# A mask takes with it any prefix or ending, which in the log is part of the hidden word.
+_GAP = re.compile(rf"\.\s?\.\s?\.|{_LETTER}{{0,8}}(?i:\[masked\]){_LETTER}{{0,8}}|\bMASKED\b")
 _UNRENDERED = re.compile(r"(?<=\])\([^()\s]{1,2000}\)|^[ \t]{0,16}\d{1,3}[.)](?=\s)", re.MULTILINE)
 _LONG = 12  # letters: a passage this long is no accident, even if it was cut within a word
 
@@ -57,10 +60,15 @@ def _in_order(pieces: list[str], response: str) -> bool:
     words = _words(response)
     letters = "".join(words)
     edges = set(accumulate(map(len, words), initial=0))
+
+    def is_whole(start: int, end: int) -> bool:
+        """Korean joins particles to the end of a word, and a quote may leave them off."""
+        return start in edges and (end in edges or bool(_KOREAN.match(letters, end)))
+
     end = 0
     for piece in pieces:
         start = letters.find(piece, end)
-        while start >= 0 and len(piece) < _LONG and not {start, start + len(piece)} <= edges:
+        while start >= 0 and len(piece) < _LONG and not is_whole(start, start + len(piece)):
             start = letters.find(piece, start + 1)
         if start < 0:
             return False

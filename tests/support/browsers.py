@@ -6,12 +6,15 @@ a test of touch or print with `chromium_only`.
 """
 
 import asyncio
-from contextlib import contextmanager
+import shutil
+from contextlib import ExitStack, contextmanager
 from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
-from tests.support.needs import program
+from tests.support.needs import program, wait_for
 
 DESKTOP = {"width": 1280, "height": 800}
 PHONE = {"width": 390, "height": 664}  # what a phone's browser leaves for the page
@@ -28,8 +31,14 @@ _FIREFOX_PREFERENCES = {
     "network.dns.disabled": True,
     "network.captive-portal-service.enabled": False,
     "network.connectivity-service.enabled": False,
-    "dom.ipc.processPrelaunch.enabled": False,  # spare processes, which only cost CPU here
+    "browser.download.alwaysOpenPanel": False,  # it would take the keyboard
+    # Starting a process for each page is most of what a test costs.
+    "dom.ipc.processPrelaunch.enabled": False,
+    "dom.ipc.keepProcessesAlive.file": 1,
+    "dom.ipc.keepProcessesAlive.web": 1,
+    "fission.autostart": False,
 }
+_tabs = {}  # by browser: the one that stays open between tests
 
 
 def _launch(playwright, name):
@@ -38,8 +47,36 @@ def _launch(playwright, name):
         return playwright.chromium.launch(executable_path=path, args=_CHROMIUM_FLAGS)
     path = program("firefox-esr", "firefox", get="install Firefox")
     return playwright.firefox.launch(
-        channel="moz-firefox", executable_path=path, firefox_user_prefs=_FIREFOX_PREFERENCES
+        channel="moz-firefox",
+        executable_path=path,
+        firefox_user_prefs=_FIREFOX_PREFERENCES,
+        downloads_path=_firefox_downloads().name,
     )
+
+
+@cache
+def _firefox_downloads():
+    return TemporaryDirectory()
+
+
+def download(page, folder, button="#download"):
+    """Click a button, and move the file that the browser then saves into `folder`."""
+    if page.context.browser.browser_type.name == "chromium":
+        with page.expect_download() as started:
+            page.click(button)
+        started.value.save_as(path := folder / started.value.suggested_filename)
+        return path
+
+    # Playwright does not report Firefox's download of a file that the page made.
+    def finished():
+        files = list(Path(_firefox_downloads().name).iterdir())
+        return (
+            len(files) == 1 and files[0].suffix != ".part" and files[0].stat().st_size and files[0]
+        )
+
+    page.click(button)
+    saved = wait_for(finished, "the download")
+    return Path(shutil.move(saved, folder / saved.name))
 
 
 @contextmanager
@@ -68,7 +105,8 @@ def _use_browser():
             browser = launched(name)
             yield browser
             for context in browser.contexts:
-                context.close()
+                if _tabs.get(browser) not in context.pages:
+                    context.close()
 
     yield use
     with _running(loop):
@@ -82,28 +120,49 @@ def browser(request, _use_browser):
         yield browser
 
 
-@pytest.fixture
-def open_page(browser):
-    """Opens a file as on a computer of its own, with nothing saved. Gives Playwright's `Page`.
-
-    The test fails if the page throws, logs anything, or asks for anything but itself.
-    """
+@contextmanager
+def _opened(page, path):
+    """Fails if the page throws, logs anything, or asks for anything but itself."""
     troubles = []
 
-    def open_file(path, viewport=DESKTOP, **options):
-        def note_request(request):
-            if not request.url.startswith((path.as_uri(), "data:", "blob:")):
-                troubles.append(f"requested {request.url}")
+    def note_request(request):
+        if not request.url.startswith((path.as_uri(), "data:", "blob:")):
+            troubles.append(f"requested {request.url}")
 
-        page = browser.new_context(viewport=viewport, **options).new_page()
-        page.on("pageerror", lambda error: troubles.append(f"threw {error}"))
-        page.on("console", lambda message: troubles.append(f"logged {message.text}"))
-        page.on("request", note_request)
-        page.goto(path.as_uri())
-        return page
-
-    yield open_file
+    listeners = {
+        "pageerror": lambda error: troubles.append(f"threw {error}"),
+        "console": lambda message: troubles.append(f"logged {message.text}"),
+        "request": note_request,
+    }
+    for event, listener in listeners.items():
+        page.on(event, listener)
+    page.goto(path.as_uri())
+    yield page
+    for event, listener in listeners.items():
+        page.remove_listener(event, listener)
     assert troubles == []
+
+
+@pytest.fixture
+def open_page(browser):
+    """Opens a file as on a computer of its own, with nothing saved. Gives Playwright's `Page`."""
+
+    def open_file(path, viewport=DESKTOP, **options):
+        page = browser.new_context(viewport=viewport, **options).new_page()
+        return pages.enter_context(_opened(page, path))
+
+    with ExitStack() as pages:
+        yield open_file
+
+
+@pytest.fixture
+def open_in_tab(browser):
+    """Like `open_page`, and a second quicker: every test gets the same tab, with what it saved."""
+    if browser not in _tabs:
+        _tabs[browser] = browser.new_context().new_page()
+    _tabs[browser].set_viewport_size(DESKTOP)
+    with ExitStack() as pages:
+        yield lambda path: pages.enter_context(_opened(_tabs[browser], path))
 
 
 @pytest.fixture

@@ -1,31 +1,40 @@
-"""A sheet as one page that works offline."""
+"""A sheet as one page that works offline. Its parts are in the folder `page`."""
 
+import re
 from base64 import b64encode
 from collections.abc import Sequence
+from graphlib import TopologicalSorter
 from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
 from string import Template
 
 import msgspec
+from msgspec.structs import replace
 
 from panoptes.coding.rounds.store import Round
 from panoptes.coding.sheets.rows import BlankSheetRow
+from panoptes.core.codebook import NOTHING_APPLIES, UNCODABLE
+
+_PARTS = files("panoptes.coding.sheets") / "page"
+_IMPORT = re.compile(r'^import \{[^}]*\} from "\./(.+)";\n', re.MULTILINE)
 
 
 def write_html(path: Path, round_: Round, rows: Sequence[BlankSheetRow]) -> None:
-    style = _asset("page.css")
-    script = _asset("work.js") + _asset("page.js")
-    page = Template(_asset("page.html")).substitute(
+    style, script = _part("page.css"), _script()
+    page = Template(_part("page.html")).substitute(
         style=style, style_hash=_hash(style), script=script, script_hash=_hash(script)
     )
-    # Not the whole codebook: its `mask` lists what coders must not see.
+    # Not the whole codebook: its `mask`, and the families that a code is asked of, would unblind.
     sheet = {
         "coder": path.stem,
         "round": round_.name,
+        "adjudicates": round_.kind == "adjudicator",
         "version": round_.codebook.version,
         "instructions": round_.codebook.instructions,
-        "codes": round_.codebook.codes,
+        "codes": [replace(code, families=(), turn=None) for code in round_.codebook.codes],
+        "uncodable": UNCODABLE,
+        "nothing_applies": NOTHING_APPLIES,
         "rows": rows,
     }
     before, after = page.encode().split(b"SHEET_AS_JSON")
@@ -34,8 +43,17 @@ def write_html(path: Path, round_: Round, rows: Sequence[BlankSheetRow]) -> None
         file.writelines([before, msgspec.json.encode(sheet).replace(b"<", b"\\u003c"), after])
 
 
-def _asset(name: str) -> str:
-    return files("panoptes.coding.sheets").joinpath(name).read_text(encoding="utf-8")
+def _script() -> str:
+    """The modules joined into one, each after those it imports. They then share one scope."""
+    names = sorted(part.name for part in _PARTS.iterdir() if part.name.endswith(".js"))
+    sources = {name: _part(name) for name in names}
+    imports = {name: _IMPORT.findall(source) for name, source in sources.items()}
+    order = TopologicalSorter(imports).static_order()
+    return "\n".join(_IMPORT.sub("", sources[name]) for name in order)
+
+
+def _part(name: str) -> str:
+    return (_PARTS / name).read_text(encoding="utf-8")
 
 
 def _hash(source: str) -> str:
