@@ -15,8 +15,7 @@ from panoptes.dispatch.backends.celery.broker import write_message
 from panoptes.dispatch.backends.celery.launch import start_redis
 from panoptes.dispatch.backends.celery.processes import processes, role_command
 from panoptes.dispatch.outbox import LINGER_S
-from panoptes.dispatch.runner import DEFAULT_SLOTS
-from panoptes.dispatch.tasks import Result, ResultBatch
+from panoptes.dispatch.tasks import DEFAULT_SLOTS, Result, ResultBatch
 from panoptes.generation.plan import plan
 from panoptes.study.folder import open_study
 

@@ -32,8 +32,11 @@ from .api.studies import init as init
 from .api.studies import show as show
 from .api.studies import vignettes as vignettes
 from .api.sweeps import estimate as estimate
+from .api.sweeps import pause as pause
+from .api.sweeps import resume as resume
 from .api.sweeps import run as run
 from .api.sweeps import status as status
+from .api.sweeps import stop as stop
 from .api.verification import verify as verify
 from .core.calls import Params as Params
 from .core.codebook import ActionType as ActionType

@@ -1,4 +1,4 @@
-"""The Celery app, and where we depart from how Celery would do it. For kombu, see `intake`."""
+"""The Celery app, and what a worker and a writer have in common as processes."""
 
 import logging
 import os
@@ -13,31 +13,13 @@ from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 from celery import Celery
-from celery.events.dispatcher import EventDispatcher
-from celery.worker import consumer, state
 from kombu.serialization import register
-from kombu.transport import TRANSPORT_ALIASES
 
 from panoptes.dispatch.backends.celery.broker import CONTENT_TYPE, decode_body
+from workers.celery_internals import install
 
 log = logging.getLogger("panoptes")
 T = TypeVar("T")
-
-
-class Consumer(consumer.Consumer):  # type: ignore[misc]
-    """Celery's pause between attempts to reconnect grows to 30 s."""
-
-    def ensure_connected(self, connection: Any) -> Any:
-        return connection.ensure_connection(
-            interval_start=1, interval_step=0, callback=state.maybe_shutdown
-        )
-
-
-class Dispatcher(EventDispatcher):  # type: ignore[misc]
-    """Keeps task events for `flush_events`. On gevent, Celery sends each in its own round trip."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"buffer_group": ["task"], "buffer_limit": 3000})
 
 
 class _Brief(logging.Filter):
@@ -86,17 +68,15 @@ def make_app(url: str) -> Celery:
     for name in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[name]  # another project's settings would override ours
     register("msgspec", None, decode_body, CONTENT_TYPE, "binary")
-    TRANSPORT_ALIASES["redis"] = "workers.intake:Transport"  # Flower knows it only by this name
     app = Celery("panoptes", set_as_current=True)
     app.conf.update(celery_settings(url))
-    app.conf.worker_consumer = f"{__name__}:Consumer"
-    app.events.dispatcher_cls = f"{__name__}:Dispatcher"
+    install(app)
     app.set_default()
     return app
 
 
 def add_task(
-    app: Celery, name: str, kind: type[T], body: Callable[[T], None], **options: Any
+    app: Celery, name: str, kind: type[T], body: Callable[[T], object], **options: Any
 ) -> None:
     """A task whose one argument is a `kind`."""
     decode = msgspec.json.Decoder(kind).decode
@@ -126,21 +106,12 @@ def consume(app: Celery, name: str, queues: list[str], **options: Any) -> Any:
     return worker
 
 
-def flush_events(worker: Any) -> None:
-    if dispatcher := getattr(worker.consumer, "event_dispatcher", None):
-        dispatcher.flush(errors=False)
-
-
-def stop_consuming() -> None:
-    state.should_stop = os.EX_OK
-
-
 def stop_requests() -> tuple[Event, Event]:
-    """Set by the first Ctrl-C or SIGTERM, and by the second."""
-    first, second = Event(), Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: (second if first.is_set() else first).set())
-    return first, second
+    """Set by Ctrl-C or SIGTERM, and by Ctrl-C after that. Managers may repeat a SIGTERM."""
+    stop, hurry = Event(), Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    signal.signal(signal.SIGINT, lambda *_: (hurry if stop.is_set() else stop).set())
+    return stop, hurry
 
 
 def watch_lifeline(stop: Event) -> None:

@@ -13,9 +13,8 @@ from secrets import token_hex
 from threading import Event, Thread
 from typing import Any
 
-import msgspec
-from celery.worker import state
-from gevent import get_hub, spawn
+from gevent import get_hub, joinall, spawn
+from gevent.threadpool import ThreadPool
 from redis import RedisError
 
 from panoptes import __version__
@@ -26,39 +25,48 @@ from panoptes.dispatch.executor import Executor
 from panoptes.dispatch.limits.redis import RedisStore
 from panoptes.dispatch.outbox import SPOOL_AFTER_S, Outbox
 from panoptes.dispatch.tasks import Activity, ResultBatch, Task
-from panoptes.dispatch.tuning import allow_many_connections
+from panoptes.dispatch.tuning import room_for_connections
 from panoptes.providers.client import Providers
 from workers.app import (
     add_task,
     consume,
-    flush_events,
     leave,
     make_app,
     mark_healthy,
-    stop_consuming,
     stop_requests,
     watch_lifeline,
 )
+from workers.celery_internals import flush_events, reserved_task_ids, set_consuming, stop_consuming
 
 log = logging.getLogger("panoptes")
 
-_RETURNS_REPEATED = 10  # heartbeats, in case the scheduler misses some
+_RETURNS_REPEATED_S = 5.0  # in case a run misses some heartbeats
+_HUNG_AFTER_LEASES = 12  # with its event loop stuck for so long, a worker lets its leases lapse
+_OUT_OF_SERVICE_S = 60.0
 
 
 class ProviderWorker:
     def __init__(
         self, url: str, providers: list[str], concurrency: int, env: Mapping[str, str]
     ) -> None:
-        self._clients = Providers(env)
         self._url = url
         self._providers = providers
-        self._concurrency = concurrency
+        self._concurrency = max(1, min(concurrency, room_for_connections() // len(providers)))
+        if self._concurrency < concurrency:
+            log.warning("the limit on open files allows only %d calls at once", self._concurrency)
         self._name = f"{'+'.join(providers)}-{os.getpid()}-{token_hex(2)}@{socket.gethostname()}"
         self._redis = broker.connect(url)
+        self._clients = Providers(env)
         self._store = RedisStore(self._redis, self._name)
         self._outbox = Outbox(self._post)
-        self._executor = Executor(self._clients, self._store, self._outbox, f"worker {self._name}")
-        self._returns: deque[list[str]] = deque(maxlen=_RETURNS_REPEATED)
+        self._executor = Executor(
+            self._clients, self._store, self._outbox, self._released, self._name
+        )
+        self._returned: deque[tuple[float, str]] = deque()
+        self._reserved: list[str] = []
+        self._left_service: dict[str, float] = {}  # when, by provider
+        self._ticked_at = time.monotonic()
+        self._is_leaving = False
 
     def serve(self, *, events: bool, lifeline: bool) -> None:
         stop, hurry = stop_requests()
@@ -66,7 +74,6 @@ class ProviderWorker:
             watch_lifeline(stop)
         for provider in self._providers:
             self._clients.warm_up(provider)
-        allow_many_connections()
         # Celery's control channel dies with its connection, loudly, and is then started anew.
         get_hub().NOT_ERROR += (RedisError,)
         app = make_app(self._url)
@@ -82,30 +89,46 @@ class ProviderWorker:
             task_events=events,
         )
         gc.freeze()  # what is loaded by now lives for ever, and need not be scanned
-        for duty in (
-            self._send_heartbeats,
-            self._take_confirmations,
-            partial(_tell_flower, celery),
-        ):
+        # On a thread of the system's own: a busy or starved event loop is not a dead worker.
+        heartbeats = ThreadPool(1).spawn(self._send_heartbeats)
+        for duty in (self._keep_up, self._take_confirmations, partial(_tell_flower, celery)):
             Thread(target=duty, daemon=True).start()
         log.info("serving %s from %s", ", ".join(self._providers), broker.shown(self._url))
-        while celery.thread.is_alive() and not stop.wait(0.5):
-            pass
-        self._land(hurry)
-        spawn(flush_events, celery).join(1)  # no longer, since Redis may be gone
+        while celery.thread.is_alive() and not stop.wait(0.1):
+            self._follow_troubles(celery)
+        self._finish(hurry)
+        self._reserved, self._is_leaving = [], True
+        joinall([heartbeats, spawn(flush_events, celery)], 2)  # no longer: Redis may be gone
         leave(EXIT_INCOMPLETE if hurry.is_set() else 0 if stop.is_set() else 1)
 
-    def _land(self, hurry: Event) -> None:
+    def _finish(self, hurry: Event) -> None:
         """Begin no call, and see the answers to those under way into a log or the spool."""
         self._executor.closing = True
         stop_consuming()
         if self._executor.busy:
-            log.info("stopping once the calls in flight have landed")
+            log.info("stopping once the calls in flight have ended")
         while self._executor.busy and not hurry.wait(0.05):
             pass
         self._outbox.close(0 if hurry.is_set() else SPOOL_AFTER_S)
-        with suppress(RedisError):
-            self._beat()
+
+    def _follow_troubles(self, celery: Any) -> None:
+        """Take no task for a provider that refuses this worker, until it is worth another try."""
+        troubles, now = self._executor.troubles, time.monotonic()
+        for provider in self._providers:
+            since, trouble = self._left_service.get(provider), troubles.get(provider)
+            if trouble and since is None:
+                log.error("not serving %s: %s. %s", provider, trouble.message, trouble.fix or "")
+                self._left_service[provider] = now
+                set_consuming(celery, broker.call_queue(provider), False)
+            elif since is not None and (not trouble or now - since > _OUT_OF_SERVICE_S):
+                log.info("trying %s again", provider)
+                troubles.pop(provider, None)
+                del self._left_service[provider]
+                set_consuming(celery, broker.call_queue(provider), True)
+
+    def _released(self, task_id: str, returned: bool) -> None:
+        if returned:
+            self._returned.append((time.monotonic(), task_id))
 
     def _post(self, batch: ResultBatch) -> bool:
         with suppress(RedisError):
@@ -125,38 +148,54 @@ class ProviderWorker:
             except RedisError:
                 time.sleep(broker.HEARTBEAT_S)
 
-    def _send_heartbeats(self) -> None:
+    def _keep_up(self) -> None:
         while True:
+            self._ticked_at = now = time.monotonic()
+            self._reserved = [] if self._executor.closing else reserved_task_ids()
+            while self._returned and now - self._returned[0][0] > _RETURNS_REPEATED_S:
+                self._returned.popleft()
             with suppress(RedisError, OSError):
-                self._beat()
                 self._store.renew_slots()
-                mark_healthy()
                 if not self._executor.closing:
                     self._outbox.adopt_spool(self._has_writer)
             time.sleep(broker.HEARTBEAT_S)
 
-    def _beat(self) -> None:
-        self._returns.append(self._executor.take_returned())
+    def _send_heartbeats(self) -> None:
+        redis, known = broker.connect(self._url), set[str]()
+        while True:
+            is_last = self._is_leaving
+            if time.monotonic() - self._ticked_at < _HUNG_AFTER_LEASES * broker.LEASE_S:
+                with suppress(RedisError, OSError):
+                    rounds = {run.run_id: run.round for run in broker.read_runs(redis)}
+                    if not known.issuperset(rounds):  # a new run may follow a top-up of credit
+                        known.update(rounds)
+                        self._executor.troubles.clear()
+                    broker.write_heartbeat(redis, self._heartbeat(rounds, has_left=is_last))
+                    mark_healthy()
+            if is_last:
+                return
+            until = time.monotonic() + broker.HEARTBEAT_S
+            while time.monotonic() < until and not self._is_leaving:
+                time.sleep(0.1)
+
+    def _heartbeat(self, rounds: dict[str, int], *, has_left: bool) -> Heartbeat:
+        """This runs beside the greenlets, so it reads only copies of what they change."""
         activity: defaultdict[str, dict[str, Activity]] = defaultdict(dict)
         for (run_id, name), now in self._executor.activity().items():
             activity[run_id][name] = now
-        # A full pool keeps one more task waiting, which the caller has not seen yet.
-        held = {*self._executor.held, *(request.id for request in state.reserved_requests)}
-        heartbeat = Heartbeat(
+        return Heartbeat(
             wire=broker.PROTOCOL,
             version=__version__,
             name=self._name,
             providers=frozenset(self._providers),
             slots=0 if self._executor.closing else self._concurrency,
-            held=list(held),
-            returned=[task for returned in self._returns for task in returned],
+            held=list({*self._executor.held.copy(), *self._reserved}),
+            returned=[task_id for _, task_id in self._returned.copy()],
             activity=activity,
+            rounds=rounds,
+            troubles=self._executor.troubles.copy(),
+            has_left=has_left,
         )
-        pipe = self._redis.pipeline(transaction=False)
-        lasts_ms = int(broker.LEASE_S * 500)
-        pipe.set(broker.worker_key(self._name), msgspec.json.encode(heartbeat), px=lasts_ms)
-        pipe.sadd(broker.WORKERS, self._name)
-        pipe.execute()
 
 
 def _tell_flower(celery: Any) -> None:

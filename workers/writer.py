@@ -63,6 +63,7 @@ class WriterWorker:
                     break
                 time.sleep(0.1)
         with self._guard():
+            self._writer.restore()
             deliver_spool(self._writer, self._study)
         with self._writing, suppress(RedisError):
             self._redis.delete(broker.writer_key(self._study))
@@ -94,6 +95,7 @@ class WriterWorker:
 
     def _beat(self) -> None:
         with self._guard():
+            self._writer.restore()
             deliver_spool(self._writer, self._study)
         if time.monotonic() > self._trouble_at + _TROUBLE_LASTS_S:
             self._trouble = ""

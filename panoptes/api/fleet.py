@@ -5,14 +5,15 @@ starts a fresh interpreter.
 """
 
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from panoptes.dispatch.backends.celery.broker import check_broker
 from panoptes.dispatch.backends.celery.launch import check_port, flower_login
-from panoptes.dispatch.backends.celery.processes import role_command
-from panoptes.dispatch.runner import DEFAULT_SLOTS
+from panoptes.dispatch.backends.celery.processes import WORKERS, Processes, role_command
+from panoptes.dispatch.tasks import DEFAULT_SLOTS
 from panoptes.providers.client import Providers
 from panoptes.study.dotenv import environment
 from panoptes.study.folder import open_study
@@ -44,6 +45,11 @@ def serve_flower(broker: str, host: str = "127.0.0.1", port: int = 5555) -> NoRe
 
 def _become(broker: str, env: dict[str, str], *role: object) -> NoReturn:
     check_broker(broker, patience_s=5)  # a process manager starts Redis at the same moment
-    command = role_command(*role)
+    command, env = role_command(*role), env | {"PANOPTES_BROKER": broker}
+    if role[0] == "provider" and "HONCHO_PROCESS_NAME" in env:
+        # honcho kills after 5 s. So it gets this process, and the worker then finishes its calls.
+        started = Processes(None)
+        started.start("the worker", WORKERS, [*command, "--lifeline"], env)
+        sys.exit(started.wait())
     # In the environment, the password is no longer in a command line that any user can read.
-    os.execve(command[0], command, env | {"PANOPTES_BROKER": broker})
+    os.execve(command[0], command, env)

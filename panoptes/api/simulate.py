@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from panoptes.dispatch.tuning import allow_many_connections
+from panoptes.dispatch.tuning import room_for_connections
 from panoptes.simulator.control import Simulator
 
 
@@ -17,6 +17,6 @@ def simulate(*, host: str = "127.0.0.1", port: int = 0, **settings: Any) -> Iter
     """
     from panoptes.simulator.server import running
 
-    allow_many_connections()
+    room_for_connections()  # raises the limit on open files
     with running(host=host, port=port, **settings) as url:
         yield Simulator(url)

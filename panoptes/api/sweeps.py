@@ -11,10 +11,11 @@ from panoptes.dispatch.estimate import Estimate
 from panoptes.dispatch.events import Progress, Summary
 from panoptes.dispatch.log_index import LogIndex
 from panoptes.dispatch.runner import EMBEDDED, Engine, status_of
+from panoptes.dispatch.steering import send_command
 from panoptes.generation.checks import design_warnings
 from panoptes.generation.design import load_design
 from panoptes.generation.plan import plan
-from panoptes.study.folder import Study, open_study
+from panoptes.study.folder import Study, logs_of, open_study
 
 log = logging.getLogger("panoptes")
 
@@ -46,6 +47,21 @@ def follow(study: str | Path) -> Iterator[Progress]:
     index = LogIndex(job)
     while True:
         yield status_of(job, index)
+
+
+def pause(study: str | Path) -> None:
+    """Have the study's run begin no new call until `resume`. Calls in flight are still logged."""
+    send_command(logs_of(study), "pause")
+
+
+def resume(study: str | Path) -> None:
+    """Let a paused run go on."""
+    send_command(logs_of(study), "resume")
+
+
+def stop(study: str | Path) -> None:
+    """Have the study's run end as it would at Ctrl-C. This does not wait for it."""
+    send_command(logs_of(study), "stop")
 
 
 def _open(path: str | Path) -> Study:

@@ -7,8 +7,11 @@ from msgspec import Struct
 
 from panoptes.api.extras import require_evals
 from panoptes.coding.rounds.returns import problems as coding_problems
+from panoptes.core.sources import Job
+from panoptes.dispatch.log_index import LogIndex
+from panoptes.dispatch.runner import status_of
 from panoptes.generation.answers import current_answers
-from panoptes.generation.plan import conversations
+from panoptes.generation.plan import plan
 from panoptes.study.folder import Study, open_study
 from panoptes.study.logs.audit import bad_lines
 from panoptes.study.logs.durable import is_torn
@@ -43,12 +46,14 @@ def verify(
         notes.append("The log ends in a line that a crash cut short. The next run sets it aside.")
     logged = {receipt.response_id for receipt in logs.receipts()}
     current = sum(answer.record.response_id in logged for answer in current_answers(opened))
+    job = Job(opened.root, plan(opened), {})
+    progress = status_of(job, LogIndex(job))
     return Verified(
         problems=(*coding_problems(opened), *_archive_problems(opened, archives)),
         notes=tuple(notes),
         answers=len(logged),
         outdated=len(logged) - current,
-        missing=sum(cell.id not in logged for cell in conversations(opened)),
+        missing=progress.planned - progress.done,
     )
 
 

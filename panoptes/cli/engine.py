@@ -1,6 +1,7 @@
 """The options that every command that calls models shares."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from panoptes.cli.progress import Display, print_estimate, print_summary
+from panoptes.cli.terminal import unless_closed
 from panoptes.core.errors import EXIT_INCOMPLETE
 
 if TYPE_CHECKING:
@@ -28,6 +30,16 @@ broker_option = click.option(
     required=True,
     help="The fleet's Redis: redis://:PASSWORD@HOST:6379/0, or rediss:// for TLS.",
 )
+
+
+def _seconds(text: str) -> float:
+    if text.strip() == "0":
+        return 0.0
+    if not re.fullmatch(r"\s*(\d+(\.\d+)?\s*(h|min|m|s)\s*)+", text.lower()):
+        raise ValueError(f'"{text}" is not a duration. Give a unit, as in 90s, 30m or 1h30m.')
+    parts = re.findall(r"([\d.]+)\s*([hms])", text.lower())
+    return sum(float(amount) * {"h": 3600, "m": 60, "s": 1}[unit] for amount, unit in parts)
+
 
 _OPTIONS = (
     click.option("--dry-run", is_flag=True, help="Show the cost and duration, and call nothing."),
@@ -53,6 +65,14 @@ _OPTIONS = (
         help="Calls at once per worker, or per provider with no fleet.  "
         "[default: each model's stated concurrency, or 200]",
     ),
+    click.option(
+        "--patience",
+        type=_seconds,
+        metavar="DURATION",
+        default="30m",
+        show_default=True,
+        help="How long to wait for a provider that has gone down, as in 90s, 30m or 2h.",
+    ),
     click.option("--flower", is_flag=True, help="With --workers: serve Flower on loopback."),
     click.option("--flower-port", type=PORT, metavar="PORT", default=5555, show_default=True),
     click.option("--metrics-port", type=PORT, metavar="PORT", help="Serve Prometheus metrics."),
@@ -77,7 +97,7 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         from panoptes.dispatch.runner import Engine
 
-        passed = ("limit", "concurrency", "metrics_port", "metrics_host")
+        passed = ("limit", "concurrency", "patience", "metrics_port", "metrics_host")
         asks = not yes and sys.stdin.isatty() and sys.stderr.isatty()
         if not (workers or batch):
             broker = broker or os.environ.get("PANOPTES_BROKER") or None
@@ -102,7 +122,8 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def finish(summary: "Summary") -> None:
     """Print how a run ended, and exit 3 if something that was asked for is still to do."""
-    print_summary(summary)
+    with unless_closed(sys.stdout):
+        print_summary(summary)
     if summary.ended not in ("complete", "limit"):
         sys.exit(EXIT_INCOMPLETE)
 

@@ -10,13 +10,16 @@ from panoptes import __version__
 from panoptes.core.errors import EXIT_INCOMPLETE, PanoptesError
 from panoptes.dispatch.tuning import collect_rarely
 
-# In the order of a study's life. Each names a module here that defines `command`.
+# In the order of a study's life. Each has its module, which defines it by name or as `command`.
 COMMANDS = {
     "demo": "demo",
     "init": "init",
     "generate": "generate",
-    "run": "run",
-    "status": "status",
+    "run": "sweeps",
+    "status": "sweeps",
+    "pause": "sweeps",
+    "resume": "sweeps",
+    "stop": "sweeps",
     "show": "show",
     "batches": "batches",
     "import": "import_",
@@ -25,9 +28,9 @@ COMMANDS = {
     "seal": "seal",
     "verify": "verify",
     "evals": "evals",
-    "worker": "worker",
-    "writer": "writer",
-    "flower": "flower",
+    "worker": "fleet",
+    "writer": "fleet",
+    "flower": "fleet",
     "simulate": "simulate",
 }
 
@@ -39,7 +42,8 @@ class _Panoptes(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = import_module(f"panoptes.cli.{COMMANDS[cmd_name]}").command
+        module = import_module(f"panoptes.cli.{COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, "command", None) or getattr(module, cmd_name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -1,13 +1,23 @@
 """Showing a job: its estimate, its progress while it runs, and its summary."""
 
 import logging
+import sys
 import time
 from collections import defaultdict
 from math import inf
 from typing import TYPE_CHECKING
 
-from panoptes.cli.terminal import console, note, print_table, printable, say, table, warn
-from panoptes.core.spelling import usd
+from panoptes.cli.terminal import (
+    console,
+    note,
+    print_table,
+    printable,
+    say,
+    table,
+    unless_closed,
+    warn,
+)
+from panoptes.core.spelling import counted, duration, usd
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -29,15 +39,6 @@ _NEXT_STEPS = {
 }
 
 
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "unknown"
-    minutes, hours = round(seconds / 60), seconds / 3600
-    return (
-        f"{seconds:.0f} s" if seconds < 90 else f"{minutes} min" if hours < 2 else f"{hours:.1f} h"
-    )
-
-
 def rate(per_second: float | None) -> str:
     if not per_second:
         return "-"
@@ -55,6 +56,14 @@ def money(progress: "Progress") -> str:
         calls = "batches and unfinished calls" if batched else "lost or unfinished calls"
         text += f". Another {usd(progress.reserved_usd)} is reserved for {calls}"
     return text + "."
+
+
+def ended_early(progress: "Progress") -> list[str]:
+    return [
+        f"{name}: {counted(model.ended_early, 'conversation')} ended early, at an empty answer."
+        for name, model in progress.models.items()
+        if model.ended_early
+    ]
 
 
 def print_estimate(estimate: "Estimate", *, stderr: bool = False) -> None:
@@ -93,6 +102,8 @@ def print_summary(summary: "Summary") -> None:
         ],
     )
     say(f"{summary.done:,} of {summary.planned:,} cells are done. {money(summary)}")
+    for line in ended_early(summary):
+        say(line)
     alike: defaultdict[tuple[str, str | None], list[Problem]] = defaultdict(list)
     for problem in summary.problems:
         alike[problem.cause, problem.fix].append(problem)
@@ -155,9 +166,14 @@ class Display(logging.Handler):
         self._stop()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._tell(record.getMessage(), warning=record.levelno >= logging.WARNING)
+        with unless_closed(sys.stderr):
+            self._tell(record.getMessage(), warning=record.levelno >= logging.WARNING)
 
     def show(self, progress: "Progress") -> None:
+        with unless_closed(sys.stderr):
+            self._show(progress)
+
+    def _show(self, progress: "Progress") -> None:
         if not progress.running:
             self._stop()
             self._printed_at = -inf

@@ -1,10 +1,11 @@
 """Printing. Results go to standard output, progress and warnings to standard error."""
 
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 import click
 
@@ -31,6 +32,15 @@ def note(text: str) -> None:
 
 def warn(text: str) -> None:
     click.secho(f"Warning: {printable(text)}", fg="yellow", err=True)
+
+
+@contextmanager
+def unless_closed(stream: TextIO) -> Iterator[None]:
+    """Print no more to a pipe or terminal that has closed, and let the command go on."""
+    try:
+        yield
+    except (OSError, SystemExit):  # the second is what rich makes of a broken pipe
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def console(*, stderr: bool = False) -> "Console":

@@ -46,6 +46,7 @@ class ResponseRecord(Struct, frozen=True, kw_only=True):
     run_id: str
     run_at: datetime
     latency_s: float | None = None
+    billed_usd: float | None = None  # where the provider states what the call cost
     attempts: int = 1
     extra: dict[str, Any] = {}
 
@@ -63,6 +64,7 @@ class Receipt(Struct, frozen=True, kw_only=True, gc=False):
     run_id: str
     run_at: datetime
     latency_s: float | None = None
+    billed_usd: float | None = None
 
 
 class Answer(Struct, frozen=True):
@@ -73,7 +75,7 @@ class Answer(Struct, frozen=True):
 
 
 Outcome = Literal[
-    "again",  # the reply was lost or unusable, and the cell gets another try
+    "again",  # the cause may pass, and the cell gets another try
     "failed",  # this run has given up on the cell
     "model_stopped",
     "provider_stopped",
@@ -99,7 +101,8 @@ class Failure(Struct, frozen=True, kw_only=True):
     maybe_billed: bool = False
     attempts: int = 1
     run_id: str
-    ticket: str | None = None
+    ticket: str | None = None  # the task's id
+    worker: str | None = None  # set if the fault was this worker's own, such as its key
     run_at: datetime
     duplicate: ResponseRecord | None = None
 

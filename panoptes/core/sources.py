@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from panoptes.core.calls import Call, LogName
 from panoptes.core.messages import Request
-from panoptes.core.models import ModelSpec, Price
+from panoptes.core.models import Limits, ModelSpec, Price
 from panoptes.core.records import ResponseRecord
 
 
@@ -63,6 +63,13 @@ class Source(Struct, frozen=True):
     shortcuts: Shortcuts | None = None
 
 
+class Terms(Struct, frozen=True):
+    """What a person may edit while a job runs."""
+
+    budget_usd: float | None
+    limits: dict[str, Limits]  # by the source's name
+
+
 class Job(Struct, frozen=True):
     """Sources to run, and the folder whose `logs/` keeps their answers."""
 
@@ -72,6 +79,7 @@ class Job(Struct, frozen=True):
     budget_usd: float | None = None
     prices: dict[str, Price] = {}  # by `provider/id`; these override the price table
     specs: tuple[Path, ...] = ()  # kept in the run's record
+    read_terms: Callable[[], Terms] | None = None  # from the first of `specs`, as it is now
 
     def __repr__(self) -> str:
         return f"Job({self.folder})"  # without `env`, which holds keys

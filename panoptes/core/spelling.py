@@ -50,3 +50,12 @@ def usd(amount: float | None) -> str:
     if 0 < amount < 0.00005:  # which would round to free
         return "<$0.0001"
     return f"${amount:,.2f}" if amount >= 1 or amount == 0 else f"${amount:.4f}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "unknown"
+    minutes, hours = round(seconds / 60), seconds / 3600
+    return (
+        f"{seconds:.0f} s" if seconds < 90 else f"{minutes} min" if hours < 2 else f"{hours:.1f} h"
+    )

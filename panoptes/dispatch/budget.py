@@ -8,7 +8,8 @@ from panoptes.core.errors import InputError
 from panoptes.core.exchange import Usage
 from panoptes.core.messages import Request
 from panoptes.core.records import Reservation
-from panoptes.core.sources import Source
+from panoptes.core.sources import Remaining, Source
+from panoptes.core.spelling import usd
 from panoptes.dispatch.log_index import LogIndex
 from panoptes.providers.options import uncapped_option
 from panoptes.providers.pricing import PriceBook, most_tokens
@@ -48,7 +49,10 @@ def demand_prices(sources: Iterable[Source], prices: PriceBook) -> None:
 class Budget:
     """What one run may still spend. Its owner holds the study's `run` lock."""
 
-    def __init__(self, index: LogIndex, cap_usd: float | None, run_id: str) -> None:
+    def __init__(self, index: LogIndex, cap_usd: float | None, run_id: str, *, batch: bool) -> None:
+        self.notices: list[str] = []
+        self._batch = batch
+        self._overruns: dict[str, float] = {}  # by model: its highest cost beyond a worst case
         self.cap_usd = cap_usd
         self.outstanding = 0.0  # reserved for calls in flight, and for the rest of their cells
         self._index = index
@@ -68,13 +72,37 @@ class Budget:
     def free(self) -> float:
         return inf if self.cap_usd is None else self.cap_usd - self._taken - self.outstanding
 
-    def reserve(self, usd: float) -> None:
-        """A negative amount releases."""
-        self.outstanding = max(0.0, self.outstanding + usd)
+    def worst_cases(self, remaining: Remaining) -> tuple[float, float]:
+        """Of a cell's next call, and of the rest: a cap must not leave half a conversation."""
+        assert remaining.call
+        return self._worst_case(remaining.call), sum(map(self._worst_case, remaining.later))
 
-    def lose(self, usd: float) -> None:
+    def _worst_case(self, request: Request) -> float:
+        model = request.model.model
+        if (worst := worst_case(request, self._index.prices, batch=self._batch)) is None:
+            return 0.0 if self.cap_usd is None else inf
+        self.is_overrun(model, self._index.highest_bill.get(model, 0.0), worst)
+        return max(worst, self._overruns.get(model, 0.0))
+
+    def is_overrun(self, model: str, cost: float, worst: float) -> bool:
+        """Whether a call cost more than was ever reserved for one. From now on, that much is."""
+        if self.cap_usd is None or not cost > max(worst * 1.001, self._overruns.get(model, 0.0)):
+            return False
+        if model not in self._overruns:
+            self.notices.append(
+                f"a call to {model} cost {usd(cost)}, more than its worst case of {usd(worst)}. "
+                "Each call now reserves the highest cost seen: check the model's `price`"
+            )
+        self._overruns[model] = cost
+        return True
+
+    def reserve(self, amount: float) -> None:
+        """A negative amount releases."""
+        self.outstanding = max(0.0, self.outstanding + amount)
+
+    def lose(self, amount: float) -> None:
         """Count the worst case of an attempt whose bill we will never see."""
-        self._lost += usd
+        self._lost += amount
         self._lost_attempts += 1
 
     def commit(self) -> None:

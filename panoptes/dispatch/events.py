@@ -1,6 +1,6 @@
 """What a run tells its listeners: each answer, its progress, and at the end its summary."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from math import isnan
 from typing import Literal
@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from panoptes.core.models import Limits
 from panoptes.core.records import Receipt
 from panoptes.core.sources import Job
 from panoptes.dispatch.log_index import Backlog, LogIndex
@@ -37,6 +38,7 @@ class ModelProgress(Struct, frozen=True, kw_only=True):
     per_second: float | None = None
     seconds_left: float | None = None
     binds: Binding | None = None
+    limits: Limits | None = None  # those in force: the lower of the spec's and the provider's
 
 
 class Progress(Struct, frozen=True, kw_only=True):
@@ -48,6 +50,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     budget_usd: float | None = None
     duplicates: int = 0
     running: bool = False
+    paused: bool = False
     per_second: float | None = None
     seconds_left: float | None = None
     models: dict[str, ModelProgress]
@@ -99,9 +102,7 @@ def total(
     index: LogIndex,
     reserved_usd: float,
     budget_usd: float | None,
-    notices: Sequence[str],
-    *,
-    running: bool,
+    notices: Sequence[str] = (),
 ) -> Progress:
     rates = [m.per_second for m in models.values() if m.per_second is not None]
     return Progress(
@@ -112,7 +113,6 @@ def total(
         reserved_usd=reserved_usd,
         budget_usd=budget_usd,
         duplicates=index.duplicates,
-        running=running,
         per_second=sum(rates) if rates else None,
         seconds_left=max((m.seconds_left for m in models.values() if m.seconds_left), default=None),
         models=models,
@@ -120,10 +120,25 @@ def total(
     )
 
 
+def logged_progress(
+    job: Job, index: LogIndex, backlogs: Sequence[Backlog], live: Progress | None = None
+) -> Progress:
+    """The logs give the counts, and a `live` run its rates and the budget in force."""
+    models = {backlog.source.name: at_rest(backlog) for backlog in backlogs}
+    if live is None:
+        return total(models, index, index.reserved_usd(), job.budget_usd)
+    for name, now in live.models.items():
+        if (logged := models.get(name)) and logged.model == now.model:
+            counts = ("planned", "done", "ended_early", "in_batches", "cost_usd", "simulated")
+            models[name] = replace(now, **{count: getattr(logged, count) for count in counts})
+    progress = total(models, index, index.reserved_usd(), live.budget_usd, live.notices)
+    return replace(progress, running=True, paused=live.paused)
+
+
 def summarize(
     progress: Progress, ended: Ending, bought: int = 0, problems: Sequence[Problem] = ()
 ) -> Summary:
-    fields = asdict(replace(progress, running=False, seconds_left=None))
+    fields = asdict(replace(progress, running=False, paused=False, seconds_left=None))
     return Summary(**fields, ended=ended, bought=bought, problems=tuple(problems))
 
 
@@ -147,22 +162,10 @@ def read_live(logs: Logs) -> Progress | None:
     return None
 
 
-def _stand_ins(models: dict[str, ModelProgress]) -> list[str]:
-    return [
-        f"SIMULATED: answers logged for {name} came from the simulator, not from {model.model}"
-        for name, model in models.items()
-        if model.simulated and not model.model.startswith("sim/")
-    ]
-
-
-def logged_progress(
-    job: Job, index: LogIndex, backlogs: Sequence[Backlog], live: Progress | None = None
-) -> Progress:
-    """The logs give the counts, and a `live` run its rates."""
-    models = {backlog.source.name: at_rest(backlog) for backlog in backlogs}
-    for name, now in live.models.items() if live else ():
-        if (logged := models.get(name)) and logged.model == now.model:
-            counts = ("planned", "done", "ended_early", "in_batches", "cost_usd", "simulated")
-            models[name] = replace(now, **{count: getattr(logged, count) for count in counts})
-    budget_usd, notices = job.budget_usd, live.notices if live else ()
-    return total(models, index, index.reserved_usd(), budget_usd, notices, running=bool(live))
+def _stand_ins(models: dict[str, ModelProgress]) -> Iterator[str]:
+    for name, model in models.items():
+        if model.simulated and not model.model.startswith("sim/"):
+            yield (
+                f"SIMULATED: answers logged for {name} came from the simulator, "
+                f"not from {model.model}"
+            )

@@ -5,10 +5,10 @@ The embedded engine does this on threads, and a worker on greenlets.
 
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
 from secrets import token_hex
-from threading import Lock
 from typing import Literal
 
 from msgspec import Struct
@@ -19,12 +19,12 @@ from panoptes.core.calls import Call
 from panoptes.core.errors import InputError
 from panoptes.core.exchange import ModelResponse
 from panoptes.core.identity import text_sha256
-from panoptes.core.models import ModelSpec
+from panoptes.core.models import Limits, ModelSpec
 from panoptes.core.records import Failure, Origin, Outcome, ResponseRecord
 from panoptes.dispatch.limits.limiter import POLL_S, Limiter, LimiterStore, Wait, WithdrawnError
 from panoptes.dispatch.outbox import Outbox
 from panoptes.dispatch.retries import Retries, outcome_of
-from panoptes.dispatch.tasks import Activity, Binding, Result, Task
+from panoptes.dispatch.tasks import Activity, Binding, Problem, Result, Task
 from panoptes.providers.client import Complete, Providers, client_fault
 from panoptes.providers.errors import CallError
 from panoptes.providers.pricing import estimate_tokens
@@ -46,51 +46,57 @@ class _Tally(Struct):
     refused: int = 0
     binds: Binding | None = None
     at: float = 0.0
+    limits: Limits | None = None
 
 
 class Executor:
-    """Holds each task from `work` until its result is confirmed, or the task is returned."""
+    """Holds each task from `work` until its result is confirmed, or the task is returned.
+
+    `on_release` hears each task's id, and whether it was returned with no result. `worker` is this
+    process's name in a fleet, where a bad key or address is its own trouble and not the run's.
+    """
 
     def __init__(
-        self, providers: Providers, store: LimiterStore, outbox: Outbox, worker: str | None = None
+        self,
+        providers: Providers,
+        store: LimiterStore,
+        outbox: Outbox,
+        on_release: Callable[[str, bool], None],
+        worker: str | None = None,
     ) -> None:
         self.held: dict[str, _Held] = {}
+        self.troubles: dict[str, Problem] = {}  # the providers that it has stopped serving
         self.closing = False
         self._providers = providers
         self._store = store
         self._outbox = outbox
+        self._on_release = on_release
         self._worker = worker
         self._limiter = Limiter(store)
-        self._lock = Lock()
-        self._returned: list[str] = []
         self._tallies: defaultdict[ModelKey, _Tally] = defaultdict(_Tally)
         self._reached: set[str] = set()
 
-    def work(self, task: Task) -> None:
+    def work(self, task: Task) -> Result | None:
+        """Returns what was sent to the log, if anything was."""
         held = _Held(task, attempts=task.attempts)
         if self.held.setdefault(task.id, held) is not held:
-            return  # the same message twice
+            return None  # the same message twice
         try:
             result = self._call(held)
         except WithdrawnError:
-            with self._lock:
-                self._returned.append(task.id)
-            self._release(task.id)
-        except BaseException:  # Flower can kill a task: let its lease lapse
-            self._release(task.id)
-            raise
-        else:
-            self._outbox.send(task.study, result, lambda: self._release(task.id))
-            held.state = "sent"
+            self._release(task.id, returned=True)
+            return None
+        except BaseException as error:  # our own fault, or a task that was killed from Flower
+            cause = f"the call ended with {type(error).__name__}"
+            lost = CallError("retry", "aborted", cause, maybe_billed=held.state == "calling")
+            result = self._failure(held, lost)
+        self._outbox.send(task.study, result, lambda: self._release(task.id, returned=False))
+        held.state = "sent"
+        return result
 
     @property
     def busy(self) -> bool:
         return any(held.state != "sent" for held in self.held.copy().values())
-
-    def take_returned(self) -> list[str]:
-        with self._lock:
-            returned, self._returned = self._returned, []
-        return returned
 
     def activity(self) -> dict[ModelKey, Activity]:
         for key in list(self._tallies)[:-_MODELS_REMEMBERED]:
@@ -99,30 +105,37 @@ class Executor:
         models: defaultdict[ModelKey, Activity] = defaultdict(Activity)
         for key, tally in self._tallies.copy().items():
             binds = tally.binds if now - tally.at < _BINDS_FOR_S else None
-            models[key] = Activity(retries=tally.retries, refused=tally.refused, binds=binds)
+            models[key] = Activity(
+                retries=tally.retries, refused=tally.refused, binds=binds, limits=tally.limits
+            )
         for held in self.held.copy().values():
             activity = models[held.task.run_id, held.task.name]
             activity.waiting += held.state == "waiting"
             activity.calling += held.state == "calling"
         return models
 
-    def _release(self, task_id: str) -> None:
+    def _release(self, task_id: str, *, returned: bool) -> None:
+        self._on_release(task_id, returned)
         del self.held[task_id]
 
     def _call(self, held: _Held) -> Result:
         task, call = held.task, held.task.call
-        retries = Retries(reached=call.model.provider in self._reached)
+        retries = Retries(probe=task.probe)
         retrying = Retrying(retry=retries.retry, wait=retries.wait, sleep=partial(self._rest, held))
         try:
             response, latency_s = retrying(self._attempt, held, estimate_tokens(call))
         except CallError as error:
-            outcome = outcome_of(error, task.losses)
-            failure = failure_of(call, error, outcome, task.run_id, held.attempts, task.id)
-            if self._worker and outcome == "provider_stopped":
-                # Keys and addresses are each worker's own, and the others' may be right.
-                failure = replace(failure, message=f"{failure.message} (on {self._worker})")
-            return Result(call.log, failure=failure)
+            return self._failure(held, error)
         return Result(call.log, record_of(call, response, task.run_id, latency_s, held.attempts))
+
+    def _failure(self, held: _Held, error: CallError) -> Result:
+        task, provider = held.task, held.task.call.model.provider
+        outcome = outcome_of(error, task.failures, reached=provider in self._reached)
+        failure = failure_of(task.call, error, outcome, task.run_id, held.attempts, task.id)
+        if self._worker and outcome == "provider_stopped":
+            self.troubles[provider] = Problem("", error.cause, 0, failure.message, error.fix)
+            failure = replace(failure, outcome="again", worker=self._worker)
+        return Result(task.call.log, failure=failure)
 
     def _attempt(self, held: _Held, size: int) -> tuple[ModelResponse, float]:
         task, model = held.task, held.task.call.model
@@ -141,6 +154,7 @@ class Executor:
             raise
         latency_s = round(time.monotonic() - started, 4)
         self._reached.add(model.provider)
+        self._tallies[task.run_id, task.name].limits = response.limits
         self._limiter.answered(task, size, charge, response)
         return response, latency_s
 
@@ -153,7 +167,7 @@ class Executor:
             raise CallError("stop_model", "client_fault", client_fault(model, error)) from None
 
     def _waited(self, task: Task, wait: Wait | None) -> None:
-        if self.closing:
+        if self.closing or task.call.model.provider in self.troubles:
             raise WithdrawnError
         if wait:
             tally = self._tallies[task.run_id, task.name]

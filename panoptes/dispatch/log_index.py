@@ -51,6 +51,7 @@ class LogIndex:
         self.unpriced: Counter[str] = Counter()  # answers of unknown cost, by model
         self.failed: set[str] = set()  # cells that some run gave up on
         self.duplicates = 0
+        self.highest_bill: defaultdict[str, float] = defaultdict(float)  # as stated, by model
         self._failures = Tail(self.logs.path("failures"), Failure)
         self._spend = Tail[SpendLine](self.logs.path("spend"), SpendLine)
         self._ceilings: dict[str, float] = {}
@@ -118,6 +119,8 @@ class LogIndex:
             self.unpriced[answer.model] += 1
             return nan
         self.cost_by_run[answer.run_id] += cost
+        if answer.billed_usd:
+            self.highest_bill[answer.model] = max(self.highest_bill[answer.model], cost)
         return cost
 
 

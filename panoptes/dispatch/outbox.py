@@ -70,7 +70,7 @@ LINGER_S = 0.04  # a batch costs as much as a call, so it waits for company
 SPOOL_AFTER_S = 3.0
 _FIRST_RESEND_S = 1.0
 _LAST_RESEND_S = 5.0
-_BATCH_SIZE = 500
+_BATCH_SIZE, _BATCH_CHARS = 500, 1_000_000
 
 OnLogged = Callable[[], None]
 
@@ -165,9 +165,9 @@ class Outbox:
     def _pack(self) -> None:
         with self._lock:
             for study, loose in self._loose.items():
-                for start in range(0, len(loose), _BATCH_SIZE):
-                    entries, listeners = zip(*loose[start : start + _BATCH_SIZE], strict=True)
-                    batch = ResultBatch(token_hex(8), study, list(entries))
+                for some in _in_batches(loose):
+                    results, listeners = zip(*some, strict=True)
+                    batch = ResultBatch(token_hex(8), study, list(results))
                     self._pending[batch.id] = _Pending(batch, list(listeners), time.monotonic())
             self._loose.clear()
 
@@ -198,6 +198,16 @@ class Outbox:
                 self._spool.folder,
                 error.strerror,
             )
+
+
+def _in_batches(loose: list[tuple[Result, OnLogged]]) -> Iterator[list[tuple[Result, OnLogged]]]:
+    start = chars = 0
+    for end, (result, _) in enumerate(loose, 1):
+        if record := result.record:
+            chars += len(record.prompt) + len(record.system or "") + len(record.response)
+        if end == len(loose) or end - start >= _BATCH_SIZE or chars >= _BATCH_CHARS:
+            yield loose[start:end]
+            start, chars = end, 0
 
 
 def study_key(logs: Logs) -> str:

@@ -2,16 +2,20 @@
 
 import heapq
 from collections import deque
+from collections.abc import Iterator
 from math import ceil, inf, isfinite
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
+from panoptes.core.models import Limits
 from panoptes.core.records import Failure, Receipt
 from panoptes.core.sources import Cell
+from panoptes.core.spelling import duration
 from panoptes.dispatch.events import ModelProgress, at_rest
 from panoptes.dispatch.log_index import Backlog
-from panoptes.dispatch.tasks import Activity, Binding, Demand, Problem
+from panoptes.dispatch.retries import MAX_FIRST_PROBES, Outage
+from panoptes.dispatch.tasks import DEFAULT_SLOTS, Activity, Binding, Demand, Problem
 
 _ROUND_TRIP_S = 0.4  # from an answer to the task that replaces it, with room to spare
 # A rate is taken over a few seconds, or for a slow model over as long as a few answers took.
@@ -25,7 +29,8 @@ class OpenCell(Struct):
     cell: Cell
     reserved_usd: float = 0.0
     attempts: int = 0
-    losses: int = 0  # attempts that may have been billed
+    failures: int = 0  # tasks that ended in a passing error
+    excused: int = 0  # 1 if an outage explains one of them
     deaths: int = 0  # workers that fell silent with it
     unread: int = 0  # tasks that no worker claimed
 
@@ -44,7 +49,9 @@ class ModelQueue:
         self.bought = 0
         self.failed = 0
         self.again = 0
-        self.streak = 0  # cells that failed despite retries, since the last answer
+        self.streak = 0  # cells that have failed since the last answer
+        self.outage = Outage()
+        self.probing = False
         self.stopped = False
         self.over_budget = False  # the budget does not cover its next cell
         self.no_slot = False  # it has cells to issue, and no slot for them
@@ -64,6 +71,10 @@ class ModelQueue:
         return 0 if self.stopped else self._fresh + len(self._later) + (self._next is not None)
 
     @property
+    def is_down(self) -> bool:
+        return self.outage.since is not None and not self.stopped
+
+    @property
     def is_short(self) -> bool:
         """Whether some of its quota is not in the log."""
         return self.backlog.to_do > self._beyond_quota
@@ -79,17 +90,18 @@ class ModelQueue:
         done, cost = self.backlog.done, self.backlog.cost
         return cost / done if done and isfinite(cost) else self.worst_usd
 
-    def peek(self, now: float) -> OpenCell | None:
-        """The cell to issue next. One that was begun and is due comes before a fresh one."""
+    def peek(self, now: float, *, fresh_first: bool = False) -> OpenCell | None:
+        """The cell to issue next: by default, one that was begun and is due, if there is one."""
         if self.stopped:
             return None
-        if self._later and self._later[0][0] <= now:
-            return self._later[0][2]
+        due = self._later[0][2] if self._later and self._later[0][0] <= now else None
+        if due and not fresh_first:
+            return due
         if self._next is None and self._fresh:
             cell = next(self._cells, None)
             self._fresh = 0 if cell is None else self._fresh - 1
             self._next = None if cell is None else OpenCell(cell)
-        return self._next
+        return self._next or due
 
     def take(self, peeked: OpenCell) -> None:
         if peeked is self._next:
@@ -110,7 +122,10 @@ class ModelQueue:
         """The cells that were begun, and have no task now."""
         return [cell for _, _, cell in self._later]
 
-    def answered(self, receipt: Receipt, cost: float) -> None:
+    def answered(self, receipt: Receipt, cost: float, serial: int) -> None:
+        if self.outage.answered(serial):
+            for cell in self.waiting():
+                cell.excused = min(cell.failures, 1)
         self.bought += 1
         self.streak = 0
         self._max_in_flight += 1
@@ -123,6 +138,7 @@ class ModelQueue:
 
     def give_up(self, failure: Failure) -> None:
         self.failed += 1
+        self.streak += failure.cause != "too_long"  # which is surely the prompt's own
         first = self.problems.get(failure.cause) or problem_of(self.name, failure)
         self.problems[failure.cause] = replace(first, cells=first.cells + 1)
 
@@ -130,6 +146,26 @@ class ModelQueue:
         self.stopped, self.over_budget = True, False
         earlier = self.problems.get(problem.cause, problem)
         self.problems[problem.cause] = replace(problem, cells=earlier.cells, stopped=True)
+
+    def given_up_on(self, now: float, patience_s: float | None) -> Problem | None:
+        """Why to stop waiting for it, if it is down. With no patience, a few probes decide."""
+        since, failure = self.outage.since, self.outage.failure
+        if since is None or failure is None or self.stopped:
+            return None
+        problem = problem_of(self.name, failure)
+        if patience_s is None:
+            is_hopeless = self.outage.probes >= MAX_FIRST_PROBES and not self.in_flight
+            return problem if is_hopeless else None
+        message = f"down for {duration(patience_s)}: {failure.message}"
+        return replace(problem, message=message) if now - since > patience_s else None
+
+    def notices(self, patience_s: float) -> Iterator[str]:
+        for problem in self.problems.values():
+            if problem.stopped:
+                yield f"stopped {self.name}: {problem.message}"
+        if self.is_down and self.bought and self.outage.failure:
+            cause, patience = self.outage.failure.cause, duration(patience_s)
+            yield f"{self.name} is down ({cause}). Trying one call at a time, for up to {patience}"
 
     def observe(self, now: float, activity: Activity) -> None:
         self.activity = activity
@@ -153,15 +189,18 @@ class ModelQueue:
         wanted = min(self.in_flight + self.unissued, self._max_in_flight)
         if self.activity.binds and self.activity.waiting:
             wanted = min(wanted, 2 * self.activity.calling + 2 * self.per_second + 16)
-        return Demand(self.model.provider, ceil(wanted))
+        stated = self.model.limits.concurrency  # a few more than a stated limit lets through
+        at_most = stated + stated // 10 + 2 if stated else DEFAULT_SLOTS
+        return Demand(self.model.provider, ceil(min(wanted, 1 if self.is_down else inf)), at_most)
 
     def window(self, slots: int) -> float:
         """How many tasks may be in flight: enough that a slot that comes free finds one queued."""
         return min(self._max_in_flight, 1.1 * slots + _ROUND_TRIP_S * self.per_second + 1)
 
-    def progress(self) -> ModelProgress:
+    def progress(self, *, paused: bool) -> ModelProgress:
         left, rate = self.in_flight + self.unissued, self.per_second
         binds: Binding | None = self.activity.binds or ("workers" if self.no_slot else None)
+        binds = "pause" if paused else "outage" if self.is_down else binds
         return replace(
             at_rest(self.backlog),
             failed=self.failed,
@@ -170,6 +209,7 @@ class ModelQueue:
             retries=self.activity.retries + self.again,
             refused=self.activity.refused,
             per_second=rate,
+            limits=_lower(self.model.limits, self.activity.limits or Limits()),
             seconds_left=left / rate if rate else None,
             binds="budget" if self.over_budget else binds if left else None,
         )
@@ -177,3 +217,8 @@ class ModelQueue:
 
 def problem_of(name: str, failure: Failure) -> Problem:
     return Problem(name, failure.cause, 0, failure.message, failure.fix)
+
+
+def _lower(stated: Limits, learnt: Limits) -> Limits:
+    pairs = zip(astuple(stated), astuple(learnt), strict=True)
+    return Limits(*(min(filter(None, pair), default=None) for pair in pairs))

@@ -1,8 +1,6 @@
 """One run of a job: the checks before it, its backend, its loop, and its summary."""
 
 import logging
-import signal
-import sys
 import threading
 import time
 from collections import Counter
@@ -35,7 +33,8 @@ from panoptes.dispatch.log_index import Backlog, LogIndex, backlog_of
 from panoptes.dispatch.outbox import deliver_spool, study_key
 from panoptes.dispatch.queues import ModelQueue
 from panoptes.dispatch.scheduler import Scheduler
-from panoptes.dispatch.tasks import Backend, divide
+from panoptes.dispatch.steering import SpecWatcher, clear_command, interruptions, read_command
+from panoptes.dispatch.tasks import MAX_SLOTS, Backend, divide
 from panoptes.providers.client import Providers, check_model, check_request
 from panoptes.providers.endpoints import plugin_for
 from panoptes.study.dotenv import exported
@@ -46,11 +45,10 @@ from panoptes.study.logs.writer import open_writer
 
 log = logging.getLogger("panoptes")
 
-DEFAULT_SLOTS = 200
-MAX_SLOTS = 1000  # of one process, unless the user asks for more
 TICK_S = 0.05
 _REPORT_EVERY_S = 0.5
 _ALONE_FOR_S = 10.0  # how long an interrupted run waits for a broker or a writer that is down
+_PAUSED = "paused: no new calls until `panoptes resume`"
 _STOPPING = "stopping: no new calls; waiting for those in flight. Ctrl-C again leaves at once"
 
 
@@ -67,6 +65,7 @@ class Engine(Struct, frozen=True, kw_only=True):
     metrics_port, metrics_host: serve Prometheus metrics here during the run.
     confirm: shown the estimate before anything is bought; it may decline.
     watch: shown the progress twice a second, and the summary at the end.
+    patience: how many seconds to wait for a provider, or a broker, that has gone down.
     """
 
     workers: int | None = None
@@ -80,11 +79,14 @@ class Engine(Struct, frozen=True, kw_only=True):
     metrics_host: str = "127.0.0.1"
     confirm: Callable[[Estimate], bool] | None = None
     watch: Callable[[Progress], None] | None = None
+    patience: float = 1800.0
 
     def __post_init__(self) -> None:
         for name in ("workers", "limit", "concurrency"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise InputError(f"{name} is {value}", fix="Make it 1 or more, or leave it out.")
+        if not self.patience >= 0:
+            raise InputError(f"patience is {self.patience}", fix="Give it in seconds, 0 or more.")
         if bool(self.workers) + bool(self.broker) + self.batch > 1:
             fix = "Choose one of --workers, --broker and --batch."
             raise InputError("a run has one engine", fix=fix)
@@ -109,6 +111,7 @@ class Engine(Struct, frozen=True, kw_only=True):
             if not index.logs.folder.exists():  # bad input must not leave even an empty `logs/`
                 self._check(job, index, [Backlog(each) for each in job.sources if each.size])
             stack.enter_context(hold(index.logs, "run"))
+            clear_command(index.logs)
             _finish_last_run(index.logs)
             summary = self._run(job, index)
         if self.watch:
@@ -192,6 +195,7 @@ class _Run:
     ) -> None:
         self._engine, self._job, self._index = engine, job, index
         self._queues, self._listeners = queues, listeners
+        self._spec = SpecWatcher(job)
         self._own_simulator = not (engine.broker or job.env.get("SIM_BASE_URL")) and any(
             queue.model.provider == "sim" for queue in queues
         )
@@ -202,13 +206,23 @@ class _Run:
         kind = (
             "batch" if engine.batch else "fleet" if engine.broker or engine.workers else "embedded"
         )
-        with _interruptions() as interrupted, recording(job, kind) as run_id, ExitStack() as last:
+        with interruptions() as interrupted, recording(job, kind) as run_id, ExitStack() as last:
             if self._own_simulator:
                 self._job = last.enter_context(_with_simulator(job, index))
-            self._budget, study = Budget(index, job.budget_usd, run_id), study_key(index.logs)
+            self._budget, study = (
+                Budget(index, job.budget_usd, run_id, batch=engine.batch),
+                study_key(index.logs),
+            )
             with self._backend(study, run_id, after_crash) as backend:
                 self._scheduler = Scheduler(
-                    backend, self._queues, index, self._budget, study, run_id, self._emit
+                    backend,
+                    self._queues,
+                    index,
+                    self._budget,
+                    study,
+                    run_id,
+                    self._emit,
+                    engine.patience,
                 )
                 last.callback(self._close)
                 self._loop(interrupted)
@@ -220,9 +234,8 @@ class _Run:
     def _backend(self, study: str, run_id: str, after_crash: bool) -> Iterator[Backend]:
         engine, env, index = self._engine, self._job.env, self._index
         slots: Counter[str] = Counter()
-        for model in (queue.model for queue in self._queues if queue.unissued):
-            stated = model.limits.concurrency  # a few more than a stated limit lets through
-            slots[model.provider] += stated + stated // 10 + 2 if stated else DEFAULT_SLOTS
+        for demand in (queue.demand for queue in self._queues if queue.unissued):
+            slots[demand.provider] += demand.at_most
         if engine.broker or engine.workers:
             from panoptes.dispatch.backends.celery.launch import Private, fleet
 
@@ -242,34 +255,54 @@ class _Run:
 
                 yield Batches(self._job, writer, run_id, waits_for)
             else:
-                from panoptes.dispatch.backends.threads import threads
+                from panoptes.dispatch.backends.threads import Threads, closing_threads, room_for
 
-                most = {name: engine.concurrency or min(n, MAX_SLOTS) for name, n in slots.items()}
-                with threads(Providers(env), writer, study, most) as started:
-                    yield started
+                threads = Threads(
+                    Providers(env), writer, study, engine.concurrency, room_for(slots)
+                )
+                with closing_threads(threads):
+                    yield threads
 
     def _loop(self, interrupted: threading.Event) -> None:
         scheduler = self._scheduler
         reported = heard = time.monotonic()
         try:
             while True:
-                if interrupted.is_set():
+                now = time.monotonic()
+                if is_due := now - reported > _REPORT_EVERY_S:
+                    self._steer(interrupted)
+                if interrupted.is_set() and not scheduler.draining:
                     scheduler.drain()
+                    heard = now
                 scheduler.step()
                 if scheduler.status.trouble:
                     raise PanoptesError(scheduler.status.trouble)
-                now = time.monotonic()
-                heard = now if scheduler.status.in_touch or not scheduler.draining else heard
                 if scheduler.finished:
                     return
-                if now - heard > _ALONE_FOR_S:
+                if scheduler.status.in_touch:
+                    heard = now
+                elif scheduler.draining and now - heard > _ALONE_FOR_S:
                     raise KeyboardInterrupt  # calls are still out, as after a second Ctrl-C
-                if now - reported > _REPORT_EVERY_S:
+                elif (
+                    now - heard > max(self._engine.patience, _ALONE_FOR_S)
+                    and scheduler.status.notices
+                ):
+                    cause = f"gave up {scheduler.status.notices[0]}"
+                    raise PanoptesError(cause, fix="Mend that, and run again.")
+                if is_due:
                     reported = now
                     self._emit(self._progress())
                 time.sleep(TICK_S)
         finally:
             scheduler.drain()
+
+    def _steer(self, interrupted: threading.Event) -> None:
+        command = read_command(self._index.logs)
+        if command == "stop":
+            interrupted.set()
+        self._scheduler.pause(command == "pause")
+        if terms := self._spec.edited():
+            self._scheduler.change(terms)
 
     def _close(self) -> None:
         with suppress(PanoptesError):  # the last reservation then stands, which is safe
@@ -281,13 +314,15 @@ class _Run:
 
     def _progress(self, *, over: bool = False) -> Progress:
         scheduler, index, batch = self._scheduler, self._index, self._engine.batch
-        models = {queue.name: queue.progress() for queue in self._queues}
+        paused = scheduler.paused and not over
+        models = {queue.name: queue.progress(paused=paused) for queue in self._queues}
         if batch:
             models = {n: replace(m, in_batches=m.in_flight, in_flight=0) for n, m in models.items()}
-        notices = [*scheduler.status.notices, *scheduler.notices, *[_STOPPING] * scheduler.draining]
+        notices = [*scheduler.notices, *self._spec.notices, *[_PAUSED] * paused]
+        notices = self._budget.notices if over else notices + [_STOPPING] * scheduler.draining
         reserved = index.reserved_usd() if over or batch else self._budget.reserved_usd
-        cap = self._budget.cap_usd
-        return total(models, index, reserved, cap, () if over else notices, running=True)
+        progress = total(models, index, reserved, self._budget.cap_usd, notices)
+        return replace(progress, running=True, paused=paused)
 
     def _summary(self, *, interrupted: bool) -> Summary:
         queues, progress = self._queues, self._progress(over=True)
@@ -324,25 +359,3 @@ def _with_simulator(job: Job, index: LogIndex) -> Iterator[Job]:
     # With one seed for every run, an added epoch would repeat the answers of the first.
     with running(seed=sum(len(answers.costs) for answers in index.answers.values())) as url:
         yield replace(job, env={**job.env, "SIM_BASE_URL": f"{url}/v1"})
-
-
-@contextmanager
-def _interruptions() -> Iterator[threading.Event]:
-    """Turn the first Ctrl-C or SIGTERM into an event, and the second into KeyboardInterrupt."""
-    interrupted = threading.Event()
-
-    def interrupt(*_: object) -> None:
-        if interrupted.is_set():
-            raise KeyboardInterrupt
-        interrupted.set()
-
-    on_main = threading.current_thread() is threading.main_thread()
-    numbers = [signal.SIGINT, signal.SIGTERM] if on_main else []
-    if on_main and sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
-        numbers.append(signal.SIGHUP)  # a closed terminal, unless under nohup
-    before = {number: signal.signal(number, interrupt) for number in numbers}
-    try:
-        yield interrupted
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

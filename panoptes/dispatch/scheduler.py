@@ -2,19 +2,21 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from itertools import count
 from math import inf, isnan
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from panoptes.core.calls import Call
 from panoptes.core.records import Failure, Receipt
-from panoptes.core.sources import Remaining
-from panoptes.dispatch.budget import Budget, worst_case
+from panoptes.core.sources import Remaining, Terms
+from panoptes.dispatch.budget import Budget
 from panoptes.dispatch.events import Answered, Listener
 from panoptes.dispatch.executor import failure_of
 from panoptes.dispatch.log_index import LogIndex
 from panoptes.dispatch.queues import ModelQueue, OpenCell, problem_of
-from panoptes.dispatch.retries import MAX_LOSSES, backoff_s
+from panoptes.dispatch.retries import backoff_s
 from panoptes.dispatch.tasks import (
     Activity,
     Backend,
@@ -30,7 +32,7 @@ from panoptes.providers.errors import CallError
 SUSPECT_AT = 2  # workers' deaths, after which a cell runs apart from other suspects
 MAX_DEATHS = 4
 MAX_UNREAD = 5
-MAX_IN_A_ROW = 20  # cells that fail despite retries before their model is stopped
+MAX_IN_A_ROW = 20  # cells that fail, beyond those in flight, before their model is stopped
 _ISSUE_FOR_S = 0.25  # a slow plan must not keep the scheduler from its other duties
 
 
@@ -39,12 +41,16 @@ class _TaskInFlight(Struct):
     call_id: str
     cell: OpenCell
     queue: ModelQueue
+    serial: int = 0
     worst_usd: float = 0.0
     later_usd: float = 0.0
     has_later: bool = False
+    probe: bool = False
 
 
 class Scheduler:
+    """`patience_s` is how long it waits for a model that has answered, and then gone down."""
+
     def __init__(
         self,
         backend: Backend,
@@ -54,21 +60,18 @@ class Scheduler:
         study: str,
         run_id: str,
         emit: Listener,
+        patience_s: float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.queues = queues
         self.status = BackendStatus()
-        self.draining = False
-        self.notices: list[str] = []
-        self._backend = backend
-        self._index = index
-        self._budget = budget
-        self._study = study
-        self._run_id = run_id
-        self._emit = emit
-        self._clock = clock
+        self.draining = self.paused = False
+        self._backend, self._index, self._budget = backend, index, budget
+        self._study, self._run_id = study, run_id
+        self._emit, self._patience_s, self._clock = emit, patience_s, clock
         self._in_flight: dict[str, _TaskInFlight] = {}  # by the id of its call
         self._finished: list[str] = []
+        self._serials = count()
         self._is_issuing = False
         for queue in queues if backend.is_batch else ():
             for call_id, cell in queue.backlog.in_batches.items():
@@ -77,10 +80,16 @@ class Scheduler:
 
     @property
     def finished(self) -> bool:
-        if self.status.wait is not None:
-            return self.draining or not (self.status.wait or self._is_issuing)
         idle = all(queue.over_budget or not queue.unissued for queue in self.queues)
-        return not self._in_flight and (self.draining or idle)
+        if self.status.wait is None:
+            return not self._in_flight and (self.draining or idle)
+        is_held_up = self.paused and not idle
+        return self.draining or not (self.status.wait or self._is_issuing or is_held_up)
+
+    @property
+    def notices(self) -> list[str]:
+        ours = (notice for queue in self.queues for notice in queue.notices(self._patience_s))
+        return [*self.status.notices, *ours, *self._budget.notices]
 
     def step(self) -> None:
         # In this order: what a status says has ended, the logs that are read after it explain.
@@ -90,19 +99,33 @@ class Scheduler:
             task = self._in_flight.get(call_of(task_id))
             if task and task.id in (task_id, None):
                 self._ended(task, fate)
-        for problem in self.status.stopped:
-            self._stop([queue for queue in self.queues if queue.name == problem.name], problem)
         self._backend.forget(self._finished)
         self._finished = []
         self._budget.refresh()
         now = self._clock()
         for queue in self.queues:
             queue.observe(now, self.status.activity.get(queue.name) or Activity())
-        if not (self.draining or self.status.trouble):
+            if problem := self._reason_to_stop(queue, now):
+                self._stop([queue], problem)
+        self._is_issuing = False
+        if not (self.draining or self.paused or self.status.trouble):
             tasks = self._fill_windows(now)
             if tasks and not self._backend.is_batch:
                 self._budget.commit()
             self._backend.submit(tasks)
+
+    def pause(self, paused: bool) -> None:
+        if paused and not self.paused:
+            self._withdraw(self.queues)
+        self.paused = paused
+
+    def change(self, terms: Terms) -> None:
+        """Adopt an edited budget or limits. Tasks that were issued under the old ones come back."""
+        changed = [q for q in self.queues if terms.limits.get(q.name) not in (None, q.model.limits)]
+        for queue in changed:
+            queue.model = replace(queue.model, limits=terms.limits[queue.name])
+        self._withdraw(changed if terms.budget_usd == self._budget.cap_usd else self.queues)
+        self._budget.cap_usd = terms.budget_usd
 
     def drain(self) -> None:
         """Issue nothing more, and let the calls under way finish."""
@@ -140,35 +163,59 @@ class Scheduler:
 
     def _offer(self, queue: ModelQueue, window: float, now: float, tasks: list[Task]) -> bool:
         """Deal with the queue's next cell, and say whether it could take another."""
-        cell = queue.peek(now)
+        outage = queue.outage
+        if queue.is_down:
+            if queue.probing or now < outage.probe_at:
+                return False
+            window = inf if window else 0
+        # While cells are failing, another cell tells more than another try at one of them.
+        fresh_first = outage.is_suspected and not (queue.is_down and outage.probes % 2)
+        cell = queue.peek(now, fresh_first=fresh_first)
         queue.over_budget = False
         queue.no_slot = cell is not None and queue.in_flight >= window
         if cell is None or queue.no_slot:
             return False
+        if self._take_up(queue, cell, now, tasks):
+            return True
+        begun = queue.peek(now)  # which may have its reservation already
+        if begun is not None and begun is not cell and self._take_up(queue, begun, now, tasks):
+            return True
+        queue.over_budget = True
+        return False
+
+    def _take_up(self, queue: ModelQueue, cell: OpenCell, now: float, tasks: list[Task]) -> bool:
+        """Issue a task for the cell if it needs one now. Returns `False` if the budget forbids."""
         remaining = self._remaining(queue, cell)
         if (call := remaining.call) is None:
             queue.take(cell)
             self._done(queue, cell, remaining)
-            return True
-        if self._must_wait(cell, call.id):
+        elif self._must_wait(cell, call.id):
             queue.take(cell)
             queue.put_back(cell, now + 0.5)
-            return True
-        worst, later = self._worst_cases(remaining)
-        if not self._can_afford(queue, cell, worst + later):
-            queue.over_budget = True
-            return False
-        queue.take(cell)
+        else:
+            worst, later = self._budget.worst_cases(remaining)
+            if not self._can_afford(queue, cell, worst + later):
+                return False
+            queue.take(cell)
+            tasks.append(self._issue(queue, cell, call, worst, later, bool(remaining.later)))
+        return True
+
+    def _issue(
+        self, queue: ModelQueue, cell: OpenCell, call: Call, worst: float, later: float, more: bool
+    ) -> Task:
         self._reserve(cell, worst + later)
-        id_ = new_task_id(self._study, call.id, self._run_id)
+        id_, probe = new_task_id(self._study, call.id, self._run_id), queue.is_down
         self._in_flight[call.id] = _TaskInFlight(
-            id_, call.id, cell, queue, worst, later, bool(remaining.later)
+            id_, call.id, cell, queue, next(self._serials), worst, later, more, probe
         )
         queue.in_flight += 1
-        tasks.append(
-            Task(id_, self._run_id, queue.name, call, cell.attempts, cell.losses, worst, later)
+        queue.probing |= probe
+        if call.model.limits != queue.model.limits:
+            call = replace(call, model=replace(call.model, limits=queue.model.limits))
+        failures = 0 if probe else cell.failures - cell.excused
+        return Task(
+            id_, self._run_id, queue.name, call, cell.attempts, failures, probe, worst, later
         )
-        return True
 
     def _must_wait(self, cell: OpenCell, call_id: str) -> bool:
         if call_id in self._in_flight or call_id in self.status.elsewhere:
@@ -176,17 +223,6 @@ class Scheduler:
         return cell.deaths >= SUSPECT_AT and any(
             task.cell.deaths >= SUSPECT_AT for task in self._in_flight.values()
         )
-
-    def _worst_cases(self, remaining: Remaining) -> tuple[float, float]:
-        """Of a cell's next call, and of the rest: a cap must not leave half a conversation."""
-        assert remaining.call
-        unknown = 0.0 if self._budget.cap_usd is None else inf
-        first, *later = (
-            unknown if usd is None else usd
-            for request in (remaining.call, *remaining.later)
-            for usd in [worst_case(request, self._index.prices, batch=self._backend.is_batch)]
-        )
-        return first, sum(later)
 
     def _can_afford(self, queue: ModelQueue, cell: OpenCell, worst: float) -> bool:
         free = self._budget.free
@@ -204,27 +240,28 @@ class Scheduler:
         owed = sum(
             max(0, int(along * other.backlog.source.size) - other.passed) * other.usual_usd
             for other in self.queues
-            if other is not queue
+            if other is not queue and not other.stopped
         )
         return worst + owed <= free
 
     def _answered(self, task: _TaskInFlight, receipt: Receipt, cost: float) -> None:
         if task.id and receipt.run_id.partition(".")[0] != self._run_id:
-            self._backend.withdraw(
-                [task.id]
-            )  # an earlier run's late answer: ours would be a second
+            # An earlier run's late answer: ours would be a second.
+            self._backend.withdraw([task.id])
             return
         queue, cell = task.queue, task.cell
         if isnan(cost) and task.id:
             self._budget.lose(task.worst_usd)
-        queue.answered(receipt, cost)
+        elif task.id and self._budget.is_overrun(receipt.model, cost, task.worst_usd):
+            self._withdraw([queue])  # those tasks have too little reserved
+        queue.answered(receipt, cost, task.serial)
         self._emit(Answered(queue.name, receipt))
         self._finish(task)
         remaining = self._remaining(queue, cell)
         if remaining.call is None:
             self._done(queue, cell, remaining)
         elif task.id is None:  # the earlier run's batch had reserved the rest
-            self._reserve(cell, sum(self._worst_cases(remaining)))
+            self._reserve(cell, sum(self._budget.worst_cases(remaining)))
             queue.put_back(OpenCell(cell.cell, cell.reserved_usd))
         elif task.has_later or queue.take_spare():
             queue.put_back(OpenCell(cell.cell, cell.reserved_usd))
@@ -245,12 +282,23 @@ class Scheduler:
         if failure.cause == "timeout":
             queue.timed_out()
         self._finish(task)
-        if failure.outcome == "again":
-            cell.attempts, cell.losses = failure.attempts, cell.losses + 1
-            queue.again += 1
-            queue.put_back(cell, self._clock() + backoff_s(cell.losses))
-        else:
+        if failure.outcome != "again":
             self._give_up(queue, cell, failure)
+            return
+        now = self._clock()
+        queue.again += 1
+        if task.probe:
+            queue.outage.probe_failed(failure, now)
+        elif not failure.worker or failure.cause == "unreachable":
+            is_first = not cell.failures
+            cell.attempts, cell.failures = failure.attempts, cell.failures + (not failure.worker)
+            if (
+                is_first
+                and not self._backend.is_batch
+                and queue.outage.failed(task.serial, failure, now)
+            ):
+                self._withdraw([queue])
+        queue.put_back(cell, now + backoff_s(cell.failures))
 
     def _ended(self, task: _TaskInFlight, fate: Fate) -> None:
         queue, cell = task.queue, task.cell
@@ -271,33 +319,44 @@ class Scheduler:
     def _give_up(self, queue: ModelQueue, cell: OpenCell, failure: Failure) -> None:
         self._reserve(cell, 0)
         queue.give_up(failure)
-        queue.streak += failure.attempts >= MAX_LOSSES
         problem = problem_of(queue.name, failure)
         if failure.outcome == "provider_stopped":
             provider = queue.model.provider
             self._stop([each for each in self.queues if each.model.provider == provider], problem)
         elif failure.outcome == "model_stopped":
             self._stop([queue], problem)
-        elif queue.streak >= MAX_IN_A_ROW:
-            message = f"{MAX_IN_A_ROW} cells in a row failed: {failure.message}"
+        elif queue.streak >= MAX_IN_A_ROW + queue.in_flight and queue.unissued:
+            message = f"{queue.streak} cells in a row failed: {failure.message}"
             self._stop([queue], replace(problem, message=message))
 
+    def _reason_to_stop(self, queue: ModelQueue, now: float) -> Problem | None:
+        siblings = [each for each in self.queues if each.model.provider == queue.model.provider]
+        for problem in self.status.stopped:
+            # Workers that started during an outage cannot tell it from a wrong address.
+            may_pass = problem.cause == "unreachable" and any(each.bought for each in siblings)
+            if problem.name == queue.name and not may_pass:
+                return problem
+        was_up = queue.bought > 0 or any(each.bought and each.is_down for each in siblings)
+        return queue.given_up_on(now, self._patience_s if was_up else None)
+
     def _stop(self, queues: list[ModelQueue], problem: Problem) -> None:
-        if queues := [queue for queue in queues if not queue.stopped]:
-            names = ", ".join(queue.name for queue in queues)
-            self.notices.append(f"stopped {names}: {problem.message}")
-            for queue in queues:
-                queue.stop(replace(problem, name=queue.name))
-            self._withdraw(queues)
+        queues = [queue for queue in queues if not queue.stopped]
+        for queue in queues:
+            queue.stop(replace(problem, name=queue.name))
+            for cell in queue.waiting():
+                self._reserve(cell, 0)
+        self._withdraw(queues)
 
     def _withdraw(self, queues: Iterable[ModelQueue]) -> None:
         tasks, chosen = self._in_flight.values(), set(queues)
-        self._backend.withdraw([task.id for task in tasks if task.id and task.queue in chosen])
+        if chosen:
+            self._backend.withdraw([task.id for task in tasks if task.id and task.queue in chosen])
 
     def _finish(self, task: _TaskInFlight) -> None:
         """The task is over. What its cell has reserved for later calls stays reserved."""
         del self._in_flight[task.call_id]
-        self._reserve(task.cell, task.later_usd)
+        self._reserve(task.cell, 0 if task.queue.stopped else task.later_usd)
+        task.queue.probing &= not task.probe
         self._finished += [task.id] if task.id else []
         task.queue.in_flight -= 1
 

@@ -7,9 +7,13 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from panoptes.core.calls import Call, LogName
+from panoptes.core.models import Limits
 from panoptes.core.records import LOG_VERSION, Failure, ResponseRecord
 
-Binding = Literal["requests", "tokens", "concurrency", "workers", "budget"]
+DEFAULT_SLOTS = 200  # calls at once, for a model that states no concurrency
+MAX_SLOTS = 1000  # of one process, unless the user asks for more
+
+Binding = Literal["requests", "tokens", "concurrency", "workers", "budget", "outage", "pause"]
 
 
 class Task(Struct, frozen=True, omit_defaults=True):
@@ -20,7 +24,8 @@ class Task(Struct, frozen=True, omit_defaults=True):
     name: str  # of its source
     call: Call
     attempts: int = 0  # made at this call under earlier tasks
-    losses: int = 0  # how many of those may have been billed
+    failures: int = 0  # how many of those tasks count against its cell
+    probe: bool = False  # its model is down: make one attempt, and hold nothing against the cell
     worst_usd: float = 0.0  # the most that the call can cost
     later_usd: float = 0.0  # and the rest of its cell
 
@@ -77,6 +82,7 @@ class Activity(Struct):
     retries: int = 0
     refused: int = 0
     binds: Binding | None = None  # what last made a call wait, if one did lately
+    limits: Limits | None = None  # as the provider last stated them
 
     def __add__(self, other: "Activity") -> "Activity":
         return Activity(
@@ -85,6 +91,7 @@ class Activity(Struct):
             self.retries + other.retries,
             self.refused + other.refused,
             self.binds or other.binds,
+            self.limits or other.limits,
         )
 
 
@@ -100,7 +107,8 @@ class Demand(Struct, frozen=True):
     """How many calls at once a model could use."""
 
     provider: str
-    slots: int
+    slots: int  # now
+    at_most: int  # by its spec
 
 
 class BackendStatus(Struct, frozen=True):

@@ -1,8 +1,18 @@
-"""Settings for a whole process: the garbage collector, and the limit on open files."""
+"""Settings and limits of a whole process: the garbage collector, open files and address space."""
 
 import atexit
 import gc
+import sys
+import threading
 from contextlib import suppress
+from pathlib import Path
+
+_WANTED_FILES = (65_536, 10_240)  # macOS allows no more than the second
+_OTHER_FILES = 48  # logs, locks, imports and name lookups
+_STACK_BYTES = 1 << 20
+_BYTES_PER_THREAD = 3 << 20  # its stack, its connection and its answer
+_OTHER_BYTES = 500 << 20  # the SDKs, and the allocator's arenas
+_M_ARENA_MAX = -8
 
 
 def collect_rarely() -> None:
@@ -11,15 +21,37 @@ def collect_rarely() -> None:
     atexit.register(gc.freeze)
 
 
-_WANTED = (65_536, 10_240)  # macOS allows no more than the second
-
-
-def allow_many_connections() -> None:
-    for wanted in _WANTED:
-        with suppress(ImportError, ValueError, OSError):  # where it cannot be raised, it stays
-            import resource
-
-            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-            allowed = wanted if hard == resource.RLIM_INFINITY else min(hard, wanted)
+def room_for_connections() -> int:
+    """How many calls at once the limit on open files allows, once it has been raised."""
+    try:
+        import resource
+    except ImportError:
+        return sys.maxsize
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in _WANTED_FILES:
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(hard, wanted)
+        with suppress(ValueError, OSError):  # where it cannot be raised, it stays
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
-            return
+            soft = max(soft, allowed)
+            break
+    in_use = sum(1 for _ in Path("/dev/fd").glob("*"))
+    return soft - in_use - _OTHER_FILES
+
+
+def room_for_threads() -> int:
+    """How many threads fit under `ulimit -v`. Where there is such a limit, they are made small."""
+    try:
+        import resource
+
+        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        pages = int(Path("/proc/self/statm").read_text(encoding="ascii").split()[0])
+    except (ImportError, OSError):
+        return sys.maxsize
+    if limit == resource.RLIM_INFINITY:
+        return sys.maxsize
+    import ctypes
+
+    threading.stack_size(_STACK_BYTES)
+    with suppress(AttributeError):  # glibc would reserve 64 MB for each of eight arenas a core
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
+    return (limit - pages * resource.getpagesize() - _OTHER_BYTES) // _BYTES_PER_THREAD

@@ -5,7 +5,13 @@ from msgspec import Struct
 from panoptes.core.calls import Call, Labels, Params
 from panoptes.core.messages import Request, Schema, dialogue
 from panoptes.core.models import ModelSpec
+from panoptes.core.records import ResponseRecord
 from panoptes.core.sources import Log, Remaining
+
+
+def ends_conversation(record: ResponseRecord) -> bool:
+    """Providers refuse a history with an empty message, and we invent no turn for a model."""
+    return not record.response.strip()
 
 
 class Turn(Struct, frozen=True, gc=False):
@@ -37,7 +43,10 @@ class Conversation(Struct, frozen=True):
         if self.id in logged:
             return Remaining(logged)
         due = next(number for number, id_ in enumerate(ids) if id_ not in logged)
-        answers = [log[id_].response for id_ in ids[:due]]
+        records = [log[id_] for id_ in ids[:due]]
+        if any(map(ends_conversation, records)):
+            return Remaining(logged, ended_early="an answer was empty")
+        answers = [record.response for record in records]
         texts: list[str] = []
         requests = []
         for number, turn in enumerate(self.turns):

@@ -10,7 +10,7 @@ from panoptes.core.errors import InputError
 from panoptes.core.families import FamilySpec
 from panoptes.core.identity import model_hash
 from panoptes.core.models import Limits, ModelSpec, Price
-from panoptes.core.sources import Job, Source
+from panoptes.core.sources import Job, Source, Terms
 from panoptes.core.specs import StudySpec
 from panoptes.core.spelling import choose_from
 from panoptes.study.dotenv import environment
@@ -76,8 +76,27 @@ class Study(Struct, frozen=True):
 
     def job(self, sources: tuple[Source, ...]) -> Job:
         """`sources` under this study's logs, `.env`, budget and prices."""
+
+        def read_terms() -> Terms:
+            spec = open_study(self.root).spec
+            coding = any(source.log == "coders" for source in sources)
+            models = spec.coders if coding else spec.models
+            return Terms(spec.budget_usd, {name: model.limits for name, model in models.items()})
+
         env = environment(self.root)
-        return Job(self.root, sources, env, self.spec.budget_usd, self.prices, self.files())
+        return Job(
+            self.root, sources, env, self.spec.budget_usd, self.prices, self.files(), read_terms
+        )
+
+
+def logs_of(folder: str | Path) -> Logs:
+    """The logs of a study or a monitor's work folder. This works even while a spec is invalid."""
+    root = Path(folder)
+    root = root.parent if root.name == "study.toml" else root
+    if not ((root / "study.toml").exists() or (root / "logs").is_dir()):
+        fix = "Name a study's folder, or a monitor's work folder."
+        raise InputError("there is no study here", where=root, fix=fix)
+    return Logs(root)
 
 
 def named_file(folder: Path, name: str) -> Path:

@@ -3,7 +3,6 @@
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from importlib.resources import files
 
 import pytest
 from msgspec.structs import replace
@@ -16,7 +15,7 @@ from panoptes.dispatch.backends.celery import broker
 from panoptes.dispatch.limits import limiter as charges
 from panoptes.dispatch.limits import pool as local
 from panoptes.dispatch.limits.limiter import Limiter, Report, Wait, WithdrawnError
-from panoptes.dispatch.limits.redis import RedisStore
+from panoptes.dispatch.limits.redis import RedisStore, pool_script
 from panoptes.dispatch.tasks import Task
 from tests.support.needs import wait_for
 from tests.support.rig import Rig
@@ -83,7 +82,7 @@ class InRedis(Bench):
 
     def worker(self, name):
         store = RedisStore(self.redis, name)
-        lua = files("panoptes.dispatch.limits").joinpath("pool.lua").read_text()
+        lua = pool_script()
         lua, swaps = re.subn(r'redis\.call\("TIME"\)', "{ ARGV[#ARGV], 0 }", lua)
         assert swaps == 1
         script = self.redis.register_script(lua)
@@ -91,7 +90,9 @@ class InRedis(Bench):
         return store
 
     def allow(self, task):
-        self.redis.hset(broker.tasks_key("s"), task.id, "queued")
+        queued = f"queued {self.redis.info()['run_id']}"
+        fields = {task.id: queued, "admitted:run": " first second "}
+        self.redis.hset(broker.tasks_key("s"), mapping=fields)
 
     def withdraw(self, task):
         self.redis.hdel(broker.tasks_key("s"), task.id)

@@ -81,8 +81,8 @@ def test_a_passing_failure_is_retried_and_never_logged_as_an_answer(sim, tmp_pat
 @pytest.mark.parametrize(
     ("kind", "attempts"),
     [
-        ("server_error", retries.MAX_ERRORS),
-        ("cut_json", retries.MAX_LOSSES),
+        ("server_error", 6),
+        ("cut_json", 3),
         ("context_overflow", 1),
     ],
 )
@@ -140,7 +140,7 @@ def test_a_server_that_is_not_there_stops_its_provider_after_a_few_tries(tmp_pat
     (problem,) = run(make_study(tmp_path, 500, {"lab/a": ""})).problems
     assert (problem.cause, problem.stopped) == ("unreachable", True)
     assert "LAB_BASE_URL" in problem.fix
-    assert {line["attempts"] for line in lines(tmp_path, "failures")} == {retries.MAX_UNREACHED}
+    assert {line["attempts"] for line in lines(tmp_path, "failures")} == {3}
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_help_imports_nothing_heavy():
         "main(['--help'], standalone_mode=False); print(*sys.modules)"
     ).split()
     heavy = {"anthropic", "openai", "celery", "redis", "pandas", "numpy", "inspect_ai", "rich"}
-    assert "panoptes.cli.run" in loaded
+    assert "panoptes.cli.sweeps" in loaded
     assert not heavy.intersection(loaded)
 
 

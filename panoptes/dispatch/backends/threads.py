@@ -1,49 +1,80 @@
 """The embedded engine: calls are made on threads of this process, and there is no server."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from queue import SimpleQueue
-from threading import Thread
+from threading import Lock, Thread
 
-from panoptes.core.errors import PanoptesError
+from panoptes.core.errors import InputError, PanoptesError
 from panoptes.core.records import Failure
 from panoptes.dispatch.executor import Executor
 from panoptes.dispatch.limits.pool import LocalStore
 from panoptes.dispatch.outbox import SPOOL_AFTER_S, Outbox, deliver
-from panoptes.dispatch.tasks import BackendStatus, Demand, Result, ResultBatch, Task, divide_slots
-from panoptes.dispatch.tuning import allow_many_connections
+from panoptes.dispatch.tasks import (
+    MAX_SLOTS,
+    BackendStatus,
+    Demand,
+    Result,
+    ResultBatch,
+    Task,
+    divide_slots,
+)
+from panoptes.dispatch.tuning import room_for_connections, room_for_threads
 from panoptes.providers.client import Providers
 from panoptes.study.logs.writer import LogWriter
 
 
 class Threads:
-    """A backend with up to `slots[provider]` threads for each provider, started as needed."""
+    """A backend with threads for each provider, started as needed.
+
+    A provider gets `concurrency` of them, or else what its models' specs ask for, and never more
+    than `room`.
+    """
 
     is_batch = False
 
     def __init__(
-        self, providers: Providers, writer: LogWriter, study: str, slots: Mapping[str, int]
+        self,
+        providers: Providers,
+        writer: LogWriter,
+        study: str,
+        concurrency: int | None,
+        room: int,
     ) -> None:
-        self._writer = writer
-        self._study = study
-        self._slots = slots
+        self._writer, self._study = writer, study
+        self._concurrency, self._room = concurrency, room
+        self._writing = Lock()
         self._trouble: str | None = None
+        self._notices: tuple[str, ...] = ()
+        self._released: deque[str] = deque()
+        self._ending: list[str] = []
+        self._slots: dict[str, int] = {}
+        self._queues: defaultdict[str, SimpleQueue[Task | None]] = defaultdict(SimpleQueue)
+        self._threads: defaultdict[str, list[Thread]] = defaultdict(list)
         self._store = LocalStore()
         self.outbox = Outbox(self._write)
-        self._executor = Executor(providers, self._store, self.outbox)
-        self._queues = {provider: SimpleQueue[Task | None]() for provider in slots}
-        self._threads: dict[str, list[Thread]] = {provider: [] for provider in slots}
+        self._executor = Executor(
+            providers, self._store, self.outbox, lambda id_, _: self._released.append(id_)
+        )
 
     def submit(self, tasks: list[Task]) -> None:
         for task in tasks:
             self._store.valid.add(task.id)
             self._queues[task.call.model.provider].put(task)
-        for provider, threads in self._threads.items():
-            wanted = min(self._slots[provider] - len(threads), self._queues[provider].qsize())
-            for _ in range(wanted):
+        for provider, queue in self._queues.items():
+            threads = self._threads[provider]
+            for _ in range(min(self._slots[provider] - len(threads), queue.qsize())):
                 # Daemons, so that a second Ctrl-C need not wait for their calls.
-                threads.append(Thread(target=self._work, args=(provider,), daemon=True))
-                threads[-1].start()
+                thread = Thread(target=self._work, args=(queue,), daemon=True)
+                try:
+                    thread.start()
+                except RuntimeError:  # the system allows no more
+                    if not threads:
+                        raise PanoptesError("the system allows no more threads") from None
+                    self._room = len(threads)
+                    break
+                threads.append(thread)
 
     def withdraw(self, task_ids: list[str]) -> None:
         self._store.valid.difference_update(task_ids)
@@ -54,11 +85,28 @@ class Threads:
         self.outbox.send(self._study, Result(failure.log, failure=failure), lambda: None)
 
     def status(self, demands: Mapping[str, Demand]) -> BackendStatus:
-        slots = {frozenset([provider]): count for provider, count in self._slots.items()}
+        # Reported a step late, so that a log which was replaced meanwhile has been restored.
+        ended, self._ending = (
+            self._ending,
+            [self._released.popleft() for _ in range(len(self._released))],
+        )
+        self._write(None)
+        wanted: Counter[str] = Counter()
+        for demand in demands.values():
+            wanted[demand.provider] += demand.at_most
+        for provider, count in wanted.items():
+            slots = self._concurrency or min(count, MAX_SLOTS)
+            self._slots[provider] = min(slots, self._room)
+            if slots > self._room <= len(self._threads[provider]):
+                self._notices = (
+                    f"the system's limits (see `ulimit -a`) allow only {self._room} calls at once "
+                    "for each provider",
+                )
         return BackendStatus(
-            slots=divide_slots(slots, demands),
+            slots=divide_slots({frozenset([name]): n for name, n in self._slots.items()}, demands),
             activity={name: now for (_, name), now in self._executor.activity().items()},
-            ended=dict.fromkeys(self._executor.take_returned(), "unused"),
+            ended=dict.fromkeys(ended, "unused"),
+            notices=self._notices,
             trouble=self._trouble,
         )
 
@@ -75,26 +123,37 @@ class Threads:
                 thread.join()
         self.outbox.close(0 if self._trouble else SPOOL_AFTER_S)
 
-    def _work(self, provider: str) -> None:
-        while task := self._queues[provider].get():
+    def _work(self, queue: SimpleQueue[Task | None]) -> None:
+        while task := queue.get():
             self._executor.work(task)
 
-    def _write(self, batch: ResultBatch) -> bool:
+    def _write(self, batch: ResultBatch | None) -> bool:
         try:
-            deliver(self._writer, batch)
-            self.outbox.confirm(batch.id)
+            with self._writing:
+                self._writer.restore()
+                if batch:
+                    deliver(self._writer, batch)
+                    self.outbox.confirm(batch.id)
         except (PanoptesError, OSError) as error:
             self._trouble = str(error)
             self._executor.closing = True
         return True
 
 
+def room_for(providers: Collection[str]) -> int:
+    """How many calls at once this process can make to each provider."""
+    room = min(room_for_connections(), room_for_threads()) // max(len(providers), 1)
+    if room < 1:
+        fix = "Raise `ulimit -n` or `ulimit -v`, or run on another machine."
+        raise InputError(
+            "the limits on open files or address space leave no room for a call", fix=fix
+        )
+    return room
+
+
 @contextmanager
-def threads(
-    providers: Providers, writer: LogWriter, study: str, slots: Mapping[str, int]
-) -> Iterator[Threads]:
-    allow_many_connections()
-    backend = Threads(providers, writer, study, slots)
+def closing_threads(backend: Threads) -> Iterator[Threads]:
+    """See the calls in flight into the log, unless a second Ctrl-C says to leave at once."""
     try:
         yield backend
     except KeyboardInterrupt:

@@ -43,8 +43,8 @@ local function called()
 end
 
 local function take(charge, concurrency, claimant, lease_s)
-  local claim = redis.call("HGET", KEYS[3], holder)
-  if claim ~= "queued" and claim ~= claimant then return "withdrawn 0" end
+  local refusal = check_claim(KEYS[3], holder, claimant[1], claimant[2])
+  if refusal then return refusal end
   if now < pool.resume_at then return "requests " .. (pool.resume_at - now) end
   local wait, binds = 0, "requests"
   if pool.cut or not limited then wait = pool.next_at - now end
@@ -64,7 +64,7 @@ local function take(charge, concurrency, claimant, lease_s)
   end
   called()
   save()
-  redis.call("HSET", KEYS[3], holder, claimant)
+  redis.call("HSET", KEYS[3], holder, claimant[2])
   return ""
 end
 

@@ -70,21 +70,25 @@ for i, key in ipairs(KEYS) do redis.call("ZADD", key, until_s, ARGV[i + 1]) end
 """
 
 
+def pool_script() -> str:
+    parts = (files("panoptes.dispatch.limits") / name for name in ("claim.lua", "pool.lua"))
+    return "".join(part.read_text(encoding="utf-8") for part in parts)
+
+
 class RedisStore:
     def __init__(self, redis: Redis, claimant: str) -> None:
         self._redis = redis
         self._claimant = claimant
-        lua = files("panoptes.dispatch.limits").joinpath("pool.lua").read_text(encoding="utf-8")
-        self._pool = MergedScript(redis, lua)
+        self._pool = MergedScript(redis, pool_script())
         self._renew = redis.register_script(_RENEW_SLOTS)
         self._slots: dict[str, str] = {}
         self._told: dict[str, tuple[Amounts, float]] = {}
 
     def admit(self, task: Task, charge: Amounts) -> Wait | None:
         model = task.call.model
-        concurrency = model.limits.concurrency or 0
+        concurrency, claimant = model.limits.concurrency or 0, (task.run_id, self._claimant)
         try:
-            verdict = self._run("take", task, charge, concurrency, self._claimant, LEASE_S)
+            verdict = self._run("take", task, charge, concurrency, claimant, LEASE_S)
         except RedisError:
             return Wait(0.5, "workers")  # asking again is safe: the claim is in our name
         if not verdict:

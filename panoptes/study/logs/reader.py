@@ -40,6 +40,7 @@ class Tail(Generic[T]):
         self.number = 0  # of the line given last
         self.start = 0  # where that line begins
         self._offset = 0
+        self._last = b""  # the line that ends at `_offset`
         self._decode = msgspec.json.Decoder(kind).decode
         copies = set_aside_path(path, "line-*")
         self._aside = {
@@ -65,6 +66,7 @@ class Tail(Generic[T]):
             if entries := self._all_sound(lines):
                 *starts, self._offset = accumulate(map(len, lines), initial=self._offset)
                 self.start, self.number = starts[-1], self.number + len(lines)
+                self._last = lines[-1]
                 yield entries, starts
             else:
                 yield from (([entry], [self.start]) for entry in islice(self.read(), len(lines)))
@@ -89,10 +91,16 @@ class Tail(Generic[T]):
 
     def _has_grown(self) -> bool:
         size = self.path.stat().st_size if self.path.is_file() else 0
-        if size < self._offset:
-            fix = "Put it back as it was, then run again."
-            raise PanoptesError("this log was moved or cut while in use", where=self.path, fix=fix)
+        if size < self._offset or (size > self._offset and not self._last_line_stands()):
+            cause = "this log was replaced, moved or cut while in use"
+            fix = "If it lacks answers that you have a copy of, put that back. Then run again."
+            raise PanoptesError(cause, where=self.path, fix=fix)
         return size > self._offset
+
+    def _last_line_stands(self) -> bool:
+        with self.path.open("rb") as file:
+            file.seek(self._offset - len(self._last))
+            return file.read(len(self._last)) == self._last
 
     def lines(self) -> Iterator[bytes]:
         """The new lines, but for blank ones and those that were set aside."""
@@ -106,6 +114,7 @@ class Tail(Generic[T]):
                 self.start = self._offset
                 self._offset += len(line)
                 self.number += 1
+                self._last = line
                 if not line.isspace() and self._aside.get(self.number) != line:
                     yield line
 

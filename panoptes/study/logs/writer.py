@@ -1,15 +1,22 @@
 """The one writer of a folder's logs."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from copy import copy
 from datetime import datetime
+from typing import BinaryIO
+
+import msgspec
 
 from panoptes.core.calls import LogName
+from panoptes.core.errors import PanoptesError
 from panoptes.core.records import Failure, Receipt, ResponseRecord
 from panoptes.study.logs.durable import append_lines, is_torn
 from panoptes.study.logs.locks import hold
 from panoptes.study.logs.reader import Logs, Tail
+
+_decode = msgspec.json.Decoder(ResponseRecord).decode
 
 # When the answer with this id was made, if it is in this log.
 Earlier = Callable[[LogName, str], datetime | None]
@@ -23,14 +30,17 @@ class LogWriter:
         self._answers: dict[LogName, dict[str, datetime]] = {}
         self._tails: dict[LogName, Tail[Receipt]] = {}
         self._earlier: Earlier = lambda log, response_id: None
+        self._following: set[LogName] = set()
         self._failure_ids: set[str] = set()
         self._failures = Tail(logs.path("failures"), Failure)
+        # Each log as first appended to, held open at the start of what this writer has added.
+        self._added: dict[LogName, BinaryIO] = {}
 
     def follow_on(self, tails: Mapping[LogName, Tail[Receipt]], earlier: Earlier) -> None:
         """Read only what `tails` have not, and ask `earlier` about the rest."""
         self._tails = {log: copy(tail) for log, tail in tails.items()}
         self._answers = {log: {} for log in tails}
-        self._earlier = earlier
+        self._earlier, self._following = earlier, set(tails)
 
     def logged(self, log: LogName) -> dict[str, datetime]:
         """The ids in `log`, each with the time of its answer.
@@ -48,12 +58,16 @@ class LogWriter:
 
         Those were paid for too, so they are kept, as duplicates, in the failures log.
         """
+        self.restore()
         self.mend(log)
+        self._hold_open(log)
         logged = self.logged(log)
         fresh: dict[str, ResponseRecord] = {}
         duplicates = []
         for record in records:
-            first = logged.get(record.response_id) or self._earlier(log, record.response_id)
+            first = logged.get(record.response_id)
+            if first is None and log in self._following:
+                first = self._earlier(log, record.response_id)
             if first is None:
                 first = fresh.setdefault(record.response_id, record).run_at
             if first != record.run_at:  # the same time means the same answer, sent again
@@ -61,6 +75,42 @@ class LogWriter:
         append_lines(self.logs.path(log), list(fresh.values()))
         self.append_failures(duplicates)
         return {duplicate.response_id for duplicate in duplicates}
+
+    def restore(self) -> None:
+        """If another file has taken a log's place, add to it the answers that it lacks.
+
+        An editor, `sed -i` or a sync client swaps in a copy that is a moment old.
+        """
+        for log, old in list(self._added.items()):
+            path = self.logs.path(log)
+            if not path.exists() or os.path.samestat(path.stat(), os.fstat(old.fileno())):
+                continue
+            self._tails.pop(log, None)
+            self._following.discard(log)
+            self.mend(log)
+            start, logged = old.tell(), self.logged(log)
+            try:
+                whole = (line for line in old if line.endswith(b"\n"))
+                lacking = [r for r in map(_decode, whole) if r.response_id not in logged]
+            finally:
+                old.seek(start)
+            with self._added.pop(log):
+                self._hold_open(log)
+                append_lines(path, lacking)
+
+    def close(self) -> None:
+        with suppress(PanoptesError, OSError):
+            self.restore()
+        while self._added:
+            self._added.popitem()[1].close()
+
+    def _hold_open(self, log: LogName) -> None:
+        if log not in self._added:
+            if not self.logs.path(log).exists():
+                append_lines(self.logs.path(log), ())
+            with suppress(OSError):  # appending will say what is wrong
+                self._added[log] = self.logs.path(log).open("rb")
+                self._added[log].seek(0, os.SEEK_END)
 
     def append_failures(self, failures: Sequence[Failure]) -> None:
         if not failures:
@@ -83,7 +133,8 @@ def open_writer(logs: Logs) -> Iterator[LogWriter]:
         writer = LogWriter(logs)
         for name in ("responses", "coders", "failures"):
             writer.mend(name)
-        yield writer
+        with closing(writer):
+            yield writer
 
 
 def _duplicate(log: LogName, record: ResponseRecord) -> Failure:

@@ -171,7 +171,7 @@ class Batches:
                     return
                 self._send(name)
         except CallError as error:
-            self.record(failure_of(task.call, error, outcome_of(error, 0), self._run_id))
+            self.record(failure_of(task.call, error, outcome_of(error), self._run_id))
         self._give_back([task.id])
 
     def _send(self, name: str) -> None:

@@ -17,6 +17,7 @@ from panoptes.dispatch.backends.batch.poller import Poller, pauses
 from panoptes.providers.client import Providers
 from panoptes.providers.errors import CallError
 from panoptes.study.dotenv import environment
+from panoptes.study.folder import logs_of
 from panoptes.study.logs.locks import hold, owner
 from panoptes.study.logs.reader import Logs
 from panoptes.study.logs.writer import open_writer
@@ -48,7 +49,7 @@ class BatchStatus(Struct, frozen=True, kw_only=True):
 
 def list_batches(folder: str | Path) -> list[BatchStatus]:
     """Every batch, oldest first. Providers are asked about the open ones; nothing is changed."""
-    providers = _providers(logs := _logs(folder))
+    providers = _providers(logs := logs_of(folder))
     return [_asked(providers, batch) for batch in Journal(logs).batches.values()]
 
 
@@ -57,7 +58,7 @@ def collect_batches(folder: str | Path, *, wait: bool = False) -> list[BatchStat
 
     Returns the batches that were open, as they are now.
     """
-    with _polling(_logs(folder)) as poller:
+    with _polling(logs_of(folder)) as poller:
         return _follow(poller, poller.open, lambda: wait)
 
 
@@ -69,7 +70,7 @@ def cancel_batches(
     `abandon` gives up the named batches if their provider cannot account for them: their cells
     can be bought again, and their worst case stays reserved.
     """
-    logs, ids = _logs(folder), [ids] if isinstance(ids, str) else ids
+    logs, ids = logs_of(folder), [ids] if isinstance(ids, str) else ids
     if abandon and not ids:
         fix = "Name each batch to abandon: its cells may then be paid for twice."
         raise InputError("no batch is named", where=folder, fix=fix)
@@ -89,16 +90,6 @@ def cancel_batches(
             _status(batch, _trouble(poller, batch) or trouble)
             for batch, trouble in zip(batches, troubles, strict=True)
         ]
-
-
-def _logs(folder: str | Path) -> Logs:
-    """This needs no valid spec: a slip in one must not stand between a study and its answers."""
-    root = Path(folder)
-    root = root.parent if root.name == "study.toml" else root
-    if not ((root / "study.toml").exists() or (root / "logs").is_dir()):
-        fix = "Name a study's folder, or a monitor's work folder."
-        raise InputError("there is no study here", where=root, fix=fix)
-    return Logs(root)
 
 
 def _providers(logs: Logs) -> Providers:

@@ -1,6 +1,8 @@
 """The Redis that a fleet meets in: its keys and messages. Everything there is disposable."""
 
 import os
+import re
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,17 +15,19 @@ from redis.retry import Retry
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
 from panoptes.core.errors import InputError
-from panoptes.dispatch.tasks import Activity, ResultBatch, Task
+from panoptes.dispatch.tasks import Activity, Problem, ResultBatch, Task
 
 # Raised whenever a message changes its form. It is in every queue's name, so that a worker of
 # another version is never handed a message.
 PROTOCOL = 2
 
 HEARTBEAT_S = 0.5
-# A worker's heartbeat lasts half a lease, and the scheduler waits the other half.
+# How long a silent worker keeps its cells.
 LEASE_S = float(os.environ.get("PANOPTES_LEASE_S", 10))
 
 WORKERS = "panoptes:workers"
+RUNS = f"panoptes:{PROTOCOL}:runs"
+QUEUED = "queued"  # in place of a claimant
 
 
 def call_queue(provider: str) -> str:
@@ -36,6 +40,10 @@ def write_queue(study: str) -> str:
 
 def tasks_key(study: str) -> str:
     return f"panoptes:tasks:{study}"
+
+
+def run_key(study: str) -> str:
+    return f"panoptes:{PROTOCOL}:run:{study}"
 
 
 def writer_key(study: str) -> str:
@@ -77,12 +85,27 @@ def check_broker(url: str, patience_s: float = 0) -> None:
     try:
         with connect(url) as redis:
             Retrying(retry=starting, stop=stop, wait=wait_fixed(0.2), reraise=True)(redis.ping)
+            redis.mget(WORKERS, RUNS)  # keys in different slots, which a cluster refuses
     except AuthenticationError:
         fix = "Give it as redis://:PASSWORD@HOST:PORT, with signs such as @ or / percent-encoded."
         raise InputError("the broker wants another password", where=shown(url), fix=fix) from None
     except (RedisError, OSError, TypeError, ValueError) as error:
-        fix = "Start Redis there, or correct the address. `run --workers N` starts its own."
-        raise InputError(f"cannot use the broker ({error})", where=shown(url), fix=fix) from None
+        cause, fix = _explained(error)
+        raise InputError(cause, where=shown(url), fix=fix) from None
+
+
+def _explained(error: Exception) -> tuple[str, str]:
+    if re.search("cluster|slot|moved", f"{type(error).__name__} {error}", re.IGNORECASE):
+        fix = "Use a single Redis, with or without replicas: nothing in it needs saving."
+        return "this is a Redis Cluster, which Celery cannot use", fix
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        fix = (
+            "If it is self-signed or from a private authority, add ?ssl_ca_certs=/path/ca.pem to "
+            "the address, on every machine. The host must be one that the certificate names."
+        )
+        return f"Redis's certificate is not trusted ({error})", fix
+    fix = "Start Redis there, or correct the address. `run --workers N` starts its own."
+    return f"cannot use the broker ({error})", fix
 
 
 def shown(url: str) -> str:
@@ -124,6 +147,18 @@ class Heartbeat(WorkerInfo, frozen=True):
     held: list[str]
     returned: list[str]
     activity: dict[str, dict[str, Activity]]  # by run, then by source
+    rounds: dict[str, int] = {}  # each run's round, as read before `held` was
+    troubles: dict[str, Problem] = {}  # by provider: why it has stopped serving one
+    has_left: bool = False  # this is its last heartbeat
+
+
+class RunInfo(Struct, frozen=True):
+    """What a run tells the workers and the other runs."""
+
+    study: str
+    run_id: str
+    round: int
+    demands: dict[str, int]  # the slots that it could use, by provider
 
 
 class WriteRequest(Struct, frozen=True):
@@ -178,19 +213,38 @@ def decode_body(body: bytes) -> list[Any]:
     return list(msgspec.json.decode(body, type=tuple[list[msgspec.Raw], Any, Any]))
 
 
+def write_heartbeat(redis: Redis, heartbeat: Heartbeat) -> None:
+    pipe = redis.pipeline(transaction=False)
+    pipe.set(worker_key(heartbeat.name), _json(heartbeat), px=int(LEASE_S * 500))
+    pipe.sadd(WORKERS, heartbeat.name)
+    pipe.execute()
+
+
 def read_heartbeats(redis: Redis) -> tuple[list[Heartbeat], list[WorkerInfo]]:
     """The live workers of this version, and those of others."""
-    names = [name.decode() for name in redis.smembers(WORKERS) if isinstance(name, bytes)]
     heartbeats: list[Heartbeat] = []
     strangers: list[WorkerInfo] = []
-    for name, raw in zip(names, redis.mget(map(worker_key, names)) if names else (), strict=True):
-        if raw is None:
-            redis.srem(WORKERS, name)
-        elif (info := _info(name, raw)).wire == PROTOCOL:
+    for name, raw in _living(redis, WORKERS, worker_key).items():
+        if (info := _info(name, raw)).wire == PROTOCOL:
             heartbeats.append(msgspec.json.decode(raw, type=Heartbeat))
         else:
             strangers.append(info)
     return heartbeats, strangers
+
+
+def read_runs(redis: Redis) -> list[RunInfo]:
+    return [
+        msgspec.json.decode(raw, type=RunInfo) for raw in _living(redis, RUNS, run_key).values()
+    ]
+
+
+def _living(redis: Redis, members: str, key_of: Callable[[str], str]) -> dict[str, bytes | str]:
+    """The value of each name in a set whose own key has not expired. The others leave the set."""
+    names = [name.decode() for name in redis.smembers(members) if isinstance(name, bytes)]
+    values = dict(zip(names, redis.mget(map(key_of, names)) if names else (), strict=True))
+    if expired := [name for name, value in values.items() if value is None]:
+        redis.srem(members, *expired)
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _info(name: str, raw: bytes | str) -> WorkerInfo:

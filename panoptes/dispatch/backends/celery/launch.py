@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from panoptes.core.errors import InputError, PanoptesError
 from panoptes.dispatch.backends.celery import broker
-from panoptes.dispatch.backends.celery.backend import Fleet, Roster
+from panoptes.dispatch.backends.celery.backend import Fleet
 from panoptes.dispatch.backends.celery.processes import (
     SERVERS,
     WORKERS,
@@ -24,6 +24,7 @@ from panoptes.dispatch.backends.celery.processes import (
     role_command,
     tethered,
 )
+from panoptes.dispatch.backends.celery.task_store import TaskStore
 from panoptes.study.logs.locks import bequeath, owner
 from panoptes.study.logs.reader import Logs
 
@@ -100,11 +101,15 @@ def fleet(
         )
         if isinstance(which, Private):
             _start_workers(started, {**env, "PANOPTES_BROKER": url}, which, providers)
-        roster = Roster(study, run_id, providers, broker.shown(url), private=private)
-        backend = Fleet(
-            url, roster=roster, tend=started.tend, after_crash=after_crash and not private
+        yield Fleet(
+            stack.enter_context(closing(TaskStore(url, study))),
+            study,
+            run_id,
+            broker.shown(url),
+            supervise=started.supervise,
+            private=private,
+            after_crash=after_crash and not private,
         )
-        yield stack.enter_context(closing(backend))
 
 
 def start_simulator() -> str:
@@ -150,7 +155,7 @@ def wait_for_port(started: Processes, name: str, port: int) -> None:
         with socket.socket() as probe:
             if probe.connect_ex((_LOOPBACK, port)) == 0:
                 return
-        started.tend()
+        started.supervise()
         time.sleep(0.02)
     raise PanoptesError(f"{name} did not start within {_START_S} s")
 

@@ -81,9 +81,9 @@ class Processes:
             )
 
         self._children.append(_Child(name, rank, spawn, wanted))
-        self.tend()
+        self.supervise()
 
-    def tend(self) -> None:
+    def supervise(self) -> None:
         for child in self._children:
             if child.process and (code := child.process.poll()) is not None:
                 child.process = None
@@ -103,6 +103,11 @@ class Processes:
                 with suppress(ProcessLookupError):
                     child.process.send_signal(signal.SIGCONT)  # a frozen one would never end
                 child.process.wait()
+
+    def wait(self) -> int:
+        """Wait for the first process to end by itself, and return its exit code."""
+        assert self._children[0].process
+        return self._children[0].process.wait()
 
     def _last_words(self) -> str:
         if self._output is None:

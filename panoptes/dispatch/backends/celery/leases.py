@@ -1,0 +1,158 @@
+"""Deciding what became of a task that is in neither the log, a queue nor a heartbeat.
+
+Such a task is first revoked in Redis, so that no further call can begin under it. Then each worker
+that could have claimed it has to answer for it, by a heartbeat composed after the revocation, or
+by staying silent for a lease. Only then is its cell free for another task.
+
+The run counts its looks at Redis in rounds, and a heartbeat echoes the last round that its worker
+saw. That orders the two without trusting any clock, or Redis to remember anything.
+"""
+
+from collections.abc import Collection, Iterable
+
+from msgspec import Struct
+
+from panoptes.dispatch.backends.celery.broker import HEARTBEAT_S, QUEUED, Heartbeat
+from panoptes.dispatch.tasks import Fate, call_of, is_of_run
+
+_LONGEST_STEP_S = 0.5  # a run that was itself frozen has seen nothing in that time
+
+
+class _Lease(Struct):
+    provider: str
+    size: int  # of its message
+    round: int  # in which it was published
+    seen_at: float  # in a queue or a heartbeat
+    is_read: bool = False  # some worker has named it
+    is_urgent: bool = False  # it was withdrawn or returned, so there is nothing to wait for
+    revoked_in: int | None = None
+    claimant: str | None = None
+
+
+class _Worker(Struct):
+    heard_at: float
+    admitted_in: int = 0  # the last round in which it could claim our tasks
+    echo: int = 0
+    held: frozenset[str] = frozenset()
+    has_left: bool = False
+
+
+class Leases:
+    """One run's tasks on a fleet. Its clock runs only while Redis and the writer both work."""
+
+    def __init__(self, study: str, run_id: str, lease_s: float) -> None:
+        self.round = 0
+        self.clock = 0.0
+        self.silence_s = lease_s + 2 * HEARTBEAT_S  # after which a worker counts as dead
+        self._study, self._run_id, self._lease_s = study, run_id, lease_s
+        self._leases: dict[str, _Lease] = {}
+        self._workers: dict[str, _Worker] = {}
+
+    def add(self, task_id: str, provider: str, size: int) -> None:
+        self._leases[task_id] = _Lease(provider, size, self.round, self.clock)
+
+    def drop(self, task_ids: Iterable[str]) -> None:
+        for task_id in task_ids:
+            self._leases.pop(task_id, None)
+
+    def withdraw(self, task_ids: Iterable[str]) -> None:
+        for lease in filter(None, map(self._leases.get, task_ids)):
+            lease.is_urgent = lease.is_read = True
+
+    def queued_bytes(self, provider: str) -> int:
+        leases = self._leases.values()
+        return sum(each.size for each in leases if each.provider == provider and not each.is_read)
+
+    def begin_round(self, heartbeats: Iterable[Heartbeat], elapsed_s: float) -> None:
+        """Take in the heartbeats that Redis holds now. Their workers may claim in this round."""
+        self.round += 1
+        self.clock += min(elapsed_s, _LONGEST_STEP_S)
+        for heartbeat in heartbeats:
+            worker = self._workers.setdefault(heartbeat.name, _Worker(self.clock))
+            worker.admitted_in = self.round
+            echo = heartbeat.rounds.get(self._run_id, 0)
+            if echo < worker.echo and not heartbeat.has_left:
+                continue  # Redis has come back with an old one
+            if echo > worker.echo:
+                worker.echo, worker.heard_at = echo, self.clock
+            worker.held, worker.has_left = frozenset(heartbeat.held), heartbeat.has_left
+            for lease in filter(None, map(self._leases.get, heartbeat.held)):
+                lease.is_read, lease.seen_at = True, max(lease.seen_at, worker.heard_at)
+            self.withdraw(heartbeat.returned)
+
+    def restart_clock(self) -> None:
+        """A worker that cannot be heard, or cannot be relieved of its answers, is not dead."""
+        for worker in self._workers.values():
+            if not self._is_dead(worker):
+                worker.heard_at = self.clock
+        for lease in self._leases.values():
+            lease.seen_at = self.clock
+
+    def unread(self) -> dict[str, str]:
+        """The tasks to look for in the queues, each with its provider."""
+        missing = self._missing().items()
+        return {task_id: lease.provider for task_id, lease in missing if not lease.is_read}
+
+    def to_revoke(self, queued: Collection[str]) -> dict[str, bool]:
+        """The missing tasks, each with whether to revoke it even if it can still be claimed.
+
+        One that a slow worker has taken, and not yet named, gets a whole lease.
+        """
+        for lease in filter(None, map(self._leases.get, queued)):
+            lease.seen_at = self.clock
+        return {
+            task_id: lease.is_read or self.clock - lease.seen_at > self._lease_s
+            for task_id, lease in self._missing().items()
+        }
+
+    def revoked(self, claims: dict[str, str]) -> dict[str, Fate]:
+        """Take in what Redis knew of each revoked task. One that was unclaimed is over at once."""
+        ended: dict[str, Fate] = {}
+        for task_id, claim in claims.items():
+            lease = self._leases[task_id]
+            if claim == QUEUED:
+                ended[task_id] = "unused" if lease.is_read else "unread"
+            else:
+                lease.revoked_in, lease.claimant = self.round, claim or None
+        self.drop(ended)
+        return ended
+
+    def settled(self, *, writer_is_idle: bool) -> dict[str, Fate]:
+        """The revoked tasks for which every possible claimant has now answered."""
+        ended: dict[str, Fate] = {}
+        for task_id, lease in self._leases.items():
+            if lease.revoked_in is None:
+                continue
+            doubtful = [
+                worker
+                for name, worker in self._workers.items()
+                if worker.admitted_in >= lease.round and lease.claimant in (name, None)
+                if task_id in worker.held or not (worker.has_left or worker.echo > lease.revoked_in)
+            ]
+            if not doubtful:
+                ended[task_id] = "unused"
+            elif writer_is_idle and all(map(self._is_dead, doubtful)):  # it may have sent answers
+                ended[task_id] = "killed" if lease.claimant else "unknown"
+        self.drop(ended)
+        return ended
+
+    def elsewhere(self) -> frozenset[str]:
+        """The calls that living workers hold for an earlier run of this study."""
+        return frozenset(
+            call_of(task_id)
+            for worker in self._workers.values()
+            if not self._is_dead(worker)
+            for task_id in worker.held
+            if task_id.startswith(f"{self._study}.") and not is_of_run(task_id, self._run_id)
+        )
+
+    def _missing(self) -> dict[str, _Lease]:
+        since = self.clock - max(self._lease_s / 5, 3 * HEARTBEAT_S)
+        return {
+            task_id: lease
+            for task_id, lease in self._leases.items()
+            if lease.revoked_in is None and (lease.is_urgent or lease.seen_at < since)
+        }
+
+    def _is_dead(self, worker: _Worker) -> bool:
+        return self.clock - worker.heard_at > self.silence_s

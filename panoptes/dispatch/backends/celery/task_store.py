@@ -1,0 +1,103 @@
+"""One run's tasks in Redis: every command that the Celery backend sends."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from importlib.resources import files
+
+import msgspec
+from msgspec import Struct
+from redis import RedisError
+
+from panoptes.dispatch.backends.celery import broker
+from panoptes.dispatch.backends.celery.broker import Heartbeat, RunInfo, WorkerInfo
+
+# The round is a fence: a command that was delayed on its way must not bring back a revoked task.
+_PUBLISH = """
+if redis.call("HGET", KEYS[1], "round") ~= ARGV[1] then return 0 end
+local queued = queued_here()
+for i = 2, #ARGV, 2 do
+  redis.call("HSET", KEYS[1], ARGV[i], queued)
+  redis.call("LPUSH", KEYS[2], ARGV[i + 1])
+end
+return 1
+"""
+_REVOKE = """
+local queued, claims = queued_here(), {}
+for task, even_if_free in pairs(cjson.decode(ARGV[1])) do
+  local claim = redis.call("HGET", KEYS[1], task) or ""
+  if claim ~= queued or even_if_free then
+    redis.call("HDEL", KEYS[1], task)
+    -- "Free on another server" says nothing: the claim may have been lost with that server.
+    claims[task] = claim == queued and "queued" or string.find(claim, "^queued ") and "" or claim
+  end
+end
+return cjson.encode(claims)
+"""
+
+
+class Neighbours(Struct, frozen=True):
+    """What else Redis holds that matters to a run."""
+
+    writer: str | None  # None if it is absent, and otherwise its trouble, if any
+    writer_is_idle: bool
+    runs: list[RunInfo]  # of other studies
+
+
+class TaskStore:
+    """Each method makes one attempt, and raises `RedisError`."""
+
+    def __init__(self, url: str, study: str) -> None:
+        self._redis = broker.connect(url)
+        self._study, self._key = study, broker.tasks_key(study)
+        claims = files("panoptes.dispatch.limits").joinpath("claim.lua").read_text(encoding="utf-8")
+        self._publish = self._redis.register_script(claims + _PUBLISH)
+        self._revoke = self._redis.register_script(claims + _REVOKE)
+        self._round = ""
+
+    def heartbeats(self) -> tuple[list[Heartbeat], list[WorkerInfo]]:
+        return broker.read_heartbeats(self._redis)
+
+    def announce(self, run: RunInfo, admitted: Iterable[str], done: Collection[str]) -> Neighbours:
+        """Begin a round: keep the tasks valid for another lease, and drop those that are `done`."""
+        lease_ms, round_ = int(broker.LEASE_S * 1000), f"{run.run_id}:{run.round}"
+        pipe = self._redis.pipeline(transaction=False)
+        if not self._round:
+            pipe.delete(self._key)  # an earlier run's
+        if done:
+            pipe.hdel(self._key, *done)
+        fields = {"round": round_, f"admitted:{run.run_id}": f" {' '.join(admitted)} "}
+        pipe.hset(self._key, items=[part for field in fields.items() for part in field])
+        pipe.pexpire(self._key, lease_ms)
+        pipe.set(broker.run_key(self._study), msgspec.json.encode(run), px=lease_ms)
+        pipe.sadd(broker.RUNS, self._study)
+        pipe.get(broker.writer_key(self._study))
+        pipe.llen(broker.write_queue(self._study))
+        *_, writer, unwritten = pipe.execute()
+        self._round = round_
+        others = [other for other in broker.read_runs(self._redis) if other.study != self._study]
+        return Neighbours(None if writer is None else writer.decode(), not unwritten, others)
+
+    def publish(self, provider: str, messages: Sequence[tuple[str, bytes]]) -> bool:
+        """Queue tasks, given as ids and messages. Nothing is queued if this returns `False`."""
+        keys = [self._key, broker.call_queue(provider)]
+        return bool(self._publish(keys, [self._round, *(part for m in messages for part in m)]))
+
+    def queued(self, providers: Iterable[str]) -> set[str]:
+        queues = (self._redis.lrange(broker.call_queue(name), 0, -1) for name in providers)
+        return {broker.task_id_of(message) for queue in queues for message in queue}
+
+    def revoke(self, tasks: Mapping[str, bool]) -> dict[str, str]:
+        """Revoke tasks; one that is still free, only if its flag is set.
+
+        Returns, for each that was revoked, its claimant, `QUEUED`, or "" if Redis cannot say.
+        """
+        claims = self._revoke([self._key], [msgspec.json.encode(tasks)])
+        return msgspec.json.decode(claims, type=dict[str, str])
+
+    def send_to_writer(self, message: bytes) -> None:
+        self._redis.lpush(broker.write_queue(self._study), message)
+
+    def close(self) -> None:
+        with suppress(RedisError):
+            self._redis.delete(self._key, broker.run_key(self._study))
+        self._redis.close()

@@ -1,0 +1,89 @@
+"""Steering a run from outside: signals, `pause`, `resume` and `stop`, and edits to its spec."""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from panoptes.core.errors import InputError
+from panoptes.core.sources import Job, Terms
+from panoptes.study.logs.durable import write_whole
+from panoptes.study.logs.locks import owner
+from panoptes.study.logs.reader import Logs
+
+Command = Literal["pause", "resume", "stop"]
+
+
+def send_command(logs: Logs, command: Command) -> None:
+    """Leave word for the run that has this folder. It looks twice a second."""
+    if not owner(logs, "run"):
+        fix = "Start or continue one with `panoptes run`."
+        raise InputError("no run is under way", where=logs.root, fix=fix)
+    if read_command(logs) != "stop":
+        write_whole(_command_path(logs), command.encode())
+
+
+def read_command(logs: Logs) -> str:
+    with suppress(OSError):
+        return _command_path(logs).read_text(encoding="utf-8")
+    return "resume"
+
+
+def clear_command(logs: Logs) -> None:
+    with suppress(OSError):
+        _command_path(logs).unlink()
+
+
+def _command_path(logs: Logs) -> Path:
+    return logs.folder / ".command"
+
+
+class SpecWatcher:
+    """Notices when a job's budget or limits are edited."""
+
+    def __init__(self, job: Job) -> None:
+        self.notices: tuple[str, ...] = ()
+        self._job = job
+        self._seen = self._taken = b""
+
+    def edited(self) -> Terms | None:
+        """The terms, once the file has changed and then kept still: an editor may be half-way."""
+        if self._job.read_terms is None:
+            return None
+        try:
+            before, self._seen = self._seen, self._job.specs[0].read_bytes()
+            if self._seen != before or self._seen == self._taken or not self._seen:
+                return None
+            self._taken, self.notices = self._seen, ()
+            return self._job.read_terms()
+        except (InputError, OSError) as error:
+            self.notices = (f"the budget and limits stay as they were: {error}",)
+            return None
+
+
+@contextmanager
+def interruptions() -> Iterator[threading.Event]:
+    """Set an event at Ctrl-C, SIGTERM or a closed terminal. Only Ctrl-C after that leaves at once.
+
+    Process managers and wrappers often send SIGTERM more than once.
+    """
+    interrupted = threading.Event()
+
+    def interrupt(number: int, _: object) -> None:
+        if interrupted.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        interrupted.set()
+
+    on_main = threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGINT, signal.SIGTERM] if on_main else []
+    if on_main and sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        numbers.append(signal.SIGHUP)  # unless under nohup
+    before = {number: signal.signal(number, interrupt) for number in numbers}
+    try:
+        yield interrupted
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

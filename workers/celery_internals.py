@@ -1,0 +1,143 @@
+"""Every use of Celery's and kombu's internals, each with its reason.
+
+They are pinned to one minor version, and a worker refuses to start if a name here has gone.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from queue import Empty
+from typing import Any
+
+import msgspec
+from celery import Celery
+from celery.events.dispatcher import EventDispatcher
+from celery.worker import consumer, state
+from kombu.transport import TRANSPORT_ALIASES
+from kombu.transport import redis as kombu_redis
+
+from panoptes.core.errors import PanoptesError
+
+log = logging.getLogger("panoptes")
+
+LINGER_S = 0.025  # for slots to come free: a round trip for each task is a third of its CPU
+_MAX_AT_ONCE = 100
+_POP = """
+local taken, most = {}, tonumber(ARGV[1])
+repeat
+  local before = #taken
+  for _, queue in ipairs(KEYS) do
+    local message = #taken < most and redis.call("RPOP", queue)
+    if message then taken[#taken + 1] = { queue, message } end
+  end
+until #taken == before
+return taken
+"""
+
+
+@contextmanager
+def _dropping_strangers() -> Iterator[None]:
+    """A message that is not JSON, or not an envelope, would end the worker."""
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        log.warning("dropped a message that is not a task of ours (%s)", type(error).__name__)
+
+
+_USED = {
+    kombu_redis.Channel: ("_brpop_read", "_in_poll", "_create_client", "active_queues"),
+    kombu_redis.Transport: ("_deliver", "drain_events"),
+    consumer.Consumer: ("ensure_connected", "call_soon", "add_task_queue", "cancel_task_queue"),
+    EventDispatcher: ("flush",),
+    state: ("reserved_requests", "should_stop", "maybe_shutdown"),
+}
+
+
+def install(app: Celery) -> None:
+    """Make `app` use the classes below."""
+    gone = [name for owner, names in _USED.items() for name in names if not hasattr(owner, name)]
+    if gone:
+        fix = "Install the versions that Panoptes requires."
+        raise PanoptesError(f"this Celery or kombu has no {', '.join(gone)}", fix=fix)
+    TRANSPORT_ALIASES["redis"] = f"{__name__}:Transport"  # Flower knows it only by this name
+    app.conf.worker_consumer = f"{__name__}:Consumer"
+    app.events.dispatcher_cls = f"{__name__}:Dispatcher"
+
+
+class Consumer(consumer.Consumer):  # type: ignore[misc]
+    """Celery's pause between attempts to reconnect grows to 30 s."""
+
+    def ensure_connected(self, connection: Any) -> Any:
+        return connection.ensure_connection(
+            interval_start=1, interval_step=0, callback=state.maybe_shutdown
+        )
+
+
+class Dispatcher(EventDispatcher):  # type: ignore[misc]
+    """Keeps task events for `flush_events`. On gevent, Celery sends each in its own round trip."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"buffer_group": ["task"], "buffer_limit": 3000})
+
+
+def flush_events(worker: Any) -> None:
+    if dispatcher := getattr(worker.consumer, "event_dispatcher", None):
+        dispatcher.flush(errors=False)
+
+
+def stop_consuming() -> None:
+    """Celery's own shutdown would wait for a broker that may be gone."""
+    state.should_stop = os.EX_OK
+
+
+def set_consuming(worker: Any, queue: str, wanted: bool) -> None:
+    """What `add_consumer` and `cancel_consumer` do, with no need for the broker to carry them."""
+    change = worker.consumer.add_task_queue if wanted else worker.consumer.cancel_task_queue
+    worker.consumer.call_soon(change, queue)
+
+
+def reserved_task_ids() -> list[str]:
+    """A full pool keeps one more task waiting, which our executor has not seen yet."""
+    return [request.id for request in state.reserved_requests]
+
+
+class _Channel(kombu_redis.Channel):  # type: ignore[misc]
+    _taken_at = 0.0
+
+    def _brpop_read(self, **options: Any) -> Any:
+        with _dropping_strangers():
+            return super()._brpop_read(**options)
+        raise Empty
+
+    def take_several(self, slots: int) -> bool:
+        """Take a task for each free slot and no more, so that none waits here for a long call."""
+        if self._in_poll or not self.active_queues:
+            return False
+        time.sleep(max(0, self._taken_at + LINGER_S - time.monotonic()))
+        self._taken_at = time.monotonic()
+        room = min(slots - len(state.reserved_requests), _MAX_AT_ONCE)
+        if room <= 0 or state.should_stop is not None:
+            return False
+        taken = self._pop(self.active_queues, [room])
+        for queue, message in taken:
+            with _dropping_strangers():
+                self.connection._deliver(msgspec.json.decode(message), queue.decode())
+        return bool(taken)
+
+    @cached_property
+    def _pop(self) -> Any:
+        return self._create_client().register_script(_POP)
+
+
+class Transport(kombu_redis.Transport):  # type: ignore[misc]
+    """With the option `slots` it takes tasks in bulk, and waits kombu's way when it cannot."""
+
+    Channel = _Channel
+
+    def drain_events(self, connection: Any, timeout: float | None = None) -> None:
+        slots = self.client.transport_options.get("slots")
+        if not (slots and any(channel.take_several(slots) for channel in self.channels)):
+            super().drain_events(connection, timeout)
