@@ -20,11 +20,23 @@ from panoptes.core.spelling import counted
 @click.option("--model-column", metavar="HEADER", help="The column with the models' names.")
 @click.option("--prompt-column", metavar="HEADER", help="The column with the prompts.")
 @click.option("--epoch-column", metavar="HEADER", help="The column that numbers repeats.")
+@click.option("--messages-column", metavar="HEADER", help="The column with whole conversations.")
 @click.option("--model", metavar="NAME", help="The model, for a table that has no such column.")
 @click.option(
     "--family", metavar="NAME", default="imported", show_default=True, help="Names this set."
 )
 @click.option("--sheet", metavar="NAME", help="The workbook's sheet to read.")
+@click.option("--encoding", metavar="NAME", help="Of a file that is not UTF-8, such as cp1252.")
+@click.option(
+    "--codes",
+    metavar="CODE=COLUMN",
+    multiple=True,
+    help="A column that holds one of the codebook's codes. May be repeated.",
+)
+@click.option("--coder", metavar="NAME", help="Who assigned those codes.")
+@click.option(
+    "--all-new", is_flag=True, help="Add the rows even where an earlier file had the same words."
+)
 @click.option("--dry-run", is_flag=True, help="Say what would be added, and change nothing.")
 def command(
     study: Path,
@@ -33,14 +45,19 @@ def command(
     model: str | None,
     family: str,
     sheet: str | None,
+    encoding: str | None,
+    codes: tuple[str, ...],
+    coder: str | None,
+    all_new: bool,
     dry_run: bool,
     **headers: str | None,
 ) -> None:
     """Add responses made elsewhere to a study, making it if need be.
 
     FILE is a table (CSV, TSV, xlsx or JSONL) with the columns model and response, optionally prompt
-    and epoch, and the factors. Rows that repeat a cell become its epochs. FILE may also be another
-    study's log, or .eval archives: a file, a folder or an s3:// address.
+    and epoch, and the factors. Rows that repeat a cell become its epochs. A HEADER may be a dotted
+    path into JSON, as in reply.choices.0.text. FILE may also be OpenAI's or Anthropic's batch
+    output, another study's log, or .eval archives: a file, a folder or an s3:// address.
 
     Importing twice adds nothing, and a bad file changes nothing.
     """
@@ -56,9 +73,15 @@ def command(
             family=family,
             sheet=sheet,
             dry_run=dry_run,
+            codes=_code_columns(codes),
+            coder=coder,
+            encoding=encoding,
+            all_new=all_new,
         )
     known = f"; {done.already_there:,} already there" if done.already_there else ""
     say(f"{'Would import' if dry_run else 'Imported'} {counted(done.added, 'answer')}{known}.")
+    if coder:
+        say(f"{counted(done.coded, 'answer')} came with {coder}'s codes.")
     for header, counts in (
         (("Model", "Answers"), done.models),
         (("Factor", "Levels"), done.factors),
@@ -72,3 +95,15 @@ def command(
         warn(f"left out {archive}")
     if done.unreadable:
         sys.exit(EXIT_INCOMPLETE)
+
+
+def _code_columns(given: tuple[str, ...]) -> dict[str, str]:
+    """Each is `CODE=COLUMN`, or `CODE` where the column has the code's name; or a list of those."""
+    columns: dict[str, str] = {}
+    for item in filter(str.strip, ",".join(given).split(",")):
+        code, _, column = map(str.strip, item.partition("="))
+        if code in columns:
+            cause = f"{code} is named twice. Import the file once for each coder."
+            raise click.BadParameter(cause, param_hint="--codes")
+        columns[code] = column or code
+    return columns

@@ -34,6 +34,7 @@ class CellsSpec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
     file: str | tuple[str, ...]
     sheet: str | None = None
+    encoding: str | None = None
     id: str | None = None
     factors: tuple[str, ...] = ()
 

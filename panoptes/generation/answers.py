@@ -87,11 +87,11 @@ def require_answers(study: Study, answers: Sequence[Answer], turn: int | None = 
 
 def earlier_turns(answers: Iterable[Answer]) -> dict[str, tuple[ResponseRecord, ...]]:
     """For the response id of each later turn, the turns before it in its conversation."""
-    conversations: dict[tuple[str, str, int], list[ResponseRecord]] = defaultdict(list)
+    conversations: dict[tuple[str, str, int, bool], list[ResponseRecord]] = defaultdict(list)
     for answer in answers:
         record = answer.record
-        if record.origin != "imported":
-            conversations[answer.name, record.vignette_id, record.epoch].append(record)
+        is_imported = record.origin == "imported"
+        conversations[answer.name, record.vignette_id, record.epoch, is_imported].append(record)
     earlier = {}
     for turns in conversations.values():
         turns.sort(key=lambda record: record.turn)

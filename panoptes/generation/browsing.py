@@ -74,8 +74,10 @@ def conversations(
     Without `answers`, or before the study has any, they are the design's prompts alone.
     """
     design = load_design(study)
-    if answers and (having or next(current_answers(study, design), None)):
-        return iter(_answered(study, design, where, limit, having))
+    if answers:
+        found = _answered(study, design, where, limit, having)
+        if found or having or next(current_answers(study, design), None):
+            return iter(found)
     return _unanswered(design, where, limit)
 
 

@@ -18,7 +18,10 @@ from panoptes.generation.factors import near_repeats
 from panoptes.generation.family import Family
 from panoptes.generation.space import Coordinates
 from panoptes.generation.templates import outer_name
+from panoptes.study.folder import Study
 from panoptes.study.specs.templates import Template
+from panoptes.study.specs.toml import escape_warnings, place
+from panoptes.study.tables.table import column_key
 
 _ALL_UP_TO = 25_000
 
@@ -57,9 +60,12 @@ def _preflight_cells(family: Family) -> list[int]:
 
 def design_warnings(design: Design) -> list[str]:
     """Likely mistakes in the specs. This renders nothing, so any command can afford it."""
-    found: list[str] = []
+    study = design.study
+    found = [*escape_warnings(study.path, study.spec), *_fixed_seeds(study)]
     for family in design.families:
         found += family.warnings
+        found += escape_warnings(family.path, family.spec)
+        found += _table_warnings(family)
         found += _template_warnings(family)
         if _is_one_prompt(family):
             found.append(
@@ -68,10 +74,34 @@ def design_warnings(design: Design) -> list[str]:
                 "an empty [factors]."
             )
         found += _exclusion_warnings(family)
-        for axis in family.axes:
-            for factor in axis.factors if axis.is_table else ():
-                found += (f"{axis.where}: {w}" for w in near_repeats(factor.name, factor.levels))
     return list(dict.fromkeys(found))
+
+
+def _fixed_seeds(study: Study) -> Iterator[str]:
+    for name, model in study.spec.models.items() if study.spec.epochs > 1 else ():
+        if isinstance(model.options.get("seed"), int | float):
+            yield (
+                f"{place(study.path, 'models', name, 'options', 'seed')}: with one seed, all "
+                f"{study.spec.epochs:,} epochs may give the same answer, which would pass for "
+                'consistency. Write seed = "epoch" for a seed that differs by epoch.'
+            )
+
+
+def _table_warnings(family: Family) -> Iterator[str]:
+    """Of the columns that reach a prompt or an id, the cells that are not read as they look."""
+    used = {*family.factors, *(name for t in family.templates for name in t.names)}
+    used |= {spec.id for spec in family.spec.tables.values()}
+    is_computed = False  # as in `item[form.level]`, which may be any column
+    for template in family.templates:
+        used |= {node.attr for node in template.tree.find_all(nodes.Getattr)}
+        for node in template.tree.find_all(nodes.Getitem):
+            used.add(str(getattr(node.arg, "value", "")))
+            is_computed |= not isinstance(node.arg, nodes.Const | nodes.Slice)
+    for axis in family.axes:
+        for table in axis.tables:
+            yield from table.warnings(table.columns if is_computed else set(map(column_key, used)))
+        for factor in axis.factors if axis.tables else ():
+            yield from (f"{axis.where}: {w}" for w in near_repeats(factor.name, factor.levels))
 
 
 def _is_one_prompt(family: Family) -> bool:
@@ -136,20 +166,42 @@ def _texts_taken_for_false(template: Template, family: Family) -> Iterator[str]:
 
 
 def _empty_cells(template: Template, family: Family) -> Iterator[str]:
-    """A column that is printed as it is, with no `if` about it, should have text in every row."""
-    tested = [node for test in _tests(template) for node in (test, *test.find_all(nodes.Getattr))]
-    printed = (node for output in template.tree.find_all(nodes.Output) for node in output.nodes)
-    for node in printed:
-        if not isinstance(node, nodes.Getattr) or node in tested:
-            continue
+    """A column that is always printed should have text in every row."""
+    for node in _always_printed(template):
         name = outer_name(node.node, template)
-        if name in family.spec.tables:
+        if name in family.spec.tables and isinstance(node, nodes.Getattr):
             rows = (point.values[name] for point in family.axes[family.axis_of(name)].points)
-            if empty := [row.level for row in rows if not (row.field(node.attr) or "").strip()]:
+            empty = [row.level for row in rows if not (row.field(node.attr) or "").strip()]
+            if empty and (effect := _effect_of_empty(template, family)) is not None:
                 yield (
                     f"{template.at(node.lineno)}: {name}.{node.attr} is empty in "
-                    f"{counted(len(empty), 'row')} of its table: {listed(empty, 5)}."
+                    f"{counted(len(empty), 'row')} of its table: {listed(empty, 5)}.{effect}"
                 )
+
+
+def _effect_of_empty(template: Template, family: Family) -> str | None:
+    """What to add about an empty cell; `None` if it only gives an item one option fewer."""
+    outputs = [node for output in template.tree.find_all(nodes.Output) for node in output.nodes]
+    for name, order in family.spec.orders.items():
+        # The first two options are needed for there to be a choice.
+        if template in family.axes[family.axis_of(name)].templates[2:] and len(outputs) == 1:
+            printed = (outer_name(n.node, t) for t in family.templates for n in _always_printed(t))
+            if name in printed:
+                return (
+                    f" An option that is printed by its label may be blank: print {{{{ {name} }}}}."
+                )
+            if order.kind == "rotated":
+                return " Those items have fewer rotations, so one of them is asked again."
+            return None
+    return ""
+
+
+def _always_printed(template: Template) -> Iterator[nodes.Getattr | nodes.Getitem]:
+    """The fields that a template prints as they are, with no `if` about them."""
+    kinds = nodes.Getattr, nodes.Getitem
+    tested = [node for test in _tests(template) for node in (test, *test.find_all(kinds))]
+    for output in template.tree.find_all(nodes.Output):
+        yield from (node for node in output.nodes if isinstance(node, kinds) and node not in tested)
 
 
 def _tests(template: Template) -> Iterator[nodes.Node]:
@@ -267,6 +319,3 @@ class Repeats:
         )
         more = f"; and {len(again) - _MAX_SHOWN:,} more" if len(again) > _MAX_SHOWN else ""
         yield f"Some cells have the same prompt, and each is paid for: {pairs}{more}."
-
-
-slips, weaknesses, rehearse = design_warnings, measurement_warnings, preflight

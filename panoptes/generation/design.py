@@ -12,13 +12,15 @@ from msgspec import structs
 
 from panoptes.core.calls import Level
 from panoptes.core.errors import InputError
-from panoptes.core.vignettes import Factor, Vignette, spelling
+from panoptes.core.spelling import counted
+from panoptes.core.vignettes import Condition, Factor, Vignette, spelling
 from panoptes.generation.family import Family
 from panoptes.generation.space import Numbers
 from panoptes.study.folder import Study
 from panoptes.study.specs.toml import place
 from panoptes.study.tables.writer import write_csv
 
+MAX_CALLS = 100_000_000
 MAX_PROMPT_FILES = 100_000
 
 _FOLDERS = ("prompts", "turns")
@@ -27,8 +29,8 @@ _FOLDERS = ("prompts", "turns")
 class Design:
     """A sequence of vignettes, each rendered when it is asked for. Imports are not part of it."""
 
-    def __init__(self, families: Sequence[Family]) -> None:
-        self.families = tuple(families)
+    def __init__(self, study: Study, families: Sequence[Family]) -> None:
+        self.study, self.families = study, tuple(families)
         self.factors = _merged(families)
         self._starts = [0, *accumulate(map(len, families))]
 
@@ -46,6 +48,10 @@ class Design:
     def spans(self) -> list[range]:
         """The positions of each family's vignettes."""
         return [range(*self._starts[n : n + 2]) for n in range(len(self.families))]
+
+    def conditions(self) -> Iterator[Condition]:
+        """Every vignette's id, family and levels. Nothing is rendered."""
+        return (condition for family in self.families for condition in family.conditions())
 
     def vignettes(self) -> Iterator[Vignette]:
         return (vignette for family in self.families for vignette in family.vignettes())
@@ -79,10 +85,11 @@ def load_design(study: Study) -> Design:
                 fix="List each file once, and give each family a name of its own.",
             )
         families[spec.name.casefold()] = Family(spec, path, study.spec.seed)
-    return Design(list(families.values()))
+    return Design(study, list(families.values()))
 
 
 def require_vignettes(study: Study, design: Design) -> None:
+    """Refuse a design with nothing to ask, or with more calls than a run can keep track of."""
     if not design.families:
         fix = 'List them above the first [table]: families = ["FILE.toml"].'
         raise InputError("the study has no families", where=study.path, fix=fix)
@@ -90,6 +97,15 @@ def require_vignettes(study: Study, design: Design) -> None:
         where = design.families[0].path
         cause = "the design is empty: every cell is excluded"
         raise InputError(cause, where=where, fix="Loosen or remove an exclusion.")
+    turns = sum(len(family) * len(family.prompts) for family in design.families)
+    models, epochs = len(study.spec.models), study.spec.epochs
+    if (calls := turns * models * epochs) > MAX_CALLS:
+        sizes = counted(turns, "prompt"), counted(models, "model"), counted(epochs, "epoch")
+        raise InputError(
+            f"the plan has {calls:,} calls ({' x '.join(sizes)}), and the limit is {MAX_CALLS:,}",
+            where=study.path,
+            fix="Lower `epochs`, which can be raised later at no loss; or draw a `sample`.",
+        )
 
 
 def _level_numbers(family: Family, name: str) -> Numbers:

@@ -25,6 +25,7 @@ from panoptes.generation.ids import token
 from panoptes.generation.templates import Ordered, Worded, load_template
 from panoptes.study.specs.templates import Template
 from panoptes.study.specs.toml import place
+from panoptes.study.tables.table import Table
 
 # Columns of the manifest and of reports.
 RESERVED = frozenset(
@@ -36,7 +37,8 @@ Scope = dict[str, Any]  # what a template can name
 # Renders a level's text, given the scope so far and the tokens of the cell's table rows.
 Wording = Callable[[Scope, str], Any]
 Names = tuple[str, ...]
-Orders = Callable[[str], Sequence[Names]]  # an order for each level, given the cell's table rows
+# The different orders of some options, given the tokens of the cell's table rows.
+Orders = Callable[[Names, str], Sequence[Names]]
 
 
 class Point(Struct, frozen=True, gc=False):
@@ -59,7 +61,7 @@ class Axis(Struct, frozen=True):
     fields: Mapping[str, Sequence[str]]  # each name that it defines, with that value's fields
     templates: Sequence[Template] = ()
     uses: Mapping[str, frozenset[str]] = {}  # each name that is worded, with the names it needs
-    is_table: bool = False
+    tables: Sequence[Table] = ()  # that it was read from, with only the rows that have caveats
 
 
 def check_factor_name(name: str, where: object) -> None:
@@ -153,13 +155,16 @@ def order_axis(name: str, spec: OrderSpec, path: Path, menu: Names, seed: int) -
     if len(set(labels)) != len(labels) or len(labels) != len(options):
         cause = f"{len(options)} options need {len(options)} different labels"
         raise InputError(cause, where=place(path, "orders", name, "labels"))
-    levels, orders = _orders(spec, tuple(options), seed if spec.seed is None else spec.seed, where)
+    levels, orders = _orders(spec, len(options), seed if spec.seed is None else spec.seed, where)
 
     def wording(index: int) -> Wording:
         def word(scope: Scope, rows: str) -> Ordered:
-            shown = zip(labels, orders(rows)[index], strict=True)
-            texts = (Option(label, key, options[key].render(scope)) for label, key in shown)
-            return Ordered(levels[index], tuple(texts))
+            texts = {key: option.render(scope) for key, option in options.items()}
+            # An item with fewer options than others leaves some empty, and has fewer orders.
+            possible = orders(tuple(key for key in texts if texts[key].strip()), rows)
+            shown = zip(labels, possible[index % len(possible)], strict=False)
+            listed = tuple(Option(label, key, texts[key]) for label, key in shown)
+            return Ordered(levels[index], listed, labels)
 
         return word
 
@@ -196,30 +201,37 @@ def _default_labels(size: int) -> Names:
     return tuple(str(number + 1) for number in range(size))
 
 
-def _orders(spec: OrderSpec, names: Names, seed: int, where: str) -> tuple[Names, Orders]:
+def _orders(spec: OrderSpec, size: int, seed: int, where: str) -> tuple[Names, Orders]:
     if spec.kind == "shuffled":
-        wanted, possible = spec.count or 2, math.factorial(min(len(names), 10))
+        wanted, possible = spec.count or 2, _permutations(size)
         if wanted > possible:
-            cause = f"{len(names)} options have only {possible} orders, and count is {wanted}"
+            cause = f"{size} options have only {possible} orders, and count is {wanted}"
             raise InputError(cause, where=where, fix="Lower it.")
-        shuffles = lru_cache(maxsize=4096)(lambda rows: _shuffles(names, wanted, seed, rows))
+        shuffles = lru_cache(maxsize=4096)(lambda names, rows: _shuffles(names, wanted, seed, rows))
         return tuple(f"shuffle{number + 1}" for number in range(wanted)), shuffles
     if spec.count is not None or spec.seed is not None:
         fix = 'Remove them, or write kind = "shuffled".'
         raise InputError("only shuffles have a count and a seed", where=where, fix=fix)
     if spec.kind == "reversed":
-        fixed = {"forward": names, "reversed": names[::-1]}
-    else:
-        fixed = {f"rotate{n}": names[n:] + names[:n] for n in range(len(names))}
-    orders = list(fixed.values())
-    return tuple(fixed), lambda rows: orders
+        return ("forward", "reversed"), lambda names, rows: (names, names[::-1])
+    return tuple(f"rotate{n}" for n in range(size)), lambda names, rows: _rotated(names)
+
+
+@lru_cache(maxsize=64)
+def _rotated(names: Names) -> list[Names]:
+    return [names[n:] + names[:n] for n in range(len(names) or 1)]
+
+
+def _permutations(size: int) -> int:
+    """How many orders there are, up to far more than may be asked for."""
+    return math.factorial(min(size, 10))
 
 
 def _shuffles(names: Names, wanted: int, seed: int, rows: str) -> list[Names]:
     """Different orders, sorted by hash so that no version of a random generator can alter them."""
     found: dict[Names, None] = {}
     draws = count()
-    while len(found) < wanted:
+    while len(found) < min(wanted, _permutations(len(names))):
         draw = next(draws)
         ranks = {name: fingerprint(seed, rows, draw, name) for name in names}
         found[tuple(sorted(names, key=ranks.__getitem__))] = None

@@ -43,7 +43,7 @@ class Family:
         self._wordings = _wording_order(self.axes)
         self._prefix = family_token(spec.name)
         self._id_axes = sorted(range(len(self.axes)), key=lambda n: id_order(self.axes[n].name))
-        self._table_axes = [number for number in self._id_axes if self.axes[number].is_table]
+        self._table_axes = [number for number in self._id_axes if self.axes[number].tables]
 
         self.exclusions = read_exclusions(spec, path, self.factors, self.warnings)
         rules = installed_rules(spec.rules, place(path, "rules")) if spec.rules else None

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from msgspec import structs
+
 from panoptes.core.calls import Level, Params
 from panoptes.core.errors import InputError
 from panoptes.core.families import CellsSpec, TableSpec
@@ -13,7 +15,10 @@ from panoptes.generation.ids import id_order, token
 from panoptes.generation.templates import Worded
 from panoptes.study.folder import named_file
 from panoptes.study.specs.toml import place
-from panoptes.study.tables.reader import Row, Table, column_key, read_table
+from panoptes.study.tables.formats import JSON_LINES, Caveat
+from panoptes.study.tables.reader import read_table
+from panoptes.study.tables.table import Row, Table, column_key, is_unnamed
+from panoptes.study.text import lost_backslash
 
 
 def table_axis(name: str, spec: TableSpec, path: Path) -> Axis:
@@ -33,7 +38,7 @@ def table_axis(name: str, spec: TableSpec, path: Path) -> Axis:
         *(Factor(column, _levels(points, column), "column", name) for column in columns),
     )
     fields = {name: (*_shared_columns(tables), "level")} | dict.fromkeys(columns, ())
-    return Axis(name, where, factors, points, fields, is_table=True)
+    return Axis(name, where, factors, points, fields, tables=_with_caveats(tables))
 
 
 def cells_axis(
@@ -48,7 +53,8 @@ def cells_axis(
     known = _shared_columns(tables)
     own_id = column_key(spec.id) if spec.id else None
     spelt = {column_key(name): name for name in declared}
-    columns = [column_key(column) for column in spec.factors] or known
+    columns = [column_key(column) for column in spec.factors]
+    columns = columns or [key for key in known if not is_unnamed(key)]
     columns = [key for key in known if key != own_id and (key in columns or key in spelt)]
     names = {key: spelt.get(key, key) for key in columns}
     axes = {name: declared[name] for name in names.values() if name in declared}
@@ -85,7 +91,8 @@ def cells_axis(
     fields |= {name: axis.fields[name] for name, axis in axes.items()}
     templates = [template for axis in axes.values() for template in axis.templates]
     uses = {name: needs for axis in axes.values() for name, needs in axis.uses.items()}
-    return Axis("[cells]", where, tuple(factors), found, fields, templates, uses, is_table=True)
+    kept = _with_caveats(tables)
+    return Axis("[cells]", where, tuple(factors), found, fields, templates, uses, kept)
 
 
 def _cell(
@@ -124,10 +131,36 @@ def _declared(level: str, points: Mapping[str, Point], where: str) -> Point:
 def _read(spec: CellsSpec, path: Path, where: str) -> list[Table]:
     files = (spec.file,) if isinstance(spec.file, str) else spec.file
     required = [*([spec.id] if spec.id else []), *spec.factors]
-    tables = [read_table(named_file(path.parent, f), required, sheet=spec.sheet) for f in files]
+    tables = [
+        read_table(
+            named_file(path.parent, file),
+            required,
+            sheet=spec.sheet,
+            encoding=spec.encoding,
+            encoding_option=f'encoding = "cp1252" under {where}',
+            keep_na=True,  # a prompt that has been bought must not change, so NA gets a warning
+        )
+        for file in files
+    ]
     if not any(table.rows for table in tables):
         raise InputError("the table has no rows, so the design is empty", where=where)
     return tables
+
+
+def _with_caveats(tables: Sequence[Table]) -> list[Table]:
+    """The tables cut down to the rows that a design warning may be about."""
+
+    def marked(row: Row, is_json: bool) -> Row:
+        causes = {key: lost_backslash(text) for key, text in row.cells.items()} if is_json else {}
+        lost = {k: Caveat("escape", c, "Double each backslash.") for k, c in causes.items() if c}
+        return structs.replace(row, caveats=(row.caveats or {}) | lost) if lost else row
+
+    kept = []
+    for table in tables:
+        is_json = table.path.suffix.lower() in JSON_LINES
+        rows = (marked(row, is_json) for row in table.rows)
+        kept.append(structs.replace(table, rows=[row for row in rows if row.caveats]))
+    return kept
 
 
 def _identified(tables: Sequence[Table], column: str) -> Iterator[tuple[str, Table, Row]]:
@@ -155,6 +188,8 @@ def _text(row: Row) -> dict[str, str]:
 
 def _level(table: Table, row: Row, column: str) -> str:
     if not (level := row[column].strip()):
+        if caveat := row.caveat(column):
+            raise InputError(caveat.cause, where=table.where(row, column), fix=caveat.fix)
         raise InputError(
             "a factor's level is empty",
             where=table.where(row, column),

@@ -115,15 +115,21 @@ class Worded(Fields, str):
 
 
 class Ordered(Fields):
-    """Options in one order. Prints a line for each, and gives one as `order.A` or `order[0]`."""
+    """Options in one order. Prints a line for each, and gives one as `order.A` or `order[0]`.
 
-    def __init__(self, level: str, options: tuple[Option, ...]) -> None:
+    Where an item has fewer options than there are `labels`, the last labels give empty text.
+    """
+
+    def __init__(self, level: str, options: tuple[Option, ...], labels: Sequence[str]) -> None:
         self.level, self.options = level, options
-        self._shown = [
-            Worded(option.text, option.name, {"label": option.label, "name": option.name})
-            for option in options
-        ]
-        self.fields = {shown.fields["label"]: shown for shown in self._shown}
+        unused = (Option(label, "", "") for label in labels[len(options) :])
+        self.fields = {
+            option.label: Worded(
+                option.text, option.name, {"label": option.label, "name": option.name}
+            )
+            for option in (*options, *unused)
+        }
+        self._shown: list[Worded] = list(self.fields.values())[: len(options)]
 
     def __str__(self) -> str:
         return "\n".join(f"{option.label}. {option.text}" for option in self.options)
@@ -138,7 +144,8 @@ class Ordered(Fields):
         return hash(self.level)
 
     def __getitem__(self, index: int) -> Worded:
-        return self._shown[index]
+        is_unused = isinstance(index, int) and index >= len(self)
+        return (list(self.fields.values()) if is_unused else self._shown)[index]
 
     def __iter__(self) -> Iterator[Worded]:
         return iter(self._shown)

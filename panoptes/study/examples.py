@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from panoptes.core.errors import InputError
+from panoptes.core.specs import StudySpec
 from panoptes.core.spelling import choose_from, listed
-from panoptes.study.folder import SPEC_NAME
+from panoptes.study.folder import SPEC_NAME, Study
 from panoptes.study.logs.durable import write_whole
 
 EXAMPLES = ("ca_geo", "table", "two_turn", "control")
@@ -31,9 +32,15 @@ def copy_example(example: str, folder: Path) -> list[Path]:
     return [folder / name for name in files]
 
 
+def empty_study(folder: Path) -> Study:
+    """The study that `start_empty_study` would make."""
+    codebook = "codebook.toml" if (folder / "codebook.toml").exists() else None
+    return Study(folder, StudySpec(codebook=codebook))
+
+
 def start_empty_study(folder: Path) -> None:
     """Make `folder` a study that asks nothing, as one of imports alone does."""
-    unused = "" if (folder / "codebook.toml").exists() else "# "
+    unused = "" if empty_study(folder).spec.codebook else "# "
     text = (
         "# Imported answers need no families or models. To code them, name a codebook.\n"
         f'{unused}codebook = "codebook.toml"\n'

@@ -56,14 +56,22 @@ def test_a_pilot_reaches_a_small_family_beside_a_large_one(tmp_path):
     assert {call.family for call in calls(tmp_path)[:2]} == {"f", "g"}
 
 
-def test_a_lane_of_billions_of_cells_is_lazy(tmp_path):
-    study = open_study(write(tmp_path, grid(30, 30, 3), top="epochs = 1_000_000"))
+@pytest.mark.parametrize("name", ["generate", "status", "run"])
+def test_a_plan_too_large_to_keep_track_of_is_refused(tmp_path, command, name):
+    write(tmp_path, grid(101), top="epochs = 1_000_000")
+    message = " ".join(command(name, tmp_path, code=2).stderr.split())
+    assert "101,000,000 calls (101 prompts x 1 model x 1,000,000 epochs)" in message
+    assert not (tmp_path / "logs").exists()
+
+
+def test_the_largest_plan_is_lazy(tmp_path):
+    study = open_study(write(tmp_path, grid(25, 25, 4), top="epochs = 40_000"))
     tracemalloc.start()
     (lane,) = plan(study)
     assert next(lane.cells()).epoch == 0
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert lane.size == 2_700_000_000
+    assert lane.size == 100_000_000
     assert peak < 20_000_000
 
 

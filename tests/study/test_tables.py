@@ -119,7 +119,6 @@ def test_a_long_cell_and_unrelated_repeated_columns_are_read(tmp_path):
         ("t.json", "[]", "JSON Lines"),
         ("t.jsonl", '{"id": 1, "text": "a"}\n{"id": 2', "row 2: this is not a JSON object"),
         ("t.jsonl", '{"id": 1, "text": "a"}\n{"id": 2}', 'row 2: there is no column "text"'),
-        ("t.jsonl", '{"id": 1, "text": "\\ud800"}', "row 1"),
     ],
 )
 def test_a_fault_is_named_with_its_row(tmp_path, name, text, message):

@@ -1,8 +1,9 @@
 """Adding answers to a study's log: each once, under the writer's lock, with a summary."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -11,18 +12,19 @@ from panoptes.core.calls import Level
 from panoptes.core.errors import InputError
 from panoptes.core.identity import text_sha256
 from panoptes.core.records import ResponseRecord
-from panoptes.core.specs import StudySpec
 from panoptes.core.spelling import counted
 from panoptes.generation.answers import Matcher
 from panoptes.generation.design import load_design
 from panoptes.generation.factors import near_repeats
-from panoptes.generation.imports.merging import new_records
-from panoptes.generation.imports.rows import Layout, read_rows
-from panoptes.study.examples import start_empty_study
-from panoptes.study.folder import SPEC_NAME, Study, open_study
+from panoptes.generation.imports.columns import BATCH_FIELDS, Layout
+from panoptes.generation.imports.history import History
+from panoptes.generation.imports.merging import Merge
+from panoptes.generation.imports.rows import AnswerTable, is_batch_line
+from panoptes.study.examples import empty_study, start_empty_study
+from panoptes.study.folder import SPEC_NAME, open_study
 from panoptes.study.logs.reader import Tail
 from panoptes.study.logs.writer import open_writer
-from panoptes.study.tables.formats import JSON_LINES, json_rows
+from panoptes.study.tables.formats import JSON_LINES, json_objects
 from panoptes.study.tables.reader import MAX_BYTES
 from panoptes.study.text import reading
 
@@ -32,7 +34,8 @@ _CHUNK = 10_000
 class Imported(Struct, frozen=True):
     """`models` and `factors` describe what was added: answers by model, and levels by factor.
 
-    `unreadable` names the archives of a folder that had to be left out.
+    `unreadable` names the archives of a folder that had to be left out. `coded` counts the
+    answers that came with codes.
     """
 
     added: int
@@ -41,64 +44,84 @@ class Imported(Struct, frozen=True):
     factors: dict[str, int]
     warnings: tuple[str, ...]
     unreadable: tuple[str, ...] = ()
+    coded: int = 0
+
+
+class Pending(Struct, frozen=True):
+    """A file that has been read and checked, of whose `size` answers `records` are new."""
+
+    records: Sequence[ResponseRecord]
+    size: int
+    warnings: Sequence[str] = ()
+    codes: Sequence[tuple[str, str, dict[str, str]]] = ()  # a row's place, answer id and codes
 
 
 class Importer:
-    """Imports into the study at `root`, and makes that study if there is none."""
+    """Imports one file into the study at `root`, and makes that study if there is none."""
 
-    def __init__(self, root: Path, *, dry_run: bool) -> None:
-        self.dry_run = dry_run
+    def __init__(self, root: Path) -> None:
         if (root / SPEC_NAME).exists() or (root.name == SPEC_NAME and root.is_file()):
             self.study = open_study(root)
         elif any(path.is_file() for path in (root, *root.parents)):
             fix = "The study's folder comes first: panoptes import STUDY FILE."
             raise InputError("this is a file, or inside one", where=root, fix=fix)
         else:
-            self.study = Study(root, StudySpec())
-        self.design = load_design(self.study)
+            self.study = empty_study(root)
+        self._design = load_design(self.study)
+        self._log = Tail(self.study.logs.path("responses"), ResponseRecord)
 
-    def add_table(self, path: Path, layout: Layout) -> Imported:
-        rows, logs = read_rows(path, layout, self.design.factors), self.study.logs
-        return self._add(len(rows), lambda: new_records(rows, logs.records(), layout.family, path))
+    def read_table(self, path: Path, layout: Layout, *, all_new: bool) -> Pending:
+        history = History(self._log.read(), layout.family)
+        is_path = layout.columns.get("response", "response").lower() not in BATCH_FIELDS
+        is_batch = not is_path and is_batch_line(_first_object(path, layout.encoding))
+        if is_batch and history.has_envelopes:
+            cause = "this family has batch output that was logged as JSON, and would count twice"
+            fix = "Import the file into a new folder."
+            raise InputError(cause, where=self.study.root, fix=fix)
+        table = AnswerTable(path, layout, self._design.factors, history, is_batch=is_batch)
+        merge = Merge(table.rows, history, layout.family, path, all_new)
+        coded = zip(table.rows if layout.codes else (), merge.last_ids, strict=False)
+        return Pending(
+            merge.records,
+            sum(len(row.turns) for row in table.rows),
+            (*table.warnings, *merge.warnings),
+            [(f"{path}, row {row.number}", answer, row.codes) for row, answer in coded],
+        )
 
-    def add_records(self, records: Sequence[ResponseRecord]) -> Imported:
-        """Add records that bring their own ids, as those of a log or an archive do."""
+    def read_records(self, records: Sequence[ResponseRecord]) -> Pending:
+        """For records that bring their own ids, as those of a log or an archive do."""
+        seen = {record.response_id for record in self._log.read()}
+        new = []
+        for record in records:
+            if record.response_id not in seen:
+                seen.add(record.response_id)
+                new.append(record)
+        return Pending(new, len(records))
 
-        def find_new() -> list[ResponseRecord]:
-            seen = {receipt.response_id for receipt in self.study.logs.receipts()}
-            new = []
-            for record in records:
-                if record.response_id not in seen:
-                    seen.add(record.response_id)
-                    new.append(record)
-            return new
-
-        return self._add(len(records), find_new)
-
-    def _add(self, size: int, find_new: Callable[[], list[ResponseRecord]]) -> Imported:
-        """What is new can be told only once the log is locked, so `find_new` is called then."""
-        if self.dry_run or not self.study.path.exists():
-            records = find_new()  # a fault in the file must leave no study behind
-        if not self.dry_run:
+    def add(self, pending: Pending, *, dry_run: bool) -> Imported:
+        if not dry_run:
             if not self.study.path.exists():
                 start_empty_study(self.study.root)
             with open_writer(self.study.logs) as writer:
-                records = find_new()
-                for start in range(0, len(records), _CHUNK):
-                    writer.append("responses", records[start : start + _CHUNK])
-        return _summary(records, size, Matcher(self.study, self.design))
+                if next(self._log.read(), None):
+                    cause = "answers were added while the file was being read"
+                    raise InputError(cause, where=self._log.path, fix="Import it again.")
+                for start in range(0, len(pending.records), _CHUNK):
+                    writer.append("responses", pending.records[start : start + _CHUNK])
+        return _summary(pending, Matcher(self.study, self._design))
 
 
-def _summary(records: Sequence[ResponseRecord], size: int, match: Matcher) -> Imported:
+def _summary(pending: Pending, match: Matcher) -> Imported:
+    records = pending.records
     models = dict(Counter(record.model for record in records))
     levels: dict[str, dict[Level, None]] = defaultdict(dict)
     for record in records:
         for name, level in record.params.items():
             levels[name][level] = None
-    warnings = [*_warnings(records, match), *near_repeats("model", models)]
+    warnings = [*pending.warnings, *_warnings(records, match), *near_repeats("model", models)]
     warnings += (warning for name in levels for warning in near_repeats(name, levels[name]))
     factors = {name: len(found) for name, found in levels.items()}
-    return Imported(len(records), size - len(records), models, factors, tuple(warnings))
+    return Imported(len(records), pending.size - len(records), models, factors, tuple(warnings))
 
 
 def _warnings(records: Sequence[ResponseRecord], match: Matcher) -> Iterator[str]:
@@ -112,17 +135,21 @@ def _warnings(records: Sequence[ResponseRecord], match: Matcher) -> Iterator[str
             f"The study's specs do not ask for {counted(unmatched, 'answer')}, which will stay out "
             "of sheets and reports. To use them all, import into a new folder."
         )
-    prompts = {(r.model, r.vignette_id, r.turn, r.prompt_sha256) for r in records}
-    if len(prompts) > len({cell[:3] for cell in prompts}):
+    # A later prompt may differ because it reacts to the answer before it.
+    prompts = {(r.model, r.vignette_id, r.prompt_sha256) for r in records if not r.turn}
+    if len(prompts) > len({cell[:2] for cell in prompts}):
         yield "Some answers with the same levels had different prompts. Is a factor missing?"
 
 
-def is_log(path: Path) -> bool:
+def is_log(path: Path, encoding: str | None) -> bool:
+    return {"v", "response_id", "origin"} <= _first_object(path, encoding).keys()
+
+
+def _first_object(path: Path, encoding: str | None) -> dict[str, Any]:
     if path.suffix.lower() not in JSON_LINES:
-        return False
-    with reading(path, 100 * MAX_BYTES):
-        _, first = next(json_rows(path), (0, {}))
-    return {"v", "response_id", "origin"} <= first.keys()
+        return {}
+    with reading(path, 100 * MAX_BYTES, encoding=encoding, option="--encoding cp1252"):
+        return next(json_objects(path, encoding), (0, {}))[1]
 
 
 def log_records(path: Path) -> Iterator[ResponseRecord]:

@@ -13,7 +13,7 @@ import msgspec
 from panoptes.core.errors import InputError, ManyInputErrors, refuse_newer
 from panoptes.core.specs import SPEC_FORMAT
 from panoptes.core.spelling import choose_from, clipped, did_you_mean
-from panoptes.study.text import read_text
+from panoptes.study.text import lost_backslash, read_text
 
 T = TypeVar("T")
 Keys = tuple[str | int, ...]
@@ -52,7 +52,7 @@ def read_toml(path: Path, kind: type[T], hints: Mapping[str, str] | None = None)
     data = _parse(path)
     if isinstance(data.get("format"), int):
         refuse_newer(data.pop("format"), SPEC_FORMAT, where=path)
-    raise_all(list(_unusable(path, data, ())))
+    raise_all(list(_unusable(path, data)))
     try:
         return msgspec.convert(data, kind)
     except msgspec.ValidationError as error:
@@ -74,6 +74,13 @@ def place(path: object, *keys: str | int) -> str:
 def raise_all(errors: Sequence[InputError]) -> None:
     if errors:
         raise errors[0] if len(errors) == 1 else ManyInputErrors(errors[:_MAX_ERRORS])
+
+
+def escape_warnings(path: Path, spec: object) -> Iterator[str]:
+    """A warning for each text in a spec in which double quotes have swallowed a backslash."""
+    for keys, value in _values(path, msgspec.to_builtins(spec), ()):
+        if isinstance(value, str) and (cause := lost_backslash(value)):
+            yield f"{place(path, *keys)}: {cause}. Double each backslash, or use 'single quotes'."
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -99,19 +106,25 @@ def _too_deep(path: Path) -> InputError:
     return InputError(cause, where=path, fix="Flatten them.")
 
 
-def _unusable(path: Path, value: object, keys: Keys) -> Iterator[InputError]:
-    """Errors for values that TOML has and JSON lacks, which no log or request could hold."""
+def _values(path: Path, value: object, keys: Keys) -> Iterator[tuple[Keys, object]]:
+    """Every value that is no table or list, with its keys."""
     if len(keys) > _MAX_DEPTH:
         raise _too_deep(path)
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _unusable(path, item, (*keys, key))
-    elif isinstance(value, int | float):
-        if abs(value) >= 2**63 or math.isnan(value):
+            yield from _values(path, item, (*keys, key))
+    else:
+        yield keys, value
+
+
+def _unusable(path: Path, data: object) -> Iterator[InputError]:
+    """Errors for values that TOML has and JSON lacks, which no log or request could hold."""
+    for keys, value in _values(path, data, ()):
+        if not isinstance(value, str | int | float):
+            cause, fix = "a date or time cannot be used here", f'Write it as text: "{value}".'
+            yield InputError(cause, where=place(path, *keys), fix=fix)
+        elif not isinstance(value, str) and (abs(value) >= 2**63 or math.isnan(value)):
             yield InputError("this number is out of range", where=place(path, *keys))
-    elif not isinstance(value, str):
-        fix = f'Write it as text: "{value}".'
-        yield InputError("a date or time cannot be used here", where=place(path, *keys), fix=fix)
 
 
 class _Faults:

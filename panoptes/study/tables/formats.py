@@ -1,138 +1,153 @@
-"""The file formats that hold a table, each read as rows of text."""
+"""Tables in text files: delimited text and JSON Lines, each read as rows of text."""
 
 import csv
 import json
-from collections.abc import Iterator, Sequence
-from datetime import datetime, time
+import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import choose_from
+from panoptes.study.text import text_lines
 
 JSON_LINES = (".jsonl", ".ndjson")
+SEPARATORS = ",;\t|"
 
-_SEPARATORS = ",;\t|"
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
-_NOT_TABLES = (".json", ".parquet", ".numbers", ".pdf", ".docx", ".gz", ".zip")
 _MAX_CELL_CHARACTERS = 50_000_000
+_MISSING = ("NA", "NaN", "nan")
+# What R or pandas write for no value, and a spreadsheet, in any language, for a failed formula.
+_PLACEHOLDER = re.compile(r"NA|NaN|nan|#[¡¿]?[A-Z][A-Z/0]{1,9}[!?]|#N/[AD]|#NV|Err:5\d\d")
+_ALL_QUOTED = re.compile(r'"[^"]*"(?:[,;\t|]"[^"]*")*\s*')
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _decode_as_typed = json.JSONDecoder(
     parse_int=str, parse_float=str, parse_constant=lambda _: None
 ).decode
+
+
+class Caveat(Struct, frozen=True):
+    """Why a cell's text may not be what its author sees or means."""
+
+    kind: Literal["missing", "maybe_missing", "error", "formatted", "escape", "object"]
+    cause: str
+    fix: str
+
+
+class Line(Struct, frozen=True, gc=False):
+    """A row before its columns have names. `caveats` go by the cell's index."""
+
+    number: int
+    cells: list[str]
+    caveats: dict[int, Caveat] | None = None
+
+
+R_MISSING = Caveat(
+    "missing",
+    "NA is R's mark for a missing value",
+    'Here it counts as the text "NA": fill it in, or save with na = "".',
+)
+JSON_OBJECT = Caveat("object", "this is a JSON object or list, and not text", "Name a field in it.")
+
+
+def text_caveat(text: str) -> Caveat | None:
+    """The caveat for a cell whose text looks like another program's placeholder."""
+    if not _PLACEHOLDER.fullmatch(text):
+        return None
+    if text in _MISSING:
+        fix = "If so, fill it in or remove it; if not, put it in double quotes."
+        return Caveat("maybe_missing", f"{text} is read as text, and may mean a missing value", fix)
+    return Caveat("error", f"{text} is a spreadsheet's error", "Restore the cell's value.")
 
 
 class Delimited(Struct, frozen=True):
     """A text file, split at one separator."""
 
     path: Path
+    encoding: str | None
     separator: str
     spaced: bool = False
 
-    def rows(self, *, strict: bool) -> Iterator[list[str]]:
-        """Under the wrong separator quotes look broken, so only a `strict` read refuses that."""
-        csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
-        with self.path.open(encoding="utf-8-sig", newline="") as file:
-            reader = csv.reader(
-                file, delimiter=self.separator, skipinitialspace=self.spaced, strict=strict
-            )
-            number = 1
-            try:
-                for cells in reader:
-                    yield cells
-                    number += 1
-            except csv.Error as error:
-                if strict:
-                    raise InputError(
-                        f"the double quotes in this row do not pair up ({error})",
-                        where=f"{self.path}, row {number}",
-                        fix='Put quotes around the whole cell, and write each one inside it as "".',
-                    ) from None
+    def preview(self) -> Iterator[Line]:
+        """The rows, leniently: under the wrong separator, sound quotes look broken."""
+        try:
+            rows = self._split(text_lines(self.path, self.encoding, newline=""), strict=False)
+            yield from (Line(number, cells) for number, cells in enumerate(rows, 1))
+        except csv.Error:
+            return
+
+    def lines(self) -> Iterator[Line]:
+        typed: list[str] = []  # the current row as the file has it, with its quotes
+
+        def recorded() -> Iterator[str]:
+            for text in text_lines(self.path, self.encoding, newline=""):
+                typed.append(text)
+                yield text
+
+        number, from_r = 0, False
+        try:
+            for number, cells in enumerate(self._split(recorded(), strict=True), 1):
+                from_r = from_r or (number == 1 and bool(_ALL_QUOTED.fullmatch(typed[0])))
+                is_odd = any(map(_PLACEHOLDER.fullmatch, cells))
+                yield Line(number, cells, self._caveats(typed, from_r) if is_odd else None)
+                typed.clear()
+        except csv.Error as error:
+            raise InputError(
+                f"the double quotes in this row do not pair up ({error})",
+                where=f"{self.path}, row {number + 1}",
+                fix='Put quotes around the whole cell, and write each one inside it as "".',
+            ) from None
 
     def as_typed(self, rows: list[list[str]]) -> "Delimited":
         """A table typed by hand may have a space after each separator, in all its `rows`."""
         after = [*rows[0][1:], *(cell for cells in rows for cell in cells[1:2])]
         spaced = bool(after) and all(cell.startswith(" ") for cell in after)
-        return Delimited(self.path, self.separator, spaced)
+        return Delimited(self.path, self.encoding, self.separator, spaced)
+
+    def _split(self, lines: Iterator[str], *, strict: bool) -> Iterator[list[str]]:
+        csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
+        options = {"delimiter": self.separator, "skipinitialspace": self.spaced, "strict": strict}
+        return csv.reader(lines, **options)  # type: ignore[arg-type]
+
+    def _caveats(self, typed: list[str], from_r: bool) -> dict[int, Caveat]:
+        """R quotes all text, so only a bare NA is missing. `csv` hides quotes: mask the others."""
+        masked = (re.sub('"(NA|NaN|nan)"', '"text"', text) for text in typed)
+        return {
+            index: R_MISSING if from_r and cell == "NA" else caveat
+            for index, cell in enumerate(next(self._split(masked, strict=False)))
+            if (caveat := text_caveat(cell))
+        }
 
 
-class Sheet(Struct, frozen=True):
-    values: Sequence[Sequence[object]]
-
-    def rows(self, *, strict: bool) -> Iterator[list[str]]:
-        return ([_as_text(value) for value in row] for row in self.values)
-
-    def as_typed(self, rows: list[list[str]]) -> "Sheet":
-        return self
-
-
-Grid = Delimited | Sheet
-
-
-def grids(path: Path, sheet: str | None) -> Iterator[Grid]:
-    suffix = path.suffix.lower()
-    if suffix in _NOT_TABLES:
-        fix = "Save it as CSV, TSV, xlsx or JSON Lines (.jsonl, an object on each line)."
-        raise InputError(f"a {suffix} file is not read as a table", where=path, fix=fix)
-    if suffix in _WORKBOOKS:
-        return _sheets(path, sheet)
-    if sheet is not None:
-        raise InputError("only a workbook has sheets", where=path, fix="Leave out the sheet.")
-    return (Delimited(path, separator) for separator in _SEPARATORS)
+def json_objects(path: Path, encoding: str | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each line's number and object. Its own numbers keep their spelling, and `NaN` is null."""
+    for number, line in enumerate(text_lines(path, encoding), 1):
+        if line.isspace():
+            continue
+        try:
+            if not isinstance(fields := _decode_as_typed(line), dict):
+                raise ValueError("it is a list or a lone value")
+            if nested := [name for name in fields if isinstance(fields[name], dict | list)]:
+                values = json.loads(line)
+                fields |= {name: values[name] for name in nested}
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"this is not a JSON object ({getattr(error, 'msg', error)})",
+                where=f"{path}, row {number}",
+                fix="Each line must hold one whole object.",
+            ) from None
+        yield number, fields
 
 
-def _sheets(path: Path, sheet: str | None) -> Iterator[Grid]:
-    from python_calamine import CalamineError, CalamineWorkbook
+def json_text(value: object) -> str:
+    """A JSON value as a cell. Half of a character, which no log can hold, becomes U+FFFD."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if text.isascii() else _HALF_CHARACTER.sub("\ufffd", text)
 
+
+def json_value(text: str) -> Any:
+    """The object or list that a cell spells in JSON, or else `None`."""
     try:
-        with CalamineWorkbook.from_path(path) as book:
-            if sheet is not None and sheet not in book.sheet_names:
-                fix = choose_from(sheet, book.sheet_names)
-                raise InputError(f'there is no sheet "{sheet}"', where=path, fix=fix)
-            for name in [sheet] if sheet else book.sheet_names:
-                yield Sheet(book.get_sheet_by_name(name).to_python(skip_empty_area=False))
-    except CalamineError as error:
-        raise InputError(
-            f"this is not a workbook that can be read ({error})",
-            where=path,
-            fix="Save it again as xlsx with no password, or as CSV with the ending .csv.",
-        ) from None
-
-
-def _as_text(value: object) -> str:
-    match value:
-        case bool():
-            return "true" if value else "false"
-        case float():
-            return f"{value:.15g}"  # the digits that a spreadsheet keeps
-        case datetime() if value.time() == time():
-            return str(value.date())
-    return str(value)
-
-
-def json_rows(path: Path) -> Iterator[tuple[int, dict[str, str | None]]]:
-    """Each line's number and object. Numbers keep their spelling, and `NaN` is a missing value."""
-    with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, 1):
-            if line.isspace():
-                continue
-            try:
-                entry = _json_row(line)
-            except (ValueError, RecursionError) as error:
-                raise InputError(
-                    f"this is not a JSON object ({getattr(error, 'msg', error)})",
-                    where=f"{path}, row {number}",
-                    fix="Each line must hold one whole object.",
-                ) from None
-            yield number, entry
-
-
-def _json_row(line: str) -> dict[str, str | None]:
-    if not isinstance(entry := _decode_as_typed(line), dict):
-        raise ValueError("it is a list or a lone value")
-    nested = [name for name, value in entry.items() if not isinstance(value, str | None)]
-    values = json.loads(line) if nested else {}
-    entry |= {name: json.dumps(values[name], ensure_ascii=False) for name in nested}
-    for name, text in entry.items():
-        f"{name}{text}".encode()  # JSON can spell half of a character, which no log can hold
-    return entry
+        return json.loads(text) if text.lstrip().startswith(("{", "[")) else None
+    except (ValueError, RecursionError):
+        return None

@@ -4,22 +4,42 @@ Every cell is text, as it was typed. Columns go by `column_key`, so capitals and
 header do not matter. Rows keep the numbers that a spreadsheet shows beside them."""
 
 import re
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from statistics import multimode
-
-from msgspec import Struct
+from typing import Any
 
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import clipped, did_you_mean, listed
-from panoptes.study.tables.formats import JSON_LINES, Grid, Sheet, grids, json_rows
+from panoptes.core.spelling import choose_from, clipped, did_you_mean, listed
+from panoptes.study.tables.formats import (
+    JSON_LINES,
+    JSON_OBJECT,
+    R_MISSING,
+    SEPARATORS,
+    Delimited,
+    Line,
+    json_objects,
+    json_text,
+    json_value,
+)
+from panoptes.study.tables.table import Row as Row
+from panoptes.study.tables.table import Table as Table
+from panoptes.study.tables.table import column_key as column_key
+from panoptes.study.tables.workbooks import WORKBOOKS, Sheet, sheets
 from panoptes.study.text import MB, reading
 
 MAX_BYTES = 2_000 * MB
+
 _MAX_TITLE_ROWS = 50
-_GAP = re.compile(r"[\s_-]+")
+_NOT_TABLES = (".json", ".parquet", ".numbers", ".pdf", ".docx", ".gz", ".zip")
+_STEP = re.compile(r"[.\[\]]+")  # between the steps of `choices[0].message`
+_QUALTRICS_LABELS = {"responseid": "response_id", "startdate": "start_date"}
+_TOTAL = re.compile(r"(grand_|sub_?)?totals?|sum|summe|gesamt|totale|totaal|合计|合計")
+_STATISTIC = re.compile(r"mean|average|median|count")
+_FIGURE = re.compile(r"\W{0,2}\d[\d\s.,%]*|#.{2,10}")
+
+_Grid = Delimited | Sheet
 
 
 class MissingColumnError(InputError):
@@ -28,87 +48,89 @@ class MissingColumnError(InputError):
         self.column = column
 
 
-class Row(Struct, frozen=True, gc=False):
-    number: int
-    cells: dict[str, str]  # by `column_key`; it has every column of the table
-
-    def __getitem__(self, column: str) -> str:
-        return self.cells[column] if column in self.cells else self.cells[column_key(column)]
-
-
-class Table(Struct, frozen=True):
-    path: Path
-    columns: dict[str, str]  # each `column_key`, with its header as it was typed
-    rows: list[Row]
-
-    def __contains__(self, column: str) -> bool:
-        return column_key(column) in self.columns
-
-    def where(self, row: Row, column: str | None = None) -> str:
-        """The place for an error: `items.csv, row 14, context`."""
-        return f"{self.path}, row {row.number}" + (f", {column}" if column else "")
-
-    def by_id(self, column: str) -> dict[str, Row]:
-        """The rows by their text in `column`, which must be there and must not repeat."""
-        found: dict[str, Row] = {}
-        for row in self.rows:
-            if not (name := row[column].strip()):
-                raise InputError(
-                    "the id is empty", where=self.where(row, column), fix="Give each row an id."
-                )
-            if (first := found.setdefault(name, row)) is not row:
-                raise InputError(
-                    f'the id "{clipped(name)}" is also in row {first.number}',
-                    where=self.where(row, column),
-                    fix="Give each row an id of its own.",
-                )
-        return found
-
-
-def column_key(header: str) -> str:
-    """` Scenario ID` and `scenario-id` are both `scenario_id`."""
-    plain = unicodedata.normalize("NFKC", header).replace("\ufeff", "").replace("\u200b", "")
-    return _GAP.sub("_", plain.strip().casefold())
-
-
 def read_table(
     path: Path,
     required: Sequence[str] = (),
     *,
     optional: Sequence[str] | None = None,
+    nullable: Sequence[str] = (),
     sheet: str | None = None,
+    encoding: str | None = None,
+    encoding_option: str = "--encoding cp1252",
+    keep_na: bool = False,
 ) -> Table:
     """Read a table that has the `required` columns, by which its header is also found.
 
-    Rows above the header and empty rows are skipped. Of a workbook, the first sheet with the
-    required columns is read, unless `sheet` names another. Given the `optional` columns, any
-    others are taken to be unrelated, and their names may repeat.
+    A column may be a dotted path into JSON, as `reply.choices.0.text`. The `nullable` ones must be
+    there too, but a row may lack them. Given the `optional` columns, any others are taken to be
+    unrelated, and their names may repeat.
+
+    Titles, empty rows, further header rows and totals are skipped. Of a workbook, the first sheet
+    with the required columns is read, unless `sheet` names another. R's NA is an empty cell,
+    unless `keep_na`. `encoding_option` shows the user how to state an `encoding`.
     """
-    wanted = list(dict.fromkeys(map(column_key, required)))
-    with reading(path, MAX_BYTES):
+    wanted, sparse = (list(dict.fromkeys(map(column_key, keys))) for keys in (required, nullable))
+    with reading(path, MAX_BYTES, encoding=encoding, option=encoding_option):
         if path.suffix.lower() in JSON_LINES:
-            return _from_json(path, wanted)
-        grid, number, header = _find_header(path, wanted, sheet)
-        if optional is not None:
-            header = _without_repeats(header, {*wanted, *map(column_key, optional)})
-        columns = _columns(header, wanted, f"{path}, row {number}")
-        keys = [column_key(name) for name in header]
-        return Table(path, columns, list(_rows(path, grid, number, keys, wanted)))
+            table = _from_json(path, wanted, encoding)
+        else:
+            used = None if optional is None else {*wanted, *sparse, *map(column_key, optional)}
+            table = _from_grids(path, _grids(path, sheet, encoding), wanted, used)
+    _require(sparse, table.columns, path)
+    for key in (*wanted, *sparse):
+        if key not in table.columns:
+            _add_field(table, key, is_required=key in wanted)
+    for row in () if keep_na else table.rows:
+        for key, caveat in (row.caveats or {}).items():
+            if caveat is R_MISSING:
+                row.cells[key] = ""
+    return table
 
 
-def _find_header(path: Path, wanted: list[str], sheet: str | None) -> tuple[Grid, int, list[str]]:
+def _grids(path: Path, sheet: str | None, encoding: str | None) -> Iterator[_Grid]:
+    suffix = path.suffix.lower()
+    if suffix in _NOT_TABLES:
+        fix = "Save it as CSV, TSV, xlsx or JSON Lines (.jsonl, an object on each line)."
+        raise InputError(f"a {suffix} file is not read as a table", where=path, fix=fix)
+    if suffix in WORKBOOKS:
+        return sheets(path, sheet)
+    if sheet is not None:
+        raise InputError("only a workbook has sheets", where=path, fix="Leave out the sheet.")
+    return (Delimited(path, encoding, separator) for separator in SEPARATORS)
+
+
+def _from_grids(
+    path: Path, grids: Iterable[_Grid], wanted: list[str], used: set[str] | None
+) -> Table:
+    grid, header = _find_header(path, grids, wanted)
+    names = header.cells if used is None else _without_repeats(header.cells, used)
+    columns = _columns(names, wanted, f"{path}, row {header.number}")
+    keys = [column_key(name) for name in names]
+    body = (line for line in _filled(grid.lines()) if line.number > header.number)
+    lines = _without_more_headers(list(body), header)
+    totals: list[int] = []
+    while len(lines) > 1 and _is_totals(lines[-1], lines, len(keys)):
+        totals.insert(0, lines.pop().number)
+    needed = [_column_of(key, columns) for key in wanted]
+    least = max((keys.index(key) + 1 for key in needed), default=0)
+    for line in lines:
+        _check_width(line, keys, least, header.number, path)
+    return Table(path, columns, [_row(line, keys) for line in lines], tuple(totals))
+
+
+def _find_header(path: Path, grids: Iterable[_Grid], wanted: list[str]) -> tuple[_Grid, Line]:
     """Of the separators, take the one under which rows fit their header; of sheets, the first."""
-    best: tuple[Grid, int, list[str]] | None = None
+    best: tuple[_Grid, Line] | None = None
     best_score = (-1, 0)
-    for grid in grids(path, sheet):
-        if not (head := list(islice(_filled(grid, strict=False), _MAX_TITLE_ROWS))):
+    for grid in grids:
+        if not (head := list(islice(_filled(grid.preview()), _MAX_TITLE_ROWS))):
             continue
-        at = _header_index([cells for _, cells in head], wanted)
-        (number, header), body = head[at], [cells for _, cells in head[at:]]
-        fitting = sum(len(cells) == len(header) > 1 for cells in body)
-        score = (_found(header, wanted), 0 if isinstance(grid, Sheet) else fitting)
+        at = _header_index([line.cells for line in head], wanted)
+        header, body = head[at], [line.cells for line in head[at:]]
+        fitting = sum(len(cells) == len(header.cells) > 1 for cells in body)
+        score = (_found(header.cells, wanted), 0 if isinstance(grid, Sheet) else fitting)
         if score > best_score:
-            best, best_score = (grid.as_typed(body), number, header), score
+            best, best_score = (grid.as_typed(body), header), score
         if isinstance(grid, Sheet) and score[0] == len(wanted):
             break
     if best is None:
@@ -124,12 +146,12 @@ def _header_index(head: list[list[str]], wanted: list[str]) -> int:
 
 
 def _found(cells: list[str], wanted: list[str]) -> int:
-    return len({column_key(cell[:200]) for cell in cells}.intersection(wanted))
+    keys = {column_key(cell[:200]) for cell in cells}
+    return sum(_column_of(key, keys) in keys for key in wanted)
 
 
-def _filled(grid: Grid, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-    rows = enumerate(grid.rows(strict=strict), 1)
-    return ((number, cells) for number, cells in rows if any(map(str.strip, cells)))
+def _filled(lines: Iterable[Line]) -> Iterator[Line]:
+    return (line for line in lines if any(map(str.strip, line.cells)))
 
 
 def _without_repeats(header: list[str], used: set[str]) -> list[str]:
@@ -140,63 +162,148 @@ def _without_repeats(header: list[str], used: set[str]) -> list[str]:
     ]
 
 
-def _columns(header: Sequence[str], wanted: list[str], where: object) -> dict[str, str]:
+def _columns(header: Iterable[str], wanted: list[str], where: object) -> dict[str, str]:
     columns: dict[str, str] = {}
     for name in filter(str.strip, header):
         if (key := column_key(name)) in columns:
-            raise InputError(
-                f'two columns are named "{clipped(name.strip())}"',
-                where=where,
-                fix="Rename or delete one.",
-            )
+            cause = f'two columns are named "{clipped(name.strip())}"'
+            raise InputError(cause, where=where, fix="Rename or delete one.")
         columns[key] = name.strip()
-    for key in wanted:
-        if key not in columns:
-            others = (name for name in columns if name not in wanted)
-            fix = did_you_mean(key, others) or f"The columns are: {listed(columns.values())}."
-            raise MissingColumnError(key, where, fix)
+    _require(wanted, columns, where)
     return columns
 
 
-def _rows(path: Path, grid: Grid, header: int, keys: list[str], wanted: list[str]) -> Iterator[Row]:
-    least = max((keys.index(key) + 1 for key in wanted), default=0)
-    for number, cells in _filled(grid):
-        if number <= header:
-            continue
-        if len(cells) < least:
-            missing = next(key for key in keys[len(cells) :] if key in wanted)
-            raise InputError(
-                f'the row ends before the column "{missing}"',
-                where=f"{path}, row {number}",
-                fix="Complete or delete the row. Text with a line break needs double quotes.",
-            )
-        if any(map(str.strip, cells[len(keys) :])):
-            raise InputError(
-                f"the row has {len(cells)} cells, and the header in row {header} has {len(keys)}",
-                where=f"{path}, row {number}",
-                fix="Put double quotes around text that holds the separator.",
-            )
-        cells += [""] * (len(keys) - len(cells))
-        yield Row(number, {key: cell for key, cell in zip(keys, cells, strict=False) if key})
+def _require(wanted: list[str], columns: dict[str, str], where: object) -> None:
+    for key in wanted:
+        if _column_of(key, columns) not in columns:
+            others = (name for name in columns if name not in wanted)
+            fix = did_you_mean(key, others) or f"The columns are: {listed(columns.values())}."
+            raise MissingColumnError(key, where, fix)
 
 
-def _from_json(path: Path, wanted: list[str]) -> Table:
+def _without_more_headers(lines: list[Line], header: Line) -> list[Line]:
+    """Qualtrics adds a row of labels, and in CSV one of ids. Joined files repeat the header."""
+    keys = map(column_key, header.cells)
+    labels = zip(map(_QUALTRICS_LABELS.get, keys), lines[0].cells if lines else (), strict=False)
+    start = int(any(label and label == column_key(cell) for label, cell in labels))
+    for index, line in enumerate(lines[:2]):
+        if any(cell.startswith('{"ImportId":') for cell in line.cells):
+            start = index + 1
+    if len(header.cells) == 1:
+        return lines[start:]
+    first, rest = column_key(header.cells[0]), header.cells[1:]
+    return [
+        line
+        for line in lines[start:]
+        if line.cells[1:] != rest or column_key(line.cells[0]) != first
+    ]
+
+
+def _is_totals(line: Line, lines: list[Line], width: int) -> bool:
+    """Whether the row is a label such as Total, which no other row has there, and then figures."""
+    filled = [(index, cell.strip()) for index, cell in enumerate(line.cells) if cell.strip()]
+    (at, text), *figures = filled
+    label, has_gaps = column_key(text[:50]).rstrip(":"), len(filled) < width
+    # `average` beside a full row of figures may well be a level, like `low` and `high`.
+    if not (_TOTAL.fullmatch(label) or (has_gaps and _STATISTIC.fullmatch(label))):
+        return False
+    return (
+        bool(figures or (has_gaps and "total" in label))
+        and all(_FIGURE.fullmatch(figure) for _, figure in figures)
+        and sum(other.cells[at : at + 1] == [line.cells[at]] for other in lines) == 1
+    )
+
+
+def _check_width(line: Line, keys: list[str], least: int, header: int, path: Path) -> None:
+    if len(line.cells) < least:
+        raise InputError(
+            f'the row ends before the column "{keys[least - 1]}"',
+            where=f"{path}, row {line.number}",
+            fix="Complete or delete the row. Text with a line break needs double quotes.",
+        )
+    if any(map(str.strip, line.cells[len(keys) :])):
+        raise InputError(
+            f"the row has {len(line.cells)} cells, and the header in row {header} has {len(keys)}",
+            where=f"{path}, row {line.number}",
+            fix="Put double quotes around text that holds the separator. "
+            "From R, save with row.names = FALSE.",
+        )
+
+
+def _row(line: Line, keys: list[str]) -> Row:
+    cells = line.cells + [""] * (len(keys) - len(line.cells))
+    caveats = {keys[n]: c for n, c in (line.caveats or {}).items() if n < len(keys) and keys[n]}
+    named = {key: cell for key, cell in zip(keys, cells, strict=False) if key}
+    return Row(line.number, named, caveats or None)
+
+
+def _from_json(path: Path, wanted: list[str], encoding: str | None) -> Table:
     columns: dict[str, str] = {}
     layouts: dict[tuple[str, ...], list[str]] = {}
     rows = []
-    for number, entry in json_rows(path):
-        if (names := tuple(entry)) not in layouts:
+    for number, fields in json_objects(path, encoding):
+        if (names := tuple(map(json_text, fields))) not in layouts:
             columns |= _columns(names, wanted, f"{path}, row {number}")
             layouts[names] = [column_key(name) for name in names]
-        cells = {}
-        for key, value in zip(layouts[names], entry.values(), strict=True):
+        cells, caveats = {}, {}
+        for key, value in zip(layouts[names], fields.values(), strict=True):
             if value is None and key in wanted:
-                where = f"{path}, row {number}, {key}"
-                raise InputError("this is null", where=where, fix="Fill it in, or delete the row.")
-            cells[key] = value or ""
-        rows.append(Row(number, cells))
+                raise _null(f"{path}, row {number}, {key}")
+            cells[key] = "" if value is None else json_text(value)
+            if isinstance(value, dict | list):
+                caveats[key] = JSON_OBJECT
+        rows.append(Row(number, cells, caveats or None))
     if not rows:
         raise InputError("the table is empty", where=path, fix="It needs an object on each line.")
     for row in rows:
         row.cells.update(dict.fromkeys(columns.keys() - row.cells.keys(), ""))
     return Table(path, columns, rows)
+
+
+def _null(where: str) -> InputError:
+    return InputError("this is null", where=where, fix="Fill it in, or delete the row.")
+
+
+def _column_of(key: str, columns: Collection[str]) -> str:
+    """The column that holds `key`: itself, or the one in whose JSON it is a path."""
+    starts = (key[: step.start()] for step in _STEP.finditer(key))
+    return key if key in columns else next((s for s in starts if s and s in columns), key)
+
+
+def _add_field(table: Table, key: str, *, is_required: bool) -> None:
+    """Add the dotted path `key` as a column."""
+    column = _column_of(key, table.columns)
+    steps = list(filter(None, _STEP.split(key[len(column) :])))
+    absent = []
+    for index, row in enumerate(table.rows):
+        try:
+            value = _follow(row.cells[column], steps, table.where(row, key))
+        except InputError as error:
+            absent.append(error)
+            if is_required or len(absent) == len(table.rows):
+                raise absent[0] from None
+            value = None
+        if value is None and is_required:
+            raise _null(table.where(row, key))
+        row.cells[key] = "" if value is None else json_text(value)
+        if isinstance(value, dict | list):
+            table.rows[index] = Row(row.number, row.cells, (row.caveats or {}) | {key: JSON_OBJECT})
+    table.columns[key] = key
+
+
+def _follow(value: Any, steps: list[str], where: str) -> Any:
+    for step in steps:
+        value = json_value(value) if isinstance(value, str) else value
+        if isinstance(value, list) and re.fullmatch(r"_?[0-9]{1,9}", step):
+            position = int(step.replace("_", "-"))  # `column_key` spells -1 as _1
+            if -len(value) <= position < len(value):
+                value = value[position]
+                continue
+        known = {column_key(name): name for name in value} if isinstance(value, dict) else {}
+        if step not in known:
+            fix = choose_from(step, known) if known else "Check the path, or delete the row."
+            if isinstance(value, list):
+                fix = f"This is a list of {len(value)}: count from 0, or from -1 for the last."
+            raise InputError(f'there is no field "{step}" here', where=where, fix=fix)
+        value = value[known[step]]
+    return None if value != value else value  # NaN
