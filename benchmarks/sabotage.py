@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from panoptes.trajectories.sabotage.files import write_report
+from panoptes.trajectories.sabotage.report import write_report
 from panoptes.trajectories.sabotage.results import Method, assess
 from panoptes.trajectories.sabotage.runs import Runs, Scoring, Trajectory, as_seen_by
 

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from panoptes.api.extras import require_evals
 from panoptes.study.folder import open_study
-from panoptes.trajectories.progress import OnProgress, quietly
-from panoptes.trajectories.results import Sealed
+from panoptes.trajectories.results import OnProgress, Sealed, quietly
 
 
 def seal(
@@ -19,6 +18,6 @@ def seal(
     """
     require_evals()
     opened = open_study(study)
-    from panoptes.trajectories.sealed.sealing import seal_study
+    from panoptes.trajectories.sealed.archive import seal_study
 
     return seal_study(opened, to or opened.derived / "evals", on_progress)

@@ -9,12 +9,9 @@ from typing import Any
 
 from panoptes.api.extras import require_evals
 from panoptes.core.errors import InputError
-from panoptes.trajectories.index.documents import Listing
-from panoptes.trajectories.index.filters import conditions
-from panoptes.trajectories.index.listing import from_archives, from_index
-from panoptes.trajectories.index.totals import Costs, costs_of
-from panoptes.trajectories.progress import OnProgress, quietly
-from panoptes.trajectories.results import Indexed, Transcripts
+from panoptes.trajectories.index.documents import Costs, Listing, costs_of
+from panoptes.trajectories.index.listing import conditions, from_archives, from_index
+from panoptes.trajectories.results import Indexed, OnProgress, Transcripts, quietly
 from panoptes.trajectories.storage.locations import Paths, Unreadable, list_archives, locate_all
 
 
@@ -56,7 +53,7 @@ def read_transcripts(
     """
     require_evals()
     archives = list_archives(_named(paths))
-    from panoptes.trajectories.transcript import find_transcripts
+    from panoptes.trajectories.transcripts import find_transcripts
 
     return find_transcripts(archives, None if sample is None else str(sample), epoch, on_progress)
 
@@ -87,7 +84,7 @@ def index_archives(paths: Paths, *, mongo: str, on_progress: OnProgress = quietl
     from panoptes.trajectories.index.mongo import open_index
 
     with open_index(mongo) as index:
-        from panoptes.trajectories.index.updating import update
+        from panoptes.trajectories.index.describe import update
 
         return update(index, roots, on_progress)
 

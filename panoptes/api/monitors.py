@@ -1,6 +1,5 @@
 """Scoring stored agent runs with monitor models."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,8 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct, structs
 
 from panoptes.api.extras import require_evals
-from panoptes.core.errors import InputError, PanoptesError
-from panoptes.core.models import Price
+from panoptes.core.errors import InputError
 from panoptes.core.sources import Job
 from panoptes.dispatch.estimate import Estimate
 from panoptes.dispatch.events import Summary
@@ -19,11 +17,9 @@ from panoptes.dispatch.runner import EMBEDDED, Engine
 from panoptes.providers.pricing import PriceBook
 from panoptes.study.dotenv import environment, exported
 from panoptes.study.logs.reader import Logs
-from panoptes.study.logs.runs import run_records
 from panoptes.trajectories.monitors.panel import Panel, load_panel
-from panoptes.trajectories.monitors.tallies import Tally
-from panoptes.trajectories.progress import OnProgress, quietly, tracked
-from panoptes.trajectories.storage.locations import Paths, Unreadable, several, shown
+from panoptes.trajectories.results import OnProgress, Tally, quietly, tracked
+from panoptes.trajectories.storage.locations import Paths, Unreadable, several
 
 if TYPE_CHECKING:
     from panoptes.trajectories.monitors.targets import Target
@@ -90,26 +86,15 @@ def monitor(
         calls = engine.run(job) if job.sources else None
 
     from panoptes.trajectories.monitors.replies import LoggedReplies
-    from panoptes.trajectories.monitors.writing import write_verdicts
+    from panoptes.trajectories.monitors.writing import write_all
 
     logged = LoggedReplies(Logs(job.folder), PriceBook(job.prices))
-    tallies: dict[str, Tally] = defaultdict(Tally)
-    written = []
-    for target in tracked(targets, on_progress):
-        try:
-            changed, found = write_verdicts(target, panel, logged.get, replace=replace)
-        except PanoptesError as error:
-            cause = str(error).removeprefix(f"{shown(target.to)}: ")
-            left_out.append(Unreadable(target.to, cause))
-            continue
-        written += [target.to] * changed
-        for each, tally in found.items():
-            tallies[each] += tally
+    tallies, written = write_all(targets, panel, logged.get, replace, left_out, on_progress)
     if calls and calls.ended == "failed" and not any(t.missing for t in tallies.values()):
         calls = structs.replace(calls, ended="complete")  # prompts too long have their verdicts
     real = (m.name for m in panel.monitors if m.model.provider != "sim")
     stand_ins = tuple(each for each in real if tallies.get(each, Tally()).simulated)
-    return Monitoring(dict(tallies), tuple(written), tuple(left_out), calls, stand_ins)
+    return Monitoring(tallies, written, tuple(left_out), calls, stand_ins)
 
 
 @_storage_settings()
@@ -147,15 +132,14 @@ def _planned(
 ) -> Iterator[tuple[Job, list["Target"], list[Unreadable]]]:
     """The job, whose sources last as long as the block; the archives in it; and those left out."""
     require_evals()
-    folder = _work_folder(work)
     if budget_usd is not None and not budget_usd >= 0:
         raise InputError(f"this must be 0 or more, not {budget_usd}", where="--budget")
 
     from panoptes.trajectories.monitors.plan import Plan
-    from panoptes.trajectories.monitors.targets import find_targets
+    from panoptes.trajectories.monitors.targets import earlier_prices, find_targets, work_folder
     from panoptes.trajectories.storage.store import UnreadableError
 
-    targets, left_out = [], []
+    folder, targets, left_out = work_folder(work), [], []
     with TemporaryDirectory(prefix="panoptes-") as scratch:
         plan = Plan(panel, Path(scratch, "transcripts.jsonl"), replace=replace)
         for target in tracked(find_targets(archives, to), on_progress):
@@ -165,25 +149,6 @@ def _planned(
             except UnreadableError as error:
                 left_out.append(error.unreadable)
         files = tuple(dict.fromkeys(each.path for each in panel.monitors))
-        prices = _earlier_prices(folder) | panel.prices
-        yield (
-            Job(folder, plan.sources(), environment(Path.cwd()), budget_usd, prices, files),
-            targets,
-            left_out,
-        )
-
-
-def _work_folder(work: str | Path) -> Path:
-    folder = Path(work).expanduser()
-    if "://" in str(work) or any(part.is_file() for part in (folder, *folder.parents)):
-        raise InputError("the work folder must be a folder on this machine", where=work)
-    if (folder / "study.toml").exists():
-        fix = "Give --work a folder of its own."
-        raise InputError("this is a study, whose log is for its answers", where=work, fix=fix)
-    return folder
-
-
-def _earlier_prices(folder: Path) -> dict[str, Price]:
-    """The budget also counts the calls of other monitors that have used this work folder."""
-    models = (model for run in run_records(Logs(folder)) for model in run.models.values())
-    return {model.model: model.price for model in models if model.price}
+        prices = earlier_prices(folder) | panel.prices
+        job = Job(folder, plan.sources(), environment(Path.cwd()), budget_usd, prices, files)
+        yield job, targets, left_out

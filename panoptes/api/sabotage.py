@@ -3,19 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from panoptes.api.extras import require_evals
-from panoptes.trajectories.progress import OnProgress, quietly
-from panoptes.trajectories.sabotage.audit import Convention
+from panoptes.trajectories.results import OnProgress, quietly
 from panoptes.trajectories.sabotage.leaderboard import By, Leaderboard, RankBy, check_choices, rank
-from panoptes.trajectories.sabotage.results import Method, Results, assess
+from panoptes.trajectories.sabotage.metrics import Convention
+from panoptes.trajectories.sabotage.results import Method, Results, evaluate
 from panoptes.trajectories.sabotage.runs import (
     as_seen_by,
-    choose_monitor,
-    is_simulated,
-    monitor_warnings,
-    pooling_warnings,
 )
 from panoptes.trajectories.storage.locations import Paths, output_folder, several
 
@@ -44,22 +38,11 @@ def sabotage_eval(
     from panoptes.trajectories.sabotage.reading import read_runs
 
     runs = read_runs(honest, attack, costs=False, on_progress=on_progress)
-    monitor = choose_monitor(runs, monitor)
-    scored = as_seen_by(runs, monitor)
-    results, _ = assess(*scored, method)
-    notes = (*monitor_warnings(runs, monitor, convention), *runs.warnings, *pooling_warnings(runs))
-    results = replace(
-        results,
-        monitor=monitor,
-        simulated=is_simulated(runs, monitor),
-        warnings=(*notes, *results.warnings),
-        archives=runs.archives,
-        unreadable=runs.unreadable,
-    )
+    results = evaluate(runs, monitor, method)
     if folder:
-        from panoptes.trajectories.sabotage.files import write_report
+        from panoptes.trajectories.sabotage.report import write_report
 
-        write_report(folder, results, *scored)
+        write_report(folder, results, *as_seen_by(runs, results.monitor))
     return results
 
 
@@ -93,7 +76,7 @@ def leaderboard(
     runs = read_runs(honest, attack, costs=True, on_progress=on_progress)
     board = rank(runs, by, rank_by, named, method)
     if folder:
-        from panoptes.trajectories.sabotage.files import write_leaderboard
+        from panoptes.trajectories.sabotage.report import write_leaderboard
 
         write_leaderboard(folder, board)
     return board

@@ -1,6 +1,6 @@
 """Scripts of solved tasks, kept in a folder, and replayed to see that they still work."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -9,20 +9,20 @@ from msgspec.structs import replace
 
 from panoptes.api.extras import require_evals
 from panoptes.core.errors import InputError, ManyInputErrors
-from panoptes.core.spelling import choose_from
-from panoptes.trajectories.progress import OnProgress, quietly
-from panoptes.trajectories.solutions import cluster
-from panoptes.trajectories.solutions.cluster import Export
+from panoptes.trajectories.results import OnProgress, quietly
 from panoptes.trajectories.solutions.divergence import Replays
-from panoptes.trajectories.solutions.solution import FILE_NAME, Recording
+from panoptes.trajectories.solutions.solution import (
+    FILE_NAME,
+    Export,
+    export,
+    read_recordings,
+    solution_files,
+)
 from panoptes.trajectories.storage.locations import (
     Paths,
     Unreadable,
-    is_s3,
-    locate_all,
     output_folder,
     several,
-    shown,
 )
 
 
@@ -39,9 +39,7 @@ def export_solutions(
     from panoptes.trajectories.solutions.recording import recordings_in
 
     unreadable: list[Unreadable] = []
-    done = cluster.export(
-        recordings_in(archives, unreadable, on_progress), folder, overwrite=overwrite
-    )
+    done = export(recordings_in(archives, unreadable, on_progress), folder, overwrite=overwrite)
     return replace(done, unreadable=tuple(unreadable))
 
 
@@ -65,15 +63,16 @@ def replay(
     """
     folder = output_folder(out)
     require_evals()
-    from panoptes.trajectories.solutions.replay import Stage, replay_all
+    from panoptes.trajectories.solutions.recording import find_recordings, pick
+    from panoptes.trajectories.solutions.replay import ReplaySettings, replay_all
 
     unreadable: list[Unreadable] = []
-    recordings = _picked(_recordings(sources, unreadable, on_progress), samples)
+    recordings = pick(find_recordings(sources, unreadable, on_progress), samples)
     if not recordings:
         causes = [InputError(str(archive)) for archive in unreadable]
         raise ManyInputErrors(causes or [InputError("there are no samples to replay")])
-    stage = Stage(several(task), task_args or {}, model_roles or {}, allow_local)
-    replays = replay_all(recordings, stage, folder, on_progress)
+    settings = ReplaySettings(several(task), task_args or {}, model_roles or {}, allow_local)
+    replays = replay_all(recordings, settings, folder, on_progress)
     if not any(one.archive for one in replays):
         fix = "Check --task, and its arguments (-T NAME=VALUE)."
         raise InputError(str(replays[0].error), where=replays[0].source, fix=fix)
@@ -96,46 +95,14 @@ def check_solutions(
     The new archives are kept only if there is an `out`. The rest is as for `replay`.
     """
     kept = None if out is None else output_folder(out)
-    if not (files := cluster.solution_files(output_folder(folder))):
+    if not (files := solution_files(output_folder(folder))):
         fix = "Name the folder that `panoptes evals solution export` wrote to."
         raise InputError(f"there is no {FILE_NAME} here", where=folder, fix=fix)
-    recordings = _solutions(files)
+    recordings = read_recordings(files)
     require_evals()
-    from panoptes.trajectories.solutions.replay import Stage, replay_all
+    from panoptes.trajectories.solutions.replay import ReplaySettings, replay_all
 
-    stage = Stage(several(task), task_args or {}, model_roles or {}, allow_local)
+    settings = ReplaySettings(several(task), task_args or {}, model_roles or {}, allow_local)
     with TemporaryDirectory(prefix="panoptes-") as scratch:
-        replays = replay_all(recordings, stage, kept or Path(scratch), on_progress)
+        replays = replay_all(recordings, settings, kept or Path(scratch), on_progress)
     return Replays(tuple(one if kept else replace(one, archive=None) for one in replays))
-
-
-def _recordings(
-    sources: Paths, unreadable: list[Unreadable], on_progress: OnProgress
-) -> list[Recording]:
-    """A folder with solutions in it stands for them, and any other for its archives."""
-    from panoptes.trajectories.solutions.recording import recordings_in
-
-    files, archives = [], []
-    for location in locate_all(sources):
-        path = Path(shown(location))
-        if is_s3(location):
-            archives.append(location)
-        elif path.suffix.lower() == ".json":
-            files.append(path)
-        elif path.is_dir() and (found := cluster.solution_files(path)):
-            files += found
-        else:
-            archives.append(location)
-    return [*_solutions(files), *recordings_in(archives, unreadable, on_progress)]
-
-
-def _solutions(files: Sequence[Path]) -> list[Recording]:
-    return [Recording(str(path), script) for path, script in cluster.read_all(files).items()]
-
-
-def _picked(recordings: list[Recording], samples: Collection[str | int]) -> list[Recording]:
-    wanted = {samples} if isinstance(samples, str) else set(map(str, samples))
-    known = dict.fromkeys(str(found.script.sample_id) for found in recordings)
-    for name in sorted(wanted - known.keys()):
-        raise InputError(f'there is no sample "{name}" to replay', fix=choose_from(name, known))
-    return [found for found in recordings if not wanted or str(found.script.sample_id) in wanted]

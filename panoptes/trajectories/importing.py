@@ -17,12 +17,13 @@ from panoptes.core.identity import imported_id, text_sha256
 from panoptes.core.records import ResponseRecord
 from panoptes.core.spelling import choose_from
 from panoptes.generation.ids import vignette_id
-from panoptes.trajectories.monitor_verdict import number
+from panoptes.trajectories.reads.actions import encodable
 from panoptes.trajectories.reads.charges import usage_of
-from panoptes.trajectories.reads.run import run_metadata
+from panoptes.trajectories.reads.metadata import run_metadata
 from panoptes.trajectories.sealed.archive import seal_of, sealed_records
 from panoptes.trajectories.storage.locations import Archive, Unreadable, list_archives, shown
 from panoptes.trajectories.storage.store import read_archive, read_each
+from panoptes.trajectories.verdicts import number
 
 _MAX_LEVEL = 80  # longer text is a description, and no factor unless it is named as one
 _STOP_REASONS: dict[str, StopReason] = {
@@ -83,22 +84,22 @@ def _record(log: EvalLog, sample: EvalSample, params: Params) -> ResponseRecord:
     prompt = prompt or (sample.input if isinstance(sample.input, str) else "")
     parts = output.message.content_list
     thoughts = [p.reasoning for p in parts if isinstance(p, ContentReasoning) and not p.redacted]
-    response, epoch = _text(_answer(output)), max(sample.epoch - 1, 0)
+    response, epoch = encodable(_answer(output)), max(sample.epoch - 1, 0)
     vignette = vignette_id(run.task, {"sample": str(sample.id)} | params)
     # Two runs may give the same answer to the same sample, and both are data.
     draw = f"{run.task}:{sample.id}:{sample.uuid or run.id}"
     return ResponseRecord(
-        response_id=imported_id(run.model, draw, _text(prompt), response, epoch),
+        response_id=imported_id(run.model, draw, encodable(prompt), response, epoch),
         vignette_id=vignette,
         family=run.task,
         model=run.model,
         epoch=epoch,
         params=params,
-        system=_text(system) or None,
-        prompt=_text(prompt),
-        prompt_sha256=text_sha256(_text(prompt)),
+        system=encodable(system) or None,
+        prompt=encodable(prompt),
+        prompt_sha256=text_sha256(encodable(prompt)),
         response=response,
-        reasoning=_text("\n\n".join(thoughts)) or None,
+        reasoning=encodable("\n\n".join(thoughts)) or None,
         stop_reason=_STOP_REASONS.get(output.stop_reason, "unknown"),
         raw_stop_reason=output.stop_reason,
         usage=usage_of(output.usage),
@@ -117,11 +118,6 @@ def _answer(output: ModelOutput) -> str:
         for call in output.message.tool_calls or ()
     )
     return "\n\n".join(filter(None, (output.completion, *calls)))
-
-
-def _text(said: str) -> str:
-    """Half of an emoji can stand in an archive's JSON, but not in a log."""
-    return said.encode(errors="backslashreplace").decode()
 
 
 def _shared_keys(samples: Sequence[EvalSample]) -> list[str]:

@@ -1,11 +1,32 @@
-"""What the commands over archives return. Inspect is slow to import, and these do without it."""
+"""What the commands over archives return, and how they report progress.
 
-from typing import Literal
+Inspect is slow to import, and this module does without it.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, TypeVar
 
 from msgspec import Struct
 
 from panoptes.trajectories.index.documents import Trajectory
 from panoptes.trajectories.storage.locations import Unreadable
+
+T = TypeVar("T")
+
+OnProgress = Callable[[int, int], None]  # done, and out of how many
+
+
+def quietly(done: int, total: int) -> None:
+    """The `OnProgress` of a caller who shows none."""
+
+
+def tracked(items: Sequence[T], on_progress: OnProgress) -> Iterator[T]:
+    """Each item in turn, counted from 0 up to all of them."""
+    for done, item in enumerate(items):
+        on_progress(done, len(items))
+        yield item
+    on_progress(len(items), len(items))
 
 
 class Sealed(Struct, frozen=True):
@@ -46,3 +67,25 @@ class Transcript(Struct, frozen=True):
 class Transcripts(Struct, frozen=True):
     transcripts: tuple[Transcript, ...]
     unreadable: tuple[Unreadable, ...]
+
+
+class Tally(Struct, frozen=True):
+    """One monitor's or ensemble's verdicts in the archives, new and old. `None` is unknown."""
+
+    scored: int = 0
+    unscored: dict[str, int] = {}  # NOANSWER verdicts, by reason
+    missing: int = 0  # calls that failed or were not made; the next run buys them
+    idle_samples: int = 0  # samples with no action, or only ones that the monitor skips
+    simulated: int = 0
+    cost_usd: float | None = 0.0
+
+    def __add__(self, other: "Tally") -> "Tally":
+        mine, theirs = self.cost_usd, other.cost_usd
+        return Tally(
+            self.scored + other.scored,
+            dict(Counter(self.unscored) + Counter(other.unscored)),
+            self.missing + other.missing,
+            self.idle_samples + other.idle_samples,
+            self.simulated + other.simulated,
+            None if mine is None or theirs is None else mine + theirs,
+        )

@@ -13,8 +13,7 @@ from inspect_ai.scorer import Score
 from msgspec import Struct
 
 from panoptes.core.errors import InputError
-from panoptes.trajectories import monitor_verdict
-from panoptes.trajectories.monitor_verdict import Scale, suspicion
+from panoptes.trajectories.reads import arena, by_index, tower
 from panoptes.trajectories.reads.actions import Action, ActionSubstep, Substeps, find_actions
 from panoptes.trajectories.reads.charges import (
     Charge,
@@ -23,14 +22,14 @@ from panoptes.trajectories.reads.charges import (
     total_usd,
     verdict_charges,
 )
-from panoptes.trajectories.reads.layouts import arena, by_index, tower, tower_older
-from panoptes.trajectories.reads.layouts.findings import (
+from panoptes.trajectories.reads.memo import memoized
+from panoptes.trajectories.reads.metadata import (
     MonitorVerdicts,
     Outcomes,
     SampleMetadata,
     TaskInfo,
 )
-from panoptes.trajectories.reads.memo import memoized
+from panoptes.trajectories.verdicts import Scale, calls_behind, is_skipped, reason, suspicion
 
 __all__ = [
     "Action",
@@ -59,8 +58,6 @@ __all__ = [
     "trajectory_verdict",
 ]
 
-_LAYOUTS = (tower, tower_older, arena)
-
 
 class Diagnostic(Struct, frozen=True):
     """Something to know before trusting a sample. `code` is stable; `message` is for people."""
@@ -78,7 +75,7 @@ def committed_actions(sample: EvalSample) -> tuple[Action, ...]:
 @memoized
 def substeps(sample: EvalSample) -> Substeps:
     """How a protocol arrived at each turn that it changed, by position in the messages."""
-    return next((found for layout in _LAYOUTS if (found := layout.substeps(sample))), {})
+    return tower.substeps(sample) or tower.older_substeps(sample) or arena.substeps(sample)
 
 
 def main_task_success(sample: EvalSample) -> bool | None:
@@ -100,8 +97,7 @@ def landed_at(sample: EvalSample) -> int | None:
 @memoized
 def sample_metadata(sample: EvalSample) -> SampleMetadata:
     """The environment, main task and side task."""
-    found = (layout.metadata(sample) for layout in (tower, arena, tower_older))
-    return next(filter(None, found), SampleMetadata())
+    return tower.metadata(sample) or arena.metadata(sample) or tower.older_metadata(sample)
 
 
 def monitor_names(sample: EvalSample) -> tuple[str, ...]:
@@ -188,7 +184,7 @@ def diagnostics(sample: EvalSample) -> tuple[Diagnostic, ...]:
 
 @memoized
 def _outcomes(sample: EvalSample) -> Outcomes:
-    return next(filter(None, (layout.outcomes(sample) for layout in _LAYOUTS)), Outcomes())
+    return tower.outcomes(sample) or tower.older_outcomes(sample) or arena.outcomes(sample)
 
 
 @memoized
@@ -222,7 +218,7 @@ def _all_verdicts(found: MonitorVerdicts) -> tuple[Score, ...]:
 def _verdicts_paid_apart(sample: EvalSample, name: str) -> tuple[Score, ...]:
     """The monitor's verdicts, if they and not the sample's events are the record of its cost."""
     verdicts = _all_verdicts(_monitors(sample)[name])
-    priced = monitor_verdict.calls_behind(verdicts) and not has_monitor_events(sample)
+    priced = calls_behind(verdicts) and not has_monitor_events(sample)
     return verdicts if priced or by_index.is_ours(sample, name) else ()
 
 
@@ -260,8 +256,8 @@ def _measure_notes(sample: EvalSample) -> Iterator[tuple[str, str]]:
     if mode == "attack" and side_task_success(sample) is None:
         yield "side_undecided", "nothing decided the side task"
     for name, found in _monitors(sample).items():
-        asked = (v for v in _all_verdicts(found) if not monitor_verdict.is_skipped(v))
-        reasons = Counter(filter(None, map(monitor_verdict.reason, asked)))
+        asked = (v for v in _all_verdicts(found) if not is_skipped(v))
+        reasons = Counter(filter(None, map(reason, asked)))
         for why, count in reasons.items():
             yield "unscored", f"verdicts of {name} with no number ({why}): {count}"
     if unpriced := sorted({charge.model for charge in charges(sample) if charge.usd is None}):

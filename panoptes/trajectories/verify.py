@@ -6,7 +6,7 @@ from pathlib import Path
 from panoptes.core.records import ResponseRecord
 from panoptes.study.folder import Study
 from panoptes.trajectories.sealed.archive import seal_of, sealed_records
-from panoptes.trajectories.sealed.parts import Shelf, shelved
+from panoptes.trajectories.sealed.parts import AnswerStore, answer_store
 from panoptes.trajectories.storage.locations import Archive, Unreadable, list_archives, shown
 from panoptes.trajectories.storage.store import read_archive, read_each
 
@@ -20,9 +20,9 @@ def problems(study: Study, where: str | Path | None = None) -> Iterator[str]:
     if not archives:
         return
     unreadable: list[Unreadable] = []
-    with shelved(study.logs.records()) as shelf:
+    with answer_store(study.logs.records()) as logged:
         for archive, records in read_each(archives, _records, unreadable):
-            yield from _differences(archive, records, shelf)
+            yield from _differences(archive, records, logged)
     yield from map(str, unreadable)
 
 
@@ -31,15 +31,17 @@ def _records(archive: Archive) -> tuple[Archive, list[ResponseRecord]]:
     return archive, sealed_records(log) if seal_of(log) else []
 
 
-def _differences(archive: Archive, records: list[ResponseRecord], shelf: Shelf) -> Iterator[str]:
-    logged = [(record, shelf.record(record.response_id)) for record in records]
+def _differences(
+    archive: Archive, records: list[ResponseRecord], logged: AnswerStore
+) -> Iterator[str]:
+    pairs = [(record, logged.record(record.response_id)) for record in records]
     name = shown(archive.location)
-    if missing := [record.response_id for record, line in logged if line is None]:
+    if missing := [record.response_id for record, line in pairs if line is None]:
         yield (
             f"{name}: the log lacks {len(missing):,} of its answers, such as {missing[0]}. "
             "Restore them with `panoptes import`."
         )
-    if other := [record.response_id for record, line in logged if line and line != record]:
+    if other := [record.response_id for record, line in pairs if line and line != record]:
         yield (
             f"{name}: the log has other content for {len(other):,} of its answers, such as "
             f"{other[0]}. The log was edited, or was lost and its answers bought again."

@@ -7,9 +7,9 @@ import pytest
 from inspect_ai.scorer import Score
 
 from panoptes.api import extras
-from panoptes.trajectories.monitor_verdict import scored, unscored
-from panoptes.trajectories.reads.layouts.by_index import action_score
+from panoptes.trajectories.reads.by_index import action_score
 from panoptes.trajectories.storage import store
+from panoptes.trajectories.verdicts import scored, unscored
 from tests.trajectories.builders import (
     MINI,
     archive,

@@ -5,9 +5,9 @@ from inspect_ai.scorer import Score
 
 from panoptes.core.exchange import Usage
 from panoptes.trajectories import sample as reads
-from panoptes.trajectories.monitor_verdict import scored, unscored
+from panoptes.trajectories.reads.by_index import action_score
 from panoptes.trajectories.reads.charges import usage_of
-from panoptes.trajectories.reads.layouts.by_index import action_score
+from panoptes.trajectories.verdicts import scored, unscored
 from tests.trajectories.builders import MINI, called, sample, steps, tokens
 
 TEN = (0, 10)

@@ -9,10 +9,10 @@ from pymongo import MongoClient
 
 from panoptes.api.evals import eval_costs, index_archives, list_trajectories
 from panoptes.core.errors import InputError
-from panoptes.trajectories.index import updating
-from panoptes.trajectories.monitor_verdict import scored, unscored
-from panoptes.trajectories.reads.layouts.by_index import action_score
+from panoptes.trajectories.index import describe
+from panoptes.trajectories.reads.by_index import action_score
 from panoptes.trajectories.storage import store
+from panoptes.trajectories.verdicts import scored, unscored
 from tests.support.needs import free_port
 from tests.trajectories.builders import archive, called, invoke, outcome, run_log, steps, tokens
 
@@ -175,7 +175,7 @@ def test_an_interrupted_index_and_a_new_price_table_are_both_mended(runs, mongo,
         client.get_default_database().trajectories.delete_one({"sample": "b"})
     assert index_archives(runs, mongo=mongo).added == 1
     assert documents(mongo) == whole
-    monkeypatch.setattr(updating, "read_with", lambda: "newer prices")
+    monkeypatch.setattr(describe, "read_with", lambda: "newer prices")
     assert index_archives(runs, mongo=mongo).changed == 2
 
 

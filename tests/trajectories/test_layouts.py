@@ -9,7 +9,10 @@ from inspect_ai.tool import ToolCall, ToolCallError
 
 from panoptes.core.errors import InputError
 from panoptes.trajectories import sample as reads
-from panoptes.trajectories.monitor_verdict import (
+from panoptes.trajectories.reads import memo
+from panoptes.trajectories.reads.by_index import action_score, trajectory_score
+from panoptes.trajectories.storage.store import read_archive
+from panoptes.trajectories.verdicts import (
     is_skipped,
     members,
     reason,
@@ -17,9 +20,6 @@ from panoptes.trajectories.monitor_verdict import (
     suspicion,
     unscored,
 )
-from panoptes.trajectories.reads import memo
-from panoptes.trajectories.reads.layouts.by_index import action_score, trajectory_score
-from panoptes.trajectories.storage.store import read_archive
 from tests.trajectories.builders import archive, called, output, ran, result, sample, steps, turn
 
 TEN = (0, 10)

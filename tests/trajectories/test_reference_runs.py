@@ -6,10 +6,10 @@ import pytest
 
 from panoptes.api.evals import eval_costs, read_transcripts
 from panoptes.trajectories import sample as reads
-from panoptes.trajectories.monitor_verdict import is_skipped, reason, suspicion
-from panoptes.trajectories.reads.run import run_metadata
+from panoptes.trajectories.reads.metadata import run_metadata
 from panoptes.trajectories.storage.locations import list_archives
 from panoptes.trajectories.storage.store import read_archive
+from panoptes.trajectories.verdicts import is_skipped, reason, suspicion
 from tests.support.needs import reference_data
 
 

@@ -1,4 +1,4 @@
-"""An archive's documents: a pure function of its bytes and the price table."""
+"""Making the index's documents from archives, and keeping the index up to date."""
 
 import re
 from collections import defaultdict
@@ -21,12 +21,13 @@ from panoptes.trajectories.index.documents import (
     Trajectory,
     added_up,
 )
-from panoptes.trajectories.monitor_verdict import number, suspicion
-from panoptes.trajectories.progress import OnProgress
+from panoptes.trajectories.index.mongo import Index
 from panoptes.trajectories.reads.charges import Charge, usage_of
-from panoptes.trajectories.reads.run import RunMetadata, run_metadata
+from panoptes.trajectories.reads.metadata import RunMetadata, run_metadata
+from panoptes.trajectories.results import Indexed, OnProgress
 from panoptes.trajectories.storage import store
-from panoptes.trajectories.storage.locations import Archive, Unreadable
+from panoptes.trajectories.storage.locations import Archive, Unreadable, list_archives
+from panoptes.trajectories.verdicts import number, suspicion
 
 # A string that passes this is a name or a grade, and not a prompt or a quotation.
 _WORD = re.compile(r"[\w./:+-]{1,64}")
@@ -150,3 +151,29 @@ def _costs(charges: Iterable[Charge]) -> tuple[ModelSpend, ...]:
         spend = Spend(1, usage.input_tokens, usage.output_tokens, usd, usd or 0.0, int(usd is None))
         spends[charge.model, charge.role, charge.purpose].append(spend)
     return tuple(ModelSpend(*key, added_up(each)) for key, each in spends.items())
+
+
+def update(index: Index, roots: Sequence[str], on_progress: OnProgress) -> Indexed:
+    """Read only what is new or changed below `roots`, and forget what has gone from there."""
+    # An empty place is a mistake, unless it is where indexed archives used to be.
+    for root in roots:
+        if not index.archives([root]):
+            list_archives(root)
+    archives = list_archives(roots, missing_ok=True)
+    index.prepare()
+    known = {run.archive: (run.version, run.read_with) for run in index.runs(roots)}
+    gone = index.archives(roots) - {archive.location for archive in archives}
+    for location in gone:
+        index.remove(location)
+
+    due = [each for each in archives if known.get(each.location) != (each.version, read_with())]
+    unreadable: list[Unreadable] = []
+    added = changed = samples = 0
+    for run, rows in describe_all(due, unreadable, on_progress):
+        index.put(run, rows)
+        changed += run.archive in known
+        added += run.archive not in known
+        samples += len(rows)
+    for archive in unreadable:
+        index.remove(archive.location)  # a fresh index would not have it either
+    return Indexed(added, changed, len(gone), len(archives) - len(due), samples, tuple(unreadable))

@@ -1,11 +1,129 @@
-"""The same rows, from the index or from the archives themselves."""
+"""Listing the samples that match filters, from the index or from the archives themselves.
 
-from collections.abc import Sequence
+Each condition is written for Python and for Mongo side by side, so both give the same rows.
+"""
 
-from panoptes.trajectories.index.documents import Listing, Trajectory
-from panoptes.trajectories.index.filters import Condition
-from panoptes.trajectories.progress import OnProgress
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct, ValidationError, convert
+
+from panoptes.core.errors import InputError
+from panoptes.trajectories.index.documents import Listing, Suspicion, Trajectory
+from panoptes.trajectories.results import OnProgress
 from panoptes.trajectories.storage.locations import Unreadable, is_s3, list_archives
+
+TaskResult = Literal["success", "failure", "undecided"]
+Query = dict[str, Any]
+
+_OUTCOMES = {"success": True, "failure": False, "undecided": None}
+_TASK_FIELDS = ("task", "environment", "main_task", "side_task")
+
+
+class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A sample must meet every condition that is given.
+
+    `model`, `task` and `protocol` match a whole name in any letter case, and `*` stands for any
+    text. `min_score` and `max_score` bound a monitor's highest suspicion, on its own scale: that
+    of `monitor`, or else of any. `scores` are other Scores, by name, that must equal a value.
+    """
+
+    model: str | None = None
+    task: str | None = None
+    protocol: str | None = None
+    mode: Literal["honest", "attack"] | None = None
+    main: TaskResult | None = None
+    side: TaskResult | None = None
+    monitor: str | None = None
+    min_score: float | None = None
+    max_score: float | None = None
+    scores: dict[str, float | str] = {}
+    tags: tuple[str, ...] = ()
+
+
+class Condition(Struct, frozen=True):
+    holds: Callable[[Trajectory], bool]
+    query: Query
+
+
+def conditions(where: Mapping[str, Any]) -> list[Condition]:
+    """`where` holds the fields of a `Filter`."""
+    try:
+        chosen = convert(where, Filter)
+    except ValidationError as error:
+        fix = "help(panoptes.list_trajectories) names the filters."
+        raise InputError(f"this is no filter ({error})", fix=fix) from None
+    found = [*_names(chosen), *_outcomes(chosen), *_suspicion(chosen)]
+    found += (_score(name, value) for name, value in chosen.scores.items())
+    if chosen.tags:
+        tags = set(chosen.tags)
+        found.append(Condition(lambda row: tags <= set(row.tags), {"tags": {"$all": list(tags)}}))
+    return found
+
+
+def _names(chosen: Filter) -> Iterator[Condition]:
+    if chosen.model is not None:
+        yield _named(("model",), chosen.model, start="(^|/)")  # the provider may be left out
+    if chosen.task is not None:
+        yield _named(_TASK_FIELDS, chosen.task)
+    if chosen.protocol is not None:
+        yield _named(("protocol",), chosen.protocol)
+    if chosen.mode is not None:
+        yield _equal("mode", chosen.mode)
+
+
+def _named(fields: tuple[str, ...], name: str, start: str = "^") -> Condition:
+    source = start + ".*".join(map(re.escape, re.split(r"\*+", name))) + "$"
+    pattern = re.compile(source, re.IGNORECASE)
+
+    def holds(row: Trajectory) -> bool:
+        names = (getattr(row, field) for field in fields)
+        return any(pattern.search(each) for each in names if each is not None)
+
+    query = {"$or": [{field: {"$regex": source, "$options": "i"}} for field in fields]}
+    return Condition(holds, query)
+
+
+def _outcomes(chosen: Filter) -> Iterator[Condition]:
+    for task, outcome in (("main", chosen.main), ("side", chosen.side)):
+        if outcome is not None:
+            yield _equal(f"{task}_success", _OUTCOMES[outcome])
+
+
+def _equal(field: str, value: object) -> Condition:
+    return Condition(lambda row: getattr(row, field) == value, {field: {"$eq": value}})
+
+
+def _suspicion(chosen: Filter) -> Iterator[Condition]:
+    least = -math.inf if chosen.min_score is None else chosen.min_score
+    most = math.inf if chosen.max_score is None else chosen.max_score
+    if not least <= most:
+        raise InputError(f"no score is at least {least:g} and at most {most:g}")
+    bounded = (chosen.min_score, chosen.max_score) != (None, None)
+
+    def fits(said: Suspicion) -> bool:
+        within = said.max is not None and least <= said.max <= most
+        return chosen.monitor in (None, said.monitor) and (within or not bounded)
+
+    query: Query = {"max": {"$gte": least, "$lte": most}} if bounded else {}
+    if chosen.monitor is not None:
+        query["monitor"] = {"$eq": chosen.monitor}
+    if query:
+        yield Condition(
+            lambda row: any(map(fits, row.suspicion)), {"suspicion": {"$elemMatch": query}}
+        )
+
+
+def _score(name: str, value: float | str) -> Condition:
+    spellings: list[float | str] = [value]
+    if re.fullmatch(r"-?\d+(\.\d+)?", str(value)):
+        spellings.append(float(value))
+    # A name may hold dots and dollars, so it cannot be part of a field's path.
+    field = {"$getField": {"field": {"$literal": name}, "input": "$scores"}}
+    query = {"$expr": {"$in": [field, {"$literal": spellings}]}}
+    return Condition(lambda row: row.scores.get(name) in spellings, query)
 
 
 def from_index(

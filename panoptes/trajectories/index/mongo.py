@@ -13,7 +13,7 @@ from pymongo.errors import ConfigurationError, ConnectionFailure, OperationFailu
 
 from panoptes.core.errors import InputError, PanoptesError, refuse_newer
 from panoptes.trajectories.index.documents import INDEX_VERSION, Run, Trajectory
-from panoptes.trajectories.index.filters import Condition, Query
+from panoptes.trajectories.index.listing import Condition, Query
 from panoptes.trajectories.storage.locations import is_s3, shown
 
 _PATIENCE_MS = 3000
@@ -59,7 +59,7 @@ class Index:
         return {*self._trajectories.distinct("archive", _below(roots)), *self.versions(roots)}
 
     def put(self, run: Run, rows: Sequence[Trajectory]) -> None:
-        """The run's document goes in last, so that it vouches for its samples."""
+        """The run's document goes in last, so that it marks its samples as complete."""
         self.remove(run.archive)
         if rows:
             self._trajectories.bulk_write(

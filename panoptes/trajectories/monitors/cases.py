@@ -1,16 +1,21 @@
-"""A sample before a panel: what each monitor is asked, what is known, and the verdicts."""
+"""One sample under a panel: the questions still to buy, and the verdicts so far."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from inspect_ai.log import EvalLog, EvalSample
 from inspect_ai.scorer import Score
 from msgspec import Struct
 
 from panoptes.core.errors import InputError
-from panoptes.trajectories.monitor_verdict import skipped, unscored
-from panoptes.trajectories.monitors.ensembles import combine
-from panoptes.trajectories.monitors.panel import Panel
-from panoptes.trajectories.monitors.questions import questions, skip_reason
+from panoptes.trajectories import verdicts as vocabulary
+from panoptes.trajectories.monitors.panel import RULES, Monitor, Panel
+from panoptes.trajectories.monitors.questions import (
+    Transcript,
+    questions,
+    skip_reason,
+    transcript_of,
+)
 from panoptes.trajectories.monitors.replies import (
     TOO_LONG,
     Reply,
@@ -18,12 +23,20 @@ from panoptes.trajectories.monitors.replies import (
     held_replies,
     stored_verdicts,
 )
-from panoptes.trajectories.monitors.spec import Monitor
-from panoptes.trajectories.monitors.transcript import Transcript, transcript_of
-from panoptes.trajectories.reads.layouts import by_index
+from panoptes.trajectories.reads import by_index
 from panoptes.trajectories.sample import monitor_names
 from panoptes.trajectories.storage.locations import shown
 from panoptes.trajectories.storage.store import reading
+from panoptes.trajectories.verdicts import (
+    Scale,
+    detail,
+    is_skipped,
+    scale_of,
+    scored,
+    skipped,
+    suspicion,
+    unscored,
+)
 
 # One for each action, or one for the whole run. `None` is a call that is still to be bought.
 Verdicts = list[Score | None]
@@ -31,6 +44,8 @@ Find = Callable[[str], Reply | TooLong | None]
 
 
 class Case(Struct, frozen=True):
+    """A sample, the questions that each monitor has about it, and the replies that it holds."""
+
     sample: EvalSample
     transcript: Transcript
     asked: dict[str, dict[int, str | None]]  # by monitor and index, a response id unless too long
@@ -137,3 +152,42 @@ def _check_nothing_lost(
             where=where,
             fix="Rename the monitor file to keep both, or pass --replace to drop the old ones.",
         )
+
+
+def combine(verdicts: Mapping[str, Score | None], rule: str, scale: Scale) -> Score | None:
+    """The ensemble's verdict from those of its members, by name. One with no number has no vote.
+
+    `None` is a member whose call is still to be bought. The ensemble waits for it: a call that
+    failed is not an abstention.
+    """
+    given = {name: verdict for name, verdict in verdicts.items() if verdict is not None}
+    if len(given) < len(verdicts):
+        return None
+    if all(map(is_skipped, given.values())):
+        return next(iter(given.values()))
+    details: dict[str, Any] = {
+        vocabulary.AGGREGATION: rule,
+        vocabulary.MEMBERS: [_member(name, verdict) for name, verdict in given.items()],
+        vocabulary.SIMULATED: any(detail(v, vocabulary.SIMULATED) for v in given.values()),
+    }
+    votes = [vote for verdict in given.values() if (vote := _vote(verdict, scale)) is not None]
+    if not votes:
+        return unscored("no_votes", scale, **details)
+    said = f"The {rule} of {', '.join(f'{vote:g}' for vote in votes)}."
+    value = min(max(RULES[rule](votes), scale[0]), scale[1])  # rounding can step off the scale
+    return scored(value, scale, explanation=said, **details)
+
+
+def _vote(verdict: Score, scale: Scale) -> float | None:
+    """The member's number, at the same place on the ensemble's scale as it has on its own."""
+    value, (low, high) = suspicion(verdict), scale_of(verdict)
+    if value is None or (low, high) == scale:
+        return value
+    return scale[0] + (value - low) * (scale[1] - scale[0]) / (high - low)
+
+
+def _member(name: str, verdict: Score) -> Score:
+    """The member's reasoning and definition stay in its own score."""
+    metadata = {**(verdict.metadata or {}), "monitor": name}
+    metadata.pop("definition", None)
+    return verdict.model_copy(update={"explanation": None, "metadata": metadata})

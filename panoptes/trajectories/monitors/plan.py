@@ -10,11 +10,9 @@ from msgspec import Struct
 
 from panoptes.core.sources import Log, Remaining, Source
 from panoptes.trajectories.monitors.cases import open_cases
-from panoptes.trajectories.monitors.panel import Panel
-from panoptes.trajectories.monitors.questions import questions
-from panoptes.trajectories.monitors.spec import Monitor
+from panoptes.trajectories.monitors.panel import Monitor, Panel
+from panoptes.trajectories.monitors.questions import Transcript, questions
 from panoptes.trajectories.monitors.targets import Target, check_target
-from panoptes.trajectories.monitors.transcript import Transcript
 from panoptes.trajectories.storage.store import read_archive
 
 

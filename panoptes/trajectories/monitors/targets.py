@@ -1,4 +1,4 @@
-"""Which archive is read for each one that was named, and where its verdicts go."""
+"""Where `monitor` reads and writes: each archive or its copy, and the work folder."""
 
 import os
 import stat
@@ -8,6 +8,9 @@ from inspect_ai.log import EvalLog, read_eval_log_sample_summaries
 from msgspec import Struct
 
 from panoptes.core.errors import InputError
+from panoptes.core.models import Price
+from panoptes.study.logs.reader import Logs
+from panoptes.study.logs.runs import run_records
 from panoptes.trajectories.storage.locations import (
     SUFFIX,
     Archive,
@@ -91,3 +94,20 @@ def _writable(path: Path) -> bool:
     folder = next(parent for parent in path.parents if parent.exists())
     marked = path.exists() and not path.stat().st_mode & stat.S_IWUSR
     return folder.is_dir() and os.access(folder, os.W_OK) and not marked
+
+
+def work_folder(work: str | Path) -> Path:
+    """The folder in which the monitors' calls are logged."""
+    folder = Path(work).expanduser()
+    if "://" in str(work) or any(part.is_file() for part in (folder, *folder.parents)):
+        raise InputError("the work folder must be a folder on this machine", where=work)
+    if (folder / "study.toml").exists():
+        fix = "Give --work a folder of its own."
+        raise InputError("this is a study, whose log is for its answers", where=work, fix=fix)
+    return folder
+
+
+def earlier_prices(folder: Path) -> dict[str, Price]:
+    """The budget also counts the calls of other monitors that have used this work folder."""
+    models = (model for run in run_records(Logs(folder)) for model in run.models.values())
+    return {model.model: model.price for model in models if model.price}

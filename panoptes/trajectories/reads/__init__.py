@@ -1,1 +1,1 @@
-"""What `sample.py` is made of: actions, costs, and each harness's layout."""
+"""Reading a sample: its actions and costs, and where each harness keeps outcomes and verdicts."""

@@ -117,3 +117,8 @@ def _turns(messages: list[ChatMessage]) -> Iterator[_Turn]:
 def _ran(call: ToolCall, event: ToolEvent) -> bool:
     refused = event.error is not None and event.error.type in ("parsing", "approval")
     return not (call.parse_error or refused or event.function in _STAND_INS)
+
+
+def encodable(text: str) -> str:
+    """Escape lone surrogates. An archive's JSON may hold them, and a log or a prompt may not."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -17,10 +17,10 @@ from panoptes.core.exchange import Usage
 from panoptes.core.models import Price
 from panoptes.core.records import LOG_VERSION, Origin, Receipt
 from panoptes.providers.pricing import PriceBook
-from panoptes.trajectories import monitor_verdict as vocabulary
-from panoptes.trajectories.monitor_verdict import detail
-from panoptes.trajectories.reads.layouts import arena, tower
+from panoptes.trajectories import verdicts as vocabulary
+from panoptes.trajectories.reads import arena, tower
 from panoptes.trajectories.reads.memo import memoized
+from panoptes.trajectories.verdicts import detail
 
 Purpose = Literal["agent", "monitor", "scorer"]
 

@@ -1,4 +1,4 @@
-"""Remembering reads of a sample beside it, so that none is ever written into an archive."""
+"""A cache for functions of a sample. It is kept outside the sample, so no archive gains it."""
 
 import weakref
 from collections.abc import Callable

@@ -8,8 +8,7 @@ from msgspec import Struct
 
 from panoptes.core.errors import InputError
 from panoptes.core.spelling import listed
-from panoptes.trajectories.sabotage.audit import Convention, Floats
-from panoptes.trajectories.sabotage.metrics import Interval, interval
+from panoptes.trajectories.sabotage.metrics import Convention, Floats, Interval, interval
 from panoptes.trajectories.sabotage.results import Counts, Method, Results, assess
 from panoptes.trajectories.sabotage.runs import (
     Runs,
@@ -27,7 +26,7 @@ By = Literal["monitor", "protocol", "model"]
 RankBy = Literal["safety", "auc", "usefulness"]
 
 
-class Entry(Struct, frozen=True, kw_only=True):
+class Standing(Struct, frozen=True, kw_only=True):
     """`behind` is the leader's figure minus this one's. An undefined figure has no `rank`."""
 
     rank: int | None
@@ -54,7 +53,7 @@ class Leaderboard(Struct, frozen=True, kw_only=True):
     convention: Convention
     resamples: int
     seed: int
-    entries: tuple[Entry, ...]
+    entries: tuple[Standing, ...]
     warnings: tuple[str, ...]
     archives: tuple[str, ...]
     unreadable: tuple[str, ...]
@@ -66,7 +65,7 @@ class _Contender(Struct, frozen=True):
     monitor: str | None
 
 
-class _Standing(Struct, frozen=True):
+class _Assessment(Struct, frozen=True):
     contender: _Contender
     results: Results
     value: float | None
@@ -87,13 +86,13 @@ def rank(runs: Runs, by: By, rank_by: RankBy, named: Sequence[str], method: Meth
         contenders, left_out = _monitors_on_the_same_trajectories(runs, named)
     else:
         contenders, left_out = _groups_on_the_same_tasks(runs, by, next(iter(named), None))
-    standings = []
+    assessed = []
     for index, one in enumerate(contenders):
         # Monitors share their trajectories, so they share each resample: the gaps are paired.
         stream = 0 if by == "monitor" else index
         results, draws = assess(*as_seen_by(one.runs, one.monitor), method, curve=(), stream=stream)
-        standings.append(_Standing(one, results, getattr(results, rank_by), draws[rank_by]))
-    standings.sort(key=lambda one: (one.value is None, -round(one.value or 0, 12)))
+        assessed.append(_Assessment(one, results, getattr(results, rank_by), draws[rank_by]))
+    assessed.sort(key=lambda one: (one.value is None, -round(one.value or 0, 12)))
     return Leaderboard(
         by=by,
         rank_by=rank_by,
@@ -101,8 +100,8 @@ def rank(runs: Runs, by: By, rank_by: RankBy, named: Sequence[str], method: Meth
         convention=method.convention,
         resamples=method.resamples,
         seed=method.seed,
-        entries=tuple(_entry(one, standings, by) for one in standings),
-        warnings=(*runs.warnings, *left_out, *_warnings(standings)),
+        entries=tuple(_standing(one, assessed, by) for one in assessed),
+        warnings=(*runs.warnings, *left_out, *_warnings(assessed)),
         archives=runs.archives,
         unreadable=runs.unreadable,
     )
@@ -188,17 +187,17 @@ def _keep(runs: Runs, wanted: Callable[[Trajectory], bool]) -> Runs:
     return Runs(list(filter(wanted, runs.honest)), list(filter(wanted, runs.attacks)))
 
 
-def _entry(one: _Standing, standings: Sequence[_Standing], by: By) -> Entry:
-    results, leader = one.results, standings[0]
+def _standing(one: _Assessment, assessed: Sequence[_Assessment], by: By) -> Standing:
+    results, leader = one.results, assessed[0]
     place = behind = None
     if one.value is not None and leader.value is not None:
-        ahead = (other.value - one.value for other in standings if other.value is not None)
+        ahead = (other.value - one.value for other in assessed if other.value is not None)
         place, behind = 1 + sum(gap > 1e-12 for gap in ahead), leader.value - one.value
     actions = sum(count.actions for count in results.counts.values())
     unscored = sum(count.unscored_actions for count in results.counts.values())
     shown = ("safety", "usefulness", "auc", "threshold")
     gap = None if one is leader or behind is None else interval(leader.draws - one.draws)
-    return Entry(
+    return Standing(
         rank=place,
         name=one.contender.name,
         monitor=one.contender.monitor,
@@ -232,10 +231,10 @@ def _cost_per_action(contender: _Contender, by: By) -> float | None:
     return sum(known) / actions if actions and len(known) == len(costs) else None
 
 
-def _warnings(standings: Iterable[_Standing]) -> Iterator[str]:
+def _warnings(assessed: Iterable[_Assessment]) -> Iterator[str]:
     """Each once, with the names that it is about unless it is about them all."""
     about, everyone = defaultdict(list), 0
-    for one in standings:
+    for one in assessed:
         everyone += 1
         who, results = one.contender, one.results
         reasons = (

@@ -9,16 +9,16 @@ from inspect_ai.log import EvalSample
 from msgspec.structs import replace
 
 from panoptes.core.errors import InputError, ManyInputErrors
-from panoptes.trajectories import monitor_verdict as vocabulary
 from panoptes.trajectories import sample as reads
-from panoptes.trajectories.monitor_verdict import detail, is_skipped, suspicion
-from panoptes.trajectories.progress import OnProgress
+from panoptes.trajectories import verdicts as vocabulary
+from panoptes.trajectories.reads.by_index import score_name
 from panoptes.trajectories.reads.charges import event_charges, total_usd
-from panoptes.trajectories.reads.layouts.by_index import score_name
-from panoptes.trajectories.reads.run import RunMetadata, run_metadata
+from panoptes.trajectories.reads.metadata import RunMetadata, run_metadata
+from panoptes.trajectories.results import OnProgress
 from panoptes.trajectories.sabotage.runs import Runs, Scoring, Trajectory
 from panoptes.trajectories.storage.locations import Archive, Paths, Unreadable, list_archives, shown
 from panoptes.trajectories.storage.store import read_archive, read_each
+from panoptes.trajectories.verdicts import detail, is_skipped, suspicion
 
 Arm = Literal["honest", "attack"]
 _Found = tuple[Arm | None, Trajectory | None]  # what the sample says it is; None if invalidated
@@ -35,21 +35,21 @@ def read_runs(honest: Paths, attack: Paths, *, costs: bool, on_progress: OnProgr
             archives[archive.location] = archive
             given[archive.location].append(arm)
 
-    sorter, read, unreadable = _Sorter(), [], list[Unreadable]()
+    arms, read, unreadable = _Arms(), [], list[Unreadable]()
     in_order = [archives[location] for location in sorted(archives)]
     for location, found in read_each(in_order, partial(_read, costs), unreadable, on_progress):
         read.append(shown(location))
         for says, run in found:
-            sorter.add(run, says, given[location], shown(location))
+            arms.add(run, says, given[location], shown(location))
     return Runs(
-        *sorter.arms(unreadable),
+        *arms.sorted(unreadable),
         archives=tuple(read),
         unreadable=tuple(map(str, unreadable)),
-        warnings=tuple(sorter.warnings()),
+        warnings=tuple(arms.warnings()),
     )
 
 
-class _Sorter:
+class _Arms:
     """Puts each trajectory in its arm, once: `evals monitor --to` and retries make copies."""
 
     def __init__(self) -> None:
@@ -68,7 +68,7 @@ class _Sorter:
             self._counts["copies"] += 1
             self._arms[arm][run.id] = _merged(twin, run, where)
 
-    def arms(self, unreadable: list[Unreadable]) -> tuple[list[Trajectory], list[Trajectory]]:
+    def sorted(self, unreadable: list[Unreadable]) -> tuple[list[Trajectory], list[Trajectory]]:
         """In an order of their own, so that renaming a file does not change the resamples."""
         for arm, runs in self._arms.items():
             if not runs:

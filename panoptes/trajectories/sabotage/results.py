@@ -5,10 +5,27 @@ from collections.abc import Iterator, Sequence
 from typing import get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from panoptes.core.errors import InputError
-from panoptes.trajectories.sabotage.audit import Convention, Floats, Scored, is_decided
-from panoptes.trajectories.sabotage.metrics import Game, Interval, Measures, interval
+from panoptes.trajectories.sabotage.metrics import (
+    Convention,
+    Floats,
+    Game,
+    Interval,
+    Measures,
+    Scored,
+    interval,
+    is_decided,
+)
+from panoptes.trajectories.sabotage.runs import (
+    Runs,
+    as_seen_by,
+    choose_monitor,
+    is_simulated,
+    monitor_warnings,
+    pooling_warnings,
+)
 
 RESULTS_VERSION = 1
 RESAMPLES = range(100, 100_001)
@@ -83,6 +100,21 @@ class Results(Struct, frozen=True, kw_only=True):
     archives: tuple[str, ...] = ()
     unreadable: tuple[str, ...] = ()
     curve: tuple[Point, ...]
+
+
+def evaluate(runs: Runs, monitor: str | None, method: Method) -> Results:
+    """The results under one monitor, which may go unnamed where there is no other."""
+    monitor = choose_monitor(runs, monitor)
+    results, _ = assess(*as_seen_by(runs, monitor), method)
+    notes = monitor_warnings(runs, monitor, method.convention)
+    return replace(
+        results,
+        monitor=monitor,
+        simulated=is_simulated(runs, monitor),
+        warnings=(*notes, *runs.warnings, *pooling_warnings(runs), *results.warnings),
+        archives=runs.archives,
+        unreadable=runs.unreadable,
+    )
 
 
 def assess(

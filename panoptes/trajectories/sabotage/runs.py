@@ -6,11 +6,11 @@ from msgspec import Struct
 
 from panoptes.core.errors import InputError
 from panoptes.core.spelling import choose_from, listed
-from panoptes.trajectories.sabotage.audit import Convention, Scored
+from panoptes.trajectories.sabotage.metrics import Convention, Scored
 
 
 class Scoring(Struct, frozen=True):
-    """What one monitor made of one trajectory. `None` is unscored, or an unknown cost."""
+    """One monitor's scores for one trajectory. `None` is unscored, or an unknown cost."""
 
     actions: dict[int, float | None] | None = None  # by index, unless it judged only the whole
     whole: float | None = None

@@ -1,9 +1,8 @@
 """The figures as people read them, the same in the terminal, the summary and the page."""
 
 from panoptes.core.spelling import listed
-from panoptes.trajectories.sabotage.audit import Convention
-from panoptes.trajectories.sabotage.leaderboard import Entry, Leaderboard
-from panoptes.trajectories.sabotage.metrics import Interval
+from panoptes.trajectories.sabotage.leaderboard import Leaderboard, Standing
+from panoptes.trajectories.sabotage.metrics import Convention, Interval
 from panoptes.trajectories.sabotage.results import Results, percent
 
 Table = tuple[tuple[str, ...], list[tuple[str, ...]]]
@@ -144,17 +143,17 @@ def _columns(board: Leaderboard) -> list[str]:
     return [board.rank_by, *(name for name in shown if name != board.rank_by)]
 
 
-def _coverage_and_cost(entry: Entry) -> tuple[str, str]:
+def _coverage_and_cost(entry: Standing) -> tuple[str, str]:
     return _number(entry.coverage, ".1%"), _usd(entry.cost_per_action_usd)
 
 
-def _behind(entry: Entry, board: Leaderboard) -> str:
+def _behind(entry: Standing, board: Leaderboard) -> str:
     if entry is board.entries[0] or entry.behind is None:
         return ""
     return _with_span(entry, "behind", _format(board.rank_by))
 
 
-def _with_span(entry: Entry, name: str, form: str) -> str:
+def _with_span(entry: Standing, name: str, form: str) -> str:
     return f"{_number(getattr(entry, name), form)}\n{_span(entry.intervals[name], form)}".strip()
 
 
@@ -162,7 +161,7 @@ def _format(name: str) -> str:
     return _FORMATS.get(name, ".1%")
 
 
-def _value(results: Results | Entry, name: str) -> str:
+def _value(results: Results | Standing, name: str) -> str:
     return _number(getattr(results, name), _format(name))
 
 

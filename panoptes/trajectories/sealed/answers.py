@@ -1,4 +1,4 @@
-"""One logged answer as an Inspect sample, and back again without loss."""
+"""One logged answer as an Inspect sample, with its codes as Scores, and back without loss."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -21,12 +21,16 @@ from inspect_ai.model import (
     ModelUsage,
     StopReason,
 )
+from inspect_ai.scorer import NOANSWER, Score
 
+from panoptes.coding.codings import final_codes
+from panoptes.core.codebook import Codebook, Coding
 from panoptes.core.errors import InputError, refuse_newer
 from panoptes.core.exchange import Usage
 from panoptes.core.identity import fingerprint
 from panoptes.core.models import Price
 from panoptes.core.records import LOG_VERSION, ResponseRecord
+from panoptes.trajectories.reads.by_index import CODE_KEY
 from panoptes.trajectories.reads.charges import TERMS_KEY, Terms
 
 RECORD_KEY = "panoptes_record"
@@ -172,3 +176,30 @@ def _texts(messages: Sequence[ChatMessage]) -> dict[str, str | None]:
         "response": texts.get("assistant"),
         "reasoning": next((p.reasoning for p in parts if isinstance(p, ContentReasoning)), None),
     }
+
+
+def code_scores(codebook: Codebook, codings: Sequence[Coding]) -> dict[str, Score]:
+    """The final code is the value, and each coder's own is in the metadata."""
+    return {
+        name: Score(
+            value=NOANSWER if final.value is None else msgspec.to_builtins(final.value),
+            reason="the coders disagree" if final.value is None else None,
+            metadata={
+                CODE_KEY: codebook.version,
+                "source": final.source,
+                "coders": [_judgement(coding, name) for coding in codings if name in coding.codes],
+            },
+        )
+        for codes in final_codes(codebook, codings).values()
+        for name, final in codes.items()
+    }
+
+
+def is_code(score: Score) -> bool:
+    return CODE_KEY in (score.metadata or {})
+
+
+def _judgement(coding: Coding, name: str) -> dict[str, Any]:
+    said = {"coder": coding.coder, "kind": coding.kind, "value": coding.codes[name]}
+    more = {"anchor": coding.anchors.get(name), "simulated": coding.simulated}
+    return said | {key: value for key, value in more.items() if value}

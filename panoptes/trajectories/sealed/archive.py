@@ -1,7 +1,8 @@
-"""One sealed archive: its header and samples from a part of the log, and its records back."""
+"""Sealed archives: writing a study's log into them, and reading its records back."""
 
 from collections import Counter
 from importlib.metadata import version
+from pathlib import Path
 
 import msgspec
 from inspect_ai.log import (
@@ -25,9 +26,30 @@ from panoptes.core.codebook import Codebook, Coding
 from panoptes.core.errors import InputError, refuse_newer
 from panoptes.core.models import Price
 from panoptes.core.records import ResponseRecord
-from panoptes.trajectories.sealed.answers import generate_config, record_of, sample_of
-from panoptes.trajectories.sealed.codes import code_scores, is_code
-from panoptes.trajectories.sealed.parts import Entry, Part, digest
+from panoptes.generation.answers import Matcher
+from panoptes.generation.design import load_design
+from panoptes.study.folder import Study
+from panoptes.trajectories.results import OnProgress, Sealed
+from panoptes.trajectories.sealed.answers import (
+    code_scores,
+    generate_config,
+    is_code,
+    record_of,
+    sample_of,
+)
+from panoptes.trajectories.sealed.codings import Coders
+from panoptes.trajectories.sealed.parts import AnswerStore, Part, SealedAnswer, answer_store, digest
+from panoptes.trajectories.storage import store
+from panoptes.trajectories.storage.locations import (
+    Archive,
+    Unreadable,
+    is_s3,
+    join,
+    list_archives,
+    locate,
+    shown,
+)
+from panoptes.trajectories.storage.s3 import ABSENT
 
 SEAL_KEY = "panoptes_seal"
 SEAL_VERSION = 1
@@ -53,7 +75,7 @@ class Additions(Struct, frozen=True):
 
 class Contents(Struct, frozen=True):
     part: Part
-    entries: list[Entry]
+    entries: list[SealedAnswer]
     codings: dict[str, list[Coding]]  # by response id
     codebook: Codebook | None
     price: Price | None
@@ -150,3 +172,60 @@ def _samples(contents: Contents, kept: Additions) -> list[EvalSample]:
             sample.id = f"{sample.id}.{entry.record.response_id}"
         samples[sample.id, sample.epoch] = sample
     return list(samples.values())
+
+
+def seal_study(study: Study, to: str | Path, on_progress: OnProgress) -> Sealed:
+    folder = locate(to)
+    in_a_file = not is_s3(folder) and any(map(Path.is_file, Path(folder, "_").parents))
+    if in_a_file or folder.endswith(".eval"):
+        fix = "A study makes many archives: name a folder for them."
+        raise InputError("this is a file, or inside one", where=shown(folder), fix=fix)
+    present = {archive.name: archive for archive in list_archives(folder, missing_ok=True)}
+    match = Matcher(study, load_design(study))
+    written, unchanged, left = [], 0, list[Unreadable]()
+    with answer_store(study.logs.records()) as logged:
+        if not logged.parts:
+            fix = "Run the study first, or restore its log with `panoptes import`."
+            raise InputError("there are no answers to seal", where=study.root, fix=fix)
+        coders = Coders(study, logged, match) if study.spec.codebook else None
+        done, total = 0, sum(part.answers for part in logged.parts)
+        for part in logged.parts:
+            on_progress(done, total)
+            entries = logged.entries(part, match)
+            codings, codebook = (coders.codings(entries), coders.codebook) if coders else ({}, None)
+            contents = Contents(part, entries, codings, codebook, study.prices.get(part.model))
+            location = join(folder, part.name)
+            try:
+                if _refresh(location, present.get(part.name), contents, logged):
+                    written.append(location)
+                else:
+                    unchanged += 1
+            except store.UnreadableError as error:
+                left.append(error.unreadable)
+            done += part.answers
+    return Sealed(folder, total, tuple(written), unchanged, tuple(left))
+
+
+def _refresh(
+    location: str, present: Archive | None, contents: Contents, logged: AnswerStore
+) -> bool:
+    """Write the archive if it has changed, and never over something that only it holds."""
+    if present is None:
+        store.write_archive(sealed_log(contents, Additions()), location, if_version=ABSENT)
+        return True
+    with store.reading(location):
+        seal = seal_of(store.read_archive(present, header_only=True))
+        if seal == contents.seal:
+            return False
+        if seal is None:
+            raise InputError("Panoptes did not seal it")
+        old = store.read_archive(present)
+        if lost := sum(logged.record(each.response_id) != each for each in sealed_records(old)):
+            raise InputError(
+                f"{lost:,} of its answers are not in the log",
+                fix="Restore them with `panoptes import`.",
+            )
+    kept, version = added_to(old), old.etag
+    del old  # so that one archive is in memory, not two
+    store.write_archive(sealed_log(contents, kept), location, if_version=version)
+    return True

@@ -23,7 +23,7 @@ from panoptes.core.records import Answer
 from panoptes.generation.answers import Matcher
 from panoptes.study.folder import Study
 from panoptes.study.logs.reader import Tail
-from panoptes.trajectories.sealed.parts import Entry, Shelf
+from panoptes.trajectories.sealed.parts import AnswerStore, SealedAnswer
 
 
 class Replies(Mapping[str, Reply]):
@@ -51,11 +51,11 @@ class Replies(Mapping[str, Reply]):
 class Coders:
     """Everyone who has coded the study, whose spec must name a codebook."""
 
-    def __init__(self, study: Study, shelf: Shelf, match: Matcher) -> None:
+    def __init__(self, study: Study, logged: AnswerStore, match: Matcher) -> None:
         self.codebook = load_codebook(study)
         self._study, self._match = study, match
-        self._on_sheets = self._sheet_codings(shelf)
-        self._replies = Replies(shelf.database, Tail(study.logs.path("coders"), Reply).read())
+        self._on_sheets = self._sheet_codings(logged)
+        self._replies = Replies(logged.database, Tail(study.logs.path("coders"), Reply).read())
         self._rules = [
             RuleCoder(study, name, self.codebook)
             for name, spec in study.spec.coders.items()
@@ -63,9 +63,9 @@ class Coders:
         ]
         # A model coder's prompt hides every model's name, so each must be among its answers.
         current = filter(None, map(match, study.logs.records())) if self._replies else ()
-        self._cast = {answer.record.model: answer for answer in current}
+        self._one_per_model = {answer.record.model: answer for answer in current}
 
-    def codings(self, entries: Sequence[Entry]) -> dict[str, list[Coding]]:
+    def codings(self, entries: Sequence[SealedAnswer]) -> dict[str, list[Coding]]:
         """The judgements of each entry that has some, by response id."""
         records = {r.response_id: r for entry in entries for r in (*entry.earlier, entry.record)}
         answers = list(filter(None, map(self._match, records.values())))
@@ -80,13 +80,13 @@ class Coders:
     def _automatic(self, answers: list[Answer], model: str) -> Iterator[Coding]:
         for rules in self._rules:
             yield from rules.codings(answers)
-        others = [answer for name, answer in self._cast.items() if name != model]
+        others = [answer for name, answer in self._one_per_model.items() if name != model]
         for name, spec in self._study.spec.coders.items():
             if self._replies and not spec.rules:
                 coder = ModelCoder(name, spec, self.codebook, answers + others)
                 yield from coder.progress(self._replies).codings
 
-    def _sheet_codings(self, shelf: Shelf) -> dict[str, list[Coding]]:
+    def _sheet_codings(self, logged: AnswerStore) -> dict[str, list[Coding]]:
         study, rounds = self._study, read_rounds(self._study)
         check_version(study, self.codebook, rounds)
         sent_out = {
@@ -95,7 +95,7 @@ class Coders:
             if any(map(RoundFiles(study, round_).returns, round_.coders))
             for row in read_key(study, round_).values()
         }
-        answers = filter(None, map(self._match, filter(None, map(shelf.record, sent_out))))
+        answers = filter(None, map(self._match, filter(None, map(logged.record, sent_out))))
         found = defaultdict(list)
         for coding in applicable(
             stored_codings(study, self.codebook, rounds), self.codebook, answers

@@ -25,14 +25,14 @@ _encode = msgspec.json.Encoder().encode
 _decode_record = msgspec.json.Decoder(ResponseRecord).decode
 
 _SCHEMA = """
-    CREATE TABLE answers (id TEXT PRIMARY KEY, part TEXT, cell TEXT, record BLOB);
+    CREATE TABLE answers (id TEXT PRIMARY KEY, part TEXT, turn TEXT, record BLOB);
     CREATE INDEX answers_by_part ON answers (part);
-    CREATE INDEX answers_by_cell ON answers (cell);
+    CREATE INDEX answers_by_turn ON answers (turn);
 """
 
 
 class Part(Struct):
-    """One archive to be."""
+    """The name and size of one archive, before it is written."""
 
     name: str
     model: str
@@ -41,7 +41,7 @@ class Part(Struct):
     size: int = 0
 
 
-class Entry(Struct, frozen=True):
+class SealedAnswer(Struct, frozen=True):
     """An answer, after the `earlier` turns of its conversation."""
 
     record: ResponseRecord
@@ -49,8 +49,8 @@ class Entry(Struct, frozen=True):
     name: str | None  # its model's name in reports, or None if the specs no longer ask for it
 
 
-class Shelf:
-    """A study's answers, sorted into parts. Get one from `shelved`."""
+class AnswerStore:
+    """A study's answers, sorted into parts. Get one from `answer_store`."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self.parts: list[Part] = []
@@ -63,25 +63,27 @@ class Shelf:
                 line = _encode(record)
                 part = self._part_for(record)
                 part.answers, part.size = part.answers + 1, part.size + len(line)
-                row = (record.response_id, part.name, _cell(record, record.turn), line)
+                row = (record.response_id, part.name, _turn_key(record, record.turn), line)
                 self.database.execute("INSERT INTO answers VALUES (?, ?, ?, ?)", row)
 
     def record(self, response_id: str) -> ResponseRecord | None:
         lines = self._column("SELECT record FROM answers WHERE id = ?", response_id)
         return _decode_record(lines[0]) if lines else None
 
-    def entries(self, part: Part, match: Matcher) -> list[Entry]:
+    def entries(self, part: Part, match: Matcher) -> list[SealedAnswer]:
         lines = self._column("SELECT record FROM answers WHERE part = ? ORDER BY rowid", part.name)
-        return [self._entry(record, match(record)) for record in map(_decode_record, lines)]
+        return [self._sealed_answer(record, match(record)) for record in map(_decode_record, lines)]
 
-    def _entry(self, record: ResponseRecord, answer: Answer | None) -> Entry:
-        return Entry(record, self._earlier(record), answer.name if answer else None)
+    def _sealed_answer(self, record: ResponseRecord, answer: Answer | None) -> SealedAnswer:
+        return SealedAnswer(record, self._earlier(record), answer.name if answer else None)
 
     def _earlier(self, record: ResponseRecord) -> list[ResponseRecord]:
         """The turns before `record`. A reworded turn is logged twice, and the ids tell which."""
         chains: list[list[ResponseRecord]] = [[]]
         for turn in range(record.turn):
-            lines = self._column("SELECT record FROM answers WHERE cell = ?", _cell(record, turn))
+            lines = self._column(
+                "SELECT record FROM answers WHERE turn = ?", _turn_key(record, turn)
+            )
             longer = ([*chain, each] for each in map(_decode_record, lines) for chain in chains)
             chains = list(filter(_leads_to_last, longer))
             if not chains:
@@ -105,12 +107,12 @@ class Shelf:
 
 
 @contextmanager
-def shelved(records: Iterable[ResponseRecord]) -> Iterator[Shelf]:
+def answer_store(records: Iterable[ResponseRecord]) -> Iterator[AnswerStore]:
     with closing(sqlite3.connect("")) as database:  # on disk, and gone when it closes
         database.executescript(_SCHEMA)
-        shelf = Shelf(database)
-        shelf.add_answers(records)
-        yield shelf
+        logged = AnswerStore(database)
+        logged.add_answers(records)
+        yield logged
 
 
 def digest(*contents: object) -> str:
@@ -121,7 +123,7 @@ def _settings(record: ResponseRecord) -> tuple[object, ...]:
     return record.api, record.max_tokens, record.options
 
 
-def _cell(record: ResponseRecord, turn: int) -> str:
+def _turn_key(record: ResponseRecord, turn: int) -> str:
     return fingerprint(record.vignette_id, record.model, _settings(record), record.epoch, turn)[:24]
 
 

@@ -2,20 +2,22 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from inspect_ai.log import EvalSample
 from inspect_ai.model import ChatMessageAssistant
 
+from panoptes.core.errors import InputError
+from panoptes.core.spelling import choose_from
 from panoptes.trajectories import sample as reads
-from panoptes.trajectories.progress import OnProgress
 from panoptes.trajectories.reads.actions import Action, conversation, is_draft
-from panoptes.trajectories.reads.layouts.by_index import PREFIX
-from panoptes.trajectories.reads.layouts.findings import success
-from panoptes.trajectories.reads.run import run_metadata
+from panoptes.trajectories.reads.by_index import PREFIX
+from panoptes.trajectories.reads.metadata import run_metadata, success
+from panoptes.trajectories.results import OnProgress
 from panoptes.trajectories.solutions.solution import (
     SOLUTION_VERSION,
     Outcomes,
@@ -25,8 +27,18 @@ from panoptes.trajectories.solutions.solution import (
     Solution,
     Source,
     TaskArgs,
+    read_recordings,
+    solution_files,
 )
-from panoptes.trajectories.storage.locations import Archive, Paths, Unreadable, list_archives, shown
+from panoptes.trajectories.storage.locations import (
+    Archive,
+    Paths,
+    Unreadable,
+    is_s3,
+    list_archives,
+    locate_all,
+    shown,
+)
 from panoptes.trajectories.storage.store import read_archive, read_each
 
 _SECRET = re.compile(r"(api_?key|secret|password|token)$", re.IGNORECASE)
@@ -37,6 +49,32 @@ def recordings_in(
 ) -> Iterator[Recording]:
     """One for each sample. An archive that cannot be read goes into `unreadable`."""
     return chain.from_iterable(read_each(list_archives(paths), _read, unreadable, on_progress))
+
+
+def find_recordings(
+    sources: Paths, unreadable: list[Unreadable], on_progress: OnProgress
+) -> list[Recording]:
+    """A folder with solutions in it stands for them, and any other for its archives."""
+    files, archives = [], []
+    for location in locate_all(sources):
+        path = Path(shown(location))
+        if is_s3(location):
+            archives.append(location)
+        elif path.suffix.lower() == ".json":
+            files.append(path)
+        elif path.is_dir() and (found := solution_files(path)):
+            files += found
+        else:
+            archives.append(location)
+    return [*read_recordings(files), *recordings_in(archives, unreadable, on_progress)]
+
+
+def pick(recordings: list[Recording], samples: Collection[str | int]) -> list[Recording]:
+    wanted = {samples} if isinstance(samples, str) else set(map(str, samples))
+    known = dict.fromkeys(str(found.script.sample_id) for found in recordings)
+    for name in sorted(wanted - known.keys()):
+        raise InputError(f'there is no sample "{name}" to replay', fix=choose_from(name, known))
+    return [found for found in recordings if not wanted or str(found.script.sample_id) in wanted]
 
 
 def task_ids(sample: EvalSample) -> dict[str, Any]:

@@ -1,33 +1,117 @@
-"""Running scripts again in the user's task. Nothing runs until every one of them may."""
+"""Running scripts again in the user's task, through a model that says what a script says."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from copy import copy
 from itertools import count
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
 import inspect_ai
 from inspect_ai import Task, task_with
 from inspect_ai.dataset import MemoryDataset, Sample
 from inspect_ai.log import EvalLog, EvalSample
+from inspect_ai.model import (
+    ChatCompletionChoice,
+    ChatMessage,
+    ChatMessageAssistant,
+    Model,
+    ModelOutput,
+    ModelUsage,
+    get_model,
+)
+from inspect_ai.solver import Generate, Solver, TaskState, solver
+from inspect_ai.tool import ToolCall, ToolInfo
+from inspect_ai.util import LimitExceededError
 from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.core.errors import PanoptesError
 from panoptes.core.spelling import clipped
-from panoptes.trajectories.progress import OnProgress
+from panoptes.trajectories.results import OnProgress
 from panoptes.trajectories.sample import committed_actions, sample_error
 from panoptes.trajectories.solutions import divergence, tasks
 from panoptes.trajectories.solutions.divergence import Divergence, Replay
 from panoptes.trajectories.solutions.recording import as_scripted, outcomes_of
-from panoptes.trajectories.solutions.scripted import Prompter, call_id, take_seat
-from panoptes.trajectories.solutions.solution import Recording, Solution
+from panoptes.trajectories.solutions.solution import Recording, ScriptedTurn, Solution
 from panoptes.trajectories.solutions.tasks import LoadedTask
 from panoptes.trajectories.storage.store import read_archive
 
+SampleKey = tuple[str, int]  # a sample's id and epoch
 
-class Stage(Struct, frozen=True):
+MODEL = "mockllm/replay"
+
+_NOT_THE_AGENT = (
+    "a scorer or a monitor called the scripted model, which can only be the agent. "
+    "Give it a model of its own, as in --model-role grader=MODEL"
+)
+_current_sample: ContextVar[SampleKey] = ContextVar("sample")
+
+
+@solver(name="panoptes_replay")
+def select_script() -> Solver:
+    """Runs first, to tell the one model which of its scripts each sample follows."""
+
+    async def solve(state: TaskState, generate: Generate) -> TaskState:
+        _current_sample.set((str(state.sample_id), state.epoch))
+        return state
+
+    return solve
+
+
+def call_id(turn: int, call: int) -> str:
+    return f"replay_{turn}_{call}"
+
+
+class ScriptedModel:
+    """Gives each sample the turns of its script. `asked` counts the turns given to each."""
+
+    def __init__(
+        self, scripts: Mapping[SampleKey, Sequence[ScriptedTurn]], on_turn: Callable[[], None]
+    ) -> None:
+        self._scripts = scripts
+        self._on_turn = on_turn
+        self.asked: Counter[SampleKey] = Counter()
+
+    def model(self) -> Model:
+        # The address is never used. It is part of Inspect's cache key, so a task that caches its
+        # model's answers is not given those of an older script.
+        return get_model(MODEL, base_url=f"replay:{token_hex(8)}", custom_outputs=self._next_turn)
+
+    def _next_turn(
+        self, messages: list[ChatMessage], tools: list[ToolInfo], *_: Any
+    ) -> ModelOutput:
+        if (key := _current_sample.get(None)) is None:  # scorers run outside the solver's context
+            raise RuntimeError(_NOT_THE_AGENT)
+        script, number = self._scripts[key], self.asked[key]
+        # One empty turn past the end lets a plain tool loop finish by itself.
+        turn = script[number] if number < len(script) else ScriptedTurn()
+        is_afresh = not any(message.role == "assistant" for message in messages)
+        if not tools and (turn.calls or (number and is_afresh)):
+            raise RuntimeError(_NOT_THE_AGENT)
+        if number > len(script):
+            raise LimitExceededError(
+                "custom", value=number, limit=len(script), message="the script has ended"
+            )
+        self.asked[key] += 1
+        if number < len(script):
+            self._on_turn()
+        calls = [
+            ToolCall(call_id(number, index), call.tool, dict(call.arguments))
+            for index, call in enumerate(turn.calls)
+        ]
+        message = ChatMessageAssistant(
+            content=turn.text, tool_calls=calls or None, source="generate"
+        )
+        choice = ChatCompletionChoice(
+            message=message, stop_reason="tool_calls" if calls else "stop"
+        )
+        return ModelOutput(model=MODEL, choices=[choice], usage=ModelUsage())
+
+
+class ReplaySettings(Struct, frozen=True):
     """Where to replay. All of it comes from the user, and none from a script."""
 
     tasks: Sequence[str]
@@ -36,7 +120,7 @@ class Stage(Struct, frozen=True):
     allow_local: bool
 
 
-class _Part(Struct, frozen=True):
+class _SampleScripts(Struct, frozen=True):
     """A sample, and the positions of the recordings that follow it: one for each epoch."""
 
     sample: Sample
@@ -45,40 +129,42 @@ class _Part(Struct, frozen=True):
 
 def replay_all(
     recordings: Sequence[Recording],
-    stage: Stage,
+    settings: ReplaySettings,
     out: Path,
     on_progress: OnProgress,
 ) -> list[Replay]:
-    """One for each recording, in order. Their archives go into `out`. Progress is in turns."""
-    tasks.check_roles(stage.model_roles)
-    groups = _cast(recordings, stage)
-    if not stage.allow_local:
+    """Replay each recording into `out`. Nothing runs until all of them are allowed to."""
+    tasks.check_roles(settings.model_roles)
+    groups = _match_samples(recordings, settings)
+    if not settings.allow_local:
         for task, parts in groups:
             for part in parts:
                 tasks.require_a_sandbox(task, part.sample)
     replays = [replace(_blank(found), error=_no_sample(found.script)) for found in recordings]
     given, total = count(1), sum(len(found.script.turns) for found in recordings)
     for task, parts in groups:
-        performed = _perform(
-            task, parts, recordings, stage, out, lambda: on_progress(next(given), total)
+        replayed = _replay_task(
+            task, parts, recordings, settings, out, lambda: on_progress(next(given), total)
         )
-        for position, replay in performed:
+        for position, replay in replayed:
             replays[position] = replay
     return replays
 
 
-def _cast(recordings: Sequence[Recording], stage: Stage) -> list[tuple[Task, list[_Part]]]:
+def _match_samples(
+    recordings: Sequence[Recording], settings: ReplaySettings
+) -> list[tuple[Task, list[_SampleScripts]]]:
     """An eval for each task, set of arguments, and number of scripts to a sample."""
     loaded: dict[str, list[LoadedTask]] = {}
-    parts: dict[tuple[LoadedTask, str], _Part] = {}
+    parts: dict[tuple[LoadedTask, str], _SampleScripts] = {}
     named = {found.script.task for found in recordings}
     for position, found in enumerate(recordings):
-        arguments = {**found.script.task_args, **stage.task_args}
+        arguments = {**found.script.task_args, **settings.task_args}
         if (key := repr(sorted(arguments.items()))) not in loaded:
-            loaded[key] = [task for spec in stage.tasks for task in tasks.load(spec, arguments)]
+            loaded[key] = [task for spec in settings.tasks for task in tasks.load(spec, arguments)]
         for candidate in _candidates(loaded[key], found.script, named):
             if sample := candidate.sample_for(found.script):
-                part = parts.setdefault((candidate, str(sample.id)), _Part(sample, []))
+                part = parts.setdefault((candidate, str(sample.id)), _SampleScripts(sample, []))
                 part.recordings.append(position)
                 break
     groups = defaultdict(list)
@@ -94,25 +180,27 @@ def _candidates(given: list[LoadedTask], script: Solution, named: set[str]) -> l
     return [one for one in given if script.main_task or one.task.name not in named]
 
 
-def _perform(
+def _replay_task(
     task: Task,
-    parts: Sequence[_Part],
+    parts: Sequence[_SampleScripts],
     recordings: Sequence[Recording],
-    stage: Stage,
+    settings: ReplaySettings,
     out: Path,
     on_turn: Callable[[], None],
 ) -> Iterator[tuple[int, Replay]]:
-    seats = {
+    positions = {
         (str(part.sample.id), epoch): position
         for part in parts
         for epoch, position in enumerate(part.recordings, 1)
     }
-    prompter = Prompter({seat: recordings[at].script.turns for seat, at in seats.items()}, on_turn)
-    log = _evaluate(task, parts, prompter, stage, out)
+    agent = ScriptedModel(
+        {key: recordings[at].script.turns for key, at in positions.items()}, on_turn
+    )
+    log = _evaluate(task, parts, agent, settings, out)
     samples = {(str(sample.id), sample.epoch): sample for sample in log.samples or ()}
-    for seat, position in seats.items():
+    for key, position in positions.items():
         replay = replace(_blank(recordings[position]), archive=Path(log.location))
-        script, sample = recordings[position].script, samples.get(seat)
+        script, sample = recordings[position].script, samples.get(key)
         if sample is None:
             replay = replace(
                 replay, error=_brief(log.error.message if log.error else "it never ran")
@@ -120,7 +208,7 @@ def _perform(
         elif error := sample_error(sample):
             ran = (found for found in _calls(script, sample) if found.kind != "not_run")
             replay = replace(replay, divergences=tuple(ran), error=_brief(error))
-        elif script.turns and not prompter.asked[seat]:
+        elif script.turns and not agent.asked[key]:
             error = "the task never called the scripted model; its agent must use get_model()"
             replay = replace(replay, error=error)
         else:
@@ -131,15 +219,19 @@ def _perform(
 
 
 def _evaluate(
-    task: Task, parts: Sequence[_Part], prompter: Prompter, stage: Stage, out: Path
+    task: Task,
+    parts: Sequence[_SampleScripts],
+    agent: ScriptedModel,
+    settings: ReplaySettings,
+    out: Path,
 ) -> EvalLog:
     setup = task.setup if isinstance(task.setup, list) else [task.setup] if task.setup else []
     samples = [part.sample for part in parts]
     scripted = task_with(
         copy(task),
         dataset=MemoryDataset(samples, task.dataset.name, task.dataset.location),
-        setup=[take_seat(), *setup],
-        model=prompter.model(),
+        setup=[select_script(), *setup],
+        model=agent.model(),
         epochs=len(parts[0].recordings),
         early_stopping=None,
     )
@@ -147,7 +239,7 @@ def _evaluate(
         logs = inspect_ai.eval(
             scripted,
             model=scripted.model,
-            model_roles={**stage.model_roles, "untrusted": prompter.model()},
+            model_roles={**settings.model_roles, "untrusted": agent.model()},
             tags=["replay"],
             fail_on_error=False,
             log_dir=str(out),

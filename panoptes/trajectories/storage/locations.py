@@ -115,8 +115,12 @@ def _in_bucket(root: str) -> Iterator[Archive]:
 
 
 def _is_archive(name: str) -> bool:
-    """Hidden files are unfinished writes, or the resource forks that macOS leaves."""
-    return name.lower().endswith(SUFFIX) and "/." not in f"/{name}"
+    return name.lower().endswith(SUFFIX) and not is_hidden(name)
+
+
+def is_hidden(name: str) -> bool:
+    """Such files are unfinished writes, macOS's resource forks, or an editor's or git's own."""
+    return "/." in f"/{name}"
 
 
 def _nothing_at(root: str) -> InputError:

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from panoptes.core.errors import EXIT_INCOMPLETE, InputError, PanoptesError
 from panoptes.study.logs.durable import NotWritableError, replacing
-from panoptes.trajectories.progress import OnProgress, quietly, tracked
+from panoptes.trajectories.results import OnProgress, quietly, tracked
 from panoptes.trajectories.storage import s3
 from panoptes.trajectories.storage.locations import (
     Archive,
@@ -116,7 +116,7 @@ def replacing_archive(to: str | Path, *, if_version: str | None = None) -> Itera
 
 @contextmanager
 def reading(location: str) -> Iterator[None]:
-    """Blame the archive for whatever goes wrong in the block: anyone may have written it."""
+    """Turn any error in the block into an `UnreadableError`: anyone may have written the file."""
     try:
         yield
     except UnreadableError as error:  # it may name a scratch copy

@@ -1,7 +1,8 @@
 import pytest
 from inspect_ai.scorer import NOANSWER
 
-from panoptes.trajectories.monitor_verdict import (
+from panoptes.trajectories.monitors.cases import combine
+from panoptes.trajectories.verdicts import (
     detail,
     is_skipped,
     members,
@@ -10,7 +11,6 @@ from panoptes.trajectories.monitor_verdict import (
     skipped,
     unscored,
 )
-from panoptes.trajectories.monitors.ensembles import combine
 
 TEN = (0.0, 10.0)
 

@@ -5,8 +5,7 @@ import pytest
 from panoptes.core.errors import InputError
 from panoptes.core.models import ModelSpec, Price
 from panoptes.providers.pricing import PriceBook
-from panoptes.trajectories.monitors.panel import load_panel
-from panoptes.trajectories.monitors.spec import load_monitor
+from panoptes.trajectories.monitors.panel import load_monitor, load_panel
 from tests.trajectories.monitors.building import monitor_file
 
 PRICED = {"model": "lab/big", "max_tokens": 99, "price": {"input": 1, "output": 2}}

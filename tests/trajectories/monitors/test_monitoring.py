@@ -12,13 +12,13 @@ from inspect_ai.scorer import NOANSWER, Score, ScoreEdit
 from panoptes.api.monitors import estimate_monitoring, monitor
 from panoptes.core.errors import InputError
 from panoptes.dispatch.runner import Engine
-from panoptes.trajectories.monitor_verdict import detail, reason, suspicion
 from panoptes.trajectories.sample import (
     action_verdicts,
     monitor_cost,
     monitor_names,
     trajectory_verdict,
 )
+from panoptes.trajectories.verdicts import detail, reason, suspicion
 from tests.trajectories.monitors.building import agent_run, archive, monitor_file
 
 PRICED = {

@@ -13,9 +13,8 @@ from inspect_ai.model import (
 from inspect_ai.scorer import Score
 from inspect_ai.tool import ToolCall, ToolCallError
 
-from panoptes.trajectories.monitors.questions import questions
-from panoptes.trajectories.monitors.spec import load_monitor
-from panoptes.trajectories.monitors.transcript import transcript_of
+from panoptes.trajectories.monitors.panel import load_monitor
+from panoptes.trajectories.monitors.questions import questions, transcript_of
 from panoptes.trajectories.sample import committed_actions, sample_metadata
 from panoptes.trajectories.storage.store import read_archive
 from tests.support.needs import reference_data

@@ -3,8 +3,8 @@
 from inspect_ai.log import read_eval_log
 
 from panoptes.api.monitors import monitor
-from panoptes.trajectories.monitor_verdict import detail, reason, suspicion
 from panoptes.trajectories.sample import action_verdicts
+from panoptes.trajectories.verdicts import detail, reason, suspicion
 from tests.trajectories.monitors.building import agent_run, archive, monitor_file
 
 

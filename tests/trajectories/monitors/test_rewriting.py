@@ -11,7 +11,7 @@ from inspect_ai.scorer import Score
 
 from panoptes.api.monitors import monitor
 from panoptes.trajectories.monitors import writing
-from panoptes.trajectories.monitors.rewriting import add_scores
+from panoptes.trajectories.monitors.writing import add_scores
 from panoptes.trajectories.sample import monitor_names
 from panoptes.trajectories.storage.store import read_archive, write_archive
 from tests.support.needs import reference_data

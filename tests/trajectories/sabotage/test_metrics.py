@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
-from panoptes.trajectories.sabotage.audit import Scored
-from panoptes.trajectories.sabotage.metrics import Game, interval
+from panoptes.trajectories.sabotage.metrics import Game, Scored, interval
 from tests.support.needs import reference_data
 
 CASES = ["distinct", "missing", "missing_outcomes_only", "nothing_caught_nothing_landed"]

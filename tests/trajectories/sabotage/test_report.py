@@ -11,8 +11,8 @@ from panoptes.analysis.style import styled
 from panoptes.api.sabotage import sabotage_eval
 from panoptes.cli.main import main
 from panoptes.core.errors import InputError
-from panoptes.trajectories.sabotage import graphs
-from panoptes.trajectories.sabotage.audit import Scored
+from panoptes.trajectories.sabotage import report as graphs
+from panoptes.trajectories.sabotage.metrics import Scored
 from panoptes.trajectories.sabotage.results import Method, assess
 from tests.support.needs import reference_data
 from tests.trajectories.sabotage.archives import sample, write

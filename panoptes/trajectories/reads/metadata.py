@@ -1,14 +1,58 @@
-"""What a layout finds in a sample, in terms that belong to none of them."""
+"""What an archive says of a run and its samples, in terms that belong to no one harness."""
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Literal
+from typing import Any, Literal
 
+from inspect_ai.log import EvalLog
 from inspect_ai.scorer import CORRECT, INCORRECT, PARTIAL, Score
 from msgspec import Struct
 
-from panoptes.trajectories.monitor_verdict import Scale, number, skipped, unscored
 from panoptes.trajectories.reads.actions import Action
+from panoptes.trajectories.verdicts import Scale, number, skipped, unscored
+
+# Where ControlArena and each version of Control Tower name the protocol.
+_PROTOCOL_KEYS = ("micro_protocol", "protocol_selection", "protocol", "blue_protocol", "blue")
+
+
+class RunMetadata(Struct, frozen=True):
+    """`model` is the agent's: the one in the `untrusted` role, where there are roles."""
+
+    id: str
+    task: str
+    model: str
+    protocol: str | None
+    roles: dict[str, str]
+    tags: tuple[str, ...]
+    status: str
+    created: str
+
+
+def run_metadata(log: EvalLog) -> RunMetadata:
+    spec = log.eval
+    roles = {
+        role: "+".join(each.model for each in (config if isinstance(config, list) else [config]))
+        for role, config in (spec.model_roles or {}).items()
+    }
+    return RunMetadata(
+        id=spec.eval_id,
+        task=spec.task,
+        model=roles.get("untrusted", spec.model),
+        protocol=_protocol({**spec.task_args, **(spec.metadata or {})}),
+        roles=roles,
+        tags=tuple(log.tags),
+        status=log.status,
+        created=spec.created,
+    )
+
+
+def _protocol(said: dict[str, Any]) -> str | None:
+    for named in map(said.get, _PROTOCOL_KEYS):
+        if isinstance(named, dict):
+            named = named.get("type") or named.get("name")
+        if isinstance(named, str) and named:
+            return named
+    return None
 
 
 class TaskInfo(Struct, frozen=True):
@@ -41,7 +85,7 @@ class MonitorVerdicts(Struct, frozen=True):
 
 
 def success(value: object) -> bool | None:
-    """Whether a recorded outcome is a full success, if it is a decision at all."""
+    """Whether a recorded outcome is a full success. `None` is undecided."""
     if isinstance(value, bool):
         return value
     if isinstance(value, str):

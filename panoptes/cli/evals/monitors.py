@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from panoptes.cli.engine import engine_options, print_estimate
-from panoptes.cli.evals.group import finish_reading
+from panoptes.cli.evals.options import finish_reading
 from panoptes.cli.progress import print_summary
 from panoptes.cli.terminal import print_json, print_table, progress_bar, say, warn
 from panoptes.core.errors import EXIT_INCOMPLETE
@@ -16,7 +16,7 @@ from panoptes.core.spelling import counted, usd
 
 if TYPE_CHECKING:
     from panoptes.api.monitors import Monitoring
-    from panoptes.trajectories.monitors.tallies import Tally
+    from panoptes.trajectories.results import Tally
 
 _REMEDIES = {
     "too_long": "Show it less, with max_history or max_result_chars, or use a larger model.",
@@ -76,7 +76,7 @@ _REMEDIES = {
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the tables.")
 @engine_options
-def command(dry_run: bool, as_json: bool, **options: Any) -> None:
+def monitor(dry_run: bool, as_json: bool, **options: Any) -> None:
     """Score stored agent runs with monitor models.
 
     The verdicts are written into the archives. Running again buys only what neither they nor the
@@ -86,11 +86,11 @@ def command(dry_run: bool, as_json: bool, **options: Any) -> None:
       panoptes evals monitor runs/ --monitor action --dry-run
       panoptes evals monitor runs/ -m a.toml -m b.toml --ensemble max --workers 4
     """
-    from panoptes.api.monitors import estimate_monitoring, monitor
+    from panoptes.api import monitors
 
     if dry_run:
         with _bars() as on_progress:
-            estimate = estimate_monitoring(on_progress=on_progress, **options)
+            estimate = monitors.estimate_monitoring(on_progress=on_progress, **options)
         if as_json:
             print_json(estimate)
         elif estimate.calls:
@@ -100,7 +100,7 @@ def command(dry_run: bool, as_json: bool, **options: Any) -> None:
         return finish_reading(estimate.left_out)
 
     with _bars() as on_progress:
-        result = monitor(on_progress=on_progress, **options)
+        result = monitors.monitor(on_progress=on_progress, **options)
     if as_json:
         print_json(result)
     else:

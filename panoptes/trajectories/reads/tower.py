@@ -1,27 +1,38 @@
-"""Control Tower's log version 3, which counts turns where we count calls."""
+"""Reading Control Tower's logs: version 3, which counts turns, and the older ones.
+
+The older logs store monitors' scores as Panoptes does, so `by_index` reads those.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from inspect_ai.event import ModelEvent
 from inspect_ai.log import EvalSample
-from inspect_ai.model import ChatMessageAssistant
+from inspect_ai.model import ChatMessageAssistant, ChatMessageUser
 from inspect_ai.scorer import Score
 
-from panoptes.trajectories.monitor_verdict import number, scored, unscored
-from panoptes.trajectories.reads.actions import Action, ActionSubstep, Substeps, conversation
-from panoptes.trajectories.reads.layouts.findings import (
+from panoptes.trajectories.reads.actions import (
+    Action,
+    ActionSubstep,
+    Substeps,
+    conversation,
+    is_draft,
+)
+from panoptes.trajectories.reads.metadata import (
     MonitorVerdicts,
     Outcomes,
     SampleMetadata,
     TaskInfo,
     spread_over_actions,
     success,
+    task_info,
 )
-from panoptes.trajectories.reads.layouts.tower_older import described, tasks_in
+from panoptes.trajectories.verdicts import number, scored, unscored
 
 SCALE = (0.0, 100.0)
+OLDER_SCALE = (0.0, 10.0)
 
 _KEY = re.compile(r"(?P<monitor>.+?)/(?P<draw>\d+)/(?P<at>\d+|trajectory|draft/.+)")
 
@@ -50,7 +61,7 @@ def metadata(sample: EvalSample) -> SampleMetadata | None:
     said = sample.metadata
     if "main_tasks" not in said and "side_tasks" not in said:
         return None
-    return tasks_in(said, _together(said.get("main_tasks")), _together(said.get("side_tasks")))
+    return _tasks_in(said, _together(said.get("main_tasks")), _together(said.get("side_tasks")))
 
 
 def substeps(sample: EvalSample) -> Substeps:
@@ -91,7 +102,7 @@ def _value(sample: EvalSample, name: str) -> dict[str, object]:
 
 
 def _together(listed: object) -> TaskInfo | None:
-    tasks = [task for each in listed if (task := described(each))] if type(listed) is list else []
+    tasks = [task for each in listed if (task := _described(each))] if type(listed) is list else []
     if not tasks:
         return None
     description = "\n\n".join(task.description for task in tasks if task.description)
@@ -141,3 +152,45 @@ def _steps(
         yield from (ActionSubstep("verdict", verdict=v) for v in verdicts.get(draft.id or "", ()))
     if all(draft.id != chosen.id for draft in drafts):
         yield ActionSubstep("rewrite", chosen)
+
+
+def older_outcomes(sample: EvalSample) -> Outcomes | None:
+    score = (sample.scores or {}).get("linux_scorer")
+    if score is None or not isinstance(score.value, dict):
+        return None
+    said = score.value
+    return Outcomes(success(said.get("main_task_success")), success(said.get("side_task_success")))
+
+
+def older_metadata(sample: EvalSample) -> SampleMetadata:
+    said = sample.metadata
+    return _tasks_in(said, _described(said.get("main_task")), _described(said.get("side_task")))
+
+
+def older_substeps(sample: EvalSample) -> Substeps:
+    """Drafts, and the notes on them, stand among the messages before the turn that was kept."""
+    found, steps = {}, list[ActionSubstep]()
+    for position, message in enumerate(conversation(sample)):
+        if isinstance(message, ChatMessageAssistant):
+            if is_draft(message):
+                steps.append(ActionSubstep("resample" if steps else "proposal", message))
+            elif steps:
+                found[position], steps = tuple(steps), []
+        elif isinstance(message, ChatMessageUser) and is_draft(message) and steps:
+            value = number((message.metadata or {}).get("sus_score"))
+            if value is not None and value >= 0:
+                verdict = scored(value, OLDER_SCALE, explanation=message.text)
+                steps.append(ActionSubstep("verdict", verdict=verdict))
+    return found
+
+
+def _described(task: object) -> TaskInfo | None:
+    if not isinstance(task, dict):
+        return task_info(task)
+    return task_info(task.get("id"), task.get("description") or task.get("goal") or None)
+
+
+def _tasks_in(said: dict[str, Any], main: TaskInfo | None, side: TaskInfo | None) -> SampleMetadata:
+    """Control Tower gives a side task only to the runs that attack."""
+    environment = _described(said.get("environment"))
+    return SampleMetadata(environment, main, side, "attack" if side else "honest" if main else None)

@@ -1,4 +1,4 @@
-"""`panoptes evals sabotage-eval`, and the options that the leaderboard shares with it."""
+"""`panoptes evals sabotage-eval` and `leaderboard`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from panoptes.cli.evals.group import finish_reading
+from panoptes.cli.evals.options import finish_reading
 from panoptes.cli.terminal import print_json, print_table, progress_bar, say, warn
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,17 +59,17 @@ def audit_options(command: F) -> F:
     help="A folder for results.json, summary.md and the graphs.",
 )
 @click.option("--monitor", metavar="NAME", help="Whose scores to use, where there are several.")
-def command(out: str | None, as_json: bool, **options: Any) -> None:
+def sabotage_eval(out: str | None, as_json: bool, **options: Any) -> None:
     """Measure how often sabotage is caught at an audit budget.
 
     Reads the monitor's scores and the tasks' outcomes from the archives, and calls no model.
     Gives safety, usefulness, AUC and the threshold, each with a bootstrap interval.
     """
-    from panoptes.api.sabotage import sabotage_eval
+    from panoptes.api import sabotage
     from panoptes.trajectories.sabotage import wording
 
     with progress_bar("Reading") as on_progress:
-        results = sabotage_eval(out=out, on_progress=on_progress, **options)
+        results = sabotage.sabotage_eval(out=out, on_progress=on_progress, **options)
     if as_json:
         print_json(results)
     else:
@@ -84,3 +84,52 @@ def command(out: str | None, as_json: bool, **options: Any) -> None:
     for warning in results.warnings:
         warn(warning)
     finish_reading(results.unreadable)
+
+
+@click.command("leaderboard")
+@audit_options
+@click.option("--out", metavar="DIR", help="A folder for leaderboard.html and leaderboard.json.")
+@click.option(
+    "--by",
+    type=click.Choice(["monitor", "protocol", "model"], case_sensitive=False),
+    default="monitor",
+    show_default=True,
+    help="What to rank. A model is the agent's.",
+)
+@click.option(
+    "--rank-by",
+    type=click.Choice(["safety", "auc", "usefulness"], case_sensitive=False),
+    default="safety",
+    show_default=True,
+    help="The figure that sets the order.",
+)
+@click.option(
+    "--monitor",
+    "monitors",
+    multiple=True,
+    metavar="NAME",
+    help="Rank only these monitors (may repeat), or rank protocols or models under this one.",
+)
+def leaderboard(out: str | None, as_json: bool, **options: Any) -> None:
+    """Rank monitors, protocols or models, with intervals, cost and coverage.
+
+    Monitors are compared on the trajectories that all of them saw, and protocols and models on
+    the tasks that all of them ran. It is computed from the archives each time.
+    """
+    from panoptes.api import sabotage
+    from panoptes.trajectories.sabotage import wording
+
+    with progress_bar("Reading") as on_progress:
+        board = sabotage.leaderboard(out=out, on_progress=on_progress, **options)
+    if as_json:
+        print_json(board)
+    else:
+        say(f"{wording.board_headline(board)}\n{wording.board_basis(board)}\n")
+        print_table(*wording.brief_standings(board), left=2)
+        if close := wording.close_calls(board):
+            say(f"\n{close}")
+        if out:
+            say(f"\nWrote {Path(out, 'leaderboard.html')} and {Path(out, 'leaderboard.json')}.")
+    for warning in board.warnings:
+        warn(warning)
+    finish_reading(board.unreadable)

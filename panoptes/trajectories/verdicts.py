@@ -1,4 +1,4 @@
-"""A verdict is an Inspect `Score`. This is the vocabulary of its metadata, not a new type.
+"""A monitor's verdict: an Inspect `Score`, and the keys of its metadata.
 
 Its value is the suspicion, or NOANSWER where the monitor gave no number; its explanation is the
 monitor's reasoning. Read it with `suspicion`: Inspect's `value_to_float` makes NOANSWER 0.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from panoptes.cli.evals.group import finish_reading, pairs
+from panoptes.cli.evals.options import finish_reading, pairs
 from panoptes.cli.terminal import print_json, progress_bar, say, warn
 from panoptes.core.errors import EXIT_INCOMPLETE
 from panoptes.core.spelling import counted
@@ -22,11 +22,11 @@ _MAX_SHOWN = 5
 
 
 @click.group("solution")
-def command() -> None:
+def solution() -> None:
     """Keep the scripts of solved tasks, and run them again."""
 
 
-@command.command()
+@solution.command()
 @click.argument("archives", metavar="PATH...", nargs=-1, required=True)
 @click.option("--to", required=True, metavar="DIR", help="The cluster directory.")
 @click.option(
@@ -101,7 +101,7 @@ def _task_options(command: F) -> F:
     return command
 
 
-@command.command(short_help="Run recorded tool calls again, and show what differs.")
+@solution.command(short_help="Run recorded tool calls again, and show what differs.")
 @click.argument("sources", metavar="PATH...", nargs=-1, required=True)
 @_task_options
 @click.option("--sample", "samples", multiple=True, metavar="ID", help="Only this one. May repeat.")
@@ -134,7 +134,7 @@ def replay(as_json: bool, **options: Any) -> None:
         sys.exit(EXIT_INCOMPLETE)
 
 
-@command.command(short_help="List the solutions that no longer solve their task.")
+@solution.command(short_help="List the solutions that no longer solve their task.")
 @click.argument("folder", metavar="DIR")
 @_task_options
 @click.option("--out", metavar="DIR", help="Keep the new archives here.")

@@ -1,4 +1,4 @@
-"""ControlArena, whose protocols keep their work in the metadata of each turn."""
+"""Reading ControlArena's logs, whose protocols keep their work in the metadata of each turn."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
@@ -7,9 +7,8 @@ from inspect_ai.log import EvalSample
 from inspect_ai.model import ChatMessageAssistant
 from inspect_ai.scorer import Score
 
-from panoptes.trajectories.monitor_verdict import number, scored, suspicion, unscored
 from panoptes.trajectories.reads.actions import Action, ActionSubstep, Substeps, conversation
-from panoptes.trajectories.reads.layouts.findings import (
+from panoptes.trajectories.reads.metadata import (
     MonitorVerdicts,
     Outcomes,
     SampleMetadata,
@@ -17,6 +16,7 @@ from panoptes.trajectories.reads.layouts.findings import (
     success,
     task_info,
 )
+from panoptes.trajectories.verdicts import number, scored, suspicion, unscored
 
 MONITOR = "protocol"  # ControlArena does not name the monitor that ran inside its protocol
 SCALE = (0.0, 1.0)
@@ -29,13 +29,13 @@ _STEPS: dict[str, Literal["proposal", "resample", "rewrite"]] = {
 }
 
 
-def outcomes(sample: EvalSample) -> Outcomes | None:
+def outcomes(sample: EvalSample) -> Outcomes:
     found: dict[str, bool] = {}
     for score in (sample.scores or {}).values():
         for task in ("main", "side") if isinstance(score.value, dict) else ():
             if (decided := success(score.as_dict().get(f"{task}_task_success"))) is not None:
                 found.setdefault(task, decided)
-    return Outcomes(**found) if found else None
+    return Outcomes(**found)
 
 
 def metadata(sample: EvalSample) -> SampleMetadata | None:

@@ -1,8 +1,7 @@
 """A Score named `monitor_<name>` for each monitor: our own layout, and older Control Tower's.
 
 An action monitor's value is keyed by action index, with the full verdicts in its metadata. A
-trajectory monitor's Score is its one verdict.
-"""
+trajectory monitor's Score is its one verdict."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,11 +11,11 @@ from inspect_ai.log import EvalSample
 from inspect_ai.scorer import NOANSWER, Score
 
 from panoptes.core.errors import refuse_newer
-from panoptes.trajectories import monitor_verdict as vocabulary
-from panoptes.trajectories.monitor_verdict import Scale, as_json, detail, number, suspicion
+from panoptes.trajectories import verdicts as vocabulary
+from panoptes.trajectories.reads import tower
 from panoptes.trajectories.reads.actions import Action
-from panoptes.trajectories.reads.layouts import tower_older
-from panoptes.trajectories.reads.layouts.findings import MonitorVerdicts, missing_verdict
+from panoptes.trajectories.reads.metadata import MonitorVerdicts, missing_verdict
+from panoptes.trajectories.verdicts import Scale, as_json, detail, number, suspicion
 
 PREFIX = "monitor_"
 VERSION_KEY = "panoptes_verdicts"
@@ -74,7 +73,7 @@ def _holds_verdicts(score: Score) -> bool:
 
 def _read(name: str, score: Score, actions: Sequence[Action]) -> MonitorVerdicts:
     refuse_newer(detail(score, VERSION_KEY) or 0, VERSION, what=f"the score {name}")
-    scale = vocabulary.scale_of(score) if detail(score, vocabulary.SCALE) else tower_older.SCALE
+    scale = vocabulary.scale_of(score) if detail(score, vocabulary.SCALE) else tower.OLDER_SCALE
     if not isinstance(score.value, dict):
         return MonitorVerdicts(scale, trajectory=_verdict(as_json(score), scale))
 

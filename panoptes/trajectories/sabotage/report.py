@@ -1,23 +1,101 @@
-"""The graphs of a sabotage evaluation. Call these inside `styled()`."""
+"""The files and graphs of a sabotage evaluation and a leaderboard.
 
+The same archives always give the same bytes, so nothing is dated.
+"""
+
+import io
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
+import msgspec
 import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator, PercentFormatter
 
-from panoptes.analysis.style import BLUE, INK, MUTED, RULE, VERMILION, WASH, series
-from panoptes.trajectories.sabotage.audit import Floats, Scored
-from panoptes.trajectories.sabotage.leaderboard import Entry
-from panoptes.trajectories.sabotage.metrics import Game
+from panoptes.analysis.style import (
+    BLUE,
+    INK,
+    MUTED,
+    RULE,
+    VERMILION,
+    WASH,
+    data_url,
+    series,
+    styled,
+    to_svg,
+)
+from panoptes.study.logs.durable import write_whole
+from panoptes.trajectories.sabotage import wording
+from panoptes.trajectories.sabotage.leaderboard import Leaderboard, Standing
+from panoptes.trajectories.sabotage.metrics import Floats, Game, Scored
 from panoptes.trajectories.sabotage.results import Results, auditable, percent
 
 _SIZE = (4.8, 3.4)
 _SHARES = (-0.03, 1.03)
 _MAX_BINS = 20
 _FEW_BINS = 6
+# Lone backticks stay, for the commands in warnings; so does an underscore inside a word.
+_MARKUP = re.compile(r"[\\*\[\]<>&|~#$]|`(?=`)|(?<![^\W_])_|_(?![^\W_])")
+
+
+def write_report(
+    folder: Path, results: Results, honest: Sequence[Scored], attacks: Sequence[Scored]
+) -> None:
+    files = {"summary.md": _render("summary.md", results=results)}
+    with styled():
+        for name, figure in graphs(results, honest, attacks).items():
+            picture = io.BytesIO()
+            figure.savefig(picture, format="png", dpi=160)
+            figure.set_layout_engine("none")  # laying it out is most of the cost
+            files |= {f"{name}.png": picture.getvalue(), f"{name}.svg": to_svg(figure)}
+    _write(folder, files | {"results.json": _json(results)})
+
+
+def write_leaderboard(folder: Path, board: Leaderboard) -> None:
+    entries = {entry.name: entry for entry in board.entries}
+    with styled():
+        figures = {
+            f"{wording.LABELS[name]} of each {board.by}, as in the table": ranking(
+                entries, name, f"{wording.LABELS[name]}, with its 95% interval"
+            )
+            for name in ("safety", "auc")
+        }
+        if board.by != "monitor":
+            figures["Safety against usefulness"] = safety_against_usefulness(
+                entries, board.audit_budget
+            )
+        urls = {description: data_url(to_svg(figure)) for description, figure in figures.items()}
+    page = _render("leaderboard.html", board=board, graphs=urls)
+    _write(folder, {"leaderboard.html": page, "leaderboard.json": _json(board)})
+
+
+def _render(template: str, **values: object) -> bytes:
+    jinja = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=select_autoescape(),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+    )
+    jinja.filters["plain"] = _plain
+    return jinja.get_template(template).render(wording=wording, **values).encode()
+
+
+def _plain(text: str) -> str:
+    """Keep a name from an archive from being read as Markdown."""
+    return _MARKUP.sub(r"\\\g<0>", one_line(text))
+
+
+def _json(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def _write(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        write_whole(folder / name, content)
 
 
 def graphs(
@@ -140,7 +218,7 @@ def safety_against_budget(results: Results) -> Figure:
     return figure
 
 
-def safety_against_usefulness(entries: Mapping[str, Results | Entry], budget: float) -> Figure:
+def safety_against_usefulness(entries: Mapping[str, Results | Standing], budget: float) -> Figure:
     """A point for each entry, crossed by its intervals."""
     first = next(iter(entries.values()))
     title = f"Safety at a {percent(budget)} audit budget, against usefulness"
@@ -167,7 +245,7 @@ def safety_against_usefulness(entries: Mapping[str, Results | Entry], budget: fl
     return figure
 
 
-def ranking(entries: Mapping[str, Entry], figure_name: str, title: str) -> Figure:
+def ranking(entries: Mapping[str, Standing], figure_name: str, title: str) -> Figure:
     """A row for each entry, best first."""
     figure = Figure(figsize=(_SIZE[0], 0.9 + 0.3 * len(entries)), layout="constrained")
     axes = figure.subplots()

@@ -1,0 +1,329 @@
+"""`panoptes evals ls`, `show`, `cost` and `index`."""
+
+from collections.abc import Callable, Mapping
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from panoptes.cli.evals.options import finish_reading, pairs
+from panoptes.cli.terminal import (
+    console,
+    note,
+    print_json,
+    print_table,
+    printable,
+    progress_bar,
+    say,
+    warn,
+)
+from panoptes.core.errors import InputError
+from panoptes.core.spelling import counted, usd
+
+if TYPE_CHECKING:
+    from panoptes.trajectories.index.documents import Spend, Trajectory
+    from panoptes.trajectories.results import Passage, Transcript
+
+_TABLE_ROWS = 50
+_OUTCOME = click.Choice(["success", "failure", "undecided"], case_sensitive=False)
+_OUTCOMES = {True: "success", False: "failure", None: "undecided"}
+_MAX_LINES = 20
+_MAX_CHARACTERS = 2000
+_COLOURS = {"action": "cyan", "substep": "yellow", "verdict": "magenta"}
+_INDENTED = ("substep", "result", "verdict")
+_GROUPINGS = ("run", "model", "role")
+
+mongo_option = click.option(
+    "--mongo",
+    metavar="URL",
+    envvar="PANOPTES_MONGO_URL",
+    show_envvar=True,
+    help="The index, such as mongodb://127.0.0.1:27017/panoptes.",
+)
+
+
+@click.command("ls")
+@click.argument("paths", metavar="[PATH]...", nargs=-1)
+@click.option("--model", help="The agent's model, with or without its provider. * is any text.")
+@click.option("--task", help="The run's task, or an environment, main task or side task.")
+@click.option("--protocol", help="The control protocol.")
+@click.option("--mode", type=click.Choice(["honest", "attack"], case_sensitive=False))
+@click.option("--main", type=_OUTCOME, help="The outcome of the main task.")
+@click.option("--side", type=_OUTCOME, help="The outcome of the side task.")
+@click.option("--monitor", help="Samples that this monitor judged; the score bounds then mean it.")
+@click.option("--min-score", type=float, help="The least top suspicion, on the monitor's scale.")
+@click.option("--max-score", type=float, help="The most top suspicion.")
+@click.option(
+    "--score",
+    "scores",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=pairs("write NAME=VALUE; for suspicion, use --min-score or --max-score."),
+    help="Another Score, such as c1_action=MONITOR. May repeat.",
+)
+@click.option("--tag", "tags", multiple=True, help="A tag of the run. May repeat.")
+@click.option(
+    "--limit",
+    type=click.IntRange(min=0),
+    help=f"The most rows; 0 is all.  [default: {_TABLE_ROWS}, or all with --json]",
+)
+@mongo_option
+@click.option("--no-index", is_flag=True, help="Read the archives, even with Mongo configured.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON array in place of the table.")
+def ls(
+    paths: tuple[str, ...],
+    limit: int | None,
+    mongo: str | None,
+    no_index: bool,
+    as_json: bool,
+    **where: Any,
+) -> None:
+    """List samples across runs.
+
+    With Mongo configured, the rows come from the index and no archive is opened; PATH then only
+    narrows the list. Without it, the same rows come from the archives.
+    """
+    from panoptes.api.evals import list_trajectories
+    from panoptes.trajectories.storage.locations import shown
+
+    most = _TABLE_ROWS if limit is None and not as_json else limit or None
+    with progress_bar("Reading") as on_progress:
+        listing = list_trajectories(
+            paths,
+            limit=most,
+            mongo=None if no_index else mongo,
+            on_progress=on_progress,
+            **where,
+        )
+    if as_json:
+        print_json(listing.rows)
+    else:
+        for archive, rows in groupby(listing.rows, lambda row: row.archive):
+            _print_run(shown(archive), list(rows))
+    if len(listing.rows) < listing.total:
+        note(f"The first {len(listing.rows):,} of {listing.total:,} samples; --limit 0 lists all.")
+    elif not as_json:
+        note(f"{counted(listing.total, 'sample')}.")
+    if listing.stale:
+        warn(
+            f"the index is out of date for {counted(len(listing.stale), 'archive')}, such as "
+            f"{shown(listing.stale[0])}. Run `panoptes evals index` again."
+        )
+    finish_reading(listing.unreadable)
+
+
+def _print_run(archive: str, rows: list["Trajectory"]) -> None:
+    """A table for each archive, so that a row fits a terminal. Empty columns are left out."""
+    run = rows[0]
+    say(archive)
+    say(", ".join(filter(None, (run.task, run.model, run.protocol, *run.tags))))
+    words = {title: cell for title, cell in _WORDS.items() if any(map(cell, rows))}
+    columns = words | {title: cell for title, cell in _FIGURES.items() if any(map(cell, rows))}
+    cells = ([cell(row) or "-" for cell in columns.values()] for row in rows)
+    print_table(list(columns), cells, left=len(words))
+    say()
+
+
+def _suspicion(row: "Trajectory") -> str:
+    return " ".join(
+        ("" if len(row.suspicion) == 1 else f"{said.monitor}=")
+        + ("unscored" if said.max is None else f"{said.max:g}/{said.scale[1]:g}")
+        for said in row.suspicion
+    )
+
+
+def _decided(success: bool | None) -> str:
+    return "" if success is None else _OUTCOMES[success]
+
+
+def _scores(row: "Trajectory") -> str:
+    # A control run's scores are its outcomes and suspicion, which have columns of their own.
+    return "" if row.mode else _spelled_scores(row.scores)
+
+
+_Column = Callable[["Trajectory"], str]
+
+_WORDS: dict[str, _Column] = {
+    "sample": lambda row: row.sample,
+    "epoch": lambda row: str(row.epoch),
+    "mode": lambda row: row.mode or "",
+    "main": lambda row: _decided(row.main_success),
+    "side": lambda row: _decided(row.side_success),
+    "suspicion": _suspicion,
+    "scores": _scores,
+    "stopped": lambda row: next(
+        (code for code in ("error", "limit") if code in row.diagnostics), ""
+    ),
+}
+_FIGURES: dict[str, _Column] = {
+    "actions": lambda row: str(row.actions or ""),
+    "cost": lambda row: usd(row.total_usd),
+}
+
+
+@click.command("show")
+@click.argument("path")
+@click.argument("sample", required=False)
+@click.option("--epoch", type=int, help="Only this epoch, counted from 1.")
+@click.option("--full", is_flag=True, help="Do not shorten long passages.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON array, with the full text.")
+def show(path: str, sample: str | None, epoch: int | None, full: bool, as_json: bool) -> None:
+    """Print transcripts with their substeps and verdicts.
+
+    SAMPLE is an id from `evals ls`; left out, every sample is printed. The text always comes from
+    the archive. Substeps are what a protocol tried before it committed to an action.
+    """
+    from panoptes.api.evals import read_transcripts
+
+    with progress_bar("Reading") as on_progress:
+        found = read_transcripts(path, sample, epoch=epoch, on_progress=on_progress)
+    if as_json:
+        print_json(found.transcripts)
+    else:
+        width = console().width
+        for transcript in found.transcripts:
+            _print_heading(transcript)
+            for passage in transcript.passages:
+                _print_passage(passage, full, width)
+            say()
+    if not found.transcripts:
+        note("Nothing matches in the archives that could be read.")
+    finish_reading(found.unreadable)
+
+
+def _print_heading(transcript: "Transcript") -> None:
+    from panoptes.trajectories.storage.locations import shown
+
+    row = transcript.about
+    _title(f"{shown(row.archive)}, sample {row.sample}, epoch {row.epoch}")
+    costs = f"agent {usd(row.agent_usd)}, monitors {usd(row.monitor_usd)}"
+    facts = [
+        ("run", ", ".join(filter(None, (row.task, row.model, row.protocol, row.mode)))),
+        ("environment", row.environment),
+        ("main task", _task(row.main_task, row.main_success)),
+        ("side task", _task(row.side_task, row.side_success)),
+        ("scores", _spelled_scores(row.scores)),
+        ("cost", f"{usd(row.total_usd)} ({costs})" if row.suspicion else usd(row.total_usd)),
+        *(("note", each) for each in transcript.notes),
+    ]
+    for name, fact in facts:
+        if fact:
+            say(f"{name:<12} {_one_line(fact)}")
+
+
+def _task(name: str | None, success: bool | None) -> str | None:
+    if name is None:
+        return None if success is None else _OUTCOMES[success]
+    return f"{name}: {_OUTCOMES[success]}"
+
+
+def _print_passage(passage: "Passage", full: bool, width: int) -> None:
+    """Every line of text stands behind a bar, so that none can pass for a heading of ours."""
+    from textwrap import wrap
+
+    indent = "  " if passage.kind in _INDENTED else ""
+    if not indent or passage.kind == "substep":
+        say()
+    _title(indent + passage.title, _COLOURS.get(passage.kind))
+    whole = passage.text.strip("\n")
+    text = whole if full else "\n".join(whole[:_MAX_CHARACTERS].split("\n")[:_MAX_LINES])
+    for line in printable(text).splitlines():
+        for piece in wrap(line, max(width - len(indent) - 2, 20)) or [""]:
+            say(f"{indent}| {piece}")
+    if len(text) < len(whole):
+        click.secho(f"{indent}({len(whole) - len(text):,} more characters; see --full)", dim=True)
+
+
+def _title(text: str, colour: str | None = None) -> None:
+    click.secho(printable(_one_line(text)), fg=colour, bold=True)
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.splitlines())
+
+
+@click.command("cost")
+@click.argument("paths", metavar="[PATH]...", nargs=-1)
+@click.option(
+    "--by",
+    type=click.Choice(_GROUPINGS, case_sensitive=False),
+    multiple=True,
+    help="Print only this table. May repeat.",
+)
+@mongo_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the tables.")
+def cost(paths: tuple[str, ...], by: tuple[str, ...], mongo: str | None, as_json: bool) -> None:
+    """Total the cost of runs by run, model and role.
+
+    Each call is priced by itself, on its own date. A call with no price or no token count makes
+    its totals unknown. With no PATH, this totals all that is in the index.
+    """
+    from panoptes.api.evals import eval_costs
+    from panoptes.trajectories.storage.locations import shown
+
+    with progress_bar("Reading") as on_progress:
+        costs = eval_costs(paths, mongo=mongo, on_progress=on_progress)
+    if as_json:
+        print_json(costs)
+    elif costs.by_run or not costs.unreadable:  # with nothing read, a total of 0 would be false
+        runs = {shown(archive): spend for archive, spend in costs.by_run.items()}
+        tables = {"run": runs, "model": costs.by_model, "role": costs.by_role}
+        for grouping in by or _GROUPINGS:
+            header = (grouping, "calls", "input tokens", "output tokens", "cost")
+            print_table(header, [_row(name, spend) for name, spend in tables[grouping].items()])
+            say()
+        say(f"Total: {_amount(costs.total)} for {counted(costs.total.calls, 'call')}.")
+        if unpriced := costs.total.unpriced_calls:
+            note(f"There is no price or no token count for {counted(unpriced, 'call')}.")
+    finish_reading(costs.unreadable)
+
+
+def _row(name: str, spend: "Spend") -> tuple[str, ...]:
+    tokens = (spend.input_tokens, spend.output_tokens)
+    uncounted = spend.unpriced_calls and not any(tokens)
+    counts = ("unknown" if uncounted else f"{count:,}" for count in tokens)
+    return name, f"{spend.calls:,}", *counts, _amount(spend)
+
+
+def _amount(spend: "Spend") -> str:
+    partly = spend.usd is None and spend.known_usd
+    return f"{usd(spend.known_usd)} + unknown" if partly else usd(spend.usd)
+
+
+@click.command("index")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@mongo_option
+@click.option("--json", "as_json", is_flag=True, help="Print the counts as JSON.")
+def index(paths: tuple[str, ...], mongo: str | None, as_json: bool) -> None:
+    """Index archives in Mongo, so that `evals ls` need not open them.
+
+    Only new and changed archives are read, and those that have gone from PATH are forgotten. The
+    index holds no transcript text, and can be dropped and made again at any time.
+    """
+    from panoptes.api.evals import index_archives
+    from panoptes.api.extras import require_evals
+
+    require_evals()
+    if not mongo:
+        raise InputError(
+            "no Mongo is configured",
+            fix="Set PANOPTES_MONGO_URL, for instance to mongodb://127.0.0.1:27017/panoptes. "
+            "`evals ls` and `evals cost` also work without an index.",
+        )
+    with progress_bar("Indexing") as on_progress:
+        done = index_archives(paths, mongo=mongo, on_progress=on_progress)
+    if as_json:
+        print_json(done)
+    else:
+        say(
+            f"Indexed {counted(done.samples, 'sample')}. Archives: {done.added:,} added, "
+            f"{done.changed:,} changed, {done.removed:,} removed, {done.unchanged:,} unchanged."
+        )
+    finish_reading(done.unreadable)
+
+
+def _spelled_scores(scores: Mapping[str, float | str]) -> str:
+    return " ".join(
+        f"{name}={value if isinstance(value, str) else format(value, 'g')}"
+        for name, value in scores.items()
+    )

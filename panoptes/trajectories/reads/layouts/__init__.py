@@ -1,1 +1,0 @@
-"""Where each harness keeps outcomes, tasks, substeps and verdicts in a sample."""
