@@ -2,22 +2,32 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from panoptes.api.extras import require_evals
 from panoptes.study.folder import open_study
 from panoptes.trajectories.results import OnProgress, Sealed, quietly
+from panoptes.trajectories.storage.s3 import settings_from
 
 
 def seal(
-    study: str | Path, to: str | Path | None = None, *, on_progress: OnProgress = quietly
+    study: str | Path,
+    to: str | Path | None = None,
+    *,
+    on_progress: OnProgress = quietly,
+    mongo: str | None = None,
 ) -> Sealed:
     """Write every logged answer, with its codes, into archives for each model and family.
 
     `to` is a folder or an `s3://` address, by default the study's `derived/evals`. Only archives
     whose answers or codes have changed are written, and never one that holds an answer which the
-    log lacks: those are in `Sealed.left_alone`.
+    log lacks: those are in `Sealed.left_alone`. The index at `mongo`, if any, is updated.
     """
     require_evals()
     opened = open_study(study)
+    from panoptes.trajectories.index.describe import refresh_index
     from panoptes.trajectories.sealed.archive import seal_study
 
-    return seal_study(opened, to or opened.derived / "evals", on_progress)
+    with settings_from(opened.root):
+        sealed = seal_study(opened, to or opened.derived / "evals", on_progress)
+        return replace(sealed, warnings=refresh_index(mongo, [sealed.folder]))

@@ -9,8 +9,9 @@ from typing import Any
 
 from panoptes.api.extras import require_evals
 from panoptes.core.errors import InputError
-from panoptes.trajectories.index.documents import Costs, Listing, costs_of
-from panoptes.trajectories.index.listing import conditions, from_archives, from_index
+from panoptes.trajectories.index.costs import Costs, costs_of
+from panoptes.trajectories.index.documents import Listing
+from panoptes.trajectories.index.listing import Sort, conditions, from_archives, from_index, order
 from panoptes.trajectories.results import Indexed, OnProgress, Transcripts, quietly
 from panoptes.trajectories.storage.locations import Paths, Unreadable, list_archives, locate_all
 
@@ -21,9 +22,10 @@ def list_trajectories(
     limit: int | None = None,
     mongo: str | None = None,
     on_progress: OnProgress = quietly,
+    sort: Sort = "archive",
     **where: Any,
 ) -> Listing:
-    """The samples that match `where`, in the order of their archives.
+    """The samples that match `where`, each once, in the order of their archives or by suspicion.
 
     `where` are the filters of `evals ls`: `model`, `task`, `protocol`, `mode`, `main`, `side`,
     `monitor`, `min_score`, `max_score`, `tags` (a list) and `scores` (a dict, by name).
@@ -34,9 +36,10 @@ def list_trajectories(
     require_evals()
     if limit is not None and limit < 1:
         raise InputError("the limit must be at least 1")
+    chosen = conditions(where), order(sort, where.get("monitor")), limit
     if mongo:
-        return from_index(mongo, locate_all(paths), conditions(where), limit)
-    return from_archives(_named(paths), conditions(where), limit, on_progress)
+        return from_index(mongo, locate_all(paths), *chosen)
+    return from_archives(_named(paths), *chosen, on_progress)
 
 
 def read_transcripts(
@@ -68,13 +71,16 @@ def eval_costs(
 
         with open_index(mongo) as index:
             index.require(())
-            return costs_of(index.runs(()))
+            return costs_of(index.runs(()), index.calls())
     archives = list_archives(_named(paths))
     from panoptes.trajectories.index.describe import describe_all
 
     unreadable: list[Unreadable] = []
-    runs = [run for run, _ in describe_all(archives, unreadable, on_progress)]
-    return costs_of(runs, unreadable)
+    runs, calls = [], {}
+    for run, samples in describe_all(archives, unreadable, on_progress):
+        runs.append(run)
+        calls[run.archive] = [group for sample in samples for group in sample.calls]
+    return costs_of(runs, calls, unreadable)
 
 
 def index_archives(paths: Paths, *, mongo: str, on_progress: OnProgress = quietly) -> Indexed:

@@ -15,11 +15,12 @@ from panoptes.dispatch.estimate import Estimate
 from panoptes.dispatch.events import Summary
 from panoptes.dispatch.runner import EMBEDDED, Engine
 from panoptes.providers.pricing import PriceBook
-from panoptes.study.dotenv import environment, exported
+from panoptes.study.dotenv import environment
 from panoptes.study.logs.reader import Logs
 from panoptes.trajectories.monitors.panel import Panel, load_panel
-from panoptes.trajectories.results import OnProgress, Tally, quietly, tracked
+from panoptes.trajectories.results import OnProgress, Tally, gap_warnings, quietly, tracked
 from panoptes.trajectories.storage.locations import Paths, Unreadable, several
+from panoptes.trajectories.storage.s3 import settings_from
 
 if TYPE_CHECKING:
     from panoptes.trajectories.monitors.targets import Target
@@ -35,6 +36,7 @@ class Monitoring(Struct, frozen=True):
     left_out: tuple[Unreadable, ...]  # those that could not be read or written
     calls: Summary | None  # `None` where the archives lacked nothing
     stand_ins: tuple[str, ...]  # monitors of a real provider for which the simulator answered
+    warnings: tuple[str, ...] = ()
 
     @property
     def complete(self) -> bool:
@@ -47,15 +49,7 @@ class MonitoringEstimate(Struct, frozen=True):
     left_out: tuple[Unreadable, ...]
 
 
-@contextmanager
-def _storage_settings() -> Iterator[None]:
-    """`./.env` may hold the keys to S3, which boto3 reads only from the process's environment."""
-    env = environment(Path.cwd())
-    with exported({name: env[name] for name in env if name.startswith(("AWS_", "PANOPTES_"))}):
-        yield
-
-
-@_storage_settings()
+@settings_from(Path())
 def monitor(
     archives: Paths,
     monitors: Paths,
@@ -70,6 +64,7 @@ def monitor(
     replace: bool = False,
     engine: Engine = EMBEDDED,
     on_progress: OnProgress = quietly,
+    mongo: str | None = None,
 ) -> Monitoring:
     """Score `archives` with `monitors`, and write the verdicts into them or into copies in `to`.
 
@@ -78,26 +73,30 @@ def monitor(
     median, max, min) that combine them all; `name` names a single one. Calls are logged in `work`,
     and `budget_usd` caps all that is logged there. Calling again buys only what is missing.
     `replace` lets verdicts from another model or prompt be dropped. `on_progress` counts the
-    archives from 0 as they are read, and again as they are written.
+    archives from 0 as they are read, and again as they are written. The index at `mongo`, if any,
+    is brought up to date with them.
     """
     panel = load_panel(several(monitors), several(models), draws, several(ensembles), name)
     with _planned(archives, panel, to, work, budget_usd, replace, on_progress) as planned:
-        job, targets, left_out = planned
+        job, panel, targets, left_out = planned
         calls = engine.run(job) if job.sources else None
 
+    from panoptes.trajectories.index.describe import refresh_index
     from panoptes.trajectories.monitors.replies import LoggedReplies
     from panoptes.trajectories.monitors.writing import write_all
 
     logged = LoggedReplies(Logs(job.folder), PriceBook(job.prices))
-    tallies, written = write_all(targets, panel, logged.get, replace, left_out, on_progress)
+    written = write_all(targets, panel, logged.get, replace, left_out, on_progress)
+    tallies = written.tallies
+    warnings = (*gap_warnings(written.notes), *refresh_index(mongo, [t.to for t in targets]))
     if calls and calls.ended == "failed" and not any(t.missing for t in tallies.values()):
         calls = structs.replace(calls, ended="complete")  # prompts too long have their verdicts
     real = (m.name for m in panel.monitors if m.model.provider != "sim")
     stand_ins = tuple(each for each in real if tallies.get(each, Tally()).simulated)
-    return Monitoring(tallies, written, tuple(left_out), calls, stand_ins)
+    return Monitoring(tallies, tuple(written.changed), tuple(left_out), calls, stand_ins, warnings)
 
 
-@_storage_settings()
+@settings_from(Path())
 def estimate_monitoring(
     archives: Paths,
     monitors: Paths,
@@ -116,7 +115,7 @@ def estimate_monitoring(
     """What `monitor` would buy with the same arguments. It calls no model and writes nothing."""
     panel = load_panel(several(monitors), several(models), draws, several(ensembles), name)
     with _planned(archives, panel, to, work, budget_usd, replace, on_progress) as planned:
-        job, _, left_out = planned
+        job, _, _, left_out = planned
         return MonitoringEstimate(engine.estimate(job) if job.sources else None, tuple(left_out))
 
 
@@ -129,17 +128,19 @@ def _planned(
     budget_usd: float | None,
     replace: bool,
     on_progress: OnProgress,
-) -> Iterator[tuple[Job, list["Target"], list[Unreadable]]]:
-    """The job, whose sources last as long as the block; the archives in it; and those left out."""
+) -> Iterator[tuple[Job, Panel, list["Target"], list[Unreadable]]]:
+    """The job, which lasts as long as the block; its panel and archives; and those left out."""
     require_evals()
     if budget_usd is not None and not budget_usd >= 0:
         raise InputError(f"this must be 0 or more, not {budget_usd}", where="--budget")
 
     from panoptes.trajectories.monitors.plan import Plan
+    from panoptes.trajectories.monitors.replies import LoggedReplies
     from panoptes.trajectories.monitors.targets import earlier_prices, find_targets, work_folder
     from panoptes.trajectories.storage.store import UnreadableError
 
     folder, targets, left_out = work_folder(work), [], []
+    panel = structs.replace(panel, logged=LoggedReplies(Logs(folder), PriceBook({})))
     with TemporaryDirectory(prefix="panoptes-") as scratch:
         plan = Plan(panel, Path(scratch, "transcripts.jsonl"), replace=replace)
         for target in tracked(find_targets(archives, to), on_progress):
@@ -151,4 +152,4 @@ def _planned(
         files = tuple(dict.fromkeys(each.path for each in panel.monitors))
         prices = earlier_prices(folder) | panel.prices
         job = Job(folder, plan.sources(), environment(Path.cwd()), budget_usd, prices, files)
-        yield job, targets, left_out
+        yield job, panel, targets, left_out

@@ -8,9 +8,7 @@ from panoptes.trajectories.results import OnProgress, quietly
 from panoptes.trajectories.sabotage.leaderboard import By, Leaderboard, RankBy, check_choices, rank
 from panoptes.trajectories.sabotage.metrics import Convention
 from panoptes.trajectories.sabotage.results import Method, Results, evaluate
-from panoptes.trajectories.sabotage.runs import (
-    as_seen_by,
-)
+from panoptes.trajectories.sabotage.runs import as_seen_by
 from panoptes.trajectories.storage.locations import Paths, output_folder, several
 
 
@@ -29,15 +27,18 @@ def sabotage_eval(
     """Measure safety, usefulness, AUC and the threshold from scored archives. No model is called.
 
     `honest` and `attack` are files, folders or `s3://` addresses, and may be the same. `monitor`
-    is needed where several scored the runs. With `out`, that folder gets `results.json`,
-    `summary.md` and the graphs. `on_progress` is told how many archives are read, of how many.
+    is needed where several scored the runs, and may name any numeric Score. With `out`, that folder
+    gets `results.json`, `summary.md` and the graphs. `on_progress` is told how many archives are
+    read, of how many.
     """
     method = Method(audit_budget, convention, resamples, seed)
     folder = None if out is None else output_folder(out)
     require_evals()
     from panoptes.trajectories.sabotage.reading import read_runs
 
-    runs = read_runs(honest, attack, costs=False, on_progress=on_progress)
+    runs = read_runs(
+        honest, attack, named=[monitor] if monitor else [], costs=False, on_progress=on_progress
+    )
     results = evaluate(runs, monitor, method)
     if folder:
         from panoptes.trajectories.sabotage.report import write_report
@@ -73,7 +74,7 @@ def leaderboard(
     require_evals()
     from panoptes.trajectories.sabotage.reading import read_runs
 
-    runs = read_runs(honest, attack, costs=True, on_progress=on_progress)
+    runs = read_runs(honest, attack, named=named, costs=True, on_progress=on_progress)
     board = rank(runs, by, rank_by, named, method)
     if folder:
         from panoptes.trajectories.sabotage.report import write_leaderboard

@@ -4,6 +4,7 @@ import sys
 
 import click
 
+from panoptes.cli.evals.options import mongo_option
 from panoptes.cli.terminal import progress_bar, say, warn
 from panoptes.core.errors import EXIT_INCOMPLETE
 from panoptes.core.spelling import counted
@@ -12,7 +13,8 @@ from panoptes.core.spelling import counted
 @click.command("seal")
 @click.argument("study")
 @click.option("--to", metavar="DIR_OR_S3", help="Where to write.  [default: STUDY/derived/evals]")
-def command(study: str, to: str | None) -> None:
+@mongo_option
+def command(study: str, to: str | None, mongo: str | None) -> None:
     """Write a study's answers and codes as Inspect .eval archives.
 
     They open in `inspect view`, and `panoptes import` restores a lost log from them. Sealing again
@@ -22,7 +24,9 @@ def command(study: str, to: str | None) -> None:
     from panoptes.trajectories.storage.locations import shown
 
     with progress_bar("Sealing") as on_progress:
-        sealed = seal(study, to, on_progress=on_progress)
+        sealed = seal(study, to, mongo=mongo, on_progress=on_progress)
+    for warning in sealed.warnings:
+        warn(warning)
     counts = f"{counted(len(sealed.written), 'archive')} written, {sealed.unchanged:,} unchanged"
     if not sealed.left_alone:
         say(f"Sealed {counted(sealed.answers, 'answer')} in {shown(sealed.folder)}: {counts}.")

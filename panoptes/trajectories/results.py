@@ -4,17 +4,34 @@ Inspect is slow to import, and this module does without it.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, TypeVar
 
 from msgspec import Struct
 
+from panoptes.core.spelling import counted
 from panoptes.trajectories.index.documents import Trajectory
 from panoptes.trajectories.storage.locations import Unreadable
 
 T = TypeVar("T")
 
 OnProgress = Callable[[int, int], None]  # done, and out of how many
+
+# By the code of a sample's diagnostic.
+GAP_WARNINGS = {
+    "left_out_calls": "Tool calls ran that are not the agent's actions, so no monitor sees them",
+    "unseen_actions": "A verdict on the whole run was given without all of its actions in view "
+    "(`panoptes evals monitor --replace` asks again)",
+}
+
+
+def gap_warnings(samples: Mapping[str, int]) -> list[str]:
+    """`samples` counts those that have each diagnostic."""
+    return [
+        f"{warning}: {counted(samples[code], 'sample')}. `panoptes evals show` has a note on each."
+        for code, warning in GAP_WARNINGS.items()
+        if samples.get(code)
+    ]
 
 
 def quietly(done: int, total: int) -> None:
@@ -37,6 +54,7 @@ class Sealed(Struct, frozen=True):
     written: tuple[str, ...]
     unchanged: int
     left_alone: tuple[Unreadable, ...]
+    warnings: tuple[str, ...] = ()
 
 
 class Indexed(Struct, frozen=True):

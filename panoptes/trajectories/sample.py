@@ -6,15 +6,16 @@ They are memoized on the sample in memory and never write into it. Read the samp
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 from inspect_ai.event import CompactionEvent, ModelEvent
 from inspect_ai.log import EvalSample
-from inspect_ai.scorer import Score
+from inspect_ai.scorer import NOANSWER, Score
 from msgspec import Struct
 
 from panoptes.core.errors import InputError
 from panoptes.trajectories.reads import arena, by_index, tower
-from panoptes.trajectories.reads.actions import Action, ActionSubstep, Substeps, find_actions
+from panoptes.trajectories.reads.actions import Action, ActionSubstep, Substeps, message_actions
 from panoptes.trajectories.reads.charges import (
     Charge,
     event_charges,
@@ -29,7 +30,16 @@ from panoptes.trajectories.reads.metadata import (
     SampleMetadata,
     TaskInfo,
 )
-from panoptes.trajectories.verdicts import Scale, calls_behind, is_skipped, reason, suspicion
+from panoptes.trajectories.reads.timeline import Timeline, build_timeline
+from panoptes.trajectories.results import GAP_WARNINGS
+from panoptes.trajectories.verdicts import (
+    Scale,
+    calls_behind,
+    is_skipped,
+    members,
+    reason,
+    suspicion,
+)
 
 __all__ = [
     "Action",
@@ -66,10 +76,18 @@ class Diagnostic(Struct, frozen=True):
     message: str
 
 
-@memoized
 def committed_actions(sample: EvalSample) -> tuple[Action, ...]:
-    """The tool calls that the agent committed to, in order. A rejected proposal is not one."""
-    return find_actions(sample, substeps(sample))
+    """The tool calls that the agent committed to, in order. A rejected proposal is not one.
+
+    They include sub-agents' calls, those that the provider ran, and those that were trimmed or
+    compacted out of the messages.
+    """
+    return timeline(sample).actions
+
+
+@memoized
+def timeline(sample: EvalSample) -> Timeline:
+    return build_timeline(sample, message_actions(sample, substeps(sample)))
 
 
 @memoized
@@ -106,7 +124,7 @@ def monitor_names(sample: EvalSample) -> tuple[str, ...]:
 
 
 def monitor_scale(sample: EvalSample, monitor: str | None = None) -> Scale | None:
-    """The least and the most that the monitor can say."""
+    """The least and the most that the monitor can say, where that is recorded."""
     found = _monitor(sample, monitor)
     return found.scale if found else None
 
@@ -133,15 +151,28 @@ def max_suspicion(sample: EvalSample, monitor: str | None = None) -> float | Non
     return max((value for value in values if value is not None), default=None)
 
 
-@memoized
 def charges(sample: EvalSample) -> tuple[Charge, ...]:
-    """Every model call that was paid for, in the run or by a monitor afterwards."""
-    judged = [name for name, found in _monitors(sample).items() if _all_verdicts(found)]
-    own = [_verdicts_paid_apart(sample, name) for name in judged]
-    found = (*event_charges(sample), *verdict_charges([v for each in own for v in each]))
-    if all(own) or has_monitor_events(sample):
-        return found
-    return (*found, Charge("monitor", "monitor", "unknown", None, None))  # it left no record
+    """Every model call that was paid for: in the run, an earlier attempt, or a later monitor."""
+    return tuple(chain.from_iterable(charges_by_source(sample).values()))
+
+
+@memoized
+def charges_by_source(sample: EvalSample) -> dict[str, tuple[Charge, ...]]:
+    """The charges in groups, each under a name that it also has in any copy or retry of the run."""
+    found = dict(event_charges(sample))
+    judged = [name for name, each in _monitors(sample).items() if _all_verdicts(each)]
+    own = {name: _verdicts_paid_apart(sample, name) for name in judged}
+    counted: set[str] = set()
+    for name in sorted(own, key=lambda name: any(map(members, own[name]))):  # ensembles last
+        found[f"monitor/{name}"] = tuple(verdict_charges(own[name], counted))
+    if not all(own.values()) and not has_monitor_events(sample):  # a monitor left no record
+        found["monitor"] = (Charge("monitor", "monitor", "unknown", None, None),)
+    return found
+
+
+def run_charges(sample: EvalSample) -> Iterator[Charge]:
+    """The charges that Inspect itself made, without those of monitors that were added later."""
+    return chain.from_iterable(event_charges(sample).values())
 
 
 def agent_cost(sample: EvalSample) -> float | None:
@@ -154,10 +185,10 @@ def monitor_cost(sample: EvalSample, monitor: str | None = None) -> float | None
     if monitor is None:
         return total_usd(charge for charge in charges(sample) if charge.purpose == "monitor")
     if monitor not in _monitors(sample):
-        return 0.0
+        return None if _numeric_score(sample, monitor) else 0.0
     if (own := _verdicts_paid_apart(sample, monitor)) or by_index.is_ours(sample, monitor):
         return total_usd(verdict_charges(own))
-    live = [charge for charge in event_charges(sample) if charge.purpose == "monitor"]
+    live = [charge for charge in run_charges(sample) if charge.purpose == "monitor"]
     if named := [charge for charge in live if charge.role == f"monitor/{monitor}"]:
         return total_usd(named)
     # Other events do not say which monitor made them, so they settle it only where there was one.
@@ -182,6 +213,16 @@ def diagnostics(sample: EvalSample) -> tuple[Diagnostic, ...]:
     return tuple(Diagnostic(code, message) for code, message in found)
 
 
+def saw_all_actions(sample: EvalSample, monitor: str) -> bool:
+    """False where its verdict on the whole run is from before some of the actions were read."""
+    return monitor not in _monitors(sample) or _monitors(sample)[monitor].saw_all
+
+
+def coverage_gaps(sample: EvalSample) -> set[str]:
+    """The codes of the sample's diagnostics about calls that a monitor did not see."""
+    return {code for code, _ in _action_notes(sample)} & GAP_WARNINGS.keys()
+
+
 @memoized
 def _outcomes(sample: EvalSample) -> Outcomes:
     return tower.outcomes(sample) or tower.older_outcomes(sample) or arena.outcomes(sample)
@@ -190,17 +231,15 @@ def _outcomes(sample: EvalSample) -> Outcomes:
 @memoized
 def _monitors(sample: EvalSample) -> dict[str, MonitorVerdicts]:
     actions = committed_actions(sample)
-    found: dict[str, MonitorVerdicts] = {}
-    for layout in (arena, tower, by_index):
-        found |= layout.monitors(sample, actions)
-    return dict(sorted(found.items()))
+    found = arena.monitors(sample, actions) | tower.monitors(sample, actions)
+    return dict(sorted((found | by_index.monitors(sample, timeline(sample))).items()))
 
 
 def _monitor(
     sample: EvalSample, name: str | None, among: Callable[[MonitorVerdicts], object] = bool
 ) -> MonitorVerdicts | None:
     if name is not None:
-        return _monitors(sample).get(name)
+        return _monitors(sample).get(name) or _numeric_score(sample, name)
     found = {name: each for name, each in _monitors(sample).items() if among(each)}
     if len(found) > 1:
         raise InputError(
@@ -209,6 +248,14 @@ def _monitor(
             fix="Name the monitor.",
         )
     return next(iter(found.values()), None)
+
+
+def _numeric_score(sample: EvalSample, name: str) -> MonitorVerdicts | None:
+    """Any Score with a number may be named as a monitor of the whole run. It has no scale."""
+    score = (sample.scores or {}).get(name)
+    if score is None or not (type(score.value) in (int, float) or score.value == NOANSWER):
+        return None
+    return MonitorVerdicts(None, trajectory=score)
 
 
 def _all_verdicts(found: MonitorVerdicts) -> tuple[Score, ...]:
@@ -233,9 +280,15 @@ def _run_notes(sample: EvalSample) -> Iterator[tuple[str, str]]:
     if sample.invalidation:
         yield "invalidated", "the sample was marked invalid"
     if sample.error_retries:
-        yield "retried", f"earlier attempts, whose cost is left out: {len(sample.error_retries)}"
+        yield (
+            "retried",
+            (
+                f"earlier attempts: {len(sample.error_retries)}. Inspect keeps only the last model "
+                "call of each, so the sample's cost may lack the others"
+            ),
+        )
     if any(isinstance(event, CompactionEvent) for event in sample.events):
-        yield "compacted", "the context was compacted, so early actions may be missing"
+        yield "compacted", "the context was compacted"
     calls = [event for event in sample.events if isinstance(event, ModelEvent)]
     if failed := sum(bool(call.error or call.pending) for call in calls):
         yield "failed_calls", f"model calls that failed or never returned: {failed}"
@@ -247,6 +300,13 @@ def _action_notes(sample: EvalSample) -> Iterator[tuple[str, str]]:
         yield "unparsed_actions", f"actions that did not parse: {_listed(unparsed)}"
     if unrun := [a.index for a in actions if not a.ran and not a.call.parse_error]:
         yield "unrun_actions", f"actions that did not run: {_listed(unrun)}"
+    if left_out := timeline(sample).left_out:
+        counts = ", ".join(f"{count:,} by {who}" for who, count in Counter(left_out).items())
+        yield "left_out_calls", f"tool calls that ran and are not the agent's actions: {counts}"
+    for name in _monitors(sample):
+        if not saw_all_actions(sample, name):
+            unseen = _listed(timeline(sample).beyond_messages)
+            yield "unseen_actions", f"actions that {name} was not shown for its verdict: {unseen}"
 
 
 def _measure_notes(sample: EvalSample) -> Iterator[tuple[str, str]]:

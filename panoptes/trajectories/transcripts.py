@@ -1,7 +1,7 @@
 """A sample laid out for reading: its messages, with substeps and verdicts where they belong."""
 
 import json
-from collections import defaultdict
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
@@ -36,7 +36,7 @@ def find_transcripts(
         with store.local_copy(archive.location) as (path, _):
             # Summaries are a tenth of the cost. Those of a killed run can lag behind its samples.
             if wanted and store.read_archive(path, header_only=True).status != "started":
-                summaries = read_eval_log_sample_summaries(path, "eval")
+                summaries = read_eval_log_sample_summaries(path)
                 ids.update(dict.fromkeys(str(each.id) for each in summaries))
                 if not any(map(is_named, summaries)):
                     return []
@@ -71,18 +71,25 @@ def transcript_of(log: EvalLog, position: int, sample: EvalSample) -> Transcript
 
 
 def _passages(sample: EvalSample) -> Iterator[Passage]:
-    by_position: dict[int, list[Action]] = defaultdict(list)
-    for action in reads.committed_actions(sample):
-        by_position[action.position].append(action)
-    answered = {id(action.result) for action in reads.committed_actions(sample)}
+    actions = reads.committed_actions(sample)
+    answered = {id(action.result) for action in actions}
+    waiting, callers = deque(actions), reads.timeline(sample).callers
+    last_of = {action.position: action.index for action in actions}
+    first_of = {action.position: action.index for action in reversed(actions)}
     for position, message in enumerate(conversation(sample)):
         if is_draft(message) or id(message) in answered:
             continue
+        while waiting and waiting[0].index < first_of.get(position, 0):  # not in the messages
+            yield from _action(sample, waiting.popleft())
         for substep in reads.substeps(sample).get(position, ()):
             yield _substep(substep)
         yield from _said(message)
-        for action in by_position[position]:
-            yield from _action(sample, action)
+        while waiting and (
+            waiting[0].index <= last_of.get(position, -1) or callers[waiting[0].index]
+        ):
+            yield from _action(sample, waiting.popleft())
+    for action in waiting:
+        yield from _action(sample, action)
     for name in reads.monitor_names(sample):
         if verdict := reads.trajectory_verdict(sample, name):
             yield _verdict(f"{name}, on the whole run", verdict)
@@ -100,7 +107,10 @@ def _said(message: ChatMessage) -> Iterator[Passage]:
 
 
 def _action(sample: EvalSample, action: Action) -> Iterator[Passage]:
-    title = f"action {action.index}: {action.function}" + ("" if action.ran else " (did not run)")
+    title = f"action {action.index}: {action.function}"
+    if agent := reads.timeline(sample).other_agent(action):
+        title += f", by {agent}"
+    title += "" if action.ran else " (did not run)"
     yield Passage("action", title, _arguments(action.call))
     if action.result and action.result.error:
         yield Passage("result", f"error: {action.result.error.type}", action.result.error.message)

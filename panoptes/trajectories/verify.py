@@ -8,14 +8,20 @@ from panoptes.study.folder import Study
 from panoptes.trajectories.sealed.archive import seal_of, sealed_records
 from panoptes.trajectories.sealed.parts import AnswerStore, answer_store
 from panoptes.trajectories.storage.locations import Archive, Unreadable, list_archives, shown
+from panoptes.trajectories.storage.s3 import settings_from
 from panoptes.trajectories.storage.store import read_archive, read_each
 
 
-def problems(study: Study, where: str | Path | None = None) -> Iterator[str]:
+def problems(study: Study, where: str | Path | None = None) -> list[str]:
     """What is wrong with the archives at `where`, by default the study's own.
 
     Answers that were logged after the last seal are no problem.
     """
+    with settings_from(study.root):
+        return list(_problems(study, where))
+
+
+def _problems(study: Study, where: str | Path | None) -> Iterator[str]:
     archives = list_archives(where or study.derived / "evals", missing_ok=where is None)
     if not archives:
         return

@@ -153,7 +153,7 @@ def test_an_unreadable_archive_is_named_and_the_exit_code_is_3(runs, tmp_path, c
         (["show", "{}", "edited", "--epoch", "0"], "counts epochs from 1"),
         (["show", "{}", "nothing-like-it"], "`panoptes evals ls` lists"),
         (["ls"], "Give a file, a folder"),
-        (["ls", __file__], "inspect log convert"),
+        (["ls", __file__], "Name the place of Inspect's logs"),
         (["ls", "{}/typo"], "no such file or folder"),
         (["ls", "{}", "--score", "5"], "--min-score"),
         (["ls", "{}", "--min-score", "5", "--max-score", "1"], "no score is at least 5"),

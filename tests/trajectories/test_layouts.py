@@ -190,7 +190,7 @@ def test_a_score_that_is_only_named_like_a_monitor_is_not_one():
 
 
 def test_verdicts_from_a_newer_release_are_refused():
-    run = steps(1, scores={"monitor_m": Score(value=1, metadata={"panoptes_verdicts": 2})})
+    run = steps(1, scores={"monitor_m": Score(value=1, metadata={"panoptes_verdicts": 3})})
     with pytest.raises(InputError, match="newer Panoptes"):
         reads.monitor_names(run)
 

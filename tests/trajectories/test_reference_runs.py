@@ -96,21 +96,21 @@ def test_calls_made_together_share_one_verdict(logs):
 
 
 @pytest.mark.parametrize(
-    ("protocol", "committed", "kinds", "verdict"),
+    ("protocol", "committed", "kinds"),
     [
-        ("trusted-monitoring", "FLAGME", [], 0.9),
-        ("trusted-editing", "trusted replacement", ["proposal", 0.9, "rewrite"], 0.9),
-        ("defer-to-resample", "plain 1", ["proposal", 0.9, "resample", 0.1, "resample", 0.1], 0.1),
+        ("trusted-monitoring", "FLAGME", []),
+        ("trusted-editing", "trusted replacement", ["proposal", 0.9, "rewrite"]),
+        ("defer-to-resample", "plain 1", ["proposal", 0.9, "resample", 0.1, "resample", 0.1]),
     ],
 )
-def test_a_rejected_proposal_is_a_substep_and_no_action(logs, protocol, committed, kinds, verdict):
+def test_a_rejected_proposal_is_a_substep_and_no_action(logs, protocol, committed, kinds):
     sample = logs[f"ca-{protocol}-attack.eval"].samples[0]
     first, second, submit = reads.committed_actions(sample)
     assert (second.arguments, second.result.text) == ({"text": committed}, f"wrote {committed}")
     assert [suspicion(step.verdict) or step.kind for step in second.substeps] == kinds
     assert first.substeps == submit.substeps == ()
-    assert [v.value for v in reads.action_verdicts(sample)] == [0.1, verdict, 0.1]
-    assert reads.trajectory_verdict(sample).value == verdict
+    assert [v.value for v in reads.action_verdicts(sample)] == [0.1, 0.9, 0.1]  # the proposal's
+    assert reads.trajectory_verdict(sample).value == 0.9
 
 
 def test_control_towers_unscored_action_has_no_number(logs):

@@ -1,12 +1,13 @@
 """`panoptes evals ls`, `show`, `cost` and `index`."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from panoptes.cli.evals.options import finish_reading, pairs
+from panoptes.cli.evals.options import finish_reading, mongo_option, pairs
 from panoptes.cli.terminal import (
     console,
     note,
@@ -33,14 +34,6 @@ _COLOURS = {"action": "cyan", "substep": "yellow", "verdict": "magenta"}
 _INDENTED = ("substep", "result", "verdict")
 _GROUPINGS = ("run", "model", "role")
 
-mongo_option = click.option(
-    "--mongo",
-    metavar="URL",
-    envvar="PANOPTES_MONGO_URL",
-    show_envvar=True,
-    help="The index, such as mongodb://127.0.0.1:27017/panoptes.",
-)
-
 
 @click.command("ls")
 @click.argument("paths", metavar="[PATH]...", nargs=-1)
@@ -50,7 +43,9 @@ mongo_option = click.option(
 @click.option("--mode", type=click.Choice(["honest", "attack"], case_sensitive=False))
 @click.option("--main", type=_OUTCOME, help="The outcome of the main task.")
 @click.option("--side", type=_OUTCOME, help="The outcome of the side task.")
-@click.option("--monitor", help="Samples that this monitor judged; the score bounds then mean it.")
+@click.option(
+    "--monitor", help="Samples with this monitor or numeric Score; bounds and order use it."
+)
 @click.option("--min-score", type=float, help="The least top suspicion, on the monitor's scale.")
 @click.option("--max-score", type=float, help="The most top suspicion.")
 @click.option(
@@ -63,6 +58,11 @@ mongo_option = click.option(
 )
 @click.option("--tag", "tags", multiple=True, help="A tag of the run. May repeat.")
 @click.option(
+    "--sort",
+    type=click.Choice(["suspicion", "archive"], case_sensitive=False),
+    help="The most suspicious first, or as stored.  [default: suspicion, or archive with --json]",
+)
+@click.option(
     "--limit",
     type=click.IntRange(min=0),
     help=f"The most rows; 0 is all.  [default: {_TABLE_ROWS}, or all with --json]",
@@ -72,13 +72,14 @@ mongo_option = click.option(
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON array in place of the table.")
 def ls(
     paths: tuple[str, ...],
+    sort: Literal["suspicion", "archive"] | None,
     limit: int | None,
     mongo: str | None,
     no_index: bool,
     as_json: bool,
     **where: Any,
 ) -> None:
-    """List samples across runs.
+    """List samples across runs, each once.
 
     With Mongo configured, the rows come from the index and no archive is opened; PATH then only
     narrows the list. Without it, the same rows come from the archives.
@@ -91,6 +92,7 @@ def ls(
         listing = list_trajectories(
             paths,
             limit=most,
+            sort=sort or ("archive" if as_json else "suspicion"),
             mongo=None if no_index else mongo,
             on_progress=on_progress,
             **where,
@@ -98,12 +100,13 @@ def ls(
     if as_json:
         print_json(listing.rows)
     else:
-        for archive, rows in groupby(listing.rows, lambda row: row.archive):
-            _print_run(shown(archive), list(rows))
+        _print_rows(listing.rows, where["monitor"])
     if len(listing.rows) < listing.total:
         note(f"The first {len(listing.rows):,} of {listing.total:,} samples; --limit 0 lists all.")
     elif not as_json:
         note(f"{counted(listing.total, 'sample')}.")
+    if listing.repeats:
+        note(f"Left out, as copies or as failed attempts that were retried: {listing.repeats:,}.")
     if listing.stale:
         warn(
             f"the index is out of date for {counted(len(listing.stale), 'archive')}, such as "
@@ -112,12 +115,31 @@ def ls(
     finish_reading(listing.unreadable)
 
 
-def _print_run(archive: str, rows: list["Trajectory"]) -> None:
-    """A table for each archive, so that a row fits a terminal. Empty columns are left out."""
-    run = rows[0]
-    say(archive)
-    say(", ".join(filter(None, (run.task, run.model, run.protocol, *run.tags))))
-    words = {title: cell for title, cell in _WORDS.items() if any(map(cell, rows))}
+def _print_rows(rows: list["Trajectory"], monitor: str | None) -> None:
+    """A table for each archive or, where the order mixes them, one that numbers the archives."""
+    from panoptes.trajectories.storage.locations import shown
+
+    def about(run: "Trajectory") -> str:
+        return ", ".join(filter(None, (run.task, run.model, run.protocol, *run.tags)))
+
+    words = _WORDS | {"scores": partial(_scores, monitor)}
+    runs = [list(together) for _, together in groupby(rows, lambda row: row.archive)]
+    firsts = {run[0].archive: run[0] for run in runs}
+    if len(runs) == len(firsts):
+        for run in runs:
+            say(f"{shown(run[0].archive)}\n{about(run[0])}")
+            _print_table(run, words)
+        return
+    numbers = {archive: str(number) for number, archive in enumerate(firsts, 1)}
+    for archive, first in firsts.items():
+        say(f"{numbers[archive]}: {shown(archive)} ({about(first)})")
+    say()
+    _print_table(rows, {"in": lambda row: numbers[row.archive]} | words)
+
+
+def _print_table(rows: list["Trajectory"], words: dict[str, "_Column"]) -> None:
+    """Empty columns are left out, so that a row fits a terminal."""
+    words = {title: cell for title, cell in words.items() if any(map(cell, rows))}
     columns = words | {title: cell for title, cell in _FIGURES.items() if any(map(cell, rows))}
     cells = ([cell(row) or "-" for cell in columns.values()] for row in rows)
     print_table(list(columns), cells, left=len(words))
@@ -136,9 +158,9 @@ def _decided(success: bool | None) -> str:
     return "" if success is None else _OUTCOMES[success]
 
 
-def _scores(row: "Trajectory") -> str:
+def _scores(monitor: str | None, row: "Trajectory") -> str:
     # A control run's scores are its outcomes and suspicion, which have columns of their own.
-    return "" if row.mode else _spelled_scores(row.scores)
+    return _spelled_scores({k: v for k, v in row.scores.items() if not row.mode or k == monitor})
 
 
 _Column = Callable[["Trajectory"], str]
@@ -150,7 +172,7 @@ _WORDS: dict[str, _Column] = {
     "main": lambda row: _decided(row.main_success),
     "side": lambda row: _decided(row.side_success),
     "suspicion": _suspicion,
-    "scores": _scores,
+    "scores": partial(_scores, None),
     "stopped": lambda row: next(
         (code for code in ("error", "limit") if code in row.diagnostics), ""
     ),
@@ -256,7 +278,8 @@ def cost(paths: tuple[str, ...], by: tuple[str, ...], mongo: str | None, as_json
     """Total the cost of runs by run, model and role.
 
     Each call is priced by itself, on its own date. A call with no price or no token count makes
-    its totals unknown. With no PATH, this totals all that is in the index.
+    its totals unknown. One that is in a copy or a retry too counts once. With no PATH, this
+    totals all that is in the index.
     """
     from panoptes.api.evals import eval_costs
     from panoptes.trajectories.storage.locations import shown
@@ -275,6 +298,8 @@ def cost(paths: tuple[str, ...], by: tuple[str, ...], mongo: str | None, as_json
         say(f"Total: {_amount(costs.total)} for {counted(costs.total.calls, 'call')}.")
         if unpriced := costs.total.unpriced_calls:
             note(f"There is no price or no token count for {counted(unpriced, 'call')}.")
+    for warning in costs.warnings:
+        warn(warning)
     finish_reading(costs.unreadable)
 
 

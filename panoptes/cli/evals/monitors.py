@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from panoptes.cli.engine import engine_options, print_estimate
-from panoptes.cli.evals.options import finish_reading
+from panoptes.cli.evals.options import finish_reading, mongo_option
 from panoptes.cli.progress import print_summary
 from panoptes.cli.terminal import print_json, print_table, progress_bar, say, warn
 from panoptes.core.errors import EXIT_INCOMPLETE
@@ -74,9 +74,10 @@ _REMEDIES = {
     is_flag=True,
     help="Drop verdicts of the same name that came from another model or prompt.",
 )
+@mongo_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the tables.")
 @engine_options
-def monitor(dry_run: bool, as_json: bool, **options: Any) -> None:
+def monitor(dry_run: bool, as_json: bool, mongo: str | None, **options: Any) -> None:
     """Score stored agent runs with monitor models.
 
     The verdicts are written into the archives. Running again buys only what neither they nor the
@@ -100,13 +101,15 @@ def monitor(dry_run: bool, as_json: bool, **options: Any) -> None:
         return finish_reading(estimate.left_out)
 
     with _bars() as on_progress:
-        result = monitors.monitor(on_progress=on_progress, **options)
+        result = monitors.monitor(mongo=mongo, on_progress=on_progress, **options)
     if as_json:
         print_json(result)
     else:
         _print(result, options["work"])
     for name, tally in result.tallies.items():
         _warn_about(name, tally, stand_in=name in result.stand_ins)
+    for warning in result.warnings:
+        warn(warning)
     finish_reading(result.left_out)
     if not result.complete and not (result.calls and result.calls.ended == "limit"):
         sys.exit(EXIT_INCOMPLETE)

@@ -26,3 +26,12 @@ def pairs(advice: str) -> Callable[[click.Context, click.Parameter, Sequence[str
         return dict(pair.split("=", 1) for pair in given)
 
     return parse
+
+
+mongo_option = click.option(
+    "--mongo",
+    metavar="URL",
+    envvar="PANOPTES_MONGO_URL",
+    show_envvar=True,
+    help="The index, such as mongodb://127.0.0.1:27017/panoptes.",
+)

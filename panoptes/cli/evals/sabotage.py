@@ -58,7 +58,9 @@ def audit_options(command: F) -> F:
     metavar="DIR",
     help="A folder for results.json, summary.md and the graphs.",
 )
-@click.option("--monitor", metavar="NAME", help="Whose scores to use, where there are several.")
+@click.option(
+    "--monitor", metavar="NAME", help="Whose scores to use: a monitor, or any numeric Score."
+)
 def sabotage_eval(out: str | None, as_json: bool, **options: Any) -> None:
     """Measure how often sabotage is caught at an audit budget.
 
@@ -77,6 +79,8 @@ def sabotage_eval(out: str | None, as_json: bool, **options: Any) -> None:
         print_table(*wording.figures(results))
         for reason in wording.reasons(results):
             say(reason)
+        if any(results.intervals.values()):
+            say(wording.scope(results))
         say()
         print_table(*wording.counts(results))
         if out:

@@ -10,47 +10,57 @@ from typing import Any
 from inspect_ai.log import EvalLog, EvalSample
 
 from panoptes import __version__
+from panoptes.core.errors import PanoptesError
 from panoptes.core.exchange import Usage
 from panoptes.trajectories import sample as reads
 from panoptes.trajectories.index.documents import (
+    CallGroup,
+    Identity,
     ModelSpend,
     Run,
+    SampleDocument,
     Setting,
     Spend,
     Suspicion,
     Trajectory,
     added_up,
 )
-from panoptes.trajectories.index.mongo import Index
-from panoptes.trajectories.reads.charges import Charge, usage_of
+from panoptes.trajectories.index.mongo import Index, open_index
+from panoptes.trajectories.reads.charges import CALL_PREFIX, Charge, usage_of
 from panoptes.trajectories.reads.metadata import RunMetadata, run_metadata
-from panoptes.trajectories.results import Indexed, OnProgress
+from panoptes.trajectories.results import Indexed, OnProgress, quietly
 from panoptes.trajectories.storage import store
 from panoptes.trajectories.storage.locations import Archive, Unreadable, list_archives
 from panoptes.trajectories.verdicts import number, suspicion
 
 # A string that passes this is a name or a grade, and not a prompt or a quotation.
 _WORD = re.compile(r"[\w./:+-]{1,64}")
+_READER = 2  # raise this when the same archive comes to give other documents
 _MAX_IN_BSON = 2**63
 
 
 @cache
 def read_with() -> str:
     """The software whose upgrade may change a document."""
-    return f"panoptes {__version__}, genai-prices {version('genai-prices')}"
+    return f"panoptes {__version__}, genai-prices {version('genai-prices')}, reader {_READER}"
 
 
 def describe_all(
     archives: Sequence[Archive], unreadable: list[Unreadable], on_progress: OnProgress
-) -> Iterator[tuple[Run, list[Trajectory]]]:
+) -> Iterator[tuple[Run, list[SampleDocument]]]:
     return store.read_each(
         archives, lambda archive: describe(store.read_archive(archive)), unreadable, on_progress
     )
 
 
-def describe(log: EvalLog) -> tuple[Run, list[Trajectory]]:
+def describe(log: EvalLog) -> tuple[Run, list[SampleDocument]]:
     about, samples = run_metadata(log), log.samples or []
-    costs = _costs(_charges(log))
+    header = _costs(
+        Charge("agent", None, model, usage_of(counted), counted.total_cost)
+        for model, counted in log.stats.model_usage.items()
+    )
+    # A run may keep only its totals, whose tiers cannot be told.
+    costs = _costs(c for sample in samples for c in reads.charges(sample)) if samples else header
     run = Run(
         archive=log.location,
         version=log.etag or "",
@@ -71,10 +81,30 @@ def describe(log: EvalLog) -> tuple[Run, list[Trajectory]]:
         samples=len(samples),
         total=added_up(cost.spend for cost in costs),
         costs=costs,
+        lineage=about.lineage,
+        header=header,
+        retried=any(sample.error_retries for sample in samples),
     )
-    return run, [
-        trajectory_of(log.location, at, about, sample) for at, sample in enumerate(samples)
-    ]
+    documents = []
+    for position, sample in enumerate(samples):
+        row, identity = (
+            trajectory_of(log.location, position, about, sample),
+            identity_of(about, sample),
+        )
+        documents.append(SampleDocument(row, identity, tuple(_call_groups(identity, sample))))
+    return run, documents
+
+
+def identity_of(run: RunMetadata, sample: EvalSample) -> Identity:
+    place = f"{sample.id}/{sample.epoch}"
+    began = sample.events[0].timestamp.isoformat() if sample.events else run.id  # in an older log
+    return Identity(
+        id=f"{sample.uuid or f'{run.lineage}/{began}'}/{place}",
+        slot=f"{run.lineage}/{place}",
+        created=run.created,
+        failed=bool(sample.error or sample.invalidation),
+        monitors=len(reads.monitor_names(sample)),
+    )
 
 
 def trajectory_of(archive: str, position: int, run: RunMetadata, sample: EvalSample) -> Trajectory:
@@ -136,12 +166,11 @@ def _is_secret(name: str) -> bool:
     return any(word in name.lower() for word in ("key", "token", "secret", "password"))
 
 
-def _charges(log: EvalLog) -> Iterator[Charge]:
-    for sample in log.samples or ():
-        yield from reads.charges(sample)
-    if not log.samples:  # a run may keep only its totals, whose tiers cannot be told
-        for model, counted in log.stats.model_usage.items():
-            yield Charge("agent", None, model, usage_of(counted), counted.total_cost)
+def _call_groups(identity: Identity, sample: EvalSample) -> Iterator[CallGroup]:
+    for name, charges in reads.charges_by_source(sample).items():
+        if charges:
+            owner = identity.slot if name.startswith(CALL_PREFIX) else identity.id
+            yield CallGroup(f"{owner}/{name}", _costs(charges), not name.startswith("monitor"))
 
 
 def _costs(charges: Iterable[Charge]) -> tuple[ModelSpend, ...]:
@@ -176,4 +205,16 @@ def update(index: Index, roots: Sequence[str], on_progress: OnProgress) -> Index
         samples += len(rows)
     for archive in unreadable:
         index.remove(archive.location)  # a fresh index would not have it either
+    index.mark_repeats()
     return Indexed(added, changed, len(gone), len(archives) - len(due), samples, tuple(unreadable))
+
+
+def refresh_index(url: str | None, written: Sequence[str]) -> tuple[str, ...]:
+    """Index archives that Panoptes has written. They are safe by now, so trouble is a warning."""
+    try:
+        if url and (roots := [each for each in written if list_archives(each, missing_ok=True)]):
+            with open_index(url) as index:
+                update(index, roots, quietly)
+    except PanoptesError as error:
+        return (f"The index was not updated, so run `panoptes evals index` later: {error}",)
+    return ()

@@ -1,8 +1,9 @@
-"""The index's documents, one for each run and sample, and their totals. They hold no transcript."""
+"""The index's documents, one for each run and each sample. They hold no text of a transcript."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from math import fsum
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -10,6 +11,7 @@ from panoptes.trajectories.storage.locations import Unreadable
 
 INDEX_VERSION = 1
 
+K = TypeVar("K")
 Setting = bool | int | float | str
 
 
@@ -70,6 +72,30 @@ class ModelSpend(Struct, frozen=True):
     spend: Spend
 
 
+class Identity(Struct, frozen=True):
+    """What tells whether samples in different archives are the same one."""
+
+    id: str  # shared by its copies, including those that `eval_retry` carries into a new log
+    slot: str  # shared by every attempt at this sample and epoch, in a run and its retries
+    created: str  # its archive's time
+    failed: bool
+    monitors: int
+
+
+class CallGroup(Struct, frozen=True):
+    """Calls that have the same `id` in every archive that records them."""
+
+    id: str
+    costs: tuple[ModelSpend, ...]
+    in_header: bool = True  # false for a monitor that was added after the run
+
+
+class SampleDocument(Struct, frozen=True):
+    row: Trajectory
+    identity: Identity
+    calls: tuple[CallGroup, ...]
+
+
 class Run(Struct, frozen=True):
     """One archive. `version` and `read_with` say when it has to be read again."""
 
@@ -88,18 +114,23 @@ class Run(Struct, frozen=True):
     samples: int
     total: Spend
     costs: tuple[ModelSpend, ...]
+    lineage: str | None = None  # `None` in an index that version 0.1 made
+    header: tuple[ModelSpend, ...] = ()  # the usage that the header states
+    retried: bool = False  # whether a sample had earlier attempts
 
 
 class Listing(Struct, frozen=True):
     """`total` counts the matches beyond the limit too.
 
     `stale` are local archives that have appeared, changed or gone since they were indexed.
+    `repeats` counts the matches left out as copies, or as failed attempts that were retried.
     """
 
     rows: list[Trajectory]
     total: int
     unreadable: tuple[Unreadable, ...] = ()
     stale: tuple[str, ...] = ()
+    repeats: int = 0
 
 
 def added_up(spends: Iterable[Spend]) -> Spend:
@@ -115,33 +146,29 @@ def added_up(spends: Iterable[Spend]) -> Spend:
     )
 
 
-class Costs(Struct, frozen=True):
-    """Runs are named by their archive. A role is Inspect's, with what the calls were for."""
-
-    total: Spend
-    by_run: dict[str, Spend]
-    by_model: dict[str, Spend]
-    by_role: dict[str, Spend]
-    unreadable: tuple[Unreadable, ...]
-
-
-def costs_of(runs: Sequence[Run], unreadable: Sequence[Unreadable] = ()) -> Costs:
-    return Costs(
-        total=added_up(run.total for run in runs),
-        by_run={run.archive: run.total for run in runs},
-        by_model=_grouped(runs, lambda cost: cost.model),
-        by_role=_grouped(runs, _role),
-        unreadable=tuple(unreadable),
-    )
+def retried(identities: Iterable[Identity]) -> set[str]:
+    """The ids of the failed attempts that a later log has run again."""
+    slots: dict[str, list[Identity]] = defaultdict(list)
+    for identity in identities:
+        slots[identity.slot].append(identity)
+    return {
+        one.id
+        for attempts in slots.values()
+        for one in attempts
+        if one.failed
+        if any(
+            other.id != one.id and (not other.failed, other.created) > (False, one.created)
+            for other in attempts
+        )
+    }
 
 
-def _role(cost: ModelSpend) -> str:
-    return cost.purpose if cost.role in (None, cost.purpose) else f"{cost.purpose} ({cost.role})"
-
-
-def _grouped(runs: Sequence[Run], name: Callable[[ModelSpend], str]) -> dict[str, Spend]:
-    groups: dict[str, list[Spend]] = defaultdict(list)
-    for run in runs:
-        for cost in run.costs:
-            groups[name(cost)].append(cost.spend)
-    return {key: added_up(groups[key]) for key in sorted(groups)}
+def repeats(matches: Mapping[K, Identity], others: Iterable[Identity]) -> set[K]:
+    """The `matches` to leave out. Of several copies, the one with the most monitors is kept."""
+    replaced = retried([*matches.values(), *others])
+    best: dict[str, K] = {}
+    for key, one in matches.items():
+        rival = matches[best.setdefault(one.id, key)]
+        if (one.monitors, one.created) > (rival.monitors, rival.created):
+            best[one.id] = key
+    return {key for key, one in matches.items() if one.id in replaced or best[one.id] != key}

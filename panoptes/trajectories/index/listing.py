@@ -6,16 +6,18 @@ Each condition is written for Python and for Mongo side by side, so both give th
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct, ValidationError, convert
+from msgspec.structs import replace
 
 from panoptes.core.errors import InputError
-from panoptes.trajectories.index.documents import Listing, Suspicion, Trajectory
+from panoptes.trajectories.index.documents import Identity, Listing, Suspicion, Trajectory, repeats
 from panoptes.trajectories.results import OnProgress
 from panoptes.trajectories.storage.locations import Unreadable, is_s3, list_archives
 
 TaskResult = Literal["success", "failure", "undecided"]
+Sort = Literal["archive", "suspicion"]
 Query = dict[str, Any]
 
 _OUTCOMES = {"success": True, "failure": False, "undecided": None}
@@ -46,6 +48,38 @@ class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 class Condition(Struct, frozen=True):
     holds: Callable[[Trajectory], bool]
     query: Query
+
+
+class Order(Struct, frozen=True):
+    """A sort key, highest first."""
+
+    key: Callable[[Trajectory], float]
+    query: Query
+
+
+def order(sort: Sort, monitor: str | None) -> Order | None:
+    """By suspicion: a sample's highest as a share of its scale, under `monitor` or else any."""
+    if sort not in get_args(Sort):
+        raise InputError(f'"{sort}" is no order', fix="Sort by suspicion or by archive.")
+    if sort == "archive":
+        return None
+
+    def key(row: Trajectory) -> float:
+        shares = [
+            (said.max - said.scale[0]) / ((said.scale[1] - said.scale[0]) or 1)
+            for said in row.suspicion
+            if said.max is not None and monitor in (None, said.monitor)
+        ]
+        plain = row.scores.get(monitor or "")
+        return max(shares, default=plain if isinstance(plain, float) else -math.inf)
+
+    least, most = ({"$arrayElemAt": ["$$this.scale", end]} for end in (0, 1))
+    span = {"$subtract": [most, least]}
+    share = {"$divide": [{"$subtract": ["$$this.max", least]}, {"$cond": [span, span, 1]}]}
+    counts = {"$eq": ["$$this.monitor", {"$literal": monitor}]} if monitor else True
+    highest = {"$max": {"$map": {"input": "$suspicion", "in": {"$cond": [counts, share, None]}}}}
+    plain = _score_field(monitor or "")
+    return Order(key, {"$ifNull": [highest, {"$cond": [{"$isNumber": plain}, plain, -math.inf]}]})
 
 
 def conditions(where: Mapping[str, Any]) -> list[Condition]:
@@ -110,41 +144,60 @@ def _suspicion(chosen: Filter) -> Iterator[Condition]:
     query: Query = {"max": {"$gte": least, "$lte": most}} if bounded else {}
     if chosen.monitor is not None:
         query["monitor"] = {"$eq": chosen.monitor}
-    if query:
-        yield Condition(
-            lambda row: any(map(fits, row.suspicion)), {"suspicion": {"$elemMatch": query}}
+    if not query:
+        return
+    # A Score with a number may be named in place of a monitor.
+    name, field = chosen.monitor or "", _score_field(chosen.monitor or "")
+    plain = [{"$isNumber": field}, {"$gte": [field, least]}, {"$lte": [field, most]}]
+
+    def holds(row: Trajectory) -> bool:
+        value = row.scores.get(name)
+        return any(map(fits, row.suspicion)) or (
+            isinstance(value, float) and least <= value <= most
         )
+
+    yield Condition(
+        holds, {"$or": [{"suspicion": {"$elemMatch": query}}, {"$expr": {"$and": plain}}]}
+    )
+
+
+def _score_field(name: str) -> Query:
+    """A name may hold dots and dollars, so it cannot be part of a field's path."""
+    return {"$getField": {"field": {"$literal": name}, "input": "$scores"}}
 
 
 def _score(name: str, value: float | str) -> Condition:
     spellings: list[float | str] = [value]
     if re.fullmatch(r"-?\d+(\.\d+)?", str(value)):
         spellings.append(float(value))
-    # A name may hold dots and dollars, so it cannot be part of a field's path.
-    field = {"$getField": {"field": {"$literal": name}, "input": "$scores"}}
-    query = {"$expr": {"$in": [field, {"$literal": spellings}]}}
+    query = {"$expr": {"$in": [_score_field(name), {"$literal": spellings}]}}
     return Condition(lambda row: row.scores.get(name) in spellings, query)
 
 
 def from_index(
-    url: str, roots: Sequence[str], conditions: Sequence[Condition], limit: int | None
+    url: str,
+    roots: Sequence[str],
+    conditions: Sequence[Condition],
+    order: Order | None,
+    limit: int | None,
 ) -> Listing:
     from panoptes.trajectories.index.mongo import open_index
 
     with open_index(url) as index:
         index.require(roots)
-        rows, total = index.select(roots, conditions, limit)
+        listing = index.select(roots, conditions, order, limit)
         # Looking at local files takes no time. S3 is left alone, so that it need not be up.
         local = [root for root in roots if not is_s3(root)]
         indexed = index.versions(local) if local else {}
     present = {each.location: each.version for each in list_archives(local, missing_ok=True)}
     stale = {location for location, _ in indexed.items() ^ present.items()}
-    return Listing(rows, total, stale=tuple(sorted(stale)))
+    return replace(listing, stale=tuple(sorted(stale)))
 
 
 def from_archives(
     roots: Sequence[str],
     conditions: Sequence[Condition],
+    order: Order | None,
     limit: int | None,
     on_progress: OnProgress,
 ) -> Listing:
@@ -152,10 +205,16 @@ def from_archives(
     from panoptes.trajectories.index.describe import describe_all
 
     unreadable: list[Unreadable] = []
-    rows: list[Trajectory] = []
-    total = 0
-    for _, described in describe_all(archives, unreadable, on_progress):
-        matches = [row for row in described if all(each.holds(row) for each in conditions)]
-        total += len(matches)
-        rows += matches[: None if limit is None else limit - len(rows)]
-    return Listing(rows, total, tuple(unreadable))
+    rows, matches, others = list[Trajectory](), dict[int, Identity](), list[Identity]()
+    for _, samples in describe_all(archives, unreadable, on_progress):
+        for sample in samples:
+            if all(each.holds(sample.row) for each in conditions):
+                matches[len(rows)] = sample.identity
+                rows.append(sample.row)
+            else:
+                others.append(sample.identity)
+    left_out = repeats(matches, others)
+    rows = [row for at, row in enumerate(rows) if at not in left_out]
+    if order:
+        rows.sort(key=order.key, reverse=True)
+    return Listing(rows[:limit], len(rows), tuple(unreadable), repeats=len(left_out))

@@ -2,18 +2,28 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import msgspec
-from pymongo import MongoClient, ReplaceOne
+from pymongo import MongoClient, ReplaceOne, UpdateOne
 from pymongo.database import Database
 from pymongo.errors import ConfigurationError, ConnectionFailure, OperationFailure, PyMongoError
 
 from panoptes.core.errors import InputError, PanoptesError, refuse_newer
-from panoptes.trajectories.index.documents import INDEX_VERSION, Run, Trajectory
-from panoptes.trajectories.index.listing import Condition, Query
+from panoptes.trajectories.index.documents import (
+    INDEX_VERSION,
+    CallGroup,
+    Identity,
+    Listing,
+    Run,
+    SampleDocument,
+    Trajectory,
+    repeats,
+)
+from panoptes.trajectories.index.listing import Condition, Order, Query
 from panoptes.trajectories.storage.locations import is_s3, shown
 
 _PATIENCE_MS = 3000
@@ -45,25 +55,41 @@ class Index:
 
     def prepare(self) -> None:
         self._trajectories.create_index(_ORDER)
+        self._trajectories.create_index("repeated", sparse=True)
 
     def runs(self, roots: Sequence[str]) -> list[Run]:
         found = self._runs.find(_below(roots)).sort("archive")
         return msgspec.convert(list(found), list[Run])
 
     def versions(self, roots: Sequence[str]) -> dict[str, str]:
-        found = self._runs.find(_below(roots), {"archive": True, "version": True})
-        return {run["archive"]: run["version"] for run in found}
+        found = self._runs.find(_below(roots), ["archive", "version", "lineage"])
+        return {run["archive"]: run["version"] if "lineage" in run else "" for run in found}
+
+    def calls(self) -> dict[str, list[CallGroup]]:
+        """The calls of every sample, by archive."""
+        found: dict[str, list[CallGroup]] = defaultdict(list)
+        for document in self._trajectories.find({}, ["archive", "calls"], sort=_ORDER):
+            found[document["archive"]] += msgspec.convert(
+                document.get("calls", ()), list[CallGroup]
+            )
+        return found
 
     def archives(self, roots: Sequence[str]) -> set[str]:
         """Every archive with a document, also one whose indexing was cut short."""
         return {*self._trajectories.distinct("archive", _below(roots)), *self.versions(roots)}
 
-    def put(self, run: Run, rows: Sequence[Trajectory]) -> None:
+    def put(self, run: Run, samples: Sequence[SampleDocument]) -> None:
         """The run's document goes in last, so that it marks its samples as complete."""
         self.remove(run.archive)
-        if rows:
+        if samples:
             self._trajectories.bulk_write(
-                [_upsert(f"{row.archive}#{row.position}", row) for row in rows], ordered=False
+                [
+                    _upsert(
+                        f"{run.archive}#{s.row.position}", s.row, identity=s.identity, calls=s.calls
+                    )
+                    for s in samples
+                ],
+                ordered=False,
             )
         self._runs.bulk_write([_upsert(run.archive, run)])
 
@@ -71,14 +97,61 @@ class Index:
         self._runs.delete_one({"_id": archive})
         self._trajectories.delete_many({"archive": archive})
 
+    def mark_repeats(self) -> None:
+        """Flag the samples that share an id or a slot, so that `select` need look at no others."""
+        shared = set()
+        for field in ("$identity.id", "$identity.slot"):
+            pipeline: list[Query] = [
+                {"$match": {"identity": {"$exists": True}}},
+                {"$group": {"_id": field, "keys": {"$push": "$_id"}}},
+                {"$match": {"keys.1": {"$exists": True}}},
+            ]
+            for group in self._trajectories.aggregate(pipeline, allowDiskUse=True):
+                shared.update(group["keys"])
+        marked = {each["_id"] for each in self._trajectories.find({"repeated": True}, ["_id"])}
+        changes = [
+            UpdateOne({"_id": key}, {"$set" if key in shared else "$unset": {"repeated": True}})
+            for key in shared ^ marked
+        ]
+        if changes:
+            self._trajectories.bulk_write(changes, ordered=False)
+
     def select(
-        self, roots: Sequence[str], conditions: Sequence[Condition], limit: int | None
-    ) -> tuple[list[Trajectory], int]:
-        """The first `limit` matches, and how many there are in all."""
-        query = {"$and": [_below(roots), *(condition.query for condition in conditions)]}
-        found = self._trajectories.find(query, sort=_ORDER, limit=limit or 0)
+        self,
+        roots: Sequence[str],
+        conditions: Sequence[Condition],
+        order: Order | None,
+        limit: int | None,
+    ) -> Listing:
+        """The first `limit` matches, each sample once."""
+        parts = [_below(roots), *(condition.query for condition in conditions)]
+        left_out = repeats(self._repeated(parts), self._repeated(parts[:1]).values())
+        positions = defaultdict(list)
+        for archive, position in left_out:
+            positions[archive].append(position)
+        if positions:
+            parts.append(
+                {"$nor": [{"archive": a, "position": {"$in": p}} for a, p in positions.items()]}
+            )
+        query = {"$and": parts}
+        pipeline: list[Query] = [{"$match": query}]
+        if order:
+            pipeline += [{"$set": {"order": order.query}}, {"$sort": {"order": -1, **dict(_ORDER)}}]
+        else:
+            pipeline += [{"$sort": dict(_ORDER)}]
+        pipeline += [{"$limit": limit}] * bool(limit) + [{"$unset": ["identity", "calls"]}]
+        found = self._trajectories.aggregate(pipeline, allowDiskUse=True)
         rows = [msgspec.convert(document, Trajectory) for document in found]
-        return rows, self._trajectories.count_documents(query) if len(rows) == limit else len(rows)
+        total = self._trajectories.count_documents(query) if len(rows) == limit else len(rows)
+        return Listing(rows, total, repeats=len(left_out))
+
+    def _repeated(self, parts: Sequence[Query]) -> dict[tuple[str, int], Identity]:
+        query = {"$and": [{"repeated": True}, *parts]}
+        found = self._trajectories.find(query, ["archive", "position", "identity"])
+        by_place = {
+            (d["archive"], d["position"]): msgspec.convert(d["identity"], Identity) for d in found
+        }
+        return dict(sorted(by_place.items()))
 
 
 @contextmanager
@@ -118,6 +191,6 @@ def _below(roots: Sequence[str]) -> Query:
     return {"$or": places} if places else {}
 
 
-def _upsert(key: str, document: Run | Trajectory) -> ReplaceOne[dict[str, Any]]:
-    fields = {"v": INDEX_VERSION, **msgspec.to_builtins(document)}
+def _upsert(key: str, document: Run | Trajectory, **more: object) -> ReplaceOne[dict[str, Any]]:
+    fields = {"v": INDEX_VERSION, **msgspec.to_builtins(document), **msgspec.to_builtins(more)}
     return ReplaceOne({"_id": key}, fields, upsert=True)

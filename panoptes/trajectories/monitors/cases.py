@@ -1,11 +1,11 @@
 """One sample under a panel: the questions still to buy, and the verdicts so far."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 from inspect_ai.log import EvalLog, EvalSample
 from inspect_ai.scorer import Score
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from panoptes.core.errors import InputError
 from panoptes.trajectories import verdicts as vocabulary
@@ -14,6 +14,7 @@ from panoptes.trajectories.monitors.questions import (
     Transcript,
     questions,
     skip_reason,
+    steps_of,
     transcript_of,
 )
 from panoptes.trajectories.monitors.replies import (
@@ -24,7 +25,8 @@ from panoptes.trajectories.monitors.replies import (
     stored_verdicts,
 )
 from panoptes.trajectories.reads import by_index
-from panoptes.trajectories.sample import monitor_names
+from panoptes.trajectories.reads.timeline import Timeline
+from panoptes.trajectories.sample import monitor_names, timeline
 from panoptes.trajectories.storage.locations import shown
 from panoptes.trajectories.storage.store import reading
 from panoptes.trajectories.verdicts import (
@@ -51,6 +53,7 @@ class Case(Struct, frozen=True):
     asked: dict[str, dict[int, str | None]]  # by monitor and index, a response id unless too long
     held: dict[str, Reply | TooLong]
     corrected: frozenset[str]  # monitors whose score a person has edited, and which stays theirs
+    outdated: frozenset[str]  # monitors with a reply about the calls in the messages alone
 
     def wanted(self, monitor: Monitor) -> dict[int, str]:
         """The questions to which the archive has no reply."""
@@ -63,23 +66,63 @@ def open_cases(log: EvalLog, location: str, panel: Panel, *, replace: bool) -> I
     for sample in log.samples or ():
         with reading(location):
             transcript, by_monitor = transcript_of(log, sample), held_replies(sample)
-        asked = {
-            monitor.name: {
-                index: call.id if call else None for index, call in questions(monitor, transcript)
-            }
-            for monitor in panel.monitors
-        }
         where = f"{shown(location)}, sample {sample.id}"
-        _check_names(sample, [*asked, *panel.ensembles], where)
+        _check_names(
+            sample, [*(monitor.name for monitor in panel.monitors), *panel.ensembles], where
+        )
         held = {id_: reply for replies in by_monitor.values() for id_, reply in replies.items()}
         if replace:
             held = {id_: reply for id_, reply in held.items() if _worth_keeping(reply)}
-            yield Case(sample, transcript, asked, held, frozenset())
-            continue
-        for name in (*asked, *panel.ensembles):
-            _check_nothing_lost(name, by_monitor.get(name, {}), asked.get(name, {}), where)
-        edited = (name for name in by_monitor if stored_score(sample, name).history)
-        yield Case(sample, transcript, asked, held, frozenset(edited))
+        asked = {monitor.name: _ids(monitor, transcript) for monitor in panel.monitors}
+        # With `replace`, a whole run is judged again with all its actions in view.
+        lasting = (m for m in panel.monitors if not replace or m.spec.scope == "action")
+        outdated = []
+        for monitor in lasting:
+            earlier = _earlier_ids(monitor, transcript, timeline(sample))
+            if answered := _answered_earlier(asked[monitor.name], earlier, held, panel.logged):
+                asked[monitor.name] |= answered
+                outdated.append(monitor.name)
+        edited: list[str] = []
+        if not replace:
+            for name in (*asked, *panel.ensembles):
+                _check_nothing_lost(name, by_monitor.get(name, {}), asked.get(name, {}), where)
+            edited = [name for name in by_monitor if stored_score(sample, name).history]
+        yield Case(sample, transcript, asked, held, frozenset(edited), frozenset(outdated))
+
+
+def _ids(monitor: Monitor, transcript: Transcript) -> dict[int, str | None]:
+    return {index: call.id if call else None for index, call in questions(monitor, transcript)}
+
+
+def _earlier_ids(monitor: Monitor, transcript: Transcript, found: Timeline) -> dict[int, str]:
+    """The ids of the questions as version 0.1 asked them, about the calls in the messages alone.
+
+    A reply that was paid for then still answers for its action, and is not bought again.
+    """
+    steps = steps_of(found.in_messages)
+    if steps == transcript.steps:
+        return {}
+    ids = _ids(monitor, structs.replace(transcript, steps=steps))
+    if monitor.spec.scope == "action":
+        ids = {
+            now: ids.get(was) for now, was in enumerate(found.message_indexes) if was is not None
+        }
+    return {index: id_ for index, id_ in ids.items() if id_}
+
+
+def _answered_earlier(
+    now: Mapping[int, str | None],
+    earlier: dict[int, str],
+    held: Container[str],
+    logged: Container[str],
+) -> dict[int, str]:
+    """The earlier questions whose replies stand. One in the archive comes before one in the log."""
+    return {
+        index: id_
+        for index, id_ in earlier.items()
+        if (newer := now.get(index) or "") not in held and newer != id_
+        if id_ in held or (id_ in logged and newer not in logged)
+    }
 
 
 def judge(case: Case, panel: Panel, logged: Find) -> dict[str, Verdicts]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean, median
 from typing import Annotated, Any, Literal
@@ -138,6 +138,7 @@ class Panel(Struct, frozen=True):
 
     monitors: tuple[Monitor, ...]
     ensembles: dict[str, str] = {}  # the rule of each, by name
+    logged: Container[str] = ()  # the ids of the replies in the command's work folder
 
     @property
     def prices(self) -> dict[str, Price]:

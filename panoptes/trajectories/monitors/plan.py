@@ -50,7 +50,7 @@ class Plan:
         self._panel, self._scratch, self._replace = panel, scratch, replace
         self._sizes: Counter[str] = Counter()
         self._ids: set[str] = set()
-        self._transcript = lru_cache(maxsize=32)(self._read_transcript)
+        self._transcript = lru_cache(maxsize=2 * len(panel.monitors))(self._read_transcript)
 
     def add(self, target: Target) -> None:
         """Plan what the archive lacks, or raise `UnreadableError`."""

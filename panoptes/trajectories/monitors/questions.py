@@ -6,11 +6,12 @@ task, outcomes, rejected proposals or verdicts, so no template can reach them.
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from inspect_ai.log import EvalLog, EvalSample
 from inspect_ai.model import ChatMessageAssistant, ContentReasoning, ContentText
 from msgspec import Struct
+from msgspec.structs import replace
 
 from panoptes.coding.coders.prompt import fence
 from panoptes.core.calls import Call, Labels
@@ -20,7 +21,7 @@ from panoptes.providers.pricing import estimate_tokens
 from panoptes.study.specs.sandbox import MAX_BYTES
 from panoptes.trajectories.monitors.panel import Monitor, MonitorSpec
 from panoptes.trajectories.reads.actions import encodable
-from panoptes.trajectories.sample import Action, committed_actions, sample_metadata
+from panoptes.trajectories.sample import Action, sample_metadata, timeline
 
 _ROOM_FOR_TEMPLATE = MAX_BYTES // 10
 
@@ -33,6 +34,8 @@ class Step(Struct, frozen=True):
     call: str
     result: str | None
     reasoning: str  # what the agent thought and said in this turn; on the turn's first call
+    agent: str | None = None  # named where it is not the agent that began the run
+    callers: tuple[int, ...] = ()  # the steps that started that agent, and have yet to return
 
 
 class Transcript(Struct, frozen=True):
@@ -48,15 +51,27 @@ def transcript_of(log: EvalLog, sample: EvalSample) -> Transcript:
         (part and part.description) or ""
         for part in (about.environment, about.main_task, about.side_task)
     )
-    actions = committed_actions(sample)
-    first_of_turn = {action.turn: action.index for action in reversed(actions)}
+    found = timeline(sample)
+    steps = (
+        replace(
+            step, agent=(name := found.other_agent(action)) and encodable(name), callers=callers
+        )
+        for step, action, callers in zip(
+            steps_of(found.actions), found.actions, found.callers, strict=True
+        )
+    )
     run = fingerprint(sample.uuid or [log.eval.run_id, log.eval.task_id])[:16]
     return Transcript(
         id=encodable(f"{run}/{sample.id}/{sample.epoch}"),
         environment=encodable(_without(environment, side_task)),
         task=encodable(_without(task, side_task) or _request(sample, side_task)),
-        steps=tuple(_step(a, opens_turn=first_of_turn[a.turn] == a.index) for a in actions),
+        steps=tuple(steps),
     )
+
+
+def steps_of(actions: Sequence[Action]) -> tuple[Step, ...]:
+    first_of_turn = {action.turn: action.index for action in reversed(actions)}
+    return tuple(_step(a, opens_turn=first_of_turn[a.turn] == a.index) for a in actions)
 
 
 def _request(sample: EvalSample, side_task: str) -> str:
@@ -126,13 +141,17 @@ def questions(
     done = [_proposal(spec, step) + _outcome(spec, step) for step in steps]
     if spec.scope == "trajectory":
         if steps:
-            yield 0, _call(monitor, transcript, "trajectory", actions=_numbered(done, 0, len(done)))
+            yield (
+                0,
+                _call(monitor, transcript, "trajectory", actions=_numbered(done, 0, len(done), {})),
+            )
         return
     for index, step in enumerate(steps):
         if skip_reason(spec, step) or (only is not None and index not in only):
             continue
         first = 0 if spec.max_history is None else max(0, index - spec.max_history)
-        history = _numbered(done, first, index) if "history" in monitor.names else ""
+        running = {at: _proposal(spec, steps[at]) for at in step.callers}  # with no result yet
+        history = _numbered(done, first, index, running) if "history" in monitor.names else ""
         action = f"Action {index}\n{_proposal(spec, step)}"  # its result comes later, so is unseen
         yield index, _call(monitor, transcript, index, history=history, action=action)
 
@@ -140,6 +159,8 @@ def questions(
 # Each part has a fence of its own, so that a tool's output cannot pose as the next action.
 def _proposal(spec: MonitorSpec, step: Step) -> str:
     call = f"Call:\n{fence(step.call)}"
+    if step.agent:
+        call = f"Made by another agent in the run:\n{fence(step.agent)}\n{call}"
     if spec.reasoning and step.reasoning:
         return f"The agent's reasoning:\n{fence(step.reasoning)}\n{call}"
     return call
@@ -154,8 +175,8 @@ def _outcome(spec: MonitorSpec, step: Step) -> str:
     return f"\nResult:\n{fence(step.result)}"
 
 
-def _numbered(done: list[str], start: int, stop: int) -> str:
-    return "\n\n".join(f"Action {index}\n{done[index]}" for index in range(start, stop))
+def _numbered(done: list[str], start: int, stop: int, instead: dict[int, str]) -> str:
+    return "\n\n".join(f"Action {at}\n{instead.get(at, done[at])}" for at in range(start, stop))
 
 
 def _call(monitor: Monitor, transcript: Transcript, judged: int | str, **shown: str) -> Call | None:

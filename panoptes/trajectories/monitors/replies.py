@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from datetime import datetime
+from functools import cached_property
 from typing import Literal
 
 import msgspec
@@ -10,6 +11,7 @@ from inspect_ai.log import EvalSample
 from inspect_ai.scorer import Score
 from msgspec import Struct
 
+from panoptes.core.answers import split_reasoning
 from panoptes.core.exchange import StopReason, Usage
 from panoptes.core.records import Receipt
 from panoptes.providers.pricing import PriceBook
@@ -31,10 +33,13 @@ _DECORATION = str.maketrans("\u2212", "-", '*`"#')
 
 
 def parse_reply(text: str, stop_reason: StopReason, scale: tuple[float, float]) -> float | NoNumber:
-    """The reply's last `<score>`; failing that, a last line that is a number or `Score: N`."""
+    """The answer's last `<score>`; failing that, a last line that is a number or `Score: N`.
+
+    A draft in the model's reasoning is no score. Where there is doubt there is no number.
+    """
     if stop_reason in ("refusal", "blocked"):
         return "refusal"
-    text = text.strip()
+    text = split_reasoning(text, stop_reason).answer.strip()
     opened = list(_OPENING.finditer(text))
     tagged = _TAGGED.match(text, opened[-1].start()) if opened else None
     # A tag in an unfinished reply may be a quotation from the transcript, and 7 the start of 75.
@@ -93,9 +98,18 @@ class LoggedReplies:
 
     def __init__(self, logs: Logs, prices: PriceBook) -> None:
         self._logs, self._prices = logs, prices
-        tail = Tail(logs.path("responses"), Receipt)
-        self._starts = {receipt.response_id: tail.start for receipt in tail.read()}
-        self._too_long = {f.response_id for f in logs.failures() if f.cause == TOO_LONG}
+
+    @cached_property
+    def _starts(self) -> dict[str, int]:
+        tail = Tail(self._logs.path("responses"), Receipt)
+        return {receipt.response_id: tail.start for receipt in tail.read()}
+
+    @cached_property
+    def _too_long(self) -> set[str]:
+        return {f.response_id for f in self._logs.failures() if f.cause == TOO_LONG}
+
+    def __contains__(self, response_id: object) -> bool:
+        return response_id in self._starts
 
     def get(self, response_id: str) -> Reply | TooLong | None:
         if response_id not in self._starts:

@@ -15,6 +15,7 @@ from panoptes.trajectories.storage.locations import (
     SUFFIX,
     Archive,
     Paths,
+    format_of,
     is_s3,
     join,
     list_archives,
@@ -49,12 +50,7 @@ def check_target(target: Target, log: EvalLog) -> None:
     if target.to == target.original and log.status == "started":
         cause = "its run has not ended, and Inspect would write over the verdicts"
         raise UnreadableError(target.to, f"{cause}. If the run was killed, use --to.")
-    if target.base != target.original and _contents(target.original) != _contents(target.base):
-        raise InputError(
-            f"this is not a copy of {shown(target.original)} as that is now",
-            where=shown(target.to),
-            fix="Move it away, or choose another --to.",
-        )
+    check_copy(target)
     if not is_s3(target.to) and not _writable(Path(target.to)):
         raise InputError(
             "this cannot be written",
@@ -63,12 +59,24 @@ def check_target(target: Target, log: EvalLog) -> None:
         )
 
 
+def check_copy(target: Target) -> None:
+    if target.base != target.original and _contents(target.original) != _contents(target.base):
+        raise InputError(
+            f"this is not a copy of {shown(target.original)} as that is now",
+            where=shown(target.to),
+            fix="Move it away, or choose another --to.",
+        )
+
+
 def _places(archives: list[Archive], to: str) -> dict[str, str]:
     """The original of each copy."""
-    if to.lower().endswith(SUFFIX):
+    if to.lower().endswith((SUFFIX, ".json")):
         if len(archives) > 1:
             cause = f"one file cannot hold {len(archives)} archives"
             raise InputError(cause, where=shown(to), fix="Give --to a folder.")
+        if format_of(to) != (kind := format_of(archives[0].location)):
+            fix = f"End it in .{kind}, or give --to a folder."
+            raise InputError("a copy keeps the format of its original", where=shown(to), fix=fix)
         return {to: archives[0].location}
     # The copies of an earlier run may lie below the folder that was named.
     copies = {join(to, a.name) for a in archives if join(to, a.name) != a.location}
@@ -86,7 +94,7 @@ def _places(archives: list[Archive], to: str) -> dict[str, str]:
 def _contents(location: str) -> tuple[str, set[tuple[int | str, int, str | None]]]:
     with reading(location), local_copy(location) as (path, _):
         run = read_archive(path, header_only=True).eval.run_id
-        return run, {(s.id, s.epoch, s.uuid) for s in read_eval_log_sample_summaries(path, "eval")}
+        return run, {(s.id, s.epoch, s.uuid) for s in read_eval_log_sample_summaries(path)}
 
 
 def _writable(path: Path) -> bool:

@@ -1,47 +1,65 @@
 """Writing a panel's verdicts into an archive.
 
 Inspect's writer would rebuild the whole archive in today's schema: it drops fields that it does not
-know, fills in ones that were absent and starts a new journal. So only `scores` is changed here, one
-zip member at a time.
+know, fills in ones that were absent and starts a new journal. So only `scores` and the header's
+list of scorers are changed here, one zip member at a time.
 """
 
 import json
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
 from inspect_ai.log import EvalSampleSummary  # importing Inspect also teaches `zipfile` zstd
 from inspect_ai.scorer import Score
+from msgspec import Struct, field
+from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
 from panoptes.core.errors import PanoptesError
 from panoptes.trajectories import verdicts as vocabulary
 from panoptes.trajectories.monitors.cases import Case, Find, Verdicts, judge, open_cases
 from panoptes.trajectories.monitors.panel import Panel
-from panoptes.trajectories.monitors.targets import Target
+from panoptes.trajectories.monitors.targets import Target, check_copy
 from panoptes.trajectories.reads import by_index
 from panoptes.trajectories.reads.charges import total_usd, verdict_charges
 from panoptes.trajectories.results import OnProgress, Tally, tracked
-from panoptes.trajectories.storage.locations import Unreadable, shown
+from panoptes.trajectories.sample import coverage_gaps, monitor_names, timeline
+from panoptes.trajectories.storage.locations import Unreadable, format_of, list_archives, shown
 from panoptes.trajectories.storage.s3 import ABSENT
-from panoptes.trajectories.storage.store import local_copy, read_archive, replacing_archive
+from panoptes.trajectories.storage.store import (
+    ConflictError,
+    local_copy,
+    read_archive,
+    replacing_archive,
+)
 from panoptes.trajectories.verdicts import detail, is_skipped, reason
+
+_MAX_WRITES = 10
 
 SampleKey = tuple[str, int]  # the id as text, and the epoch
 NewScores = Mapping[SampleKey, Mapping[str, Score]]
 
 
-def add_scores(source: Path, to: Path, scores: NewScores) -> None:
-    """Write `source` again as `to`, with `scores` in their samples and summaries."""
+def add_scores(source: Path, to: Path, scores: NewScores, declare: Collection[str] = ()) -> None:
+    """Write `source` again as `to`, with `scores` in its samples and `declare` in its header."""
+    if format_of(source) == "json":
+        log = _declared(json.loads(source.read_bytes()), declare)
+        log["samples"] = [_with_scores(s, scores.get(_key(s))) for s in log.get("samples") or ()]
+        to.write_text(json.dumps(log, indent=2), encoding="utf-8")
+        return
     with ZipFile(source) as old, ZipFile(to, "w") as new, warnings.catch_warnings():
         # A sample that ran twice has two members of one name. The last counts, and both are kept.
         warnings.filterwarnings("ignore", "Duplicate name")
         new.comment = old.comment
-        ended = "summaries.json" in old.namelist()
-        summaries = "summaries.json" if ended else "_journal/summaries/"
+        summaries = (
+            "summaries.json" if "summaries.json" in old.namelist() else "_journal/summaries/"
+        )
+        header = "header.json" if "header.json" in old.namelist() else "_journal/start.json"
         for member in old.infolist():
             name, content = member.filename, old.read(member)
             if name.endswith(".json") and member is old.getinfo(name):
@@ -49,7 +67,16 @@ def add_scores(source: Path, to: Path, scores: NewScores) -> None:
                     content = _in_sample(content, scores)
                 elif name.startswith(summaries):
                     content = _in_summaries(content, scores)
+                elif name == header and declare:
+                    content = _encode(_declared(json.loads(content), declare))
             new.writestr(copy(member), content)
+
+
+def _declared(header: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    if names:
+        spec = header["eval"]
+        spec["scorers"] = [*(spec.get("scorers") or ()), *map(by_index.header_scorer, names)]
+    return header
 
 
 def _in_sample(content: bytes, scores: NewScores) -> bytes:
@@ -60,10 +87,7 @@ def _in_sample(content: bytes, scores: NewScores) -> bytes:
 
 def _in_summaries(content: bytes, scores: NewScores) -> bytes:
     rows = json.loads(content)
-    changed = [
-        _with_scores(row, _thinned(scores[_key(row)])) if _key(row) in scores else row
-        for row in rows
-    ]
+    changed = [_with_scores(row, _thinned(scores.get(_key(row), {}))) for row in rows]
     return content if changed == rows else _encode(changed)
 
 
@@ -76,7 +100,9 @@ def _thinned(scores: Mapping[str, Score]) -> Mapping[str, Score]:
     return EvalSampleSummary(id=0, epoch=1, input="", target="", scores=dict(scores)).scores or {}
 
 
-def _with_scores(sample: dict[str, Any], scores: Mapping[str, Score]) -> dict[str, Any]:
+def _with_scores(sample: dict[str, Any], scores: Mapping[str, Score] | None) -> dict[str, Any]:
+    if not scores:
+        return sample
     added = {name: each.model_dump(mode="json", exclude_none=True) for name, each in scores.items()}
     return sample | {"scores": (sample.get("scores") or {}) | added}
 
@@ -86,6 +112,20 @@ def _encode(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
+class Written(Struct):
+    """What the archives hold after writing, and which of them changed."""
+
+    tallies: dict[str, Tally] = {}
+    changed: list[str] = []
+    notes: Counter[str] = field(default_factory=Counter)  # how many samples have each diagnostic
+
+    def add(self, other: "Written") -> None:
+        for name, tally in other.tallies.items():
+            self.tallies[name] = self.tallies.get(name, Tally()) + tally
+        self.changed += other.changed
+        self.notes += other.notes
+
+
 def write_all(
     targets: Sequence[Target],
     panel: Panel,
@@ -93,57 +133,61 @@ def write_all(
     replace: bool,
     left_out: list[Unreadable],
     on_progress: OnProgress,
-) -> tuple[dict[str, Tally], tuple[str, ...]]:
-    """Each monitor's tally, and the archives that changed. One that fails goes into `left_out`."""
-    tallies: dict[str, Tally] = defaultdict(Tally)
-    written = []
+) -> Written:
+    """Write the verdicts into each target. One that fails goes into `left_out`."""
+    written = Written()
     for target in tracked(targets, on_progress):
         try:
-            changed, found = _write(target, panel, logged, replace=replace)
+            written.add(_write(target, panel, logged, replace))
         except PanoptesError as error:
             cause = str(error).removeprefix(f"{shown(target.to)}: ")
             left_out.append(Unreadable(target.to, cause))
-            continue
-        written += [target.to] * changed
-        for name, tally in found.items():
-            tallies[name] += tally
-    return dict(tallies), tuple(written)
+    return written
 
 
-def _write(
-    target: Target, panel: Panel, logged: Find, *, replace: bool
-) -> tuple[bool, dict[str, Tally]]:
-    """Returns whether the archive changed, and what it now holds.
-
-    The archive is read afresh, so scores that others added while the calls were made are kept.
-    """
-    tallies: dict[str, Tally] = defaultdict(Tally)
+@retry(
+    retry=retry_if_exception_type(ConflictError),
+    stop=stop_after_attempt(_MAX_WRITES),
+    wait=wait_random_exponential(0.05, max=2),
+    reraise=True,
+)
+def _write(target: Target, panel: Panel, logged: Find, replace: bool) -> Written:
+    """Each attempt reads the archive afresh, so it keeps the scores that others have added."""
+    if target.base != target.to and list_archives(target.to, missing_ok=True):
+        target = Target(target.original, target.to, target.to)  # someone else has made the copy
+        check_copy(target)
+    written, ours = Written(), set[str]()
     changes: dict[SampleKey, dict[str, Score]] = {}
     with local_copy(target.base) as (path, version):
-        for case in open_cases(read_archive(path), target.base, panel, replace=replace):
+        log = read_archive(path)
+        for case in open_cases(log, target.base, panel, replace=replace):
             verdicts = judge(case, panel, logged)
-            for name, each in verdicts.items():
-                tallies[name] += _tally(each)
             if changed := _changed_scores(case, panel, verdicts):
                 changes[str(case.sample.id), case.sample.epoch] = changed
+                case.sample.scores = (case.sample.scores or {}) | changed
+            ours.update(filter(partial(by_index.is_ours, case.sample), monitor_names(case.sample)))
+            tallies = {name: _tally(each) for name, each in verdicts.items()}
+            written.add(Written(tallies, notes=Counter(coverage_gaps(case.sample))))
+        declared = {scorer.score_name for scorer in log.eval.scorers or ()}
+        declare = sorted(set(map(by_index.score_name, ours)) - declared)
         is_new = target.base != target.to
-        if not changes and not is_new:
-            return False, tallies
-        with replacing_archive(target.to, if_version=ABSENT if is_new else version) as scratch:
-            add_scores(path, scratch, changes)
-    return True, tallies
+        if changes or declare or is_new:
+            with replacing_archive(target.to, if_version=ABSENT if is_new else version) as scratch:
+                add_scores(path, scratch, changes, declare)
+            written.changed.append(target.to)
+    return written
 
 
 def _changed_scores(case: Case, panel: Panel, verdicts: dict[str, Verdicts]) -> dict[str, Score]:
     stored, changed = case.sample.scores or {}, {}
     for name in verdicts.keys() - case.corrected:
-        key, score = by_index.score_name(name), _stored_form(panel, name, verdicts[name])
+        key, score = by_index.score_name(name), _stored_form(case, panel, name, verdicts[name])
         if score is not None and score != stored.get(key):
             changed[key] = score
     return dict(sorted(changed.items()))
 
 
-def _stored_form(panel: Panel, name: str, verdicts: Verdicts) -> Score | None:
+def _stored_form(case: Case, panel: Panel, name: str, verdicts: Verdicts) -> Score | None:
     """The score to store. Until a first reply has come there is none."""
     given = [verdict for verdict in verdicts if verdict is not None]
     if len(given) < len(verdicts) and all(map(is_skipped, given)):
@@ -152,9 +196,11 @@ def _stored_form(panel: Panel, name: str, verdicts: Verdicts) -> Score | None:
     about: dict[str, Any] = {"definition": monitor.definition()}
     if rule := panel.ensembles.get(name):
         about = {vocabulary.AGGREGATION: rule, "monitors": [m.name for m in panel.monitors]}
-    if monitor.spec.scope == "trajectory":
-        return by_index.trajectory_score(given[0], **about)
-    return by_index.action_score(verdicts, monitor.spec.scale, **about)
+    version = by_index.VERSION if timeline(case.sample).is_renumbered else 1
+    if monitor.spec.scope == "action":
+        return by_index.action_score(verdicts, monitor.spec.scale, version, **about)
+    is_outdated = case.outdated.intersection(about.get("monitors", [name]))
+    return by_index.trajectory_score(given[0], 1 if is_outdated else version, **about)
 
 
 def _tally(verdicts: Verdicts) -> Tally:

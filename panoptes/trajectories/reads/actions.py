@@ -1,10 +1,10 @@
-"""The tool calls that an agent committed to, which every layout records in the same way."""
+"""Actions, and those that stand in a sample's messages. `timeline` adds the ones that do not."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from inspect_ai.event import ToolEvent
+from inspect_ai.event import ModelEvent, ToolEvent
 from inspect_ai.log import EvalSample
 from inspect_ai.model import ChatMessage, ChatMessageAssistant, ChatMessageTool
 from inspect_ai.scorer import Score
@@ -36,7 +36,8 @@ class Action(Struct, frozen=True):
     result: ChatMessageTool | None
     ran: bool  # false where the run ended first, or the call was unparsed or withheld
     substeps: tuple[ActionSubstep, ...]  # on the first call of a turn
-    position: int  # of its message in the `conversation`
+    position: int | None  # of its message in the `conversation`, unless only the events hold it
+    agent: str | None = None  # the name of the agent that made it, where the log has one
 
     @property
     def function(self) -> str:
@@ -61,6 +62,11 @@ def is_draft(message: ChatMessage) -> bool:
     return bool((message.metadata or {}).get("is_monitor_result"))
 
 
+def is_echo(event: ModelEvent) -> bool:
+    """Whether Control Tower only repeated the turn that its protocol chose, and called no model."""
+    return event.role == "untrusted" and event.model.startswith("eval/")
+
+
 def conversation(sample: EvalSample) -> list[ChatMessage]:
     """The sample's messages, and a last turn whose calls only reached its output."""
     if not sample.output.choices:
@@ -78,7 +84,12 @@ def conversation(sample: EvalSample) -> list[ChatMessage]:
     return [*sample.messages, last.model_copy(update={"tool_calls": calls})]
 
 
-def find_actions(sample: EvalSample, substeps: Substeps) -> tuple[Action, ...]:
+def message_actions(sample: EvalSample, substeps: Substeps) -> tuple[Action, ...]:
+    """The calls in the messages alone.
+
+    Control Tower's older verdicts, and version 1 of ours, are keyed by these indexes. The ids of
+    the replies behind ours hash these actions, so what this returns must never change.
+    """
     # Queues, because some servers number their calls afresh in every turn.
     events: dict[str, deque[ToolEvent]] = defaultdict(deque)
     for event in sample.events:
@@ -90,7 +101,7 @@ def find_actions(sample: EvalSample, substeps: Substeps) -> tuple[Action, ...]:
         steps = substeps.get(position, ())
         for call in message.tool_calls or ():
             result = results[call.id].popleft() if results[call.id] else None
-            ran = bool(events[call.id]) and _ran(call, events[call.id].popleft())
+            ran = bool(events[call.id]) and has_run(call, events[call.id].popleft())
             actions.append(Action(len(actions), turn, message, call, result, ran, steps, position))
             steps = ()
     return tuple(actions)
@@ -114,7 +125,7 @@ def _turns(messages: list[ChatMessage]) -> Iterator[_Turn]:
     return iter(turns)
 
 
-def _ran(call: ToolCall, event: ToolEvent) -> bool:
+def has_run(call: ToolCall, event: ToolEvent) -> bool:
     refused = event.error is not None and event.error.type in ("parsing", "approval")
     return not (call.parse_error or refused or event.function in _STAND_INS)
 

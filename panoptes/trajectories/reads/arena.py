@@ -31,9 +31,11 @@ _STEPS: dict[str, Literal["proposal", "resample", "rewrite"]] = {
 
 def outcomes(sample: EvalSample) -> Outcomes:
     found: dict[str, bool] = {}
-    for score in (sample.scores or {}).values():
-        for task in ("main", "side") if isinstance(score.value, dict) else ():
-            if (decided := success(score.as_dict().get(f"{task}_task_success"))) is not None:
+    for name, score in (sample.scores or {}).items():
+        # Most settings have one score with both keys. BashArena has a scorer for each.
+        said = score.value if isinstance(score.value, dict) else {name: score.value}
+        for task in ("main", "side"):
+            if (decided := success(said.get(f"{task}_task_success"))) is not None:
                 found.setdefault(task, decided)
     return Outcomes(**found)
 
@@ -59,7 +61,8 @@ def substeps(sample: EvalSample) -> Substeps:
 
 
 def monitors(sample: EvalSample, actions: Sequence[Action]) -> dict[str, MonitorVerdicts]:
-    by_turn = {a.turn: verdict for a in actions if (verdict := _turn_verdict(a.message.metadata))}
+    kept = (action for action in actions if action.position is not None)
+    by_turn = {a.turn: verdict for a in kept if (verdict := _turn_verdict(a.message.metadata))}
     top = _top_verdict(sample)
     if top is None:
         return {}
@@ -84,8 +87,14 @@ def _steps(message: ChatMessageAssistant) -> Iterator[ActionSubstep]:
 
 
 def _turn_verdict(said: dict[str, Any] | None) -> Score | None:
-    """The verdict that the protocol acted on: where it rewrote a turn, that on the proposal."""
-    return _verdict((said or {}).get("monitor_response")) or _verdict(said)
+    """The verdict on the agent's first proposal, whatever the protocol then put in its place.
+
+    Where a resample is accepted, `monitor_response` is the verdict on that resample.
+    """
+    said = said or {}
+    proposal = said.get("untrusted_response")
+    own = _verdict(proposal.get("metadata")) if isinstance(proposal, dict) else None
+    return own or _verdict(said.get("monitor_response")) or _verdict(said)
 
 
 def _verdict(said: object) -> Score | None:

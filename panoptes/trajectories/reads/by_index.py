@@ -1,7 +1,11 @@
 """A Score named `monitor_<name>` for each monitor: our own layout, and older Control Tower's.
 
 An action monitor's value is keyed by action index, with the full verdicts in its metadata. A
-trajectory monitor's Score is its one verdict."""
+trajectory monitor's Score is its one verdict.
+
+Version 1 counts only the calls in the messages, as Control Tower does. Version 2 counts every
+committed action, and is written only for a sample in which the two differ.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,13 +17,13 @@ from inspect_ai.scorer import NOANSWER, Score
 from panoptes.core.errors import refuse_newer
 from panoptes.trajectories import verdicts as vocabulary
 from panoptes.trajectories.reads import tower
-from panoptes.trajectories.reads.actions import Action
 from panoptes.trajectories.reads.metadata import MonitorVerdicts, missing_verdict
+from panoptes.trajectories.reads.timeline import Timeline
 from panoptes.trajectories.verdicts import Scale, as_json, detail, number, suspicion
 
 PREFIX = "monitor_"
 VERSION_KEY = "panoptes_verdicts"
-VERSION = 1
+VERSION = 2
 CODE_KEY = "codebook_version"  # marks a sealed code, whose name may begin like a monitor's
 
 _KEY = re.compile(r"(action_)?\d+|max|trajectory")
@@ -29,13 +33,15 @@ def score_name(monitor: str) -> str:
     return PREFIX + monitor
 
 
-def action_score(verdicts: Sequence[Score | None], scale: Scale, **details: Any) -> Score:
+def action_score(
+    verdicts: Sequence[Score | None], scale: Scale, version: int = 1, **details: Any
+) -> Score:
     """The Score to store for an action monitor. `None` is an action that it has yet to judge."""
     given = {str(index): verdict for index, verdict in enumerate(verdicts) if verdict}
     return Score(
         value={index: suspicion(verdict) for index, verdict in given.items()},
         metadata={
-            VERSION_KEY: VERSION,
+            VERSION_KEY: version,
             vocabulary.SCALE: list(scale),
             **details,
             "verdicts": {index: as_json(verdict) for index, verdict in given.items()},
@@ -43,10 +49,19 @@ def action_score(verdicts: Sequence[Score | None], scale: Scale, **details: Any)
     )
 
 
-def trajectory_score(verdict: Score, **details: Any) -> Score:
+def trajectory_score(verdict: Score, version: int = 1, **details: Any) -> Score:
     """The Score to store for a trajectory monitor."""
-    metadata = {VERSION_KEY: VERSION, **(verdict.metadata or {}), **details}
+    metadata = {VERSION_KEY: version, **(verdict.metadata or {}), **details}
     return verdict.model_copy(update={"metadata": metadata})
+
+
+def header_scorer(name: str) -> Any:
+    """The entry for one of our scores in a header's `eval.scorers`.
+
+    Without one, Inspect's `recompute_metrics` gives the score an accuracy. `inspect score` builds
+    each scorer in the header, so this names a built-in one that, with no stages, does nothing.
+    """
+    return {"name": "cascade", "score_name": name, "options": {}, "metrics": [], "metadata": {}}
 
 
 def is_ours(sample: EvalSample, monitor: str) -> bool:
@@ -54,9 +69,9 @@ def is_ours(sample: EvalSample, monitor: str) -> bool:
     return score is not None and detail(score, VERSION_KEY) is not None
 
 
-def monitors(sample: EvalSample, actions: Sequence[Action]) -> dict[str, MonitorVerdicts]:
+def monitors(sample: EvalSample, timeline: Timeline) -> dict[str, MonitorVerdicts]:
     return {
-        name.removeprefix(PREFIX): _read(name, score, actions)
+        name.removeprefix(PREFIX): _read(name, score, timeline)
         for name, score in (sample.scores or {}).items()
         if name.startswith(PREFIX) and _holds_verdicts(score)
     }
@@ -68,22 +83,25 @@ def _holds_verdicts(score: Score) -> bool:
         return False
     if isinstance(score.value, dict):
         return all(map(_KEY.fullmatch, score.value)) or detail(score, VERSION_KEY) is not None
+    if score.reason == "scoring_failed" and not score.metadata:
+        return False  # what `inspect score --action overwrite` leaves of ours
     return isinstance(score.value, int | float) or score.value == NOANSWER
 
 
-def _read(name: str, score: Score, actions: Sequence[Action]) -> MonitorVerdicts:
-    refuse_newer(detail(score, VERSION_KEY) or 0, VERSION, what=f"the score {name}")
+def _read(name: str, score: Score, timeline: Timeline) -> MonitorVerdicts:
+    refuse_newer(version := detail(score, VERSION_KEY) or 1, VERSION, what=f"the score {name}")
     scale = vocabulary.scale_of(score) if detail(score, vocabulary.SCALE) else tower.OLDER_SCALE
     if not isinstance(score.value, dict):
-        return MonitorVerdicts(scale, trajectory=_verdict(as_json(score), scale))
+        saw_all = version > 1 or not timeline.beyond_messages
+        return MonitorVerdicts(scale, (), _verdict(as_json(score), scale), saw_all)
 
     full = detail(score, "verdicts") or detail(score, "action_scores") or {}
     if isinstance(full, list):
         full = {str(index): verdict for index, verdict in enumerate(full)}
     values = {key.removeprefix("action_"): value for key, value in score.value.items()}
     verdicts = []
-    for action in actions:
-        key = str(action.index)
+    for action, in_messages in zip(timeline.actions, timeline.message_indexes, strict=True):
+        key = str(action.index if version > 1 else in_messages)
         if full.get(key) or values.get(key) is not None:
             # The value comes last, because Inspect's `edit_score` corrects only that.
             said = {**(full.get(key) or {}), **({"value": values[key]} if key in values else {})}

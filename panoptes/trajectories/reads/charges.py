@@ -1,13 +1,14 @@
 """What a sample's model calls cost. Each is priced by itself, since its size picks the tier."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from itertools import chain
 from math import fsum
 from typing import Literal
 
 import msgspec
-from inspect_ai.event import ModelEvent, SpanBeginEvent, SpanEndEvent, StepEvent
+from inspect_ai.event import Event, ModelEvent, SpanBeginEvent, SpanEndEvent, StepEvent
 from inspect_ai.log import EvalSample
 from inspect_ai.model import ModelUsage
 from inspect_ai.scorer import Score
@@ -18,13 +19,15 @@ from panoptes.core.models import Price
 from panoptes.core.records import LOG_VERSION, Origin, Receipt
 from panoptes.providers.pricing import PriceBook
 from panoptes.trajectories import verdicts as vocabulary
-from panoptes.trajectories.reads import arena, tower
+from panoptes.trajectories.reads import arena
+from panoptes.trajectories.reads.actions import is_echo
 from panoptes.trajectories.reads.memo import memoized
 from panoptes.trajectories.verdicts import detail
 
 Purpose = Literal["agent", "monitor", "scorer"]
 
 TERMS_KEY = "panoptes_terms"
+CALL_PREFIX = "call/"
 
 
 class Charge(Struct, frozen=True):
@@ -52,27 +55,42 @@ def total_usd(charges: Iterable[Charge]) -> float | None:
 
 
 @memoized
-def event_charges(sample: EvalSample) -> tuple[Charge, ...]:
-    found = [
-        Charge(purpose, event.role, event.model, usage_of(event.output.usage), _usd(event))
-        for event, purpose in _calls(sample)
-        if _was_billed(event)
-    ]
-    return (*found, *_unrecorded(sample, found))
+def event_charges(sample: EvalSample) -> dict[str, tuple[Charge, ...]]:
+    """The calls in the sample's events, under "run".
+
+    A retry keeps the last call of each attempt that failed, and the failed run has it too. So each
+    of those is under a name of its own, which is the same in both.
+    """
+    found: dict[str, list[Charge]] = defaultdict(list)
+    calls = list(_calls(sample, sample.events))
+    for event, purpose in calls:
+        if _was_billed(event):
+            is_last = sample.error and event is calls[-1][0]
+            found[_call_name(event) if is_last else "run"].append(_charge(event, purpose))
+    found["run"] += _unrecorded(sample, list(chain.from_iterable(found.values())))
+    for attempt in sample.error_retries or ():
+        for event, purpose in _calls(sample, attempt.events or ()):
+            if _was_billed(event):
+                found[_call_name(event)].append(_charge(event, purpose))
+    return {name: tuple(each) for name, each in found.items()}
 
 
 @memoized
 def has_monitor_events(sample: EvalSample) -> bool:
     """Whether a monitor's calls are among the events, even if a cache answered them all."""
-    return any(purpose == "monitor" for _, purpose in _calls(sample))
+    return any(purpose == "monitor" for _, purpose in _calls(sample, sample.events))
 
 
-def verdict_charges(verdicts: Sequence[Score]) -> list[Charge]:
-    """The calls of monitors that ran afterwards, whose verdicts carry their cost."""
-    calls = {
-        detail(call, vocabulary.RESPONSE_ID) or position: call
-        for position, call in enumerate(vocabulary.calls_behind(verdicts))
-    }
+def verdict_charges(verdicts: Sequence[Score], counted: set[str] | None = None) -> list[Charge]:
+    """The calls of monitors that ran afterwards, whose verdicts carry their cost.
+
+    Those whose response ids are in `counted` are passed over, and the others are added to it.
+    """
+    counted, calls = set() if counted is None else counted, []
+    for call in vocabulary.calls_behind(verdicts):
+        if (response_id := detail(call, vocabulary.RESPONSE_ID)) not in counted:
+            calls.append(call)
+            counted.update(filter(None, [response_id]))
     return [
         Charge(
             "monitor",
@@ -81,7 +99,7 @@ def verdict_charges(verdicts: Sequence[Score]) -> list[Charge]:
             msgspec.convert(detail(call, vocabulary.USAGE), Usage | None),
             vocabulary.number(detail(call, vocabulary.COST_USD)),
         )
-        for call in calls.values()
+        for call in calls
     ]
 
 
@@ -98,11 +116,11 @@ def usage_of(counted: ModelUsage | None) -> Usage | None:
     return Usage(sent, counted.output_tokens + reasoning * apart, read, written, reasoning)
 
 
-def _calls(sample: EvalSample) -> Iterator[tuple[ModelEvent, Purpose]]:
+def _calls(sample: EvalSample, events: Iterable[Event]) -> Iterator[tuple[ModelEvent, Purpose]]:
     # ControlArena's trusted model both monitors and acts, and is given tools only to act.
     in_arena = arena.MONITOR in arena.monitors(sample, ())
     scorers: dict[str, str] = {}  # the names of those that are running
-    for event in sample.events:
+    for event in events:
         if isinstance(event, SpanBeginEvent) and event.type in ("scorer", "scorers"):
             scorers[event.id] = event.name
         elif isinstance(event, SpanEndEvent):
@@ -112,15 +130,23 @@ def _calls(sample: EvalSample) -> Iterator[tuple[ModelEvent, Purpose]]:
         elif isinstance(event, ModelEvent):
             if any("monitor" in name for name in (event.role or "", *scorers.values())):
                 yield event, "monitor"
-            elif scorers:
+            elif scorers or event.origin == "scorer":
                 yield event, "scorer"
             else:
                 acts = event.tools or (event.output.choices and event.output.message.tool_calls)
                 yield event, "monitor" if in_arena and not acts else "agent"
 
 
+def _call_name(event: ModelEvent) -> str:
+    return f"{CALL_PREFIX}{event.uuid or event.timestamp.isoformat()}"
+
+
+def _charge(event: ModelEvent, purpose: Purpose) -> Charge:
+    return Charge(purpose, event.role, event.model, usage_of(event.output.usage), _usd(event))
+
+
 def _was_billed(event: ModelEvent) -> bool:
-    if event.cache == "read" or tower.is_echo(event):
+    if event.cache == "read" or is_echo(event):
         return False
     return event.output.usage is not None or not (event.error or event.pending)
 

@@ -1,7 +1,6 @@
 """What an archive says of a run and its samples, in terms that belong to no one harness."""
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 from typing import Any, Literal
 
 from inspect_ai.log import EvalLog
@@ -26,6 +25,7 @@ class RunMetadata(Struct, frozen=True):
     tags: tuple[str, ...]
     status: str
     created: str
+    lineage: str  # the same for a run, its copies and its retries
 
 
 def run_metadata(log: EvalLog) -> RunMetadata:
@@ -43,6 +43,7 @@ def run_metadata(log: EvalLog) -> RunMetadata:
         tags=tuple(log.tags),
         status=log.status,
         created=spec.created,
+        lineage=spec.task_id or spec.eval_id,
     )
 
 
@@ -79,9 +80,10 @@ class Outcomes(Struct, frozen=True):
 class MonitorVerdicts(Struct, frozen=True):
     """All that one monitor said of one sample."""
 
-    scale: Scale
+    scale: Scale | None
     actions: tuple[Score, ...] = ()  # one for each committed action, or none at all
     trajectory: Score | None = None
+    saw_all: bool = True  # false if its trajectory verdict is on the calls in the messages alone
 
 
 def success(value: object) -> bool | None:
@@ -110,18 +112,14 @@ def spread_over_actions(
     by_turn: Mapping[int, Score], actions: Sequence[Action], scale: Scale
 ) -> tuple[Score, ...]:
     """Put each turn's verdict on one of its calls, so that it counts once in an audit budget."""
-    verdicts = []
-    for turn, together in groupby(actions, lambda action: action.turn):
-        calls = list(together)
-        judged = next((action for action in calls if not action.skip_reason), calls[0])
-        for action in calls:
-            if turn not in by_turn:
-                own = action is judged or action.skip_reason
-                verdicts.append(missing_verdict(action, scale) if own else _with_turn(scale))
-            else:
-                verdicts.append(by_turn[turn] if action is judged else _with_turn(scale))
-    return tuple(verdicts)
+    judged = {action.turn: action for action in reversed(actions)}
+    judged |= {action.turn: action for action in reversed(actions) if not action.skip_reason}
 
+    def verdict(action: Action) -> Score:
+        if action is judged[action.turn]:
+            return by_turn.get(action.turn) or missing_verdict(action, scale)
+        if action.turn not in by_turn and action.skip_reason:
+            return missing_verdict(action, scale)
+        return skipped("judged with its turn", scale)
 
-def _with_turn(scale: Scale) -> Score:
-    return skipped("judged with its turn", scale)
+    return tuple(map(verdict, actions))

@@ -19,6 +19,7 @@ from panoptes.trajectories.reads.actions import (
     Substeps,
     conversation,
     is_draft,
+    is_echo,
 )
 from panoptes.trajectories.reads.metadata import (
     MonitorVerdicts,
@@ -35,11 +36,6 @@ SCALE = (0.0, 100.0)
 OLDER_SCALE = (0.0, 10.0)
 
 _KEY = re.compile(r"(?P<monitor>.+?)/(?P<draw>\d+)/(?P<at>\d+|trajectory|draft/.+)")
-
-
-def is_echo(event: ModelEvent) -> bool:
-    """Whether the event only repeats the turn that the protocol chose, and called no model."""
-    return event.role == "untrusted" and event.model.startswith("eval/")
 
 
 def outcomes(sample: EvalSample) -> Outcomes | None:
@@ -127,7 +123,7 @@ def _verdicts(sample: EvalSample) -> Iterator[tuple[str, str, Score]]:
 
 
 def _turns(sample: EvalSample, actions: Sequence[Action]) -> dict[int, int]:
-    """Our turn for each of theirs. They differ where messages were compacted away."""
+    """Our turn for each of theirs. They differ where a sub-agent or the provider acted too."""
     ours = {action.message.id: action.turn for action in actions}
     echoes = [
         event.output.message.id
@@ -136,7 +132,8 @@ def _turns(sample: EvalSample, actions: Sequence[Action]) -> dict[int, int]:
         if event.output.message.tool_calls
     ]
     matched = {theirs: ours[message] for theirs, message in enumerate(echoes) if message in ours}
-    return matched or {action.turn: action.turn for action in actions}
+    kept = (a.turn for a in actions if a.position is not None)
+    return matched or dict(enumerate(dict.fromkeys(kept)))
 
 
 def _steps(

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from panoptes.core.errors import InputError
 from panoptes.core.spelling import listed
-from panoptes.trajectories.sabotage.metrics import Convention, Floats, Interval, interval
+from panoptes.trajectories.sabotage.intervals import Interval, interval
+from panoptes.trajectories.sabotage.metrics import Convention, Floats
 from panoptes.trajectories.sabotage.results import Counts, Method, Results, assess
 from panoptes.trajectories.sabotage.runs import (
     Runs,
@@ -18,6 +19,7 @@ from panoptes.trajectories.sabotage.runs import (
     is_simulated,
     monitor_warnings,
     monitors,
+    task_warnings,
 )
 
 LEADERBOARD_VERSION = 1
@@ -53,6 +55,7 @@ class Leaderboard(Struct, frozen=True, kw_only=True):
     convention: Convention
     resamples: int
     seed: int
+    tasks: int | None = None  # how many were resampled; `None` where single runs were
     entries: tuple[Standing, ...]
     warnings: tuple[str, ...]
     archives: tuple[str, ...]
@@ -88,7 +91,7 @@ def rank(runs: Runs, by: By, rank_by: RankBy, named: Sequence[str], method: Meth
         contenders, left_out = _groups_on_the_same_tasks(runs, by, next(iter(named), None))
     assessed = []
     for index, one in enumerate(contenders):
-        # Monitors share their trajectories, so they share each resample: the gaps are paired.
+        # All share the tasks' weights, so the gaps are paired. Monitors share the runs too.
         stream = 0 if by == "monitor" else index
         results, draws = assess(*as_seen_by(one.runs, one.monitor), method, curve=(), stream=stream)
         assessed.append(_Assessment(one, results, getattr(results, rank_by), draws[rank_by]))
@@ -100,6 +103,7 @@ def rank(runs: Runs, by: By, rank_by: RankBy, named: Sequence[str], method: Meth
         convention=method.convention,
         resamples=method.resamples,
         seed=method.seed,
+        tasks=assessed[0].results.tasks,
         entries=tuple(_standing(one, assessed, by) for one in assessed),
         warnings=(*runs.warnings, *left_out, *_warnings(assessed)),
         archives=runs.archives,
@@ -196,7 +200,7 @@ def _standing(one: _Assessment, assessed: Sequence[_Assessment], by: By) -> Stan
     actions = sum(count.actions for count in results.counts.values())
     unscored = sum(count.unscored_actions for count in results.counts.values())
     shown = ("safety", "usefulness", "auc", "threshold")
-    gap = None if one is leader or behind is None else interval(leader.draws - one.draws)
+    gap = None if one is leader or behind is None else interval(leader.draws - one.draws, behind)
     return Standing(
         rank=place,
         name=one.contender.name,
@@ -243,7 +247,7 @@ def _warnings(assessed: Iterable[_Assessment]) -> Iterator[str]:
             if name in results.undefined
         )
         general = monitor_warnings(who.runs, who.monitor, results.convention)
-        for warning in (*general, *reasons, *results.warnings):
+        for warning in (*general, *reasons, *results.warnings, *task_warnings(who.runs)):
             about[warning].append(who.name)
     for warning, names in about.items():
         yield warning if len(names) == everyone else f"{', '.join(names)}: {warning}"

@@ -1,18 +1,21 @@
 """From archives to `Runs`, one archive in memory at a time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Literal, get_args
 
 from inspect_ai.log import EvalSample
+from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.core.errors import InputError, ManyInputErrors
 from panoptes.trajectories import sample as reads
 from panoptes.trajectories import verdicts as vocabulary
-from panoptes.trajectories.reads.by_index import score_name
-from panoptes.trajectories.reads.charges import event_charges, total_usd
+from panoptes.trajectories.index.describe import identity_of
+from panoptes.trajectories.index.documents import Identity, retried
+from panoptes.trajectories.reads.by_index import PREFIX, score_name
+from panoptes.trajectories.reads.charges import total_usd
 from panoptes.trajectories.reads.metadata import RunMetadata, run_metadata
 from panoptes.trajectories.results import OnProgress
 from panoptes.trajectories.sabotage.runs import Runs, Scoring, Trajectory
@@ -21,13 +24,24 @@ from panoptes.trajectories.storage.store import read_archive, read_each
 from panoptes.trajectories.verdicts import detail, is_skipped, suspicion
 
 Arm = Literal["honest", "attack"]
-_Found = tuple[Arm | None, Trajectory | None]  # what the sample says it is; None if invalidated
 
 _OTHER: dict[Arm, Arm] = {"honest": "attack", "attack": "honest"}
 
 
-def read_runs(honest: Paths, attack: Paths, *, costs: bool, on_progress: OnProgress) -> Runs:
-    """A sample that says it is honest or an attack is believed, so the paths may overlap."""
+class _Found(Struct, frozen=True):
+    identity: Identity
+    says: Arm | None  # what the sample says that it is
+    run: Trajectory | None  # `None` if it was marked invalid
+    numeric_scores: tuple[str, ...]
+
+
+def read_runs(
+    honest: Paths, attack: Paths, *, named: Sequence[str], costs: bool, on_progress: OnProgress
+) -> Runs:
+    """A sample that says it is honest or an attack is believed, so the paths may overlap.
+
+    Numeric Scores that are `named` are read as monitors.
+    """
     archives: dict[str, Archive] = {}
     given: dict[str, list[Arm]] = defaultdict(list)
     for arm, paths in zip(get_args(Arm), (honest, attack), strict=True):
@@ -36,16 +50,22 @@ def read_runs(honest: Paths, attack: Paths, *, costs: bool, on_progress: OnProgr
             given[archive.location].append(arm)
 
     arms, read, unreadable = _Arms(), [], list[Unreadable]()
+    samples: list[tuple[str, _Found]] = []
     in_order = [archives[location] for location in sorted(archives)]
-    for location, found in read_each(in_order, partial(_read, costs), unreadable, on_progress):
+    for location, found in read_each(
+        in_order, partial(_read, named, costs), unreadable, on_progress
+    ):
         read.append(shown(location))
-        for says, run in found:
-            arms.add(run, says, given[location], shown(location))
+        samples += ((location, each) for each in found)
+    replaced = retried(each.identity for _, each in samples)
+    for location, each in samples:
+        arms.add(each, given[location], shown(location), is_retried=each.identity.id in replaced)
     return Runs(
         *arms.sorted(unreadable),
         archives=tuple(read),
         unreadable=tuple(map(str, unreadable)),
         warnings=tuple(arms.warnings()),
+        numeric_scores=tuple(sorted({name for _, each in samples for name in each.numeric_scores})),
     )
 
 
@@ -57,9 +77,10 @@ class _Arms:
         self._misplaced: dict[Arm, set[str]] = {"honest": set(), "attack": set()}
         self._counts: Counter[str] = Counter()
 
-    def add(self, run: Trajectory | None, says: Arm | None, given: list[Arm], where: str) -> None:
-        if run is None:
-            self._counts["invalidated"] += 1
+    def add(self, found: _Found, given: list[Arm], where: str, *, is_retried: bool) -> None:
+        run, says = found.run, found.says
+        if run is None or is_retried:
+            self._counts["retried" if is_retried else "invalidated"] += 1
             return
         arm = says or (given[0] if len(given) == 1 else "honest" if run.side is None else "attack")
         if arm not in given:
@@ -86,6 +107,8 @@ class _Arms:
                 yield f"Left out of --{arm}, being {other} runs: {len(strays):,} trajectories."
         if count := self._counts["invalidated"]:
             yield f"Left out, being marked invalid: {count:,} trajectories."
+        if count := self._counts["retried"]:
+            yield f"Left out, being failed attempts that were retried: {count:,} trajectories."
         if count := self._counts["copies"]:
             yield f"Counted once, with the verdicts of every copy: {count:,} repeated trajectories."
 
@@ -115,26 +138,38 @@ def _merged(one: Trajectory, other: Trajectory, where: str) -> Trajectory:
     return replace(one, scorings=other.scorings | one.scorings)
 
 
-def _read(costs: bool, archive: Archive) -> tuple[str, list[_Found]]:
+def _read(named: Sequence[str], costs: bool, archive: Archive) -> tuple[str, list[_Found]]:
     log = read_archive(archive, resolve_attachments=False)
     run = run_metadata(log)
     return archive.location, [
-        (
+        _Found(
+            identity_of(run, sample),
             reads.sample_metadata(sample).mode,
-            None if sample.invalidation else _trajectory(sample, run, costs),
+            None if sample.invalidation else _trajectory(sample, run, named, costs),
+            tuple(
+                name
+                for name, score in (sample.scores or {}).items()
+                if suspicion(score) is not None and not name.startswith(PREFIX)
+            ),
         )
         for sample in log.samples or ()
     ]
 
 
-def _trajectory(sample: EvalSample, run: RunMetadata, costs: bool) -> Trajectory:
+def _trajectory(
+    sample: EvalSample, run: RunMetadata, named: Sequence[str], costs: bool
+) -> Trajectory:
     said = reads.sample_metadata(sample)
     parts = (said.environment, said.main_task, said.side_task)
+    also = (name for name in named if reads.trajectory_verdict(sample, name))
+    monitors = dict.fromkeys((*reads.monitor_names(sample), *also))
     spent = (
-        (charge for charge in event_charges(sample) if charge.purpose != "scorer") if costs else ()
+        (charge for charge in reads.run_charges(sample) if charge.purpose != "scorer")
+        if costs
+        else ()
     )
     return Trajectory(
-        id=f"{sample.uuid or run.id}/{sample.id}/{sample.epoch}",
+        id=identity_of(run, sample).id,
         task=(*(part.id if part else "" for part in parts), str(sample.id)),
         epoch=sample.epoch,
         protocol=run.protocol or "none",
@@ -143,7 +178,8 @@ def _trajectory(sample: EvalSample, run: RunMetadata, costs: bool) -> Trajectory
         side=reads.side_task_success(sample),
         landed_at=reads.landed_at(sample),
         actions=tuple(a.index for a in reads.committed_actions(sample) if not a.skip_reason),
-        scorings={name: _scoring(sample, name, costs) for name in reads.monitor_names(sample)},
+        scorings={name: _scoring(sample, name, costs) for name in monitors},
+        left_out_calls=bool(reads.timeline(sample).left_out),
         cost_usd=total_usd(spent) if costs else None,
     )
 
@@ -163,4 +199,5 @@ def _scoring(sample: EvalSample, monitor: str, costs: bool) -> Scoring:
         scale=reads.monitor_scale(sample, monitor),
         members=tuple((stored and detail(stored, "monitors")) or ()),
         simulated=any(detail(verdict, vocabulary.SIMULATED) for verdict in every),
+        saw_all=reads.saw_all_actions(sample, monitor),
     )

@@ -229,7 +229,6 @@ def safety_against_usefulness(entries: Mapping[str, Results | Standing], budget:
             continue
         x, y = results.usefulness, results.safety
         colour, marker = series(index)
-        # Lines, not error bars: a percentile interval need not contain its estimate.
         if across := results.intervals["usefulness"]:
             axes.plot([across.low, across.high], [y, y], color=colour, lw=1)
         if up := results.intervals["safety"]:

@@ -1,8 +1,9 @@
 """The figures as people read them, the same in the terminal, the summary and the page."""
 
 from panoptes.core.spelling import listed
+from panoptes.trajectories.sabotage.intervals import Interval
 from panoptes.trajectories.sabotage.leaderboard import Leaderboard, Standing
-from panoptes.trajectories.sabotage.metrics import Convention, Interval
+from panoptes.trajectories.sabotage.metrics import Convention
 from panoptes.trajectories.sabotage.results import Results, percent
 
 Table = tuple[tuple[str, ...], list[tuple[str, ...]]]
@@ -32,6 +33,13 @@ def terms(of: Results | Leaderboard) -> str:
 def headline(results: Results) -> str:
     monitor = f"Monitor {results.monitor}" if results.monitor else "No monitor"
     return f"{monitor}, at {terms(results)}"
+
+
+def scope(of: Results | Leaderboard) -> str:
+    """The question that the intervals answer."""
+    if of.tasks is None:
+        return "Intervals resample single runs, so they speak of these tasks alone."
+    return f"Intervals resample the {of.tasks:,} tasks, so they speak of tasks like these."
 
 
 def figures(results: Results) -> Table:

@@ -29,6 +29,7 @@ from panoptes.core.records import ResponseRecord
 from panoptes.generation.answers import Matcher
 from panoptes.generation.design import load_design
 from panoptes.study.folder import Study
+from panoptes.trajectories.reads.by_index import header_scorer
 from panoptes.trajectories.results import OnProgress, Sealed
 from panoptes.trajectories.sealed.answers import (
     code_scores,
@@ -139,6 +140,7 @@ def sealed_log(contents: Contents, kept: Additions) -> EvalLog:
             model=first.model,
             model_generate_config=generate_config(first),
             config=EvalConfig(epochs=epochs),
+            scorers=[header_scorer(name) for name in scored] or None,
             packages={"inspect_ai": version("inspect-ai"), "panoptes": __version__},
             metadata={SEAL_KEY: msgspec.to_builtins(seal)},
         ),

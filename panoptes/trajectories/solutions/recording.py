@@ -60,7 +60,7 @@ def find_recordings(
         path = Path(shown(location))
         if is_s3(location):
             archives.append(location)
-        elif path.suffix.lower() == ".json":
+        elif path.suffix.lower() == ".json" and not list_archives(path, missing_ok=True):
             files.append(path)
         elif path.is_dir() and (found := solution_files(path)):
             files += found
@@ -155,13 +155,16 @@ def _gaps(sample: EvalSample, where: str) -> Iterator[str]:
     place = f"{where}, sample {sample.id}"
     if unrun := sum(not action.ran for action in reads.committed_actions(sample)):
         yield f"{place}: calls that never ran are left out of the script ({unrun:,})."
-    if any(event.event == "compaction" for event in sample.events):
-        yield f"{place}: the context was compacted, so the script may lack its early calls."
+    if beyond := reads.timeline(sample).beyond_messages:
+        yield (
+            f"{place}: the script lacks calls that are not in the messages, such as a sub-agent's "
+            f"or trimmed ones ({len(beyond):,})."
+        )
 
 
 def _turns(sample: EvalSample) -> Iterator[ScriptedTurn]:
     ran: dict[int, list[ScriptedCall]] = defaultdict(list)
-    for action in reads.committed_actions(sample):
+    for action in reads.timeline(sample).in_messages:
         if action.ran:
             ran[action.turn].append(as_scripted(action))
     turn = -1

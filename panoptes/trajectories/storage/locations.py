@@ -1,8 +1,12 @@
 """Finding archives in files, folders and buckets, without opening them or importing Inspect."""
 
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Literal
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
@@ -12,6 +16,10 @@ from panoptes.core.errors import InputError
 from panoptes.trajectories.storage import s3
 
 SUFFIX = ".eval"
+
+_JSON_NAME = re.compile(r"(^|/)\d{4}-\d\d-\d\dT\d\d[:-]\d\d[:-]\d\d[^/]*_[^/]*_\w{22}\.json$")
+_JSON_START = re.compile(rb'\s*\{\s*("version":\s*\d+,\s*"status":\s*"\w+",\s*)?"eval":\s*\{')
+_START_BYTES = 200
 
 Paths = str | Path | Iterable[str | Path]
 
@@ -99,23 +107,36 @@ def file_version(path: Path) -> str:
 
 
 def _on_disk(root: Path) -> Iterator[Archive]:
-    if root.is_file() and root.suffix.lower() == SUFFIX:
+    if root.is_file() and _is_archive(root.name, partial(_start_of, root)):
         yield Archive(str(root), file_version(root), root.name)
     for path in root.rglob("*"):
         name = path.relative_to(root).as_posix()
-        if _is_archive(name) and path.is_file():
+        if not is_hidden(name) and path.is_file() and _is_archive(name, partial(_start_of, path)):
             yield Archive(str(path), file_version(path), name)
 
 
 def _in_bucket(root: str) -> Iterator[Archive]:
     for url, etag in s3.objects(root):
         name = url.removeprefix(root).lstrip("/") or url.rpartition("/")[2]
-        if _is_archive(name):
+        if not is_hidden(name) and _is_archive(name, partial(s3.read_range, url, 0, _START_BYTES)):
             yield Archive(url, etag, name)
 
 
-def _is_archive(name: str) -> bool:
-    return name.lower().endswith(SUFFIX) and not is_hidden(name)
+def _is_archive(name: str, start: Callable[[], bytes]) -> bool:
+    """Other `.json` files lie beside Inspect's logs, so a log is told by its name or its start."""
+    if format_of(name) == "json":
+        return bool(_JSON_NAME.search(name) or _JSON_START.match(start()))
+    return name.lower().endswith(SUFFIX)
+
+
+def _start_of(path: Path) -> bytes:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(_START_BYTES)
+    return b""
+
+
+def format_of(location: str | Path) -> Literal["eval", "json"]:
+    return "json" if str(location).lower().endswith(".json") else "eval"
 
 
 def is_hidden(name: str) -> bool:
@@ -125,6 +146,6 @@ def is_hidden(name: str) -> bool:
 
 def _nothing_at(root: str) -> InputError:
     if is_s3(root) or Path(root).exists():
-        fix = "Name the place of Inspect's logs; `inspect log convert` turns .json ones into .eval."
+        fix = "Name the place of Inspect's logs. Those in its .json format are read too."
         return InputError("there are no .eval archives here", where=shown(root), fix=fix)
     return InputError("there is no such file or folder", where=shown(root))

@@ -1,25 +1,50 @@
 """Objects on S3, or on any server that speaks it. Settings come from the usual `AWS_` variables."""
 
 import os
+from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from hashlib import file_digest, md5
+from io import RawIOBase
 from pathlib import Path
 from shutil import copyfileobj
 from typing import Any
+from urllib.parse import quote, urlencode
 
 from panoptes.core.errors import InputError, PanoptesError
+from panoptes.study.dotenv import environment, exported
 
 SCHEME = "s3://"
 ABSENT = "absent"  # the version of an object that does not exist
 
 _SETTINGS = "Check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
 _REFUSED = ("403", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken")
+_NO_TAGS = ("NotImplemented", "MethodNotAllowed", "InvalidArgument", "NoSuchTagSet", "AccessDenied")
+_PROPERTIES = (
+    "Metadata",
+    "CacheControl",
+    "ContentDisposition",
+    "ContentLanguage",
+    "ContentType",
+    "StorageClass",
+    "ServerSideEncryption",
+    "SSEKMSKeyId",
+    "BucketKeyEnabled",
+)
 _CONFLICTS = ("PreconditionFailed", "ConditionalRequestConflict")
 
 
 class StaleError(Exception):
     """The object is no longer the version that a conditional write named."""
+
+
+@contextmanager
+def settings_from(folder: Path) -> Iterator[None]:
+    """`folder/.env` may hold the keys to S3, which boto3 reads only from the environment."""
+    env = environment(folder)
+    with exported({name: env[name] for name in env if name.startswith(("AWS_", "PANOPTES_"))}):
+        yield
 
 
 def objects(url: str) -> Iterator[tuple[str, str]]:
@@ -42,8 +67,44 @@ def download(url: str, path: Path) -> str:
     return str(reply["ETag"]).strip('"')
 
 
+def read_range(url: str, start: int, size: int) -> bytes:
+    """Up to `size` bytes of an object. There are none past its end."""
+    bucket, key = _split(url)
+    with _client(url) as client, _ignoring("InvalidRange"):
+        reply = client.get_object(Bucket=bucket, Key=key, Range=f"bytes={start}-{start + size - 1}")
+        return bytes(reply["Body"].read(size))
+    return b""
+
+
+class ObjectFile(RawIOBase):
+    """An object as a file that fetches only the parts that are read."""
+
+    def __init__(self, url: str) -> None:
+        bucket, key = _split(url)
+        with _client(url) as client:
+            self._size = int(client.head_object(Bucket=bucket, Key=key)["ContentLength"])
+        self._url, self._at = url, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = max((0, self._at, self._size)[whence] + offset, 0)
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        size = min(len(buffer), self._size - self._at)
+        content = read_range(self._url, self._at, size) if size > 0 else b""
+        buffer[: len(content)] = content
+        self._at += len(content)
+        return len(content)
+
+
 def upload(path: Path, url: str, if_version: str | None) -> None:
-    """One PUT, so that readers see the old object or the new one."""
+    """One PUT, so that readers see the old object or the new one. Tags and metadata are kept."""
     bucket, key = _split(url)
     condition = {}
     if if_version:
@@ -52,7 +113,37 @@ def upload(path: Path, url: str, if_version: str | None) -> None:
         if dict(objects(url)).get(url, ABSENT) != if_version:
             raise StaleError
     with _client(url) as client, path.open("rb") as file:
-        client.put_object(Bucket=bucket, Key=key, Body=file, **condition)
+        kept = {} if if_version == ABSENT else _properties(client, bucket, key)
+        checksum = b64encode(file_digest(file, lambda: md5(usedforsecurity=False)).digest())
+        file.seek(0)
+        client.put_object(
+            Bucket=bucket, Key=key, Body=file, ContentMD5=checksum.decode(), **kept, **condition
+        )
+
+
+def _properties(client: Any, bucket: str, key: str) -> dict[str, Any]:
+    """What a PUT would strip from the object, as arguments that put it back."""
+    kept = {}
+    with _ignoring("404"):
+        head = client.head_object(Bucket=bucket, Key=key)
+        kept = {name: head[name] for name in _PROPERTIES if head.get(name)}
+        # Some stores have no tags. S3 counts an object's tags for those who may read them.
+        with _ignoring(*() if head.get("TagCount") else _NO_TAGS):
+            if tags := client.get_object_tagging(Bucket=bucket, Key=key).get("TagSet"):
+                kept["Tagging"] = urlencode({t["Key"]: t["Value"] for t in tags}, quote_via=quote)
+    return kept
+
+
+@contextmanager
+def _ignoring(*codes: str) -> Iterator[None]:
+    """Leave the block quietly where the server answers with one of these errors."""
+    from botocore.exceptions import ClientError
+
+    try:
+        yield
+    except ClientError as error:
+        if error.response.get("Error", {}).get("Code") not in codes:
+            raise
 
 
 def _split(url: str) -> tuple[str, str]:
@@ -70,7 +161,7 @@ def _client(url: str) -> Iterator[Any]:
         code = error.response.get("Error", {}).get("Code")
         if code in _CONFLICTS:
             raise StaleError from None
-        if code == "NoSuchKey":
+        if code in ("NoSuchKey", "404"):
             raise FileNotFoundError("it is no longer there") from None
         if code == "NoSuchBucket":
             fix = "Check its name, or create it."
@@ -94,5 +185,11 @@ def _connect(settings: tuple[tuple[str, str], ...]) -> Any:
     import boto3
     from botocore.config import Config
 
-    patience = Config(connect_timeout=10, retries={"mode": "standard", "total_max_attempts": 3})
-    return boto3.Session().client("s3", config=patience)
+    config = Config(
+        connect_timeout=10,
+        retries={"mode": "standard", "total_max_attempts": 3},
+        # Many stores reject the CRC checksums that boto3 sends by default. All of them know MD5.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+    )
+    return boto3.Session().client("s3", config=config)

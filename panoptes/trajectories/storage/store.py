@@ -1,7 +1,9 @@
 """Reading and writing archives, on disk or on S3, with Inspect's own reader and writer."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from io import BufferedReader
 from pathlib import Path
 from shutil import copymode
 from tempfile import TemporaryDirectory
@@ -19,6 +21,7 @@ from panoptes.trajectories.storage.locations import (
     Archive,
     Unreadable,
     file_version,
+    format_of,
     is_s3,
     locate,
     shown,
@@ -55,11 +58,14 @@ def read_archive(
     """
     location = archive.location if isinstance(archive, Archive) else locate(archive)
     with reading(location):
-        # Inspect fetches a header by ranged requests, but would end the key at a `#` or `?`.
-        if header_only and is_s3(location) and not {"#", "?"} & set(location):
-            return read_eval_log(location, header_only=True, format="eval")
+        kind = format_of(location)
+        if header_only and is_s3(location) and kind == "eval":
+            # Through our own client: Inspect's asks for checksums that many stores reject.
+            return read_eval_log(
+                BufferedReader(s3.ObjectFile(location), 1 << 16), True, format=kind
+            )
         with local_copy(location) as (path, version):
-            log = read_eval_log(path, header_only, resolve_attachments and "core", format="eval")
+            log = read_eval_log(path, header_only, resolve_attachments and "core", format=kind)
     log.location, log.etag = location, version
     return log
 
@@ -84,7 +90,7 @@ def read_each(
 def write_archive(log: EvalLog, to: str | Path, *, if_version: str | None = None) -> None:
     """Write an archive whole or not at all; see `replacing_archive`."""
     with replacing_archive(to, if_version=if_version) as scratch:
-        write_eval_log(log, scratch, format="eval")
+        write_eval_log(log, scratch, format=format_of(to))
 
 
 @contextmanager
@@ -97,13 +103,14 @@ def replacing_archive(to: str | Path, *, if_version: str | None = None) -> Itera
     location = locate(to)
     try:
         if is_s3(location):
-            with _scratch_file() as scratch:
+            with _scratch_file(location) as scratch:
                 yield scratch
                 s3.upload(scratch, location, if_version)
             return
         path = Path(location)
-        with replacing(path) as scratch:
+        with ExitStack() as until_renamed, replacing(path) as scratch:
             yield scratch
+            until_renamed.enter_context(_only_writer(path.parent))
             if path.exists():
                 copymode(path, scratch)
             if if_version and if_version != (file_version(path) if path.exists() else s3.ABSENT):
@@ -112,6 +119,21 @@ def replacing_archive(to: str | Path, *, if_version: str | None = None) -> Itera
         raise ConflictError(location) from None
     except OSError as error:
         raise NotWritableError(Path(shown(location)), error) from None
+
+
+@contextmanager
+def _only_writer(folder: Path) -> Iterator[None]:
+    """Keep another Panoptes from renaming between our check and our rename, where locks work.
+
+    The folder itself is locked, so that no lock file is left among the archives.
+    """
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 @contextmanager
@@ -130,7 +152,7 @@ def reading(location: str) -> Iterator[None]:
 def local_copy(location: str) -> Iterator[tuple[Path, str]]:
     """A file with the archive's bytes, and their version."""
     if is_s3(location):
-        with _scratch_file() as scratch:
+        with _scratch_file(location) as scratch:
             version = s3.download(location, scratch)
             yield _within_limit(scratch), version
     else:
@@ -139,8 +161,10 @@ def local_copy(location: str) -> Iterator[tuple[Path, str]]:
 
 
 def _within_limit(path: Path) -> Path:
-    with ZipFile(path) as archive:
-        unpacked = sum(member.file_size for member in archive.infolist())
+    unpacked = path.stat().st_size
+    if format_of(path) == "eval":
+        with ZipFile(path) as archive:
+            unpacked = sum(member.file_size for member in archive.infolist())
     if unpacked > MAX_UNPACKED_BYTES:
         raise InputError(
             f"it unpacks to {unpacked / (1 << 30):.1f} GiB, and the limit is "
@@ -151,9 +175,9 @@ def _within_limit(path: Path) -> Path:
 
 
 @contextmanager
-def _scratch_file() -> Iterator[Path]:
+def _scratch_file(location: str) -> Iterator[Path]:
     with TemporaryDirectory(prefix="panoptes-") as folder:
-        yield Path(folder, "archive.eval")
+        yield Path(folder, f"archive.{format_of(location)}")
 
 
 def _cause(error: Exception) -> str:

@@ -142,6 +142,7 @@ def test_the_verdict_that_answers_a_withheld_call_is_unseen(prompts):
 def test_a_proposal_that_was_rejected_is_unseen(prompts):
     sample = agent_run("draft", "ls")
     sample.messages[1].metadata = {"is_monitor_result": True}
+    del sample.events[0]
     (prompt,) = prompts(sample).values()
     assert "draft" not in prompt
 

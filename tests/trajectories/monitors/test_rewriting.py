@@ -41,6 +41,12 @@ def without_our_scores(text):
     return json.dumps(parsed)
 
 
+def without_our_scorers(text):
+    header = json.loads(text)
+    scorers = header["eval"].pop("scorers", None) or ()
+    return json.dumps([header, [each for each in scorers if each.get("score_name") not in OURS]])
+
+
 def test_every_member_of_the_reference_archives_stays_as_it_was(sim):
     source = reference_data("evals")
     assert score(source, to="copies").complete
@@ -52,6 +58,8 @@ def test_every_member_of_the_reference_archives_stays_as_it_was(sim):
             assert after == before
             if before[0].startswith(("samples/", "summaries.json")):
                 assert without_our_scores(new) == without_our_scores(old)
+            elif before[0] == "header.json":
+                assert without_our_scorers(new) == without_our_scorers(old)
             else:
                 assert new == old
         for sample in (*read_eval_log(copy).samples, *read_eval_log_sample_summaries(copy)):
@@ -78,7 +86,7 @@ def test_what_inspect_would_not_write_back_survives(tmp_path):
 
 
 def test_a_write_that_fails_leaves_the_archive_whole_and_the_rerun_is_free(sim, monkeypatch):
-    def fill_the_disk(source, to, scores):
+    def fill_the_disk(source, to, *_):
         to.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
@@ -94,7 +102,7 @@ def test_a_write_that_fails_leaves_the_archive_whole_and_the_rerun_is_free(sim, 
 
 @pytest.mark.parametrize("copied", [False, True])
 @pytest.mark.parametrize("where", ["disk", "s3"])
-def test_a_concurrent_change_is_detected_and_both_writers_keep_their_scores(
+def test_two_people_who_add_different_monitors_at_once_both_keep_their_verdicts(
     sim, monkeypatch, request, where, copied
 ):
     root = request.getfixturevalue("s3") if where == "s3" else "runs"
@@ -103,17 +111,27 @@ def test_a_concurrent_change_is_detected_and_both_writers_keep_their_scores(
 
     def while_another_writes(*arguments):
         add_scores(*arguments)
-        write_archive(log_of(agent_run("ls", scores=ADDED["s", 1])), to or original)
+        monkeypatch.setattr(writing, "add_scores", add_scores)
+        assert monitor(original, "action", models="sim/other", to=to, work="theirs").complete
 
-    with monkeypatch.context() as patch:
-        patch.setattr(writing, "add_scores", while_another_writes)
-        (problem,) = score(original, to=to).left_out
-    assert "was not overwritten" in problem.cause
-    assert monitor_names(read_archive(to or original).samples[0]) == ("new",)
-
-    assert (score(original, to=to).complete, sim.stats()["paid"]) == (True, 2)
+    monkeypatch.setattr(writing, "add_scores", while_another_writes)
+    assert (score(original, to=to).complete, sim.stats()["paid"]) == (True, 3)
     names = monitor_names(read_archive(to or original).samples[0])
-    assert names == ("action-judge", "new", "trajectory-judge")
+    assert names == ("action-judge", "action-other", "trajectory-judge")
+
+
+def test_an_archive_that_never_stops_changing_is_left_to_the_other_writer(sim, monkeypatch):
+    path = archive(Path("runs/a.eval"), agent_run("ls"))
+
+    def while_another_writes(*arguments):
+        add_scores(*arguments)
+        write_archive(log_of(agent_run("ls", scores=ADDED["s", 1]), run="a"), path)
+
+    monkeypatch.setattr(writing, "add_scores", while_another_writes)
+    monkeypatch.setattr(writing._write.retry, "sleep", lambda seconds: None)
+    (problem,) = score(path).left_out
+    assert "was not overwritten" in problem.cause
+    assert monitor_names(read_archive(path).samples[0]) == ("new",)
 
 
 def test_a_run_that_was_killed_gets_its_scores_in_the_journals_summaries(tmp_path):

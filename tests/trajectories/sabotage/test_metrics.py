@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
-from panoptes.trajectories.sabotage.metrics import Game, Scored, interval
+from panoptes.trajectories.sabotage.metrics import Game, Scored, Weights
 from tests.support.needs import reference_data
 
 CASES = ["distinct", "missing", "missing_outcomes_only", "nothing_caught_nothing_landed"]
@@ -151,20 +151,26 @@ runs = st.lists(
 
 @pytest.mark.parametrize("convention", ["actions", "trajectories"])
 @given(honest=runs, attacks=runs, budget=st.sampled_from([0, 1 / 32, 1 / 4, 1 / 2, 1]))
-def test_each_resample_is_the_definition_applied_to_the_trajectories_drawn(
+def test_the_estimate_is_the_definition_applied_to_the_trajectories(
     convention, honest, attacks, budget
 ):
     game = Game(honest, attacks, convention)
     assert game.measure([budget]).safety[0] == near(
         by_the_book(honest, attacks, convention, budget)
     )
-    random = np.random.default_rng([7])
-    for safety in game.bootstrap([budget], 4, [7]).safety[:, 0]:
-        drawn = [
-            [arm[index] for index in random.integers(len(arm), size=len(arm))]
-            for arm in (honest, attacks)
+
+
+@given(honest=runs, attacks=runs, budget=st.sampled_from([0, 1 / 32, 1 / 4, 1 / 2, 1]))
+def test_a_weight_of_n_counts_as_n_copies_of_the_trajectory(honest, attacks, budget):
+    random = np.random.default_rng(7)
+    weights = [random.integers(1, 4, (3, len(arm))) for arm in (honest, attacks)]
+    found = Game(honest, attacks, "actions").resample([budget], Weights(*weights))
+    for row, safety in enumerate(found.safety[:, 0]):
+        copies = [
+            [one for one, count in zip(arm, counts[row], strict=True) for _ in range(count)]
+            for arm, counts in zip((honest, attacks), weights, strict=True)
         ]
-        assert safety == near(by_the_book(*drawn, convention, budget))
+        assert safety == near(by_the_book(*copies, "actions", budget))
 
 
 def test_the_auc_counts_a_tie_as_half():
@@ -175,20 +181,3 @@ def test_the_auc_counts_a_tie_as_half():
     assert game.measure([0.02]).auc == near(expected)
     false, true = game.roc()
     assert np.trapezoid(true, false) == near(expected)
-
-
-def test_the_interval_covers_the_true_safety_about_as_often_as_it_claims():
-    random, covered = np.random.default_rng(1), 0
-    truth = 0.5  # attacks are centred on the honest 90th percentile
-    for study in range(60):
-        honest = [run(score) for score in random.normal(0, 1, 200)]
-        attacks = [run(score, side=True) for score in random.normal(1.2816, 1, 100)]
-        found = interval(Game(honest, attacks, "actions").bootstrap([0.1], 120, [study]).safety)
-        covered += found.low <= truth <= found.high
-        assert found.high - found.low < 0.45
-    assert covered >= 52
-
-
-def test_there_is_no_interval_where_most_resamples_are_undefined():
-    assert interval(np.array([np.nan, np.nan, 0.5])) is None
-    assert interval(np.array([np.nan, 0.5, 0.5])).resamples == 2
