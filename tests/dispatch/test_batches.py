@@ -3,11 +3,15 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from urllib.request import urlopen
 
 import pytest
 from click.testing import CliRunner
 from msgspec.structs import replace
 
+from panoptes.api.sweeps import run, status
 from panoptes.cli.main import main
 from panoptes.core.errors import InputError
 from panoptes.core.models import ModelSpec, Price
@@ -21,7 +25,7 @@ from panoptes.providers.batching.anthropic import AnthropicBatches
 from panoptes.providers.batching.openai import OpenAIBatches
 from panoptes.study.logs.locks import hold
 from panoptes.study.logs.reader import Logs
-from tests.support.needs import wait_for
+from tests.support.needs import free_port, wait_for
 
 BATCH, LEAVE = Engine(batch=True), Engine(batch=True, wait=False)
 PRICE = Price(2, 10)  # the simulator's own
@@ -395,3 +399,23 @@ def test_ctrl_c_leaves_the_batches_running(sim, study, logs):
     sim.end_batches()
     assert "3 of 3 cells are done" in panoptes("run", study, "--batch")
     assert sim.stats()["paid"] == 3
+
+
+def test_a_run_that_waits_for_batches_shows_in_status_and_in_the_metrics(sim, study):
+    sim.configure(batch_delay=None)
+    port = free_port()
+
+    def exported(line):
+        with suppress(OSError), urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
+            return line in reply.read().decode().splitlines()
+
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(run, study, engine=Engine(batch=True, metrics_port=port))
+        try:
+            wait_for(lambda: exported('panoptes_backlog{model="m"} 3.0'), "the metrics")
+            wait_for(lambda: status(study).models["m"].in_batches == 3, "the batch")
+            assert status(study).running
+        finally:
+            sim.configure(batch_delay=0)
+            sim.end_batches()
+    assert running.result().complete

@@ -125,3 +125,13 @@ def test_the_cap_holds_through_kills_and_a_lost_redis(fleet, sim, tmp_path):
     assert sim.stats()["bill_usd"] <= budget
     after = status(study)
     assert sim.stats()["bill_usd"] <= after.cost_usd + after.reserved_usd <= budget
+
+
+def test_the_budget_counts_earlier_answers_that_are_sent_back_as_input(sim, tmp_path):
+    sim.configure(answer_chars=4000, price={"input": 100, "output": 1})
+    model = f"max_tokens = 1000\n{UNLIMITED}\nprice = {{ input = 100, output = 1 }}"
+    turns = 'follow_ups = ["Why?", "Sure?"]'
+    study = make_study(tmp_path, 40, {"sim/a": model}, top="budget_usd = 3", family=turns)
+    assert run(study).ended == "budget"
+    assert 1.5 < sim.stats()["bill_usd"] <= 3
+    assert set(Counter(line["vignette_id"] for line in lines(study)).values()) == {3}

@@ -266,3 +266,11 @@ def test_a_duplicate_answer_ends_its_cell(sim, tmp_path):
 
     assert Engine(watch=watch).run(study.job((twice,))).complete
     assert_each_once(tmp_path, 2)
+
+
+def test_an_empty_answer_ends_its_conversation_and_is_counted(sim, tmp_path):
+    sim.configure(faults=[{"kind": "empty", "marker": "Question 3."}])
+    study = make_study(tmp_path, 5, family='follow_ups = ["Why?", "Sure?"]')
+    for progress in (run(study), run(study), status(study)):
+        assert (progress.done, progress.models["a"].ended_early) == (5, 1)
+    assert len(lines(study)) == sim.stats()["requests"] == 4 * 3 + 1

@@ -13,13 +13,13 @@ import pytest
 from panoptes.cli.main import main
 from tests.fleet.test_flower import fetch, is_up
 from tests.support.needs import free_port, missing, wait_for
-from tests.support.rig import PASSWORD, alive
+from tests.support.rig import PASSWORD, alive, in_flight
 from tests.support.studies import assert_each_once, make_study
 
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_procfile_brings_up_a_fleet(rig, tmp_path):
+def test_the_procfile_brings_up_a_fleet_and_stopping_it_loses_no_call(rig, sim, tmp_path):
     study, flower = make_study(tmp_path / "study", 10), free_port()
     settings = {"REDIS_PASSWORD": PASSWORD, "REDIS_PORT": rig.port, "FLOWER_PORT": flower}
     settings |= {"STUDY": study, "PANOPTES_BEAT_FILE": tmp_path / "heartbeat"}
@@ -35,9 +35,20 @@ def test_the_procfile_brings_up_a_fleet(rig, tmp_path):
     assert_each_once(study, 10)
     wait_for(lambda: fetch(flower, "/workers?json=1").count("sim-") >= 2, "Flower to see them")
     assert (tmp_path / "heartbeat").exists()
+
+    make_study(study, 15)
+    sim.configure(hold=True)
+    run = rig.run(study)
+    in_flight(sim, 5)
     children = honcho.descendants()
-    honcho.terminate()
-    wait_for(lambda: not any(map(alive, children)), "the fleet to stop")
+    for process in (run, honcho):
+        process.terminate()
+    honcho.wait()  # it kills what has not ended within 5 s
+    sim.configure(hold=False)
+    wait_for(lambda: not any(map(alive, children)) and run.poll() is not None, "all to stop")
+    rig.panoptes("run", study).exits(0)
+    assert_each_once(study, 15)
+    assert sim.stats()["paid"] == 15
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,7 @@ def test_a_broker_behind_tls_is_used_only_if_its_certificate_holds(rig, sim, tmp
     rig.start_redis(*tls, "--tls-auth-clients", "no")
     study = make_study(tmp_path / "study", 10)
     rig.url = f"rediss://:{PASSWORD}@127.0.0.1:{port}/0"
-    assert "certificate" in cli("run", study, "--broker", rig.url, code=2).stderr
+    assert "?ssl_ca_certs=" in cli("run", study, "--broker", rig.url, code=2).stderr
 
     rig.url += f"?ssl_ca_certs={trusted}"
     (worker,) = rig.workers()

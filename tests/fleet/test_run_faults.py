@@ -43,6 +43,19 @@ def test_an_interrupted_run_begins_no_call_and_logs_those_in_flight(start_run, s
     assert sim.stats()["paid"] == 40
 
 
+def test_a_repeated_sigterm_loses_no_call_in_flight(rig, sim, tmp_path):
+    study = make_study(tmp_path / "study", 40)
+    sim.configure(hold=True)
+    run = rig.panoptes("run", study, *ENGINES["embedded"])
+    in_flight(sim, 8)
+    run.terminate()
+    run.says("stopping")
+    run.terminate()
+    sim.configure(hold=False)
+    run.exits(3)
+    assert logged(study) == sim.stats()["paid"] == 8
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_second_interruption_leaves_at_once(rig, sim, tmp_path, engine):
     study = make_study(tmp_path / "study", 40)

@@ -1,8 +1,9 @@
-"""Workers die, freeze, leave and misbehave. The simulator's books say what was paid."""
+"""Workers die, freeze, leave and misbehave. The simulator's own record says what was paid."""
 
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,51 @@ def test_a_frozen_worker_is_replaced_and_its_late_answers_are_kept_as_duplicates
     assert sim.stats()["paid"] == 8
 
 
+def test_a_freeze_shorter_than_the_lease_costs_nothing(fleet, sim, tmp_path):
+    study = make_study(tmp_path / "study", 16)
+    sim.configure(hold=True)
+    frozen, _ = fleet.workers(2, "--concurrency=4")
+    run = fleet.run(study)
+    in_flight(sim, 8)
+    frozen.send_signal(signal.SIGSTOP)
+    sim.configure(hold=False)
+    time.sleep(0.8 * broker.LEASE_S)  # the fault itself
+    frozen.send_signal(signal.SIGCONT)
+    run.exits(0)
+    assert_each_once(study, 16)
+    assert sim.stats()["paid"] == 16
+
+
+def test_slow_calls_that_queue_for_a_healthy_fleet_are_paid_once(fleet, sim, tmp_path):
+    os.environ["PANOPTES_LEASE_S"] = "3"
+    study = make_study(tmp_path / "study", 400)
+    sim.configure(latency=4, jitter=0.5)
+    fleet.workers(2, "--concurrency=50")
+    fleet.run(study).exits(0)
+    assert_each_once(study, 400)
+    assert sim.stats()["paid"] == 400
+
+
+def test_a_worker_with_a_bad_key_leaves_service_and_the_good_one_finishes(fleet, sim, tmp_path):
+    study = make_study(tmp_path / "study", 100)
+    sim.configure(key=sim.key, hold=True)
+    (bad,) = fleet.workers(env=os.environ | {"SIM_API_KEY": "a-revoked-key"})
+    fleet.workers(1, "--concurrency=5")
+    run = fleet.run(study)
+    bad.says("not serving sim")
+    run.says("has stopped serving sim")
+    sim.configure(hold=False)
+    run.exits(0)
+    assert_each_once(study, 100)
+    assert "a-revoked-key" not in bad.output + run.output
+
+
+def test_a_run_whose_workers_all_have_bad_keys_says_so_and_ends(fleet, sim, tmp_path):
+    sim.configure(key="another-key")
+    fleet.workers()
+    assert "on worker sim-" in fleet.run(make_study(tmp_path / "study", 100)).exits(3)
+
+
 def test_a_call_that_outlasts_many_leases_is_paid_once(fleet, sim, tmp_path):
     os.environ["PANOPTES_LEASE_S"] = "5"
     study = make_study(tmp_path / "study", 8)
@@ -71,6 +117,7 @@ def test_workers_leave_and_join_in_the_middle_of_a_sweep(fleet, sim, tmp_path):
     in_flight(sim, 10)
     first.terminate()
     first.says("stopping once")
+    first.terminate()  # process managers repeat it
     sim.configure(hold=False)
     first.exits(0)
     wait_for(lambda: logged(study) == 10, "its answers")
@@ -206,7 +253,7 @@ def test_a_worker_that_must_leave_while_the_writer_is_down_spools_its_answers(fl
     worker.terminate()
     assert "6 answers are safe in" in worker.exits(0)
     assert logged(study) == 0
-    fleet.redis.flushall()  # and with it the batchs that the writer had not read
+    fleet.redis.flushall()  # and with it the results that the writer had not read
 
     fleet.workers(**elsewhere)
     writer.kill()

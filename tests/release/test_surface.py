@@ -1,16 +1,25 @@
-"""What a release offers works in every later one: add to surface.txt, and remove nothing."""
+"""What a release offers works in every later one.
+
+`surface.txt` is today's surface, so that each addition is a decision. The files named for a release
+were written by it, and never change.
+"""
 
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import click
+import pytest
 
 import panoptes
 from panoptes.cli.main import main
 from panoptes.trajectories import sample
 from scripts.reference import contexts
+from tests.release import shapes
+
+RELEASES = ["0.1"]
 
 
 def parts(thing):
@@ -32,7 +41,30 @@ def surface():
 
 
 def test_the_public_names_arguments_commands_and_flags_are_those_that_are_pinned():
-    assert list(surface()) == Path(__file__).with_name("surface.txt").read_text().splitlines()
+    assert list(surface()) == pinned("surface.txt")
+
+
+def pinned(name):
+    return Path(__file__).with_name(name).read_text().splitlines()
+
+
+def by_name(lines):
+    """Each function's arguments, in order, and each command's flags."""
+    pairs = (re.split(r"\(| (?=-)|$", line, maxsplit=1) for line in lines)
+    return {name: re.findall(r"[\w-]+", rest) for name, rest in pairs}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_what_a_release_offered_is_still_offered_in_the_same_order(release):
+    today = by_name(surface())
+    for name, released in by_name(pinned(f"surface-{release}.txt")).items():
+        assert [part for part in today[name] if part in released] == released, name
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_results_and_json_keep_the_fields_that_a_release_gave_them(release, tmp_path):
+    today = {*shapes.returned(), *shapes.printed(tmp_path)}
+    assert [line for line in pinned(f"shapes-{release}.txt") if line not in today] == []
 
 
 def test_each_public_name_is_in_the_manual_and_each_function_has_a_docstring():

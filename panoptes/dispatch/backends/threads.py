@@ -86,10 +86,8 @@ class Threads:
 
     def status(self, demands: Mapping[str, Demand]) -> BackendStatus:
         # Reported a step late, so that a log which was replaced meanwhile has been restored.
-        ended, self._ending = (
-            self._ending,
-            [self._released.popleft() for _ in range(len(self._released))],
-        )
+        ended = self._ending
+        self._ending = [self._released.popleft() for _ in range(len(self._released))]
         self._write(None)
         wanted: Counter[str] = Counter()
         for demand in demands.values():

@@ -1,0 +1,1 @@
+"""A package, since an installed dependency has one of this name that would otherwise win."""

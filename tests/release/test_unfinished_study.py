@@ -1,0 +1,79 @@
+"""Release 0.1 left `unfinished-0.1` with work of three kinds still open. None is bought again.
+
+Each model has two conversations of two turns. `halted` lacks its second turns, those of `batched`
+are in an open batch, and the first turns of `spooled` are in a worker's spool. `provider/` holds
+what the simulator then replied about the batch.
+"""
+
+import json
+import os
+import re
+import shutil
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from threading import Thread
+
+import pytest
+
+import panoptes
+from panoptes.dispatch.outbox import study_key
+from panoptes.study.logs.reader import Logs
+from tests.support.studies import lines
+
+STORED = Path(__file__).with_name("unfinished-0.1")
+
+
+@pytest.fixture
+def study(tmp_path):
+    return shutil.copytree(STORED / "study", tmp_path / "study")
+
+
+class Provider(BaseHTTPRequestHandler):
+    def do_GET(self):
+        name = "results.jsonl" if self.path.endswith("/results") else "batch.json"
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write((STORED / "provider" / name).read_bytes())
+
+
+def answers(study, model, turn):
+    chosen = [line for line in lines(study) if (line["model"], line["turn"]) == (model, turn)]
+    return sorted(line["response"] for line in chosen)
+
+
+def sent_back(sim):
+    return sorted(call["body"]["messages"][1]["content"] for call in sim.recorded())
+
+
+def test_a_half_done_conversation_goes_on_from_its_logged_answer(study, sim):
+    sim.configure(record=True)
+    assert panoptes.run(study, models=["halted"]).complete
+    assert sent_back(sim) == answers(study, "sim/halted", 0)
+
+
+def test_an_open_batch_is_held_and_then_collected(study):
+    assert panoptes.status(study).models["batched"].in_batches == 2
+    with ThreadingHTTPServer(("127.0.0.1", 0), Provider) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        os.environ["SIM_BASE_URL"] = url = f"http://127.0.0.1:{server.server_port}"
+        spend = study / "logs/spend.jsonl"
+        spend.write_text(re.sub(r"http://127.0.0.1:\d+", url, spend.read_text()))
+        panoptes.collect_batches(study)
+        server.shutdown()
+    results = map(json.loads, (STORED / "provider/results.jsonl").read_text().splitlines())
+    texts = [each["result"]["message"]["content"][0]["text"] for each in results]
+    assert answers(study, "sim/batched", 1) == sorted(texts)
+    assert panoptes.status(study).models["batched"].done == 2
+    assert panoptes.verify(study).problems == ()
+
+
+def test_a_spool_file_is_delivered_before_anything_is_bought(study, sim):
+    (stored,) = (STORED / "spool").iterdir()
+    old_key, key = stored.name.partition(".")[0], study_key(Logs(study))  # a copy has its own
+    spooled = Path(os.environ["PANOPTES_SPOOL"], stored.name.replace(old_key, key))
+    spooled.write_text(stored.read_text().replace(old_key, key))
+    sim.configure(record=True)
+    assert panoptes.run(study, models=["spooled"]).complete
+    entries = json.loads(stored.read_text())["entries"]
+    assert sent_back(sim) == sorted(entry["record"]["response"] for entry in entries)
+    assert not spooled.exists()
