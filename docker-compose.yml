@@ -8,14 +8,14 @@ x-role: &role
   depends_on:
     redis: { condition: service_healthy }
   healthcheck: &beating
-    # A worker or writer touches this file each time that Redis takes its beat.
-    test: ["CMD-SHELL", "find /tmp/beat -newermt '-15 seconds' | grep -q ."]
+    # A worker or writer touches this file each time that Redis takes its heartbeat.
+    test: ["CMD-SHELL", "find /tmp/heartbeat -newermt '-15 seconds' | grep -q ."]
     interval: 10s
     start_period: 30s
 
 x-environment: &environment
   PANOPTES_BROKER: redis://:${REDIS_PASSWORD:?set it in .env}@redis:6379/0
-  PANOPTES_BEAT_FILE: /tmp/beat
+  PANOPTES_BEAT_FILE: /tmp/heartbeat
 
 x-worker: &worker
   <<: *role

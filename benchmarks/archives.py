@@ -43,8 +43,8 @@ def answered_study(root: Path, size: int) -> Path:
     spec.write_text(text, encoding="utf-8")
     study = open_study(root)
     study.logs.folder.mkdir()
-    lanes = plan(study)
-    calls = (call for lane in lanes for call in islice(lane.cells(), size // len(lanes)))
+    sources = plan(study)
+    calls = (call for source in sources for call in islice(source.cells(), size // len(sources)))
     append_lines(
         study.logs.path("responses"),
         [answer(cell.remaining({}).call, ANSWER + cell.id) for cell in calls],

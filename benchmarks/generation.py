@@ -46,14 +46,15 @@ def sweep(text: str, epochs: int, rows: int = 0) -> tuple[int, float, float, flo
             table.writelines(
                 f"item{row},The particulars of case number {row}.\n" for row in range(rows)
             )
-        (lane,) = plan(open_study(root))
-        calls = lane.cells()
+        (source,) = plan(open_study(root))
+        calls = source.cells()
         next(calls)
         first = time.process_time()  # since the process began, imports included
-        assert 1 + sum(1 for _ in calls) == lane.size
-        each = (time.process_time() - first) / lane.size
+        assert 1 + sum(1 for _ in calls) == source.size
+        each = (time.process_time() - first) / source.size
     scale = 1e6 if sys.platform == "darwin" else 1e3
-    return lane.size, first, each * 1e6, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / scale
+    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / scale
+    return source.size, first, each * 1e6, peak_mb
 
 
 def bare() -> float:

@@ -98,7 +98,7 @@ def _side_by_side(rig: Rig, trials: Sequence[Trial]) -> Iterator[Row]:
 
 
 def _await_first_call(rig: Rig, model: str, over: Callable[[], bool]) -> float:
-    while not (first := rig.books(model).get("first_paid_at")) and not over():
+    while not (first := rig.stats(model).get("first_paid_at")) and not over():
         time.sleep(0.1)
     return first or time.time()
 
@@ -117,7 +117,7 @@ def _try(rig: Rig, trial: Trial, model: str) -> Row:
             _step(rig, model, rule, first)
         neighbour = _compete(rig, model, rule, sweep.done) if trial.upset == "neighbour" else None
         sweep.result()
-    books = rig.books(model)
+    books = rig.stats(model)
     seconds = books["last_paid_at"] - first
     if trial.upset == "steps":
         ends = [*(start for start, _ in _STEPS[1:]), seconds]
@@ -155,7 +155,7 @@ def _compete(rig: Rig, model: str, rule: Rule, over: Callable[[], bool]) -> dict
             to.request("POST", route, body, headers)
             to.getresponse().read()
 
-    while not over() and rig.books(model)["paid"] < _CELLS:
+    while not over() and rig.stats(model)["paid"] < _CELLS:
         Thread(target=call).start()
         time.sleep(1 / (_NEIGHBOUR * _PER_SECOND))
-    return rig.books(other)
+    return rig.stats(other)

@@ -56,14 +56,14 @@ class Rig:
         self._numbers = count()
 
     def model(self, **settings: Any) -> str:
-        """A new model of the simulator, with limits and books of its own."""
+        """A new model of the simulator, with limits and counts of its own."""
         name = f"bench-{next(self._numbers)}"
         self.simulator.configure(models={name: USUAL | settings})
         return name
 
-    def books(self, model: str) -> dict[str, Any]:
-        books: dict[str, Any] = self.simulator.stats()["models"].get(model, {})
-        return books
+    def stats(self, model: str) -> dict[str, Any]:
+        stats: dict[str, Any] = self.simulator.stats()["models"].get(model, {})
+        return stats
 
     @contextmanager
     def study(
@@ -105,7 +105,7 @@ class Rig:
             reading = measure([*PANOPTES, "run", root, *flags], self.env)
             with (root / "logs" / "responses.jsonl").open("rb") as log:
                 logged = sum(1 for _ in log)
-            paid = self.books(model)["paid"]
+            paid = self.stats(model)["paid"]
             if not cells == logged == paid:
                 causes = Counter(failure.cause for failure in Logs(root).failures())
                 raise RuntimeError(f"{cells} cells, {paid} paid for, {logged} logged: {causes}")

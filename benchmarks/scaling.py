@@ -32,7 +32,7 @@ def in_flight(rig: Rig) -> Iterator[Row]:
     """The memory of one worker with 1,000 calls in flight."""
     model = rig.model(latency=8)  # longer than the ramp
     reading = rig.sweep(model, 3000, "--workers=1", "--concurrency=1000")
-    peak, mb = rig.books(model)["peak_in_flight"], reading.peak_mb["provider"]
+    peak, mb = rig.stats(model)["peak_in_flight"], reading.peak_mb["provider"]
     measured = f"{peak:,} in flight, {mb:.0f} MB"
     yield Row("One worker", measured, "1,000 in flight, under 400 MB", peak >= 1000 and mb < 400)
 

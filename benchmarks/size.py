@@ -40,7 +40,7 @@ def million(rig: Rig) -> Iterator[Row]:
     """A million distinct vignettes through a fleet, to the end."""
     model = rig.model(**_QUICK)
     reading = rig.sweep(model, MILLION, *_FLAT_OUT)
-    first = rig.books(model)["first_paid_at"] - reading.started_at
+    first = rig.stats(model)["first_paid_at"] - reading.started_at
     yield Row("A million cells: first call", f"{first:.1f} s", "within 15 s", first <= 15)
     yield from _memory(reading, "all")
     yield Row("  the whole sweep", f"{reading.seconds:.0f} s")
@@ -51,7 +51,7 @@ def ends(rig: Rig) -> Iterator[Row]:
     model = rig.model(**_QUICK)
     with rig.study(model, MILLION) as root:
         start = measure([*PANOPTES, "run", root, *_FLAT_OUT, "--limit=100"], rig.env)
-    first = rig.books(model)["first_paid_at"] - start.started_at
+    first = rig.stats(model)["first_paid_at"] - start.started_at
     yield Row("A million cells: first call", f"{first:.1f} s", "within 15 s", first <= 15)
     with rig.study(rig.model(**_QUICK), MILLION, epochs=100) as root:
         _fill_log(root, MILLION - 10_000)
@@ -82,8 +82,8 @@ def _per_cell(rig: Rig, cells: int) -> tuple[float, Reading]:
     """From the first call to the last. A stated limit, out of reach, leaves out the ramp."""
     model = rig.model(**_QUICK)
     reading = rig.sweep(model, cells, *_FLAT_OUT, limits={"requests_per_minute": 10**7})
-    books = rig.books(model)
-    return (books["last_paid_at"] - books["first_paid_at"]) / cells * 1000, reading
+    stats = rig.stats(model)
+    return (stats["last_paid_at"] - stats["first_paid_at"]) / cells * 1000, reading
 
 
 def resume(rig: Rig) -> Iterator[Row]:
@@ -97,7 +97,7 @@ def resume(rig: Rig) -> Iterator[Row]:
             scan, status = (min(each, key=_seconds) for each in zip(*rounds, strict=True))
             run = measure([*PANOPTES, "run", root], rig.env)
         bare = scan.seconds
-        resumed_s = rig.books(model)["first_paid_at"] - run.started_at
+        resumed_s = rig.stats(model)["first_paid_at"] - run.started_at
         yield Row(f"A million lines, {shape}: bare scan", f"{bare:.1f} s")
         for name, seconds, reading in (
             ("`status`", status.seconds, status),

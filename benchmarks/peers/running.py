@@ -59,7 +59,7 @@ class Peer(Struct, frozen=True):
             env = {"HOME": folder, "TIKTOKEN_CACHE_DIR": str(next(tokenizers, folder))}
             command = [python, _HERE / f"on_{self.key}.py", json.dumps(order)]
             reading = measure(command, rig.env | _OFFLINE | env)
-        if (paid := rig.books(model)["paid"]) < cells:
+        if (paid := rig.stats(model)["paid"]) < cells:
             raise RuntimeError(f"{self.name} bought {paid} of {cells} cells")
         return reading
 

@@ -42,7 +42,7 @@ def prompts(root):
 
 
 def calls(root):
-    return [call for lane in plan(open_study(root)) for call in lane.cells()]
+    return [call for source in plan(open_study(root)) for call in source.cells()]
 
 
 def answer_all(root):

@@ -21,13 +21,13 @@ def answers(root):
 
 @pytest.mark.parametrize(("sizes", "epochs"), [((3, 2), 4), ((1,), 20_000), ((130, 130), 2)])
 def test_a_lane_has_every_cell_once_epoch_by_epoch(tmp_path, sizes, epochs):
-    (lane,) = plan(open_study(write(tmp_path, grid(*sizes), top=f"epochs = {epochs}")))
-    made = list(lane.cells())
-    assert len({(call.vignette_id, call.epoch) for call in made}) == len(made) == lane.size
-    assert len({call.id for call in made}) == lane.size
+    (source,) = plan(open_study(write(tmp_path, grid(*sizes), top=f"epochs = {epochs}")))
+    made = list(source.cells())
+    assert len({(call.vignette_id, call.epoch) for call in made}) == len(made) == source.size
+    assert len({call.id for call in made}) == source.size
     assert [call.epoch for call in made] == sorted(call.epoch for call in made)
     assert set(Counter(call.vignette_id for call in made).values()) == {epochs}
-    assert list(islice(lane.cells(), 10)) == made[:10]
+    assert list(islice(source.cells(), 10)) == made[:10]
 
 
 def test_each_epoch_has_its_own_seeded_order_which_more_epochs_keep(tmp_path):
@@ -67,11 +67,11 @@ def test_a_plan_too_large_to_keep_track_of_is_refused(tmp_path, command, name):
 def test_the_largest_plan_is_lazy(tmp_path):
     study = open_study(write(tmp_path, grid(25, 25, 4), top="epochs = 40_000"))
     tracemalloc.start()
-    (lane,) = plan(study)
-    assert next(lane.cells()).epoch == 0
+    (source,) = plan(study)
+    assert next(source.cells()).epoch == 0
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert lane.size == 100_000_000
+    assert source.size == 100_000_000
     assert peak < 20_000_000
 
 
@@ -133,9 +133,9 @@ def test_a_later_turn_knows_the_earlier_turns_of_its_own_conversation(tmp_path):
 
 def test_the_shortcuts_agree_with_the_calls(tmp_path):
     init(tmp_path / "study", "two_turn")
-    for lane in plan(open_study(tmp_path / "study")):
-        made = list(lane.cells())
-        turns, cells = (list(chain(*runs)) for runs in zip(*lane.shortcuts.ids(), strict=True))
+    for source in plan(open_study(tmp_path / "study")):
+        made = list(source.cells())
+        turns, cells = (list(chain(*runs)) for runs in zip(*source.shortcuts.ids(), strict=True))
         assert turns == [turn.response_id for call in made for turn in call.turns]
         assert cells == [len(call.turns) for call in made]
-        assert list(lane.shortcuts.pick(n % 3 == 1 for n in range(lane.size))) == made[1::3]
+        assert list(source.shortcuts.pick(n % 3 == 1 for n in range(source.size))) == made[1::3]

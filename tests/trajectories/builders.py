@@ -143,7 +143,7 @@ def answer_all(root, text="WAIT"):
     """Log an answer to each planned call that has none."""
     study = open_study(root)
     known = {record.response_id for record in study.logs.records()}
-    calls = [call for lane in plan(study) for call in lane.cells() if call.id not in known]
+    calls = [call for source in plan(study) for call in source.cells() if call.id not in known]
     records = [
         record(
             call.model,
