@@ -13,7 +13,7 @@ def simulate(*, host: str = "127.0.0.1", port: int = 0, **settings: Any) -> Iter
     """Serve the simulator while the block runs, by default on a free loopback port.
 
     `settings` give its latency, limits, price and faults; `models={"name": {...}}` gives them
-    for one model. The handle has its `url`, changes its settings and reads its books.
+    for one model. The handle has its `url`, changes its settings and reads its ledger.
     """
     from panoptes.simulator.server import running
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from panoptes.core.calls import Schema
+from panoptes.core.messages import Reasoning, Schema, ToolCall
 from panoptes.core.models import Limits, ModelSpec
 
 StopReason = Literal["end", "max_tokens", "refusal", "blocked", "tool_use", "other", "unknown"]
@@ -44,3 +44,6 @@ class ModelResponse(Struct, frozen=True):
     simulated: bool = False
     limits: Limits | None = None  # what the reply's headers say
     extra: dict[str, Any] = {}
+    tool_calls: tuple[ToolCall, ...] = ()
+    reasoning_blocks: tuple[Reasoning, ...] = ()  # to be sent back ahead of the tool calls
+    billed_usd: float | None = None  # where the provider states its bill

@@ -41,6 +41,7 @@ class ModelSpec(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=T
     price: Price | None = None
     cache: bool = False
     timeout: Rate = 600.0
+    image_tokens: Annotated[int, Meta(ge=1)] | None = None  # the most that one image counts as
 
     @property
     def provider(self) -> str:

@@ -4,36 +4,32 @@ from msgspec.structs import replace
 
 from panoptes.core.exchange import ModelResponse
 from panoptes.core.models import Api, ModelSpec
-from panoptes.providers.dialects import answer_in
+from panoptes.providers.batches import reply_in
+from panoptes.providers.client import DIALECTS
 from panoptes.providers.endpoints import Endpoint
-from panoptes.providers.triage import blocked_answer, complaint_in
+from panoptes.providers.errors import api_error, blocked_answer
 from panoptes.providers.wire import Document, ReportedError
 
-_NOWHERE = Endpoint("batch", "", "", (), "", "")
+_NO_SERVER = Endpoint("batch", "", "", (), "", "")
 
 
 def read_batch_line(line: Document) -> tuple[Api, ModelResponse] | str:
     """The line's API and answer, or why it has none: errored, expired, cancelled or unreadable."""
+    reply = reply_in(line)
+    if reply is None or isinstance(reply, str):
+        return reply or "unreadable"
     api: Api = "messages" if "result" in line else "chat"
-    request_id = None
-    match line:
-        case {"result": {"type": "succeeded", "message": dict(body)}}:
-            pass
-        case {"response": {"status_code": 200, "body": dict(body), **rest}}:
-            api, request_id = "responses" if "output" in body else "chat", rest.get("request_id")
-        case {"result": {"type": "expired"}} | {"error": {"code": "batch_expired"}}:
-            return "expired"
-        case {"result": {"type": "canceled"}} | {"error": {"code": "batch_cancelled"}}:
-            return "cancelled"
-        case {"result": {"error": error}} | {"response": {"body": error}} | {"error": dict(error)}:
-            body = {"error": error}
-        case _:
-            return "unreadable"
+    if isinstance(reply.body, dict) and "output" in reply.body:
+        api = "responses"
     try:
-        answer = answer_in(body, ModelSpec("batch/", api=api, max_tokens=10_000_000))
+        if reply.status != 200:
+            raise ReportedError(reply.body)
+        answer = DIALECTS[api].answer(reply.body, ModelSpec("batch/", max_tokens=10_000_000))
     except ReportedError as error:
-        blocked = blocked_answer(complaint_in(error.document, None), _NOWHERE)
+        blocked = blocked_answer(api_error(error.document, None), _NO_SERVER)
         return (api, blocked) if blocked else "errored"
     except Exception:  # a file can hold anything
         return "unreadable"
-    return api, replace(answer, request_id=request_id) if isinstance(request_id, str) else answer
+    if isinstance(reply.request_id, str):
+        answer = replace(answer, request_id=reply.request_id)
+    return api, answer

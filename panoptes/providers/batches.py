@@ -1,46 +1,242 @@
-"""A provider's batch API: many requests in, at half price, and their results within a day."""
+"""What the batch APIs share: many requests in, at half price, and their results within a day."""
 
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator, Sequence
-from typing import Protocol
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from urllib.parse import quote
 
+from msgspec import Struct
+
+from panoptes.core.exchange import ModelResponse
 from panoptes.core.messages import Request
-from panoptes.providers.batching.states import BatchState, Result, Sighting
+from panoptes.core.models import ModelSpec
+from panoptes.providers import wire
+from panoptes.providers.errors import CallError, api_error
+from panoptes.providers.headers import Headers, is_simulated
+
+if TYPE_CHECKING:
+    import httpx2
+
+    from panoptes.providers.session import Session
+
+T = TypeVar("T")
+
+Result = tuple[int, ModelResponse | CallError]  # a request's position, and what became of it
+
+_TRANSFER_S = 3600  # allowed for an upload or a download, beyond the model's timeout
+_PAGE = 100
+_MAX_PAGES = 1000
+_MAX_RESULT_BYTES = 64 << 30
+_QUEUE_FULL = re.compile("token_limit_exceeded|enqueued|processing queue")
+_TOO_LARGE = re.compile(r"request_limit_exceeded|at most [\d,]+ (requests|items)")
 
 
-class BatchClient(Protocol):
-    """Each method makes one attempt, and raises only `CallError`.
+class BatchState(Struct, frozen=True):
+    id: str
+    status: str  # in the provider's word
+    ended: bool
+    answered: int
+    failed: int
+    downloads: tuple[str, ...] = ()  # the routes of its results
+    failure: CallError | None = None  # why the whole batch was turned down
+
+
+class Sighting(Struct, frozen=True):
+    """A batch that is, or may be, the one sought. Anthropic's can be told only once it ends."""
+
+    batch_id: str
+    certain: bool
+
+
+class LineReply(Struct, frozen=True):
+    """The reply to one request, as a line of results gives it."""
+
+    status: int | None
+    body: Any
+    request_id: object = None
+
+
+class Identified(Struct):
+    id: str
+
+
+class _Page(Struct, Generic[T]):
+    data: list[T]
+    has_more: bool
+
+
+class BatchClient(ABC):
+    """One model's batches. Each method makes one attempt, and raises only `CallError`.
 
     A batch is known by a `token` of our own until the provider has given it an id. Its requests
     are known by their positions.
     """
 
-    most_requests: int
-    most_bytes: int
+    route: str
+    max_requests: int
+    max_bytes: int
 
+    def __init__(self, session: "Session", model: ModelSpec) -> None:
+        self._session, self._model = session, model
+        self._transfer_limit = session.time_limit(model.timeout + _TRANSFER_S, model.timeout)
+
+    @abstractmethod
     def line(self, token: str, position: int, request: Request) -> bytes:
-        """One request as `submit` takes it. Its length counts against `most_bytes`."""
-        ...
+        """One request as `submit` takes it. Its length counts against `max_bytes`."""
 
-    def newest(self) -> str | None:
-        """The id of the account's latest batch. Note it before submitting, for `find`."""
-        ...
-
+    @abstractmethod
     def submit(self, token: str, lines: Sequence[bytes]) -> str:
         """The new batch's id. After an error with `maybe_billed`, the batch may exist."""
-        ...
 
+    @abstractmethod
     def find(
         self, token: str, size: int, after: str | None, known: Container[str] = ()
     ) -> Sighting | None:
         """Look for a batch whose id was never noted, among those newer than `after`."""
-        ...
 
+    @abstractmethod
     def poll(self, batch_id: str) -> BatchState: ...
+
+    def newest(self) -> str | None:
+        """The id of the account's latest batch. Note it before submitting, for `find`."""
+        page = self._get(self.route, _Page[Identified], limit=1)
+        return page.data[0].id if page.data else None
 
     def results(self, state: BatchState, token: str) -> Iterator[Result]:
         """The outcomes of an ended batch, in any order. Raises if an answer is missing."""
-        ...
+        paid = set()
+        for route in state.downloads:
+            for line, headers in self._lines(route):
+                position, reply = position_of(line, token), reply_in(line)
+                if position is not None and reply is not None:
+                    outcome = self._outcome(reply, headers)
+                    if isinstance(outcome, ModelResponse) or outcome.maybe_billed:
+                        paid.add(position)
+                    yield position, outcome
+        if len(paid) < state.answered:
+            message = f"only {len(paid):,} of the {state.answered:,} answers could be downloaded"
+            raise CallError("retry", "reply_lost", message)
 
     def cancel(self, batch_id: str) -> None:
         """Ask for an early end. What was answered by then is still billed, and has results."""
-        ...
+        self._post(self._route(batch_id, "/cancel"), Identified, b"{}")
+
+    def _outcome(self, reply: LineReply | str, headers: Headers) -> ModelResponse | CallError:
+        if isinstance(reply, str):
+            return CallError("retry", reply, f"the batch was {reply} before this request's turn")
+        session, model = self._session, self._model
+        if isinstance(reply.request_id, str):
+            headers = {**headers, "x-request-id": reply.request_id}
+        if reply.status != 200:
+            return session.outcome_of(api_error(reply.body, reply.status), model, headers)
+        try:
+            return session.answer(reply.body, model, headers)
+        except Exception as error:
+            outcome = session.outcome_of(error, model, headers)
+        if isinstance(outcome, CallError):
+            outcome.maybe_billed = True  # the provider counts it as answered
+        return outcome
+
+    def _route(self, batch_id: str, rest: str = "") -> str:
+        return f"{self.route}/{quote(batch_id, safe='')}{rest}"
+
+    @contextmanager
+    def _translating(self, *, may_bill: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a server can send anything, and only CallError may leave
+            outcome = self._session.outcome_of(error, self._model, {})
+            if isinstance(outcome, ModelResponse):
+                outcome = CallError("stop_model", "blocked", outcome.extra["message"])
+            # A gateway may give up on a large batch that the provider goes on to create.
+            is_unsure = outcome.maybe_billed or (outcome.status or 0) >= 500
+            outcome.maybe_billed = may_bill and is_unsure
+            raise for_whole_batch(outcome) from None
+
+    def _get(self, route: str, kind: type[T], **query: object) -> T:
+        limit = self._session.time_limit(self._model.timeout, self._model.timeout)
+        with self._translating():
+            return _read(self._session.send(route, self._model, limit, query=query), kind)
+
+    def _post(self, route: str, kind: type[T], content: bytes, *, may_bill: bool = False) -> T:
+        with self._translating(may_bill=may_bill):
+            return _read(
+                self._session.send(route, self._model, self._transfer_limit, content), kind
+            )
+
+    def _newer_than(self, after: str | None, kind: type[T], cursor: str) -> Iterator[T]:
+        """The account's batches, newest first, down to the one with the id `after`."""
+        query: dict[str, object] = {"limit": _PAGE}
+        for _ in range(_MAX_PAGES):
+            page: _Page[Any] = self._get(self.route, _Page[kind], **query)  # type: ignore[valid-type]
+            for batch in page.data:
+                if batch.id == after:
+                    return
+                query[cursor] = batch.id
+                yield batch
+            if not page.has_more:
+                if after is None:
+                    return
+                break
+        message = f"the account that this key opens does not list the earlier batch {after}"
+        raise CallError("stop_model", "not_found", message)
+
+    def _lines(self, route: str) -> Iterator[tuple[wire.Document, Headers]]:
+        """Each line of a download, and the headers that hold for its answer."""
+        with (
+            self._translating(),
+            closing(self._session.send(route, self._model, self._transfer_limit)) as response,
+        ):
+            headers = {"x-panoptes-simulator": "1"} if is_simulated(response.headers) else {}
+            for line in wire.lines(wire.bounded(response.iter_bytes(), _MAX_RESULT_BYTES)):
+                try:
+                    yield wire.parse(line), headers
+                except wire.UnusableReplyError:
+                    continue  # if it held an answer, `results` misses it
+
+
+def custom_id(token: str, position: int) -> str:
+    return f"{token}-{position}"
+
+
+def position_of(line: wire.Document, token: str) -> int | None:
+    """Which of the batch `token`'s requests a line of results is about, if any."""
+    found = re.fullmatch(rf"{re.escape(token)}-([0-9]{{1,9}})", str(line.get("custom_id")))
+    return int(found[1]) if found else None
+
+
+def reply_in(line: wire.Document) -> LineReply | str | None:
+    """What a line of either vendor's results holds: a reply, "expired" or "cancelled"."""
+    match line:
+        case {"result": {"type": "succeeded", "message": message}}:
+            return LineReply(200, message)
+        case {"response": {"status_code": int(status), "body": body, **rest}}:
+            return LineReply(status, body, rest.get("request_id"))
+        case {"result": {"type": "expired"}} | {"error": {"code": "batch_expired"}}:
+            return "expired"
+        case {"result": {"type": "canceled"}} | {"error": {"code": "batch_cancelled"}}:
+            return "cancelled"
+        case {"result": {"type": "errored", "error": error}} | {"error": dict(error)}:
+            return LineReply(None, error)
+    return None
+
+
+def for_whole_batch(error: CallError, said: str = "") -> CallError:
+    """Reclassify an error that concerns a whole batch, and not one call."""
+    said = f"{said} {error}".lower()
+    if _QUEUE_FULL.search(said):
+        error.action, error.cause, error.fix = "slow_down", "queue_full", None
+    elif error.cause == "too_long" or _TOO_LARGE.search(said):
+        error.action, error.cause, error.fix = "slow_down", "batch_too_large", None
+    elif error.cause == "unknown_model" and error.status in (404, 405, 501):
+        error.cause, error.fix = "not_found", None
+    return error
+
+
+def _read(response: "httpx2.Response", kind: type[T]) -> T:
+    """Checked, as the SDK would not: an error inside a 200 must not read as "no batches"."""
+    with closing(response):
+        chunks = wire.bounded(response.iter_bytes(), wire.MAX_REPLY_BYTES)
+        return wire.shaped(wire.parse(b"".join(chunks)), kind)

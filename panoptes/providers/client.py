@@ -3,18 +3,31 @@
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from threading import RLock
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import msgspec
 
 from panoptes.core.errors import InputError
 from panoptes.core.exchange import ModelRequest, ModelResponse
 from panoptes.core.messages import Request
-from panoptes.core.models import ModelSpec
+from panoptes.core.models import Api, ModelSpec
+from panoptes.providers.apis.chat import CHAT
+from panoptes.providers.apis.messages import MESSAGES, AnthropicBatches
+from panoptes.providers.apis.openai_batches import OpenAIBatches
+from panoptes.providers.apis.responses import RESPONSES
 from panoptes.providers.batches import BatchClient
 from panoptes.providers.endpoints import Endpoint, check_environment, endpoint_for, plugin_for
 from panoptes.providers.errors import CallError
 from panoptes.providers.options import check_options
+from panoptes.providers.wire import Dialect
+
+if TYPE_CHECKING:
+    from panoptes.providers.session import Session
+    from panoptes.providers.transport import HttpClient
+
+T = TypeVar("T")
+
+DIALECTS: dict[Api, Dialect] = {"messages": MESSAGES, "chat": CHAT, "responses": RESPONSES}
 
 _decode_response = msgspec.json.Decoder(ModelResponse).decode
 
@@ -36,7 +49,8 @@ class Providers:
     def __init__(self, env: Mapping[str, str]) -> None:
         self.env = env
         self._endpoints: dict[str, Endpoint] = {}
-        self._clients: dict[Hashable, Complete] = {}
+        self._clients: dict[Hashable, Any] = {}
+        self._http: dict[str, HttpClient] = {}
         self._making = RLock()
 
     def endpoint(self, provider: str) -> Endpoint:
@@ -53,21 +67,12 @@ class Providers:
         check_options(model)
         if plugin_for(model.provider):
             return self._shared(msgspec.json.encode(model), lambda: _Plugin(model).complete)
-        from panoptes.providers.live import LiveClient
-
-        endpoint, api = self.endpoint(model.provider), model.resolved_api
-        return self._shared((model.provider, api), lambda: LiveClient(endpoint, api).complete)
+        return self.session(model).complete
 
     def batch_client(self, model: ModelSpec) -> BatchClient:
         check_model(model, batch=True)
-        endpoint = self.endpoint(model.provider)
-        if model.resolved_api == "messages":
-            from panoptes.providers.batching.anthropic import AnthropicBatches
-
-            return AnthropicBatches(model, endpoint)
-        from panoptes.providers.batching.openai import OpenAIBatches
-
-        return OpenAIBatches(model, endpoint)
+        kind = AnthropicBatches if model.resolved_api == "messages" else OpenAIBatches
+        return kind(self.session(model), model)
 
     def warm_up(self, provider: str) -> None:
         """Do the slow imports for the provider's usual API now, rather than in the first call."""
@@ -75,12 +80,32 @@ class Providers:
             with suppress(InputError):  # it is raised again to whoever makes a call
                 self.client(ModelSpec(f"{provider}/"))
 
-    def _shared(self, key: Hashable, make: Callable[[], Complete]) -> Complete:
+    def close(self) -> None:
+        """Close the idle connections."""
+        for http in self._http.values():
+            http.close()
+
+    def session(self, model: ModelSpec) -> "Session":
+        """The connection to the model's API, for a model that is not a plugin's."""
+        endpoint, api = self.endpoint(model.provider), model.resolved_api
+
+        def make() -> "Session":
+            from panoptes.providers.session import Session
+            from panoptes.providers.transport import HttpClient
+
+            if model.provider not in self._http:  # its APIs and batches share their connections
+                self._http[model.provider] = HttpClient(endpoint.origin, self.env)
+            return Session(endpoint, api, DIALECTS[api], self._http[model.provider], self.env)
+
+        return self._shared((model.provider, api), make)
+
+    def _shared(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._clients:
             with self._making:  # a thousand first calls must not build a thousand clients
                 if key not in self._clients:
                     self._clients[key] = make()
-        return self._clients[key]
+        client: T = self._clients[key]
+        return client
 
 
 def check_model(model: ModelSpec, *, batch: bool = False) -> None:
@@ -94,12 +119,15 @@ def check_model(model: ModelSpec, *, batch: bool = False) -> None:
 
 def check_request(request: Request) -> None:
     """Raise `InputError` if the request's model is served by a plugin that cannot take it."""
-    if plugin_for(request.model.provider) and not all(
+    if not plugin_for(request.model.provider):
+        return
+    if request.tools or not all(
         message.is_text and message.role == ("user", "assistant")[number % 2]
         for number, message in enumerate(request.messages)
     ):
         raise InputError(
-            "its provider is a plugin, which takes only text, from the user and the model in turn",
+            "its provider is a plugin, which takes no images or tools: only text, "
+            "from the user and the model in turn",
             where=request.model.model,
             fix="Leave this model out, or reach it through one of the three APIs.",
         )

@@ -10,11 +10,10 @@ from msgspec import Struct
 
 from panoptes.core.errors import InputError
 from panoptes.core.models import Api
+from panoptes.providers.vendors import Vendor, vendor_of
 
 PLUGIN_GROUP = "panoptes.providers"
 
-_HOSTED = {"anthropic": "https://api.anthropic.com", "openai": "https://api.openai.com"}
-_AZURE_HOSTS = (".azure.com", ".azure-api.net", ".azure.us")
 _PASTED_ROUTE = re.compile(r"/(chat/completions|responses|messages)$")
 _VERSIONED = re.compile(r"/v\d")
 _HEADER_SAFE = re.compile(r"[!-~]*")
@@ -35,8 +34,8 @@ class Endpoint(Struct, frozen=True):
         return f"Endpoint({self.provider!r}, {self.origin + self.path!r})"
 
     @property
-    def is_azure(self) -> bool:
-        return self.provider == "azure" or self.host.endswith(_AZURE_HOSTS)
+    def vendor(self) -> Vendor:
+        return vendor_of(self.provider, self.host)
 
     def variable(self, suffix: str) -> str:
         return _variable(self.provider, suffix)
@@ -44,7 +43,7 @@ class Endpoint(Struct, frozen=True):
     def base_url(self, api: Api) -> str:
         """What the API's SDK wants, whether or not the address was given with `/v1`."""
         path = self.path
-        if self.is_azure and not path:
+        if self.vendor.name == "azure" and not path:
             path = "/anthropic" if api == "messages" else "/openai"
         if api == "messages":
             path = path.removesuffix("/v1")
@@ -81,14 +80,14 @@ def endpoint_for(provider: str, env: Mapping[str, str]) -> Endpoint:
 @cache
 def plugin_for(provider: str) -> EntryPoint | None:
     """The entry point by which an installed package serves `provider`, if one does."""
-    if provider in _HOSTED or provider == "sim":
+    if vendor_of(provider).address or provider == "sim":
         return None
     return next(iter(entry_points(group=PLUGIN_GROUP, name=provider)), None)
 
 
 def _endpoint(provider: str, address: str, key: str) -> Endpoint:
     key_name, url_name = _variable(provider, "API_KEY"), _variable(provider, "BASE_URL")
-    if not address and provider not in _HOSTED:
+    if not address and not vendor_of(provider).address:
         raise InputError(
             f"{url_name} is not set, and {provider}/ models need their server's address",
             fix=f"Add {url_name}=http://HOST:PORT/v1 (and {key_name}, if the server wants one) to "
@@ -105,7 +104,7 @@ def _endpoint(provider: str, address: str, key: str) -> Endpoint:
             fix="Paste the key again, by itself.",
         )
     try:
-        return _parse(provider, address or _HOSTED[provider], key)
+        return _parse(provider, address or vendor_of(provider).address, key)
     except ValueError:
         # The value is not shown: it may be a key in the wrong variable.
         raise InputError(

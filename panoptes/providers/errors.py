@@ -1,8 +1,16 @@
-"""How a call fails, and what the engine does about it."""
+"""How a call fails: reading a server's error, and choosing what the engine does about it."""
 
+import json
+import re
+from http import HTTPStatus
 from typing import Literal
 
-from panoptes.core.models import Limits
+from msgspec import Struct
+
+from panoptes.core.exchange import ModelResponse, Usage
+from panoptes.core.models import Limits, ModelSpec
+from panoptes.providers.endpoints import Endpoint
+from panoptes.providers.headers import Headers, stated_limits, wait_hint
 
 Action = Literal[
     "retry",
@@ -40,3 +48,212 @@ class CallError(Exception):
         self.wait_s = wait_s
         self.maybe_billed = maybe_billed
         self.limits = limits
+
+
+MAX_MESSAGE_CHARACTERS = 500
+
+_GAVE_UP_WAITING = (504, 524)  # a proxy says so, and the model behind it may yet finish
+_NO_CREDIT_CODES = {
+    "enforced_spend_limit_reached",
+    "contract_spend_limit_reached",
+    "billing_error",
+    "insufficient_quota",
+    "credit_balance_exhausted",
+    "billing_not_active",
+    "billing_hard_limit_reached",
+    "organization_spend_limit_exceeded",
+    "project_spend_limit_exceeded",
+    "api_key_spend_limit_exceeded",
+    "organization_usage_limit_exceeded",
+}
+_BLOCKED_CODES = {
+    "invalid_prompt",
+    "content_policy_violation",
+    "content_filter",
+    "bio_policy",
+    "cyber_policy",
+}
+_TOO_LONG_CODES = {
+    "context_length_exceeded",
+    "exceed_context_size_error",
+    "request_too_large",
+    "string_above_max_length",
+}
+# An error in a stream, a batch or a 200 has a type where others have a status.
+_STATUS_OF_CODE = {
+    "invalid_request_error": 400,
+    "authentication_error": 401,
+    "invalid_api_key": 401,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "model_not_found": 404,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "slow_down": 429,
+    "overloaded_error": 529,
+}
+
+_NO_CREDIT = re.compile("credit balance is too low|you have reached your specified", re.I)
+_BLOCKED = re.compile("content filtering|requires moderation", re.I)
+_TOO_LONG = re.compile(
+    "(prompt|input) is too long|context (length|size|window|limit)|maximum model length"
+    "|exceeds the maximum number of tokens|maximum prompt length",
+    re.I,
+)
+_BAD_KEY = re.compile("api key not valid|(incorrect|invalid|valid) api key", re.I)
+_NO_MODEL = re.compile(
+    r"model\b.{0,120}(not found|not exist)|(invalid|unknown|not a valid) model", re.I
+)
+_PARAMETER = re.compile(
+    r"(unsupported|unknown|unrecognized) (parameter|request|value|field|name)|extra inputs"
+    r"|max_(completion_|output_)?tokens|schema|response_format|output_config|anthropic-\w+",
+    re.I,
+)
+_PER_DAY = re.compile(r"per[ _-]?day", re.I)
+_OVERSIZED = re.compile(r"Limit:? (\d{1,15}), Requested:? (\d{1,15})")
+_MARKUP = re.compile(r"<[^<>]{1,200}>")
+
+_Diagnosis = tuple[Action, str, str | None]  # action, cause, fix
+
+
+class ApiError(Struct, frozen=True):
+    """An error reply, in one form for every server."""
+
+    status: int
+    codes: frozenset[str]
+    message: str
+    param: str
+    whole: str
+
+
+def api_error(body: object, status: int | None) -> ApiError:
+    """Read an error's body. With no `status`, the error's own code stands in for one."""
+    error = body[0] if isinstance(body, list) and body else body  # Gemini sends a list
+    while isinstance(error, dict) and isinstance(error.get("error"), dict):
+        error = error["error"]
+    fields = error if isinstance(error, dict) else {"message": error}
+    labels = [fields.get("code"), fields.get("type")]
+    for table, name in (("details", "error_code"), ("metadata", "reason")):
+        if isinstance(inner := fields.get(table), dict):
+            labels.append(inner.get(name))
+    codes = [str(label) for label in labels if label]
+    implied = (int(c) if re.fullmatch("[45][0-9]{2}", c) else _STATUS_OF_CODE.get(c) for c in codes)
+    message = fields.get("message") or fields.get("error") or fields.get("detail") or body or ""
+    return ApiError(
+        status=status or next(filter(None, implied), 500),
+        codes=frozenset(codes),
+        message=str(message),
+        param=str(fields.get("param") or ""),
+        whole=json.dumps(body, default=str),
+    )
+
+
+def blocked_answer(error: ApiError, endpoint: Endpoint) -> ModelResponse | None:
+    """The `blocked` answer, if the error says that a content filter stopped the prompt."""
+    codes = sorted(error.codes & _BLOCKED_CODES)
+    if not codes and not (error.status in (400, 403) and _BLOCKED.search(error.message)):
+        return None
+    return ModelResponse(
+        text="",
+        stop_reason="blocked",
+        usage=Usage(),
+        raw_stop_reason=codes[0] if codes else "content_filter",
+        extra={"message": presentable(error.message, endpoint)},
+    )
+
+
+def call_error(
+    error: ApiError, model: ModelSpec, endpoint: Endpoint, headers: Headers
+) -> CallError:
+    action, cause, fix = _diagnose(error, model, endpoint)
+    advice = headers.get("x-should-retry")
+    if advice == "false" and action in ("retry", "slow_down"):
+        action = "fail_cell"
+    elif advice == "true" and cause == "bad_request":
+        action = "retry"
+    said = error.message or _phrase(error.status)
+    if cause == "redirect":
+        said = f"moved to {headers.get('location', 'nowhere').partition('?')[0]}"
+    return CallError(
+        action,
+        cause,
+        presentable(f"{endpoint.provider} answered {error.status}: {said}", endpoint),
+        fix=fix,
+        status=error.status,
+        wait_s=wait_hint(headers, error.message),
+        maybe_billed=error.status in _GAVE_UP_WAITING,
+        limits=stated_limits(headers),
+    )
+
+
+def presentable(text: str, endpoint: Endpoint) -> str:
+    """One short line with no key. It is scrubbed first, so that no half of a key survives."""
+    text = endpoint.scrub(text)
+    if "<html" in text.lower():
+        text = _MARKUP.sub(" ", text)
+    line = " ".join(text.encode(errors="replace").decode().split())
+    return line if len(line) <= MAX_MESSAGE_CHARACTERS else line[:MAX_MESSAGE_CHARACTERS] + "…"
+
+
+def _diagnose(error: ApiError, model: ModelSpec, endpoint: Endpoint) -> _Diagnosis:
+    status, codes, message = error.status, error.codes, error.message
+    if "in_flight_budget_exhausted" in codes:  # OpenRouter's one 402 that passes
+        return "slow_down", "rate_limit", None
+    if status == 402 or codes & _NO_CREDIT_CODES or _NO_CREDIT.search(message):
+        fix = f"Add credit or raise the spending limit at {endpoint.provider}, then run again."
+        return "stop_provider", "no_credit", fix
+    if status == 429 or (status == 413 and "rate_limit_exceeded" in codes):
+        return _rate_limit(error)
+    if status == 413 or codes & _TOO_LONG_CODES or (status < 500 and _TOO_LONG.search(message)):
+        return "fail_cell", "too_long", "Shorten the prompt, or lower max_tokens."
+    if status == 529 or (status >= 500 and "overloaded" in message.lower()):
+        return "slow_down", "overloaded", None
+    if status in (408, 409, 425, 499) or (status >= 500 and status != 501):
+        return "retry", "server_error", None
+    return _wrong_address(error, model, endpoint) or _wrong_request(error, model)
+
+
+def _rate_limit(error: ApiError) -> _Diagnosis:
+    sizes = _OVERSIZED.search(error.message)
+    if sizes and int(sizes[2]) > int(sizes[1]):
+        fix = "One call needs more than the whole limit: lower max_tokens, or shorten the prompt."
+        return "fail_cell", "too_long", fix
+    if _PER_DAY.search(error.whole):
+        return "stop_model", "daily_quota", "Run again when the daily quota has reset."
+    return "slow_down", "rate_limit", None
+
+
+def _wrong_address(error: ApiError, model: ModelSpec, endpoint: Endpoint) -> _Diagnosis | None:
+    status, message = error.status, error.message
+    url_name, api = endpoint.variable("BASE_URL"), model.resolved_api
+    if status < 400:
+        fix = f"A key never follows a redirect. If you trust that address, put it in {url_name}."
+        return "stop_provider", "redirect", fix
+    if status == 407:
+        return "stop_provider", "proxy", "Put the proxy's login in HTTP_PROXY or HTTPS_PROXY."
+    if status == 403 and "model" in f"{error.codes} {message}".lower():
+        return "stop_model", "unknown_model", f"Check that this key may use {model.model_id}."
+    if status in (401, 403) or _BAD_KEY.search(message):
+        verb = "Check" if endpoint.key else "Set"
+        return "stop_provider", "bad_key", f"{verb} {endpoint.variable('API_KEY')}, then run again."
+    if status in (404, 405, 501) or "model_not_found" in error.codes or _NO_MODEL.search(message):
+        fix = (
+            f'Check the name "{model.model_id}", and that {endpoint.base_url(api)} '
+            f'({url_name}) serves api = "{api}".'
+        )
+        return "stop_model", "unknown_model", fix
+    return None
+
+
+def _wrong_request(error: ApiError, model: ModelSpec) -> _Diagnosis:
+    """What every cell would meet stops the model. Anything else may be this prompt's fault."""
+    if not error.param.startswith(("messages", "input")):
+        words = set(re.findall(r"\w+", f"{error.param} {error.message}"))
+        if error.param or words & model.options.keys() or _PARAMETER.search(error.message):
+            fix = f"Change the options, max_tokens or schema used with {model.model}."
+            return "stop_model", "refused_option", fix
+    return "fail_cell", "bad_request", None
+
+
+def _phrase(status: int) -> str:
+    return next((known.phrase for known in HTTPStatus if known == status), "no reason given")

@@ -1,4 +1,4 @@
-"""A model's `options` go out as given. These few would break a promise, so they are refused."""
+"""A model's `options`: those that are refused, and those that change what a call can cost."""
 
 import re
 from typing import Any
@@ -48,6 +48,11 @@ def check_options(model: ModelSpec) -> None:
 
 def body_options(model: ModelSpec) -> dict[str, Any]:
     return {name: value for name, value in model.options.items() if name != "extra_headers"}
+
+
+def with_tools(body: dict[str, Any], declared: list[dict[str, Any]]) -> dict[str, Any]:
+    """`body` with the request's tools after any that its options name."""
+    return body | {"tools": [*body.get("tools", ()), *declared]} if declared else body
 
 
 def header_options(model: ModelSpec) -> dict[str, str]:

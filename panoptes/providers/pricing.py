@@ -11,16 +11,16 @@ import msgspec
 from msgspec import Struct
 
 from panoptes.core.exchange import Usage
-from panoptes.core.messages import Request
+from panoptes.core.messages import Image, Request, ToolResult
 from panoptes.core.models import ModelSpec, Price
 from panoptes.core.records import Receipt, ResponseRecord
 from panoptes.providers.options import choices, uncapped_option
+from panoptes.providers.vendors import vendor_of
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, ModelPrice
 
 _MILLION = 1e6
-_ALIASES = {"gemini": "google", "xai": "x-ai", "bedrock": "aws", "moonshot": "moonshotai"}
 _PREMIUM_TIERS = ("priority", "fast", "ultrafast")
 
 
@@ -76,7 +76,7 @@ def _listing(model: str) -> "ModelInfo | None":
     from genai_prices.data_snapshot import get_snapshot  # takes a second
 
     name, _, model_id = model.lower().partition("/")
-    name = _ALIASES.get(name, name)
+    name = vendor_of(name).priced_as or name
     providers = get_snapshot().providers
     # By exact name: the library's own search would give "my-openai-box" OpenAI's prices.
     host = next((provider for provider in providers if provider.id == name), None)
@@ -209,8 +209,10 @@ def _charge(rates: Rates | None, usage: Usage | None) -> float | None:
 
 _BYTES_PER_TOKEN = 4
 _LIKELY_PER_MESSAGE = 4
+_LIKELY_PER_IMAGE = 1600
 
 _MAX_PER_MESSAGE = 16  # role markers
+_MAX_PER_IMAGE = 50_000  # gpt-4o-mini counts the most: 48,169 for the largest
 _MAX_PER_REQUEST = 128  # a chat template's own preamble
 _MAX_PER_DEFINITION = 800  # the instructions that providers wrap around a schema or tools
 
@@ -219,7 +221,8 @@ def estimate_tokens(request: Request) -> int:
     """A likely count, for estimates and for reserving against a rate limit."""
     texts = _texts(request)
     size = sum(map(_size, texts)) + sum(map(len, _definitions(request)))
-    return -(-size // _BYTES_PER_TOKEN) + _LIKELY_PER_MESSAGE * len(texts)
+    framing = _LIKELY_PER_MESSAGE * len(texts)
+    return -(-size // _BYTES_PER_TOKEN) + framing + _image_tokens(request, _LIKELY_PER_IMAGE)
 
 
 def most_tokens(request: Request) -> int:
@@ -231,19 +234,32 @@ def most_tokens(request: Request) -> int:
     )
     # A definition reaches the model spaced out, or rewritten as a type declaration.
     defined = sum(2 * len(json) + _MAX_PER_DEFINITION for json in _definitions(request))
-    return said + defined + _MAX_PER_REQUEST
+    return said + defined + _image_tokens(request, _MAX_PER_IMAGE) + _MAX_PER_REQUEST
 
 
-def _texts(request: Request) -> tuple[str, ...]:
-    texts = tuple(message.text for message in request.messages)
-    return (request.system, *texts) if request.system else texts
+def _texts(request: Request) -> list[str]:
+    """Everything in the messages but images. Tool calls and reasoning count as their JSON."""
+    texts = [request.system] if request.system else []
+    for message in request.messages:
+        texts.append(message.text)
+        for part in message.parts:
+            if isinstance(part, ToolResult):
+                texts.append(part.call_id + part.text)
+            elif not isinstance(part, str | Image):
+                texts.append(msgspec.json.encode(part).decode())
+    return texts
+
+
+def _image_tokens(request: Request, usual: int) -> int:
+    images = sum(isinstance(part, Image) for message in request.messages for part in message.parts)
+    return images * (request.model.image_tokens or usual)
 
 
 def _definitions(request: Request) -> list[bytes]:
-    """The schema, and the options that are written into the prompt, as JSON."""
+    """The schema, the tools, and the options that are written into the prompt, as JSON."""
     options = request.model.options
     names = ("tools", "functions", "response_format", "documents", "chat_template_kwargs")
-    found = [request.schema, *map(options.get, names)]
+    found = [request.schema, request.tools, *map(options.get, names)]
     for name in ("output_config", "text"):
         if isinstance(table := options.get(name), dict):
             found.append(table.get("format"))

@@ -1,131 +1,274 @@
-"""The SDKs' HTTP, on connections of our own.
+"""The HTTP client under the SDKs: httpcore's connections, with three guarantees of our own.
 
-It takes far less CPU than their own stack, follows no redirect, and knows of each failure
-whether the whole request had gone out, which decides whether the call may have been billed.
+A request goes to one origin only, so no redirect takes a key elsewhere. A failure says whether
+the whole request had gone out, which decides whether it may have been billed. And a time limit
+holds for a request as a whole, however slowly the server sends.
 """
 
 import socket
 import ssl
-import time
 from collections import deque
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from ipaddress import ip_address, ip_network
+from time import monotonic
 from typing import Any
+from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
+import certifi
+import httpcore2
 import httpx2
 
-from panoptes.providers.dialing import CONNECT_S, Dialer
-from panoptes.providers.replies import Reply
+from panoptes.core.errors import InputError
 
-_SEND_S = 600.0
+CONNECT_S = 5.0
 _IDLE_S = 4.0  # uvicorn, Node and llama.cpp close an idle connection after 5 s
+_MIN_GRACE_S, _MAX_GRACE_S = 0.25, 5.0
+_WRITE_BYTES = 1 << 16
 _MAX_ERROR_BYTES = 1 << 16
+_FAILURES = (
+    httpcore2.NetworkError,
+    httpcore2.TimeoutException,
+    httpcore2.ProtocolError,
+    httpcore2.ProxyError,
+)
+# Probes keep a router from forgetting a connection that is silent while a model thinks.
+_KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), 60)
+    for name in ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL")
+    if hasattr(socket, name)
+]
 
 
-class Http(httpx2.Client):
-    """What an SDK takes as its `http_client`, for one server.
+def time_limit(whole_s: float, silence_s: float) -> httpx2.Timeout:
+    """A request's `timeout`. No request waits for the pool, so that field holds the whole limit."""
+    return httpx2.Timeout(silence_s, connect=CONNECT_S, pool=whole_s)
 
-    It raises `ConnectError` or `WriteError` only where the server cannot have had the request.
+
+class HttpClient(httpx2.Client):
+    """What an SDK takes as its `http_client`, for one server, on threads or greenlets.
+
+    It raises `ConnectError`, `ProxyError` or `WriteError` only where the server cannot have had
+    the request. Idle connections are kept here, because httpcore's own pool looks at every
+    connection for every request, which is too slow for a thousand.
     """
 
-    def __init__(self, origin: str) -> None:
-        super().__init__(transport=httpx2.BaseTransport(), trust_env=False)
-        self._origin = httpx2.URL(origin)
-        self._dialer = Dialer(origin)
-        self._idle: deque[tuple[socket.socket, float]] = deque()  # safe on threads
-
-    def build_request(  # type: ignore[override]
-        self, *, timeout: float | httpx2.Timeout, **parts: Any
-    ) -> httpx2.Request:
-        """Without the merging of default headers and cookies, which is a sixth of a call's CPU."""
-        read_s = timeout.read if isinstance(timeout, httpx2.Timeout) else timeout
-        parts["extensions"] = {"timeout": {"read": read_s}}
-        return httpx2.Request(**parts)
+    def __init__(self, origin: str, env: Mapping[str, str]) -> None:
+        headers = {"accept-encoding": "gzip"}
+        super().__init__(transport=httpx2.BaseTransport(), trust_env=False, headers=headers)
+        self._origin = _core_url(httpx2.URL(origin)).origin
+        self._route = _route_to(httpx2.URL(origin), env)
+        self._idle: deque[_Connection] = deque()  # the longest idle on the left
 
     def send(self, request: httpx2.Request, *, stream: bool = False, **_: Any) -> httpx2.Response:
-        url, home = request.url, self._origin
-        if (url.scheme, url.host, url.port) != (home.scheme, home.host, home.port):
-            raise httpx2.ConnectError(f"it pointed to {url.host}, which must not see the key")
-        message = self._message(request)
-        link = self._kept() or self._dialer.dial()
-        reply = Reply(link, self._keep)
-        try:
-            _exchange(link, message, reply, request.extensions["timeout"]["read"])
-        except BaseException:
-            reply.close()
-            raise
-        status, headers = reply.status, reply.headers
-        if status >= 300:
-            return httpx2.Response(status, headers=headers, content=_start(reply), request=request)
-        response = httpx2.Response(status, headers=headers, stream=reply, request=request)
+        """Unlike httpx's own, this follows no redirect, keeps no cookie and logs no address."""
+        url = _core_url(request.url)
+        if url.origin != self._origin:
+            raise httpx2.ConnectError(
+                f"it pointed to {request.url.host}, which must not see the key"
+            )
+        while True:
+            # Raised before anything is sent, by an idle connection that the server has closed.
+            with suppress(httpcore2.ConnectionNotAvailable):
+                response = self._connection().send(request, url)
+                break
         if not stream:
-            with closing(reply):
-                response.read()
+            response.read()
         return response
 
-    def _message(self, request: httpx2.Request) -> bytes:
-        body = request.read()
-        headers = {name.lower(): value for name, value in request.headers.raw}
-        headers.update(self._dialer.headers)
-        headers[b"accept-encoding"] = b"gzip"
-        if headers.pop(b"transfer-encoding", None):  # we have the whole of it
-            headers[b"content-length"] = b"%d" % len(body)
-        target = self._dialer.target_prefix + request.url.raw_path
-        lines = [b"%b %b HTTP/1.1" % (request.method.encode(), target)]
-        head = b"\r\n".join(lines + list(map(b": ".join, headers.items())))
-        if not head.count(b"\r") == head.count(b"\n") == len(headers):
-            raise httpx2.ConnectError("one of the request's headers holds a line break")
-        return b"%b\r\n\r\n%b" % (head, body)
-
-    def _keep(self, link: socket.socket) -> None:
-        self._idle.append((link, time.monotonic()))
-
-    def _kept(self) -> socket.socket | None:
-        """The open connection that has waited the longest, so that all stay in use."""
+    def close(self) -> None:
         with suppress(IndexError):
             while True:
-                link, since = self._idle.popleft()
-                # A server that closes just as we send looks like a lost reply, so we close first.
-                if time.monotonic() - since < _IDLE_S and _is_silent(link):
-                    return link
-                link.close()
+                self._idle.pop().http.close()
+
+    def _connection(self) -> "_Connection":
+        with suppress(IndexError):
+            # A server that closes just as we send looks like a lost reply, so we close first.
+            while self._idle[0].idle_since < monotonic() - _IDLE_S:
+                self._idle.popleft().http.close()
+            return self._idle.pop()
+        return _Connection(self._origin, self._route, self._idle)
+
+
+class _Connection(httpcore2.SyncBackend):
+    """One connection, and the state of the request that is on it."""
+
+    def __init__(
+        self, origin: httpcore2.Origin, route: dict[str, Any], idle: deque["_Connection"]
+    ) -> None:
+        pool = httpcore2.ConnectionPool(network_backend=self, **route)
+        self.http = pool.create_connection(origin)
+        self.deadline = self.idle_since = 0.0
+        self._idle = idle
+        self._proxy: httpcore2.Proxy | None = route["proxy"]
+        self._sent = False
+
+    def connect_tcp(self, host: str, port: int, *_: Any, **__: Any) -> httpcore2.NetworkStream:
+        return _TimedStream(super().connect_tcp(host, port, CONNECT_S, None, _KEEP_ALIVE), self)
+
+    def send(self, request: httpx2.Request, url: httpcore2.URL) -> httpx2.Response:
+        self.deadline, self._sent = monotonic() + request.extensions["timeout"]["pool"], False
+        outgoing = httpcore2.Request(
+            request.method,
+            url,
+            headers=request.headers.raw,
+            content=self._upload(request),
+            extensions=request.extensions,
+        )
+        with self.translating():
+            reply = self.http.handle_request(outgoing)
+        body = _Body(reply, self)
+        return httpx2.Response(reply.status, headers=reply.headers, stream=body, request=request)
+
+    def release(self) -> None:
+        if self.http.is_available():
+            self.idle_since = monotonic()
+            self._idle.append(self)
+
+    @contextmanager
+    def translating(self) -> Iterator[None]:
+        """Raise httpx's errors for httpcore's, with the system's own error as the cause."""
+        try:
+            yield
+        except _FAILURES as error:
+            self.http.close()
+            cause = error.args[0] if error.args and isinstance(error.args[0], OSError) else None
+            said = getattr(cause, "strerror", None) or str(error) or "the server closed it"
+            kind: type[httpx2.TransportError] = httpx2.WriteError
+            if self._sent:
+                timed_out = isinstance(error, httpcore2.TimeoutException)
+                kind = httpx2.ReadTimeout if timed_out else httpx2.ReadError
+            elif isinstance(error, httpcore2.ProxyError):
+                kind = httpx2.ProxyError
+            elif isinstance(error, httpcore2.ConnectError | httpcore2.ConnectTimeout):
+                kind = httpx2.ConnectError
+                if self._proxy:
+                    said = f"through the proxy {self._proxy.url.host.decode()}: {said}"
+            elif isinstance(error, httpcore2.LocalProtocolError):
+                said = "one of its headers is not valid"  # the error would quote it
+            raise kind(said) from cause
+
+    def _upload(self, request: httpx2.Request) -> Iterator[bytes]:
+        """In pieces, so that the deadline is checked while a slow server takes a large body."""
+        content = request.read()
+        for start in range(0, len(content), _WRITE_BYTES):
+            yield content[start : start + _WRITE_BYTES]
+        self._sent = True
+
+
+class _Body(httpx2.SyncByteStream):
+    def __init__(self, reply: httpcore2.Response, connection: _Connection) -> None:
+        self._reply, self._connection = reply, connection
+
+    def __iter__(self) -> Iterator[bytes]:
+        if self._reply.status < 300:
+            with self._connection.translating():
+                yield from self._reply.iter_stream()
+            return
+        # The SDK reads all of an error's body, and its status stands even without it.
+        self._connection.deadline = min(self._connection.deadline, monotonic() + CONNECT_S)
+        size = 0
+        with suppress(*_FAILURES):
+            for chunk in self._reply.iter_stream():
+                yield chunk
+                if (size := size + len(chunk)) > _MAX_ERROR_BYTES:
+                    break
+
+    def close(self) -> None:
+        self._reply.close()
+        self._connection.release()
+
+
+class _TimedStream(httpcore2.NetworkStream):
+    """A socket whose reads and writes end at its connection's deadline."""
+
+    def __init__(self, stream: httpcore2.NetworkStream, connection: _Connection) -> None:
+        self._stream, self._connection = stream, connection
+        self._grace_ends: float | None = None
+
+    def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        now = monotonic()
+        due = min(self._connection.deadline, now + (timeout or CONNECT_S))
+        if now < due:
+            self._grace_ends = None
+            with suppress(httpcore2.ReadTimeout):
+                return self._stream.read(max_bytes, due - now)
+            now = monotonic()
+        # A process that was suspended or starved is late, and may have a paid reply waiting.
+        if self._grace_ends is None:
+            self._grace_ends = now + min(max(now - due, _MIN_GRACE_S), _MAX_GRACE_S)
+        if now >= self._grace_ends:
+            raise httpcore2.ReadTimeout("timed out")
+        return self._stream.read(max_bytes, self._grace_ends - now)
+
+    def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        self._grace_ends = None
+        if buffer:
+            if (left := self._connection.deadline - monotonic()) <= 0:
+                raise httpcore2.WriteTimeout("timed out")
+            self._stream.write(buffer, left)
+
+    def start_tls(self, *args: Any, **options: Any) -> httpcore2.NetworkStream:
+        return _TimedStream(self._stream.start_tls(*args, **options), self._connection)
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def get_extra_info(self, info: str) -> Any:
+        return self._stream.get_extra_info(info)
+
+
+def _core_url(url: httpx2.URL) -> httpcore2.URL:
+    return httpcore2.URL(
+        scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
+    )
+
+
+def _route_to(server: httpx2.URL, env: Mapping[str, str]) -> dict[str, Any]:
+    """The proxy and the authorities that `env` names, as a connection pool's arguments."""
+    url = _proxy_for(server, env)
+    trust = _trust(env) if "https" in (server.scheme, url and url.scheme) else None
+    proxy = url and httpcore2.Proxy(
+        _core_url(url),
+        auth=(url.username.encode(), url.password.encode()) if url.userinfo else None,
+        ssl_context=trust if url.scheme == "https" else None,
+    )
+    return {"proxy": proxy, "ssl_context": trust}
+
+
+def _proxy_for(server: httpx2.URL, env: Mapping[str, str]) -> httpx2.URL | None:
+    def setting(kind: str) -> str:
+        return env.get(f"{kind}_proxy", env.get(f"{kind.upper()}_PROXY", "")).strip()
+
+    address, exempt = setting(server.scheme) or setting("all"), setting("no")
+    if not address or proxy_bypass_environment(server.netloc.decode(), {"no": exempt}):
         return None
+    for network in exempt.split(","):
+        with suppress(ValueError):
+            if ip_address(server.host) in ip_network(network.strip(), strict=False):
+                return None
+    with suppress(httpx2.InvalidURL):
+        proxy = httpx2.URL(address if "://" in address else f"http://{address}")
+        if proxy.scheme in ("http", "https") and proxy.host:
+            return proxy
+    raise InputError(
+        f"the proxy set for {server} is not an http:// or https:// address",
+        fix=f"Correct {server.scheme.upper()}_PROXY or ALL_PROXY, or put the host in NO_PROXY.",
+    )
 
 
-def _is_silent(link: socket.socket) -> bool:
-    """Whether the server has neither closed an idle connection nor said anything on it."""
-    try:
-        link.settimeout(0)
-        link.recv(1)
-    except OSError as error:
-        return isinstance(error, BlockingIOError | ssl.SSLWantReadError)
-    return False
-
-
-def _exchange(link: socket.socket, message: bytes, reply: Reply, read_s: float | None) -> None:
-    """Send the request, and read as far as the reply's body."""
-    cut_off = None
-    try:
-        link.settimeout(_SEND_S)
-        link.sendall(message)
-    except TimeoutError as error:
-        raise httpx2.WriteError("timed out") from error
-    except OSError as error:
-        cut_off = error  # there may still be a reply, such as a 413
-    try:
-        link.settimeout(read_s)
-        reply.read_head()
-    except httpx2.TransportError:
-        if cut_off:
-            raise httpx2.WriteError(str(cut_off)) from cut_off
-        raise
-
-
-def _start(reply: Reply) -> bytes:
-    """As much of an error's body as is worth reading. Its status stands even without it."""
-    content, deadline = b"", time.monotonic() + CONNECT_S
-    with closing(reply), suppress(httpx2.TransportError):
-        for chunk in reply:
-            content += chunk
-            if len(content) > _MAX_ERROR_BYTES or time.monotonic() > deadline:
-                break
-    return content
+def _trust(env: Mapping[str, str]) -> ssl.SSLContext:
+    """The authorities that `env` names, or else the system's and Mozilla's."""
+    folder = env.get("SSL_CERT_DIR") or None
+    for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        if bundle := env.get(name):
+            try:
+                return ssl.create_default_context(cafile=bundle, capath=folder)
+            except OSError as error:
+                cause = f"no certificates can be read from {bundle} ({error.strerror})"
+                fix = "Point it at a PEM file, or unset it."
+                raise InputError(cause, where=name, fix=fix) from None
+    context = ssl.create_default_context(capath=folder)
+    if not folder:
+        context.load_verify_locations(certifi.where())  # Python on macOS sees none of the system's
+    return context

@@ -1,14 +1,20 @@
-"""From a reply's bytes to a JSON document, within limits of size and time."""
+"""What the three APIs share: JSON documents and event streams, read within limits of size."""
 
 import json
-import time
-from collections.abc import Iterable, Iterator
+from base64 import b64encode
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+from msgspec import Struct
 
-from panoptes.core.exchange import Usage
+from panoptes.core.exchange import ModelResponse, Usage
+from panoptes.core.messages import Image, Request, Schema, Tool, ToolCall
+from panoptes.core.models import ModelSpec
+from panoptes.providers.endpoints import Endpoint
+from panoptes.providers.errors import CallError
 
 T = TypeVar("T")
 
@@ -23,7 +29,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 class UnusableReplyError(Exception):
-    """A success status over something that is not an answer."""
+    """A reply with a success status that holds no answer."""
 
     def __init__(self, cause: str, message: str) -> None:
         super().__init__(message)
@@ -31,21 +37,41 @@ class UnusableReplyError(Exception):
 
 
 class ReportedError(Exception):
-    """An error object inside a success."""
+    """An error object in a reply with a success status."""
 
     def __init__(self, document: Document) -> None:
         self.document = document
 
 
-def bounded(chunks: Iterable[bytes], most_bytes: int, deadline: float) -> Iterator[bytes]:
+class Dialect(Struct, frozen=True):
+    """One of the three APIs: how a request is written, and how a reply is read."""
+
+    route: str
+    body: Callable[[Request, Endpoint, bool], Document]  # the flag asks for a stream
+    read: Callable[[Document, ModelSpec], ModelResponse]
+    assemble: Callable[[Iterable[Document]], Document]  # from a stream's events to a whole reply
+
+    def encode(self, request: Request, endpoint: Endpoint, *, stream: bool = False) -> bytes:
+        try:
+            return _encode(self.body(request, endpoint, stream))
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+            message = f"the prompt, schema or options cannot be sent as JSON ({error})"
+            raise CallError("fail_cell", "bad_request", message) from None
+
+    def answer(self, document: Document, model: ModelSpec) -> ModelResponse:
+        """The answer that a successful reply holds. Neither SDK checks that there is one."""
+        if document.get("error") or "error" in (document.get("type"), document.get("object")):
+            raise ReportedError(document)
+        return self.read(storable(document), model)
+
+
+def bounded(chunks: Iterable[bytes], max_bytes: int) -> Iterator[bytes]:
     size = 0
     for chunk in chunks:
         size += len(chunk)
-        if size > most_bytes:
-            raise UnusableReplyError("reply_too_large", f"the reply passed {most_bytes >> 20} MB")
+        if size > max_bytes:
+            raise UnusableReplyError("reply_too_large", f"the reply passed {max_bytes >> 20} MB")
         yield chunk
-        if time.monotonic() > deadline:
-            raise UnusableReplyError("timeout", "the reply was still arriving at the timeout")
 
 
 def lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -106,7 +132,7 @@ def shaped(value: object, kind: type[T]) -> T:
 
 
 def counted(value: object, kind: type[T]) -> T | None:
-    """Token counts that make no sense leave the cost unknown, and the answer stands."""
+    """A reply's token counts, or `None` if they cannot be read: that costs no answer."""
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError:
@@ -125,3 +151,26 @@ def usage_of(
 
 def present(**values: object) -> Document:
     return {name: value for name, value in values.items() if value}
+
+
+def data_url(image: Image) -> str:
+    return f"data:{image.media_type};base64,{b64encode(image.data).decode()}"
+
+
+def parameters_of(tool: Tool) -> Schema:
+    return tool.parameters or {"type": "object", "properties": {}}
+
+
+def tool_call(call_id: object, name: object, arguments: object) -> ToolCall:
+    """A reply's tool call. Its arguments may be an object, JSON text, or text that was cut off."""
+    if isinstance(arguments, str) and arguments.strip():
+        with suppress(ValueError, RecursionError):
+            arguments = msgspec.json.decode(arguments, type=dict[str, Any])
+    elif not isinstance(arguments, dict):
+        arguments = {}
+    assert isinstance(arguments, str | dict)
+    return ToolCall(str(call_id or ""), str(name or ""), arguments)
+
+
+def arguments_text(call: ToolCall) -> str:
+    return call.arguments if isinstance(call.arguments, str) else _encode(call.arguments).decode()

@@ -22,7 +22,7 @@ class Simulator(Struct, frozen=True):
         self._ask("PATCH", "settings", settings)
 
     def stats(self) -> Json:
-        """The simulator's own books: requests, paid calls, tokens and the bill."""
+        """The simulator's own ledger: requests, paid calls, tokens and the bill."""
         stats: Json = self._ask("GET", "stats")
         return stats
 

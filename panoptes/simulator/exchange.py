@@ -12,9 +12,10 @@ from panoptes.simulator.schemas import Schema
 
 Json = dict[str, Any]
 Vendor = Literal["anthropic", "openai"]
-Stop = Literal["end", "max_tokens", "refusal", "filtered"]
+Stop = Literal["end", "max_tokens", "refusal", "filtered", "tool_use"]
 
 CHARS_PER_TOKEN = 4
+TOKENS_PER_IMAGE = 1000
 
 _PROCESS = token_hex(6)
 _serial = count(1)
@@ -32,10 +33,15 @@ class Question(Struct, frozen=True, kw_only=True):
     reasons: bool = False
     cacheable: str = ""  # the start of the prompt, as far as it may be cached
     writes_cache: bool = False  # whether a miss is billed as a write
+    images: int = 0
+    tools: dict[str, Schema] = {}  # their parameters, by name
+    tool_rounds: int = 0  # how often the model has called tools since the user last spoke
 
     @property
     def input_tokens(self) -> int:
-        return tokens_in(len(self.system) + sum(map(len, self.messages)))
+        chars = len(self.system) + sum(map(len, self.messages))
+        chars += len(msgspec.json.encode(self.tools)) if self.tools else 0
+        return tokens_in(chars) + TOKENS_PER_IMAGE * self.images
 
     def mentions(self, marker: str) -> bool:
         return marker in self.system or any(marker in message for message in self.messages)
@@ -51,6 +57,12 @@ class Tokens(Struct, frozen=True, gc=False):
     reasoning: int = 0
 
 
+class ToolUse(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # as JSON
+
+
 class Answer(Struct, frozen=True):
     model: str
     text: str
@@ -59,6 +71,7 @@ class Answer(Struct, frozen=True):
     tokens: Tokens
     counted: bool = True  # whether the reply shows its usage
     batch: bool = False
+    tool_use: ToolUse | None = None
 
 
 def tokens_in(chars: int) -> int:
@@ -66,7 +79,7 @@ def tokens_in(chars: int) -> int:
 
 
 def request_key(model: str, messages: tuple[str, ...], system: str = "") -> str:
-    """What tells one request from another in the books. Epochs of one vignette share it."""
+    """What tells one request from another in the ledger. Epochs of one vignette share it."""
     return blake2b(msgspec.json.encode((model, system, messages)), digest_size=8).hexdigest()
 
 

@@ -23,12 +23,12 @@ async def call(provider: Provider, dialect: Dialect, request: web.Request) -> we
     try:
         question = dialect.question(raw)
     except Rejection as error:
-        provider.books.received(None)
-        provider.books.turned_away(None, error.status)
+        provider.ledger.received(None)
+        provider.ledger.turned_away(None, error.status)
         return error_reply(error)
     model, vendor = question.model, dialect.vendor
     settings, pool = provider.settings(model), provider.pool(model)
-    provider.books.received(model)
+    provider.ledger.received(model)
     if settings.record:
         _record(provider, request, raw)
 
@@ -40,11 +40,11 @@ async def call(provider: Provider, dialect: Dialect, request: web.Request) -> we
         if fault := provider.fault("call", _FREE_AND_LIVE, question):
             if fault.kind in ERRORS:
                 raise rejection(fault, vendor, model)
-            provider.books.turned_away(model, None)
+            provider.ledger.turned_away(model, None)
             return await broken_reply(request, fault, vendor)
         pool.admit(vendor, model, costs, settings)
     except Rejection as error:
-        provider.books.turned_away(model, error.status)
+        provider.ledger.turned_away(model, error.status)
         pool.count_failure(vendor)
         return error_reply(error, pool.headers(vendor) if settings.limit_headers else None)
 
@@ -53,13 +53,13 @@ async def call(provider: Provider, dialect: Dialect, request: web.Request) -> we
     reserved = costs["tokens"] if vendor == "openai" else None
     answer = provider.sell(question, fault, reserved=reserved)
     pool.in_flight += 1
-    provider.books.flying(model, +1)
+    provider.ledger.count_in_flight(model, +1)
     try:
         await provider.think(model)
         reply = await _deliver(request, dialect, question, answer, fault)
     finally:
         pool.in_flight -= 1
-        provider.books.flying(model, -1)
+        provider.ledger.count_in_flight(model, -1)
         settings = provider.settings(model)
         pool.refill(settings, monotonic())
         pool.charge_output(vendor, answer.tokens.output)

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict, deque
 from collections.abc import Container, Mapping
+from functools import partial
 from itertools import chain
 from random import Random
 from typing import Any
@@ -12,7 +13,8 @@ import msgspec
 from panoptes.core.errors import InputError
 from panoptes.simulator.answers.compose import compose
 from panoptes.simulator.answers.filler import filler
-from panoptes.simulator.books import Books
+from panoptes.simulator.answers.instances import instance
+from panoptes.simulator.answers.opinions import opinion_on
 from panoptes.simulator.errors import Rejection
 from panoptes.simulator.exchange import (
     CHARS_PER_TOKEN,
@@ -21,11 +23,14 @@ from panoptes.simulator.exchange import (
     Question,
     Stop,
     Tokens,
+    ToolUse,
     Vendor,
+    new_id,
     request_key,
     tokens_in,
 )
 from panoptes.simulator.faults import Trap, first_sprung, set_traps
+from panoptes.simulator.ledger import Ledger
 from panoptes.simulator.limits import Pool
 from panoptes.simulator.schemas import objection
 from panoptes.simulator.settings import Fault, Settings, Stage, changed
@@ -39,7 +44,7 @@ class Provider:
     """Only the server's event loop touches this, so it needs no lock."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        self.books = Books()
+        self.ledger = Ledger()
         self.recorded: deque[Json] = deque(maxlen=_RECORDED)
         self._defaults = Settings()
         self._overrides: dict[str, Json] = {}
@@ -85,7 +90,7 @@ class Provider:
         own = self._traps.get(question.model, ()) if question else ()
         fault = first_sprung(chain(own, self._traps.get(None, ())), stage, kinds, question)
         if fault:
-            self.books.faults[fault.kind] += 1
+            self.ledger.faults[fault.kind] += 1
         return fault
 
     def authorize(self, vendor: Vendor, headers: Mapping[str, str], model: str = "") -> None:
@@ -122,20 +127,24 @@ class Provider:
         """Answer, and bill it. `reserved` is what a limit charged in place of the real tokens."""
         settings = self.settings(question.model)
         key = request_key(question.model, question.messages, question.system)
-        seed = f"{settings.seed}-{key}-{self.books.paid_per_request[key]}"
+        seed = f"{settings.seed}-{key}-{self.ledger.paid_per_request[key]}"
         kind = fault.kind if fault else None
-        text, reasoning, stop = _generate(question, settings, seed, kind)
+        tool, text = _next_move(question, settings, seed)
+        text, reasoning, stop = _generate(question, settings, text, kind)
         read, written = self._use_cache(question, settings)
         output = reasoning + tokens_in(len(text))
+        use = None
+        if tool and stop == "end" and text:
+            use, text, stop = ToolUse(new_id("call_"), tool, text), "", "tool_use"
         tokens = Tokens(question.input_tokens, output, read, written, reasoning)
         charged = tokens.input - read + output if reserved is None else reserved
-        self.books.bill(question.model, key, tokens, settings.price, charged=charged, batch=batch)
+        self.ledger.bill(question.model, key, tokens, settings.price, charged=charged, batch=batch)
         thoughts = filler(reasoning * CHARS_PER_TOKEN) if reasoning else ""
         version = settings.model_version or question.model
-        return Answer(version, text, thoughts, stop, tokens, kind != "no_usage", batch)
+        return Answer(version, text, thoughts, stop, tokens, kind != "no_usage", batch, use)
 
     async def think(self, model: str) -> None:
-        """Take as long as the model takes, and then wait for its gate to open."""
+        """Take as long as the model takes, and then wait while `hold` is set."""
         settings = self.settings(model)
         if settings.latency:
             spread = self._random.uniform(-settings.jitter, settings.jitter)
@@ -153,14 +162,23 @@ class Provider:
         return 0, size if question.writes_cache else 0
 
 
+def _next_move(question: Question, settings: Settings, seed: str) -> tuple[str | None, str]:
+    """A tool and its arguments, or no tool and what the model says."""
+    if not question.tools or question.tool_rounds >= settings.tool_rounds:
+        return None, compose(question, settings, seed)
+    random = Random(seed)
+    name = random.choice(sorted(question.tools))
+    arguments = instance(question.tools[name], random, partial(opinion_on, question, random))
+    return name, msgspec.json.encode(arguments if isinstance(arguments, dict) else {}).decode()
+
+
 def _generate(
-    question: Question, settings: Settings, seed: str, fault: str | None
+    question: Question, settings: Settings, text: str, fault: str | None
 ) -> tuple[str, int, Stop]:
     """The text, the tokens of reasoning before it, and why it stopped."""
     reasoning = settings.reasoning_tokens
     if reasoning is None:
         reasoning = _USUAL_REASONING_TOKENS if question.reasons else 0
-    text = compose(question, settings, seed)
     stop: Stop = "end"
     match fault:
         case "refusal":

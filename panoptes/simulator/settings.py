@@ -79,6 +79,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     answer_chars: Size | None = None
     reasoning_tokens: Size | None = None
     model_version: str | None = None
+    tool_rounds: Count = 1
     coder_error: Share = 0.04
     coder_bias: Share = 0.25
     invalid_rate: Share = 0.0

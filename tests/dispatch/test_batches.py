@@ -21,8 +21,8 @@ from panoptes.dispatch.backends.batch.commands import cancel_batches, collect_ba
 from panoptes.dispatch.backends.batch.journal import Journal
 from panoptes.dispatch.runner import Engine
 from panoptes.generation.conversations import Conversation, Turn
-from panoptes.providers.batching.anthropic import AnthropicBatches
-from panoptes.providers.batching.openai import OpenAIBatches
+from panoptes.providers.apis.messages import AnthropicBatches
+from panoptes.providers.apis.openai_batches import OpenAIBatches
 from panoptes.study.logs.locks import hold
 from panoptes.study.logs.reader import Logs
 from tests.support.needs import free_port, wait_for
@@ -241,7 +241,7 @@ def test_errored_and_expired_items_stay_to_do(sim, job, logs, api):
 @VENDORS
 def test_batches_are_split_by_count_and_by_bytes(sim, job, monkeypatch, api):
     for client in (AnthropicBatches, OpenAIBatches):
-        monkeypatch.setattr(client, "most_requests", 4)
+        monkeypatch.setattr(client, "max_requests", 4)
     assert BATCH.run(job(api)).complete
     assert sim.stats()["batches"] == 2
     monkeypatch.setattr(backend, "MAX_BYTES", 400)
@@ -259,7 +259,7 @@ def test_a_provider_with_a_lower_limit_gets_smaller_batches(sim, job, api):
 
 
 def test_a_full_queue_is_fed_as_it_empties(sim, job, monkeypatch):
-    monkeypatch.setattr(OpenAIBatches, "most_requests", 2)
+    monkeypatch.setattr(OpenAIBatches, "max_requests", 2)
     full = {"kind": "rate_limit", "at": "batch", "message": "Enqueued token limit reached."}
     sim.configure(batch_delay=None, faults=[full | {"after": 1, "wait": 0.01}])
     left = LEAVE.run(job())

@@ -4,8 +4,8 @@ import pytest
 
 from panoptes.core.messages import Request, dialogue
 from panoptes.core.models import ModelSpec
-from panoptes.providers.batching import desk
-from panoptes.providers.batching.states import BatchState, Sighting
+from panoptes.providers import batches
+from panoptes.providers.batches import BatchState, Sighting
 from panoptes.providers.errors import CallError
 from tests.providers.canned import APIS, batch_client_for, good
 
@@ -56,7 +56,7 @@ def test_a_cancelled_batch_keeps_what_was_answered(sim, model):
 
 
 def test_a_batch_whose_id_was_lost_is_found_among_lookalikes(sim, model, monkeypatch):
-    monkeypatch.setattr(desk, "_PAGE", 2)
+    monkeypatch.setattr(batches, "_PAGE", 2)
     client = batch_client_for(model)
     assert client.newest() is None
     after = submit(model, "earlier", "a")

@@ -81,9 +81,8 @@ def test_the_simulators_faults_are_sorted_and_maybe_billed_covers_its_bill(simul
             before = sim.stats()["paid"]
             found = failure(api, max_tokens=30_000 if "stream" in kind else 99)
             assert found.action == action, kind
-            assert found.maybe_billed == (sim.stats()["paid"] > before or kind in "html reset"), (
-                kind
-            )
+            is_unknowable = kind in ("html", "reset") or found.status == 504
+            assert found.maybe_billed == (sim.stats()["paid"] > before or is_unknowable), kind
     sim.configure(faults=[{"kind": "stream_error"}])
     found = failure(api, max_tokens=30_000)
     assert found.maybe_billed

@@ -1,8 +1,9 @@
 import pytest
 
 from panoptes.core.errors import InputError
+from panoptes.core.messages import Request, dialogue
 from panoptes.core.models import ModelSpec
-from panoptes.providers.client import check_model
+from panoptes.providers.client import Providers, check_model
 from tests.providers.canned import APIS, KEY, ask, failure, good
 
 SCORE = {
@@ -136,6 +137,21 @@ def test_a_vendors_credentials_never_reach_another_provider(sent, monkeypatch, a
     headers = sent(api).headers
     assert "private" not in str(headers)
     assert headers["authorization"] == f"Bearer {key or 'none'}"
+
+
+@pytest.mark.parametrize(("api", "vendor"), [("messages", "ANTHROPIC"), ("chat", "OPENAI")])
+def test_the_sdks_still_keep_custom_headers_where_we_replace_them(server, monkeypatch, api, vendor):
+    """Were `_custom_headers` renamed, the process's own headers would go to every server."""
+    monkeypatch.setenv(f"{vendor}_CUSTOM_HEADERS", "X-Gate: the process's")
+    study = {f"{vendor}_BASE_URL": server.url, f"{vendor}_CUSTOM_HEADERS": "X-Study: its own"}
+    model = ModelSpec(f"{vendor.lower()}/m", api=api)
+    session = Providers(study).session(model)
+    untouched = type(session.sdk)(api_key="none", base_url=server.url)
+    assert untouched._custom_headers == {"X-Gate": "the process's"}
+    server.reply(good(api))
+    session.complete(Request(model, dialogue("Hi")))
+    assert server.last.headers["x-study"] == "its own"
+    assert "x-gate" not in server.last.headers
 
 
 def test_openai_itself_gets_its_organisation(server, sent, monkeypatch):

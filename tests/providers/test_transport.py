@@ -1,14 +1,18 @@
 import base64
+import errno
 import gzip
 import json
 import select
+import signal
 import socket
 import ssl
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -19,12 +23,13 @@ from panoptes.providers import transport
 from tests.providers.canned import KEY, Handler, ask, failure, good, serving
 from tests.support.needs import free_port, wait_for
 
+HERE = Path(__file__).parent
 BOTH_SDKS = pytest.mark.parametrize("api", ["messages", "chat"])
 
 ON_GREENLETS = """
 from gevent import monkey; monkey.patch_all()
 import gevent
-from tests.providers.canned import ask
+from canned import ask
 calls = [gevent.spawn(ask, "chat", str(n)) for n in range(40)]
 print([call.get().text for call in calls] == [str(n) for n in range(40)])
 """
@@ -127,14 +132,14 @@ def test_the_proxy_itself_may_speak_tls(authority, monkeypatch, scheme):
     assert len(server.seen) == (2 if scheme == "https" else 0)
 
 
-@pytest.mark.parametrize("exempt", [False, True])
+@pytest.mark.parametrize("exempt", ["", "127.0.0.1", "127.0.0.0/8"])
 def test_http_goes_through_the_proxy_unless_the_host_is_exempt(server, monkeypatch, exempt):
     with serving() as proxy:
         monkeypatch.setenv("HTTP_PROXY", proxy.url)
-        monkeypatch.setenv("NO_PROXY", "a.example, 127.0.0.1" if exempt else "a.example")
+        monkeypatch.setenv("NO_PROXY", f"a.example, {exempt}")
         ask()
     relayed = [] if exempt else [f"{server.url}/v1/chat/completions"]
-    assert ([seen.path for seen in proxy.seen], len(server.seen)) == (relayed, exempt)
+    assert ([seen.path for seen in proxy.seen], len(server.seen)) == (relayed, bool(exempt))
 
 
 def test_a_dead_proxy_is_named_without_its_password(server, monkeypatch):
@@ -197,6 +202,7 @@ WHOLE = {
     "ended by closing": b"HTTP/1.0 200 OK\r\n\r\n" + BODY,
     "after early hints": b"HTTP/1.1 103 Early Hints\r\nLink: </>\r\n\r\n" + OK + SIZED,
     "bare line feeds": (OK + SIZED).replace(b"\r\n", b"\n"),
+    "two lengths": OK + b"Content-Length: %d\r\n" % len(BODY) + SIZED,
     "followed by rubbish": OK + SIZED + b"rubbish",
 }
 BROKEN = {
@@ -220,11 +226,57 @@ def test_a_broken_reply_is_never_an_answer(server, form):
     assert (error.cause, error.maybe_billed) == ("reply_lost", True)
 
 
-def test_a_header_cannot_begin_another(server):
-    request = httpx2.Request("GET", server.url, headers={"a": "b\r\nc: d"})
-    with pytest.raises(httpx2.ConnectError, match="line break"):
-        transport.Http(server.url).send(request)
-    assert not server.seen
+def test_a_request_for_another_server_is_never_sent(server):
+    with serving() as elsewhere, pytest.raises(httpx2.ConnectError, match="must not see the key"):
+        transport.HttpClient(server.url, {}).send(httpx2.Request("GET", elsewhere.url))
+    assert not elsewhere.seen
+
+
+@pytest.mark.parametrize("start", [OK, OK + CHUNKED], ids=["headers", "body"])
+def test_a_reply_that_drips_ends_at_its_timeout(server, start):
+    def drip(handler):
+        handler.wfile.write(start)
+        for _ in range(3000):
+            handler.wfile.write(b"A: b\r\n" if start == OK else chunks(b" "))
+            time.sleep(0.01)
+        handler.hang_up()
+
+    server.act = drip
+    error = failure(timeout=0.1)
+    assert (error.cause, error.maybe_billed) == ("timeout", True)
+
+
+@pytest.mark.parametrize("prelude", ["", "from gevent import monkey; monkey.patch_all()"])
+def test_a_reply_that_came_during_a_suspend_is_taken(server, prelude):
+    def answer_a_suspended_caller(handler):
+        caller.send_signal(signal.SIGSTOP)
+        handler.say(good("chat"))
+        time.sleep(1.5)  # past the timeout
+        caller.send_signal(signal.SIGCONT)
+
+    server.act = answer_a_suspended_caller
+    script = f"{prelude}\nfrom canned import ask\nprint(ask(timeout=1).text)"
+    command = [sys.executable, "-c", script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=HERE) as caller:
+        assert caller.stdout.read() == b"Yes.\n"
+
+
+def test_a_call_that_finds_no_descriptor_was_not_sent(server, monkeypatch):
+    def exhausted(*_, **__):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(socket, "create_connection", exhausted)
+    error = failure()
+    assert (error.action, error.cause, error.maybe_billed) == ("retry", "not_sent", False)
+    assert "ulimit -n" in error.fix
+
+
+@BOTH_SDKS
+@pytest.mark.parametrize("status", [500, 502, 503, 504, 524])
+def test_only_a_proxy_that_gave_up_waiting_may_have_been_billed(server, api, status):
+    server.reply(b"<html>Sorry</html>", status)
+    error = failure(api)
+    assert (error.action, error.maybe_billed) == ("retry", status in (504, 524))
 
 
 def test_a_request_that_the_server_would_not_take_is_free(monkeypatch):
@@ -268,8 +320,8 @@ def test_calls_on_threads_overlap_and_get_their_own_answers(server):
         assert list(pool.map(lambda prompt: ask("chat", prompt).text, prompts)) == prompts
 
 
-def test_calls_on_greenlets_overlap_over_tls(secure, authority, monkeypatch, pytestconfig):
+def test_calls_on_greenlets_overlap_over_tls(secure, authority, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", authority[1])
     secure.act = echo_when_all_have_come(40)
     command = [sys.executable, "-c", ON_GREENLETS]
-    assert subprocess.check_output(command, text=True, cwd=pytestconfig.rootpath) == "True\n"
+    assert subprocess.check_output(command, text=True, cwd=HERE) == "True\n"

@@ -4,13 +4,28 @@ import time
 from collections.abc import Iterator
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
-from panoptes.simulator.apis.dialect import Cap, Dialect, Message, event, pieces, split_roles
+from panoptes.simulator.apis.dialect import (
+    Cap,
+    Dialect,
+    Message,
+    count_images,
+    event,
+    pieces,
+    split_roles,
+    tool_rounds,
+)
 from panoptes.simulator.exchange import Answer, Json, Question, new_id
 from panoptes.simulator.schemas import Schema
 
-_STOPS = {"end": "stop", "max_tokens": "length", "refusal": "stop", "filtered": "content_filter"}
+_STOPS = {
+    "end": "stop",
+    "max_tokens": "length",
+    "refusal": "stop",
+    "filtered": "content_filter",
+    "tool_use": "tool_calls",
+}
 
 
 class _Shape(Struct, frozen=True):
@@ -20,6 +35,15 @@ class _Shape(Struct, frozen=True):
 
 class _Format(Struct, frozen=True):
     json_schema: _Shape = _Shape()
+
+
+class _Function(Struct):
+    name: str
+    parameters: Schema = field(default_factory=Schema)
+
+
+class _Tool(Struct):
+    function: _Function | None = None
 
 
 class _Request(Struct):
@@ -32,6 +56,7 @@ class _Request(Struct):
     reasoning_effort: str | None = None
     response_format: _Format | None = None
     prompt_cache_options: Json | None = None
+    tools: list[_Tool] | None = None
 
 
 _decode = msgspec.json.Decoder(_Request).decode
@@ -53,6 +78,9 @@ def _parse(raw: bytes) -> Question:
         reasons=request.reasoning_effort not in (None, "none"),
         cacheable=system,
         writes_cache=request.prompt_cache_options is not None,
+        images=count_images(request.messages),
+        tools={f.name: f.parameters for tool in request.tools or () if (f := tool.function)},
+        tool_rounds=tool_rounds(request.messages),
     )
 
 
@@ -68,11 +96,14 @@ def _envelope(answer: Answer, kind: str) -> Json:
 
 def _message(answer: Answer) -> Json:
     refused = answer.stop == "refusal"
-    message = {
+    message: Json = {
         "role": "assistant",
         "content": None if refused else answer.text or None,
         "refusal": answer.text if refused else None,
     }
+    if use := answer.tool_use:
+        function = {"name": use.name, "arguments": use.arguments}
+        message["tool_calls"] = [{"id": use.id, "type": "function", "function": function}]
     # OpenAI keeps the reasoning to itself. This is where compatible servers put it.
     return message | {"reasoning": answer.reasoning} if answer.reasoning else message
 
@@ -109,6 +140,11 @@ def _events(question: Question, answer: Answer) -> Iterator[bytes]:
     for name in ("reasoning", "content", "refusal"):
         for piece in pieces(message.get(name) or ""):
             yield chunk({name: piece})
+    if use := answer.tool_use:
+        opening = {"index": 0, "id": use.id, "type": "function", "function": {"name": use.name}}
+        yield chunk({"tool_calls": [opening]})
+        for piece in pieces(use.arguments):
+            yield chunk({"tool_calls": [{"index": 0, "function": {"arguments": piece}}]})
     yield chunk({}, _STOPS[answer.stop])
     if question.stream_usage and answer.counted:
         yield event(envelope | {"choices": [], "usage": _usage(answer)})

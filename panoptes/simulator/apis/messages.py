@@ -6,7 +6,17 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from panoptes.simulator.apis.dialect import Cap, Content, Dialect, Message, event, pieces, text_of
+from panoptes.simulator.apis.dialect import (
+    Cap,
+    Content,
+    Dialect,
+    Message,
+    count_images,
+    event,
+    pieces,
+    text_of,
+    tool_rounds,
+)
 from panoptes.simulator.exchange import Answer, Json, Question, new_id
 from panoptes.simulator.schemas import Schema
 
@@ -15,6 +25,7 @@ _STOPS = {
     "max_tokens": "max_tokens",
     "refusal": "refusal",
     "filtered": "refusal",
+    "tool_use": "tool_use",
 }
 
 
@@ -26,6 +37,11 @@ class _OutputConfig(Struct, frozen=True):
     format: _Format | None = None
 
 
+class _Tool(Struct):
+    name: str
+    input_schema: Schema | None = None  # the vendor's own tools have none
+
+
 class _Request(Struct):
     model: str
     max_tokens: Cap
@@ -35,6 +51,7 @@ class _Request(Struct):
     thinking: Json | None = None
     output_config: _OutputConfig = _OutputConfig()
     cache_control: Json | None = None
+    tools: list[_Tool] = []
 
 
 _decode = msgspec.json.Decoder(_Request).decode
@@ -43,6 +60,8 @@ _decode = msgspec.json.Decoder(_Request).decode
 def _parse(raw: bytes) -> Question:
     request = _decode(raw)
     shape = request.output_config.format
+    reasons = request.thinking is not None and request.thinking.get("type") != "disabled"
+    _check_history(request.messages, reasons)
     return Question(
         model=request.model,
         system=text_of(request.system),
@@ -51,10 +70,25 @@ def _parse(raw: bytes) -> Question:
         schema=shape.schema if shape else None,
         strict=True,
         stream=request.stream,
-        reasons=request.thinking is not None and request.thinking.get("type") != "disabled",
+        reasons=reasons,
         cacheable=_cacheable(request),
         writes_cache=True,
+        images=count_images(request.messages),
+        tools={tool.name: tool.input_schema for tool in request.tools if tool.input_schema},
+        tool_rounds=tool_rounds(request.messages),
     )
+
+
+def _check_history(messages: list[Message], reasons: bool) -> None:
+    for number, message in enumerate(messages):
+        if not message.content and (number < len(messages) - 1 or message.role == "user"):
+            raise ValueError(
+                f"messages.{number}: all messages must have non-empty content "
+                "except for the optional final assistant message"
+            )
+        is_last_call = number == len(messages) - 2 and message.calls
+        if reasons and is_last_call and not message.parts[0].signature:
+            raise ValueError(f"messages.{number}.content.0.type: Expected `thinking`")
 
 
 def _cacheable(request: _Request) -> str:
@@ -76,6 +110,9 @@ def _body(answer: Answer) -> Json:
         content.append({"type": "thinking", "thinking": answer.reasoning, "signature": "simulated"})
     if answer.text and answer.stop != "refusal":
         content.append({"type": "text", "text": answer.text})
+    if use := answer.tool_use:
+        arguments = msgspec.json.decode(use.arguments)
+        content.append({"type": "tool_use", "id": use.id, "name": use.name, "input": arguments})
     stop = _STOPS[answer.stop]
     return {
         "id": new_id("msg_"),
@@ -111,16 +148,25 @@ def _events(_: Question, answer: Answer) -> Iterator[bytes]:
     yield event({"type": "message_start", "message": opening})
     yield event({"type": "ping"})
     for index, block in enumerate(whole["content"]):
-        kind = block["type"]
-        empty = block | {kind: ""}
+        empty, deltas = _in_pieces(block)
         yield event({"type": "content_block_start", "index": index, "content_block": empty})
-        for piece in pieces(block[kind]):
-            delta = {"type": f"{kind}_delta", kind: piece}
+        for delta in deltas:
             yield event({"type": "content_block_delta", "index": index, "delta": delta})
         yield event({"type": "content_block_stop", "index": index})
     output = usage and {name: usage[name] for name in ("output_tokens", "output_tokens_details")}
     yield event({"type": "message_delta", "delta": ending, "usage": output})
     yield event({"type": "message_stop"})
+
+
+def _in_pieces(block: Json) -> tuple[Json, list[Json]]:
+    """A block as it starts, and the deltas that fill it."""
+    if block["type"] == "tool_use":
+        text = msgspec.json.encode(block["input"]).decode()
+        deltas = [{"type": "input_json_delta", "partial_json": piece} for piece in pieces(text)]
+        return block | {"input": {}}, deltas
+    names = [name for name in block if name != "type"]
+    deltas = [{"type": f"{n}_delta", n: piece} for n in names for piece in pieces(block[n])]
+    return block | dict.fromkeys(names, ""), deltas
 
 
 MESSAGES = Dialect("anthropic", _parse, _body, _events, lambda error: event(error.body()))

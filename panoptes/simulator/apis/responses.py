@@ -6,7 +6,16 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct
 
-from panoptes.simulator.apis.dialect import Cap, Dialect, Message, event, pieces, split_roles
+from panoptes.simulator.apis.dialect import (
+    Cap,
+    Dialect,
+    Message,
+    count_images,
+    event,
+    pieces,
+    split_roles,
+    tool_rounds,
+)
 from panoptes.simulator.errors import Rejection
 from panoptes.simulator.exchange import Answer, Json, Question, new_id
 from panoptes.simulator.schemas import Schema
@@ -23,6 +32,12 @@ class _Text(Struct, frozen=True):
     format: _Format = _Format()
 
 
+class _Tool(Struct):
+    type: str
+    name: str = ""
+    parameters: Schema | None = None
+
+
 class _Request(Struct):
     model: str
     input: str | list[Message]
@@ -32,6 +47,8 @@ class _Request(Struct):
     reasoning: Json | None = None
     text: _Text = _Text()
     prompt_cache_options: Json | None = None
+    tools: list[_Tool] | None = None
+    store: bool | None = None
 
 
 _decode = msgspec.json.Decoder(_Request).decode
@@ -39,8 +56,12 @@ _decode = msgspec.json.Decoder(_Request).decode
 
 def _parse(raw: bytes) -> Question:
     request = _decode(raw)
-    given = request.input
-    system, messages = ("", (given,)) if isinstance(given, str) else split_roles(given)
+    items = [Message(content=request.input)] if isinstance(request.input, str) else request.input
+    if request.store is False and any(
+        item.type == "reasoning" and not item.encrypted_content for item in items
+    ):
+        raise ValueError("Item not found. Items are not persisted when `store` is set to false.")
+    system, messages = split_roles(items)
     system = (request.instructions or "") + system
     return Question(
         model=request.model,
@@ -53,6 +74,11 @@ def _parse(raw: bytes) -> Question:
         reasons=(request.reasoning or {}).get("effort") not in (None, "none"),
         cacheable=system,
         writes_cache=request.prompt_cache_options is not None,
+        images=count_images(items),
+        tools={
+            t.name: t.parameters or Schema() for t in request.tools or () if t.type == "function"
+        },
+        tool_rounds=tool_rounds(items),
     )
 
 
@@ -79,13 +105,17 @@ def _body(answer: Answer) -> Json:
 def _output(answer: Answer, status: str) -> Iterator[Json]:
     if answer.reasoning:
         summary = [{"type": "summary_text", "text": answer.reasoning}]
-        yield {"id": new_id("rs_"), "type": "reasoning", "summary": summary}
+        item = {"id": new_id("rs_"), "type": "reasoning", "summary": summary}
+        yield item | {"encrypted_content": "simulated"}
     if answer.text:
         part: Json = {"type": "output_text", "text": answer.text, "annotations": []}
         if answer.stop == "refusal":
             part = {"type": "refusal", "refusal": answer.text}
         message = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
         yield message | {"status": status, "content": [part]}
+    if use := answer.tool_use:
+        call = {"call_id": use.id, "name": use.name, "arguments": use.arguments}
+        yield {"id": new_id("fc_"), "type": "function_call", "status": status} | call
 
 
 def _usage(answer: Answer) -> Json:

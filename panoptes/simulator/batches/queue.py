@@ -56,7 +56,7 @@ class Queue:
 
     def add(self, batch: Batch) -> None:
         self._batches[batch.id] = batch
-        self.provider.books.batches += 1
+        self.provider.ledger.batches += 1
         if (delay := self.provider.settings().batch_delay) is not None:
             asyncio.get_running_loop().call_later(delay, self._end, batch, "completed")
 

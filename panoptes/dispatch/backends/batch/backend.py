@@ -43,8 +43,8 @@ class _Builder(Struct):
     def add(self, task: Task, max_requests: float) -> bool:
         """Say whether it fitted. One request always does: the provider can refuse it."""
         line = self.client.line(self.token, len(self.lines), task.call)
-        too_many = len(self.lines) >= min(max_requests, self.client.most_requests)
-        too_big = self.size + len(line) + 1 > min(MAX_BYTES, self.client.most_bytes)
+        too_many = len(self.lines) >= min(max_requests, self.client.max_requests)
+        too_big = self.size + len(line) + 1 > min(MAX_BYTES, self.client.max_bytes)
         if self.lines and (too_many or too_big):
             return False
         self.lines.append(line)

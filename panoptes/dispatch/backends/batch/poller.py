@@ -15,8 +15,7 @@ from panoptes.core.exchange import ModelResponse
 from panoptes.core.records import BatchOutcome, Failure, Outcome, ResponseRecord
 from panoptes.dispatch.backends.batch.journal import Batch, Journal, Order
 from panoptes.dispatch.executor import failure_of, record_of
-from panoptes.providers.batches import BatchClient
-from panoptes.providers.batching.states import BatchState, Result
+from panoptes.providers.batches import BatchClient, BatchState, Result
 from panoptes.providers.client import Providers
 from panoptes.providers.errors import CallError
 from panoptes.providers.pricing import PriceBook

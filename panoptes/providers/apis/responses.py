@@ -1,33 +1,38 @@
 """OpenAI's Responses API."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
 from panoptes.core.exchange import ModelResponse, StopReason, Usage
-from panoptes.core.messages import Request
+from panoptes.core.messages import Image, Message, Reasoning, Request, ToolCall, ToolResult
 from panoptes.core.models import ModelSpec
-from panoptes.providers import schemas
+from panoptes.providers.apis import schemas
 from panoptes.providers.endpoints import Endpoint
-from panoptes.providers.options import body_options
+from panoptes.providers.options import body_options, with_tools
 from panoptes.providers.wire import (
     Count,
+    Dialect,
     Document,
     ReportedError,
     UnusableReplyError,
+    arguments_text,
     counted,
+    data_url,
+    parameters_of,
     present,
     shaped,
+    tool_call,
     usage_of,
 )
-
-ROUTE = "/responses"
-STREAMING: Document = {"stream": True}
 
 _INCOMPLETE: dict[str, StopReason] = {
     "max_output_tokens": "max_tokens",
     "content_filter": "blocked",
 }
+_NEVER_REASONS = re.compile("(ft:|chat)?gpt-[34]")  # these refuse a request for their reasoning
+_SENT_BACK = ("type", "id", "summary", "content", "encrypted_content")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -72,12 +77,11 @@ class _Usage(Struct):
     output_tokens_details: _Details | None = None
 
 
-def body(request: Request, endpoint: Endpoint) -> Document:
+def _body(request: Request, endpoint: Endpoint, stream: bool) -> Document:
     model = request.model
-    turns = ((message.role, message.text) for message in request.messages)
     sent = {
         "model": model.model_id,
-        "input": [{"type": "message", "role": role, "content": text} for role, text in turns],
+        "input": [item for message in request.messages for item in _items(message)],
         "max_output_tokens": model.max_tokens,
         "store": False,  # or OpenAI keeps every answer for a month
         **body_options(model),
@@ -87,10 +91,49 @@ def body(request: Request, endpoint: Endpoint) -> Document:
     if request.schema is not None:
         form = {"type": "json_schema", **schemas.for_openai(request.schema)}
         sent["text"] = schemas.beside(request, "text", form)
-    return sent
+    tools = [
+        {
+            "type": "function",
+            "name": tool.name,
+            "description": tool.description,
+            "parameters": parameters_of(tool),
+            "strict": False,  # as in the other APIs; here the default makes every argument required
+        }
+        for tool in request.tools
+    ]
+    if tools and not _NEVER_REASONS.match(model.model_id):
+        # Nothing is stored, so reasoning can go back only as this.
+        sent["include"] = sorted({*sent.get("include", ()), "reasoning.encrypted_content"})
+    return with_tools(sent, tools) | present(stream=stream)
 
 
-def read(document: Document, model: ModelSpec) -> ModelResponse:
+def _items(message: Message) -> Iterator[Document]:
+    """Reasoning and tools' results come before what was said, and tool calls after it."""
+    content: list[Document] = []
+    calls: list[Document] = []
+    for part in message.parts:
+        match part:
+            case str() if part:
+                content.append({"type": "input_text", "text": part})
+            case Image():
+                content.append(
+                    {"type": "input_image", "image_url": data_url(part), "detail": "auto"}
+                )
+            case ToolCall():
+                call = {"call_id": part.id, "name": part.name, "arguments": arguments_text(part)}
+                calls.append({"type": "function_call", **call})
+            case ToolResult():
+                yield {"type": "function_call_output", "call_id": part.call_id, "output": part.text}
+            case Reasoning(api="responses"):
+                yield part.block
+    if content or message.is_text:
+        has_image = any(isinstance(part, Image) for part in message.parts)
+        said = content if has_image else message.text
+        yield {"type": "message", "role": message.role, "content": said}
+    yield from calls
+
+
+def _read(document: Document, model: ModelSpec) -> ModelResponse:
     response = shaped(document, _Response)
     if response.status not in ("completed", "incomplete"):
         raise UnusableReplyError("bad_reply", f"the response is {response.status}")
@@ -106,6 +149,18 @@ def read(document: Document, model: ModelSpec) -> ModelResponse:
     counts = counted(document.get("usage"), _Usage)
     usage = _totals(counts) if counts else None
     raw_reason = (response.incomplete_details or _Incomplete()).reason or response.status
+    items = document["output"]
+    calls = tuple(
+        tool_call(item.get("call_id"), item.get("name"), item.get("arguments"))
+        for item in items
+        if item["type"] == "function_call"
+    )
+    # An item that is only an id would be looked for in a store that does not have it.
+    thoughts = [
+        {name: item[name] for name in _SENT_BACK if item.get(name) is not None}
+        for item in items
+        if item["type"] == "reasoning" and (item.get("encrypted_content") or item.get("content"))
+    ]
     return ModelResponse(
         text=text or refusal,
         stop_reason="refusal" if refusal else _stop_reason(response, raw_reason, usage, model),
@@ -115,16 +170,18 @@ def read(document: Document, model: ModelSpec) -> ModelResponse:
         model_version=response.model,
         service_tier=response.service_tier,
         request_id=response.id,
+        tool_calls=calls,
+        reasoning_blocks=tuple(Reasoning("responses", item) for item in thoughts if calls),
         extra=present(
             refusal=text and refusal,
             logprobs=[entry for part in said for entry in part.logprobs or ()],
             annotations=[entry for part in said for entry in part.annotations or ()],
-            items=[i for i in document["output"] if i["type"] not in ("message", "reasoning")],
+            items=[i for i in items if i["type"] not in ("message", "reasoning")],
         ),
     )
 
 
-def assemble(events: Iterable[Document]) -> Document:
+def _assemble(events: Iterable[Document]) -> Document:
     """A stream's last event holds the whole response."""
     for event in events:
         if event.get("type") in _LAST_EVENTS:
@@ -150,3 +207,6 @@ def _totals(usage: _Usage) -> Usage | None:
     outputs = max(usage.output_tokens, (usage.total_tokens or 0) - usage.input_tokens)
     read, written = cache.cached_tokens, cache.cache_write_tokens
     return usage_of(usage.input_tokens, outputs, read, written, reasoning)
+
+
+RESPONSES = Dialect("/responses", _body, _read, _assemble)

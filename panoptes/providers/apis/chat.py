@@ -2,30 +2,32 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
 from panoptes.core.exchange import ModelResponse, StopReason, Usage
-from panoptes.core.messages import Request
+from panoptes.core.messages import Image, Message, Reasoning, Request, ToolCall, ToolResult
 from panoptes.core.models import ModelSpec
-from panoptes.providers import schemas
+from panoptes.providers.apis import schemas
 from panoptes.providers.endpoints import Endpoint
-from panoptes.providers.options import body_options
+from panoptes.providers.options import body_options, with_tools
 from panoptes.providers.wire import (
     Count,
+    Dialect,
     Document,
     ReportedError,
     UnusableReplyError,
+    arguments_text,
     counted,
+    data_url,
+    parameters_of,
     present,
     shaped,
+    tool_call,
     usage_of,
 )
-
-ROUTE = "/chat/completions"
-STREAMING: Document = {"stream": True, "stream_options": {"include_usage": True}}
 
 _STOP_REASONS: dict[str, StopReason] = {
     "stop": "end",
@@ -39,6 +41,8 @@ _STOP_REASONS: dict[str, StopReason] = {
 _BROKEN_OFF = ("", "error", "abort", "insufficient_system_resource")
 _OPENAI_MODEL = re.compile(r"gpt-\d|o\d")
 _STREAMED_TEXTS = frozenset({"content", "refusal", "reasoning", "reasoning_content"})
+# DeepSeek, OpenRouter and Gemini each refuse a tool's result unless one of these comes back too.
+_SENT_BACK = ("reasoning_content", "reasoning_details", "extra_content")
 _KEPT_FROM_MESSAGE = ("tool_calls", "function_call", "annotations", "audio")
 
 
@@ -75,10 +79,9 @@ class _Usage(Struct):
     completion_tokens_details: _Details | None = None
 
 
-def body(request: Request, endpoint: Endpoint) -> Document:
+def _body(request: Request, endpoint: Endpoint, stream: bool) -> Document:
     model = request.model
-    turns = ((message.role, message.text) for message in request.messages)
-    messages: list[Document] = [{"role": role, "content": text} for role, text in turns]
+    messages = [written for message in request.messages for written in _messages(message)]
     if request.system:
         messages.insert(0, {"role": "system", "content": _system(request, endpoint)})
     sent = {
@@ -92,10 +95,46 @@ def body(request: Request, endpoint: Endpoint) -> Document:
             raise schemas.clash("response_format")
         form = schemas.for_openai(request.schema)
         sent["response_format"] = {"type": "json_schema", "json_schema": form}
-    return sent
+    functions = (
+        {"name": tool.name, "description": tool.description, "parameters": parameters_of(tool)}
+        for tool in request.tools
+    )
+    sent = with_tools(sent, [{"type": "function", "function": each} for each in functions])
+    return sent | {"stream": True, "stream_options": {"include_usage": True}} if stream else sent
 
 
-def read(document: Document, model: ModelSpec) -> ModelResponse:
+def _messages(message: Message) -> Iterator[Document]:
+    """A tool's result is a message of its own here, and must come straight after the call."""
+    written: Document = {"role": message.role, "content": message.text}
+    if message.is_text:
+        yield written
+        return
+    content: list[Document] = []
+    calls: dict[str, Document] = {}
+    signatures: Document = {}
+    for part in message.parts:
+        match part:
+            case str() if part:
+                content.append({"type": "text", "text": part})
+            case Image():
+                content.append({"type": "image_url", "image_url": {"url": data_url(part)}})
+                written["content"] = content
+            case ToolCall():
+                function = {"name": part.name, "arguments": arguments_text(part)}
+                calls[part.id] = {"id": part.id, "type": "function", "function": function}
+            case ToolResult():
+                yield {"role": "tool", "tool_call_id": part.call_id, "content": part.text}
+            case Reasoning(api="chat"):
+                written |= part.block
+                signatures |= written.pop("tool_calls", {})
+    if calls:
+        written["content"] = written["content"] or None
+        written["tool_calls"] = [call | signatures.get(key, {}) for key, call in calls.items()]
+    if content or calls:
+        yield written
+
+
+def _read(document: Document, model: ModelSpec) -> ModelResponse:
     completion = shaped(document, _Completion)
     choice, first = completion.choices[0], document["choices"][0]
     if first.get("error"):
@@ -106,6 +145,9 @@ def read(document: Document, model: ModelSpec) -> ModelResponse:
     message = choice.message or _Message()
     text, other_parts = _text(message.content)
     usage = counted(document.get("usage"), _Usage)
+    calls, reasoning_blocks = _tool_calls(first.get("message") or {})
+    if calls and stop_reason == "end":
+        stop_reason = "tool_use"  # Gemini and others say "stop"
     return ModelResponse(
         text=text or message.refusal or "",
         stop_reason="refusal" if message.refusal else stop_reason,
@@ -115,6 +157,8 @@ def read(document: Document, model: ModelSpec) -> ModelResponse:
         model_version=completion.model,
         service_tier=completion.service_tier,
         request_id=completion.id,
+        tool_calls=calls,
+        reasoning_blocks=reasoning_blocks,
         extra=present(
             logprobs=first.get("logprobs"),
             choices=document["choices"][1:],
@@ -129,7 +173,21 @@ def read(document: Document, model: ModelSpec) -> ModelResponse:
     )
 
 
-def assemble(events: Iterable[Document]) -> Document:
+def _tool_calls(message: Document) -> tuple[tuple[ToolCall, ...], tuple[Reasoning, ...]]:
+    """The message's calls, and what must go back with them."""
+    calls: list[ToolCall] = []
+    signatures = {}
+    for call in message.get("tool_calls") or ():
+        if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
+            call_id = call.get("id") or f"call_{len(calls)}"  # Gemini leaves it empty
+            calls.append(tool_call(call_id, function.get("name"), function.get("arguments")))
+            if signature := call.get("extra_content"):
+                signatures[calls[-1].id] = {"extra_content": signature}
+    block = present(**{name: message.get(name) for name in _SENT_BACK}, tool_calls=signatures)
+    return tuple(calls), (Reasoning("chat", block),) if calls and block else ()
+
+
+def _assemble(events: Iterable[Document]) -> Document:
     """The completion that a stream spells out."""
     completion: Document = {}
     pieces: defaultdict[int, list[Document]] = defaultdict(list)
@@ -156,22 +214,47 @@ def _joined(pieces: list[Document]) -> Document:
     message = {
         name: "".join(parts) if name in _STREAMED_TEXTS else parts for name, parts in fields.items()
     }
+    for name in message.keys() & {"tool_calls", "reasoning_details"}:
+        message[name] = _by_index(fields[name])
+    if "extra_content" in message:
+        message["extra_content"] = fields["extra_content"][-1]
     choice.pop("delta", None)
     return choice | {"message": message, "logprobs": present(content=logprobs)}
 
 
+def _by_index(pieces: list[Document]) -> list[Document]:
+    """Whole tool calls or reasoning blocks, from pieces that share an index."""
+    wholes: dict[object, Document] = {}
+    for number, piece in enumerate(pieces):
+        kind = None if "function" in piece else piece.get("type")
+        _extend(wholes.setdefault((piece.get("index", -1 - number), kind), {}), piece)
+    return list(wholes.values())
+
+
+def _extend(whole: Document, piece: Document) -> None:
+    for name, value in piece.items():
+        if isinstance(value, dict):
+            _extend(whole.setdefault(name, {}), value)
+        elif name in ("arguments", "text", "summary") and isinstance(value, str):
+            whole[name] = whole.get(name, "") + value
+        elif value not in (None, ""):
+            whole[name] = value
+
+
 def _system(request: Request, endpoint: Endpoint) -> str | list[Document] | None:
     """Servers on this API cache unasked, except that OpenRouter passes Anthropic's mark on."""
-    if request.model.cache and "openrouter" in (endpoint.provider, endpoint.host.split(".")[0]):
+    if request.model.cache and endpoint.vendor.marks_cache:
         return [{"type": "text", "text": request.system, "cache_control": {"type": "ephemeral"}}]
     return request.system
 
 
 def _cap_name(model: ModelSpec, endpoint: Endpoint) -> str:
-    """OpenAI's reasoning models refuse the old name, and Ollama silently ignores the new one."""
-    at_openai = endpoint.is_azure or endpoint.host.endswith("api.openai.com")
-    is_new = at_openai or _OPENAI_MODEL.match(model.model_id)
-    return "max_completion_tokens" if is_new else "max_tokens"
+    """OpenAI's reasoning models refuse the old name, wherever they are served."""
+    if _OPENAI_MODEL.match(model.model_id):
+        return "max_completion_tokens"
+    # `openai/` with another address is often a local server.
+    is_elsewhere = endpoint.vendor.name == "openai" and not endpoint.host.endswith("openai.com")
+    return "max_tokens" if is_elsewhere else endpoint.vendor.chat_cap
 
 
 def _text(content: str | list[Document] | None) -> tuple[str, list[Document]]:
@@ -191,3 +274,6 @@ def _totals(usage: _Usage) -> Usage | None:
     outputs = max(stated, (usage.total_tokens or 0) - usage.prompt_tokens)
     read, written = cache.cached_tokens, cache.cache_write_tokens
     return usage_of(usage.prompt_tokens, outputs, read, written, reasoning or outputs - stated)
+
+
+CHAT = Dialect("/chat/completions", _body, _read, _assemble)

@@ -50,7 +50,7 @@ def cost(tokens: Tokens, price: Price, *, batch: bool) -> float:
     return millionths / 1e6 * (1 - price.batch_discount if batch else 1)
 
 
-class Books:
+class Ledger:
     def __init__(self) -> None:
         self.paid_per_request: Counter[str] = Counter()
         self.faults: Counter[str] = Counter()
@@ -69,7 +69,7 @@ class Books:
             account.failed += status != 429
         self._second(time.time()).refused += status == 429
 
-    def flying(self, model: str, change: int) -> None:
+    def count_in_flight(self, model: str, change: int) -> None:
         for account in self._accounts(model):
             account.in_flight += change
             account.peak_in_flight = max(account.peak_in_flight, account.in_flight)

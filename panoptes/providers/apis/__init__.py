@@ -1,0 +1,1 @@
+"""One module for each API: its requests, its replies and its batches."""
