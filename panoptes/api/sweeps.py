@@ -4,6 +4,8 @@ import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from panoptes.core.errors import InputError
 from panoptes.core.sources import Job
 from panoptes.core.spelling import choose_from
@@ -15,7 +17,9 @@ from panoptes.dispatch.steering import send_command
 from panoptes.generation.checks import design_warnings
 from panoptes.generation.design import load_design
 from panoptes.generation.plan import plan
+from panoptes.generation.superseded import disclosure, superseded_answers
 from panoptes.study.folder import Study, logs_of, open_study
+from panoptes.study.git import exposure_warnings
 
 log = logging.getLogger("panoptes")
 
@@ -43,10 +47,17 @@ def status(study: str | Path) -> Progress:
 def follow(study: str | Path) -> Iterator[Progress]:
     """The status, again and again, reading only what the logs have gained."""
     opened = _open(study)
-    job = opened.job(plan(opened))
+    design = load_design(opened)
+    job = opened.job(plan(opened, design))
     index = LogIndex(job)
+    progress = status_of(job, index)
+    # Most long logs have one answer for each cell that is done, and need no second reading.
+    has_others = len(index.answers["responses"].lines) > progress.done
+    groups = superseded_answers(opened, design) if has_others else ()
+    earlier, notices = sum(group.answers for group in groups), [disclosure(groups)] * bool(groups)
     while True:
-        yield status_of(job, index)
+        yield replace(progress, superseded=earlier, notices=(*progress.notices, *notices))
+        progress = status_of(job, index)
 
 
 def pause(study: str | Path) -> None:
@@ -85,7 +96,7 @@ def _sweep(path: str | Path, models: Collection[str]) -> Job:
             raise InputError(f'there is no model "{name}"', where=study.path, fix=fix)
     design = load_design(study)
     sources = tuple(source for source in plan(study, design) if not names or source.name in names)
-    for warning in design_warnings(design):
+    for warning in (*exposure_warnings(study.root), *design_warnings(design)):
         log.warning("%s", warning)
     if not sources:
         fix = 'List `families`, and add a model: [models.NAME] with model = "provider/id".'

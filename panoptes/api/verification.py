@@ -8,6 +8,7 @@ from msgspec import Struct
 from panoptes.api.extras import require_evals
 from panoptes.coding.rounds.returns import problems as coding_problems
 from panoptes.core.sources import Job
+from panoptes.core.spelling import counted
 from panoptes.dispatch.log_index import LogIndex
 from panoptes.dispatch.runner import status_of
 from panoptes.generation.answers import current_answers
@@ -48,6 +49,9 @@ def verify(
     current = sum(answer.record.response_id in logged for answer in current_answers(opened))
     job = Job(opened.root, plan(opened), {})
     progress = status_of(job, LogIndex(job))
+    if progress.duplicates:
+        twice = counted(progress.duplicates, "answer")
+        notes.append(f"{twice} went to cells that had one already. The first in the log counts.")
     return Verified(
         problems=(*coding_problems(opened), *_archive_problems(opened, archives)),
         notes=tuple(notes),

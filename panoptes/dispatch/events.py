@@ -49,6 +49,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     reserved_usd: float = 0.0  # what may have been spent besides
     budget_usd: float | None = None
     duplicates: int = 0
+    superseded: int = 0  # logged answers that the specs no longer ask for; `status` counts them
     running: bool = False
     paused: bool = False
     per_second: float | None = None

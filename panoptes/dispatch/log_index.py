@@ -50,11 +50,15 @@ class LogIndex:
         self.cost_by_run: defaultdict[str, float] = defaultdict(float)
         self.unpriced: Counter[str] = Counter()  # answers of unknown cost, by model
         self.failed: set[str] = set()  # cells that some run gave up on
-        self.duplicates = 0
+        self._duplicates: set[tuple[str, datetime]] = set()
         self.highest_bill: defaultdict[str, float] = defaultdict(float)  # as stated, by model
         self._failures = Tail(self.logs.path("failures"), Failure)
         self._spend = Tail[SpendLine](self.logs.path("spend"), SpendLine)
         self._ceilings: dict[str, float] = {}
+
+    @property
+    def duplicates(self) -> int:
+        return len(self._duplicates)
 
     @property
     def cost_usd(self) -> float | None:
@@ -89,21 +93,43 @@ class LogIndex:
     def _new_blocks(self) -> Iterator[tuple[list[Receipt], list[float]]]:
         for answers in self.answers.values():
             for receipts, starts in answers.tail.blocks():
-                costs = list(map(self._charge, receipts))
                 ids = [receipt.response_id for receipt in receipts]
-                answers.starts.fromlist(starts)  # first: another thread may be in `answered_at`
-                answers.lines.update(zip(ids, count(len(answers.costs))))
-                answers.costs.fromlist(costs)
-                answers.simulated.extend([receipt.origin == "simulated" for receipt in receipts])
-                yield receipts, costs
+                if len(set(ids)) == len(ids) and answers.lines.keys().isdisjoint(ids):
+                    yield receipts, self._add(answers, receipts, ids, starts)
+                    continue
+                for receipt, start in zip(receipts, starts, strict=True):  # logs were merged
+                    if receipt.response_id in answers:
+                        self._add_duplicate(answers, receipt)
+                    else:
+                        yield (
+                            [receipt],
+                            self._add(answers, [receipt], [receipt.response_id], [start]),
+                        )
+
+    def _add(
+        self, answers: AnswerIndex, receipts: list[Receipt], ids: list[str], starts: list[int]
+    ) -> list[float]:
+        costs = list(map(self._charge, receipts))
+        answers.starts.fromlist(starts)  # first: another thread may be in `answered_at`
+        answers.lines.update(zip(ids, count(len(answers.costs))))
+        answers.costs.fromlist(costs)
+        answers.simulated.extend([receipt.origin == "simulated" for receipt in receipts])
+        return costs
+
+    def _add_duplicate(self, answers: AnswerIndex, answer: Receipt | ResponseRecord) -> None:
+        """Another answer to a logged cell was paid for. A mere copy of a line was not."""
+        id_, key = answer.response_id, (answer.response_id, answer.run_at)
+        is_copy = key in self._duplicates or (id_ in answers and answers[id_].run_at == key[1])
+        if not is_copy and answer.origin != "imported":
+            self._duplicates.add(key)
+            cost = self._charge(answer)
+            if id_ in answers:
+                answers.costs[answers.lines[id_]] += cost
 
     def new_failures(self) -> Iterator[Failure]:
         for failure in self._failures.read():
             if failure.duplicate:
-                self.duplicates += 1
-                cost, answers = self._charge(failure.duplicate), self.answers[failure.log]
-                if failure.response_id in answers:
-                    answers.costs[answers.lines[failure.response_id]] += cost
+                self._add_duplicate(self.answers[failure.log], failure.duplicate)
             elif failure.outcome != "again":
                 self.failed.add(failure.cell_id)
             yield failure

@@ -17,6 +17,7 @@ from panoptes.generation.design import (
 )
 from panoptes.generation.family import Family
 from panoptes.study.folder import Study
+from panoptes.study.git import exposure_warnings
 
 
 class FamilyCounts(Struct, frozen=True):
@@ -69,7 +70,12 @@ def generate_design(study: Study, on_progress: Callable[[int, int], None] | None
         calls=sum(family.vignettes * family.turns for family in families) * models * epochs,
         manifest=manifest,
         prompts=study.derived / "prompts" if prompt_files else None,
-        warnings=(*design_warnings(design), *measurement_warnings(design), *repeats.warnings()),
+        warnings=(
+            *exposure_warnings(study.root),
+            *design_warnings(design),
+            *measurement_warnings(design),
+            *repeats.warnings(),
+        ),
     )
 
 

@@ -1,6 +1,7 @@
 """A folder's `.env`: the keys and addresses of its providers."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from io import StringIO
@@ -14,6 +15,8 @@ from panoptes.core.errors import InputError
 from panoptes.study.text import MB, read_text
 
 _CURLY = ("\u201c", "\u2018")
+_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)S?$", re.IGNORECASE)
+_PASSWORD_IN_URL = re.compile(r"://[^/:@]*:([^/@]+)@")
 
 # What each open `exported` block needs from `os.environ`, beyond the process's own variables.
 _exports: list[dict[str, str]] = []
@@ -27,6 +30,17 @@ def environment(folder: Path) -> dict[str, str]:
         return values | {
             name: value for name, value in _own().items() if value or name not in values
         }
+
+
+def secrets_of(folder: Path) -> dict[str, str]:
+    """The keys and passwords in `folder/.env`, by the name of their variable."""
+    return secrets_among(_read(folder / ".env"))
+
+
+def secrets_among(env: Mapping[str, str]) -> dict[str, str]:
+    urls = {name: _PASSWORD_IN_URL.search(value) for name, value in env.items()}
+    named = {name: value for name, value in env.items() if value and _SECRET_NAME.search(name)}
+    return {name: found[1] for name, found in urls.items() if found} | named
 
 
 @contextmanager

@@ -43,7 +43,11 @@ class Progress(Struct, frozen=True):
 
 
 def read_replies(study: Study) -> dict[str, Reply]:
-    return {reply.response_id: reply for reply in Tail(study.logs.path("coders"), Reply).read()}
+    """Where merged logs hold two replies to one call, the first counts."""
+    replies: dict[str, Reply] = {}
+    for reply in Tail(study.logs.path("coders"), Reply).read():
+        replies.setdefault(reply.response_id, reply)
+    return replies
 
 
 class ModelCoder:

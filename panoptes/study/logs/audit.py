@@ -37,7 +37,7 @@ def bad_lines(logs: Logs) -> Iterator[BadLine]:
             entry for entry, *_ in _entries(logs.path(name), kind) if isinstance(entry, BadLine)
         )
     for log in ("responses", "coders"):
-        path, first_at = logs.path(log), dict[str, int]()
+        path, firsts = logs.path(log), dict[str, _First]()
         ids = _Ids(path) if log == "responses" else None
         for entry, number, line in _entries(path, ResponseRecord):
             if isinstance(entry, BadLine):
@@ -46,8 +46,23 @@ def bad_lines(logs: Logs) -> Iterator[BadLine]:
                 yield BadLine(path, number, line, "its prompt does not match its prompt_sha256")
             elif ids and not ids.holds(entry):
                 yield BadLine(path, number, line, "its response_id is not that of its request")
-            elif (first := first_at.setdefault(entry.response_id, number)) != number:
-                yield BadLine(path, number, line, f"it repeats the response_id of line {first}")
+            elif (first := firsts.get(entry.response_id)) is None:
+                firsts[entry.response_id] = _First(number, hash(entry.run_id), hash(entry.response))
+            elif first.clashes(entry):
+                cause = f"it repeats the response_id of line {first.number}, with another answer"
+                yield BadLine(path, number, line, cause)
+
+
+class _First(msgspec.Struct, frozen=True, gc=False):
+    """The first line with some response id."""
+
+    number: int
+    run: int
+    text: int
+
+    def clashes(self, record: ResponseRecord) -> bool:
+        """A merge can copy a line, or bring another run's answer. One run never logs two."""
+        return self.run == hash(record.run_id) and self.text != hash(record.response)
 
 
 def _entries(path: Path, kind: Any) -> Iterator[tuple[Any, int, bytes]]:

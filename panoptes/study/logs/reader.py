@@ -16,6 +16,8 @@ from panoptes.core.records import LOG_VERSION, Failure, Receipt, ResponseRecord
 T = TypeVar("T")
 
 _BUFFER = 1 << 20
+# What git leaves around two people's lines, where it was not told to keep both.
+_CONFLICT_MARKERS = (b"<<<<<<<", b"|||||||", b"=======", b">>>>>>>")
 _version_of = attrgetter("v")
 
 
@@ -103,7 +105,7 @@ class Tail(Generic[T]):
             return file.read(len(self._last)) == self._last
 
     def lines(self) -> Iterator[bytes]:
-        """The new lines, but for blank ones and those that were set aside."""
+        """The new lines, but for blank ones, git's markers and those that were set aside."""
         if not self._has_grown():
             return
         with self.path.open("rb", buffering=_BUFFER) as file:
@@ -115,7 +117,8 @@ class Tail(Generic[T]):
                 self._offset += len(line)
                 self.number += 1
                 self._last = line
-                if not line.isspace() and self._aside.get(self.number) != line:
+                is_filler = line.isspace() or line.startswith(_CONFLICT_MARKERS)
+                if not is_filler and self._aside.get(self.number) != line:
                     yield line
 
     def refuse_newer(self, line: bytes) -> None:

@@ -12,6 +12,7 @@ import msgspec
 from panoptes.core.calls import LogName
 from panoptes.core.errors import PanoptesError
 from panoptes.core.records import Failure, Receipt, ResponseRecord
+from panoptes.study.git import prepare_logs
 from panoptes.study.logs.durable import append_lines, is_torn
 from panoptes.study.logs.locks import hold
 from panoptes.study.logs.reader import Logs, Tail
@@ -130,6 +131,7 @@ class LogWriter:
 def open_writer(logs: Logs) -> Iterator[LogWriter]:
     """Take the writer's lock, or raise `LockedError` with its owner."""
     with hold(logs, "writer"):
+        prepare_logs(logs.folder)
         writer = LogWriter(logs)
         for name in ("responses", "coders", "failures"):
             writer.mend(name)

@@ -32,6 +32,10 @@ _KINDS = {
 }
 # A pattern for the parser's message or the line at fault, and the usual fix.
 _SYNTAX_FIXES = (
+    (
+        r"(?m)^<{7}",
+        "Finish git's merge. Keep each side's tables whole: lines that both have are shown once.",
+    ),
     (r"^Cannot (overwrite|declare)|^Duplicate", "This key or table appears twice: keep one."),
     (r"(?m)^```", "Delete the lines of ``` that came with the pasted text."),
     (r"[“”\u2018\u2019]", 'Type straight quotes ("), not curly ones.'),

@@ -1,0 +1,116 @@
+"""Colleagues who share a study through real git."""
+
+import shutil
+import subprocess
+
+import pytest
+
+import panoptes
+from tests.support.needs import program
+from tests.support.studies import PRICED, UNLIMITED, lines, make_study
+
+REST = f"{UNLIMITED}\n{PRICED}"
+
+
+def git(folder, *arguments, code=0):
+    command = [program("git", get="install git"), "-c", "user.name=A", "-c", "user.email=a@b.test"]
+    done = subprocess.run([*command, *arguments], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == code, done.stdout + done.stderr
+    return done.stdout
+
+
+def commit(folder):
+    git(folder, "add", "-A")
+    git(folder, "commit", "-m", "Work")
+
+
+def add_model(study, name):
+    with (study / "study.toml").open("a") as file:
+        file.write(f'\n[models.{name}]\nmodel = "sim/{name}"\n{REST}\n')
+
+
+@pytest.mark.parametrize("told", [True, False], ids=["git keeps both", "markers are left in"])
+def test_two_people_who_each_add_a_model_lose_nothing_and_count_nothing_twice(
+    tmp_path, simulator, told
+):
+    simulator().env()
+    alice, bob = make_study(tmp_path / "alice", 6, {"sim/a": REST}), tmp_path / "bob"
+    panoptes.run(alice, engine=panoptes.Engine(limit=4))  # so both will buy the other two
+    if not told:
+        (alice / "logs/.gitattributes").write_text("")
+    git(alice, "init")
+    commit(alice)
+    git(tmp_path, "clone", "alice", "bob")
+    shared = panoptes.status(alice).cost_usd
+    for study, name in ((alice, "b"), (bob, "c")):
+        add_model(study, name)
+        panoptes.run(study)
+        commit(study)
+    paid = panoptes.status(alice).cost_usd + panoptes.status(bob).cost_usd - shared
+    theirs = {(line["response_id"], line["run_at"]) for one in (alice, bob) for line in lines(one)}
+
+    git(alice, "pull", "--no-rebase", bob, code=1)
+    conflicts = git(alice, "diff", "--name-only", "--diff-filter=U").split()
+    assert (conflicts == ["study.toml"]) == told
+    with pytest.raises(panoptes.InputError, match="Finish git's merge"):
+        panoptes.status(alice)
+    git(alice, "checkout", "--ours", "study.toml")
+    add_model(alice, "c")
+
+    status = panoptes.status(alice)
+    assert (status.planned, status.done, status.duplicates, status.superseded) == (18, 18, 2, 0)
+    assert status.cost_usd == pytest.approx(paid)
+    assert sum(model.cost_usd for model in status.models.values()) == pytest.approx(paid)
+    assert status.reserved_usd == 0
+    assert panoptes.run(alice).bought == 0
+    assert panoptes.tidy(alice).groupby("model").size().to_dict() == {"a": 6, "b": 6, "c": 6}
+    found = panoptes.verify(alice)
+    assert (found.problems, found.answers) == ((), 18)
+    assert "2 answers went to cells that had one already" in found.notes[0]
+    if told:
+        assert {(line["response_id"], line["run_at"]) for line in lines(alice)} == theirs
+        assert not [name for name in git(alice, "ls-files").split() if name.endswith("lock")]
+
+
+def test_a_line_that_a_merge_copied_costs_nothing_but_an_edited_copy_is_caught(tmp_path, simulator):
+    simulator().env()
+    study = make_study(tmp_path, 3, {"sim/a": REST})
+    before = panoptes.run(study)
+    log = study / "logs/responses.jsonl"
+    log.write_bytes((content := log.read_bytes()) * 2)
+    after = panoptes.status(study)
+    assert (after.done, after.duplicates, after.cost_usd) == (3, 0, before.cost_usd)
+    assert panoptes.verify(study).problems == ()
+
+    log.write_bytes(content + content.replace(b'"response":"', b'"response":"No. ', 1))
+    [problem] = panoptes.verify(study).problems
+    assert "line 4: it repeats the response_id of line 1, with another answer" in problem
+
+
+def warned(study):
+    return [warning for warning in panoptes.generate(study).warnings if ".env" in warning]
+
+
+def test_a_study_written_by_hand_is_warned_until_git_ignores_its_keys(tmp_path, cli):
+    study = make_study(tmp_path / "repository/study", 2)
+    (study / ".env").write_text("LAB_BASE_URL=http://127.0.0.1:1\n")
+    assert not warned(study)
+    (study / ".env").write_text("LAB_API_KEY=sk-do-not-print\n")
+    assert "git would commit it" in warned(study)[0]  # before there is a repository
+    git(study.parent, "init")
+    said = cli("run", study, "--dry-run").stderr
+    assert "git would commit it" in said
+    assert "sk-do-not-print" not in said
+
+    (study.parent / ".gitignore").write_text(".env\n")
+    assert not warned(study)
+    git(study, "add", "--force", ".env")
+    assert "git rm --cached .env" in warned(study)[0]
+
+
+def test_a_study_from_init_gets_no_warning(tmp_path):
+    panoptes.init(tmp_path)
+    shutil.copy(tmp_path / ".env.example", tmp_path / ".env")
+    with (tmp_path / ".env").open("a") as file:
+        file.write("LAB_API_KEY=secret\n")
+    assert not warned(tmp_path)
