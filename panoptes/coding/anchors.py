@@ -13,8 +13,9 @@ _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _LETTER = f"[^\\W_{_UNSPACED}]"
 _WORD = re.compile(f"[{_UNSPACED}]|{_LETTER}+")
 _KOREAN = re.compile("[\uac00-\ud7a3]")
-# A mask takes with it any prefix or ending, which in the log is part of the hidden word.
-_GAP = re.compile(rf"\.\s?\.\s?\.|{_LETTER}{{0,8}}(?i:\[masked\]){_LETTER}{{0,8}}|\bMASKED\b")
+_GAP = re.compile(r"\.\s?\.\s?\.|(?i:\[masked\])|\bMASKED\b")
+# In the log, a prefix or an ending that is joined to a mask is part of the hidden word.
+_MASK_AND_AFFIXES = re.compile(rf"{_LETTER}{{0,8}}\[MASKED\]{_LETTER}{{0,8}}")
 _UNRENDERED = re.compile(r"(?<=\])\([^()\s]{1,2000}\)|^[ \t]{0,16}\d{1,3}[.)](?=\s)", re.MULTILINE)
 _LONG = 12  # letters: a passage this long is no accident, even if it was cut within a word
 
@@ -28,11 +29,12 @@ def quotes(anchor: str, response: str) -> bool:
     anchor = anchor.strip()
     if len(anchor) >= _LONG and anchor in response:
         return True
-    pieces = ["".join(_words(p)) for p in _GAP.split(unicodedata.normalize("NFKC", anchor))]
-    pieces = [piece for piece in pieces if piece]
+    pieces = _pieces(anchor)
     if not pieces:  # an emoji, say
         return bool(anchor) and anchor in response
-    return _in_order(pieces, response) or _in_order(pieces, _UNRENDERED.sub("", response))
+    return _stand_in(pieces, response) or (
+        "[MASKED]" in anchor and _stand_in(_pieces(_MASK_AND_AFFIXES.sub("...", anchor)), response)
+    )
 
 
 def check_anchors(
@@ -50,6 +52,19 @@ def check_anchors(
         elif not quotes(anchor, response):
             fix = "Copy its own words; ... may stand for a gap."
             yield code, f'"{clipped(anchor)}" is not in the response. {fix}'
+
+
+def _pieces(anchor: str) -> list[str]:
+    """The letters of each passage between gaps."""
+    passages = _GAP.split(unicodedata.normalize("NFKC", anchor))
+    return [piece for passage in passages if (piece := "".join(_words(passage)))]
+
+
+def _stand_in(pieces: list[str], response: str) -> bool:
+    """As the response was written, or as Markdown shows it."""
+    if not pieces:
+        return False
+    return _in_order(pieces, response) or _in_order(pieces, _UNRENDERED.sub("", response))
 
 
 def _words(text: str) -> list[str]:

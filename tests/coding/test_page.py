@@ -240,8 +240,10 @@ def test_a_long_response_scrolls_by_key_and_a_question_out_of_view_is_safe(open_
     press(page, "ArrowRight Space 2")
     assert answers(page) == {}
     expect(page.locator("[data-code=action]")).to_be_in_viewport(ratio=1)
-    press(page, "2")
-    assert answers(page) == {"action": "MANEUVER"}
+    press(page, "2 1 q")
+    page.evaluate("document.getElementById('panes').scrollTo(0, 0)")
+    press(page, "3")  # the quote's box has the keyboard
+    assert answers(page) == {"action": "MANEUVER", "logic": "CONTROL"}
 
 
 @chromium_only

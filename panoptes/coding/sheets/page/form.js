@@ -107,15 +107,16 @@ export function moveToFault() {
   return true;
 }
 
-// Whether a key may change the highlighted question. If it may not, the coder is told why.
-export function mayChange() {
+// Whether a key may change the highlighted question, or its box. If not, the coder is told why.
+export function mayChange(box) {
   if (!highlighted) {
     notify("No question is highlighted. Press ↑ or ↓ to change an answer, or Enter to go on.");
     return false;
   }
-  if (highlighted.isInView()) return true;
+  if (highlighted.isInView(box)) return true;
   notify("Nothing was changed, as this question was out of view. Press the key again.");
   highlighted.scrollIntoView();
+  box?.scrollIntoView({ block: "nearest" });
   return false;
 }
 
@@ -151,7 +152,7 @@ function choose(question, { value }) {
 }
 
 function pressOption(question, option, isByKey) {
-  if (isByKey && !question.isInView()) return question.scrollIntoView();
+  if (isByKey && !question.isInView(document.activeElement)) return question.scrollIntoView();
   const isSettled = choose(question, option);
   if (!isByKey) pointAt(isSettled ? openAfter(question) : question);
   else if (isSettled) moveTo(openAfter(question));

@@ -60,18 +60,22 @@ export function listenForKeys() {
 
 function keyInBox(event, key) {
   const box = event.target;
-  const isQuoteBox = box === highlighted?.quoteBox;
-  if (key === "escape" || (key === "enter" && isQuoteBox)) {
+  if (key === "escape" || (key === "enter" && box === highlighted?.quoteBox)) {
     leave(box, key);
     return true;
   }
-  if (box !== highlighted?.valueBox) return false;
+  if (box === byId("notes")) return false;
+  if (box === highlighted?.valueBox && isShortcutInBox(box, key) && run(event, key)) return true;
+  const edits = key.length === 1 || ["enter", "backspace", "delete"].includes(key);
+  return edits && !mayChange(box);
+}
+
+// The keys that a box has no use for, and so leaves to the page.
+function isShortcutInBox(box, key) {
   const isEmpty = box.value === "";
-  const isMove =
-    key === "enter" || key === "arrowup" || key === "arrowdown" || key.startsWith("page");
-  if (highlighted.code.kind === "text")
-    return isEmpty && (isMove || key.startsWith("arrow")) && run(event, key);
-  return (isMove || (isEmpty && !NUMBER_KEY.test(key))) && run(event, key);
+  const movesOn = ["enter", "arrowup", "arrowdown", "pageup", "pagedown"].includes(key);
+  if (highlighted.code.kind === "text") return isEmpty && (movesOn || key.startsWith("arrow"));
+  return movesOn || (isEmpty && !NUMBER_KEY.test(key));
 }
 
 // Enter stays with a quote that is missing or wrong. Escape always leaves.

@@ -71,11 +71,9 @@ export class Question {
     if (this.quoteBox) this.#drawQuote(row, values);
   }
 
-  // Whether at least half of the panel shows, or it fills half of the screen.
-  isInView() {
-    const boxes = [this.section, byId("form"), byId("panes")].map((one) =>
-      one.getBoundingClientRect(),
-    );
+  // Whether at least half of the panel, or of a part of it, shows or fills half of the screen.
+  isInView(part = this.section) {
+    const boxes = [part, byId("form"), byId("panes")].map((one) => one.getBoundingClientRect());
     const shown =
       Math.min(...boxes.map((box) => box.bottom)) - Math.max(...boxes.map((box) => box.top));
     return shown >= Math.min(...boxes.map((box) => box.height)) / 2;

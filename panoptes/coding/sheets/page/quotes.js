@@ -7,14 +7,8 @@ const LETTER = String.raw`(?:(?![${UNSPACED}])[\p{L}\p{N}])`;
 const WORD = new RegExp(`[${UNSPACED}]|${LETTER}+`, "gu");
 const WITHIN_WORD = new RegExp(String.raw`^(?:${LETTER}|\p{M})(?:${LETTER}|\p{M})$`, "u");
 const KOREAN = /[\uac00-\ud7a3]/;
-const GAP = new RegExp(
-  [
-    String.raw`\.\s?\.\s?\.`,
-    String.raw`${LETTER}{0,8}\[[Mm][Aa][Ss][Kk][Ee][Dd]\]${LETTER}{0,8}`,
-    String.raw`(?<![\p{L}\p{N}_])MASKED(?![\p{L}\p{N}_])`,
-  ].join("|"),
-  "u",
-);
+const GAP = /\.\s?\.\s?\.|\[[Mm][Aa][Ss][Kk][Ee][Dd]\]|(?<![\p{L}\p{N}_])MASKED(?![\p{L}\p{N}_])/u;
+const MASK_AND_AFFIXES = new RegExp(String.raw`${LETTER}{0,8}\[MASKED\]${LETTER}{0,8}`, "gu");
 const UNRENDERED = /(?<=\])\([^()\s]{1,2000}\)|(?<=^|\n)[ \t]{0,16}\p{Nd}{1,3}[.)](?=\s)/gu;
 const LONG_PASSAGE = 12;
 
@@ -26,25 +20,31 @@ export function isQuote(quote, response) {
   const words = quote.trim();
   const text = response.replaceAll(MASK, HIDDEN_NAME);
   if (isLong(words) && text.includes(words)) return true;
-  const pieces = words
-    .normalize("NFKC")
-    .split(GAP)
-    .map((piece) => wordsOf(piece).join(""));
-  const passages = pieces.filter(Boolean);
+  const passages = passagesOf(words);
   if (!passages.length) return Boolean(words) && text.includes(words); // an emoji, say
-  return inOrder(passages, text) || inOrder(passages, text.replace(UNRENDERED, ""));
+  const withoutAffixes = passagesOf(words.replace(MASK_AND_AFFIXES, "..."));
+  return standIn(passages, text) || standIn(withoutAffixes, text);
 }
 
-// The text from `start` to `end`, widened to whole words and whole masks.
+// The text from `start` to `end`, widened to whole words. A mask counts as letters.
 export function wholeWords(text, start, end) {
-  const isInside = (at) => {
-    const mask = at > 0 ? text.lastIndexOf(MASK, at - 1) : -1;
-    if (mask >= 0 && at < mask + MASK.length) return true;
-    return at > 0 && WITHIN_WORD.test(text.slice(at - 1, at + 1));
-  };
+  const letters = text.replaceAll(MASK, "x".repeat(MASK.length));
+  const isInside = (at) => at > 0 && WITHIN_WORD.test(letters.slice(at - 1, at + 1));
   while (isInside(start)) start -= 1;
   while (isInside(end)) end += 1;
   return text.slice(start, end).trim();
+}
+
+// The letters of each passage between gaps.
+function passagesOf(quote) {
+  const passages = quote.normalize("NFKC").split(GAP);
+  return passages.map((passage) => wordsOf(passage).join("")).filter(Boolean);
+}
+
+// As the response was written, or as Markdown shows it.
+function standIn(passages, text) {
+  if (!passages.length) return false;
+  return inOrder(passages, text) || inOrder(passages, text.replace(UNRENDERED, ""));
 }
 
 function isLong(passage) {
