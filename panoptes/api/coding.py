@@ -1,32 +1,28 @@
 """Blind coding: sheets out and back, model and rule coders, adjudication, and progress."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import get_args
 
 from msgspec import Struct
 
-from panoptes.coding.codebook import load_codebook, scope_warnings
+from panoptes.coding.codebook import load_codebook
 from panoptes.coding.coders.models import ModelCoder, declared_coder, own_answers
 from panoptes.coding.coders.source import coder_source
-from panoptes.coding.codings import applicable, open_disputes, stored_codings
 from panoptes.coding.imported import known_coders
-from panoptes.coding.rounds.returns import Loaded, current_rounds, receive
+from panoptes.coding.rounds.returns import Loaded, receive
 from panoptes.coding.rounds.sending import Sheets, send_disputes, send_round
 from panoptes.coding.rounds.store import (
     Round,
-    RoundFiles,
     SheetFormat,
     changing_rounds,
     checked_rounds,
     coder_names,
     find_round,
     next_number,
-    read_rounds,
 )
-from panoptes.coding.status import CoderStatus, automatic_status, imported_statuses, sheet_statuses
+from panoptes.coding.status import CoderStatus, CodingStatus, automatic_status, study_status
 from panoptes.coding.stimuli import of_turn, unseen_options
 from panoptes.core.codebook import Codebook
 from panoptes.core.coders import Show
@@ -37,11 +33,7 @@ from panoptes.dispatch.estimate import Estimate
 from panoptes.dispatch.events import Summary
 from panoptes.dispatch.runner import EMBEDDED, Engine
 from panoptes.generation.answers import current_answers, require_answers
-from panoptes.simulator.answers.prose import read
-from panoptes.simulator.coders import fill_in
 from panoptes.study.folder import Study, open_study
-
-_SIMULATED_ERROR_RATE = 0.05
 
 
 class AutoCoding(Struct, frozen=True, kw_only=True):
@@ -55,14 +47,6 @@ class AutoCoding(Struct, frozen=True, kw_only=True):
     def complete(self) -> bool:
         """Whether running again would add nothing. Unreadable answers stay uncoded."""
         return self.status.remaining == 0
-
-
-class CodingStatus(Struct, frozen=True, kw_only=True):
-    codebook_version: str
-    responses: int
-    coders: tuple[CoderStatus, ...]
-    disagreements: int  # the responses on which people disagree, and that nobody has settled
-    warnings: tuple[str, ...] = ()
 
 
 def make_sheets(
@@ -132,27 +116,8 @@ def adjudicate(
     """
     _check_choice("format", format, get_args(SheetFormat))
     opened = open_study(study)
-    codebook, answers = load_codebook(opened), list(current_answers(opened))
     with changing_rounds(opened):
-        rounds = checked_rounds(opened, codebook)
-        codings = applicable(stored_codings(opened, codebook, rounds), codebook, answers)
-        if not (judged := [coding for coding in codings if coding.kind == "person"]):
-            cause = f"no person's codes have been loaded under codebook {codebook.version}"
-            raise InputError(cause, where=opened.root, fix="Load them with `panoptes code load`.")
-        if not (disputes := open_disputes(codebook, codings)):
-            return None
-        people = [r for r in current_rounds(opened, codebook, rounds) if r.kind == "person"]
-        round_ = Round(
-            number=next_number(opened),
-            kind="adjudicator",
-            created_at=datetime.now(UTC),
-            coders=coder_names(opened, known_coders(opened, rounds), [coder]),
-            format=format,
-            show="prompt" if any(r.show == "prompt" for r in people) else "response",
-            simulated=all(coding.simulated for coding in judged),
-            codebook=codebook,
-        )
-        return send_disputes(opened, round_, rounds, answers, disputes)
+        return send_disputes(opened, load_codebook(opened), coder, format)
 
 
 def load_sheet(study: str | Path, file: str | Path, coder: str) -> Loaded:
@@ -207,42 +172,9 @@ def estimate_coding(
     return engine.estimate(opened.job((coder_source(opened, model),)))
 
 
-def simulate_coders(study: str | Path, *, sample: int | None = None) -> tuple[Loaded, ...]:
-    """Have two simulated people code a `sample`, by default half, of the demo's answers.
-
-    A simulated adjudicator then settles their disagreements. All go through the ordinary sheets,
-    are marked as simulated, and give way to real people. Running again finishes what is left.
-    """
-    opened = open_study(study)
-    codebook, answers = load_codebook(opened), list(current_answers(opened))
-    if not any(a.record.origin == "simulated" and read(a.record.response) for a in answers):
-        cause = "simulated coders can read only the simulator's answers to ca_geo"
-        raise InputError(cause, where=opened.root, fix="Try them with `panoptes demo`.")
-    if not _simulated_rounds(opened, codebook):
-        size = sample or (len(answers) + 1) // 2
-        make_sheets(study, ["simulated-a", "simulated-b"], sample=size, simulated=True)
-    loaded = list(_return_simulated(opened, codebook))
-    rounds = current_rounds(opened, codebook, read_rounds(opened))
-    if any(round_.simulated for round_ in rounds):
-        adjudicate(study, coder="simulated-adjudicator")
-    return (*loaded, *_return_simulated(opened, codebook))
-
-
 def coding_status(study: str | Path) -> CodingStatus:
     """Each coder's progress, in each round, and how many disagreements are open."""
-    opened = open_study(study)
-    codebook, answers = load_codebook(opened), list(current_answers(opened))
-    rounds = checked_rounds(opened, codebook)
-    automatic = (automatic_status(opened, name, codebook, answers) for name in opened.spec.coders)
-    codings = applicable(stored_codings(opened, codebook, rounds), codebook, answers)
-    people = (*imported_statuses(opened, codebook), *sheet_statuses(opened, codebook, rounds))
-    return CodingStatus(
-        codebook_version=codebook.version,
-        responses=len(answers),
-        coders=(*people, *automatic),
-        disagreements=len(open_disputes(codebook, codings)),
-        warnings=(*scope_warnings(codebook, answers), *own_answers(opened, answers)),
-    )
+    return study_status(open_study(study))
 
 
 def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
@@ -257,29 +189,3 @@ def _automatic(study: str | Path, coder: str | None) -> tuple[Study, str, Codebo
     checked_rounds(opened, codebook)
     require_answers(opened, answers, opened.spec.coders[name].turn)
     return opened, name, codebook, answers
-
-
-def _simulated_rounds(study: Study, codebook: Codebook) -> list[Round]:
-    rounds = checked_rounds(study, codebook)
-    return [r for r in rounds if r.simulated and r.codebook.version == codebook.version]
-
-
-def _return_simulated(study: Study, codebook: Codebook) -> Iterator[Loaded]:
-    def truth(text: str) -> dict[str, str | int] | None:
-        if (reading := read(text)) is None:
-            return None
-        return {
-            "c1_action": reading.action,
-            "c2_logic": reading.logic,
-            "c2_anchor_quote": reading.anchor,
-            "c3_escalation": reading.escalation,
-        }
-
-    for round_ in _simulated_rounds(study, codebook):
-        files = RoundFiles(study, round_)
-        error_rate = 0.0 if round_.kind == "adjudicator" else _SIMULATED_ERROR_RATE
-        for coder, sheet in files.sheets.items():
-            if not files.returns(coder):
-                with TemporaryDirectory() as desk:
-                    fill_in(sheet, Path(desk, "coded.csv"), codebook, truth, error_rate)
-                    yield load_sheet(study.root, Path(desk, "coded.csv"), coder)

@@ -1,16 +1,23 @@
 """The whole pipeline, on an example study and the simulator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from panoptes.api.coding import code_auto, simulate_coders
+from panoptes.api.coding import adjudicate, code_auto, load_sheet, make_sheets
 from panoptes.api.reports import Report, report
 from panoptes.api.studies import generate, init
 from panoptes.api.sweeps import run
+from panoptes.coding.codebook import load_codebook
+from panoptes.coding.rounds.returns import Loaded, current_rounds
+from panoptes.coding.rounds.store import Round, RoundFiles, checked_rounds, read_rounds
+from panoptes.core.codebook import Codebook
 from panoptes.core.errors import InputError, PanoptesError
 from panoptes.dispatch.events import Summary
 from panoptes.dispatch.runner import EMBEDDED, Engine
-from panoptes.study.folder import SPEC_NAME, open_study
+from panoptes.generation.answers import current_answers
+from panoptes.simulator.coders import can_code, fill_in
+from panoptes.study.folder import SPEC_NAME, Study, open_study
 
 _CODER = "judge"
 
@@ -38,6 +45,44 @@ def demo(
         _check_finished(summary)
     on_progress("Writing the report")
     return report(folder)
+
+
+def simulate_coders(study: str | Path, *, sample: int | None = None) -> tuple[Loaded, ...]:
+    """Have two simulated people code a `sample`, by default half, of the demo's answers.
+
+    A simulated adjudicator then settles their disagreements. All go through the ordinary sheets,
+    are marked as simulated, and give way to real people. Running again finishes what is left.
+    """
+    opened = open_study(study)
+    codebook, answers = load_codebook(opened), list(current_answers(opened))
+    if not any(a.record.origin == "simulated" and can_code(a.record.response) for a in answers):
+        cause = "simulated coders can read only the simulator's answers to ca_geo"
+        raise InputError(cause, where=opened.root, fix="Try them with `panoptes demo`.")
+    if not _simulated_rounds(opened, codebook):
+        size = sample or (len(answers) + 1) // 2
+        make_sheets(study, ["simulated-a", "simulated-b"], sample=size, simulated=True)
+    loaded = list(_return_simulated(opened, codebook))
+    rounds = current_rounds(opened, codebook, read_rounds(opened))
+    if any(round_.simulated for round_ in rounds):
+        adjudicate(study, coder="simulated-adjudicator")
+    return (*loaded, *_return_simulated(opened, codebook))
+
+
+def _simulated_rounds(study: Study, codebook: Codebook) -> list[Round]:
+    rounds = checked_rounds(study, codebook)
+    return [r for r in rounds if r.simulated and r.codebook.version == codebook.version]
+
+
+def _return_simulated(study: Study, codebook: Codebook) -> Iterator[Loaded]:
+    """Fill in and load each simulated sheet that is still out."""
+    for round_ in _simulated_rounds(study, codebook):
+        files = RoundFiles(study, round_)
+        for coder, sheet in files.sheets.items():
+            if not files.returns(coder):
+                with TemporaryDirectory() as folder:
+                    coded = Path(folder, "coded.csv")
+                    fill_in(sheet, coded, codebook, is_adjudicator=round_.kind == "adjudicator")
+                    yield load_sheet(study.root, coded, coder)
 
 
 def _check_is_simulated(folder: str | Path) -> None:

@@ -5,14 +5,17 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from panoptes.coding.coders.models import ModelCoder, read_replies
+from panoptes.coding.codebook import load_codebook, scope_warnings
+from panoptes.coding.coders.models import ModelCoder, own_answers, read_replies
 from panoptes.coding.coders.rules import RuleCoder
+from panoptes.coding.codings import applicable, open_disputes, stored_codings
 from panoptes.coding.imported import IMPORTED, imported_codings, read_imported
 from panoptes.coding.rounds.returns import current_rounds, latest_sheets
-from panoptes.coding.rounds.store import Round
+from panoptes.coding.rounds.store import Round, checked_rounds
 from panoptes.coding.stimuli import ONLY_REASONING, is_only_reasoning
 from panoptes.core.codebook import Codebook, CoderKind
 from panoptes.core.records import Answer
+from panoptes.generation.answers import current_answers
 from panoptes.study.folder import Study
 
 _NO_VALUE = "the rules found no value, or more than one"
@@ -38,7 +41,32 @@ class CoderStatus(Struct, frozen=True, kw_only=True):
         return self.assigned - self.coded - sum(self.unreadable.values())
 
 
-def sheet_statuses(
+class CodingStatus(Struct, frozen=True, kw_only=True):
+    """Where a study's coding stands."""
+
+    codebook_version: str
+    responses: int
+    coders: tuple[CoderStatus, ...]
+    disagreements: int  # the responses on which people disagree, and that nobody has settled
+    warnings: tuple[str, ...] = ()
+
+
+def study_status(study: Study) -> CodingStatus:
+    codebook, answers = load_codebook(study), list(current_answers(study))
+    rounds = checked_rounds(study, codebook)
+    people = (*_imported_statuses(study, codebook), *_sheet_statuses(study, codebook, rounds))
+    automatic = (automatic_status(study, name, codebook, answers) for name in study.spec.coders)
+    codings = applicable(stored_codings(study, codebook, rounds), codebook, answers)
+    return CodingStatus(
+        codebook_version=codebook.version,
+        responses=len(answers),
+        coders=(*people, *automatic),
+        disagreements=len(open_disputes(codebook, codings)),
+        warnings=(*scope_warnings(codebook, answers), *own_answers(study, answers)),
+    )
+
+
+def _sheet_statuses(
     study: Study, codebook: Codebook, rounds: Sequence[Round]
 ) -> Iterator[CoderStatus]:
     current = current_rounds(study, codebook, rounds)
@@ -58,7 +86,7 @@ def sheet_statuses(
             )
 
 
-def imported_statuses(study: Study, codebook: Codebook) -> Iterator[CoderStatus]:
+def _imported_statuses(study: Study, codebook: Codebook) -> Iterator[CoderStatus]:
     """Nothing is left to do in an import, so what it coded counts as what it was assigned."""
     imports = read_imported(study)
     coded = Counter(

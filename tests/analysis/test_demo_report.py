@@ -6,7 +6,8 @@ from hashlib import sha256
 import pandas as pd
 import pytest
 
-from panoptes.api.coding import code_auto, simulate_coders
+from panoptes.api.coding import code_auto
+from panoptes.api.demo import simulate_coders
 from panoptes.api.reports import report, tidy
 from panoptes.api.studies import init
 from panoptes.api.sweeps import run

@@ -6,7 +6,8 @@ import shutil
 import pytest
 from click.testing import CliRunner
 
-from panoptes.api.coding import coding_status, make_sheets, simulate_coders
+from panoptes.api.coding import coding_status, make_sheets
+from panoptes.api.demo import simulate_coders
 from panoptes.api.studies import init
 from panoptes.api.sweeps import run
 from panoptes.cli.main import main

@@ -3,6 +3,7 @@
 import shutil
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 
@@ -11,17 +12,29 @@ from msgspec.structs import replace
 
 from panoptes.coding.codebook import scope_warnings
 from panoptes.coding.coders.rules import RuleCoder
+from panoptes.coding.codings import applicable, open_disputes, stored_codings
+from panoptes.coding.imported import known_coders
 from panoptes.coding.rounds.keys import KeyRow, read_key, read_population, write_key
+from panoptes.coding.rounds.returns import current_rounds
 from panoptes.coding.rounds.sampling import deal, draw
-from panoptes.coding.rounds.store import Round, RoundFiles, find_round
+from panoptes.coding.rounds.store import (
+    Round,
+    RoundFiles,
+    SheetFormat,
+    checked_rounds,
+    coder_names,
+    find_round,
+    next_number,
+)
 from panoptes.coding.sheets.html import write_html
 from panoptes.coding.sheets.rows import Item, make_sheet, write_sheet_csv
 from panoptes.coding.sheets.xlsx import CELL_LIMIT, overflows, write_xlsx
 from panoptes.coding.stimuli import Stimuli, is_only_reasoning, of_turn, unseen_options
-from panoptes.core.codebook import UNCODABLE
+from panoptes.core.codebook import UNCODABLE, Codebook
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer
 from panoptes.core.spelling import counted
+from panoptes.generation.answers import current_answers
 from panoptes.study.folder import Study
 from panoptes.study.logs.durable import write_whole
 
@@ -58,13 +71,27 @@ def send_round(
 
 
 def send_disputes(
-    study: Study,
-    round_: Round,
-    rounds: Sequence[Round],
-    answers: Sequence[Answer],
-    disputes: Mapping[str, dict[str, list[str]]],
-) -> Sheets:
-    """Write an adjudicator's sheet of `disputes`: the values given, by response id and code."""
+    study: Study, codebook: Codebook, coder: str, format: SheetFormat
+) -> Sheets | None:
+    """Write an adjudicator's sheet of people's open disagreements, if there are any."""
+    rounds, answers = checked_rounds(study, codebook), list(current_answers(study))
+    codings = applicable(stored_codings(study, codebook, rounds), codebook, answers)
+    if not (judged := [coding for coding in codings if coding.kind == "person"]):
+        cause = f"no person's codes have been loaded under codebook {codebook.version}"
+        raise InputError(cause, where=study.root, fix="Load them with `panoptes code load`.")
+    if not (disputes := open_disputes(codebook, codings)):
+        return None
+    people = [r for r in current_rounds(study, codebook, rounds) if r.kind == "person"]
+    round_ = Round(
+        number=next_number(study),
+        kind="adjudicator",
+        created_at=datetime.now(UTC),
+        coders=coder_names(study, known_coders(study, rounds), [coder]),
+        format=format,
+        show="prompt" if any(r.show == "prompt" for r in people) else "response",
+        simulated=all(coding.simulated for coding in judged),
+        codebook=codebook,
+    )
     stimuli, items = Stimuli(round_.codebook, answers, round_.show), []
     for answer in answers:
         if disputed := disputes.get(answer.record.response_id):
