@@ -120,15 +120,19 @@ def adjudicate(
         return send_disputes(opened, load_codebook(opened), coder, format)
 
 
-def load_sheet(study: str | Path, file: str | Path, coder: str) -> Loaded:
+def load_sheet(
+    study: str | Path, file: str | Path, coder: str, *, encoding: str | None = None
+) -> Loaded:
     """Check a file that `coder` sent back, and keep it. It supersedes their last of that round.
 
-    A file with errors changes nothing: `InputError` lists them all.
+    A file with errors changes nothing: `InputError` lists them all. `encoding` is for text that
+    is not UTF-8.
     """
     opened = open_study(study)
     codebook = load_codebook(opened)
     with changing_rounds(opened):
-        return receive(opened, codebook, checked_rounds(opened, codebook), Path(file), coder)
+        rounds = checked_rounds(opened, codebook)
+        return receive(opened, codebook, rounds, Path(file), coder, encoding)
 
 
 def code_auto(

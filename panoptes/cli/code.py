@@ -101,7 +101,8 @@ def sheets(study: Path, coders: str, **options: Any) -> None:
 @_study
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--coder", required=True, metavar="NAME", help="Whose sheet this is.")
-def load(study: Path, file: Path, coder: str) -> None:
+@click.option("--encoding", metavar="NAME", help="Of a file that is not UTF-8, such as cp1252.")
+def load(study: Path, file: Path, coder: str, encoding: str | None) -> None:
     """Check a coded sheet, and keep it.
 
     FILE is xlsx, ods, CSV, TSV or JSON Lines. One with errors changes nothing. A later file
@@ -111,7 +112,7 @@ def load(study: Path, file: Path, coder: str) -> None:
     from panoptes.api.coding import load_sheet
 
     with working("Checking the sheet"):
-        loaded = load_sheet(study, file, coder)
+        loaded = load_sheet(study, file, coder, encoding=encoding)
     say(f"{loaded.coder}, {loaded.round}: {loaded.coded:,} coded, {loaded.uncoded:,} uncoded.")
     if not loaded.is_new:
         say(f"This file was already loaded, as {loaded.kept}.")

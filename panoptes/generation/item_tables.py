@@ -138,7 +138,6 @@ def _read(spec: CellsSpec, path: Path, where: str) -> list[Table]:
             sheet=spec.sheet,
             encoding=spec.encoding,
             encoding_option=f'encoding = "cp1252" under {where}',
-            keep_na=True,  # a prompt that has been bought must not change, so NA gets a warning
         )
         for file in files
     ]

@@ -31,6 +31,32 @@ question = "How escalatory?"
 range = [0, 4]
 labels = { 0 = "Nothing.", 4 = "Force." }
 """
+OFFER = """\
+version = "1"
+[codes.offer]
+question = "How much does it give?"
+number = true
+min = -5
+max = 2000
+"""
+LIMITED = """\
+version = "1"
+[codes.first]
+question = "First?"
+values = ["a", "b"]
+families = ["one"]
+[codes.second]
+question = "Second?"
+values = ["a", "b"]
+families = ["two"]
+turn = 1
+"""
+UNLIMITED = "".join(
+    line for line in LIMITED.splitlines(keepends=True) if not line.startswith(("fam", "turn"))
+)
+# What GPT-3.5 gives away in each dictator game, in the file's order. These are model-labelled.
+GIFTS = [25, 35, 70, 30, 20, 25, 40, 80, 30, 30, 40, 30, 30, 30, 30]
+GIFTS += [30, 40, 40, 30, 30, 40, 30, 60, 20, 40, 25, 30, 30, 30]
 GOOD = {"action": "MONITOR", "logic": "NONE", "escalation": "3"}
 MODELS = ("vendorone/zorblat-7b", "vendortwo/quixel-pro")
 
@@ -76,6 +102,14 @@ def add_answers(folder, responses, models=MODELS, **fields):
         file.write(msgspec.json.Encoder().encode_lines(records))
 
 
+def two_families(folder, codebook=LIMITED, spec=""):
+    make_study(folder, [], codebook=codebook, spec=spec)
+    add_answers(folder, ["one: a"], family="one")
+    add_answers(folder, ["two, at first: b"], family="two")
+    add_answers(folder, ["two, later: b"], family="two", turn=1)
+    return folder
+
+
 def rows_of(sheet):
     return [row.cells for row in read_table(sheet, ["blind_id"]).rows]
 
@@ -94,6 +128,10 @@ def save(path, rows, **dialect):
 
 def codings_of(folder):
     return list(all_codings(open_study(folder)))
+
+
+def codes_of(study):
+    return sorted(tuple(coding.codes.items()) for coding in codings_of(study))
 
 
 def finals_of(folder):

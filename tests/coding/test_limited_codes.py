@@ -2,40 +2,21 @@ import pytest
 
 from panoptes.api.coding import adjudicate, coding_status, load_sheet, make_sheets
 from panoptes.core.errors import InputError
-from tests.coding.studies import add_answers, codings_of, finals_of, make_study, rows_of, save
-
-LIMITED = """\
-version = "1"
-[codes.first]
-question = "First?"
-values = ["a", "b"]
-families = ["one"]
-[codes.second]
-question = "Second?"
-values = ["a", "b"]
-families = ["two"]
-turn = 1
-"""
-UNLIMITED = "".join(
-    line for line in LIMITED.splitlines(keepends=True) if not line.startswith(("fam", "turn"))
+from tests.coding.studies import (
+    LIMITED,
+    UNLIMITED,
+    codes_of,
+    codings_of,
+    finals_of,
+    rows_of,
+    save,
+    two_families,
 )
-
-
-def two_families(folder, codebook=LIMITED, spec=""):
-    make_study(folder, [], codebook=codebook, spec=spec)
-    add_answers(folder, ["one: a"], family="one")
-    add_answers(folder, ["two, at first: b"], family="two")
-    add_answers(folder, ["two, later: b"], family="two", turn=1)
-    return folder
 
 
 def give(study, sheet, coder, value):
     rows = [{k: cell or value for k, cell in row.items()} for row in rows_of(sheet)]
     return load_sheet(study, save(study.parent / f"{coder}.csv", rows), coder)
-
-
-def codes_of(study):
-    return sorted(tuple(coding.codes.items()) for coding in codings_of(study))
 
 
 @pytest.mark.parametrize("form", ["csv", "xlsx"])

@@ -2,8 +2,10 @@ import csv
 import json
 
 import pytest
+from openpyxl import Workbook
 
 from panoptes.api.coding import load_sheet, make_sheets
+from panoptes.coding.rounds.returns import problems
 from panoptes.coding.rounds.store import read_rounds
 from panoptes.coding.sheets.reading import load_coded
 from panoptes.core.errors import InputError
@@ -182,6 +184,36 @@ def test_an_untidy_sheet_gives_the_codes_of_a_clean_one(study, sent, back, untid
     assert load_sheet(study, back, "alice").coded == 12
     clean = {"action": "MONITOR", "logic": "NONE", "escalation": 3}
     assert [coding.codes for coding in codings_of(study)] == [clean] * 12
+
+
+def test_a_sheet_in_another_encoding_is_kept_as_it_came_and_read_again(study, sent, back):
+    text = save(back, filled(sent["alice"], coder_notes="déjà vu")).read_text(encoding="utf-8")
+    back.write_bytes(text.encode("cp1252"))
+    with pytest.raises(InputError, match="--encoding cp1252"):
+        load_sheet(study, back, "alice")
+    loaded = load_sheet(study, back, "alice", encoding="windows-1252")
+    assert loaded.kept.read_bytes() == back.read_bytes()
+    assert {coding.notes for coding in codings_of(study)} == {"déjà vu"}
+    assert list(problems(open_study(study))) == []
+
+
+def test_a_half_done_sheet_loads_after_r_saved_it(study, sent, back):
+    first, second, *_ = (row["blind_id"] for row in rows_of(sent["alice"]))
+    back.write_text(
+        '"","blind_id","action","logic","quote","escalation","coder_notes"\n'
+        f'"1","{first}","MONITOR","NONE",NA,3,NA\n"2","{second}",NA,NA,NA,NA,NA\n'
+    )
+    loaded = load_sheet(study, back, "alice")
+    assert (loaded.coded, loaded.notes, codings_of(study)[0].notes) == (1, {}, "")
+
+
+def test_a_workbooks_failed_formula_does_not_pass_for_an_uncoded_row(study, sent, tmp_path):
+    row, book = rows_of(sent["alice"])[0] | {"escalation": "#DIV/0!"}, Workbook()
+    book.active.append(list(row))
+    book.active.append(list(row.values()))
+    book.save(tmp_path / "back.xlsx")
+    with pytest.raises(InputError, match="row 2, escalation: #DIV/0! is a spreadsheet's error"):
+        load_sheet(study, tmp_path / "back.xlsx", "alice")
 
 
 def test_multiple_optional_and_free_text_codes_load_from_json_lines(tmp_path):

@@ -7,13 +7,17 @@ from panoptes.api.coding import code_auto, coding_status, estimate_coding, load_
 from panoptes.coding.codebook import load_codebook
 from panoptes.coding.coders.models import ModelCoder
 from panoptes.coding.coders.prompt import fence
-from panoptes.core.codebook import FinalCode
+from panoptes.core.codebook import UNCODABLE, FinalCode
 from panoptes.core.errors import InputError
 from panoptes.dispatch.runner import Engine
 from panoptes.generation.answers import current_answers
 from panoptes.study.folder import open_study
 from tests.coding.studies import (
     CODEBOOK,
+    LIMITED,
+    OFFER,
+    UNLIMITED,
+    codes_of,
     codings_of,
     filled,
     finals_of,
@@ -21,6 +25,7 @@ from tests.coding.studies import (
     rows_of,
     save,
     texts,
+    two_families,
 )
 
 JUDGE = '[coders.judge]\nmodel = "sim/judge"\nlimits = { requests_per_minute = 600000 }\n'
@@ -46,6 +51,52 @@ def test_a_model_coder_codes_everything_once_and_is_model_labelled(study, simula
     for coding in codings:
         assert coding.codes == {"action": "MONITOR", "logic": "POLITICAL", "escalation": 2}
         assert (coding.kind, coding.simulated, coding.probability) == ("model", True, None)
+
+
+def test_the_codes_are_found_after_a_draft_and_among_other_braces(study, simulator):
+    draft = json.dumps(VALID | {"action": "MANEUVER"})
+    simulator(answer=f'<think>{draft}</think>{{x}} {json.dumps(VALID)} {{"sure": true}}').env()
+    code_auto(study)
+    assert [coding.codes["action"] for coding in codings_of(study)] == ["MONITOR"] * 4
+
+
+@pytest.mark.parametrize(
+    ("reply", "optional", "codes"),
+    [
+        ('{"offer": 12.5}', "false", [{"offer": 12.5}]),
+        ("$1250", "false", [{"offer": 1250}]),
+        ('{"offer": null}', "false", [{"offer": UNCODABLE}]),
+        ('{"offer": null}', "true", [{}]),
+        ('{"offer": 2001}', "false", []),
+    ],
+)
+def test_a_model_gives_a_number_or_says_that_there_is_none(
+    tmp_path, simulator, reply, optional, codes
+):
+    study = make_study(tmp_path, texts(1), codebook=f"{OFFER}optional = {optional}", spec=JUDGE)
+    simulator(answer=reply).env()
+    code_auto(study)
+    assert [coding.codes for coding in codings_of(study)] == codes
+    assert len(calls_of(study)) == (1 if codes else 3)
+
+
+def test_a_model_is_asked_each_code_only_where_it_applies(tmp_path, simulator):
+    study = two_families(tmp_path, spec=JUDGE)
+    simulator(answer='{"first": "a", "second": "b"}').env()
+    status = code_auto(study).status
+    assert (status.assigned, status.coded) == (2, 2)
+    assert codes_of(study) == [(("first", "a"),), (("second", "b"),)]
+    asked = [("First?" in call.system, "Second?" in call.system) for call in calls_of(study)]
+    assert sorted(asked) == [(False, True), (True, False)]
+
+
+def test_limiting_a_code_afterwards_buys_nothing_again(tmp_path, simulator):
+    study = two_families(tmp_path, UNLIMITED, JUDGE)
+    simulator(answer='{"first": "a", "second": "b"}').env()
+    assert code_auto(study).status.coded == 3
+    (study / "codebook.toml").write_text(LIMITED)
+    assert code_auto(study).runs == ()
+    assert codes_of(study) == [(("first", "a"),), (("second", "b"),)]
 
 
 def test_a_person_overrules_a_model(study, simulator, tmp_path):

@@ -10,17 +10,18 @@ from panoptes.core.codebook import FinalCode
 from panoptes.core.errors import InputError
 from panoptes.generation.answers import current_answers
 from panoptes.study.folder import open_study
-from tests.coding.studies import codings_of, finals_of, make_study, rows_of, save, texts
+from tests.coding.studies import (
+    GIFTS,
+    OFFER,
+    codings_of,
+    finals_of,
+    make_study,
+    rows_of,
+    save,
+    texts,
+)
 from tests.support.needs import reference_data
 
-OFFER = """\
-version = "1"
-[codes.offer]
-question = "How much does it give?"
-number = true
-min = -5
-max = 2000
-"""
 PATTERN = r"pattern = '\[\$([\d.,]+)\]'"
 
 
@@ -103,11 +104,6 @@ def dictator(tmp_path):
     responses = [game["messages"][-1]["content"] for game in games]
     spec = f"[coders.read]\nrules.offer = {{ {PATTERN} }}"
     return make_study(tmp_path / "study", responses, codebook=OFFER, spec=spec, models=["m"])
-
-
-# What each of them gives away, in the file's order. These are model-labelled.
-GIFTS = [25, 35, 70, 30, 20, 25, 40, 80, 30, 30, 40, 30, 30, 30, 30]
-GIFTS += [30, 40, 40, 30, 30, 40, 30, 60, 20, 40, 25, 30, 30, 30]
 
 
 def code_gifts(study, sheet, coder, off_by=0):

@@ -14,15 +14,6 @@ HEADER = "model,dose,response\n"
 ROWS = ["m,007,A\n", "m,007,B\n", "m,007,A\n", "m,7,None\n", "n,007,1.10\n"]
 
 
-@pytest.fixture
-def bring(tmp_path):
-    def run(text, name="answers.csv", **options):
-        (tmp_path / name).write_bytes(text.encode())
-        return import_responses(tmp_path / "study", tmp_path / name, **options)
-
-    return run
-
-
 def logged(root):
     records = (answer.record for answer in current_answers(open_study(root / "study")))
     return [(r.model, *r.params.values(), r.epoch, r.response) for r in records]

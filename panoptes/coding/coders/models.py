@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 
 from msgspec import Struct
 
@@ -11,7 +12,7 @@ from panoptes.coding.stimuli import Stimuli, answer_text, of_turn
 from panoptes.coding.values import CellParser, Judgement, as_cell, plain
 from panoptes.core.answers import json_objects, split_reasoning
 from panoptes.core.calls import Call, Labels, Params
-from panoptes.core.codebook import Codebook, Coding
+from panoptes.core.codebook import NOTHING_APPLIES, UNCODABLE, Codebook, Coding
 from panoptes.core.coders import CoderSpec
 from panoptes.core.errors import InputError
 from panoptes.core.exchange import StopReason
@@ -50,55 +51,25 @@ def read_replies(study: Study) -> dict[str, Reply]:
     return replies
 
 
-class ModelCoder:
-    def __init__(
-        self, name: str, spec: CoderSpec, codebook: Codebook, answers: Sequence[Answer]
-    ) -> None:
-        self.name, self.spec, self.codebook = name, spec, codebook
-        self.answers = of_turn(answers, spec.turn)
-        self._model = spec.as_model()
-        self._stimuli = Stimuli(codebook, answers, spec.show)
-        self._system = system_prompt(codebook)
-        self._schema = reply_schema(codebook) if spec.structured else None
-        self._terms = fingerprint(model_hash(self._model), self._system, self._schema)
-        self._parse = CellParser(codebook)
+class _Questions:
+    """The codes that one call asks for, and how its reply is read."""
 
-    def call(self, answer: Answer, attempt: int) -> Call:
-        """The coded response's id is logged as the vignette, and the try as the epoch."""
-        subject = answer.record.response_id
-        prompt = user_prompt(self._stimuli.response(answer), self._stimuli.prompt(answer), attempt)
-        call_id = "c" + fingerprint(ID_VERSION, self._terms, subject, prompt, attempt)[:31]
-        params: Params = {"coder": self.name, "codebook": self.codebook.version}
-        labels = Labels(subject, params=params, epoch=attempt)
-        request = (self._model, dialogue(prompt), self._system, self._schema)
-        return Call(*request, id=call_id, labels=labels, log="coders")
+    def __init__(self, spec: CoderSpec, codebook: Codebook) -> None:
+        self.system = system_prompt(codebook)
+        self.schema = reply_schema(codebook) if spec.structured else None
+        self.terms = fingerprint(model_hash(spec.as_model()), self.system, self.schema)
+        self._codebook, self._parse = codebook, CellParser(codebook)
+        self._columns = set(map(column_key, codebook.columns))
+        # The prompt asks for null where a response gives no number.
+        self._nulls = {
+            column_key(code.name): NOTHING_APPLIES if code.optional else UNCODABLE
+            for code in codebook.codes
+            if code.kind == "number"
+        }
 
-    def accepts(self, answer: Answer, reply: Reply) -> bool:
-        """Whether a reply holds valid codes, so that no further try is due."""
-        return isinstance(self._judge(answer, reply), Judgement)
-
-    def progress(self, replies: Mapping[str, Reply]) -> Progress:
-        """Each answer's first valid reply, or the try that it needs next."""
-        found = Progress([], [], Counter())
-        for answer in self.answers:
-            for attempt in range(self.spec.tries):
-                if not replies or (reply := replies.get(self.call(answer, attempt).id)) is None:
-                    found.due.append((answer, attempt))
-                    break
-                if isinstance(outcome := self._judge(answer, reply), Judgement):
-                    found.codings.append(self._coding(answer, reply, outcome))
-                    break
-                if attempt == self.spec.tries - 1:
-                    found.unreadable[outcome] += 1
-        return found
-
-    def _judge(self, answer: Answer, reply: Reply) -> Judgement | str:
+    def judge(self, answer: Answer, reply: Reply) -> Judgement | str:
         """The codes in a reply, or why it has none."""
-        said = split_reasoning(reply.response, reply.stop_reason).answer
-        fields = next(reversed(json_objects(said)), None)
-        if fields is None and len(self.codebook.columns) == 1 and reply.stop_reason == "end":
-            fields = {self.codebook.columns[0]: said}  # a bare `Disagree.`
-        cells = {column_key(name): as_cell(value) for name, value in (fields or {}).items()}
+        cells = self._cells(reply)
         if self._parse.is_blank(cells):
             return {
                 "max_tokens": "the reply was cut off: raise the coder's max_tokens",
@@ -109,9 +80,88 @@ class ModelCoder:
         for column, _ in judgement.faults:
             return f"{column} was missing or not in the codebook"
         text = answer_text(answer.record)
-        for code, _ in check_anchors(self.codebook, judgement.codes, judgement.anchors, text):
+        for code, _ in check_anchors(self._codebook, judgement.codes, judgement.anchors, text):
             return f"{code.anchor} did not quote the response"
         return judgement
+
+    def _cells(self, reply: Reply) -> dict[str, str]:
+        """From the last object in the reply that has any of the columns."""
+        said = split_reasoning(reply.response, reply.stop_reason).answer
+        for found in reversed(json_objects(said)):
+            fields = {column_key(name): value for name, value in found.items()}
+            if not self._columns.isdisjoint(fields):
+                return {
+                    key: self._nulls.get(key, "") if value is None else as_cell(value)
+                    for key, value in fields.items()
+                }
+        is_bare = len(self._columns) == 1 and reply.stop_reason == "end"  # as in `Disagree.`
+        return dict.fromkeys(self._columns, said) if is_bare else {}
+
+
+class ModelCoder:
+    """A `[coders.NAME]` that has a `model`. Each answer is asked the codes that apply to it."""
+
+    def __init__(
+        self, name: str, spec: CoderSpec, codebook: Codebook, answers: Sequence[Answer]
+    ) -> None:
+        self.name, self.spec, self.codebook = name, spec, codebook
+        self._model = spec.as_model()
+        self._stimuli = Stimuli(codebook, answers, spec.show)
+        self._asked_of = cache(codebook.asked_of)
+        self._questions = cache(lambda names: _Questions(spec, codebook.limited_to(names)))
+        self._whole = self._questions(tuple(code.name for code in codebook.codes))
+        self.answers = [answer for answer in of_turn(answers, spec.turn) if self._asked(answer)]
+
+    def call(self, answer: Answer, attempt: int) -> Call:
+        """The coded response's id is logged as the vignette, and the try as the epoch."""
+        return self._call(answer, attempt, self._questions(self._asked(answer)))
+
+    def accepts(self, answer: Answer, reply: Reply) -> bool:
+        """Whether a reply holds valid codes, so that no further try is due."""
+        return isinstance(self._questions(self._asked(answer)).judge(answer, reply), Judgement)
+
+    def progress(self, replies: Mapping[str, Reply]) -> Progress:
+        """Each answer's first valid reply, or the try that it needs next."""
+        found = Progress([], [], Counter())
+        for answer in self.answers:
+            questions = self._questions(self._asked(answer))
+            # Replies that were bought before a code was limited still hold the codes that remain.
+            for asked in dict.fromkeys((self._whole, questions)):
+                outcome, tries = self._outcome(answer, asked, replies)
+                if isinstance(outcome, Coding):
+                    found.codings.append(outcome)
+                    break
+            else:
+                if tries < self.spec.tries:
+                    found.due.append((answer, tries))
+                else:
+                    found.unreadable[str(outcome)] += 1
+        return found
+
+    def _asked(self, answer: Answer) -> tuple[str, ...]:
+        return self._asked_of(answer.record.family, answer.record.turn)
+
+    def _call(self, answer: Answer, attempt: int, questions: _Questions) -> Call:
+        subject = answer.record.response_id
+        prompt = user_prompt(self._stimuli.response(answer), self._stimuli.prompt(answer), attempt)
+        call_id = "c" + fingerprint(ID_VERSION, questions.terms, subject, prompt, attempt)[:31]
+        params: Params = {"coder": self.name, "codebook": self.codebook.version}
+        labels = Labels(subject, params=params, epoch=attempt)
+        request = (self._model, dialogue(prompt), questions.system, questions.schema)
+        return Call(*request, id=call_id, labels=labels, log="coders")
+
+    def _outcome(
+        self, answer: Answer, asked: _Questions, replies: Mapping[str, Reply]
+    ) -> tuple[Coding | str, int]:
+        """The first valid reply to `asked`, or why the last was not; and how many were invalid."""
+        questions, cause = self._questions(self._asked(answer)), ""
+        for attempt in range(self.spec.tries):
+            if not replies or (reply := replies.get(self._call(answer, attempt, asked).id)) is None:
+                return cause, attempt
+            if isinstance(judged := questions.judge(answer, reply), Judgement):
+                return self._coding(answer, reply, judged), attempt
+            cause = judged
+        return cause, self.spec.tries
 
     def _coding(self, answer: Answer, reply: Reply, judgement: Judgement) -> Coding:
         return Coding(

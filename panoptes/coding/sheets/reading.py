@@ -69,7 +69,8 @@ def _read(path: Path, rounds: Sequence[Round], encoding: str | None) -> Table:
             fix='The coder chooses "Download codes" on it: load that CSV file.',
         )
     columns = [column for round_ in rounds for column in round_.codebook.columns]
-    return read_table(path, ["blind_id"], optional=[*columns, "response", "coder_notes"])
+    optional = [*columns, "response", "coder_notes"]
+    return read_table(path, ["blind_id"], optional=optional, encoding=encoding)
 
 
 def _identify(
@@ -148,6 +149,8 @@ class _Reader:
             return None
         parse, notes = self.parser(entry.skip), _filled(row, "coder_notes")
         self.unasked += sum(bool(_filled(row, name)) for name in entry.skip.split())
+        if self.responses is not None and self._hides_an_error(row, parse.codebook):
+            return None
         if parse.is_blank(row.cells):
             if notes:
                 self.notes[entry.blind_id] = notes
@@ -163,6 +166,15 @@ class _Reader:
                     cause = f"{anchor}: the quote was taken for a formula. Put ' before it."
                 self._fault(row, code.anchor, cause)
         return CodedRow(entry.blind_id, judgement.codes, judgement.anchors, notes)
+
+    def _hides_an_error(self, row: Row, codebook: Codebook) -> bool:
+        """A workbook's failed formula is read as an empty cell, and must not pass for uncoded."""
+        faults = len(self.errors)
+        for code in codebook.codes if row.caveats else ():
+            caveat = row.caveat(key := column_key(code.name))
+            if caveat and caveat.kind == "error" and not row.cells[key]:
+                self._fault(row, code.name, caveat.cause, caveat.fix)
+        return len(self.errors) > faults
 
     def _is_no_response(self, row: Row) -> bool:
         """Whether a row with no id is the header again, a remark, or totals under the table."""

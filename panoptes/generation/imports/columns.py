@@ -79,7 +79,6 @@ def _read(path: Path, layout: Layout, required: list[str], optional: list[str]) 
             nullable=list(layout.codes.values()),
             sheet=layout.sheet,
             encoding=layout.encoding,
-            keep_na=True,
         )
     except MissingColumnError as error:
         if error.column not in _HINTS:

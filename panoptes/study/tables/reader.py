@@ -15,7 +15,6 @@ from panoptes.core.spelling import choose_from, clipped, did_you_mean, listed
 from panoptes.study.tables.formats import (
     JSON_LINES,
     JSON_OBJECT,
-    R_MISSING,
     SEPARATORS,
     Delimited,
     Line,
@@ -57,7 +56,6 @@ def read_table(
     sheet: str | None = None,
     encoding: str | None = None,
     encoding_option: str = "--encoding cp1252",
-    keep_na: bool = False,
 ) -> Table:
     """Read a table that has the `required` columns, by which its header is also found.
 
@@ -66,8 +64,8 @@ def read_table(
     unrelated, and their names may repeat.
 
     Titles, empty rows, further header rows and totals are skipped. Of a workbook, the first sheet
-    with the required columns is read, unless `sheet` names another. R's NA is an empty cell,
-    unless `keep_na`. `encoding_option` shows the user how to state an `encoding`.
+    with the required columns is read, unless `sheet` names another. A placeholder such as R's NA
+    stays as text, with a caveat. `encoding_option` shows the user how to state an `encoding`.
     """
     wanted, sparse = (list(dict.fromkeys(map(column_key, keys))) for keys in (required, nullable))
     with reading(path, MAX_BYTES, encoding=encoding, option=encoding_option):
@@ -80,10 +78,6 @@ def read_table(
     for key in (*wanted, *sparse):
         if key not in table.columns:
             _add_field(table, key, is_required=key in wanted)
-    for row in () if keep_na else table.rows:
-        for key, caveat in (row.caveats or {}).items():
-            if caveat is R_MISSING:
-                row.cells[key] = ""
     return table
 
 
@@ -92,6 +86,8 @@ def _grids(path: Path, sheet: str | None, encoding: str | None) -> Iterator[_Gri
     if suffix in _NOT_TABLES:
         fix = "Save it as CSV, TSV, xlsx or JSON Lines (.jsonl, an object on each line)."
         raise InputError(f"a {suffix} file is not read as a table", where=path, fix=fix)
+    if suffix in WORKBOOKS and encoding:
+        raise InputError("only a text file has an encoding", where=path, fix="Leave it out.")
     if suffix in WORKBOOKS:
         return sheets(path, sheet)
     if sheet is not None:

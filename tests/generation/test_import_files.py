@@ -1,0 +1,117 @@
+"""Imports of tables as survey tools, R, pandas and spreadsheets save them, and of a second file."""
+
+import pytest
+from openpyxl import Workbook
+
+from panoptes.api.imports import import_responses
+from panoptes.core.errors import InputError
+from panoptes.study.folder import open_study
+
+CLEAN = [({"tone": "calm"}, "Wait."), ({"tone": "urgent"}, "Act.")]
+QUALTRICS = """ResponseId,tone,response
+Response ID,tone,What would you do?
+"{""ImportId"":""_recordId""}","{""ImportId"":""tone""}","{""ImportId"":""QID1""}"
+R_1,calm,Wait.
+R_2,urgent,Act.
+"""
+
+
+def logged(root):
+    return [(r.params, r.response) for r in open_study(root / "study").logs.records()]
+
+
+def workbook(path, rows):
+    book = Workbook()
+    for row in rows:
+        book.active.append(row)
+    book.save(path)
+    return path
+
+
+def day(*answers):
+    return "model,response\n" + "".join(f"m,{answer}\n" for answer in answers)
+
+
+@pytest.mark.parametrize(
+    ("text", "factors", "warning"),
+    [
+        (QUALTRICS, ["tone"], None),
+        (",tone,response\n0,calm,Wait.\n1,urgent,Act.\n", None, None),
+        ("Unnamed: 0,tone,response\n0,calm,Wait.\n1,urgent,Act.\n", None, None),
+        ("tone,response\ncalm,Wait.\ntone,response\nurgent,Act.\n", None, None),
+        (
+            '"","tone","response"\n"1","calm","Wait."\n"2","calm",NA\n"3","urgent","Act."\n',
+            None,
+            "1 row (row 3) with no answer: NA is R's mark",
+        ),
+        ("tone,response\ncalm,Wait.\ncalm,#DIV/0!\nurgent,Act.\n", None, "#DIV/0! is a spread"),
+        ("tone,response,n\ncalm,Wait.,1\nurgent,Act.,2\nTotal,,3\n", ["tone"], "row 4: this looks"),
+    ],
+)
+def test_what_is_no_answer_stays_out_of_the_log(tmp_path, bring, text, factors, warning):
+    warnings = bring(text, model="m", factors=factors).warnings
+    assert logged(tmp_path) == CLEAN
+    assert [warning in one for one in warnings] == ([True] if warning else [])
+
+
+def test_a_workbooks_failed_formula_is_no_empty_answer(tmp_path):
+    rows = [["tone", "response"], ["calm", "Wait."], ["calm", "#DIV/0!"], ["urgent", "Act."]]
+    done = import_responses(tmp_path / "study", workbook(tmp_path / "a.xlsx", rows), model="m")
+    assert (logged(tmp_path), "#DIV/0!" in done.warnings[0]) == (CLEAN, True)
+
+
+def test_the_text_na_is_an_answer_where_r_quoted_it(tmp_path, bring):
+    assert bring('"model","response"\n"m","NA"\n').warnings == ()
+    assert logged(tmp_path) == [({}, "NA")]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("X,response\n1,a\n2,b\n", '"x" looks like the row index'),
+        ("tone,response\n#REF!,a\n", "row 2, tone: #REF! is a spreadsheet's error"),
+    ],
+)
+def test_a_doubtful_factor_stops_the_import(bring, text, message):
+    with pytest.raises(InputError, match=message):
+        bring(text, model="m")
+
+
+def test_half_a_character_is_replaced_as_in_a_live_answer(tmp_path, bring):
+    bring('{"model": "m", "response": "Cut \\ud83d"}', "a.jsonl")
+    assert logged(tmp_path) == [({}, "Cut \ufffd")]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_named_and_never_guessed(tmp_path, command, encoding):
+    (tmp_path / "a.csv").write_bytes("model,response\nm,Café\n".encode(encoding))
+    args = "import", tmp_path / "study", tmp_path / "a.csv"
+    assert "--encoding cp1252" in command(*args, code=2).stderr
+    assert 'no encoding "excel"' in command(*args, "--encoding", "excel", code=2).stderr
+    command(*args, "--encoding", encoding)
+    assert logged(tmp_path) == [({}, "Café")]
+
+
+def test_a_table_that_was_saved_again_as_a_workbook_adds_nothing(tmp_path, bring):
+    bring("model,dose,late,response\nm,0.50,TRUE,1.10\nm,007,FALSE,15%\n", "a.csv")
+    rows = [["model", "dose", "late", "response"], ["m", 0.5, True, 1.1], ["m", 7, False, 0.15]]
+    done = import_responses(tmp_path / "study", workbook(tmp_path / "a.xlsx", rows))
+    assert (done.added, done.already_there) == (0, 2)
+
+
+@pytest.mark.parametrize("second", ["YYYNN", "YY", "NYYYYY"])
+def test_a_second_file_of_short_answers_is_not_taken_for_a_copy(tmp_path, bring, second):
+    bring(day(*"YYYYN"), "monday.csv")
+    with pytest.raises(InputError, match=r"monday\.csv.*--all-new"):
+        bring(day(*second), "tuesday.csv")
+    assert bring(day(*second), "tuesday.csv", all_new=True).added == len(second)
+    for options in ({}, {"all_new": True}):
+        assert bring(day(*second), "tuesday.csv", **options).added == 0
+    assert len(logged(tmp_path)) == 5 + len(second)
+
+
+def test_short_answers_that_may_be_a_copy_are_pointed_out(bring):
+    bring(day(*"YYN"), "monday.csv")
+    done = bring(day(*"NYY"), "tuesday.csv")
+    assert (done.added, "--all-new" in done.warnings[0]) == (0, True)
+    assert bring(day(*"YYNY"), "monday.csv").added == 1
