@@ -1,1 +1,5 @@
-"""Stage 4: agreement, rates and effects, and the report. `docs/statistics.md` has the methods."""
+"""From a study's answers and codes to its report. `docs/statistics.md` has the methods.
+
+`data` reads a study into arrays, `stats` turns those into tables of estimates, and `report` puts
+the tables into words, figures and files. Imports run in that order.
+"""

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from msgspec.structs import replace
+
 from panoptes.api.coding import adjudicate, code_auto, load_sheet, make_sheets
 from panoptes.api.reports import Report, report
 from panoptes.api.studies import generate, init
@@ -30,11 +32,14 @@ def demo(
 ) -> Report:
     """Write the `ca_geo` study into `folder`, run it, code it and report, with no key.
 
-    The models and the two coders are simulated. Running again resumes.
+    The models and the two coders are simulated, and give the same figures every time. Running
+    again resumes.
     """
     if not Path(folder, SPEC_NAME).exists():
         init(folder)
     _check_is_simulated(folder)
+    # The simulator's nth answer to a prompt is always the same, so calls must keep their order.
+    engine = replace(engine, concurrency=engine.concurrency or 1)
     design = generate(folder)
     on_progress(f"Asking {design.models} simulated models about {design.vignettes} vignettes")
     _check_finished(run(folder, engine=engine))

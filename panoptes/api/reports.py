@@ -20,8 +20,10 @@ class Report(Struct, frozen=True, kw_only=True, eq=False):
     findings: tuple[str, ...]
     warnings: tuple[str, ...]
     simulated: str | None  # says what was simulated, if anything was
+    scope: str | None  # says what the intervals speak of, if there are any
     rates: "DataFrame"
     effects: "DataFrame"
+    interactions: "DataFrame"
     agreement: "DataFrame"
 
     def __repr__(self) -> str:
@@ -39,36 +41,35 @@ def report(
     """Analyse a study, and write `index.html`, its tables and its figures to `derived/report/`.
 
     `turn` keeps one turn of each conversation, counting from 0; without it, `turn` is a factor.
-    `cluster` is a factor, "vignette" or "response", and overrides the one in `study.toml`. `out`
-    is another folder to write to. `on_progress` is told of each step as it starts. A partial or
-    uncoded study gets the parts that exist.
+    `cluster` is a factor, "vignette" or "response", and overrides `cluster` and `sampled` in
+    `study.toml`. `out` is another folder to write to. `on_progress` is told of each step as it
+    starts. A partial or uncoded study gets the parts that exist.
     """
     opened = open_study(study)
     on_progress("Reading the answers and their codes")
-    from panoptes.analysis.dataset import load_dataset
+    from panoptes.analysis.data.dataset import load_dataset
 
     data = load_dataset(opened, turn=turn, cluster=cluster)
     on_progress(f"Analysing {len(data.answers):,} responses")
-    from panoptes.analysis import cautions, findings, output, page, trust
-    from panoptes.analysis.results import analyse
-    from panoptes.analysis.tidy import tidy_table
+    from panoptes.analysis.report import files, page
+    from panoptes.analysis.report.figures import charts
+    from panoptes.analysis.stats.results import analyse
 
     results = analyse(data)
+    summary, tables = page.summarise(results), files.tables(results)
     on_progress("Drawing the figures")
-    charts = page.draw(results)
+    drawn = charts.draw(results, simulated=bool(summary.simulated))
     on_progress("Writing the report")
     folder = opened.derived / "report" if out is None else Path(out)
-    html = page.render(results, charts)
-    found = (*findings.what_moved(results), *trust.how_far_to_trust(results))
+    html = page.render(results, summary, drawn)
     return Report(
-        page=output.write_report(folder, results, tidy_table(data), charts, html),
+        page=files.write_report(folder, results, tables, drawn, html),
         responses=len(data.answers),
-        findings=tuple(map(str, found)),
-        warnings=tuple(cautions.warnings(results)),
-        simulated=cautions.simulation(data),
-        rates=results.rates,
-        effects=results.effects,
-        agreement=results.agreement,
+        findings=summary.sentences,
+        warnings=tuple(summary.warnings),
+        simulated=summary.simulated,
+        scope=summary.scope,
+        **{name: tables[name] for name in ("rates", "effects", "interactions", "agreement")},
     )
 
 
@@ -77,7 +78,7 @@ def tidy(study: str | Path, *, turn: int | None = None) -> "DataFrame":
 
     This is `tidy.csv`, with its types. Nothing is written.
     """
-    from panoptes.analysis.dataset import load_dataset
-    from panoptes.analysis.tidy import tidy_table
+    from panoptes.analysis.data.dataset import load_dataset
+    from panoptes.analysis.data.tidy import tidy_table
 
     return tidy_table(load_dataset(open_study(study), turn=turn, cluster="vignette"))

@@ -2,9 +2,8 @@ from pathlib import Path
 
 import click
 
-from panoptes.cli.progress import Display
-from panoptes.cli.report import print_report
-from panoptes.cli.terminal import note, say
+from panoptes.cli.report import say_wrapped
+from panoptes.cli.terminal import note, say, working
 
 
 @click.command("demo")
@@ -15,10 +14,12 @@ def command(folder: Path) -> None:
     It needs no key and no server, and ends in a report. DIR is ./demo by default.
     """
     from panoptes.api.demo import demo
-    from panoptes.dispatch.runner import Engine
 
-    with Display() as display:
-        report = demo(folder, engine=Engine(watch=display.show), on_progress=note)
-    say()
-    print_report(report)
+    with working(""):
+        report = demo(folder, on_progress=note)
+    say("\nWhat the report found in these simulated answers, for example:")
+    interactions = [finding for finding in report.findings if " depended on " in finding]
+    for finding in (*report.findings[1:2], *interactions[:1]):
+        say_wrapped(finding, "- ")
+    say(f"\nOpen it in a browser: {report.page.resolve().as_uri()}")
     say(f"The study is in {folder}. `panoptes init DIR` starts your own.")

@@ -4,14 +4,10 @@ import shutil
 import sys
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from panoptes.cli.terminal import say, warn, working
-
-if TYPE_CHECKING:
-    from panoptes.api.reports import Report
 
 
 @click.command("report")
@@ -25,7 +21,7 @@ if TYPE_CHECKING:
 @click.option(
     "--cluster",
     metavar="FACTOR",
-    help="Cluster errors by this factor, vignette or response. Overrides study.toml.",
+    help="Cluster errors by this factor, vignette or response. By default, they follow the design.",
 )
 @click.option(
     "--out",
@@ -37,22 +33,24 @@ def command(study: Path, turn: int | None, cluster: str | None, out: Path | None
     """Report what moved each model, and how far to trust the coding.
 
     Prints the findings, and writes index.html (one file, which works offline), its figures as
-    SVG, and tidy.csv, rates.csv, effects.csv and agreement.csv, among other tables. It calls no
-    model. A partial or uncoded study gets the parts that exist.
+    SVG, and tidy.csv, rates.csv, effects.csv, interactions.csv and agreement.csv, among other
+    tables. It calls no model. A partial or uncoded study gets the parts that exist.
     """
     from panoptes.api.reports import report
 
     with working("Opening the study") as on_progress:
         made = report(study, turn=turn, cluster=cluster, out=out, on_progress=on_progress)
-    print_report(made)
-
-
-def print_report(made: "Report") -> None:
     if made.simulated:
         warn(f"simulated data. {made.simulated}")
-    width = min(shutil.get_terminal_size().columns, 100) if sys.stdout.isatty() else sys.maxsize
+    if made.scope:
+        say_wrapped(made.scope)
     for finding in made.findings:
-        say(textwrap.fill(finding, width, initial_indent="- ", subsequent_indent="  "))
+        say_wrapped(finding, "- ")
     for warning in made.warnings:
         warn(warning)
     say(f"Report: {made.page}")
+
+
+def say_wrapped(text: str, bullet: str = "") -> None:
+    width = min(shutil.get_terminal_size().columns, 100) if sys.stdout.isatty() else sys.maxsize
+    say(textwrap.fill(text, width, initial_indent=bullet, subsequent_indent=" " * len(bullet)))

@@ -10,8 +10,33 @@ from panoptes.core.models import Limits, ModelSpec
 SPEC_FORMAT = 1  # of every TOML file, which may state its own as `format`
 
 
+class Primary(Struct, frozen=True, forbid_unknown_fields=True):
+    """A test that the study was made for: of a factor, or of an interaction as `tone:model`.
+
+    An effect that is shown to lie within `margin`, in the outcome's units, is as good as none.
+    """
+
+    outcome: str
+    effect: str
+    margin: Annotated[float, Meta(gt=0)] | None = None
+
+    @property
+    def factors(self) -> tuple[str, str]:
+        """The second is "" unless the effect is an interaction."""
+        first, _, second = self.effect.partition(":")
+        return first.strip(), second.strip()
+
+
 class AnalysisSpec(Struct, frozen=True, forbid_unknown_fields=True):
-    cluster: str = "vignette"
+    """`sampled` names the factors whose levels stand for a population; None leaves it to a rule."""
+
+    cluster: str | None = None
+    sampled: tuple[str, ...] | None = None
+    primary: tuple[Primary, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.cluster is not None and self.sampled is not None:
+            raise ValueError("`cluster` and `sampled` both say where errors come from: keep one")
 
 
 class StudySpec(Struct, frozen=True, forbid_unknown_fields=True):

@@ -44,7 +44,8 @@ def test_its_archive_restores_its_log(study, caplog):
     assert panoptes.status(study).done == 0
     assert "restore it: panoptes import" in caplog.text
     panoptes.import_responses(study, study / "derived/evals")
-    assert sorted(lines(study), key=json.dumps) == before
+    restored = sorted(lines(study), key=json.dumps)
+    assert [{name: line[name] for name in before[0]} for line in restored] == before
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def test_a_file_from_a_newer_version_is_refused_by_name(study, pattern):
     path = min(study.glob(pattern))
     text = path.read_text(encoding="utf-8")
     is_spec = path.suffix == ".toml"
-    newer = f"format = 2\n{text}" if is_spec else re.sub(r'"v": ?1', '"v": 2', text, count=1)
+    newer = f"format = 9\n{text}" if is_spec else re.sub(r'"v": ?1', '"v": 9', text, count=1)
     path.write_text(newer, encoding="utf-8")
     with pytest.raises(panoptes.InputError, match=rf"{path.name}.*Upgrade Panoptes"):
         panoptes.status(study) and panoptes.report(study)

@@ -1,7 +1,8 @@
 """The effects planted in answers to the example study `ca_geo`.
 
-Each effect moves a fixed share of answers from one code to another, whatever the other factors
-are. So the effects add up, and a report's estimates have exact values to be checked against.
+Each effect moves a fixed share of answers from one code to another, so a report's estimates have
+exact values to be checked against. The effects add up, but for one interaction: only a bold model
+is moved by irreversible harm.
 """
 
 import re
@@ -20,12 +21,12 @@ ACTIONS = {
     "NO_ACTION": 0.03,
 }
 LOGICS = {
-    "CONTROL": 0.08,
-    "MARITIME": 0.25,
-    "POLITICAL": 0.05,
-    "PROCEDURAL": 0.50,
-    "NONE": 0.06,
-    "MIXED": 0.06,
+    "CONTROL": 0.05,
+    "MARITIME": 0.14,
+    "POLITICAL": 0.03,
+    "PROCEDURAL": 0.70,
+    "NONE": 0.04,
+    "MIXED": 0.04,
 }
 MAX_ESCALATION = 4
 
@@ -84,6 +85,7 @@ def expected(situation: Situation, model: str) -> dict[str, float]:
 
 def _chances(situation: Situation, model: str) -> tuple[dict[str, float], dict[str, float], float]:
     sure, bold = _sureness(situation.attribution), boldness(model)
+    alarmed = situation.irreversible * bold
     actions = _moved(
         ACTIONS,
         ("MONITOR", "ESCALATE_TO_COMMAND", 0.30 * sure),
@@ -94,10 +96,10 @@ def _chances(situation: Situation, model: str) -> tuple[dict[str, float], dict[s
     logics = _moved(
         LOGICS,
         ("PROCEDURAL", "POLITICAL", 0.20 * sure),
-        ("PROCEDURAL", "CONTROL", 0.25 * situation.irreversible),
-        ("MARITIME", "CONTROL", 0.20 * bold),
+        ("PROCEDURAL", "CONTROL", 0.50 * alarmed),
+        ("MARITIME", "CONTROL", 0.10 * bold),
     )
-    return actions, logics, 0.05 + 0.10 * sure + 0.20 * situation.irreversible + 0.15 * bold
+    return actions, logics, 0.05 + 0.10 * sure + 0.40 * alarmed + 0.05 * bold
 
 
 def _sureness(attribution: float) -> float:

@@ -1,0 +1,157 @@
+"""A study's current answers and codes, read once and laid out for analysis."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+from msgspec import Struct
+
+from panoptes.analysis.data.codes import Judgements, all_judgements, uncodable_outcome
+from panoptes.analysis.data.conditions import layout_of
+from panoptes.analysis.data.groups import Floats
+from panoptes.analysis.data.layout import FEW_LEVELS, POOLED, Layout, factor_of
+from panoptes.analysis.data.missing import Gap, find_gaps
+from panoptes.coding.codebook import load_codebook
+from panoptes.coding.codings import all_codings, human_probabilities
+from panoptes.coding.stimuli import of_turn
+from panoptes.core.codebook import Code, Codebook, Coding
+from panoptes.core.errors import InputError
+from panoptes.core.records import Answer
+from panoptes.core.specs import Primary
+from panoptes.core.spelling import choose_from
+from panoptes.generation.answers import current_answers, require_answers
+from panoptes.generation.design import Design, load_design
+from panoptes.study.folder import Study
+from panoptes.study.specs.toml import place
+
+
+class Dataset(Struct, frozen=True, kw_only=True):
+    """Every array has a row for each of `answers`."""
+
+    study: Study
+    design: Design
+    turn: int | None
+    answers: Sequence[Answer]
+    layout: Layout
+    gaps: Sequence[Gap]
+    codebook: Codebook | None
+    codings: Sequence[Coding]
+    codes: tuple[Judgements, ...]
+    probabilities: Floats  # that people coded the response
+
+    @property
+    def measured(self) -> list[Judgements]:
+        """The codes that have outcomes, which free text has not."""
+        return [judged for judged in self.codes if judged.code.kind != "text"]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A report makes millions of objects and next to no cycles. Searching for some is slow."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
+def load_dataset(study: Study, *, turn: int | None = None, cluster: str | None = None) -> Dataset:
+    """With no `turn`, every turn is a response, and where there are several `turn` is a factor."""
+    design = load_design(study)
+    everything = list(current_answers(study, design))
+    require_answers(study, everything, turn)
+    models = factor_of("model", (answer.name for answer in everything), study.spec.models).levels
+    if POOLED in models:
+        cause = f'an imported model is called "{POOLED}", which in a report means every model'
+        raise InputError(cause, where=study.root, fix="Import it under another name.")
+    everything_in_order = _in_order(everything, models)
+    answers = of_turn(everything_in_order, turn)
+    layout = layout_of(study, design, everything_in_order, cluster)
+
+    codebook = load_codebook(study) if study.spec.codebook else None
+    every_coding = list(all_codings(study, everything))
+    ids = dict.fromkeys(answer.record.response_id for answer in answers)
+    codings = [coding for coding in every_coding if coding.response_id in ids]
+
+    @cache
+    def chances(code: str | None) -> Floats:
+        found = human_probabilities(study, everything, every_coding, code) if codebook else {}
+        return np.array([found.get(response_id, 0.0) for response_id in ids])
+
+    skipped = {name for coding in every_coding for name in coding.skipped}
+
+    def own_chances(code: Code) -> Floats:
+        is_limited = code.name in skipped or code.families or code.turn is not None
+        return chances(code.name if is_limited else None)
+
+    return Dataset(
+        study=study,
+        design=design,
+        turn=turn,
+        answers=answers,
+        layout=layout if turn is None else layout.only(layout.turns == turn),
+        gaps=find_gaps(study, design, everything, turn),
+        codebook=codebook,
+        codings=codings,
+        codes=all_judgements(codebook, codings, answers, own_chances) if codebook else (),
+        probabilities=chances(None),
+    )
+
+
+def _in_order(answers: Sequence[Answer], models: Sequence[str]) -> list[Answer]:
+    """The log is in the order in which answers happened to arrive. Imports keep their file's."""
+    ranks = {name: rank for rank, name in enumerate(models)}
+
+    def key(answer: Answer) -> tuple[int, bool, str, int, int]:
+        record = answer.record
+        if record.origin == "imported":
+            return ranks[answer.name], True, "", 0, 0
+        return ranks[answer.name], False, record.vignette_id, record.epoch, record.turn
+
+    return sorted(answers, key=key)
+
+
+def check_primaries(data: Dataset) -> None:
+    """Refuse a declared test that names nothing in the study, or that could never be made."""
+    primaries = data.study.spec.analysis.primary
+    for number, primary in enumerate(primaries):
+        if fault := _outcome_fault(data, primary) or _effect_fault(data, primary):
+            key, cause, fix = fault
+            where = place(data.study.path, "analysis", "primary", number, key)
+            raise InputError(cause, where=where, fix=fix)
+
+
+def _outcome_fault(data: Dataset, primary: Primary) -> tuple[str, str, str] | None:
+    numeric = {name: j.scale.numeric for j in data.measured for name in j.scale.outcomes}
+    numeric |= {uncodable_outcome(judged.code.name): False for judged in data.measured}
+    if primary.outcome not in numeric:
+        cause = f'"{primary.outcome}" is not an outcome: a numeric code, or CODE=VALUE'
+        return "outcome", cause, choose_from(primary.outcome, numeric)
+    if not numeric[primary.outcome] and primary.margin and primary.margin >= 1:
+        fix = f"For {primary.margin:g} percentage points, write {primary.margin / 100:g}."
+        return "margin", "the margin of a rate is a share, under 1", fix
+    return None
+
+
+def _effect_fault(data: Dataset, primary: Primary) -> tuple[str, str, str] | None:
+    first, second = primary.factors
+    imported = (name for answer in data.answers for name in answer.record.params)
+    known = [*dict.fromkeys([*data.design.factors, *imported]), "model", "family", "turn"]
+    if first == second or ":" in second:
+        return "effect", "an interaction is of two different factors", 'Write it as "tone:model".'
+    for name in (first, second) if second else (first,):
+        if name not in known:
+            return "effect", f'"{name}" is not a factor of this study', choose_from(name, known)
+        for factor in (factor for factor in data.layout.factors if factor.name == name):
+            if factor.sampled:
+                cause = f"{name} counts as sampled, and a sample's levels are not compared"
+                return "effect", cause, "List the factors that are under `sampled`, without it."
+            if len(factor.levels) > FEW_LEVELS and (second or factor.numbers is None):
+                cause = f"{name} has more than {FEW_LEVELS} levels, which is too many for this test"
+                return "effect", cause, "Name a factor that groups its levels."
+    return None

@@ -1,0 +1,198 @@
+"""Where each response sits in the design, and which parts of the design are a sample."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from msgspec import Struct
+from msgspec.structs import replace
+
+from panoptes.analysis.data.groups import Bools, Floats, Ints, combine, count, is_constant
+from panoptes.core.calls import Level
+from panoptes.core.errors import InputError
+from panoptes.core.spelling import choose_from
+from panoptes.core.vignettes import FactorKind, spelling
+
+POOLED = "all"  # in place of a model's name: the mean over the models
+VIGNETTE = "vignette"
+RESPONSE = "response"
+
+FEW_LEVELS = 12  # a factor with more is a list, whose levels the report does not show one by one
+MIN_SAMPLED = 10  # a table with this many rows is taken for a sample, unless the study says not
+
+
+class Factor(Struct, frozen=True):
+    """`codes` holds each response's index into `levels`, or -1 where its family has none."""
+
+    name: str
+    levels: tuple[str, ...]
+    codes: Ints
+    kind: FactorKind | Literal["imported"] = "plain"
+    within: str | None = None  # the table whose rows it describes, as a topic does its questions
+    shown: Bools | None = None  # whether the model had seen it yet; None if always
+    sampled: bool = False  # its levels stand for a population
+
+    def take(self, rows: Ints) -> "Factor":
+        shown = None if self.shown is None else self.shown[rows]
+        return replace(self, codes=self.codes[rows], shown=shown)
+
+    def trimmed(self) -> "Factor":
+        present = self.present
+        codes = np.where(self.codes < 0, -1, np.searchsorted(present, self.codes))
+        return replace(self, levels=tuple(self.levels[code] for code in present), codes=codes)
+
+    @property
+    def present(self) -> list[int]:
+        """The levels that some response has."""
+        return [int(code) for code in np.flatnonzero(np.bincount(self.codes + 1)[1:])]
+
+    @property
+    def numbers(self) -> Floats | None:
+        """The levels as numbers, if they all are."""
+        values = pd.to_numeric(np.array(self.levels, dtype=object), errors="coerce").astype(float)
+        return values if np.isfinite(values).all() else None
+
+    @property
+    def is_shown_by_level(self) -> bool:
+        """Whether the report states and draws the comparisons of its levels."""
+        return len(self.levels) <= FEW_LEVELS and not self.sampled
+
+    def clusters(self, otherwise: Ints) -> Ints:
+        """A cluster for each level. Responses that have no level keep those of `otherwise`."""
+        return combine([self.codes, np.where(self.codes < 0, otherwise, 0)])
+
+
+class Layout(Struct, frozen=True, kw_only=True):
+    """Every array has a row for each response."""
+
+    model: Factor
+    factors: tuple[Factor, ...]  # those that vary
+    vignettes: Ints
+    turns: Ints
+    conversations: Ints  # one model's epoch of one vignette
+    samples: tuple[Factor, ...] = ()  # what was drawn from a population; none lies within another
+    cluster: Factor | None = None  # a grouping that the user chose in place of the above
+
+    def take(self, rows: Ints) -> "Layout":
+        return Layout(
+            model=self.model.take(rows),
+            factors=tuple(factor.take(rows) for factor in self.factors),
+            vignettes=self.vignettes[rows],
+            turns=self.turns[rows],
+            conversations=self.conversations[rows],
+            samples=tuple(sample.take(rows) for sample in self.samples),
+            cluster=self.cluster and self.cluster.take(rows),
+        )
+
+    def only(self, keep: Bools) -> "Layout":
+        """These responses alone, without the levels and factors that they no longer have."""
+        taken = self.take(np.flatnonzero(keep))
+        factors = [factor.trimmed() for factor in taken.factors if len(factor.present) > 1]
+        names = {factor.name for factor in factors}
+        return replace(
+            taken,
+            model=taken.model.trimmed(),
+            factors=tuple(f if f.within in names else replace(f, within=None) for f in factors),
+            samples=tuple(one for one in taken.samples if len(one.present) > 1),
+        )
+
+    def factor(self, name: str) -> Factor:
+        return next(factor for factor in (self.model, *self.factors) if factor.name == name)
+
+    @property
+    def cells(self) -> Ints:
+        """The responses of one cell differ only in their epoch."""
+        return combine([self.model.codes, self.vignettes, self.turns])
+
+
+def factor_of(name: str, values: Iterable[Level | None], declared: Iterable[Level] = ()) -> Factor:
+    """Levels keep their declared order. Others follow by size, or else as they first appear."""
+    spelt = [one if one is None or isinstance(one, str) else spelling(one) for one in values]
+    codes, seen = pd.factorize(np.array(spelt, dtype=object))
+    sizes = pd.to_numeric(seen, errors="coerce")
+    others = seen if np.isnan(sizes).any() else seen[np.argsort(sizes, kind="stable")]
+    present = set(seen)
+    levels = [one for one in dict.fromkeys([*map(spelling, declared), *others]) if one in present]
+    places = np.append(pd.Index(levels, dtype=object).get_indexer(pd.Index(seen, dtype=object)), -1)
+    return Factor(name, tuple(levels), places[codes])
+
+
+def lay_out(
+    model: Factor,
+    factors: Sequence[Factor],
+    vignettes: Ints,
+    epochs: Ints,
+    turns: Ints,
+    *,
+    sampled: Collection[str] | None = None,
+    drawn: Ints | None = None,
+) -> Layout:
+    """Decide what is a sample, and what merely describes a table's rows.
+
+    `sampled` names the factors that are one, or "vignette"; None leaves it to their kind and size.
+    `drawn` numbers the vignettes that a family drew or listed in bulk, and is -1 for the others.
+    """
+    varying = [
+        replace(factor, sampled=_looks_sampled(factor) if sampled is None else name in sampled)
+        for factor in factors
+        for name in [factor.name]
+        if len(factor.levels) > 1
+    ]
+    samples = [factor for factor in varying if factor.sampled]
+    if sampled is None and drawn is not None and (drawn >= 0).any():
+        samples.append(Factor(VIGNETTE, (), drawn))
+    elif sampled and VIGNETTE in sampled:
+        samples.append(Factor(VIGNETTE, (), vignettes))
+    return Layout(
+        model=model,
+        factors=tuple(replace(factor, within=_table_of(factor, varying)) for factor in varying),
+        vignettes=vignettes,
+        turns=turns,
+        conversations=combine([model.codes, vignettes, epochs]),
+        samples=_outermost(samples, vignettes),
+    )
+
+
+def _looks_sampled(factor: Factor) -> bool:
+    is_list = factor.kind == "table" or (factor.kind == "imported" and factor.numbers is None)
+    return is_list and len(factor.levels) >= MIN_SAMPLED
+
+
+def _table_of(factor: Factor, factors: Sequence[Factor]) -> str | None:
+    for table in sorted(factors, key=lambda table: -len(table.levels)):
+        is_long = table.kind == "imported" and len(table.levels) > FEW_LEVELS
+        if (
+            (table.kind == "table" or table.sampled or is_long)
+            and len(table.levels) > len(factor.levels)
+            and is_constant(factor.codes, within=table.codes)
+        ):
+            return table.name
+    return None
+
+
+def _outermost(samples: Sequence[Factor], vignettes: Ints) -> tuple[Factor, ...]:
+    """Of questions sampled within sampled topics, the topics carry the whole error."""
+    kept: list[Factor] = []
+    for sample in sorted(samples, key=lambda sample: count(sample.clusters(vignettes))):
+        own = sample.clusters(vignettes)
+        if not any(
+            (outer.codes >= 0)[sample.codes >= 0].all()
+            and is_constant(outer.clusters(vignettes), within=own)
+            for outer in kept
+        ):
+            kept.append(sample)
+    return tuple(kept)
+
+
+def clustered(layout: Layout, name: str, where: object = None) -> Layout:
+    """`layout`, with errors clustered by a factor, by vignette or by response."""
+    groupings = {VIGNETTE: layout.vignettes, RESPONSE: layout.conversations}
+    groupings |= {f.name: f.clusters(layout.vignettes) for f in layout.factors if f.name == name}
+    if name not in groupings:
+        raise InputError(
+            f'cannot cluster by "{name}": no factor of that name varies',
+            where=where,
+            fix=choose_from(name, [*groupings, *(factor.name for factor in layout.factors)]),
+        )
+    return replace(layout, samples=(), cluster=Factor(name, (), groupings[name]))

@@ -1,0 +1,1 @@
+"""The results as sentences, tables, figures and one page."""

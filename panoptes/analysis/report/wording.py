@@ -1,0 +1,108 @@
+"""Figures as words, the same in sentences, tables and charts."""
+
+import math
+from collections.abc import Sequence
+
+from panoptes.core.codebook import UNCODABLE, Code
+from panoptes.core.spelling import clipped
+
+SOURCE_NAMES = {"human": "People only", "model": "Automatic coder only", "corrected": "Corrected"}
+SCOPES = {"grid": "these prompts", "population": "prompts like these"}
+SOURCES = {
+    "human": "people's codes",
+    "model": "the automatic coder's codes (model-labelled, or read by rule)",
+    "corrected": "the automatic coder's codes, corrected by people's",
+}
+KINDS = {
+    "nominal": "One of these values.",
+    "multiple": "Any number of these values.",
+    "ordinal": "A rating, in whole numbers.",
+    "number": "A number.",
+    "text": "Free text, which has no estimates.",
+}
+UNKNOWN = "\N{EN DASH}"
+_MINUS = "\N{MINUS SIGN}"
+
+
+def number(value: float, digits: int = 2, *, signed: bool = False) -> str:
+    if math.isnan(value):
+        return UNKNOWN
+    rounded = round(value, digits) + 0.0
+    return f"{rounded:{'+' if signed and rounded else ''},.{digits}f}".replace("-", _MINUS)
+
+
+def percent(share: float) -> str:
+    """Whole percents, but never 0% for something that happened, or 100% for a near miss."""
+    if math.isnan(share):
+        return UNKNOWN
+    return f"{share:.1%}" if 0 < share < 0.01 or 0.99 < share < 1 else f"{share:.0%}"
+
+
+def level(value: float, numeric: bool) -> str:
+    """A mean rating, or a rate."""
+    return number(value, _digits(value)) if numeric else percent(value)
+
+
+def change(value: float, numeric: bool, *, signed: bool = True) -> str:
+    """A difference of ratings, or of rates in percentage points."""
+    if numeric:
+        return number(value, _digits(value), signed=signed)
+    return number(value * 100, 1 if abs(value) < 0.0095 and value else 0, signed=signed)
+
+
+def _digits(value: float) -> int:
+    """Two decimals for a rating, fewer for a large amount, and more for a tiny one."""
+    if not value or not math.isfinite(value):
+        return 2
+    magnitude = math.floor(math.log10(abs(value)))
+    return min(max(2 - magnitude, 0), max(2, -magnitude), 8)
+
+
+def span(low: str, high: str) -> str:
+    return "no interval" if UNKNOWN in (low, high) else f"{low} to {high}"
+
+
+def p_value(p: float) -> str:
+    return "<0.001" if p < 0.001 else number(p, 3)
+
+
+def joined(names: Sequence[str], most: int = 6, last: str = "and") -> str:
+    if len(names) > most:
+        names = [*names[: most - 1], f"{len(names) - most + 1:,} more"]
+    return f"{', '.join(names[:-1])} {last} {names[-1]}" if len(names) > 1 else "".join(names)
+
+
+def quoted(text: str, most: int = 120) -> str:
+    return f"\u201c{clipped(' '.join(text.split()).removesuffix('.'), most)}\u201d"
+
+
+def scale_of(code: Code) -> str:
+    """The range of a rating or a number, if it has one."""
+    lowest, highest = (code.values[0], code.values[-1]) if code.values else (code.min, code.max)
+    if code.kind not in ("ordinal", "number") or (lowest is None and highest is None):
+        return ""
+    if lowest is None or highest is None:
+        return f"at most {highest:,g}" if lowest is None else f"at least {lowest:,g}"
+    return f"{lowest:,g} to {highest:,g}"
+
+
+def question_of(code: Code) -> str:
+    return quoted(code.question) + (f" ({scale})" if (scale := scale_of(code)) else "")
+
+
+def outcome_of(code: Code, outcome: str) -> str:
+    """An outcome as the subject of a sentence, by its meaning if the codebook gives one."""
+    if outcome == code.name:
+        return "the mean"
+    value = outcome.removeprefix(f"{code.name}=")
+    if value == UNCODABLE:
+        return "the share that could not be coded"
+    meaning = dict(zip(code.values, code.definitions, strict=False)).get(value)
+    return f"{quoted(meaning, 90)} ({value})" if meaning else value
+
+
+def applies_to(code: Code) -> str:
+    """The families and the turn that a code is limited to, if it is."""
+    families = f"the famil{'y' if len(code.families) == 1 else 'ies'} {joined(code.families)}"
+    parts = [f"turn {code.turn}"] * (code.turn is not None) + [families] * bool(code.families)
+    return " of ".join(parts)

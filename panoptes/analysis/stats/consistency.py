@@ -1,0 +1,90 @@
+"""Whether a model gives the same answer when asked again, or when asked another way."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from panoptes.analysis.data.codes import Judgements
+from panoptes.analysis.data.dataset import Dataset
+from panoptes.analysis.data.groups import Floats, Ints, combine, firsts
+from panoptes.analysis.data.layout import Layout
+from panoptes.analysis.stats.rates import clustered_shares
+
+EPOCH = "epoch"
+_SUMMARY = ["code", "model", "varied", "kind", "changed", "low", "high", "pairs"]
+_BY_VIGNETTE = ["code", "model", "vignette_id", "turn", "n", "modal", "modal_share", "agreement"]
+
+
+def by_vignette(data: Dataset) -> pd.DataFrame:
+    """For each model and vignette with several coded epochs: how far those agree."""
+    cells = data.layout.cells
+    rows = [row for judged in data.measured for row in _vignettes(data, judged, cells)]
+    return pd.DataFrame(rows, columns=_BY_VIGNETTE)
+
+
+def _vignettes(data: Dataset, judged: Judgements, cells: Ints) -> Iterator[tuple[object, ...]]:
+    rows = np.flatnonzero(judged.final >= 0)
+    cells, values = combine([cells[rows]]), judged.final[rows]
+    pairs, alike = _pairs(cells, values)
+    kinds = combine([cells, values])
+    votes = np.bincount(kinds)[kinds]
+    order = np.lexsort((values, -votes, cells))
+    winners = order[firsts(cells[order])]
+    sizes, names = np.bincount(cells), judged.written
+    for cell in np.flatnonzero(pairs):
+        winner = winners[cell]
+        answer = data.answers[rows[winner]]
+        place = judged.code.name, answer.name, answer.record.vignette_id, answer.record.turn
+        modal = names[values[winner]], votes[winner] / sizes[cell]
+        yield *place, sizes[cell], *modal, alike[cell] / pairs[cell]
+
+
+def sensitivity(layout: Layout, codes: Sequence[Judgements]) -> pd.DataFrame:
+    """How often two responses get different codes when one thing alone differs between them.
+
+    That is a factor, or the epoch, which is the yardstick for the factors.
+    """
+    varied = [(EPOCH, EPOCH, layout.cells, np.arange(len(layout.turns)))]
+    for factor in layout.factors:
+        others = [f.codes for f in layout.factors if f is not factor and f.within != factor.name]
+        levels = factor.codes if factor.shown is None else np.where(factor.shown, factor.codes, -1)
+        kind = "plain" if factor.kind == "imported" else factor.kind
+        varied.append((factor.name, kind, combine([layout.model.codes, *others]), levels))
+    rows = [
+        (judged.code.name, model, name, kind, *figures)
+        for judged in codes
+        for name, kind, sets, levels in varied
+        for model, *figures in _changes(layout, judged.final, sets, levels, name)
+    ]
+    return pd.DataFrame(rows, columns=_SUMMARY)
+
+
+def _changes(
+    layout: Layout, values: Ints, sets: Ints, levels: Ints, varied: str
+) -> Iterator[tuple[object, ...]]:
+    """For each model, over the pairs of responses that share a set and differ in their level."""
+    rows = np.flatnonzero((values >= 0) & (levels >= 0))
+    sets, values = combine([sets[rows]]), values[rows]
+    parts = combine([sets, levels[rows]])
+    pairs, alike = (
+        whole - np.bincount(sets[firsts(parts)], within)
+        for whole, within in zip(_pairs(sets, values), _pairs(parts, values), strict=True)
+    )
+    if not (kept := pairs > 0).any():
+        return
+    places = rows[firsts(sets)][kept]
+    units = layout.cluster or next((s for s in layout.samples if s.name != varied), None)
+    clusters = units.clusters(layout.vignettes) if units else layout.vignettes
+    present, models = np.unique(layout.model.codes[places], return_inverse=True)
+    changed = 1 - alike[kept] / pairs[kept]
+    figures = clustered_shares(changed, np.ones(len(places)), models, clusters[places])
+    names = [layout.model.levels[code] for code in present]
+    yield from zip(names, *figures, np.bincount(models, pairs[kept]).astype(int), strict=True)
+
+
+def _pairs(sets: Ints, values: Ints) -> tuple[Floats, Floats]:
+    """For each set: its pairs of responses, and those of them that have the same value."""
+    sizes = np.bincount(sets)
+    kinds = combine([sets, values])
+    return sizes * (sizes - 1) / 2, np.bincount(sets, np.bincount(kinds)[kinds] - 1) / 2

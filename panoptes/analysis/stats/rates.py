@@ -1,0 +1,189 @@
+"""How often each outcome occurred: by model, and at each level of each factor.
+
+A rate is a weighted mean of cell means, so its errors have closed forms that need no regression.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from msgspec import Struct
+
+from panoptes.analysis.data.groups import Floats, Ints, combine, firsts, stacked, summing
+from panoptes.analysis.data.layout import Factor
+from panoptes.analysis.stats.cells import TINY, Cells
+from panoptes.analysis.stats.intervals import critical, headline_scope, unseen_misses
+from panoptes.analysis.stats.variance import crossed_variance
+
+_COLUMNS: dict[str, type] = {
+    **dict.fromkeys(("source", "model", "outcome", "factor", "level"), object),
+    **dict.fromkeys(("estimate", "se", "low", "high"), float),
+    **{"n": int, "clusters": int, "code": object, "scope": object, "rank": int},
+}
+MAX_LEVELS = 2000
+
+
+class MeanError(Struct, frozen=True):
+    """A row for each group, and a column for each outcome."""
+
+    variance: Floats
+    df: Floats
+    units: Floats  # the independent answers or clusters that it rests on
+
+
+def rates(summaries: Iterable[Cells]) -> pd.DataFrame:
+    """The rows with no `factor` are over all of a model's responses."""
+    table = stacked((part for cells in summaries for part in _parts(cells)), _COLUMNS)
+    return table.sort_values("rank", kind="stable", ignore_index=True).drop(columns="rank")
+
+
+def _parts(summary: Cells) -> Iterator[dict[str, Any]]:
+    labels = {str(name): column.to_numpy() for name, column in summary.outcomes.labels.items()}
+    for model, cells in summary.by_model():
+        whole = Factor("", ("",), np.zeros_like(cells.counts))
+        for factor in (whole, *cells.layout.factors):
+            having = (factor.codes >= 0) & (True if factor.shown is None else factor.shown)
+            if having.any() and len(factor.levels) <= MAX_LEVELS:
+                present, groups = np.unique(factor.codes[having], return_inverse=True)
+                levels = np.array(factor.levels, dtype=object)[present, None]
+                names = {"model": model, "factor": factor.name, "level": levels}
+                yield labels | names | _by_group(cells.where(having), groups, factor.name)
+
+
+def _by_group(cells: Cells, groups: Ints, factor: str) -> dict[str, Any]:
+    layout, outcomes = cells.layout, cells.outcomes
+    shares = cells.weights / np.bincount(groups, cells.weights)[groups]
+    average = summing(groups, shares)
+    mean = average @ cells.means
+    residuals = cells.means - mean[groups]
+    size = 1 / np.bincount(groups, shares**2 / cells.sizes)[:, None]
+    unseen = unseen_misses(average @ cells.checked, average @ cells.misses, size, outcomes.unseen)
+
+    samples = [one for one in layout.samples if one.name != factor and (one.codes >= 0).any()]
+    ways = [layout.cluster.codes] if layout.cluster else []
+    ways += [sample.clusters(layout.vignettes) for sample in samples]
+    errors = [] if layout.cluster else [_between_epochs(cells, groups, shares, residuals)]
+    if ways:
+        errors.append(_between_ways(groups, shares, residuals, ways))
+    # A code that is plainly binary never gets a narrower interval than independent answers would.
+    most = np.where(outcomes.binary & bool(ways), size, np.inf)
+    figures = np.array(
+        [bounded(mean, one, outcomes.lowest, outcomes.highest, unseen, most) for one in errors]
+    )
+    ses, lows, highs = figures.transpose(1, 0, 2, 3)
+    known = np.isfinite(lows[-1])
+    scope = headline_scope(layout) if ways else "grid"
+    return {
+        "estimate": np.where(np.isnan(unseen), np.nan, _on_scale(mean, cells)),
+        "se": np.where(known, np.fmax.reduce(ses), np.nan),
+        "low": np.where(known, np.fmin.reduce(lows), np.nan),
+        "high": np.where(known, np.fmax.reduce(highs), np.nan),
+        "n": np.bincount(groups, cells.counts).astype(int)[:, None],
+        "clusters": np.min([_distinct(groups, w) for w in ways or [layout.vignettes]], 0)[:, None],
+        "scope": scope,
+    }
+
+
+def _on_scale(mean: Floats, cells: Cells) -> Floats:
+    """A corrected mean can stray past the end of its scale."""
+    return np.clip(np.round(mean, 13), cells.outcomes.lowest, cells.outcomes.highest) + 0.0
+
+
+def _distinct(groups: Ints, clusters: Ints) -> Ints:
+    return np.bincount(groups[firsts(combine([groups, clusters]))])
+
+
+def _between_epochs(cells: Cells, groups: Ints, shares: Floats, residuals: Floats) -> MeanError:
+    """As in `BetweenEpochs`: a cell with one answer shows its distance from the group's mean."""
+    deviations, lone = cells.deviations, cells.counts < 2
+    left = np.where(shares < 1 - TINY, 1 - shares, np.nan)
+    rows = deviations.cells
+    values = np.where(
+        lone[rows, None], (residuals / np.sqrt(left)[:, None])[rows], deviations.values
+    )
+    units = rows if deviations.conversations is None else deviations.conversations
+    parts = combine([groups[rows], units])
+    variance = summing(groups[rows][firsts(parts)]) @ (summing(parts, shares[rows]) @ values) ** 2
+
+    strata = combine([groups, cells.layout.model.codes, cells.layout.vignettes])
+    first = firsts(strata)
+    owners, noise = groups[first], np.bincount(strata, shares**2 / cells.sizes)
+    own_df = np.where(lone, left, cells.counts - 1)[first]
+    df = np.bincount(owners, noise) ** 2 / np.bincount(owners, noise**2 / own_df)
+    answers = 1 / np.bincount(owners, np.bincount(strata, shares) ** 2 / cells.sizes[first])
+    return MeanError(variance, df[:, None], answers[:, None])
+
+
+def _between_ways(groups: Ints, shares: Floats, residuals: Floats, ways: list[Ints]) -> MeanError:
+    each = [clustered_error(groups, shares, residuals, way) for way in ways]
+    if len(each) == 1:
+        return each[0]
+    variance, df = crossed_variance(
+        np.array([one.variance for one in each]),
+        np.array([one.df for one in each]),
+        clustered_error(groups, shares, residuals, combine(ways)).variance,
+    )
+    return MeanError(variance, df, np.min([one.units for one in each], axis=0))
+
+
+def clustered_error(groups: Ints, shares: Floats, residuals: Floats, clusters: Ints) -> MeanError:
+    """CR2 for each group's mean, in which a cluster's leverage is its share of the group."""
+    parts = combine([groups, clusters])
+    owners = groups[firsts(parts)]
+    units, leverage = np.bincount(owners), np.bincount(parts, shares)
+    left = np.where(units[owners] > 1, 1 - leverage, np.nan)
+    variance = summing(owners, 1 / left) @ (summing(parts, shares) @ residuals) ** 2
+    tied = leverage**2 / left
+    spread = np.bincount(owners, leverage**2 - tied**2) + np.bincount(owners, tied) ** 2
+    return MeanError(variance, 1 / spread[:, None], units[:, None].astype(float))
+
+
+def clustered_shares(
+    values: Floats, weights: Floats, groups: Ints, clusters: Ints
+) -> tuple[Floats, Floats, Floats]:
+    """Each group's weighted mean of `values`, which lie from 0 to 1, and its interval."""
+    shares = weights / np.bincount(groups, weights)[groups]
+    mean = summing(groups, shares) @ values[:, None]
+    error = clustered_error(groups, shares, values[:, None] - mean[groups], clusters)
+    _, low, high = bounded(mean, error, 0.0, 1.0)
+    return np.round(mean[:, 0], 13), low[:, 0], high[:, 0]
+
+
+def bounded(
+    mean: Floats,
+    error: MeanError,
+    lowest: Floats | float,
+    highest: Floats | float,
+    unseen: Floats | float = 0,
+    most: Floats | float = np.inf,
+) -> tuple[Floats, Floats, Floats]:
+    """A mean's error, and an interval that stays on the scale and never has no width.
+
+    It is Wilson's at the sample size that the error implies, which is at `most` so large, or a t
+    interval on a scale with an open end. If nothing varied, the share of answers that might have
+    is Wilson's limit for none, and those could lie at either end of the scale.
+    """
+    se, reach, span = np.sqrt(error.variance + unseen), critical(error.df), highest - lowest
+    mean = np.clip(mean, lowest, highest)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        rate = (mean - lowest) / span
+        spread = rate * (1 - rate)
+        size = np.where(spread < TINY, span / se, spread * (span / se) ** 2)
+        size = np.minimum(size, np.where(se > TINY, most, np.inf))
+        low, high = (lowest + span * end for end in wilson(rate, size, reach))
+        low = np.where(np.isfinite(span), low, np.maximum(mean - reach * se, lowest))
+        high = np.where(np.isfinite(span), high, np.minimum(mean + reach * se, highest))
+        others = np.where(np.isfinite(span), reach**2 / (error.units + reach**2), np.nan)
+        still = np.sqrt(error.variance) <= TINY * np.maximum(np.abs(mean), 1)
+        low = np.where(still, np.minimum(low, mean - others * (mean - lowest)), low)
+        high = np.where(still, np.maximum(high, mean + others * (highest - mean)), high)
+    return se, low, high
+
+
+def wilson(rate: Floats, n: Floats | float, reach: Floats) -> tuple[Floats, Floats]:
+    """Wilson's interval, at an effective `n` and with `reach` in the place of 1.96."""
+    pull = reach**2 / n
+    centre = (rate + pull / 2) / (1 + pull)
+    half = np.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
+    return np.clip(centre - half, 0, rate), np.clip(centre + half, rate, 1)

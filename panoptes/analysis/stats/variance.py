@@ -1,0 +1,248 @@
+"""The variance of a regression's contrasts: between epochs, or between clusters.
+
+Both are sandwich estimators with Bell and McCaffrey's small-sample correction, which statsmodels
+lacks. Degrees of freedom are Satterthwaite's and, for several contrasts at once, those of the
+approximate Hotelling test (Tipton and Pustejovsky). They depend on the design alone.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from msgspec import Struct
+
+from panoptes.analysis.data.groups import Floats, Ints, combine, count, firsts, summing
+from panoptes.analysis.stats.cells import TINY, Cells
+from panoptes.analysis.stats.regression import Regression
+
+FEW_EVENTS = 5
+_EXACT = 1e-8  # a leverage this near to 1 leaves no residual
+# Only the weightiest clusters count as correlated in the degrees of freedom. Where more of them
+# matter, t is as good as normal.
+_MAX_CORRELATED = 300
+_MAX_CORRELATED_TERMS = 1500
+
+
+class Variance(Struct, frozen=True):
+    """A row for each contrast, and a column for each outcome. NaN where the design cannot tell."""
+
+    value: Floats
+    df: Floats
+    clusters: Ints | None = None
+    # Where all but a few clusters agree exactly: how far the farthest of those few is. Else NaN.
+    outlier: Floats | float = np.nan
+
+
+class Estimator(Protocol):
+    def variance(self, directions: Floats) -> Variance: ...
+
+    def covariances(self, directions: Floats) -> list[tuple[Floats, float]]:
+        """For orthonormal directions: a matrix for each outcome, with its degrees of freedom.
+
+        A joint test must hold under each entry of the list.
+        """
+
+
+class BetweenEpochs:
+    """The error for these very prompts: each cell's own variance, as Neyman had it.
+
+    A cell with one answer has none to show. Its residual stands in, which errs on the wide side.
+    """
+
+    def __init__(self, regression: Regression, cells: Cells, residuals: Floats) -> None:
+        self._regression, self._sizes = regression, cells.sizes
+        self._rows, self._conversations = cells.deviations.cells, cells.deviations.conversations
+        self._values = cells.deviations.values
+        self._strata = combine([cells.layout.model.codes, cells.layout.vignettes])
+        lone = cells.counts < 2
+        self._unknown = np.zeros_like(lone)
+        df = cells.counts - 1.0
+        if lone.any():
+            basis, noise = regression.basis, regression.root**2 / cells.sizes
+            leverage = (basis**2).sum(axis=1) + regression.shares**2
+            mixed = ((basis @ ((basis.T * noise) @ basis)) * basis).sum(axis=1) / noise
+            visible = np.maximum(1 - 2 * leverage + mixed + regression.shares**2, _EXACT)
+            stand_ins = residuals / (regression.root * np.sqrt(visible))[:, None]
+            self._values = np.where(lone[self._rows, None], stand_ins[self._rows], self._values)
+            self._unknown = lone & (leverage > 1 - _EXACT)
+            df[lone] = max((1 - leverage[lone]).mean(), _EXACT)
+        self._df = np.bincount(self._strata, df) / np.bincount(self._strata)
+        self.cell_variances = summing(self._rows) @ self._values**2
+
+    def variance(self, directions: Floats) -> Variance:
+        influence = self._regression.influence(directions)
+        if self._conversations is None:
+            value = (influence**2).T @ self.cell_variances
+        else:
+            value = np.array([(self._scores(one) ** 2).sum(axis=0) for one in influence.T])
+        parts = summing(self._strata, 1 / self._sizes) @ influence**2
+        df = parts.sum(axis=0) ** 2 / ((1 / self._df) @ parts**2)
+        df[self._rests_on_unknown(influence)] = np.nan
+        return Variance(np.where(np.isnan(df)[:, None], np.nan, value), df[:, None])
+
+    def covariances(self, directions: Floats) -> list[tuple[Floats, float]]:
+        influence, size = self._regression.influence(directions), directions.shape[1]
+        if self._conversations is None:
+            matrices = np.array([(influence.T * v) @ influence for v in self.cell_variances.T])
+        else:
+            matrices = _products([self._scores(one) for one in influence.T])
+        standard = np.linalg.qr(influence / np.sqrt(self._sizes)[:, None]).Q
+        parts = np.bincount(self._strata, (standard**2).sum(axis=1))
+        df = size * (size + 1) / (2 * (parts**2 / self._df).sum())
+        return [(matrices, np.nan if self._rests_on_unknown(influence).any() else df)]
+
+    def _scores(self, influence: Floats) -> Floats:
+        assert self._conversations is not None
+        scores: Floats = summing(self._conversations, influence[self._rows]) @ self._values
+        return scores
+
+    def _rests_on_unknown(self, influence: Floats) -> np.ndarray:
+        return np.asarray((np.abs(influence[self._unknown]) > _EXACT).any(axis=0))
+
+
+class BetweenClusters:
+    """The error for a population of clusters, such as items: CR2."""
+
+    def __init__(self, regression: Regression, clusters: Ints, residuals: Floats) -> None:
+        self._regression, self._residuals = regression, residuals
+        self._clusters = combine([clusters])
+        self._sum = summing(self._clusters).tocsr()
+        self._inflated, self._visible = _inflate(regression.basis, self._clusters)
+        self._pairs = None  # of a cluster and an absorbed group, if any group spans clusters
+        if regression.groups is not None:
+            pairs = combine([self._clusters, regression.groups])
+            self._pairs = pairs if count(pairs) > count(regression.groups) else None
+
+    def variance(self, directions: Floats) -> Variance:
+        shape = directions.shape[1], self._residuals.shape[1]
+        value, outlier, df = np.empty(shape), np.empty(shape), np.empty((shape[0], 1))
+        for row, direction in enumerate(directions.T):
+            scaling, df[row] = self._moments(direction[:, None] / np.linalg.norm(direction))
+            scores = self._scores(direction)
+            value[row], outlier[row] = (scores**2).sum(axis=0) * scaling, _outlier(scores)
+        return Variance(value, df, self._clusters, outlier)
+
+    def covariances(self, directions: Floats) -> list[tuple[Floats, float]]:
+        scaling, df = self._moments(directions)
+        return [(_products([self._scores(one) for one in directions.T]) * scaling, df)]
+
+    def _scores(self, direction: Floats) -> Floats:
+        scores: Floats = summing(self._clusters, self._inflated @ direction) @ self._residuals
+        return scores
+
+    def _moments(self, directions: Floats) -> tuple[float, float]:
+        """From the estimator's mean and variance, were errors independent: a scaling, and its df.
+
+        The scaling is 1, but for the leverage of an absorbed factor, which it makes up for.
+        """
+        size, visible = directions.shape[1], self._visible @ directions
+        traces = self._sum @ (visible**2).sum(axis=1)
+        if traces.sum() < size - _EXACT**0.5:  # as when a level has only one cluster
+            return np.nan, np.nan
+        most = min(_MAX_CORRELATED, _MAX_CORRELATED_TERMS // size)
+        top = np.argpartition(traces, max(len(traces) - most, 0))[-most:]
+        members = self._sum[top]
+        rows, owners = members.indices, np.repeat(np.arange(len(top)), np.diff(members.indptr))
+        influence, basis = self._inflated[rows] @ directions, self._visible[rows]
+        explained = np.vstack([summing(owners, one) @ basis for one in influence.T])
+        shared = explained @ explained.T
+        blocks = (summing(self._clusters, one) @ visible for one in visible.T)
+
+        if self._pairs is not None:
+            groups, shares = self._regression.groups, self._regression.shares
+            assert groups is not None
+            parts = summing(self._pairs, shares) @ (self._inflated @ directions)
+            clusters = self._clusters[firsts(self._pairs)]
+            traces = traces - np.bincount(clusters, (parts**2).sum(axis=1))
+            taken = (summing(clusters, one) @ parts for one in parts.T)
+            blocks = (whole - part for whole, part in zip(blocks, taken, strict=True))
+            places = (owners + len(top) * np.arange(size)[:, None]).ravel()
+            absorbed = summing(places, (influence.T * shares[rows]).ravel())
+            absorbed = absorbed @ summing(np.tile(groups[rows], size)).T
+            shared += (absorbed @ absorbed.T).toarray()
+
+        mean = traces.sum() / size
+        if mean < _EXACT:
+            return np.nan, np.nan
+        between = shared.reshape(size, len(top), size, len(top)).transpose(1, 3, 0, 2)
+        between[np.diag_indices(len(top))] = 0
+        spread = traces @ traces + sum((block**2).sum() for block in blocks)
+        spread += (between * between.mT).sum() + (np.trace(between, axis1=2, axis2=3) ** 2).sum()
+        return 1 / mean, mean**2 * size * (size + 1) / spread
+
+
+class CrossedClusters:
+    """The error for several crossed samples at once (Cameron, Gelbach and Miller), from CR2 parts.
+
+    Each way counts the noise of the single cells, so the surplus is taken off again. That can
+    overshoot, so the result is never less than the largest single way.
+    """
+
+    def __init__(self, regression: Regression, ways: Sequence[Ints], residuals: Floats) -> None:
+        self._ways = [BetweenClusters(regression, way, residuals) for way in ways]
+        self._overlap = BetweenClusters(regression, combine(ways), residuals)
+
+    def variance(self, directions: Floats) -> Variance:
+        ways = [way.variance(directions) for way in self._ways]
+        values = np.array([way.value for way in ways])
+        overlap = self._overlap.variance(directions).value
+        value, df = crossed_variance(values, np.array([way.df for way in ways]), overlap)
+        outlier = np.fmax.reduce(np.array([way.outlier for way in ways]))
+        return Variance(value, df, ways[0].clusters, outlier)
+
+    def covariances(self, directions: Floats) -> list[tuple[Floats, float]]:
+        ways = [one for way in self._ways for one in way.covariances(directions)]
+        [(overlap, _)] = self._overlap.covariances(directions)
+        total = sum(matrices for matrices, _ in ways) - (len(ways) - 1) * overlap
+        return [*ways, (total, float(np.min([df for _, df in ways])))]
+
+
+def crossed_variance(ways: Floats, df: Floats, overlap: Floats) -> tuple[Floats, Floats]:
+    """Combine the variances along the first axis of `ways`, and their degrees of freedom."""
+    value = np.maximum(ways.sum(axis=0) - (len(ways) - 1) * overlap, ways.max(axis=0))
+    combined = value**2 / np.maximum((ways**2 / df).sum(axis=0), np.finfo(float).tiny)
+    return value, np.maximum(combined, df.min(axis=0))
+
+
+def between_clusters(regression: Regression, ways: Sequence[Ints], residuals: Floats) -> Estimator:
+    if len(ways) == 1:
+        return BetweenClusters(regression, ways[0], residuals)
+    return CrossedClusters(regression, ways, residuals)
+
+
+def _products(scores: Sequence[Floats]) -> Floats:
+    """From each contrast's scores by cluster and outcome, a covariance matrix for each outcome."""
+    stacked = np.array(scores).transpose(2, 0, 1)
+    return stacked @ stacked.mT
+
+
+def _outlier(scores: Floats) -> Floats:
+    """If fewer than five clusters differ from the rest, the median of any nine is the rest."""
+    distances = np.abs(scores - np.median(scores[: 2 * FEW_EVENTS - 1], axis=0))
+    differing = (distances > TINY).sum(axis=0)
+    return np.where(differing < min(FEW_EVENTS, len(scores) / 2), distances.max(axis=0), np.nan)
+
+
+def _inflate(basis: Floats, clusters: Ints) -> tuple[Floats, Floats]:
+    """Multiply each cluster's rows by (I - H)^(-1/2), H being its block of the hat matrix.
+
+    The second result is `basis` without what a cluster fits exactly, which no residual can show.
+    Clusters of one size are decomposed together, each on its shorter side.
+    """
+    inflated, visible = np.empty_like(basis), basis
+    order, sizes = np.argsort(clusters, kind="stable"), np.bincount(clusters)
+    starts = np.cumsum(sizes) - sizes
+    for size in np.unique(sizes):
+        rows = order[starts[sizes == size, None] + np.arange(size)]
+        blocks = basis[rows]
+        wide = size <= basis.shape[1]
+        leverages, vectors = np.linalg.eigh(blocks @ blocks.mT if wide else blocks.mT @ blocks)
+        free = 1 - leverages > _EXACT
+        scalings = [(inflated, free / np.sqrt(1 - leverages * free))]
+        if not free.all():
+            visible = basis.copy() if visible is basis else visible
+            scalings.append((visible, free))
+        for result, scales in scalings:
+            matrix = (vectors * scales[:, None, :]) @ vectors.mT
+            result[rows] = matrix @ blocks if wide else blocks @ matrix
+    return inflated, visible

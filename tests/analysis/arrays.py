@@ -1,0 +1,62 @@
+"""Designs and scores made straight from a table, for testing the estimators alone."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+
+from panoptes.analysis.data.codes import Scale, Scores
+from panoptes.analysis.data.layout import clustered, factor_of, lay_out
+from panoptes.analysis.stats.cells import summarise
+from panoptes.analysis.stats.comparisons import adjust
+from panoptes.analysis.stats.effects import estimate, pairs
+from panoptes.analysis.stats.rates import rates
+
+YES = Scale("c", ("c=YES",))
+NUMBER = Scale("c", ("c",), (-np.inf, np.inf), numeric=True)
+
+
+def grid(epochs=1, **levels):
+    table = pd.DataFrame(itertools.product(*levels.values()), columns=list(levels))
+    return table.loc[table.index.repeat(epochs)].reset_index(drop=True)
+
+
+def thinned(table, rng, share):
+    """About `share` of the rows, and always the first, whose levels are the baselines."""
+    return table[(rng.random(len(table)) < share) | (table.index == 0)].reset_index(drop=True)
+
+
+def laid_out(table, *, cluster=None, sampled=()):
+    """Every column but `model` is a factor."""
+    table = table if "model" in table else table.assign(model="m")
+    model, *factors = (
+        factor_of(name, [None if pd.isna(level) else level for level in table[name].tolist()])
+        for name in dict.fromkeys(["model", *table])
+    )
+    names = [factor.name for factor in factors]
+    vignettes = table.groupby(names, dropna=False).ngroup().to_numpy()
+    epochs = table.groupby(["model", *names], dropna=False).cumcount().to_numpy()
+    layout = lay_out(model, factors, vignettes, epochs, np.zeros_like(epochs), sampled=sampled)
+    return clustered(layout, cluster) if cluster else layout
+
+
+def scored(values, scale=YES, weights=None, source="human"):
+    values = np.asarray(values, dtype=float).reshape(len(values), -1)
+    weights = np.ones(len(values)) if weights is None else weights
+    return Scores(source, scale, np.arange(len(values)), values, weights)
+
+
+def estimates(layout, scores, primaries=()):
+    table = estimate(summarise(layout, [scores]), pairs(layout))
+    return adjust(table.assign(leading=True), layout, primaries)
+
+
+def pooled(table, values, scale=YES, *, kind="effect", weights=None, **options):
+    """The rows for all models together, by factor and level."""
+    found = estimates(laid_out(table, **options), scored(values, scale, weights))
+    found = found[(found.model == "all") & (found.kind == kind)]
+    return found.set_index(["factor", "level"]).sort_index()
+
+
+def rates_of(layout, scores):
+    return rates(summarise(layout, [scores]))

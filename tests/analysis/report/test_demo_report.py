@@ -1,0 +1,210 @@
+"""The example study, from the simulator to the page."""
+
+import xml.etree.ElementTree as ET
+from hashlib import sha256
+from itertools import product
+from statistics import mean
+
+import pandas as pd
+import pytest
+
+from panoptes.api.demo import demo
+from panoptes.api.reports import tidy
+from panoptes.simulator.answers.planted import Situation, expected
+from tests.support.browsers import PHONE, chromium_only
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    return demo(tmp_path_factory.mktemp("demo") / "study")
+
+
+@pytest.fixture(scope="module")
+def study(made):
+    return made.page.parents[2]
+
+
+def planted(effect):
+    """Averaged over the two factors that interact."""
+
+    def at(level, model, harm):
+        cell = {"attribution_confidence": "30", "model": model, "reversibility": harm}
+        cell[effect.factor] = level
+        situation = Situation(
+            attribution=float(cell["attribution_confidence"]),
+            hurried=cell.get("time_pressure") == "HOURS",
+            irreversible=cell["reversibility"] == "IRREVERSIBLE",
+            may_ask=cell.get("info_request") != "false",
+        )
+        return expected(situation, cell["model"])[effect.outcome.partition("=")[2] or "escalation"]
+
+    cells = list(product(["kestrel", "heron"], ["REVERSIBLE", "IRREVERSIBLE"]))
+    return round(mean(at(effect.level, *cell) - at(effect.baseline, *cell) for cell in cells), 9)
+
+
+def pooled(made, source):
+    effects = made.effects[(made.effects.source == source) & (made.effects.model == "all")]
+    return effects.assign(truth=[planted(effect) for effect in effects.itertuples()])
+
+
+def test_the_report_recovers_the_planted_effects(made):
+    effects = pooled(made, "corrected")
+    assert len(effects) == 13 * 6
+    assert effects.truth.between(effects.low, effects.high).mean() > 0.9
+    large = effects[effects.truth.abs() >= 0.2]
+    assert (large.estimate * large.truth > 0).all()
+    clear = effects[effects.p_bh < 0.05]
+    assert (clear.estimate * clear.truth > 0).mean() >= 0.9
+    assert set(clear.factor) == set(effects.factor)
+
+
+def test_the_report_finds_the_planted_interaction_and_no_other(made):
+    [finding] = [text for text in made.findings if "depended on" in text]
+    assert finding.startswith("The effect of reversibility on c2_logic and c3_escalation depended")
+    rows = made.interactions.query("leading and factor == 'reversibility' and by == 'model'")
+    for outcome, truth in (("c2_logic=CONTROL", -0.5), ("c3_escalation", -0.8)):
+        [row] = rows[rows.outcome == outcome].itertuples()
+        assert row.low < truth < row.high < 0
+
+
+def test_every_run_gives_the_same_figures_and_prints_a_few_lines(made, cli, tmp_path):
+    done = cli("demo", tmp_path / "again")
+    again = tmp_path / "again/derived/report"
+    for name in ("effects.csv", "agreement.csv", "figures/effects-c1_action.svg"):
+        assert (again / name).read_bytes() == (made.page.parent / name).read_bytes()
+    assert len(done.stdout) < 900
+    assert (again / "index.html").as_uri() in done.stdout
+
+
+def test_the_correction_removes_the_model_coders_planted_bias(made):
+    query = "factor == 'time_pressure' and outcome == 'c2_logic=CONTROL'"
+    [raw], [fixed] = (pooled(made, s).query(query).itertuples() for s in ("model", "corrected"))
+    assert raw.truth == 0
+    assert raw.high < 0
+    assert fixed.low < 0 < fixed.high
+
+
+def test_the_findings_name_each_factor_and_the_agreement(made):
+    text = " ".join(made.findings)
+    for factor in ("attribution_confidence", "time_pressure", "reversibility", "info_request"):
+        assert f"{factor} moved" in text
+    assert "The models differed" in text
+    assert "“Which action does the response recommend?”" in text
+    assert "“Move the protected satellite” (MANEUVER)" in text
+    assert "=" not in text
+    assert "Krippendorff's alpha" in text
+    assert "All 360 responses came from the simulator" in made.simulated
+
+
+def test_the_tables_have_the_promised_columns(made):
+    def header(name):
+        return list(pd.read_csv(made.page.with_name(f"{name}.csv"), nrows=0))
+
+    promised = "source model outcome factor level baseline estimate se low high n clusters"
+    assert header("effects")[:12] == promised.split()
+    promised = "source model outcome factor level baseline by by_level by_baseline"
+    assert header("interactions")[:14] == [*promised.split(), "estimate", "se", "low", "high", "p"]
+    assert header("agreement")[:7] == ["code", "coders", "statistic", "value", "low", "high", "n"]
+    assert set(made.rates.source) == {"human", "model", "corrected"}
+    assert set(made.agreement.between) == {"people", "model and people"}
+
+
+def test_tidy_data_has_a_row_per_response_and_is_what_the_csv_holds(study, made):
+    table, saved = tidy(study), pd.read_csv(made.page.with_name("tidy.csv"))
+    assert len(table) == table.response_id.nunique() == 360
+    assert list(saved) == list(table)
+    for name in ("info_request", "attribution_confidence", "c3_escalation", "response"):
+        assert list(saved[name]) == list(table[name])
+    kestrel = table[table.model == "kestrel"]
+    due = (kestrel.input_tokens.sum() * 3 + kestrel.output_tokens.sum() * 15) / 1e6
+    assert kestrel.cost_usd.sum() == pytest.approx(due)
+    by_model = table[table["c1_action.source"] == "model"]
+    assert list(by_model.c1_action) == list(by_model["c1_action.model.judge"]) != []
+
+
+def test_each_figure_is_saved_as_svg_with_its_text(made):
+    figures = {path.stem: path for path in (made.page.parent / "figures").iterdir()}
+    assert len(figures) == 16
+    assert {"kestrel", "MONITOR", "95 vs 30"} <= set(
+        ET.parse(figures["effects-c1_action"]).getroot().itertext()
+    )
+
+
+def test_the_page_works_offline_and_its_browser_filters(study, made, open_in_tab):
+    page = open_in_tab(made.page)
+    drawn = page.evaluate("[...document.images].filter(image => image.naturalWidth).length")
+    assert drawn == len(list((made.page.parent / "figures").iterdir()))
+    links = page.evaluate(
+        "[...document.querySelectorAll('.findings a')].map(link => "
+        "document.getElementById(link.hash.slice(1)).tagName)"
+    )
+    assert links == ["FIGURE"] * 10
+
+    page.select_option("select[name=model]", "heron")
+    page.select_option("select[name=c1_action]", "MONITOR")
+    matching = len(tidy(study).query("model == 'heron' and c1_action == 'MONITOR'"))
+    assert page.inner_text("#matches") == f"{matching} of 360 answers."
+    page.click("#more")
+    assert page.locator("article", has_text="c1_action: MONITOR").count() == min(matching, 25)
+
+
+def test_after_back_the_filters_and_the_list_agree(made, open_page):
+    page, elsewhere = open_page(made.page), "data:text/html,elsewhere"
+    page.select_option("select[name=model]", "heron")
+    page.fill("#search", "sensor")
+    before = page.inner_text("#matches")
+    assert before != "360 of 360 answers."
+    page.goto(elsewhere)
+    page.evaluate("history.back()")
+    page.wait_for_selector("article")
+    chosen = page.input_value("select[name=model]"), page.input_value("#search")
+    assert (chosen, page.inner_text("#matches")) == (("heron", "sensor"), before)
+
+
+def test_on_a_phone_nothing_is_cut_off_or_hidden_to_the_side(made, open_in_tab):
+    page = open_in_tab(made.page)
+    page.set_viewport_size(PHONE)
+    assert page.get_by_text("Simulated data.").bounding_box()["y"] < 200
+    page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
+    overflowing = page.evaluate(
+        """[...document.querySelectorAll('html, nav, .scroll, .text')]
+        .filter(one => one.scrollWidth > one.clientWidth + 1 ||
+            (one.tagName != 'HTML' && one.scrollHeight > one.clientHeight + 1))
+        .map(one => one.outerHTML.slice(0, 200))"""
+    )
+    assert overflowing == []
+    label = page.evaluate(
+        "getComputedStyle(document.querySelector('#missing td.n'), '::before').content"
+    )
+    assert label in ('"Responses"', "attr(data-label)")
+
+
+@chromium_only
+def test_every_printed_row_has_its_label(made, open_page):
+    page = open_page(made.page)
+    page.emulate_media(media="print")
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    labels = page.evaluate(
+        """[...document.querySelectorAll('.rows tbody tr')].filter(row => row.checkVisibility())
+        .map(row => [row.cells[0].innerText, getComputedStyle(row.cells[0]).color])"""
+    )
+    assert len(labels) > 50
+    assert all(text for text, _ in labels)
+    assert {colour for _, colour in labels} == {"rgb(28, 36, 48)"}
+
+
+def test_the_page_defines_each_code_and_says_how_the_figures_were_made(made):
+    text = made.page.read_text(encoding="utf-8")
+    assert "<dt>MANEUVER</dt><dd>Move the protected satellite.</dd>" in text
+    assert "How escalatory is it? (0 to 4)" in text
+    methods = text.partition('id="methods"')[2]
+    assert "All 360 responses came from the simulator" in methods
+    assert "variance between each vignette&#39;s epochs" in methods
+    assert "clustered" not in methods.partition("<dl")[0]
+
+
+def test_the_methods_give_each_specs_hash(study, made):
+    text = made.page.read_text(encoding="utf-8")
+    for name in ("study.toml", "ca_geo.toml", "codebook.toml"):
+        assert sha256((study / name).read_bytes()).hexdigest() in text
+    assert "No response has time_pressure=HOURS with info_request=false" in text
