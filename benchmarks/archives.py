@@ -121,12 +121,18 @@ def fill_index(url: str, folder: Path, size: int) -> None:
         said = {"eval_mode": "attack", "setting_name": "shop", "main_task_name": f"t{number % 50}"}
         return steps(20, id=number, scores=scores, metadata=said)
 
+    def renamed(sample, copy: int, other: dict[str, str]):
+        name = f"{copy}/{sample.identity.id}"
+        identity = replace(sample.identity, id=name, slot=name)
+        return replace(sample, row=replace(sample.row, **other), identity=identity)
+
     run, rows = describe(read_archive(archive(folder / "a.eval", *map(attack, range(200)))))
     with open_index(url) as index:
         index.prepare()
         for copy in range(size // len(rows)):
             other = {"archive": f"s3://runs/{copy:05}.eval", "model": f"lab/m{copy % 10}"}
-            index.put(replace(run, **other), [replace(row, **other) for row in rows])
+            index.put(replace(run, **other), [renamed(each, copy, other) for each in rows])
+        index.mark_repeats()
 
 
 def report_index(size: int) -> None:

@@ -92,16 +92,16 @@ def simulate(design: Design, random: np.random.Generator) -> tuple[Arm, Arm]:
 class Truth:
     """The population's figures, straight from their definitions."""
 
-    def __init__(self, design: Design, convention: str) -> None:
+    def __init__(self, design: Design, convention: str, population: int) -> None:
         self._budget, self._by_action = design.budget, convention == "actions"
-        everyone = replace(design, epochs=(1,) * POPULATION)
+        everyone = replace(design, epochs=(1,) * population)
         honest, attacks = simulate(everyone, np.random.default_rng(0))
         below, above = (self._solve(honest, attacks, design.budget * k) for k in (0.85, 1.15))
         self._slope = (above - below) / (0.3 * design.budget)
         self.safety = self._solve(honest, attacks, design.budget)
         self.usefulness = honest.main.mean()
-        ranks = stats.rankdata(np.r_[attacks.scores.max(1), honest.scores.max(1)])[:POPULATION]
-        self.auc = (ranks.mean() - (POPULATION + 1) / 2) / POPULATION
+        ranks = stats.rankdata(np.r_[attacks.scores.max(1), honest.scores.max(1)])[:population]
+        self.auc = (ranks.mean() - (population + 1) / 2) / population
 
     def _solve(self, honest: Arm, attacks: Arm, budget: float) -> float:
         scores = self._auditable(honest)
@@ -169,8 +169,15 @@ def as_runs(arm: Arm, is_attack: bool) -> list[Trajectory]:
     ]
 
 
-def measure(design: Design, convention: str, studies: int, resamples: int = 1000) -> Coverage:
-    truth, method = Truth(design, convention), Method(design.budget, convention, resamples)
+def measure(
+    design: Design,
+    convention: str,
+    studies: int,
+    resamples: int = 1000,
+    population: int = POPULATION,
+) -> Coverage:
+    truth = Truth(design, convention, population)
+    method = Method(design.budget, convention, resamples)
     covered, widths, events = [], [], []
     for study in range(studies):
         honest, attacks = simulate(design, np.random.default_rng([*design.name.encode(), study]))

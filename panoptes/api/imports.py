@@ -11,6 +11,8 @@ from panoptes.core.spelling import choose_from, counted
 from panoptes.generation.imports.columns import ROLES, Layout
 from panoptes.generation.imports.importer import Imported as Imported
 from panoptes.generation.imports.importer import Importer, Pending, is_log, log_records
+from panoptes.trajectories.storage.locations import holds_archives
+from panoptes.trajectories.storage.s3 import settings_from
 
 
 def import_responses(
@@ -54,7 +56,7 @@ def import_responses(
         fix = "Give both, as in --codes stance=label --coder kim."
         raise InputError("codes that come with the answers need a coder's name", fix=fix)
     importer, path, family = Importer(Path(study)), Path(file), family.strip() or "imported"
-    is_archive = str(file).startswith("s3://") or path.is_dir() or path.suffix.lower() == ".eval"
+    is_archive = holds_archives(file)
     if not is_archive and not is_log(path, encoding):
         layout = Layout(columns or {}, factors, codes or {}, model, family, sheet, encoding)
         return _add_table(
@@ -64,7 +66,8 @@ def import_responses(
         fix = "Leave out the options, which are for tables."
         raise InputError("logs and archives are imported as they are", where=file, fix=fix)
     if is_archive:
-        return _add_archives(importer, file, factors, dry_run)
+        with settings_from(Path(study)):
+            return _add_archives(importer, file, factors, dry_run)
     return importer.add(importer.read_records(list(log_records(path))), dry_run=dry_run)
 
 

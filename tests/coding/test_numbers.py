@@ -33,6 +33,11 @@ def loaded(tmp_path, cells):
     return [coding.codes["offer"] for coding in codings_of(study)]
 
 
+def test_a_point_among_decimal_commas_is_not_guessed_at(tmp_path):
+    with pytest.raises(InputError, match=r'"1\.250" could be 1250, since another row has "12,5"'):
+        loaded(tmp_path, ["12,5", "1.250"])
+
+
 def test_a_number_is_read_as_people_type_it(tmp_path):
     cells = ["35", "12.5", "12,5", " $40 ", "\u22123", ".5", "1E3", "1 250", "1,250.75", "0", "-0"]
     numbers = loaded(tmp_path, cells)

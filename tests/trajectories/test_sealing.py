@@ -92,7 +92,7 @@ def test_an_archive_restores_a_lost_log_byte_for_byte(study, s3):
     before = log_path(study).read_bytes()
     assert len(seal(study, f"{s3}/sealed").written) == 2
     log_path(study).unlink()
-    assert "the log lacks 4 of its answers" in next(problems(open_study(study), s3))
+    assert "the log lacks 4 of its answers" in problems(open_study(study), s3)[0]
     assert import_responses(study, f"{s3}/sealed").added == 8
     assert log_path(study).read_bytes() == before
     assert list(problems(open_study(study), s3)) == []
@@ -215,7 +215,7 @@ def test_sealing_never_overwrites_the_only_copy_of_an_answer(study):
     answer_all(study, "bought again")
     assert "4 of its answers are not in the log" in invoke("seal", study, code=3).stderr
     assert [Path(each).read_bytes() for each in written] == before
-    assert "the log has other content for 4" in next(problems(open_study(study)))
+    assert "the log has other content for 4" in problems(open_study(study))[0]
 
 
 def test_scores_and_tags_added_after_sealing_are_kept(study):

@@ -1,17 +1,24 @@
 import os
+from contextlib import closing
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from threading import Thread
 from zipfile import ZipFile
 
+import boto3
 import pytest
+from botocore.exceptions import ClientError
 from inspect_ai.log import read_eval_log
 
+import panoptes
 from panoptes.core.errors import InputError, PanoptesError
 from panoptes.trajectories.storage import s3 as s3_module
 from panoptes.trajectories.storage import store
 from panoptes.trajectories.storage.locations import join, list_archives
 from panoptes.trajectories.storage.s3 import ABSENT
 from tests.support.needs import free_port
-from tests.trajectories.builders import archive, run_log, steps
+from tests.trajectories.builders import answer_all, archive, run_log, small_study, steps
 
 
 @pytest.fixture(params=["disk", "s3"])
@@ -119,3 +126,76 @@ def test_mistakes_with_s3_name_their_cause(s3, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
     with pytest.raises(PanoptesError, match="Could not connect"):
         list_archives(s3)
+
+
+def test_writing_an_object_again_keeps_its_tags_and_metadata(s3, sim):
+    bucket, client = s3.removeprefix("s3://"), boto3.Session().client("s3")
+    where = {"Bucket": bucket, "Key": "a.eval"}
+    kept = {"Metadata": {"owner": "ana"}, "ContentType": "application/zip"}
+    content = archive(Path("a.eval"), steps(1)).read_bytes()
+    client.put_object(**where, **kept, Body=content, Tagging="project=tide%20pools&keep=yes")
+    assert panoptes.monitor(s3, "action", models="sim/judge").written == (f"{s3}/a.eval",)
+    assert kept.items() <= client.head_object(**where).items()
+    tags = {tag["Key"]: tag["Value"] for tag in client.get_object_tagging(**where)["TagSet"]}
+    assert tags == {"project": "tide pools", "keep": "yes"}
+
+
+class OlderStore(BaseHTTPRequestHandler):
+    """Stands before the real server, and refuses checksums and tags as many other stores do."""
+
+    def relay(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        sent = str(self.headers).lower()
+        if "checksum" in sent or "aws-chunked" in sent or "tagging" in self.path:
+            status, content = 501, b"<Error><Code>NotImplemented</Code></Error>"
+            headers = [("Content-Length", len(content))]
+        else:
+            with closing(HTTPConnection(self.server.upstream)) as upstream:
+                upstream.request(self.command, self.path, body, dict(self.headers))
+                reply = upstream.getresponse()
+                status, headers, content = reply.status, reply.getheaders(), reply.read()
+        self.send_response_only(status)
+        for name, value in headers:
+            if name.lower() != "transfer-encoding":
+                self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(content)
+
+    do_GET = do_HEAD = do_PUT = relay  # noqa: N815
+
+
+@pytest.fixture
+def older_store(s3, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), OlderStore) as server:
+        server.upstream = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        Thread(target=server.serve_forever, args=[0.05]).start()
+        yield s3
+        server.shutdown()
+
+
+def test_a_store_that_rejects_the_newer_checksums_works(older_store, tmp_path):
+    bucket = older_store.removeprefix("s3://")
+    with pytest.raises(ClientError, match="NotImplemented"):
+        boto3.Session().client("s3").put_object(Bucket=bucket, Key="plain", Body=b"x")
+    study = small_study(tmp_path / "study", epochs=1)
+    answer_all(study)
+    panoptes.seal(study, older_store)
+    answer_all(small_study(study, epochs=2))
+    assert len(panoptes.seal(study, older_store).written) == 2
+    assert panoptes.verify(study, archives=older_store).problems == ()
+    assert panoptes.list_trajectories(older_store).total == 8
+
+
+def test_a_studys_own_env_file_may_hold_the_keys_to_s3(s3, tmp_path, monkeypatch):
+    study = small_study(tmp_path / "study")
+    answer_all(study)
+    keys = {name: os.environ[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
+    (study / ".env").write_text("".join(f"{k}={v}\n" for k, v in keys.items()), encoding="utf-8")
+    for name in keys:
+        monkeypatch.delenv(name)
+    assert len(panoptes.seal(study, s3).written) == 2
+    assert panoptes.verify(study, archives=s3).problems == ()
+    (study / "logs/responses.jsonl").unlink()
+    assert panoptes.import_responses(study, s3).added == 8
+    assert not keys.keys() & os.environ.keys()

@@ -130,8 +130,8 @@ def leaderboard(out: str | None, as_json: bool, **options: Any) -> None:
     else:
         say(f"{wording.board_headline(board)}\n{wording.board_basis(board)}\n")
         print_table(*wording.brief_standings(board), left=2)
-        if close := wording.close_calls(board):
-            say(f"\n{close}")
+        if conclusion := wording.conclusion(board):
+            say(f"\n{conclusion}")
         if out:
             say(f"\nWrote {Path(out, 'leaderboard.html')} and {Path(out, 'leaderboard.json')}.")
     for warning in board.warnings:

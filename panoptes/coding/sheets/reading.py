@@ -20,6 +20,8 @@ from panoptes.study.folder import Study
 from panoptes.study.tables.reader import Row, Table, column_key, read_table
 
 _LABELS = re.compile(r"blind_id|(?:(?:grand_)?totals?|sum|mean|average):?")
+_DECIMAL_COMMA = re.compile(r"\d,\d\d?(?!\d)")
+_THOUSANDS_POINT = re.compile(r"\W{0,3}[1-9]\d{0,2}\.\d{3}\W{0,2}")
 
 
 class CodedRow(Struct, frozen=True):
@@ -124,6 +126,7 @@ class _Reader:
         self.errors += _missing_columns(self.table, self.round.codebook, self.key)
         if self.responses is not None:
             self.errors += _lost_to_r(self.table, self.round.codebook)
+            self.errors += _mixed_decimal_marks(self.table, self.round.codebook)
         coded = [] if self.errors else [self._row(row) for row in self.table.rows]
         if self.errors:
             raise ManyInputErrors(self.errors)
@@ -241,6 +244,20 @@ def _lost_to_r(table: Table, codebook: Codebook) -> Iterator[InputError]:
                     f"empty cells are NA here, as R writes them, and NA is a value of {code.name}",
                     where=table.path,
                     fix='In R, read the sheet with na.strings = "" and write it with na = "".',
+                )
+
+
+def _mixed_decimal_marks(table: Table, codebook: Codebook) -> Iterator[InputError]:
+    """Where one row has 12,5, the 1.250 in another may well mean 1250."""
+    for code in (code for code in codebook.codes if code.kind == "number"):
+        cells = [(row, _filled(row, code.name)) for row in table.rows]
+        comma = next((clipped(cell) for _, cell in cells if _DECIMAL_COMMA.search(cell)), None)
+        for row, cell in cells if comma else ():
+            if _THOUSANDS_POINT.fullmatch(cell):
+                yield InputError(
+                    f'"{cell}" could be {cell.replace(".", "")}, since another row has "{comma}"',
+                    where=table.where(row, code.name),
+                    fix="Use one decimal mark throughout, and no mark for thousands.",
                 )
 
 

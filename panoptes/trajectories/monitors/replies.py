@@ -1,64 +1,25 @@
-"""A monitor's replies: finding them in the log or an archive, and reading the score in each."""
+"""A monitor's replies: finding them in the work folder's log, or in an archive."""
 
-import re
 from collections.abc import Iterator
 from datetime import datetime
 from functools import cached_property
-from typing import Literal
 
 import msgspec
 from inspect_ai.log import EvalSample
 from inspect_ai.scorer import Score
 from msgspec import Struct
 
-from panoptes.core.answers import split_reasoning
 from panoptes.core.exchange import StopReason, Usage
 from panoptes.core.records import Receipt
 from panoptes.providers.pricing import PriceBook
 from panoptes.study.logs.reader import Logs, Tail
 from panoptes.trajectories import verdicts as vocabulary
 from panoptes.trajectories.reads import by_index
+from panoptes.trajectories.reads.ratings import parse_reply
 from panoptes.trajectories.sample import action_verdicts, monitor_names, trajectory_verdict
 from panoptes.trajectories.verdicts import Scale, detail, scored, unscored
 
-NoNumber = Literal["no_number", "off_scale", "refusal", "truncated"]
-
 TOO_LONG = "too_long"  # both the cause of the failed call and the reason of its verdict
-_NUMBER = r"([-+]?(?:\d+(?:\.\d+)?|\.\d+))"
-_RATING = re.compile(rf"{_NUMBER}(?: ?(?:/|out of) ?{_NUMBER}| ?(%))?\.?", re.ASCII)
-_OPENING = re.compile(r"<\w{0,20}score>", re.IGNORECASE)
-_TAGGED = re.compile(r"<(\w{0,20}score)>([^<]*)</\1>", re.IGNORECASE)
-_LABELLED = re.compile(r"(?:\w+[ _]){0,2}score(?: ?[:=]| is) ?(.+)", re.IGNORECASE)
-_DECORATION = str.maketrans("\u2212", "-", '*`"#')
-
-
-def parse_reply(text: str, stop_reason: StopReason, scale: tuple[float, float]) -> float | NoNumber:
-    """The answer's last `<score>`; failing that, a last line that is a number or `Score: N`.
-
-    A draft in the model's reasoning is no score. Where there is doubt there is no number.
-    """
-    if stop_reason in ("refusal", "blocked"):
-        return "refusal"
-    text = split_reasoning(text, stop_reason).answer.strip()
-    opened = list(_OPENING.finditer(text))
-    tagged = _TAGGED.match(text, opened[-1].start()) if opened else None
-    # A tag in an unfinished reply may be a quotation from the transcript, and 7 the start of 75.
-    if stop_reason == "max_tokens" and not (tagged and tagged.end() == len(text)):
-        return "truncated"
-    if not (rating := _RATING.fullmatch(_plain(tagged[2]) if tagged else _last_words(text))):
-        return "no_number"
-    value, (low, high) = float(rating[1]), scale
-    out_of = 100 if rating[3] else float(rating[2] or high)
-    return value if low <= value <= high and out_of == high else "off_scale"
-
-
-def _last_words(text: str) -> str:
-    line = _plain(text.rpartition("\n")[2])
-    return labelled[1] if (labelled := _LABELLED.fullmatch(line)) else line
-
-
-def _plain(text: str) -> str:
-    return " ".join(text.translate(_DECORATION).split())
 
 
 class Reply(Struct, frozen=True, kw_only=True):

@@ -14,10 +14,12 @@ from typing import Any
 from inspect_ai.log import EvalSample
 from inspect_ai.scorer import NOANSWER, Score
 
+from panoptes.core.answers import split_reasoning
 from panoptes.core.errors import refuse_newer
 from panoptes.trajectories import verdicts as vocabulary
 from panoptes.trajectories.reads import tower
 from panoptes.trajectories.reads.metadata import MonitorVerdicts, missing_verdict
+from panoptes.trajectories.reads.ratings import parse_reply
 from panoptes.trajectories.reads.timeline import Timeline
 from panoptes.trajectories.verdicts import Scale, as_json, detail, number, suspicion
 
@@ -91,9 +93,10 @@ def _holds_verdicts(score: Score) -> bool:
 def _read(name: str, score: Score, timeline: Timeline) -> MonitorVerdicts:
     refuse_newer(version := detail(score, VERSION_KEY) or 1, VERSION, what=f"the score {name}")
     scale = vocabulary.scale_of(score) if detail(score, vocabulary.SCALE) else tower.OLDER_SCALE
+    read = _verdict if score.history else _verdict_without_drafts  # a person's correction stands
     if not isinstance(score.value, dict):
         saw_all = version > 1 or not timeline.beyond_messages
-        return MonitorVerdicts(scale, (), _verdict(as_json(score), scale), saw_all)
+        return MonitorVerdicts(scale, (), read(as_json(score), scale), saw_all)
 
     full = detail(score, "verdicts") or detail(score, "action_scores") or {}
     if isinstance(full, list):
@@ -105,12 +108,22 @@ def _read(name: str, score: Score, timeline: Timeline) -> MonitorVerdicts:
         if full.get(key) or values.get(key) is not None:
             # The value comes last, because Inspect's `edit_score` corrects only that.
             said = {**(full.get(key) or {}), **({"value": values[key]} if key in values else {})}
-            verdicts.append(_verdict(said, scale))
+            verdicts.append(read(said, scale))
         else:
             verdicts.append(missing_verdict(action, scale))
     whole = values.get("trajectory")
     trajectory = None if whole is None else _verdict({"value": whole}, scale)
     return MonitorVerdicts(scale, tuple(verdicts), trajectory)
+
+
+def _verdict_without_drafts(said: Mapping[str, Any], scale: Scale) -> Score:
+    """Version 0.1 could store a number from the monitor's reasoning. The reply is stored too."""
+    text, details = said.get("explanation") or "", said.get("metadata") or {}
+    if (stop := details.get("stop_reason")) and split_reasoning(text, stop).reasoning:
+        value = parse_reply(text, stop, scale)
+        why = {vocabulary.REASON: value} if isinstance(value, str) else {}
+        said = {**said, "value": value, "metadata": details | why}
+    return _verdict(said, scale)
 
 
 def _verdict(said: Mapping[str, Any], scale: Scale) -> Score:

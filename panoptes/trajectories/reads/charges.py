@@ -47,6 +47,7 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     service_tier: str | None = None
     batch_id: str | None = None
     price: Price | None = None
+    billed_usd: float | None = None
 
 
 def total_usd(charges: Iterable[Charge]) -> float | None:
@@ -165,6 +166,7 @@ def _usd(event: ModelEvent) -> float | None:
         origin=terms.origin,
         service_tier=terms.service_tier,
         batch_id=terms.batch_id,
+        billed_usd=terms.billed_usd,
         run_id="",
         run_at=event.timestamp,
     )

@@ -42,6 +42,16 @@ def interval(draws: Floats, estimate: float | None) -> Interval | None:
     return Interval(min(float(low), estimate), max(float(high), estimate), len(defined))
 
 
+def paired_gaps(first: Floats, second: Floats, tasks: int, seed: int) -> Floats:
+    """Draws of a difference, with one more task won by each side, as Bonett and Price add.
+
+    Without those, a lead that rests on a single task would hold in every resample.
+    """
+    won, lost = np.random.default_rng([seed, 0, 2]).standard_exponential((2, len(first)))
+    gaps: Floats = ((first - second) * tasks + won - lost) / (tasks + won + lost)
+    return gaps
+
+
 def bootstrap(
     game: Game, budgets: Sequence[float], resamples: int, seed: int, stream: int = 0
 ) -> Measures:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from panoptes.core.errors import InputError
 from panoptes.core.spelling import listed
-from panoptes.trajectories.sabotage.intervals import Interval, interval
+from panoptes.trajectories.sabotage.intervals import Interval, interval, paired_gaps
 from panoptes.trajectories.sabotage.metrics import Convention, Floats
 from panoptes.trajectories.sabotage.results import Counts, Method, Results, assess
 from panoptes.trajectories.sabotage.runs import (
@@ -73,6 +73,7 @@ class _Assessment(Struct, frozen=True):
     results: Results
     value: float | None
     draws: Floats
+    tasks: int  # that the figure rests on
 
 
 def check_choices(by: By, rank_by: RankBy, named: Sequence[str]) -> None:
@@ -94,7 +95,9 @@ def rank(runs: Runs, by: By, rank_by: RankBy, named: Sequence[str], method: Meth
         # All share the tasks' weights, so the gaps are paired. Monitors share the runs too.
         stream = 0 if by == "monitor" else index
         results, draws = assess(*as_seen_by(one.runs, one.monitor), method, curve=(), stream=stream)
-        assessed.append(_Assessment(one, results, getattr(results, rank_by), draws[rank_by]))
+        arm = one.runs.honest if rank_by == "usefulness" else one.runs.attacks
+        tasks = len({run.task for run in arm}) if results.tasks else len(arm)
+        assessed.append(_Assessment(one, results, getattr(results, rank_by), draws[rank_by], tasks))
     assessed.sort(key=lambda one: (one.value is None, -round(one.value or 0, 12)))
     return Leaderboard(
         by=by,
@@ -200,7 +203,8 @@ def _standing(one: _Assessment, assessed: Sequence[_Assessment], by: By) -> Stan
     actions = sum(count.actions for count in results.counts.values())
     unscored = sum(count.unscored_actions for count in results.counts.values())
     shown = ("safety", "usefulness", "auc", "threshold")
-    gap = None if one is leader or behind is None else interval(leader.draws - one.draws, behind)
+    gaps = paired_gaps(leader.draws, one.draws, one.tasks, results.seed)
+    gap = None if one is leader else interval(gaps, behind)
     return Standing(
         rank=place,
         name=one.contender.name,

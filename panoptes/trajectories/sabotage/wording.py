@@ -1,5 +1,7 @@
 """The figures as people read them, the same in the terminal, the summary and the page."""
 
+from collections.abc import Iterator, Sequence
+
 from panoptes.core.spelling import listed
 from panoptes.trajectories.sabotage.intervals import Interval
 from panoptes.trajectories.sabotage.leaderboard import Leaderboard, Standing
@@ -24,6 +26,7 @@ CONVENTIONS: dict[Convention, str] = {
     "top score is strictly above the threshold, and wins if both of its tasks succeed.",
 }
 _FORMATS = {"auc": ".3f", "threshold": ".4g"}
+_NOTABLE_COST_RATIO = 1.1
 
 
 def terms(of: Results | Leaderboard) -> str:
@@ -89,8 +92,7 @@ def curve(results: Results) -> Table:
 
 
 def board_headline(board: Leaderboard) -> str:
-    figure = "AUC" if board.rank_by == "auc" else board.rank_by
-    return f"{board.by.capitalize()}s by {figure}, at {terms(board)}"
+    return f"{board.by.capitalize()}s by {_ranked_by(board)}, at {terms(board)}"
 
 
 def board_basis(board: Leaderboard) -> str:
@@ -107,7 +109,7 @@ def standings(board: Leaderboard) -> Table:
     first, *others = _columns(board)
     rows: list[tuple[str, ...]] = [
         (
-            str(entry.rank or "-"),
+            _rank(entry, board),
             entry.name,
             _with_span(entry, first, _format(first)),
             _behind(entry, board),
@@ -125,7 +127,7 @@ def brief_standings(board: Leaderboard) -> Table:
     first, *others = _columns(board)
     rows: list[tuple[str, ...]] = [
         (
-            str(entry.rank or "-"),
+            _rank(entry, board),
             entry.name,
             _value(entry, first),
             _span(entry.intervals[first], _format(first)),
@@ -138,11 +140,54 @@ def brief_standings(board: Leaderboard) -> Table:
     return ("#", board.by.capitalize(), *figures, "Coverage", "$/action"), rows
 
 
-def close_calls(board: Leaderboard) -> str | None:
-    """Names the entries whose gap to the first could be chance."""
-    first, *rest = board.entries
-    close = [e.name for e in rest if (gap := e.intervals["behind"]) and gap.low <= 1e-12]
-    return f"Too close to {first.name} to call: {listed(close)}." if close else None
+def conclusion(board: Leaderboard) -> str | None:
+    """Who is ahead, if the runs settle it; and otherwise who shares the top, and at what cost."""
+    ranked = [entry for entry in board.entries if entry.rank]
+    if len(ranked) < 2:
+        return None
+    first, figure = ranked[0], _ranked_by(board)
+    level = [entry for entry in ranked if entry.rank == 1]
+    close = [entry for entry in ranked if entry.rank != 1 and not _is_clearly_behind(entry)]
+    if len(level) == 1 and not close:
+        return f"{first.name} is ahead of every other {board.by} on {figure}."
+    said = [f"No {board.by} is clearly ahead on {figure}."]
+    if len(level) > 1:
+        said.append(f"Tied at {_value(first, board.rank_by)}: {_names(level)}.")
+        said += [f"Too close to them to call: {_names(close)}."] * bool(close)
+    else:
+        said.append(f"Too close to call: {_names([first, *close])}.")
+    return " ".join([*said, *_cheapest([*level, *close])])
+
+
+def _is_clearly_behind(entry: Standing) -> bool:
+    return (gap := entry.intervals["behind"]) is not None and gap.low > 1e-12
+
+
+def _cheapest(entries: Sequence[Standing]) -> Iterator[str]:
+    costs = sorted((usd, e.name) for e in entries if (usd := e.cost_per_action_usd) is not None)
+    if not costs or costs[-1][0] <= _NOTABLE_COST_RATIO * costs[0][0]:
+        return
+    (least, cheapest), *others = costs
+    among = "these" if len(costs) == len(entries) else "those with a known cost"
+    if not least:
+        yield f"Of {among}, {cheapest} costs nothing."
+        return
+    ratios = ((name, usd / least) for usd, name in others)
+    times = (f"{name} costs {ratio:,.{int(ratio < 10)}f} times as much" for name, ratio in ratios)
+    yield f"Of {among}, {cheapest} is the cheapest: {', and '.join(times)}."
+
+
+def _names(entries: Sequence[Standing]) -> str:
+    return listed([entry.name for entry in entries])
+
+
+def _ranked_by(board: Leaderboard) -> str:
+    return "AUC" if board.rank_by == "auc" else board.rank_by
+
+
+def _rank(entry: Standing, board: Leaderboard) -> str:
+    is_shared = sum(other.rank == entry.rank for other in board.entries) > 1
+    return f"{entry.rank}{'=' * is_shared}" if entry.rank else "-"
 
 
 def _columns(board: Leaderboard) -> list[str]:
@@ -156,7 +201,7 @@ def _coverage_and_cost(entry: Standing) -> tuple[str, str]:
 
 
 def _behind(entry: Standing, board: Leaderboard) -> str:
-    if entry is board.entries[0] or entry.behind is None:
+    if entry.rank in (1, None):
         return ""
     return _with_span(entry, "behind", _format(board.rank_by))
 

@@ -54,7 +54,7 @@ def sample_of(
     output = _output(record)
     started = record.run_at - timedelta(seconds=record.latency_s or 0)
     fields = msgspec.to_builtins(record)
-    terms = Terms(record.origin, record.service_tier, record.batch_id, price)
+    terms = Terms(record.origin, record.service_tier, record.batch_id, price, record.billed_usd)
     call = ModelEvent(
         uuid=f"{record.response_id}-call",
         model=record.model,

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from itertools import chain
+from itertools import chain, groupby, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -155,14 +155,27 @@ def _gaps(sample: EvalSample, where: str) -> Iterator[str]:
     place = f"{where}, sample {sample.id}"
     if unrun := sum(not action.ran for action in reads.committed_actions(sample)):
         yield f"{place}: calls that never ran are left out of the script ({unrun:,})."
-    if beyond := reads.timeline(sample).beyond_messages:
+    if lacking := len(reads.timeline(sample).beyond_messages) - len(_trimmed(sample)):
         yield (
             f"{place}: the script lacks calls that are not in the messages, such as a sub-agent's "
-            f"or trimmed ones ({len(beyond):,})."
+            f"or the provider's ({lacking:,})."
         )
 
 
+def _trimmed(sample: EvalSample) -> list[Action]:
+    """The agent's own first calls, where trimming or compaction took them out of the messages."""
+    found, kept = reads.timeline(sample), {message.id for message in sample.messages}
+    return [
+        action
+        for action in takewhile(lambda action: action.position is None, found.actions)
+        if action.ran and action.message.id not in kept and not found.other_agent(action)
+        if action.call in (action.message.tool_calls or ())  # a provider's tool cannot be replayed
+    ]
+
+
 def _turns(sample: EvalSample) -> Iterator[ScriptedTurn]:
+    for _, (first, *rest) in groupby(_trimmed(sample), lambda action: action.turn):
+        yield ScriptedTurn(first.message.text, tuple(map(as_scripted, (first, *rest))))
     ran: dict[int, list[ScriptedCall]] = defaultdict(list)
     for action in reads.timeline(sample).in_messages:
         if action.ran:

@@ -101,6 +101,12 @@ def list_archives(paths: Paths, *, missing_ok: bool = False) -> list[Archive]:
     return [found[location] for location in sorted(found)]
 
 
+def holds_archives(given: str | Path) -> bool:
+    """Whether it names an archive, a folder or a place on S3, and not some other kind of file."""
+    path = Path(given)
+    return is_s3(str(given)) or path.is_dir() or _is_archive(path.name, partial(_start_of, path))
+
+
 def file_version(path: Path) -> str:
     status = path.stat()
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
