@@ -4,7 +4,7 @@ The embedded engine does this on threads, and a worker on greenlets.
 """
 
 import time
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
@@ -31,6 +31,7 @@ from panoptes.providers.pricing import estimate_tokens
 
 _BINDS_FOR_S = 1.5
 _MODELS_REMEMBERED = 200  # a worker outlives many runs
+_TASKS_REMEMBERED = 10_000  # a finished task's claim is in our name for up to a lease more
 
 ModelKey = tuple[str, str]  # a run's id and a source's name
 
@@ -75,11 +76,12 @@ class Executor:
         self._limiter = Limiter(store)
         self._tallies: defaultdict[ModelKey, _Tally] = defaultdict(_Tally)
         self._reached: set[str] = set()
+        self._spent: OrderedDict[str, None] = OrderedDict()
 
     def work(self, task: Task) -> Result | None:
         """Returns what was sent to the log, if anything was."""
         held = _Held(task, attempts=task.attempts)
-        if self.held.setdefault(task.id, held) is not held:
+        if task.id in self._spent or self.held.setdefault(task.id, held) is not held:
             return None  # the same message twice
         try:
             result = self._call(held)
@@ -116,6 +118,9 @@ class Executor:
 
     def _release(self, task_id: str, *, returned: bool) -> None:
         self._on_release(task_id, returned)
+        self._spent[task_id] = None
+        if len(self._spent) > _TASKS_REMEMBERED:
+            self._spent.popitem(last=False)
         del self.held[task_id]
 
     def _call(self, held: _Held) -> Result:

@@ -3,6 +3,7 @@
 import heapq
 from collections import deque
 from collections.abc import Iterator
+from itertools import count
 from math import ceil, inf, isfinite
 
 from msgspec import Struct
@@ -64,6 +65,7 @@ class ModelQueue:
         self._beyond_quota = backlog.to_do - quota
         self._next: OpenCell | None = None
         self._later: list[tuple[float, int, OpenCell]] = []
+        self._order = count()
         self._done_at: deque[tuple[float, int]] = deque()
 
     @property
@@ -110,7 +112,7 @@ class ModelQueue:
             heapq.heappop(self._later)
 
     def put_back(self, cell: OpenCell, due: float = 0.0) -> None:
-        heapq.heappush(self._later, (due, id(cell), cell))
+        heapq.heappush(self._later, (due, next(self._order), cell))
 
     def take_spare(self) -> bool:
         """Say whether an unforeseen call is allowed. If not, its cell is left for another run."""

@@ -40,7 +40,7 @@ from panoptes.providers.endpoints import plugin_for
 from panoptes.study.dotenv import exported
 from panoptes.study.logs.locks import has_orphans, hold, owner
 from panoptes.study.logs.reader import Logs
-from panoptes.study.logs.runs import recording, run_records
+from panoptes.study.logs.runs import recording
 from panoptes.study.logs.writer import open_writer
 
 log = logging.getLogger("panoptes")
@@ -202,7 +202,6 @@ class _Run:
 
     def go(self) -> Summary:
         engine, job, index = self._engine, self._job, self._index
-        after_crash = any(not run.ended_at for run in run_records(index.logs)[-1:])
         kind = (
             "batch" if engine.batch else "fleet" if engine.broker or engine.workers else "embedded"
         )
@@ -213,7 +212,7 @@ class _Run:
                 Budget(index, job.budget_usd, run_id, batch=engine.batch),
                 study_key(index.logs),
             )
-            with self._backend(study, run_id, after_crash) as backend:
+            with self._backend(study, run_id) as backend:
                 self._scheduler = Scheduler(
                     backend,
                     self._queues,
@@ -231,7 +230,7 @@ class _Run:
         return summary
 
     @contextmanager
-    def _backend(self, study: str, run_id: str, after_crash: bool) -> Iterator[Backend]:
+    def _backend(self, study: str, run_id: str) -> Iterator[Backend]:
         engine, env, index = self._engine, self._job.env, self._index
         slots: Counter[str] = Counter()
         for demand in (queue.demand for queue in self._queues if queue.unissued):
@@ -241,7 +240,7 @@ class _Run:
 
             each = engine.concurrency or min(slots.total(), MAX_SLOTS)
             which = engine.broker or Private(engine.workers or 1, each, engine.flower_port)
-            with fleet(index.logs, study, run_id, list(slots), which, env, after_crash) as joined:
+            with fleet(index.logs, study, run_id, list(slots), which, env) as joined:
                 yield joined
             return
         with open_writer(index.logs) as writer:

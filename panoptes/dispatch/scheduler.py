@@ -140,10 +140,11 @@ class Scheduler:
         self._budget.close()
 
     def read_logs(self) -> None:
+        failures = list(self._index.new_failures())  # first: a duplicate is logged after its answer
         for receipt, cost in self._index.new_answers():
             if task := self._in_flight.get(receipt.response_id):
                 self._answered(task, receipt, cost)
-        for failure in self._index.new_failures():
+        for failure in failures:
             task = self._in_flight.get(failure.response_id)
             if task and (self._backend.is_batch or failure.run_id == self._run_id):
                 self._failed(task, failure)

@@ -66,7 +66,7 @@ def recording(job: Job, engine: str) -> Iterator[str]:
     except OSError as error:
         raise NotWritableError(folder, error) from None
     yield record.run_id
-    with suppress(OSError):  # the next run is then merely more careful
+    with suppress(OSError):  # the answers are safe, and the record only lacks its end
         _write(folder, msgspec.structs.replace(record, ended_at=datetime.now(UTC)))
 
 

@@ -38,7 +38,7 @@ class Fleet:
     """`where` is the broker's address without its password.
 
     `supervise` keeps this machine's share of the fleet alive. `after_crash` makes the run wait
-    until every living worker has had the time to name the last run's tasks.
+    until every living worker has had the time to name an earlier run's tasks.
     """
 
     is_batch = False
@@ -57,8 +57,7 @@ class Fleet:
     ) -> None:
         self._store, self._study, self._run_id, self._where = store, study, run_id, where
         self._supervise, self._private, self._clock = supervise, private, clock
-        self._leases = Leases(study, run_id, broker.LEASE_S)
-        self._ready_at = self._leases.silence_s if after_crash else 0.0
+        self._leases = Leases(study, run_id, broker.LEASE_S, after_crash=after_crash)
         self._unsent: defaultdict[str, deque[Task]] = defaultdict(deque)  # by provider
         self._max_queued = float(MAX_QUEUED_BYTES)
         self._refusal: RedisError | None = None  # of the last tasks that were published
@@ -69,6 +68,12 @@ class Fleet:
         self._missing_since: dict[str, float] = {}
         self._last = BackendStatus()
         self._looked_at = clock() - 1
+        self._heard_at = clock()
+
+    @property
+    def earlier_tasks_are_over(self) -> bool:
+        """Whether it is known that no worker still holds a task of an earlier run."""
+        return self._leases.is_ready and not self._leases.elsewhere()
 
     def submit(self, tasks: list[Task]) -> None:
         for task in tasks:
@@ -98,11 +103,11 @@ class Fleet:
             self._store.send_to_writer(broker.write_message(batch, None))
 
     def status(self, demands: Mapping[str, Demand]) -> BackendStatus:
-        if (elapsed := self._clock() - self._looked_at) >= _LOOK_EVERY_S:
-            self._looked_at += elapsed
+        if self._clock() - self._looked_at >= _LOOK_EVERY_S:
+            self._looked_at = self._clock()
             self._supervise()
             try:
-                self._last = self._look(demands, elapsed)
+                self._last = self._look(demands)
             except RedisError as error:
                 self._lose_touch()
                 notices = self._lasting({self._no_broker(error): _MISSING_S})
@@ -136,20 +141,21 @@ class Fleet:
         self._ended |= {task.id: "unused" for unsent in self._unsent.values() for task in unsent}
         self._unsent = defaultdict(deque)
 
-    def _look(self, demands: Mapping[str, Demand], elapsed_s: float) -> BackendStatus:
+    def _look(self, demands: Mapping[str, Demand]) -> BackendStatus:
         leases, wanted = self._leases, Counter[str]()
         for demand in demands.values():
             wanted[demand.provider] += demand.slots
         heartbeats, strangers = self._store.heartbeats()
-        leases.begin_round(heartbeats, elapsed_s)
+        leases.begin_round(heartbeats, self._clock() - self._heard_at)
+        self._heard_at = self._clock()
         run = RunInfo(self._study, self._run_id, leases.round, dict(+wanted))
-        found = self._store.announce(run, [each.name for each in heartbeats], self._done)
+        found = self._store.announce(run, leases.admitted(), self._done)
         self._done = []
-        if found.writer is None:
+        if found.writer is None or found.has_forgotten:
             leases.restart_clock()
         self._revoke_missing()
         self._ended |= leases.settled(writer_is_idle=found.writer_is_idle)
-        ready = found.writer is not None and leases.clock >= self._ready_at
+        ready = found.writer is not None and leases.is_ready
         self._slots = _our_slots(heartbeats, run, found.runs) if ready else {}
         self._max_queued = min(1.1 * self._max_queued + 1000, MAX_QUEUED_BYTES)
         return BackendStatus(

@@ -7,7 +7,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from secrets import token_hex
 
 from msgspec import Struct
@@ -25,6 +25,7 @@ from panoptes.dispatch.backends.celery.processes import (
     tethered,
 )
 from panoptes.dispatch.backends.celery.task_store import TaskStore
+from panoptes.study.logs.durable import append_lines
 from panoptes.study.logs.locks import bequeath, owner
 from panoptes.study.logs.reader import Logs
 
@@ -82,7 +83,6 @@ def fleet(
     providers: list[str],
     which: str | Private,
     env: Mapping[str, str],
-    after_crash: bool,
 ) -> Iterator[Fleet]:
     """Join the fleet at a URL, or start a private one."""
     output = logs.root / "derived" / "fleet.log"
@@ -101,15 +101,24 @@ def fleet(
         )
         if isinstance(which, Private):
             _start_workers(started, {**env, "PANOPTES_BROKER": url}, which, providers)
-        yield Fleet(
+        # This outlasts a crash, and any rerun that ends while the crashed run's calls go on.
+        marker = logs.folder / ".tasks-out"
+        after_crash = marker.exists() and not private
+        if not private:
+            append_lines(marker, ())
+        joined = Fleet(
             stack.enter_context(closing(TaskStore(url, study))),
             study,
             run_id,
             broker.shown(url),
             supervise=started.supervise,
             private=private,
-            after_crash=after_crash and not private,
+            after_crash=after_crash,
         )
+        yield joined
+        if not private and joined.earlier_tasks_are_over:
+            with suppress(OSError):  # the next run is then merely more careful
+                marker.unlink()
 
 
 def start_simulator() -> str:

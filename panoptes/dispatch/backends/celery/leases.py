@@ -40,13 +40,19 @@ class _Worker(Struct):
 class Leases:
     """One run's tasks on a fleet. Its clock runs only while Redis and the writer both work."""
 
-    def __init__(self, study: str, run_id: str, lease_s: float) -> None:
+    def __init__(self, study: str, run_id: str, lease_s: float, *, after_crash: bool) -> None:
         self.round = 0
         self.clock = 0.0
-        self.silence_s = lease_s + 2 * HEARTBEAT_S  # after which a worker counts as dead
+        self._silence_s = lease_s + 2 * HEARTBEAT_S  # after which a worker counts as dead
+        self._ready_at = self._silence_s if after_crash else 0.0
         self._study, self._run_id, self._lease_s = study, run_id, lease_s
         self._leases: dict[str, _Lease] = {}
         self._workers: dict[str, _Worker] = {}
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether every living worker has had the time to name an earlier run's tasks."""
+        return self.clock >= self._ready_at
 
     def add(self, task_id: str, provider: str, size: int) -> None:
         self._leases[task_id] = _Lease(provider, size, self.round, self.clock)
@@ -64,24 +70,33 @@ class Leases:
         return sum(each.size for each in leases if each.provider == provider and not each.is_read)
 
     def begin_round(self, heartbeats: Iterable[Heartbeat], elapsed_s: float) -> None:
-        """Take in the heartbeats that Redis holds now. Their workers may claim in this round."""
+        """Take in the heartbeats that Redis holds now, so long after those of the last round."""
+        if self.round and elapsed_s > self._lease_s / 2:  # some may have expired unseen
+            self.restart_clock()
         self.round += 1
         self.clock += min(elapsed_s, _LONGEST_STEP_S)
         for heartbeat in heartbeats:
             worker = self._workers.setdefault(heartbeat.name, _Worker(self.clock))
-            worker.admitted_in = self.round
             echo = heartbeat.rounds.get(self._run_id, 0)
-            if echo < worker.echo and not heartbeat.has_left:
-                continue  # Redis has come back with an old one
             if echo > worker.echo:
                 worker.echo, worker.heard_at = echo, self.clock
+            if not self._is_dead(worker):
+                worker.admitted_in = self.round
+            if echo < worker.echo and not heartbeat.has_left:
+                continue  # Redis has come back with an old one
             worker.held, worker.has_left = frozenset(heartbeat.held), heartbeat.has_left
             for lease in filter(None, map(self._leases.get, heartbeat.held)):
                 lease.is_read, lease.seen_at = True, max(lease.seen_at, worker.heard_at)
             self.withdraw(heartbeat.returned)
 
+    def admitted(self) -> list[str]:
+        """The workers that may claim in this round. Each gets a whole lease to answer for it."""
+        return [name for name, worker in self._workers.items() if worker.admitted_in == self.round]
+
     def restart_clock(self) -> None:
         """A worker that cannot be heard, or cannot be relieved of its answers, is not dead."""
+        if not self.is_ready:
+            self._ready_at = self.clock + self._silence_s
         for worker in self._workers.values():
             if not self._is_dead(worker):
                 worker.heard_at = self.clock
@@ -125,8 +140,7 @@ class Leases:
                 continue
             doubtful = [
                 worker
-                for name, worker in self._workers.items()
-                if worker.admitted_in >= lease.round and lease.claimant in (name, None)
+                for worker in self._possible_claimants(lease)
                 if task_id in worker.held or not (worker.has_left or worker.echo > lease.revoked_in)
             ]
             if not doubtful:
@@ -146,6 +160,13 @@ class Leases:
             if task_id.startswith(f"{self._study}.") and not is_of_run(task_id, self._run_id)
         )
 
+    def _possible_claimants(self, lease: _Lease) -> list[_Worker]:
+        if lease.claimant in self._workers:
+            return [self._workers[lease.claimant]]
+        # A list of the admitted that was delayed on its way may have let in any living worker.
+        workers = self._workers.values()
+        return [w for w in workers if w.admitted_in >= lease.round or not self._is_dead(w)]
+
     def _missing(self) -> dict[str, _Lease]:
         since = self.clock - max(self._lease_s / 5, 3 * HEARTBEAT_S)
         return {
@@ -155,4 +176,4 @@ class Leases:
         }
 
     def _is_dead(self, worker: _Worker) -> bool:
-        return self.clock - worker.heard_at > self.silence_s
+        return self.clock - worker.heard_at > self._silence_s

@@ -41,6 +41,7 @@ class Neighbours(Struct, frozen=True):
     writer: str | None  # None if it is absent, and otherwise its trouble, if any
     writer_is_idle: bool
     runs: list[RunInfo]  # of other studies
+    has_forgotten: bool  # it lacked the last round, so it may have lost heartbeats too
 
 
 class TaskStore:
@@ -61,6 +62,7 @@ class TaskStore:
         """Begin a round: keep the tasks valid for another lease, and drop those that are `done`."""
         lease_ms, round_ = int(broker.LEASE_S * 1000), f"{run.run_id}:{run.round}"
         pipe = self._redis.pipeline(transaction=False)
+        pipe.hget(self._key, "round")
         if not self._round:
             pipe.delete(self._key)  # an earlier run's
         if done:
@@ -72,10 +74,12 @@ class TaskStore:
         pipe.sadd(broker.RUNS, self._study)
         pipe.get(broker.writer_key(self._study))
         pipe.llen(broker.write_queue(self._study))
-        *_, writer, unwritten = pipe.execute()
+        last_round, *_, writer, unwritten = pipe.execute()
+        has_forgotten = last_round != self._round.encode()
         self._round = round_
         others = [other for other in broker.read_runs(self._redis) if other.study != self._study]
-        return Neighbours(None if writer is None else writer.decode(), not unwritten, others)
+        trouble = None if writer is None else writer.decode()
+        return Neighbours(trouble, not unwritten, others, has_forgotten)
 
     def publish(self, provider: str, messages: Sequence[tuple[str, bytes]]) -> bool:
         """Queue tasks, given as ids and messages. Nothing is queued if this returns `False`."""
