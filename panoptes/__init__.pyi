@@ -12,6 +12,7 @@ from .api.evals import eval_costs as eval_costs
 from .api.evals import index_archives as index_archives
 from .api.evals import list_trajectories as list_trajectories
 from .api.evals import read_transcripts as read_transcripts
+from .api.fleet import list_workers as list_workers
 from .api.fleet import serve_flower as serve_flower
 from .api.fleet import serve_worker as serve_worker
 from .api.fleet import serve_writer as serve_writer
@@ -32,6 +33,7 @@ from .api.studies import init as init
 from .api.studies import show as show
 from .api.studies import vignettes as vignettes
 from .api.sweeps import estimate as estimate
+from .api.sweeps import failures as failures
 from .api.sweeps import pause as pause
 from .api.sweeps import resume as resume
 from .api.sweeps import run as run

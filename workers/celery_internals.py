@@ -16,6 +16,7 @@ import msgspec
 from celery import Celery
 from celery.events.dispatcher import EventDispatcher
 from celery.worker import consumer, state
+from celery.worker.request import Request
 from kombu.transport import TRANSPORT_ALIASES
 from kombu.transport import redis as kombu_redis
 
@@ -51,8 +52,9 @@ _USED = {
     kombu_redis.Channel: ("_brpop_read", "_in_poll", "_create_client", "active_queues"),
     kombu_redis.Transport: ("_deliver", "drain_events"),
     consumer.Consumer: ("ensure_connected", "call_soon", "add_task_queue", "cancel_task_queue"),
-    EventDispatcher: ("flush",),
-    state: ("reserved_requests", "should_stop", "maybe_shutdown"),
+    EventDispatcher: ("flush", "send"),
+    Request: ("send_event",),
+    state: ("requests", "reserved_requests", "should_stop", "maybe_shutdown"),
 }
 
 
@@ -81,6 +83,17 @@ class Dispatcher(EventDispatcher):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options | {"buffer_group": ["task"], "buffer_limit": 3000})
+
+    def send(self, type: str, **fields: Any) -> None:
+        """To return is not to succeed: the writer says how a task ended, once that is logged."""
+        if type != "task-succeeded":
+            super().send(type, **fields)
+
+
+def announce_revoked(task_id: str) -> None:
+    """Tell Flower of a running task that ends with no result, in bulk with its other events."""
+    if request := state.requests.get(task_id):
+        request.send_event("task-revoked")
 
 
 def flush_events(worker: Any) -> None:

@@ -36,7 +36,13 @@ from workers.app import (
     stop_requests,
     watch_lifeline,
 )
-from workers.celery_internals import flush_events, reserved_task_ids, set_consuming, stop_consuming
+from workers.celery_internals import (
+    announce_revoked,
+    flush_events,
+    reserved_task_ids,
+    set_consuming,
+    stop_consuming,
+)
 
 log = logging.getLogger("panoptes")
 
@@ -129,6 +135,7 @@ class ProviderWorker:
     def _released(self, task_id: str, returned: bool) -> None:
         if returned:
             self._returned.append((time.monotonic(), task_id))
+            announce_revoked(task_id)
 
     def _post(self, batch: ResultBatch) -> bool:
         with suppress(RedisError):

@@ -53,6 +53,6 @@ def _serve(args: Namespace, url: str) -> None:
 
         serve_writer(url, args.folder, args.key, lifeline=args.lifeline)
     else:
-        from workers.dashboard import serve_flower
+        from workers.flower.server import serve_flower
 
         serve_flower(url, args.host, args.port)

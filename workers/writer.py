@@ -14,6 +14,7 @@ from panoptes.core.errors import PanoptesError
 from panoptes.dispatch.backends.celery import broker
 from panoptes.dispatch.backends.celery.broker import WRITE_TASK, WriteRequest, read_heartbeats
 from panoptes.dispatch.outbox import deliver, deliver_spool, own_key, post_key
+from panoptes.dispatch.tasks import ResultBatch
 from panoptes.study.logs.reader import Logs
 from panoptes.study.logs.writer import LogWriter, open_writer
 from workers.app import (
@@ -25,6 +26,7 @@ from workers.app import (
     stop_requests,
     watch_lifeline,
 )
+from workers.outcomes import outcomes_of, post_outcomes
 
 log = logging.getLogger("panoptes")
 
@@ -37,6 +39,7 @@ class WriterWorker:
         self._url = url
         self._writer = writer
         self._study = study
+        self._name = f"writer-{study}@{socket.gethostname()}"
         self._redis = broker.connect(url)
         self._writing = Lock()
         self._trouble = ""
@@ -51,9 +54,8 @@ class WriterWorker:
         app = make_app(self._url)
         # With no events, so that Flower counts one task for each cell.
         add_task(app, WRITE_TASK, WriteRequest, self._write, send_events=False)
-        name = f"writer-{self._study}@{socket.gethostname()}"
         celery = consume(
-            app, name, [broker.write_queue(self._study)], pool="solo", use_eventloop=False
+            app, self._name, [broker.write_queue(self._study)], pool="solo", use_eventloop=False
         )
         log.info("writing %s from %s", self._writer.logs.folder, broker.shown(self._url))
         while celery.thread.is_alive() and not signalled.is_set():
@@ -64,7 +66,7 @@ class WriterWorker:
                 time.sleep(0.1)
         with self._guard():
             self._writer.restore()
-            deliver_spool(self._writer, self._study)
+            deliver_spool(self._writer, self._study, self._deliver)
         with self._writing, suppress(RedisError):
             self._redis.delete(broker.writer_key(self._study))
         with self._writing:
@@ -73,7 +75,7 @@ class WriterWorker:
     def _write(self, request: WriteRequest) -> None:
         batch, worker = request.batch, request.reply_to
         with self._guard():
-            deliver(self._writer, batch)
+            self._deliver(self._writer, batch)
             if worker:
                 key = broker.confirmations_key(worker)
                 with suppress(RedisError):  # the worker then sends the batch again
@@ -81,6 +83,11 @@ class WriterWorker:
                     pipe.rpush(key, batch.id)
                     pipe.expire(key, 60)
                     pipe.execute()
+
+    def _deliver(self, writer: LogWriter, batch: ResultBatch) -> None:
+        duplicates = deliver(writer, batch)
+        with suppress(RedisError):
+            post_outcomes(self._redis, outcomes_of(batch, duplicates, self._name))
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
@@ -96,7 +103,7 @@ class WriterWorker:
     def _beat(self) -> None:
         with self._guard():
             self._writer.restore()
-            deliver_spool(self._writer, self._study)
+            deliver_spool(self._writer, self._study, self._deliver)
         if time.monotonic() > self._trouble_at + _TROUBLE_LASTS_S:
             self._trouble = ""
         with suppress(RedisError, OSError):

@@ -1,7 +1,7 @@
-"""The roles of a fleet that outlives any one run. Each takes over the calling process.
+"""The roles of a fleet that outlives any one run, and a look at its workers.
 
-A worker has to patch the interpreter for gevent before it imports anything, so a role always
-starts a fresh interpreter.
+A role takes over the calling process. A worker has to patch the interpreter for gevent before it
+imports anything, so a role always starts a fresh interpreter.
 """
 
 import os
@@ -13,6 +13,7 @@ from typing import NoReturn
 from panoptes.dispatch.backends.celery.broker import check_broker
 from panoptes.dispatch.backends.celery.launch import check_port, flower_login
 from panoptes.dispatch.backends.celery.processes import WORKERS, Processes, role_command
+from panoptes.dispatch.backends.celery.worker_status import WorkerStatus, read_workers
 from panoptes.dispatch.tasks import DEFAULT_SLOTS
 from panoptes.providers.client import Providers
 from panoptes.study.dotenv import environment
@@ -41,6 +42,12 @@ def serve_flower(broker: str, host: str = "127.0.0.1", port: int = 5555) -> NoRe
     env = environment(Path())
     flower_login(host, env)
     _become(broker, env, "flower", f"--host={host}", f"--port={check_port(port, host)}")
+
+
+def list_workers(broker: str) -> list[WorkerStatus]:
+    """Each living worker of a fleet, with its providers, its load and any trouble."""
+    check_broker(broker)
+    return read_workers(broker)
 
 
 def _become(broker: str, env: dict[str, str], *role: object) -> NoReturn:

@@ -11,14 +11,15 @@ from panoptes.core.sources import Job
 from panoptes.core.spelling import choose_from
 from panoptes.dispatch.estimate import Estimate
 from panoptes.dispatch.events import Progress, Summary
+from panoptes.dispatch.failures import FailureGroup
 from panoptes.dispatch.log_index import LogIndex
-from panoptes.dispatch.runner import EMBEDDED, Engine, status_of
+from panoptes.dispatch.runner import EMBEDDED, Engine, failures_of, status_of
 from panoptes.dispatch.steering import send_command
 from panoptes.generation.checks import design_warnings
 from panoptes.generation.design import load_design
 from panoptes.generation.plan import plan
 from panoptes.generation.superseded import disclosure, superseded_answers
-from panoptes.study.folder import Study, logs_of, open_study
+from panoptes.study.folder import SPEC_NAME, Study, logs_of, open_study
 from panoptes.study.git import exposure_warnings
 
 log = logging.getLogger("panoptes")
@@ -58,6 +59,18 @@ def follow(study: str | Path) -> Iterator[Progress]:
     while True:
         yield replace(progress, superseded=earlier, notices=(*progress.notices, *notices))
         progress = status_of(job, index)
+
+
+def failures(study: str | Path) -> list[FailureGroup]:
+    """What has failed and still has no answer, by model and cause, the largest group first.
+
+    `study` may also be a monitor's work folder.
+    """
+    root = logs_of(study).root
+    if not (root / SPEC_NAME).exists():
+        return failures_of(Job(root, (), {}))
+    opened = _open(root)
+    return failures_of(opened.job(plan(opened)))
 
 
 def pause(study: str | Path) -> None:

@@ -1,10 +1,16 @@
-"""The commands that start the roles of a fleet."""
+"""The commands that start the roles of a fleet, and list its workers."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from panoptes.cli.engine import PORT, broker_option
+from panoptes.cli.terminal import print_json, print_table, say
+from panoptes.core.spelling import counted
+
+if TYPE_CHECKING:
+    from panoptes.dispatch.backends.celery.worker_status import WorkerStatus
 
 
 @click.command("worker")
@@ -31,6 +37,47 @@ def worker(broker: str, providers: tuple[str, ...], concurrency: int) -> None:
     serve_worker(broker, providers, concurrency)
 
 
+@click.command("workers")
+@broker_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def workers(broker: str, as_json: bool) -> None:
+    """List a fleet's workers, their load and any trouble.
+
+    Of a worker's slots, some are calling a model, and some are waiting for a rate limit.
+    """
+    from panoptes.api.fleet import list_workers
+
+    found = list_workers(broker)
+    if as_json:
+        print_json(found)
+    elif found:
+        _print_workers(found)
+    else:
+        say("This fleet has no workers. Start one with `panoptes worker --provider NAME`.")
+
+
+def _print_workers(found: list["WorkerStatus"]) -> None:
+    rows = [
+        (
+            w.name,
+            ", ".join(w.providers),
+            w.state,
+            f"{w.calling:,}",
+            f"{w.waiting:,}",
+            f"{w.slots:,}",
+        )
+        for w in found
+    ]
+    print_table(("worker", "providers", "state", "calling", "waiting", "slots"), rows, left=3)
+    calling = sum(each.calling for each in found)
+    say(f"{counted(len(found), 'worker')}, with {counted(calling, 'call')} in flight.")
+    for each in found:
+        for trouble in each.troubles:
+            say(f"\n{trouble.cause}: {each.name} does not serve {trouble.provider}")
+            for line in filter(None, (trouble.message, trouble.fix)):
+                say(f"  {line}")
+
+
 @click.command("writer")
 @click.argument("study", type=click.Path(path_type=Path))
 @broker_option
@@ -49,7 +96,7 @@ def writer(study: Path, broker: str) -> None:
 @click.option("--host", metavar="HOST", default="127.0.0.1", show_default=True)
 @click.option("--port", type=PORT, metavar="PORT", default=5555, show_default=True)
 def flower(broker: str, host: str, port: int) -> None:
-    """Watch a fleet's workers and tasks in a browser.
+    """Watch a fleet's sweeps, workers and tasks in a browser.
 
     On any host but loopback, PANOPTES_FLOWER_LOGIN must hold USER:PASSWORD.
     """

@@ -106,6 +106,11 @@ class Failure(Struct, frozen=True, kw_only=True):
     run_at: datetime
     duplicate: ResponseRecord | None = None
 
+    @property
+    def is_final(self) -> bool:
+        """Whether its run gave up on the cell."""
+        return self.outcome not in ("again", "duplicate")
+
 
 BatchOutcome = Literal["collected", "cancelled", "refused", "unsent", "abandoned"]
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from panoptes.core.exchange import Usage
+from panoptes.core.models import ModelSpec
 from panoptes.core.sources import Cell, Job
 from panoptes.dispatch.budget import unwritten_answers, worst_case
 from panoptes.dispatch.events import known
@@ -122,13 +123,20 @@ def _logged(backlog: Backlog, index: LogIndex) -> tuple[Usage | None, float | No
 def _seconds(
     backlog: Backlog, calls: float, size: float, usual: Usage, latency_s: float | None
 ) -> float | None:
-    model = backlog.source.model
+    each = seconds_per_call(backlog.source.model, size, usual, latency_s)
+    return calls * (each or 0) if each is not None or not calls else None
+
+
+def seconds_per_call(
+    model: ModelSpec, size: float, usual: Usage, latency_s: float | None
+) -> float | None:
+    """The pace that a model's tightest limit allows, for prompts of `size` tokens."""
     charge = limiter.charged(model, usual, limiter.reserved(model, size, usual))
     limits = zip(charge, limiter.per_minute(model.limits), strict=True)
     each = [60 * amount / limit for amount, limit in limits if limit]
     if latency_s and model.limits.concurrency:
         each.append(latency_s / model.limits.concurrency)
-    return calls * max(each, default=0) if each or not calls else None
+    return max(each, default=None)
 
 
 def _sum(amounts: Iterable[float | None]) -> float | None:

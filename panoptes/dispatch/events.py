@@ -31,6 +31,7 @@ class ModelProgress(Struct, frozen=True, kw_only=True):
     in_batches: int = 0
     simulated: int = 0
     ended_early: int = 0  # conversations that are done, and never reached their last turn
+    failed_by_cause: dict[str, int] = {}  # as the logs have it: also earlier runs', until mended
     in_flight: int = 0
     bought: int = 0
     retries: int = 0
@@ -39,6 +40,7 @@ class ModelProgress(Struct, frozen=True, kw_only=True):
     seconds_left: float | None = None
     binds: Binding | None = None
     limits: Limits | None = None  # those in force: the lower of the spec's and the provider's
+    stopped_by: str | None = None  # the cause for which its other cells were not tried
 
 
 class Progress(Struct, frozen=True, kw_only=True):
@@ -52,6 +54,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     superseded: int = 0  # logged answers that the specs no longer ask for; `status` counts them
     running: bool = False
     paused: bool = False
+    stopping: bool = False
     per_second: float | None = None
     seconds_left: float | None = None
     models: dict[str, ModelProgress]
@@ -86,11 +89,13 @@ def known(usd: float) -> float | None:
 
 
 def at_rest(backlog: Backlog) -> ModelProgress:
+    causes = backlog.failed_by_cause
     return ModelProgress(
         model=backlog.source.model.model,
         planned=backlog.source.size,
         done=backlog.done,
-        failed=backlog.failed,
+        failed=causes.total(),
+        failed_by_cause=dict(causes.most_common()),
         cost_usd=known(backlog.cost),
         in_batches=len(backlog.in_batches),
         ended_early=backlog.ended_early,
@@ -133,14 +138,14 @@ def logged_progress(
             counts = ("planned", "done", "ended_early", "in_batches", "cost_usd", "simulated")
             models[name] = replace(now, **{count: getattr(logged, count) for count in counts})
     progress = total(models, index, index.reserved_usd(), live.budget_usd, live.notices)
-    return replace(progress, running=True, paused=live.paused)
+    return replace(progress, running=True, paused=live.paused, stopping=live.stopping)
 
 
 def summarize(
     progress: Progress, ended: Ending, bought: int = 0, problems: Sequence[Problem] = ()
 ) -> Summary:
-    fields = asdict(replace(progress, running=False, paused=False, seconds_left=None))
-    return Summary(**fields, ended=ended, bought=bought, problems=tuple(problems))
+    over = replace(progress, running=False, paused=False, stopping=False, seconds_left=None)
+    return Summary(**asdict(over), ended=ended, bought=bought, problems=tuple(problems))
 
 
 def post_live(logs: Logs, event: Event) -> None:

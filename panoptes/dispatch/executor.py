@@ -92,6 +92,7 @@ class Executor:
             cause = f"the call ended with {type(error).__name__}"
             lost = CallError("retry", "aborted", cause, maybe_billed=held.state == "calling")
             result = self._failure(held, lost)
+        result = replace(result, task_id=task.id, worker=self._worker)
         self._outbox.send(task.study, result, lambda: self._release(task.id, returned=False))
         held.state = "sent"
         return result

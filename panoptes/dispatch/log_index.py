@@ -49,7 +49,7 @@ class LogIndex:
         self.answers = {log: AnswerIndex(self.logs, log) for log in get_args(LogName)}
         self.cost_by_run: defaultdict[str, float] = defaultdict(float)
         self.unpriced: Counter[str] = Counter()  # answers of unknown cost, by model
-        self.failed: set[str] = set()  # cells that some run gave up on
+        self.failures: dict[str, Failure] = {}  # by call: its last final one, or else its last
         self._duplicates: set[tuple[str, datetime]] = set()
         self.highest_bill: defaultdict[str, float] = defaultdict(float)  # as stated, by model
         self._failures = Tail(self.logs.path("failures"), Failure)
@@ -130,8 +130,8 @@ class LogIndex:
         for failure in self._failures.read():
             if failure.duplicate:
                 self._add_duplicate(self.answers[failure.log], failure.duplicate)
-            elif failure.outcome != "again":
-                self.failed.add(failure.cell_id)
+            elif failure.is_final or not self.failures.get(failure.response_id, failure).is_final:
+                self.failures[failure.response_id] = failure
             yield failure
 
     def answered_at(self, log: LogName, response_id: str) -> datetime | None:
@@ -156,7 +156,7 @@ class Backlog(Struct):
     source: Source
     done: int = 0
     ended_early: int = 0  # of those that are done
-    failed: int = 0  # not done, and given up on by an earlier run
+    failures: dict[str, Failure] = {}  # of the calls that its cells need next, by their ids
     in_batches: dict[str, Cell] = {}  # by the id of the call that waits there
     cost: float = 0.0  # NaN is unknown
     simulated: int = 0
@@ -167,6 +167,11 @@ class Backlog(Struct):
     @property
     def to_do(self) -> int:
         return self.source.size - self.done - len(self.in_batches)
+
+    @property
+    def failed_by_cause(self) -> Counter[str]:
+        """The cells that some run gave up on, and that no answer has mended since."""
+        return Counter(failure.cause for failure in self.failures.values() if failure.is_final)
 
     def cells(self) -> Iterator[Cell]:
         """The `to_do` cells, in order, even if some have been logged since the count."""
@@ -184,7 +189,7 @@ class Backlog(Struct):
 def backlog_of(source: Source, index: LogIndex, batched: Container[str] = ()) -> Backlog:
     """`batched` has the ids of the calls that wait in a provider's batch."""
     backlog, answers = Backlog(source), index.answers[source.log]
-    if not (answers.lines or index.failed or batched):
+    if not (answers.lines or index.failures or batched):
         return backlog  # all is to do, and the first call need not wait for a long plan
     if source.shortcuts:
         begun = bytearray()
@@ -218,7 +223,8 @@ def _count_by_ids(
         done = ids[end - 1] in answers.lines
         begun = not done and any(id_ in answers.lines or id_ in batched for id_ in ids[start:end])
         backlog.done += done
-        backlog.failed += not (done or begun) and ids[end - 1] in index.failed
+        if not (done or begun) and (failure := index.failures.get(ids[start])):
+            backlog.failures[failure.response_id] = failure
         backlog.wanted.append(not done)
         flags.append(begun)
     return bytes(flags)
@@ -235,7 +241,8 @@ def _count_cell(
     elif remaining.call.id in batched:
         backlog.in_batches[remaining.call.id] = cell
     else:
-        backlog.failed += remaining.call.cell_id in index.failed
+        if failure := index.failures.get(remaining.call.id):
+            backlog.failures[failure.response_id] = failure
         return True, remaining.logged
     return False, remaining.logged
 

@@ -234,17 +234,22 @@ def own_key(logs: Logs) -> str:
     return fingerprint(path.read_text(encoding="utf-8"), logs.folder.stat().st_ino)[:12]
 
 
-def deliver(writer: LogWriter, batch: ResultBatch) -> None:
+def deliver(writer: LogWriter, batch: ResultBatch) -> set[str]:
+    """Log a batch. Returns the ids of the answers that came second, and are logged as such."""
     records: defaultdict[LogName, list[ResponseRecord]] = defaultdict(list)
     for result in batch.entries:
         if result.record:
             records[result.log].append(result.record)
+    duplicates: set[str] = set()
     for name, answers in records.items():
-        writer.append(name, answers)
+        duplicates |= writer.append(name, answers)
     writer.append_failures([result.failure for result in batch.entries if result.failure])
+    return duplicates
 
 
-def deliver_spool(writer: LogWriter, study: str) -> None:
+def deliver_spool(
+    writer: LogWriter, study: str, deliver: Callable[[LogWriter, ResultBatch], object] = deliver
+) -> None:
     """Log what executors on this machine had to leave behind."""
     spool = Spool()
     for batch in spool.batches(study):

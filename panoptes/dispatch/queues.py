@@ -131,6 +131,7 @@ class ModelQueue:
         self.bought += 1
         self.streak = 0
         self._max_in_flight += 1
+        self.backlog.failures.pop(receipt.response_id, None)
         self.backlog.cost += cost
         self.backlog.simulated += receipt.origin == "simulated"
 
@@ -140,6 +141,7 @@ class ModelQueue:
 
     def give_up(self, failure: Failure) -> None:
         self.failed += 1
+        self.backlog.failures[failure.response_id] = failure
         self.streak += failure.cause != "too_long"  # which is surely the prompt's own
         first = self.problems.get(failure.cause) or problem_of(self.name, failure)
         self.problems[failure.cause] = replace(first, cells=first.cells + 1)
@@ -212,6 +214,7 @@ class ModelQueue:
             refused=self.activity.refused,
             per_second=rate,
             limits=_lower(self.model.limits, self.activity.limits or Limits()),
+            stopped_by=next((p.cause for p in self.problems.values() if p.stopped), None),
             seconds_left=left / rate if rate else None,
             binds="budget" if self.over_budget else binds if left else None,
         )

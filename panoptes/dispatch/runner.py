@@ -29,6 +29,7 @@ from panoptes.dispatch.events import (
     summarize,
     total,
 )
+from panoptes.dispatch.failures import FailureGroup, group_failures
 from panoptes.dispatch.log_index import Backlog, LogIndex, backlog_of
 from panoptes.dispatch.outbox import deliver_spool, study_key
 from panoptes.dispatch.queues import ModelQueue
@@ -178,6 +179,12 @@ def status_of(job: Job, index: LogIndex) -> Progress:
     return logged_progress(job, index, _backlogs(job, index), live)
 
 
+def failures_of(job: Job) -> list[FailureGroup]:
+    """What has failed and has not been mended. This takes no lock either."""
+    index = LogIndex(job)
+    return group_failures(index, _backlogs(job, index))
+
+
 def _backlogs(job: Job, index: LogIndex) -> list[Backlog]:
     batched = Journal(index.logs).held()  # first: a batch's answers are logged before it is closed
     index.catch_up()
@@ -194,8 +201,9 @@ class _Run:
         listeners: Sequence[Listener],
     ) -> None:
         self._engine, self._job, self._index = engine, job, index
-        self._queues, self._listeners = queues, listeners
+        self._queues, self._listeners = queues, list(listeners)
         self._spec = SpecWatcher(job)
+        self._poster: Listener | None = None  # to Flower's Sweeps page
         self._own_simulator = not (engine.broker or job.env.get("SIM_BASE_URL")) and any(
             queue.model.provider == "sim" for queue in queues
         )
@@ -225,6 +233,9 @@ class _Run:
                 )
                 last.callback(self._close)
                 self._loop(interrupted)
+                if self._poster:  # now, since a private fleet's Flower ends with its backend
+                    summary = self._summary(interrupted=interrupted.is_set())
+                    self._poster(replace(summary, reserved_usd=self._budget.reserved_usd))
         summary = self._summary(interrupted=interrupted.is_set())
         self._emit(summary)
         return summary
@@ -237,11 +248,15 @@ class _Run:
             slots[demand.provider] += demand.at_most
         if engine.broker or engine.workers:
             from panoptes.dispatch.backends.celery.launch import Private, fleet
+            from panoptes.dispatch.backends.celery.sweeps import posting
 
             each = engine.concurrency or min(slots.total(), MAX_SLOTS)
             which = engine.broker or Private(engine.workers or 1, each, engine.flower_port)
-            with fleet(index.logs, study, run_id, list(slots), which, env) as joined:
+            joining = fleet(index.logs, study, run_id, list(slots), which, env)
+            with joining as (joined, url), posting(url, study, self._job) as self._poster:
+                self._listeners.append(self._poster)
                 yield joined
+            self._listeners.remove(self._poster)
             return
         with open_writer(index.logs) as writer:
             tails = {name: answers.tail for name, answers in index.answers.items()}
@@ -321,7 +336,7 @@ class _Run:
         notices = self._budget.notices if over else notices + [_STOPPING] * scheduler.draining
         reserved = index.reserved_usd() if over or batch else self._budget.reserved_usd
         progress = total(models, index, reserved, self._budget.cap_usd, notices)
-        return replace(progress, running=True, paused=paused)
+        return replace(progress, running=True, paused=paused, stopping=scheduler.draining)
 
     def _summary(self, *, interrupted: bool) -> Summary:
         queues, progress = self._queues, self._progress(over=True)

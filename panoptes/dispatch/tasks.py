@@ -52,6 +52,8 @@ class Result(Struct, frozen=True, omit_defaults=True):
     log: LogName
     record: ResponseRecord | None = None
     failure: Failure | None = None
+    task_id: str | None = None
+    worker: str | None = None
 
 
 class ResultBatch(Struct, frozen=True):

@@ -224,7 +224,7 @@ def read_heartbeats(redis: Redis) -> tuple[list[Heartbeat], list[WorkerInfo]]:
     """The live workers of this version, and those of others."""
     heartbeats: list[Heartbeat] = []
     strangers: list[WorkerInfo] = []
-    for name, raw in _living(redis, WORKERS, worker_key).items():
+    for name, raw in living(redis, WORKERS, worker_key).items():
         if (info := _info(name, raw)).wire == PROTOCOL:
             heartbeats.append(msgspec.json.decode(raw, type=Heartbeat))
         else:
@@ -233,12 +233,10 @@ def read_heartbeats(redis: Redis) -> tuple[list[Heartbeat], list[WorkerInfo]]:
 
 
 def read_runs(redis: Redis) -> list[RunInfo]:
-    return [
-        msgspec.json.decode(raw, type=RunInfo) for raw in _living(redis, RUNS, run_key).values()
-    ]
+    return [msgspec.json.decode(raw, type=RunInfo) for raw in living(redis, RUNS, run_key).values()]
 
 
-def _living(redis: Redis, members: str, key_of: Callable[[str], str]) -> dict[str, bytes | str]:
+def living(redis: Redis, members: str, key_of: Callable[[str], str]) -> dict[str, bytes | str]:
     """The value of each name in a set whose own key has not expired. The others leave the set."""
     names = [name.decode() for name in redis.smembers(members) if isinstance(name, bytes)]
     values = dict(zip(names, redis.mget(map(key_of, names)) if names else (), strict=True))

@@ -33,6 +33,7 @@ log = logging.getLogger("panoptes")
 
 _LOOPBACK = "127.0.0.1"
 _START_S = 60
+_LAST_LOOK_S = 2.5  # for a page that is open in Flower to learn how the run ended
 FLOWER_LOGIN = "PANOPTES_FLOWER_LOGIN"
 
 
@@ -83,8 +84,8 @@ def fleet(
     providers: list[str],
     which: str | Private,
     env: Mapping[str, str],
-) -> Iterator[Fleet]:
-    """Join the fleet at a URL, or start a private one."""
+) -> Iterator[tuple[Fleet, str]]:
+    """Join the fleet at a URL, or start a private one. Yields its backend and its URL."""
     output = logs.root / "derived" / "fleet.log"
     output.parent.mkdir(exist_ok=True)
     with ExitStack() as stack:
@@ -115,10 +116,12 @@ def fleet(
             private=private,
             after_crash=after_crash,
         )
-        yield joined
+        yield joined, url
         if not private and joined.earlier_tasks_are_over:
             with suppress(OSError):  # the next run is then merely more careful
                 marker.unlink()
+        if isinstance(which, Private) and which.flower_port:
+            time.sleep(_LAST_LOOK_S)
 
 
 def start_simulator() -> str:
@@ -155,7 +158,9 @@ def _start_workers(
         started.start("a worker", WORKERS, role_command("provider", *flags), env)
     if private.flower_port:
         wait_for_port(started, "Flower", private.flower_port)
-        log.info("Flower is at http://%s:%d until the run ends", _LOOPBACK, private.flower_port)
+        log.info(
+            "Flower is at http://%s:%d/sweeps until the run ends", _LOOPBACK, private.flower_port
+        )
 
 
 def wait_for_port(started: Processes, name: str, port: int) -> None:

@@ -1,0 +1,166 @@
+"""The figures that each run keeps in Redis for Flower's Sweeps page.
+
+They are numbers, names and causes. A provider's message may quote a prompt, so none is posted.
+"""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from statistics import fmean
+from threading import Event as Flag
+from threading import Thread
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import astuple, replace
+from redis import Redis, RedisError
+
+from panoptes.core.calls import LogName
+from panoptes.core.exchange import Usage
+from panoptes.core.models import Limits, ModelSpec
+from panoptes.core.records import Receipt
+from panoptes.core.sources import Job
+from panoptes.dispatch.backends.celery import broker
+from panoptes.dispatch.estimate import seconds_per_call
+from panoptes.dispatch.events import Answered, Ending, Event, Progress, Summary
+
+SWEEPS = f"panoptes:{broker.PROTOCOL}:sweeps"
+KEPT_S = 24 * 3600
+MAX_SAMPLES = 160  # then every other one is dropped, so that a chart spans a run of any length
+_USUAL_OVER_ANSWERS = 50
+
+
+class Sample(Struct, frozen=True, array_like=True):
+    at_s: float  # since the run began
+    calls: int  # answered so far
+    limit: float | None  # the calls a minute that its tightest limit allowed
+
+
+class Sweep(Struct, frozen=True, kw_only=True):
+    """A study's latest run."""
+
+    name: str
+    log: LogName
+    progress: Progress
+    samples: dict[str, list[Sample]]  # by model
+    pools: dict[str, str]  # of the models that share their limits
+    elapsed_s: float
+    ended: Ending | None = None
+    aborted: bool = False  # by an error or a second Ctrl-C, with no summary
+    age_s: float = 0.0  # of these figures, when they were read
+
+
+class Throughput:
+    """One model's answers over time, beside what its limits allow for calls like the latest."""
+
+    def __init__(self, model: ModelSpec) -> None:
+        self._model = model
+        self._calls = 0
+        self._recent: deque[Receipt] = deque(maxlen=_USUAL_OVER_ANSWERS)
+        self._samples: list[Sample] = []
+        self._every_s = 1.0
+
+    def answered(self, receipt: Receipt) -> None:
+        self._calls += 1
+        self._recent.append(receipt)
+
+    def samples(self, at_s: float, limits: Limits | None) -> list[Sample]:
+        """The samples so far, of which the last is of this moment."""
+        now = Sample(round(at_s, 2), self._calls, self._limit(limits or self._model.limits))
+        samples = [*self._samples, now]
+        if not self._samples or at_s - self._samples[-1].at_s >= self._every_s:
+            self._samples = samples
+        if len(self._samples) > MAX_SAMPLES:
+            self._samples, self._every_s = self._samples[::2], 2 * self._every_s
+        return samples
+
+    def _limit(self, limits: Limits) -> float | None:
+        usages = [astuple(each.usage) for each in self._recent if each.usage]
+        latencies = [each.latency_s for each in self._recent if each.latency_s]
+        if not usages:
+            return limits.requests_per_minute
+        usual = Usage(*(round(fmean(counts)) for counts in zip(*usages, strict=True)))
+        model, latency_s = replace(self._model, limits=limits), fmean(latencies or [0])
+        seconds = seconds_per_call(model, usual.input_tokens, usual, latency_s)
+        return round(60 / seconds, 2) if seconds else None
+
+
+class Poster:
+    """A run's listener. It posts from a thread, so that a slow Redis never holds up the run."""
+
+    def __init__(self, redis: Redis, study: str, job: Job) -> None:
+        self._redis, self._name, self._log = redis, job.folder.resolve().name, job.sources[0].log
+        self._id = f"{study}:{self._log}"  # coding a study does not replace its sweep
+        self._throughputs = {source.name: Throughput(source.model) for source in job.sources}
+        self._pools = {each.name: each.model.pool for each in job.sources if each.model.pool}
+        self._began = time.monotonic()
+        self._latest: Sweep | None = None
+        self._news, self._closed = Flag(), False
+        self._thread = Thread(target=self._keep_posting, name="sweep", daemon=True)
+        self._thread.start()
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Answered):
+            self._throughputs[event.name].answered(event.receipt)
+            return
+        elapsed_s = time.monotonic() - self._began
+        figures = {field: getattr(event, field) for field in Progress.__struct_fields__}
+        self._latest = Sweep(
+            name=self._name.encode(errors="replace").decode(),
+            log=self._log,
+            progress=replace(Progress(**figures), notices=()),
+            samples={
+                name: self._throughputs[name].samples(elapsed_s, model.limits)
+                for name, model in event.models.items()
+            },
+            pools=self._pools,
+            elapsed_s=elapsed_s,
+            ended=event.ended if isinstance(event, Summary) else None,
+        )
+        self._news.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._news.set()
+        self._thread.join()
+        if self._latest:
+            self._post(replace(self._latest, aborted=self._latest.ended is None))
+
+    def _keep_posting(self) -> None:
+        while not self._closed:
+            self._news.wait()
+            self._news.clear()
+            if self._latest and not self._closed:
+                self._post(self._latest)
+
+    def _post(self, sweep: Sweep) -> None:
+        with suppress(RedisError):
+            pipe = self._redis.pipeline(transaction=False)
+            pipe.set(sweep_key(self._id), msgspec.json.encode(sweep), ex=KEPT_S)
+            pipe.sadd(SWEEPS, self._id)
+            pipe.execute()
+
+
+@contextmanager
+def posting(url: str, study: str, job: Job) -> Iterator[Poster]:
+    with broker.connect(url) as redis, closing(Poster(redis, study, job)) as poster:
+        yield poster
+
+
+def sweep_key(sweep_id: str) -> str:
+    return f"panoptes:{broker.PROTOCOL}:sweep:{sweep_id}"
+
+
+def read_sweeps(redis: Redis) -> list[Sweep]:
+    """Ages come from the keys' expiry, so that no two machines' clocks are compared."""
+    posted = broker.living(redis, SWEEPS, sweep_key)
+    pipe = redis.pipeline(transaction=False)
+    for sweep_id in posted:
+        pipe.pttl(sweep_key(sweep_id))
+    sweeps = []
+    for raw, left_ms in zip(posted.values(), pipe.execute(), strict=True):
+        with suppress(msgspec.DecodeError):  # another version's
+            sweep = msgspec.json.decode(raw, type=Sweep)
+            sweeps.append(replace(sweep, age_s=KEPT_S - left_ms / 1000))
+    return sweeps

@@ -1,0 +1,1 @@
+"""Flower, with task counts that follow the logs, and a page for sweeps."""
