@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from panoptes.coding.coders.logprobs import logprob_warnings
 from panoptes.core.errors import InputError
 from panoptes.core.sources import Job
 from panoptes.core.spelling import choose_from
@@ -109,7 +110,11 @@ def _sweep(path: str | Path, models: Collection[str]) -> Job:
             raise InputError(f'there is no model "{name}"', where=study.path, fix=fix)
     design = load_design(study)
     sources = tuple(source for source in plan(study, design) if not names or source.name in names)
-    for warning in (*exposure_warnings(study.root), *design_warnings(design)):
+    for warning in (
+        *exposure_warnings(study.root),
+        *design_warnings(design),
+        *logprob_warnings(study),
+    ):
         log.warning("%s", warning)
     if not sources:
         fix = 'List `families`, and add a model: [models.NAME] with model = "provider/id".'

@@ -15,6 +15,8 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     A `pattern` finds the value; without one, the text is read as a multiple-choice answer. Of
     several matches, `pick` says which counts. With `order`, what is read names an option, and
     stands for the one shown there. `map` then turns that into a value of the code.
+
+    A rule with `logprob` reads no text: it gives the chance of that option `among` the others.
     """
 
     pattern: str | None = None
@@ -22,6 +24,8 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     order: str | None = None
     map: dict[str, str | int | float] = {}
     pick: Literal["first", "last"] | None = None
+    logprob: str | None = None
+    among: tuple[str, ...] = ()
 
 
 class CoderSpec(ModelSpec, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from panoptes.coding.coders.choices import is_article, read_choice
+from panoptes.coding.coders.logprobs import check_rule, read_chance
 from panoptes.coding.stimuli import answer_text, of_turn
 from panoptes.coding.values import (
     NotInCodebookError,
@@ -90,6 +91,8 @@ class _RuleReader:
         self._design = load_design(study) if rule.order else None
         if self._design is not None:
             self._check_order(self._design, str(rule.order), where)
+        elif rule.logprob is not None or rule.among:
+            check_rule(rule, code, (), where)
         names = {fold(name): name for name in (*map(str, code.values), *rule.map)}
         self._own_options = tuple(
             Option(name, name, "") if _LABEL.fullmatch(name) else Option("", name, name)
@@ -103,7 +106,9 @@ class _RuleReader:
             raise InputError(cause, where=where, fix=choose_from(order, orders))
         firsts = (design[span[0]] for span in design.spans() if span)
         names = dict.fromkeys(o.name for first in firsts for o in first.options.get(order, ()))
-        if names and all(self._named(name) is None for name in names):
+        if self._rule.logprob is not None or self._rule.among:
+            check_rule(self._rule, self.code, list(names), where)
+        elif names and all(self._named(name) is None for name in names):
             raise InputError(
                 f"none of the options of {order} ({listed(names)}) "
                 f"is a value of {self.code.name} ({allowed(self.code)})",
@@ -113,6 +118,9 @@ class _RuleReader:
 
     def __call__(self, record: ResponseRecord) -> Value | None:
         """None where the answer names no value or, unless the code is multiple, several."""
+        if self._rule.logprob is not None:
+            shown = self._options(record.vignette_id) if self._rule.order else ()
+            return read_chance(self._rule, record, shown)
         if self._rule.pick == "last" and record.stop_reason == "max_tokens":
             return None  # its last word was still to come
         text = answer_text(record)
