@@ -1,4 +1,4 @@
-"""The protocol as a whole, on a virtual clock. `benchmarks/chaos.py --model` plays it for longer."""
+"""The protocol as a whole, on a virtual clock. `benchmarks.chaos --model` plays it longer."""
 
 from random import Random
 

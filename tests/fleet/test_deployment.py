@@ -43,7 +43,7 @@ def test_the_procfile_brings_up_a_fleet_and_stopping_it_loses_no_call(rig, sim, 
     children = honcho.descendants()
     for process in (run, honcho):
         process.terminate()
-    honcho.wait()  # it kills what has not ended within 5 s
+    honcho.says("sending SIGKILL")  # to what has not ended within 5 s
     sim.configure(hold=False)
     wait_for(lambda: not any(map(alive, children)) and run.poll() is not None, "all to stop")
     rig.panoptes("run", study).exits(0)

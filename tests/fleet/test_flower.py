@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.needs import free_port, wait_for
 from tests.support.rig import PASSWORD
-from tests.support.studies import UNLIMITED, logged, make_study
+from tests.support.studies import PRICED, UNLIMITED, lines, logged, make_study
 
 KEY = "sk-the-provider-key"
 
@@ -63,7 +63,83 @@ def test_beyond_loopback_flower_demands_a_login_for_every_page(fleet, cli):
 
     flower = fleet.panoptes(*flags, env=os.environ | {"PANOPTES_FLOWER_LOGIN": "ada:lovelace"})
     wait_for(lambda: is_up(port), "Flower")
-    for path in ("/", "/tasks", "/api/tasks", "/metrics"):
+    for path in ("/", "/sweeps", "/tasks", "/api/tasks", "/metrics"):
         with pytest.raises(HTTPError):
             fetch(port, path)
     assert PASSWORD not in fetch(port, "/broker", "ada:lovelace") + flower.output
+
+
+def watched(fleet):
+    port = free_port()
+    env = os.environ | {"FLOWER_UNAUTHENTICATED_API": "true"}
+    fleet.panoptes("flower", "--broker", fleet.url, f"--port={port}", env=env)
+    wait_for(lambda: is_up(port), "Flower")
+    return port
+
+
+def test_a_failed_cell_is_a_failed_task_with_its_cause_and_the_counts_equal_the_logs(
+    fleet, sim, tmp_path, cli
+):
+    faults = [
+        {"kind": "context_overflow", "marker": "Question 1"},  # 1, and 10 to 19
+        {"kind": "drop", "count": 3},
+    ]
+    sim.configure(faults=faults)
+    study, port = make_study(tmp_path / "study", 60), watched(fleet)
+    fleet.workers(2)
+    fleet.run(study).exits(3)
+    assert logged(study) == 49
+
+    def ended():
+        tasks = json.loads(fetch(port, "/api/tasks")).values()
+        return Counter((task["state"], task["exception"]) for task in tasks)
+
+    retried = sum(line["outcome"] == "again" for line in lines(study, "failures"))
+    expected = {("SUCCESS", None): 49, ("FAILURE", "too_long (HTTP 400)"): 11}
+    wait_for(lambda: Counter(expected) <= ended(), "Flower to count them")
+    assert sum(count for (state, _), count in ended().items() if state == "RETRY") == retried == 3
+
+    said = cli("failures", study).stdout
+    assert "a, too_long: 11 cells failed" in said
+    assert "Shorten the prompt" in said
+    sim.configure(faults=[])
+    fleet.run(study).exits(0)
+    assert json.loads(cli("failures", study, "--json").stdout) == []
+
+
+def test_the_sweeps_page_follows_a_run_to_its_end_and_shows_no_text(
+    fleet, sim, tmp_path, page, cli
+):
+    refused = {"kind": "context_overflow", "marker": "Question 7.", "message": "Question 7 is long"}
+    sim.configure(answer="A private answer.", faults=[refused], models={"slow": {"hold": True}})
+    models = {"sim/a": f"limits = {{ requests_per_minute = 1200 }}\n{PRICED}", "sim/slow": PRICED}
+    study = make_study(tmp_path / "<b>tone", 20, models, top="budget_usd = 5")
+    port = watched(fleet)
+    fleet.workers()
+    page.goto(f"http://127.0.0.1:{port}/")
+    page.get_by_role("link", name="Sweeps").click()
+    page.get_by_text("No sweep has run").wait_for()
+
+    run = fleet.run(study)
+    sweep = page.get_by_label("<b>tone", exact=True)
+    sweep.get_by_label("a", exact=True).get_by_text("19 of 20").wait_for()
+    assert sweep.locator(".state").inner_text() == "Running"
+    assert "limit 1,200" in sweep.get_by_label("a", exact=True).inner_text()
+    (worker,) = json.loads(cli("workers", "--broker", fleet.url, "--json").stdout)
+    assert (worker["providers"], worker["state"]) == (["sim"], "busy")
+    cli("pause", study)
+    sweep.get_by_text("Paused").wait_for()
+    cli("resume", study)
+
+    sim.configure(models={"slow": {"hold": False}})
+    run.exits(3)
+    sweep.get_by_text("Ended with failures").wait_for()
+    assert sweep.locator(".totals .done").inner_text() == f"{logged(study)} of 40" == "38 of 40"
+    assert sweep.locator(".totals .cost").inner_text().endswith("of $5.00")
+    assert sweep.locator(".causes").all_inner_texts() == ["1 too_long"] * 2
+    assert not [text for text in ("Question", "private") if text in page.content()]
+
+    sim.configure(faults=[])
+    fleet.run(study).exits(0)
+    sweep.get_by_text("Finished").wait_for()
+    assert sweep.locator(".totals .failed").inner_text() == "0"

@@ -126,9 +126,9 @@ def test_the_same_holds_for_logs_of_older_inspects(sim, name):
     panoptes.monitor(original, ["action", "trajectory"], models="sim/m", to="scored.eval")
     logs = read_eval_log(original), read_eval_log("scored.eval")
     for log in logs:
-        for scorer in log.eval.scorers or ():  # ControlArena's own metrics need it installed
-            if "control_arena/" in str(scorer.metrics):
-                scorer.metrics = []
+        for theirs in log.eval.scorers or ():  # ControlArena's own metrics need it installed
+            if "control_arena/" in str(theirs.metrics):
+                theirs.metrics = []
         recompute_metrics(log)
     assert metrics(logs[1]) == pytest.approx(metrics(logs[0]), nan_ok=True)
 

@@ -109,7 +109,7 @@ class World:
         return self.slowest_command_s * self.random.random() ** 4
 
     def uptime(self):
-        """For how long Redis has taken writes. At other times, no worker is to blame for silence."""
+        """For how long Redis has taken writes. At other times, silence is no worker's fault."""
         return self._uptime + (0 if self._up_since is None else self.clock.now - self._up_since)
 
     def set_redis(self, server, *, full=False):

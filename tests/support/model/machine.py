@@ -48,7 +48,7 @@ points = st.none() | choices
 class HealthyFleet(RuleBasedStateMachine):
     """Nothing goes wrong, and calls take anything from a moment to several leases."""
 
-    tally = Counter()
+    tally = Counter()  # noqa: RUF012 (of every sweep that is played)
     world = None
 
     @initialize(
