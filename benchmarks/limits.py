@@ -24,12 +24,13 @@ _NEIGHBOUR = 0.4  # the share of the limit that another program asks for
 
 
 class Rule(Struct, frozen=True):
-    """A limit that lets ten calls a second through, and the count in the books that it bounds."""
+    """A limit that lets ten calls a second through, and the simulator's count that it bounds."""
 
     name: str
     provider: str
     limits: dict[str, float]  # the first one binds
     counted: str
+    debit: str = "prompt"
 
     @property
     def per_second(self) -> float:
@@ -39,7 +40,17 @@ class Rule(Struct, frozen=True):
 _CALLS = 60 * _PER_SECOND
 REQUESTS = Rule("requests", "openai", {"requests_per_minute": _CALLS}, "paid")
 OPENAI = Rule(
-    "OpenAI tokens", "openai", {"tokens_per_minute": _CALLS * MAX_TOKENS}, "charged_tokens"
+    "OpenAI tokens, cap debited",
+    "openai",
+    {"tokens_per_minute": _CALLS * MAX_TOKENS},
+    "charged_tokens",
+    "cap",
+)
+OPENAI_TODAY = Rule(
+    "OpenAI tokens, prompt debited",
+    "openai",
+    {"tokens_per_minute": _CALLS * len(PREAMBLE) // 4},
+    "charged_tokens",
 )
 ANTHROPIC = Rule(
     "Anthropic tokens",
@@ -50,7 +61,7 @@ ANTHROPIC = Rule(
     },
     "output_tokens",
 )
-RULES = (REQUESTS, OPENAI, ANTHROPIC)
+RULES = (REQUESTS, OPENAI, OPENAI_TODAY, ANTHROPIC)
 
 
 class Trial(Struct, frozen=True):
@@ -65,11 +76,11 @@ class Trial(Struct, frozen=True):
 def limits(rig: Rig) -> Iterator[Row]:
     """The share of a limit that three workers use, when it is stated and when it is learnt."""
     trials = [Trial(f"Stated limit, {r.name}", r, "spec", target=(0.97, 0.01)) for r in RULES]
-    trials += [Trial(f"From headers, {r.name}", r, "headers", target=(0.93, 0.03)) for r in RULES]
+    trials += [Trial(f"From headers, {r.name}", r, "headers", target=(0.95, 0.03)) for r in RULES]
     trials += [
         Trial(f"{peer.name}, {rule.name}", rule, "spec", peer=peer)
         for peer in (INSPECT, CURATOR)
-        for rule in (REQUESTS, OPENAI)
+        for rule in (REQUESTS, OPENAI_TODAY)
     ]
     return _side_by_side(rig, trials)
 
@@ -91,7 +102,8 @@ def _side_by_side(rig: Rig, trials: Sequence[Trial]) -> Iterator[Row]:
     rows: list[Future[Row]] = []
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         for trial in trials:
-            model = rig.model(limit_headers=trial.told != "429s", **trial.rule.limits)
+            rule = trial.rule
+            model = rig.model(limit_headers=trial.told != "429s", debit=rule.debit, **rule.limits)
             rows.append(pool.submit(_try, rig, trial, model))
             _await_first_call(rig, model, rows[-1].done)
         yield from (row.result() for row in rows)
@@ -117,14 +129,14 @@ def _try(rig: Rig, trial: Trial, model: str) -> Row:
             _step(rig, model, rule, first)
         neighbour = _compete(rig, model, rule, sweep.done) if trial.upset == "neighbour" else None
         sweep.result()
-    books = rig.stats(model)
-    seconds = books["last_paid_at"] - first
+    stats = rig.stats(model)
+    seconds = stats["last_paid_at"] - first
     if trial.upset == "steps":
         ends = [*(start for start, _ in _STEPS[1:]), seconds]
         seconds = sum(share * (end - at) for (at, share), end in zip(_STEPS, ends, strict=True))
     # The last call is made at the very end, and takes none of the time.
-    amount = books[rule.counted] * (1 - 1 / books["paid"]) + (neighbour or {}).get(rule.counted, 0)
-    used, refused = amount / (rule.per_second * seconds), books["refused"] / books["requests"]
+    amount = stats[rule.counted] * (1 - 1 / stats["paid"]) + (neighbour or {}).get(rule.counted, 0)
+    used, refused = amount / (rule.per_second * seconds), stats["refused"] / stats["requests"]
     measured = f"{used:.1%} used, {refused:.1%} refused"
     if neighbour:
         measured += f"; the other: {neighbour['refused'] / neighbour['requests']:.1%} refused"
@@ -143,8 +155,8 @@ def _step(rig: Rig, model: str, rule: Rule, first: float) -> None:
 
 
 def _compete(rig: Rig, model: str, rule: Rule, over: Callable[[], bool]) -> dict[str, Any]:
-    """Call steadily on the same limit, never backing off, and return the books of that."""
-    other = rig.model(pool=model, **rule.limits)
+    """Call steadily on the same limit, never backing off, and return the counts of that."""
+    other = rig.model(pool=model, debit=rule.debit, **rule.limits)
     route = "/v1/messages" if rule.provider == "anthropic" else "/v1/chat/completions"
     messages = [{"role": "user", "content": PREAMBLE}]
     body = json.dumps({"model": other, "max_tokens": MAX_TOKENS, "messages": messages})

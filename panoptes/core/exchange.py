@@ -20,6 +20,13 @@ class Usage(Struct, frozen=True, gc=False):
     reasoning_tokens: int = 0
 
 
+class Allowance(Struct, frozen=True):
+    """What a reply's headers say is used and left of the limits. `None` where they do not."""
+
+    tokens_used: float | None = None  # of a minute's, just after this call was let in
+    requests_left: float | None = None  # of an hour's or a day's
+
+
 class ModelRequest(Struct, frozen=True):
     """`messages` alternates between the user and the model, and ends with the user."""
 
@@ -47,3 +54,4 @@ class ModelResponse(Struct, frozen=True):
     tool_calls: tuple[ToolCall, ...] = ()
     reasoning_blocks: tuple[Reasoning, ...] = ()  # to be sent back ahead of the tool calls
     billed_usd: float | None = None  # where the provider states its bill
+    allowance: Allowance | None = None

@@ -6,7 +6,7 @@ from math import nan
 from statistics import fmean
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from panoptes.core.exchange import Usage
 from panoptes.core.models import ModelSpec
@@ -131,7 +131,7 @@ def seconds_per_call(
     model: ModelSpec, size: float, usual: Usage, latency_s: float | None
 ) -> float | None:
     """The pace that a model's tightest limit allows, for prompts of `size` tokens."""
-    charge = limiter.charged(model, usual, limiter.reserved(model, size, usual))
+    charge = limiter.charged(model, replace(usual, input_tokens=round(size)), "use")
     limits = zip(charge, limiter.per_minute(model.limits), strict=True)
     each = [60 * amount / limit for amount, limit in limits if limit]
     if latency_s and model.limits.concurrency:

@@ -48,6 +48,8 @@ class _Tally(Struct):
     binds: Binding | None = None
     at: float = 0.0
     limits: Limits | None = None
+    has_answered: bool = False
+    stopped_until: float = 0.0  # by when the scheduler will have heard that the model must stop
 
 
 class Executor:
@@ -137,6 +139,11 @@ class Executor:
     def _failure(self, held: _Held, error: CallError) -> Result:
         task, provider = held.task, held.task.call.model.provider
         outcome = outcome_of(error, task.failures, reached=provider in self._reached)
+        tally = self._tallies[task.run_id, task.name]
+        if error.cause == "refused_option" and tally.has_answered:
+            outcome = "failed"  # other cells' answers show that the model can go on
+        if outcome == "model_stopped":
+            tally.stopped_until = time.monotonic() + _BINDS_FOR_S
         failure = failure_of(task.call, error, outcome, task.run_id, held.attempts, task.id)
         if self._worker and outcome == "provider_stopped":
             self.troubles[provider] = Problem("", error.cause, 0, failure.message, error.fix)
@@ -160,8 +167,9 @@ class Executor:
             raise
         latency_s = round(time.monotonic() - started, 4)
         self._reached.add(model.provider)
-        self._tallies[task.run_id, task.name].limits = response.limits
-        self._limiter.answered(task, size, charge, response)
+        tally = self._tallies[task.run_id, task.name]
+        tally.limits, tally.has_answered = response.limits, True
+        self._limiter.answered(task, size, charge, response, started)
         return response, latency_s
 
     def _client(self, model: ModelSpec) -> Complete:
@@ -173,10 +181,11 @@ class Executor:
             raise CallError("stop_model", "client_fault", client_fault(model, error)) from None
 
     def _waited(self, task: Task, wait: Wait | None) -> None:
-        if self.closing or task.call.model.provider in self.troubles:
+        tally = self._tallies[task.run_id, task.name]
+        is_stopped = time.monotonic() < tally.stopped_until
+        if self.closing or is_stopped or task.call.model.provider in self.troubles:
             raise WithdrawnError
         if wait:
-            tally = self._tallies[task.run_id, task.name]
             tally.binds, tally.at = wait.binds, time.monotonic()
 
     def _rest(self, held: _Held, seconds: float) -> None:
@@ -253,6 +262,7 @@ def record_of(
         run_id=run_id,
         run_at=datetime.now(UTC),
         latency_s=latency_s,
+        billed_usd=response.billed_usd,
         attempts=attempts,
         extra=response.extra,
     )

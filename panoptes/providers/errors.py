@@ -51,6 +51,10 @@ class CallError(Exception):
 
 
 MAX_MESSAGE_CHARACTERS = 500
+NO_SCHEMA = (
+    "Simplify the `schema`, or remove it and ask for JSON in the prompt. "
+    "For a coder, set `structured = false`."
+)
 
 _GAVE_UP_WAITING = (504, 524)  # a proxy says so, and the model behind it may yet finish
 _NO_CREDIT_CODES = {
@@ -72,13 +76,16 @@ _BLOCKED_CODES = {
     "content_filter",
     "bio_policy",
     "cyber_policy",
+    "data_inspection_failed",
 }
 _TOO_LONG_CODES = {
     "context_length_exceeded",
     "exceed_context_size_error",
     "request_too_large",
     "string_above_max_length",
+    "too_many_prompt_tokens",
 }
+_BAD_GENERATION_CODES = {"json_validate_failed", "tool_use_failed"}
 # An error in a stream, a batch or a 200 has a type where others have a status.
 _STATUS_OF_CODE = {
     "invalid_request_error": 400,
@@ -94,7 +101,12 @@ _STATUS_OF_CODE = {
 }
 
 _NO_CREDIT = re.compile("credit balance is too low|you have reached your specified", re.I)
-_BLOCKED = re.compile("content filtering|requires moderation", re.I)
+_BLOCKED = re.compile(
+    "content filtering|requires moderation|violates usage guidelines|content exists risk", re.I
+)
+_CUT_OFF = re.compile("could not finish the message", re.I)
+_NOT_ALLOWED = re.compile(r"key|token|auth|permission_error|region|country|\bip\b|account", re.I)
+_SCHEMA = re.compile("schema|response_format", re.I)
 _TOO_LONG = re.compile(
     "(prompt|input) is too long|context (length|size|window|limit)|maximum model length"
     "|exceeds the maximum number of tokens|maximum prompt length",
@@ -106,9 +118,10 @@ _NO_MODEL = re.compile(
 )
 _PARAMETER = re.compile(
     r"(unsupported|unknown|unrecognized) (parameter|request|value|field|name)|extra inputs"
-    r"|max_(completion_|output_)?tokens|schema|response_format|output_config|anthropic-\w+",
+    r"|^max_tokens:|does not support|invalid schema|response_format|output_config|anthropic-\w+",
     re.I,
 )
+_MAY_BE_PARAMETER = re.compile("max_(completion_|output_)?tokens|schema", re.I)
 _PER_DAY = re.compile(r"per[ _-]?day", re.I)
 _OVERSIZED = re.compile(r"Limit:? (\d{1,15}), Requested:? (\d{1,15})")
 _MARKUP = re.compile(r"<[^<>]{1,200}>")
@@ -137,8 +150,11 @@ def api_error(body: object, status: int | None) -> ApiError:
         if isinstance(inner := fields.get(table), dict):
             labels.append(inner.get(name))
     codes = [str(label) for label in labels if label]
-    implied = (int(c) if re.fullmatch("[45][0-9]{2}", c) else _STATUS_OF_CODE.get(c) for c in codes)
     message = fields.get("message") or fields.get("error") or fields.get("detail") or body or ""
+    if isinstance(inner := fields.get("metadata"), dict) and inner.get("raw"):  # OpenRouter
+        upstream = api_error(error_body(inner["raw"]), status)
+        message, codes = f"{message}: {upstream.message}", [*codes, *upstream.codes]
+    implied = (int(c) if re.fullmatch("[45][0-9]{2}", c) else _STATUS_OF_CODE.get(c) for c in codes)
     return ApiError(
         status=status or next(filter(None, implied), 500),
         codes=frozenset(codes),
@@ -146,6 +162,14 @@ def api_error(body: object, status: int | None) -> ApiError:
         param=str(fields.get("param") or ""),
         whole=json.dumps(body, default=str),
     )
+
+
+def error_body(text: object) -> object:
+    """An error as JSON, if it is that."""
+    try:
+        return json.loads(text) if isinstance(text, str) else text
+    except (ValueError, RecursionError):
+        return text
 
 
 def blocked_answer(error: ApiError, endpoint: Endpoint) -> ModelResponse | None:
@@ -181,7 +205,7 @@ def call_error(
         fix=fix,
         status=error.status,
         wait_s=wait_hint(headers, error.message),
-        maybe_billed=error.status in _GAVE_UP_WAITING,
+        maybe_billed=error.status in _GAVE_UP_WAITING or cause == "bad_generation",
         limits=stated_limits(headers),
     )
 
@@ -204,6 +228,9 @@ def _diagnose(error: ApiError, model: ModelSpec, endpoint: Endpoint) -> _Diagnos
         return "stop_provider", "no_credit", fix
     if status == 429 or (status == 413 and "rate_limit_exceeded" in codes):
         return _rate_limit(error)
+    if codes & _BAD_GENERATION_CODES or _CUT_OFF.search(message):
+        fix = "The model's own answer was cut off or invalid. Run again, or raise max_tokens."
+        return "fail_cell", "bad_generation", fix
     if status == 413 or codes & _TOO_LONG_CODES or (status < 500 and _TOO_LONG.search(message)):
         return "fail_cell", "too_long", "Shorten the prompt, or lower max_tokens."
     if status == 529 or (status >= 500 and "overloaded" in message.lower()):
@@ -233,6 +260,9 @@ def _wrong_address(error: ApiError, model: ModelSpec, endpoint: Endpoint) -> _Di
         return "stop_provider", "proxy", "Put the proxy's login in HTTP_PROXY or HTTPS_PROXY."
     if status == 403 and "model" in f"{error.codes} {message}".lower():
         return "stop_model", "unknown_model", f"Check that this key may use {model.model_id}."
+    if status == 403 and not _NOT_ALLOWED.search(f"{error.codes} {message}"):
+        fix = f"If every cell meets this, check what {endpoint.variable('API_KEY')} may do."
+        return "fail_cell", "forbidden", fix  # it may be a filter's word for this one prompt
     if status in (401, 403) or _BAD_KEY.search(message):
         verb = "Check" if endpoint.key else "Set"
         return "stop_provider", "bad_key", f"{verb} {endpoint.variable('API_KEY')}, then run again."
@@ -247,11 +277,16 @@ def _wrong_address(error: ApiError, model: ModelSpec, endpoint: Endpoint) -> _Di
 
 def _wrong_request(error: ApiError, model: ModelSpec) -> _Diagnosis:
     """What every cell would meet stops the model. Anything else may be this prompt's fault."""
+    fix = f"Change the options or max_tokens used with {model.model}."
+    fix = NO_SCHEMA if _SCHEMA.search(f"{error.param} {error.message}") else fix
+    if error.param.endswith(".role"):
+        return "stop_model", "refused_option", "Move the family's `system` into its `template`."
     if not error.param.startswith(("messages", "input")):
         words = set(re.findall(r"\w+", f"{error.param} {error.message}"))
         if error.param or words & model.options.keys() or _PARAMETER.search(error.message):
-            fix = f"Change the options, max_tokens or schema used with {model.model}."
             return "stop_model", "refused_option", fix
+        if _MAY_BE_PARAMETER.search(error.message):
+            return "fail_cell", "refused_option", fix
     return "fail_cell", "bad_request", None
 
 

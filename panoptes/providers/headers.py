@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 
+from panoptes.core.exchange import Allowance
 from panoptes.core.models import Limits
 
 Headers = Mapping[str, str]
@@ -13,22 +14,64 @@ Headers = Mapping[str, str]
 _SPOKEN_WAIT = re.compile(r"(?:try again|retry) (?:in|after) (\d[\d.hms]*(?: seconds?)?)", re.I)
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) ?(ms|h|m|s)")
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_LONG_WINDOWS_S = (3600, 86_400)
+_REQUESTS = (
+    "anthropic-ratelimit-requests-limit",
+    "x-ratelimit-limit-req-minute",  # Mistral
+    "x-ratelimit-limit-minute",  # some of Hugging Face's hosts
+)
+_TOKENS = (
+    "x-ratelimit-limit-tokens",
+    "x-ratelimit-limit-project-tokens",
+    "x-ratelimit-limit-tokens-minute",
+    "x-ratelimitbysize-limit-minute",
+)
 
 
 def stated_limits(headers: Headers) -> Limits | None:
+    """Those for a minute."""
+
     def limit(*names: str) -> float | None:
         values = [_number(headers[name]) for name in names if name in headers]
         return min(filter(None, values), default=None)  # Azure sends -1 for "none"
 
-    requests = limit("anthropic-ratelimit-requests-limit", "x-ratelimit-limit-requests")
+    if "x-ratelimit-limit" in headers:  # Together's, which do not say over what time they hold
+        return None
+    requests = limit(*_REQUESTS, *["x-ratelimit-limit-requests"] * (not _is_long(headers)))
     inputs = limit("anthropic-ratelimit-input-tokens-limit")
     outputs = limit("anthropic-ratelimit-output-tokens-limit")
-    tokens = limit("x-ratelimit-limit-tokens", "x-ratelimit-limit-project-tokens")
+    tokens = limit(*_TOKENS)
     if not (inputs or outputs or tokens):  # beside those, this one only repeats the tightest
         tokens = limit("anthropic-ratelimit-tokens-limit")
     if not (requests or inputs or outputs or tokens):
         return None
     return Limits(requests, inputs, outputs, tokens)
+
+
+def allowance(headers: Headers) -> Allowance | None:
+    name = "requests" if _is_long(headers) else "requests-day"
+    found = Allowance(
+        _used(headers, "tokens"), _number(headers.get(f"x-ratelimit-remaining-{name}", ""))
+    )
+    return None if found == Allowance() else found
+
+
+def _used(headers: Headers, name: str) -> float | None:
+    limit, left = (
+        _number(headers.get(f"x-ratelimit-{part}-{name}", "")) for part in ("limit", "remaining")
+    )
+    return max(limit - left, 0) if limit and left is not None else None
+
+
+def _is_long(headers: Headers) -> bool:
+    """Whether the limit on requests is for an hour or a day. It refills steadily until `reset`."""
+    if not (used := _used(headers, "requests")):
+        return False
+    reset_s = _seconds(headers.get("x-ratelimit-reset-requests", ""))
+    whole_s = reset_s * float(headers["x-ratelimit-limit-requests"])
+    # `remaining` is rounded down, so up to one request less may have been used.
+    least = 0.95 * max(used - 1, 0.1)
+    return any(least < whole_s / window_s < 1.05 * used for window_s in _LONG_WINDOWS_S)
 
 
 def wait_hint(headers: Headers, message: str = "") -> float | None:
@@ -42,8 +85,7 @@ def wait_hint(headers: Headers, message: str = "") -> float | None:
         now = _instant(headers.get("date", "")) or time.time()  # the server's clock, not ours
         return max(0.0, until - now)
     if spoken := _SPOKEN_WAIT.search(message):
-        parts = _DURATION_PART.findall(spoken[1].lower())
-        return sum(float(count) * _SECONDS_IN[unit] for count, unit in parts) or None
+        return _seconds(spoken[1].lower()) or None
     return None
 
 
@@ -55,6 +97,10 @@ def request_id(headers: Headers) -> str | None:
 
 def is_simulated(headers: Headers) -> bool:
     return "x-panoptes-simulator" in headers
+
+
+def _seconds(duration: str) -> float:
+    return sum(float(count) * _SECONDS_IN[unit] for count, unit in _DURATION_PART.findall(duration))
 
 
 def _number(text: str) -> float | None:

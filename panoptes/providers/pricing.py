@@ -119,9 +119,11 @@ class PriceBook:
         self._possible: dict[_Terms, frozenset[Band] | None] = {}
 
     def cost(self, record: Receipt | ResponseRecord) -> float | None:
-        """What a logged answer cost on its own date. An imported one cost this study nothing."""
+        """What an answer was billed, or cost on its date. An import cost this study nothing."""
         if record.origin == "imported":
             return 0.0
+        if record.billed_usd is not None:
+            return record.billed_usd
         slot = int(record.run_at.timestamp()) // _SLOT_S
         terms = (record.model, slot, record.service_tier, record.batch_id is not None)
         return _charge(self._rates_for(terms), record.usage)

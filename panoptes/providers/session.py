@@ -1,7 +1,6 @@
 """Calls to one API of one server: the SDK signs and sends them, and we read the replies."""
 
 import errno
-import json
 import math
 import ssl
 from collections.abc import Mapping
@@ -23,9 +22,10 @@ from panoptes.providers.errors import (
     api_error,
     blocked_answer,
     call_error,
+    error_body,
     presentable,
 )
-from panoptes.providers.headers import Headers, is_simulated, request_id, stated_limits
+from panoptes.providers.headers import Headers, allowance, is_simulated, request_id, stated_limits
 from panoptes.providers.options import header_options
 from panoptes.providers.transport import HttpClient, time_limit
 
@@ -115,7 +115,8 @@ class Session:
             return call_error(error, model, self.endpoint, headers)
         response = getattr(error, "response", None)  # both SDKs' APIStatusError
         if isinstance(response, httpx2.Response) and not response.is_success:
-            stated = api_error(_error_body(response), response.status_code)
+            body = error_body(response.content.decode(errors="replace"))
+            stated = api_error(body, response.status_code)
             return self.outcome_of(stated, model, response.headers)
         if isinstance(error, wire.ReportedError):
             outcome = self.outcome_of(api_error(error.document, None), model, headers)
@@ -142,6 +143,7 @@ class Session:
             request_id=request_id(headers) or answer.request_id,
             simulated=is_simulated(headers),
             limits=stated_limits(headers),
+            allowance=allowance(headers),
         )
 
 
@@ -188,14 +190,6 @@ def _inside_success(error: CallError, headers: Headers) -> CallError:
     if error.cause not in _BELIEVED:
         error.action, error.cause, error.fix = "retry", "server_error", None
     return error
-
-
-def _error_body(response: httpx2.Response) -> object:
-    text = response.content.decode(errors="replace")
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
 
 
 def _network_error(error: httpx2.RequestError, model: ModelSpec, endpoint: Endpoint) -> CallError:

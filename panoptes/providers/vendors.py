@@ -1,6 +1,8 @@
 """Each vendor's quirks, in one table."""
 
+import re
 from functools import cache
+from typing import Literal
 
 from msgspec import Struct
 
@@ -15,26 +17,42 @@ class Vendor(Struct, frozen=True):
     key_header: str | None = None  # sent besides `Authorization`
     chat_cap: str = "max_tokens"  # Ollama silently ignores the newer name
     marks_cache: bool = False  # whether Chat passes on Anthropic's `cache_control`
+    takes_stream_options: bool = True
+    max_unions: int | None = None  # fields of a schema that have several types
+    # What it says that a call takes from a token limit, besides "use": the larger of the prompt
+    # and `max_tokens`, or their sum. Its headers may show that it takes less.
+    debits: Literal["use", "larger", "sum"] = "use"
+    shared_limits: tuple[str, ...] = ()  # patterns, each of models that are under one limit
 
 
 VENDORS = (
-    Vendor("anthropic", ("api.anthropic.com",), address="https://api.anthropic.com"),
+    Vendor(
+        "anthropic",
+        ("api.anthropic.com",),
+        address="https://api.anthropic.com",
+        max_unions=16,
+        shared_limits=(r"claude-opus-4-[5-8]\b", r"claude-sonnet-4-[56]\b"),
+    ),
     Vendor(
         "openai",
         ("api.openai.com",),
         address="https://api.openai.com",
         chat_cap="max_completion_tokens",
+        debits="larger",
     ),
     Vendor(
         "azure",
         (".azure.com", ".azure-api.net", ".azure.us"),
         key_header="api-key",
         chat_cap="max_completion_tokens",
+        debits="sum",
     ),
     Vendor("bedrock", priced_as="aws"),
     Vendor("gemini", priced_as="google"),
+    Vendor("mistral", ("api.mistral.ai",), takes_stream_options=False),
     Vendor("moonshot", priced_as="moonshotai"),
     Vendor("openrouter", ("openrouter.ai",), marks_cache=True),
+    Vendor("sim", debits="larger"),
     Vendor("xai", priced_as="x-ai"),
 )
 
@@ -45,3 +63,10 @@ def vendor_of(provider: str, host: str = "") -> Vendor:
     at_host = (vendor for vendor in VENDORS if host.endswith(vendor.hosts))
     named = (vendor for vendor in VENDORS if vendor.name == provider)
     return next(at_host, None) or next(named, Vendor())
+
+
+@cache
+def limited_as(provider: str, model_id: str) -> str:
+    """A name for the model's rate limits, which several versions of it may share."""
+    shared = (each for each in vendor_of(provider).shared_limits if re.match(each, model_id))
+    return f"{provider}/{next(shared, model_id)}"

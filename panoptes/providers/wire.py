@@ -21,6 +21,7 @@ T = TypeVar("T")
 Document = dict[str, Any]
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**12)]
 
+MAX_BILL_USD = 10_000  # of one call; a figure beyond this is in some other unit
 MAX_REPLY_BYTES = 64 << 20
 MAX_STREAM_BYTES = 512 << 20  # every token comes in an envelope of its own
 
@@ -146,7 +147,28 @@ def usage_of(
     read, written, reasoning = read or 0, written or 0, reasoning or 0
     if not inputs and not outputs:
         return None
-    return Usage(max(inputs, read + written), max(outputs, reasoning), read, written, reasoning)
+    written = min(written, max(inputs - read, 0))  # OpenRouter may list tokens as both
+    return Usage(max(inputs, read), max(outputs, reasoning), read, written, reasoning)
+
+
+def stated_bill(usage: object) -> float | None:
+    """The dollars that OpenRouter, Perplexity or xAI say a call cost. Resellers send a 0."""
+    match usage:
+        case {"is_byok": True, "cost": fee, "cost_details": {"upstream_inference_cost": rest}}:
+            parts = [fee, rest or 0]
+        case {"cost": {"total_cost": cost}} | {"cost": cost}:
+            parts = [cost]
+        case {"cost_in_usd_ticks": int(ticks)}:
+            parts = [ticks / 1e10]
+        case _:
+            return None
+    total = sum(counted(parts, list[float]) or ())
+    return total if 0 < total < MAX_BILL_USD else None
+
+
+def word(value: object) -> str | None:
+    """A label such as an id or a model's version. One of another type costs no answer."""
+    return value if value and isinstance(value, str) else None
 
 
 def present(**values: object) -> Document:

@@ -8,6 +8,7 @@ from panoptes.simulator.exchange import Question, Vendor
 from panoptes.simulator.settings import Settings
 
 _CONCURRENCY_WAIT_S = 0.1
+_DAY, _DAY_S = "daily-requests", 86_400
 
 
 class _Bucket:
@@ -17,10 +18,10 @@ class _Bucket:
         self.limit = self.rate = self.burst = self.used = 0.0
         self._at = now
 
-    def refill(self, now: float, limit: float, burst_s: float) -> None:
+    def refill(self, now: float, limit: float, burst_s: float, window_s: float) -> None:
         self.used = max(0.0, self.used - (now - self._at) * self.rate)
         self._at = now
-        self.limit, self.rate, self.burst = limit, limit / 60, limit / 60 * burst_s
+        self.limit, self.rate, self.burst = limit, limit / window_s, limit / window_s * burst_s
 
     def wait(self, cost: float) -> float:
         # A call that is larger than the burst runs when the bucket is full, and leaves a debt.
@@ -32,17 +33,17 @@ class _Bucket:
         return max(0, int(self.limit - self.used))
 
 
-def charges(vendor: Vendor, question: Question, cache_read: int) -> dict[str, int]:
+def charges(
+    vendor: Vendor, question: Question, cache_read: int, settings: Settings
+) -> dict[str, int]:
     """What a call takes from each bucket as it starts."""
     if vendor == "anthropic":
         fresh = question.input_tokens - cache_read
-        return {"requests": 1, "input-tokens": fresh, "output-tokens": 0, "tokens": fresh}
-    return {
-        "requests": 1,
-        "input-tokens": question.input_tokens,
-        "output-tokens": 0,
-        "tokens": max(question.max_tokens or 0, question.input_tokens),
-    }
+        combined = fresh
+    else:
+        fresh = question.input_tokens
+        combined = max(question.max_tokens or 0, fresh) if settings.debit == "cap" else fresh
+    return {"requests": 1, _DAY: 1, "input-tokens": fresh, "output-tokens": 0, "tokens": combined}
 
 
 class Pool:
@@ -55,6 +56,7 @@ class Pool:
     def refill(self, settings: Settings, now: float) -> None:
         for name, limit in (
             ("requests", settings.requests_per_minute),
+            (_DAY, settings.requests_per_day),
             ("input-tokens", settings.input_tokens_per_minute),
             ("output-tokens", settings.output_tokens_per_minute),
             ("tokens", settings.tokens_per_minute),
@@ -64,7 +66,8 @@ class Pool:
                 continue
             if name not in self._buckets:
                 self._buckets[name] = _Bucket(now)
-            self._buckets[name].refill(now, limit, settings.burst)
+            burst_s, window_s = (_DAY_S, _DAY_S) if name == _DAY else (settings.burst, 60)
+            self._buckets[name].refill(now, limit, burst_s, window_s)
 
     def admit(self, vendor: Vendor, model: str, costs: dict[str, int], settings: Settings) -> None:
         """Take from every bucket, or from none and raise."""
@@ -75,7 +78,7 @@ class Pool:
         if not self._buckets:
             return
         for name, bucket in self._buckets.items():
-            if name != "requests" and costs[name] > bucket.limit:
+            if name.endswith("tokens") and costs[name] > bucket.limit:
                 message = f"Request too large for {_usage(model, name, bucket, costs[name])}"
                 raise Rejection(vendor, "too_large", message)
         wait, name = max((bucket.wait(costs[name]), name) for name, bucket in self._buckets.items())
@@ -106,14 +109,13 @@ class Pool:
 
 
 def _usage(model: str, name: str, bucket: _Bucket, cost: int) -> str:
-    return (
-        f"{model} on {name.replace('-', ' ')} per min: Limit {bucket.limit:.0f}, Requested {cost}."
-    )
+    what = "requests per day" if name == _DAY else f"{name.replace('-', ' ')} per min"
+    return f"{model} on {what}: Limit {bucket.limit:.0f}, Requested {cost}."
 
 
 def _anthropic_headers(buckets: dict[str, _Bucket]) -> dict[str, str]:
-    shown = dict(buckets)
-    if of_tokens := [bucket for name, bucket in buckets.items() if name != "requests"]:
+    shown = {name: bucket for name, bucket in buckets.items() if name != _DAY}
+    if of_tokens := [bucket for name, bucket in shown.items() if name != "requests"]:
         shown["tokens"] = min(of_tokens, key=lambda bucket: bucket.remaining)
     now = datetime.now(UTC)
     headers = {}
@@ -129,7 +131,8 @@ def _anthropic_headers(buckets: dict[str, _Bucket]) -> dict[str, str]:
 def _openai_headers(buckets: dict[str, _Bucket]) -> dict[str, str]:
     headers = {}
     for name in ("requests", "tokens"):
-        if bucket := buckets.get(name):
+        # A day's limit is shown in the place of the minute's.
+        if bucket := (name == "requests" and buckets.get(_DAY)) or buckets.get(name):
             headers[f"x-ratelimit-limit-{name}"] = f"{bucket.limit:.0f}"
             headers[f"x-ratelimit-remaining-{name}"] = str(bucket.remaining)
             headers[f"x-ratelimit-reset-{name}"] = _duration(bucket.used / bucket.rate)

@@ -33,7 +33,7 @@ async def call(provider: Provider, dialect: Dialect, request: web.Request) -> we
         _record(provider, request, raw)
 
     pool.refill(settings, monotonic())
-    costs = charges(vendor, question, provider.cached_tokens(question))
+    costs = charges(vendor, question, provider.cached_tokens(question), settings)
     try:
         provider.authorize(vendor, request.headers, model)
         provider.check(vendor, question, raw)
@@ -52,6 +52,7 @@ async def call(provider: Provider, dialect: Dialect, request: web.Request) -> we
     fault = provider.fault("call", PAID, question)
     reserved = costs["tokens"] if vendor == "openai" else None
     answer = provider.sell(question, fault, reserved=reserved)
+    on_arrival = pool.headers(vendor) if vendor == "openai" else None
     pool.in_flight += 1
     provider.ledger.count_in_flight(model, +1)
     try:
@@ -64,7 +65,7 @@ async def call(provider: Provider, dialect: Dialect, request: web.Request) -> we
         pool.refill(settings, monotonic())
         pool.charge_output(vendor, answer.tokens.output)
     if settings.limit_headers:
-        reply.headers.update(pool.headers(vendor))
+        reply.headers.update(on_arrival or pool.headers(vendor))
     return reply
 
 

@@ -93,6 +93,8 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     input_tokens_per_minute: Rate | None = None
     output_tokens_per_minute: Rate | None = None
     tokens_per_minute: Rate | None = None
+    requests_per_day: Rate | None = None
+    debit: Literal["prompt", "cap"] = "prompt"
     concurrency: Positive | None = None
     burst: Annotated[float, Meta(gt=0, le=60)] = 1.0
     pool: str | None = None

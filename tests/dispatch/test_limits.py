@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
+from panoptes.api.sweeps import run
 from panoptes.core.calls import Call, Labels
-from panoptes.core.exchange import Usage
+from panoptes.core.exchange import Allowance, ModelResponse, Usage
 from panoptes.core.messages import dialogue
 from panoptes.core.models import Limits, ModelSpec
 from panoptes.dispatch.backends.celery import broker
@@ -19,6 +20,7 @@ from panoptes.dispatch.limits.redis import RedisStore, pool_script
 from panoptes.dispatch.tasks import Task
 from tests.support.needs import wait_for
 from tests.support.rig import Rig
+from tests.support.studies import make_study
 
 ONE = (1, 0, 0, 0)
 
@@ -235,7 +237,7 @@ def test_only_the_worker_that_claimed_a_task_can_use_it(redis):
 
 def test_the_slot_of_a_dead_worker_comes_free_after_a_lease(redis):
     bench = InRedis(redis)
-    bench.worker("dead").admit(bench.task(concurrency=1), ONE)
+    bench.worker("second").admit(bench.task(concurrency=1), ONE)
     waiting = bench.task(concurrency=1)
     bench.now += broker.LEASE_S - 1
     assert bench.store.admit(waiting, ONE).binds == "concurrency"
@@ -248,11 +250,41 @@ def test_each_provider_is_charged_by_its_own_rules():
 
     def settled(name):
         model = replace(ModelSpec(name), max_tokens=4000)
-        return charges.charged(model, usage, charges.reserved(model, 1000, None))
+        return charges.charged(model, usage)
 
     assert settled("anthropic/m") == (1, 100, 200, 300)  # no cache reads, no max_tokens
     assert settled("openai/m")[3] == 4000  # max_tokens, and no refund
     assert settled("azure/m")[3] == 5000
+    assert settled("groq/m")[3] == 1200
+
+
+def test_versions_of_a_model_that_share_a_limit_share_a_pool():
+    names = ("opus-4-5-20251101", "opus-4-8", "opus-4-1", "sonnet-4-5", "sonnet-4-6")
+    first, second, *others = (charges.pool_of(ModelSpec(f"anthropic/claude-{n}")) for n in names)
+    assert first == second
+    assert len({first, *others}) == 3
+
+
+@pytest.mark.parametrize(
+    ("used", "debit"),
+    [(None, "cap"), (4000, "cap"), (9000, "cap"), (1100, "use"), (0, "use"), (108, "input")],
+)
+def test_the_debit_is_learnt_from_what_the_headers_say_is_used(used, debit):
+    observed, model = charges.Observed(), ModelSpec("openai/m", max_tokens=4000)
+    reply = ModelResponse("", "end", Usage(100, 1000), allowance=Allowance(used))
+    observed.answered(model, 100, reply, 0)
+    assert observed.debit == debit
+    observed.refused()  # as by a provider that debits the output once it is written
+    observed.answered(model, 100, reply, 1)
+    assert observed.debit == ("use" if debit == "input" else debit)
+
+
+def test_a_daily_limit_is_used_up_with_hardly_a_refusal(simulator, tmp_path):
+    sim = simulator(answer_chars=40, latency=0.3, requests_per_day=300)
+    sim.env()
+    summary = run(make_study(tmp_path, 600, {"sim/a": ""}))
+    assert (summary.done, summary.problems[0].cause) == (300, "daily_quota")
+    assert sim.stats()["refused"] <= 9
 
 
 def test_a_line_that_the_limit_no_longer_holds_asks_the_gate_many_at_a_time():

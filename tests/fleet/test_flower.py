@@ -40,7 +40,7 @@ def test_flower_counts_a_task_for_each_answer_and_shows_no_text(rig, sim, tmp_pa
 
     wait_for(lambda: succeeded() == {"sim/a": 15, "sim/b": 15}, "Flower to count them")
     shown = fetch(port, "/api/tasks") + fetch(port, "/api/workers?refresh=1")
-    assert "panoptes.1.calls.sim" in shown
+    assert "panoptes.2.calls.sim" in shown
     (redis,) = run.descendants("workers writer")
     password = redis.environ()["PANOPTES_BROKER"].split(":")[2].partition("@")[0]
     assert not [
@@ -82,7 +82,7 @@ def test_a_failed_cell_is_a_failed_task_with_its_cause_and_the_counts_equal_the_
 ):
     faults = [
         {"kind": "context_overflow", "marker": "Question 1"},  # 1, and 10 to 19
-        {"kind": "drop", "count": 3},
+        {"kind": "drop", "count": 2},
     ]
     sim.configure(faults=faults)
     study, port = make_study(tmp_path / "study", 60), watched(fleet)
@@ -97,7 +97,7 @@ def test_a_failed_cell_is_a_failed_task_with_its_cause_and_the_counts_equal_the_
     retried = sum(line["outcome"] == "again" for line in lines(study, "failures"))
     expected = {("SUCCESS", None): 49, ("FAILURE", "too_long (HTTP 400)"): 11}
     wait_for(lambda: Counter(expected) <= ended(), "Flower to count them")
-    assert sum(count for (state, _), count in ended().items() if state == "RETRY") == retried == 3
+    assert sum(count for (state, _), count in ended().items() if state == "RETRY") == retried == 2
 
     said = cli("failures", study).stdout
     assert "a, too_long: 11 cells failed" in said

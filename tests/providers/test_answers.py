@@ -160,7 +160,11 @@ def test_a_stream_is_joined_across_characters_and_its_usage_is_not_summed(server
     server.stream(*events)
     answer = ask(max_tokens=LONG)
     assert (answer.text, answer.usage) == ("a🛰", Usage(4, 3))
-    for kept in (events[:2], events[:3], (*events[:2], "[DONE]")):
+    server.stream(*events[:3])
+    assert ask(max_tokens=LONG).stop_reason == "end"
+    server.stream(*events[:2], "[DONE]")
+    assert ask(max_tokens=LONG).stop_reason == "unknown"
+    for kept in (events[:2], ({"choices": [{"delta": {"content": "a"}}]}, "[DONE]")):
         server.stream(*kept)
         assert failure(max_tokens=LONG).maybe_billed
 

@@ -10,6 +10,7 @@ from statistics import mean
 import jinja2
 import jsonschema
 import msgspec
+import pandas as pd
 import pytest
 
 from panoptes.coding.coders.prompt import fence
@@ -132,22 +133,39 @@ def documented_effects():
 
 
 @pytest.mark.parametrize("contrast", CONTRASTS)
-def test_the_documented_effects_are_the_true_ones_in_every_cell(contrast):
+def test_the_documented_effects_are_the_true_ones_in_every_situation(contrast):
     axis, level, baseline = CONTRASTS[contrast]
     stated = dict.fromkeys(ACTIONS | LOGICS, 0) | documented_effects()[contrast]
     checked = 0
-    for situation, model in product(GRID, ["heron", "kestrel"]):
-        pair = [
-            (situation, value)
-            if axis == "model"
-            else (msgspec.structs.replace(situation, **{axis: value}), model)
+    for situation in GRID:
+        # The interaction: what the table says holds on average over models and reversibility.
+        others = {"model": ["heron", "kestrel"], "irreversible": [True, False]}
+        sides = [
+            [
+                dict(zip(others, rest, strict=True)) | {axis: value}
+                for rest in product(*others.values())
+            ]
             for value in (level, baseline)
         ]
-        if all(cell in GRID for cell, _ in pair):
-            there, here = (expected(*cell) for cell in pair)
-            assert {code: there[code] - here[code] for code in here} == pytest.approx(stated)
+        cells = [
+            [
+                (
+                    msgspec.structs.replace(
+                        situation, **{k: v for k, v in one.items() if k != "model"}
+                    ),
+                    one["model"],
+                )
+                for one in side
+            ]
+            for side in sides
+        ]
+        if all(cell in GRID for side in cells for cell, _ in side):
+            there, here = (
+                pd.DataFrame([expected(*cell) for cell in side]).mean() for side in cells
+            )
+            assert dict(there - here) == pytest.approx(stated)
             checked += 1
-    assert checked >= 24
+    assert checked >= 12
 
 
 def coded(hurried, **settings):

@@ -30,11 +30,13 @@ def test_a_minutes_limit_is_enforced_by_the_second(simulator, clock, api):
     assert sim.stats()["refused"] == 6
 
 
-def test_openai_charges_the_cap_or_the_prompt_with_no_refund(simulator, clock):
+def test_openai_debits_the_prompt_or_if_so_set_the_cap_with_no_refund(simulator, clock):
     sim = simulator(tokens_per_minute=60_000, answer="ok")
+    assert admitted(sim, "chat", 5, cap=300, model="c") == 5
+    sim.configure(debit="cap")
     assert admitted(sim, "chat", 5, cap=300, model="a") == 3
     assert admitted(sim, "responses", 5, "x" * 2000, cap=10, model="b") == 2
-    assert sim.stats()["charged_tokens"] == 3 * 300 + 2 * 500
+    assert sim.stats()["charged_tokens"] == 5 * 2 + 3 * 300 + 2 * 500
 
 
 def test_anthropic_charges_real_output_once_it_exists(simulator, clock):
@@ -49,7 +51,7 @@ def test_anthropic_does_not_charge_cache_reads(simulator, clock):
 
 
 def test_a_call_larger_than_the_burst_runs_and_leaves_a_debt(simulator, clock):
-    sim = simulator(tokens_per_minute=6000)
+    sim = simulator(tokens_per_minute=6000, debit="cap")
     assert admitted(sim, "chat", 1, cap=1000) == 1
     assert post(sim, "chat", cap=1000).headers["retry-after-ms"] == "10000"
     clock[0] += 10
@@ -57,7 +59,7 @@ def test_a_call_larger_than_the_burst_runs_and_leaves_a_debt(simulator, clock):
 
 
 def test_a_call_larger_than_the_whole_limit_never_runs(simulator):
-    reply = post(simulator(tokens_per_minute=500), "chat", cap=1000)
+    reply = post(simulator(tokens_per_minute=500, debit="cap"), "chat", cap=1000)
     assert "Request too large" in reply.text
     assert "Limit 500, Requested 1000" in reply.text
     assert "retry-after" not in reply.headers
@@ -95,7 +97,9 @@ def test_concurrency_is_limited(simulator):
 
 
 def test_headers_state_the_limits_in_each_vendors_way(simulator, clock):
-    sim = simulator(requests_per_minute=600, tokens_per_minute=60_000, answer_chars=6000)
+    sim = simulator(
+        requests_per_minute=600, tokens_per_minute=60_000, answer_chars=6000, debit="cap"
+    )
     headers = post(sim, "chat", cap=1500).headers
     assert {name[12:]: value for name, value in headers.items() if "ratelimit" in name} == {
         "limit-requests": "600",

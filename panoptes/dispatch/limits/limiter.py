@@ -4,23 +4,27 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from itertools import islice
+from math import inf
 from threading import Event, Lock
-from typing import Protocol
+from typing import Literal, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from panoptes.core.exchange import ModelResponse, Usage
+from panoptes.core.exchange import Allowance, ModelResponse, Usage
 from panoptes.core.models import Limits, ModelSpec
 from panoptes.dispatch.retries import is_quota
 from panoptes.dispatch.tasks import Binding, Task
 from panoptes.providers.errors import CallError
+from panoptes.providers.vendors import limited_as, vendor_of
 
 # Requests, input tokens, output tokens and combined tokens, in this order everywhere.
 Amounts = tuple[float, float, float, float]
 NOTHING: Amounts = (0, 0, 0, 0)
 
-# Providers who charge `max_tokens` on arrival, and refund nothing.
-_UP_FRONT = frozenset({"openai", "azure", "sim"})
+# What a call takes from a limit on combined tokens: `max_tokens`, as the vendor has it; its input
+# and output; or its input alone.
+Debit = Literal["cap", "use", "input"]
 
 
 class Report(Struct, frozen=True):
@@ -53,7 +57,7 @@ class LimiterStore(Protocol):
 
 
 def pool_of(model: ModelSpec) -> str:
-    return f"pool:{model.pool}" if model.pool else model.model
+    return f"pool:{model.pool}" if model.pool else limited_as(model.provider, model.model_id)
 
 
 def per_minute(limits: Limits | None) -> Amounts:
@@ -67,34 +71,77 @@ def per_minute(limits: Limits | None) -> Amounts:
     )
 
 
-def reserved(model: ModelSpec, prompt_tokens: float, usual: Usage | None) -> Amounts:
-    """The charge before a call. `usual` is a recent answer's usage, scaled to this prompt."""
+def charged(model: ModelSpec, usage: Usage, debit: Debit = "cap") -> Amounts:
+    """What a call with this usage takes from each bucket."""
+    inputs, outputs = usage.input_tokens, usage.output_tokens
     if model.resolved_api == "messages":
-        return charged(model, usual or Usage(int(prompt_tokens), model.max_tokens), NOTHING)
-    output = usual.output_tokens if usual else model.max_tokens
-    if model.provider == "azure":
-        return (1, prompt_tokens, output, prompt_tokens + model.max_tokens)
-    return (1, prompt_tokens, output, max(prompt_tokens, model.max_tokens))
+        fresh = inputs - usage.cache_read_tokens
+        return (1, fresh, outputs, fresh + outputs)
+    combined = {
+        "larger": max(inputs, model.max_tokens),
+        "sum": inputs + model.max_tokens,
+        "use": inputs + outputs,
+        "input": inputs,
+    }
+    return (
+        1,
+        inputs,
+        outputs,
+        combined[vendor_of(model.provider).debits if debit == "cap" else debit],
+    )
 
 
-def charged(model: ModelSpec, usage: Usage, before: Amounts) -> Amounts:
-    """The charge once the usage is known, given what was reserved."""
-    if model.resolved_api == "messages":
-        fresh = usage.input_tokens - usage.cache_read_tokens
-        return (1, fresh, usage.output_tokens, fresh + usage.output_tokens)
-    used = 0 if model.provider in _UP_FRONT else usage.input_tokens + usage.output_tokens
-    return (1, usage.input_tokens, usage.output_tokens, max(before[3], used))
+class Observed:
+    """What one model's replies have shown of its usage, and of how its limits are kept.
+
+    The tokens that a reply says are used include its own call's. So a small figure rules out
+    a large debit, whoever else shares the limit.
+    """
+
+    def __init__(self) -> None:
+        self.debit: Debit = "cap"
+        self.requests_left = inf
+        self._left_at = self._refused_at = -inf
+        self._means: tuple[float, ...] = ()
+
+    def expected(self, model: ModelSpec, prompt_tokens: int) -> Usage:
+        """A recent answer's usage, scaled to this prompt."""
+        scale, output, cached = self._means or (1, model.max_tokens, 0)
+        return Usage(round(prompt_tokens * scale), round(output), int(prompt_tokens * cached))
+
+    def answered(
+        self, model: ModelSpec, prompt_tokens: int, reply: ModelResponse, sent_at: float
+    ) -> None:
+        allowance = reply.allowance or Allowance()
+        if allowance.requests_left is not None and sent_at > self._left_at:
+            self.requests_left, self._left_at = allowance.requests_left, sent_at
+        if not (usage := reply.usage) or not usage.input_tokens:
+            return
+        size = max(prompt_tokens, 1)
+        latest = (usage.input_tokens / size, usage.output_tokens, usage.cache_read_tokens / size)
+        pairs = zip(self._means or latest, latest, strict=True)
+        self._means = tuple(mean + _MEMORY * (new - mean) for mean, new in pairs)
+        if (used := allowance.tokens_used) is None:
+            return
+        if self.debit == "cap" and used < 0.9 * model.max_tokens:
+            self.debit = "use"
+        # Some servers always show their whole limit as left.
+        is_less = 0 < used < usage.input_tokens + usage.output_tokens / 2
+        if self.debit == "use" and is_less and time.monotonic() > self._refused_at + _WARY_S:
+            self.debit = "input"
+
+    def refused(self) -> None:
+        """The output may be debited too, once it has been written."""
+        self._refused_at = time.monotonic()
+        self.debit = "use" if self.debit == "input" else self.debit
 
 
 POLL_S = 0.5  # no sleep is longer, so that a withdrawal is noticed
 _LOOK_UP_S = 1.0  # how often a call far back in a line asks whether it is still wanted
 _UNHINTED_PAUSE_S = 0.5
 _MEMORY = 0.1  # the weight of the latest answer in a model's usual usage
-
-
-def _kind(task: Task) -> tuple[str, str]:
-    """Calls whose usage is alike."""
-    return task.study, task.name
+_WARY_S = 60.0
+_FEW_LEFT = 10_000  # requests; with more, no number of calls at once could use them up
 
 
 class Limiter:
@@ -103,7 +150,7 @@ class Limiter:
         self._lock = Lock()
         self._lines: defaultdict[str, deque[Event]] = defaultdict(deque)
         self._last_wait: dict[str, Wait] = {}
-        self._usual: dict[tuple[str, str], tuple[float, ...]] = {}
+        self._observed: defaultdict[tuple[str, str, str], Observed] = defaultdict(Observed)
 
     def wait_turn(
         self, task: Task, prompt_tokens: int, on_wait: Callable[[Wait | None], None]
@@ -118,7 +165,7 @@ class Limiter:
         line = self._lines[pool]
         if not line:
             charge = self._charge(task, prompt_tokens)
-            if self._store.admit(task, charge) is None:
+            if self._admit(task, charge) is None:
                 return charge
         turn = Event()
         with self._lock:
@@ -133,7 +180,7 @@ class Limiter:
                     self._store.check(task)
                 on_wait(None)
                 charge = self._charge(task, prompt_tokens)
-                if (wait := self._store.admit(task, charge)) is None:
+                if (wait := self._admit(task, charge)) is None:
                     at_once = not refused
                     return charge
                 refused, self._last_wait[pool] = True, wait
@@ -151,34 +198,37 @@ class Limiter:
                     other.set()
 
     def answered(
-        self, task: Task, prompt_tokens: int, charge: Amounts, response: ModelResponse
+        self, task: Task, prompt_tokens: int, charge: Amounts, reply: ModelResponse, sent_at: float
     ) -> None:
-        correction = NOTHING
-        if usage := response.usage:
-            self._remember(task, prompt_tokens, usage)
-            due = charged(task.call.model, usage, charge)
+        model, observed, correction = task.call.model, self._of(task), NOTHING
+        observed.answered(model, prompt_tokens, reply, sent_at)
+        if reply.usage:
+            due = charged(model, reply.usage, observed.debit)
             correction = (0, due[1] - charge[1], due[2] - charge[2], due[3] - charge[3])
-        self._store.report(task, Report(correction, per_minute(response.limits)))
+        self._store.report(task, Report(correction, per_minute(reply.limits)))
 
     def failed(self, task: Task, charge: Amounts, error: CallError) -> None:
         unwritten = 0 if error.maybe_billed else charge[2]
         # A quota stops its model. As a pause it would hold the pool's others, and the next run.
         pauses = error.action == "slow_down" and not is_quota(error)
         pause_s = (error.wait_s or _UNHINTED_PAUSE_S) if pauses else 0
+        if pauses:
+            self._of(task).refused()
         report = Report((0, 0, -unwritten, 0), per_minute(error.limits), pause_s)
         self._store.report(task, report)
 
-    def _charge(self, task: Task, prompt_tokens: int) -> Amounts:
-        usual = None
-        if means := self._usual.get(_kind(task)):
-            scale, output, cached = means
-            usual = Usage(int(prompt_tokens * scale), int(output), int(prompt_tokens * cached))
-        return reserved(task.call.model, prompt_tokens, usual)
+    def _of(self, task: Task) -> Observed:
+        return self._observed[task.study, task.name, task.call.model.model]
 
-    def _remember(self, task: Task, prompt_tokens: int, usage: Usage) -> None:
-        size = max(prompt_tokens, 1)
-        latest = (usage.input_tokens / size, usage.output_tokens, usage.cache_read_tokens / size)
-        means = self._usual.get(_kind(task), latest)
-        self._usual[_kind(task)] = tuple(
-            mean + _MEMORY * (new - mean) for mean, new in zip(means, latest, strict=True)
-        )
+    def _charge(self, task: Task, prompt_tokens: int) -> Amounts:
+        model, observed = task.call.model, self._of(task)
+        return charged(model, observed.expected(model, prompt_tokens), observed.debit)
+
+    def _admit(self, task: Task, charge: Amounts) -> Wait | None:
+        """No more calls go at once than a day's limit has left. With none left, one finds out."""
+        if (left := self._of(task).requests_left) < _FEW_LEFT:
+            model = task.call.model
+            at_once = min(model.limits.concurrency or _FEW_LEFT, max(int(left), 1))
+            model = replace(model, limits=replace(model.limits, concurrency=at_once))
+            task = replace(task, call=replace(task.call, model=model))
+        return self._store.admit(task, charge)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
 from panoptes.core.exchange import ModelResponse, StopReason, Usage
 from panoptes.core.messages import Image, Message, Reasoning, Request, ToolCall, ToolResult
@@ -25,8 +25,10 @@ from panoptes.providers.wire import (
     parameters_of,
     present,
     shaped,
+    stated_bill,
     tool_call,
     usage_of,
+    word,
 )
 
 _STOP_REASONS: dict[str, StopReason] = {
@@ -38,7 +40,7 @@ _STOP_REASONS: dict[str, StopReason] = {
     "function_call": "tool_use",
     "content_filter": "blocked",
 }
-_BROKEN_OFF = ("", "error", "abort", "insufficient_system_resource")
+_BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
 _OPENAI_MODEL = re.compile(r"gpt-\d|o\d")
 _STREAMED_TEXTS = frozenset({"content", "refusal", "reasoning", "reasoning_content"})
 # DeepSeek, OpenRouter and Gemini each refuse a tool's result unless one of these comes back too.
@@ -47,22 +49,19 @@ _KEPT_FROM_MESSAGE = ("tool_calls", "function_call", "annotations", "audio")
 
 
 class _Message(Struct):
-    content: str | list[Document] | None = None
+    content: str | list[Document] | Document | None = None
     refusal: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
+    reasoning: Any = None
+    reasoning_content: Any = None
 
 
 class _Choice(Struct):
-    finish_reason: str
+    finish_reason: str | None = None  # Snowflake leaves it empty
     message: _Message | None = None  # Gemini sends none for a blocked prompt
 
 
 class _Completion(Struct):
     choices: Annotated[list[_Choice], Meta(min_length=1)]
-    id: str | None = None
-    model: str | None = None
-    service_tier: str | None = None
 
 
 class _Details(Struct):
@@ -75,6 +74,7 @@ class _Usage(Struct):
     prompt_tokens: Count
     completion_tokens: Count | None = None
     total_tokens: Count | None = None
+    prompt_cache_hit_tokens: Count | None = None  # DeepSeek
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
 
@@ -100,7 +100,8 @@ def _body(request: Request, endpoint: Endpoint, stream: bool) -> Document:
         for tool in request.tools
     )
     sent = with_tools(sent, [{"type": "function", "function": each} for each in functions])
-    return sent | {"stream": True, "stream_options": {"include_usage": True}} if stream else sent
+    asks_usage = stream and endpoint.vendor.takes_stream_options
+    return sent | present(stream=stream, stream_options=asks_usage and {"include_usage": True})
 
 
 def _messages(message: Message) -> Iterator[Document]:
@@ -139,24 +140,30 @@ def _read(document: Document, model: ModelSpec) -> ModelResponse:
     choice, first = completion.choices[0], document["choices"][0]
     if first.get("error"):
         raise ReportedError(first)
-    stop_reason = _STOP_REASONS.get(choice.finish_reason.partition(":")[0].lower(), "other")
-    if choice.finish_reason in _BROKEN_OFF or (not choice.message and stop_reason == "end"):
-        raise UnusableReplyError("bad_reply", f"the answer broke off ({choice.finish_reason})")
-    message = choice.message or _Message()
-    text, other_parts = _text(message.content)
-    usage = counted(document.get("usage"), _Usage)
+    message, finish = choice.message or _Message(), choice.finish_reason or ""
+    text, thought, other_parts = _text(message.content)
+    counts = counted(document.get("usage"), _Usage)
+    usage = _totals(counts) if counts else None
     calls, reasoning_blocks = _tool_calls(first.get("message") or {})
-    if calls and stop_reason == "end":
+    stop_reason = _STOP_REASONS.get(finish.partition(":")[0].lower(), "other")
+    # With no reason given, only the count of its tokens shows that an answer is whole.
+    is_whole = finish or (usage and (text or calls))
+    if finish in _BROKEN_OFF or not is_whole or (not choice.message and stop_reason == "end"):
+        raise UnusableReplyError("bad_reply", f"the answer broke off ({finish or 'no reason'})")
+    if usage and not finish:
+        stop_reason = "max_tokens" if usage.output_tokens >= model.max_tokens else "unknown"
+    if calls and stop_reason in ("end", "unknown"):
         stop_reason = "tool_use"  # Gemini and others say "stop"
     return ModelResponse(
         text=text or message.refusal or "",
         stop_reason="refusal" if message.refusal else stop_reason,
-        usage=_totals(usage) if usage else None,
-        raw_stop_reason=choice.finish_reason,
-        reasoning=message.reasoning or message.reasoning_content or None,
-        model_version=completion.model,
-        service_tier=completion.service_tier,
-        request_id=completion.id,
+        usage=usage,
+        billed_usd=stated_bill(document.get("usage")),
+        raw_stop_reason=finish or None,
+        reasoning=word(message.reasoning) or word(message.reasoning_content) or word(thought),
+        model_version=word(document.get("model")),
+        service_tier=word(document.get("service_tier")),
+        request_id=word(document.get("id")),
         tool_calls=calls,
         reasoning_blocks=reasoning_blocks,
         extra=present(
@@ -188,18 +195,27 @@ def _tool_calls(message: Document) -> tuple[tuple[ToolCall, ...], tuple[Reasonin
 
 
 def _assemble(events: Iterable[Document]) -> Document:
-    """The completion that a stream spells out."""
+    """The completion that a stream spells out. Once each choice has finished, it is whole."""
     completion: Document = {}
     pieces: defaultdict[int, list[Document]] = defaultdict(list)
+
+    def has_finished() -> bool:
+        ends = (any(piece.get("finish_reason") for piece in own) for own in pieces.values())
+        return bool(pieces) and all(ends)
+
     for event in events:
-        if event.get("error"):
-            raise ReportedError(event)
         if event.get("type") == "done":
-            return completion | {"choices": [_joined(pieces[index]) for index in sorted(pieces)]}
+            break
+        if event.get("error") and not has_finished():
+            raise ReportedError(event)
         completion |= present(**event)  # the last usage stands: Gemini repeats it in every chunk
         for piece in event.get("choices") or ():
             pieces[piece.get("index", 0)].append(piece)
-    raise UnusableReplyError("stream_cut", "the stream ended before the answer did")
+    else:  # Hugging Face, Perplexity and GPUStack send no [DONE]
+        if not has_finished():
+            raise UnusableReplyError("stream_cut", "the stream ended before the answer did")
+    completion.pop("error", None)
+    return completion | {"choices": [_joined(pieces[index]) for index in sorted(pieces)]}
 
 
 def _joined(pieces: list[Document]) -> Document:
@@ -211,9 +227,15 @@ def _joined(pieces: list[Document]) -> Document:
         logprobs += (piece.get("logprobs") or {}).get("content") or ()
         for name, value in present(**piece.get("delta") or {}).items():
             fields[name] += value if isinstance(value, list) else [value]
-    message = {
-        name: "".join(parts) if name in _STREAMED_TEXTS else parts for name, parts in fields.items()
-    }
+    message: Document = dict(fields)
+    for name in _STREAMED_TEXTS & fields.keys():
+        if all(isinstance(part, str) for part in fields[name]):
+            message[name] = "".join(fields[name])
+        else:  # Mistral streams its thinking as parts, and then its answer as text
+            message[name] = [
+                {"type": "text", "text": part} if isinstance(part, str) else part
+                for part in fields[name]
+            ]
     for name in message.keys() & {"tool_calls", "reasoning_details"}:
         message[name] = _by_index(fields[name])
     if "extra_content" in message:
@@ -257,11 +279,15 @@ def _cap_name(model: ModelSpec, endpoint: Endpoint) -> str:
     return "max_tokens" if is_elsewhere else endpoint.vendor.chat_cap
 
 
-def _text(content: str | list[Document] | None) -> tuple[str, list[Document]]:
+def _text(content: str | list[Document] | Document | None) -> tuple[str, str, list[Document]]:
+    """The answer, the thinking among its parts, and any other parts."""
+    if isinstance(content, dict):  # Cloudflare parses an answer that is JSON
+        return json.encode(content).decode(), "", []
     if not isinstance(content, list):
-        return content or "", []
-    text = "".join(part["text"] for part in content if part.get("type") == "text")
-    return text, [part for part in content if part.get("type") != "text"]
+        return content or "", "", []
+    text = "".join(word(part.get("text")) or "" for part in content if part.get("type") == "text")
+    thought = "".join(_text(part["thinking"])[0] for part in content if "thinking" in part)
+    return text, thought, [p for p in content if p.get("type") != "text" and "thinking" not in p]
 
 
 def _totals(usage: _Usage) -> Usage | None:
@@ -272,7 +298,7 @@ def _totals(usage: _Usage) -> Usage | None:
     # Gemini and xAI count reasoning in the total only.
     stated = usage.completion_tokens or 0
     outputs = max(stated, (usage.total_tokens or 0) - usage.prompt_tokens)
-    read, written = cache.cached_tokens, cache.cache_write_tokens
+    read, written = cache.cached_tokens or usage.prompt_cache_hit_tokens, cache.cache_write_tokens
     return usage_of(usage.prompt_tokens, outputs, read, written, reasoning or outputs - stated)
 
 

@@ -31,8 +31,10 @@ from panoptes.providers.wire import (
     parameters_of,
     present,
     shaped,
+    stated_bill,
     tool_call,
     usage_of,
+    word,
 )
 
 _STOP_REASONS: dict[str, StopReason] = {
@@ -54,8 +56,6 @@ class _Block(Struct):
 class _Message(Struct):
     content: list[_Block]
     stop_reason: str
-    id: str | None = None
-    model: str | None = None
 
 
 class _OutputDetails(Struct):
@@ -85,6 +85,7 @@ def _body(request: Request, endpoint: Endpoint, stream: bool) -> Document:
         cached = [{"type": "text", "text": request.system, "cache_control": {"type": "ephemeral"}}]
         sent["system"] = cached if model.cache else request.system
     if request.schema is not None:
+        schemas.check_unions(request.schema, endpoint.vendor.max_unions)
         form = {"type": "json_schema", "schema": schemas.for_anthropic(request.schema)}
         sent["output_config"] = schemas.beside(request, "output_config", form)
     tools = [
@@ -136,9 +137,10 @@ def _read(document: Document, model: ModelSpec) -> ModelResponse:
         usage=_totals(usage) if usage else None,
         raw_stop_reason=message.stop_reason,
         reasoning="\n\n".join(filter(None, (block.thinking for block in message.content))) or None,
-        model_version=message.model,
+        billed_usd=stated_bill(document.get("usage")),
+        model_version=word(document.get("model")),
         service_tier=("fast" if usage.speed == "fast" else usage.service_tier) if usage else None,
-        request_id=message.id,
+        request_id=word(document.get("id")),
         tool_calls=calls,
         reasoning_blocks=tuple(Reasoning("messages", block) for block in thoughts if calls),
         extra=present(

@@ -23,8 +23,10 @@ from panoptes.providers.wire import (
     parameters_of,
     present,
     shaped,
+    stated_bill,
     tool_call,
     usage_of,
+    word,
 )
 
 _INCOMPLETE: dict[str, StopReason] = {
@@ -58,9 +60,6 @@ class _Response(Struct):
     status: str
     output: list[_Item]
     incomplete_details: _Incomplete | None = None
-    id: str | None = None
-    model: str | None = None
-    service_tier: str | None = None
 
 
 class _Details(Struct):
@@ -167,9 +166,10 @@ def _read(document: Document, model: ModelSpec) -> ModelResponse:
         usage=usage,
         raw_stop_reason=raw_reason,
         reasoning="\n\n".join(thought) or None,
-        model_version=response.model,
-        service_tier=response.service_tier,
-        request_id=response.id,
+        billed_usd=stated_bill(document.get("usage")),
+        model_version=word(document.get("model")),
+        service_tier=word(document.get("service_tier")),
+        request_id=word(document.get("id")),
         tool_calls=calls,
         reasoning_blocks=tuple(Reasoning("responses", item) for item in thoughts if calls),
         extra=present(

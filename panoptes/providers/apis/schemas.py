@@ -7,7 +7,7 @@ import msgspec
 
 from panoptes.core.calls import Schema
 from panoptes.core.messages import Request
-from panoptes.providers.errors import CallError
+from panoptes.providers.errors import NO_SCHEMA, CallError
 
 _NAMED_CHILDREN = ("properties", "$defs", "definitions")
 _LISTED_CHILDREN = ("anyOf", "prefixItems")
@@ -30,6 +30,19 @@ def beside(request: Request, option: str, form: Schema) -> Schema:
     if not isinstance(given, dict) or "format" in given:
         raise clash(option)
     return {**given, "format": form}
+
+
+def check_unions(schema: Schema, allowed: int | None) -> None:
+    if allowed is not None and (found := _unions(schema)) > allowed:
+        cause = f"the schema has {found} fields of several types, and the provider allows {allowed}"
+        raise CallError("stop_model", "refused_option", cause, fix=NO_SCHEMA)
+
+
+def _unions(node: object) -> int:
+    if isinstance(node, dict):
+        is_union = any(isinstance(node.get(key), list) for key in ("anyOf", "type"))
+        return is_union + _unions(list(node.values()))
+    return sum(map(_unions, node)) if isinstance(node, list) else 0
 
 
 def clash(option: str) -> CallError:

@@ -7,7 +7,7 @@ from copy import copy
 from functools import partial
 from math import inf
 
-from redis import ConnectionError, ResponseError, TimeoutError
+from redis import ConnectionError, OutOfMemoryError, ResponseError, TimeoutError
 
 from panoptes.dispatch.backends.celery.broker import LEASE_S, QUEUED
 from panoptes.dispatch.backends.celery.task_store import Neighbours
@@ -108,7 +108,7 @@ class Server:
 
     def _check_memory(self):
         if self.is_full:
-            raise ResponseError("command not allowed when used memory > 'maxmemory'")
+            raise OutOfMemoryError("command not allowed when used memory > 'maxmemory'")
 
 
 def _copied(snapshot):
