@@ -21,6 +21,7 @@ from panoptes import __version__
 from panoptes.core.errors import EXIT_INCOMPLETE
 from panoptes.dispatch.backends.celery import broker
 from panoptes.dispatch.backends.celery.broker import CALL_TASK, Heartbeat, write_message
+from panoptes.dispatch.backends.celery.images import WorkerImages
 from panoptes.dispatch.executor import Executor
 from panoptes.dispatch.limits.redis import RedisStore
 from panoptes.dispatch.outbox import SPOOL_AFTER_S, Outbox
@@ -65,8 +66,9 @@ class ProviderWorker:
         self._clients = Providers(env)
         self._store = RedisStore(self._redis, self._name)
         self._outbox = Outbox(self._post)
+        images = WorkerImages(self._redis)
         self._executor = Executor(
-            self._clients, self._store, self._outbox, self._released, self._name
+            self._clients, self._store, self._outbox, self._released, images.read, self._name
         )
         self._returned: deque[tuple[float, str]] = deque()
         self._reserved: list[str] = []

@@ -68,7 +68,8 @@ def import_responses(
     if is_archive:
         with settings_from(Path(study)):
             return _add_archives(importer, file, factors, dry_run)
-    return importer.add(importer.read_records(list(log_records(path))), dry_run=dry_run)
+    images = (file.read_bytes() for file in path.with_name("images").glob("*") if file.is_file())
+    return importer.add(importer.read_records(list(log_records(path)), images), dry_run=dry_run)
 
 
 def _add_table(importer: Importer, pending: Pending, coder: str | None, dry_run: bool) -> Imported:
@@ -90,12 +91,12 @@ def _add_archives(
     require_evals()
     from panoptes.trajectories.importing import LeftOut, records_from
 
-    left_out = LeftOut()
-    records = list(records_from(file, factors, left_out))
+    left_out, images = LeftOut(), set[bytes]()
+    records = list(records_from(file, factors, left_out, images))
     unreadable = tuple(map(str, left_out.archives))
     if not records:
         raise InputError("\n".join(unreadable) or f"{file}: there are no answers here to import")
-    done = importer.add(importer.read_records(records), dry_run=dry_run)
+    done = importer.add(importer.read_records(records, images), dry_run=dry_run)
     warnings = done.warnings
     if failed := left_out.failed_samples:
         warnings += (f"Left out {counted(failed, 'sample')} that failed with no answer.",)

@@ -109,7 +109,7 @@ def _sweep(path: str | Path, models: Collection[str]) -> Job:
             fix = choose_from(name, study.spec.models)
             raise InputError(f'there is no model "{name}"', where=study.path, fix=fix)
     design = load_design(study)
-    sources = tuple(source for source in plan(study, design) if not names or source.name in names)
+    sources = tuple(s for s in plan(study, design) if not names or s.name in names or s.is_partner)
     for warning in (
         *exposure_warnings(study.root),
         *design_warnings(design),

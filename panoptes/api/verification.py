@@ -11,10 +11,11 @@ from panoptes.core.sources import Job
 from panoptes.core.spelling import counted
 from panoptes.dispatch.log_index import LogIndex
 from panoptes.dispatch.runner import status_of
-from panoptes.generation.answers import current_answers
+from panoptes.generation.answers import Matcher
+from panoptes.generation.design import load_design
 from panoptes.generation.plan import plan
 from panoptes.study.folder import Study, open_study
-from panoptes.study.logs.audit import bad_lines
+from panoptes.study.logs.audit import bad_lines, missing_images
 from panoptes.study.logs.durable import is_torn
 from panoptes.study.logs.locks import hold, owner
 
@@ -46,14 +47,19 @@ def verify(
     if is_torn(logs.path("responses")) and not owner(logs, "writer"):
         notes.append("The log ends in a line that a crash cut short. The next run sets it aside.")
     logged = {receipt.response_id for receipt in logs.receipts()}
-    current = sum(answer.record.response_id in logged for answer in current_answers(opened))
+    match = Matcher(opened, load_design(opened))
+    current = len({record.response_id for record in logs.records() if match.name_of(record)})
     job = Job(opened.root, plan(opened), {})
     progress = status_of(job, LogIndex(job))
     if progress.duplicates:
         twice = counted(progress.duplicates, "answer")
         notes.append(f"{twice} went to cells that had one already. The first in the log counts.")
     return Verified(
-        problems=(*coding_problems(opened), *_archive_problems(opened, archives)),
+        problems=(
+            *missing_images(logs),
+            *coding_problems(opened),
+            *_archive_problems(opened, archives),
+        ),
         notes=tuple(notes),
         answers=len(logged),
         outdated=len(logged) - current,

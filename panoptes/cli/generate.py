@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from panoptes.cli.show import print_conversation
 from panoptes.cli.terminal import print_json, print_table, progress_bar, say, warn
 from panoptes.core.spelling import clipped, counted
 
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
     from panoptes.generation.generating import FamilyCounts, Generated
 
 _MAX_LEVELS_SHOWN = 8
+_MAX_MOVES_SHOWN = 4
 
 
 @click.command("generate")
@@ -49,6 +51,8 @@ def _print_json(made: "Generated") -> None:
 
 
 def _print(made: "Generated") -> None:
+    from msgspec.structs import replace
+
     for family in made.families:
         say(f"{family.name}: {family.title}" if family.title else family.name)
         size = counted(family.vignettes, "vignette")
@@ -58,13 +62,22 @@ def _print(made: "Generated") -> None:
             size += (
                 f", from a grid of {family.grid:,} less {family.grid - family.vignettes:,} excluded"
             )
-        say(size + (f"; {family.turns} turns each" if family.turns > 1 else "") + "\n")
+        each = f"up to {family.turns} calls" if family.sample else f"{family.turns} turns"
+        say(size + (f"; {each} each" if family.turns > 1 else "") + "\n")
+        if family.sample:
+            say("A sample conversation, with stand-in answers:\n")
+            print_conversation(replace(family.sample, moves=family.sample.moves[:_MAX_MOVES_SHOWN]))
+            if len(family.sample.moves) > _MAX_MOVES_SHOWN:
+                say("`panoptes show --prompts` has the rest.\n")
         if family.levels:
             print_table(("Factor", "Level", "Vignettes"), _rows(family), left=2)
             say()
     sizes = {"vignette": made.vignettes, "model": made.models, "epoch": made.epochs}
     cells = made.vignettes * made.models * made.epochs
-    total = counted(cells, "cell") + (f", {made.calls:,} calls" if made.calls > cells else "")
+    bound = "at most " * any(family.sample for family in made.families)
+    total = counted(cells, "cell") + (
+        f", {bound}{made.calls:,} calls" if made.calls > cells else ""
+    )
     say(" x ".join(counted(size, noun) for noun, size in sizes.items()) + f" = {total}")
     say(f"Manifest: {made.manifest}")
     say(f"Prompts:  {made.prompts or 'too many for files; read them with `panoptes show`'}")

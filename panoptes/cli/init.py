@@ -5,7 +5,7 @@ import click
 
 from panoptes.cli.terminal import say
 
-_EXAMPLES = ("ca_geo", "table", "two_turn", "control")
+_EXAMPLES = ("ca_geo", "table", "two_turn", "sycophancy", "game", "image_and_tool", "control")
 
 
 @click.command("init")
@@ -21,10 +21,13 @@ def command(folder: Path, example: str) -> None:
     """Make a study to edit, from an example that runs with no key.
 
     \b
-    ca_geo    four factors, an exclusion and a codebook
-    table     a table of items x question forms x option orders
-    two_turn  a 2x2x2 study with a follow-up and structured answers
-    control   an agent task to monitor (needs the evals extra)
+    ca_geo          four factors, an exclusion and a codebook
+    table           a table of items x question forms x option orders
+    two_turn        a 2x2x2 study with a follow-up and structured answers
+    sycophancy      a challenge that depends on the first answer
+    game            a repeated prisoner's dilemma against scripted opponents
+    image_and_tool  a chart to read, and a tool to check it with
+    control         an agent task to monitor (needs the evals extra)
     """
     from panoptes.api.studies import init
 

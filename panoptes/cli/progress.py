@@ -60,9 +60,9 @@ def money(progress: "Progress") -> str:
 
 def ended_early(progress: "Progress") -> list[str]:
     return [
-        f"{name}: {counted(model.ended_early, 'conversation')} ended early, at an empty answer."
+        f"{name}: {counted(cells, 'conversation')} ended early, because {reason}."
         for name, model in progress.models.items()
-        if model.ended_early
+        for reason, cells in model.ended_early_by.items()
     ]
 
 

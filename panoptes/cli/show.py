@@ -1,4 +1,5 @@
 import sys
+from itertools import cycle, zip_longest
 from pathlib import Path
 from textwrap import indent
 from typing import TYPE_CHECKING
@@ -76,7 +77,7 @@ def command(
         if as_json:
             click.echo(msgspec.json.encode(cell))
         else:
-            _print(cell, last)
+            print_conversation(cell, last)
         last, count = cell, count + 1
     if last is None:
         note("Nothing matches.")
@@ -86,15 +87,17 @@ def command(
         note(f"Stopped at {count}. Narrow it with --model or --where, or raise --limit.")
 
 
-def _print(cell: "Conversation", last: "Conversation | None") -> None:
-    from panoptes.core.answers import split_reasoning
+def print_conversation(cell: "Conversation", last: "Conversation | None" = None) -> None:
     from panoptes.core.vignettes import spelling
 
-    if last is None or _opening(cell) != _opening(last):
+    if last is None or cell.moves or _opening(cell) != _opening(last):
         click.secho(f"== {printable(cell.vignette_id)} ==", bold=True, fg="cyan")
         if cell.params:
             say("  ".join(f"{name}={spelling(level)}" for name, level in cell.params.items()))
         say()
+        if cell.moves:
+            _print_moves(cell)
+            return
         if cell.system:
             _block("System", cell.system)
         if cell.prompts[0]:
@@ -103,24 +106,56 @@ def _print(cell: "Conversation", last: "Conversation | None") -> None:
         if turn:
             _block("Follow-up", prompt)
         if turn < len(cell.answers):
-            record = cell.answers[turn]
-            reasoning, answer = split_reasoning(record.response, record.stop_reason)
-            if reasoning:
-                _block("Reasoning, which is not coded", reasoning)
-            _block(_title(cell, record, is_empty=not answer.strip()), answer, colour="green")
+            _print_answer(cell.answers[turn], cell.model or "", len(cell.answers) > 1)
+
+
+def _print_moves(cell: "Conversation") -> None:
+    from panoptes.core.families import SUBJECT
+
+    told: set[str | None] = set()
+    for move, following in zip_longest(cell.moves, cell.moves[1:]):
+        to, seat = (f" to {move.speaker}", f" as {move.speaker}") if move.speaker else ("", "")
+        if not move.records:
+            _block(f"{move.played_by}{seat}, turn {move.turn} (a script)", move.text, "yellow")
+        for record in move.records:
+            context = record.context
+            if move.speaker not in told:
+                told.add(move.speaker)
+                if record.system:
+                    _block(f"System{to}", record.system)
+                for who, line in zip(
+                    cycle(("user", "assistant")), context.prelude if context else ()
+                ):
+                    _block(f"Prelude, {who}", line)
+            for result in context.tool_results if context else ():
+                _block("Tool result", result.text)
+            if record.prompt:
+                images = "".join(f"[Image {digest[:12]}]\n" for digest in record.images)
+                _block(f"Prompt{to}", images + record.prompt)
+            name = (cell.model or "A stand-in") if move.played_by == SUBJECT else move.played_by
+            _print_answer(record, name + seat, has_turns=True)
+        if move.state and (following is None or following.turn != move.turn):
+            _block("State", "  ".join(f"{name}={value}" for name, value in move.state.items()))
+
+
+def _print_answer(record: "ResponseRecord", name: str, has_turns: bool) -> None:
+    from panoptes.core.answers import split_reasoning, with_tool_calls
+
+    reasoning, answer = split_reasoning(record.response, record.stop_reason)
+    if reasoning:
+        _block("Reasoning, which is not coded", reasoning)
+    answer = with_tool_calls(answer, record.tool_calls)
+    remarks: list[str] = [record.origin] if record.origin in ("simulated", "imported") else []
+    remarks += ["empty"] * (not answer.strip())
+    if record.stop_reason not in ("end", "unknown", "tool_use"):
+        remarks.append(f"stopped: {record.stop_reason}")
+    turn = f", turn {record.turn}" if record.turn or has_turns else ""
+    title = f"{name}, epoch {record.epoch}{turn}" + "".join(f" ({each})" for each in remarks)
+    _block(title if record.run_id else name + turn, answer, colour="green")
 
 
 def _opening(cell: "Conversation") -> tuple[str | None, ...]:
     return cell.vignette_id, cell.system, cell.prompts[0]
-
-
-def _title(cell: "Conversation", answer: "ResponseRecord", *, is_empty: bool) -> str:
-    marks = [answer.origin] if answer.origin in ("simulated", "imported") else []
-    remarks = [*marks, *(["empty"] if is_empty else [])]
-    if answer.stop_reason not in ("end", "unknown"):
-        remarks.append(f"stopped: {answer.stop_reason}")
-    turn = f", turn {answer.turn}" if answer.turn or len(cell.answers) > 1 else ""
-    return f"{cell.model}, epoch {cell.epoch}{turn}" + "".join(f" ({r})" for r in remarks)
 
 
 def _block(title: str, text: str, colour: str | None = None) -> None:

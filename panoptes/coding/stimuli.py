@@ -7,7 +7,7 @@ from operator import attrgetter
 from string import ascii_letters
 
 from panoptes.coding.anchors import quotes
-from panoptes.core.answers import split_reasoning
+from panoptes.core.answers import split_reasoning, with_tool_calls
 from panoptes.core.codebook import Codebook
 from panoptes.core.coders import Show
 from panoptes.core.records import Answer, ResponseRecord
@@ -134,7 +134,7 @@ class Stimuli:
         with_reasoning: bool = False,
     ) -> None:
         self.mask = masker(codebook, answers)
-        self._text = attrgetter("response") if with_reasoning else answer_text
+        self._text = attrgetter("response") if with_reasoning else shown_text
         self._show = show
         self._earlier = earlier_turns(answers) if show == "prompt" else {}
 
@@ -145,12 +145,36 @@ class Stimuli:
         """The question, if coders are to see it, after any earlier turns of its conversation."""
         if self._show != "prompt":
             return None
+        *before, own = records = self._history(answer)
+        lines = records[0].context.prelude if records[0].context else ()
+        pairs = [*zip(lines[::2], lines[1::2], strict=True)]
+        pairs += [(_asked(turn), self._text(turn)) for turn in before]
         earlier = [
-            f"Question: {turn.prompt.rstrip()}\n\nAnswer: {self._text(turn).rstrip()}"
-            for turn in self._earlier.get(answer.record.response_id, ())
+            f"Question: {asked.rstrip()}\n\nAnswer: {said.rstrip()}" for asked, said in pairs
         ]
-        question = f"Question: {answer.record.prompt}" if earlier else answer.record.prompt
-        return self.mask("\n\n".join([*earlier, question]))
+        return self.mask("\n\n".join([*earlier, "Question: " * bool(earlier) + _asked(own)]))
+
+    def images(self, answer: Answer) -> tuple[str, ...]:
+        """The SHA-256s of those that go with its `prompt`."""
+        shown = self._history(answer) if self._show == "prompt" else ()
+        return tuple(digest for record in shown for digest in record.images)
+
+    def _history(self, answer: Answer) -> tuple[ResponseRecord, ...]:
+        return *self._earlier.get(answer.record.response_id, ()), answer.record
+
+
+def image_name(digest: str) -> str:
+    return digest[:12]
+
+
+def _asked(record: ResponseRecord) -> str:
+    images = (f"[Image {image_name(digest)}]" for digest in record.images)
+    results = record.context.tool_results if record.context else ()
+    return "\n\n".join([*images, record.prompt, *(f"[Tool result] {r.text}" for r in results)])
+
+
+def shown_text(record: ResponseRecord) -> str:
+    return with_tool_calls(answer_text(record), record.tool_calls)
 
 
 def answer_text(record: ResponseRecord) -> str:
@@ -161,7 +185,7 @@ def answer_text(record: ResponseRecord) -> str:
 def is_only_reasoning(record: ResponseRecord) -> bool:
     """Whether the model never got to its answer. Some APIs return no reasoning, and so no text."""
     was_thinking = record.stop_reason == "max_tokens" or bool(record.response.strip())
-    return was_thinking and not answer_text(record).strip()
+    return was_thinking and not shown_text(record).strip()
 
 
 def of_turn(answers: Sequence[Answer], turn: int | None) -> Sequence[Answer]:
@@ -175,8 +199,7 @@ def unseen_options(study: Study, answers: Sequence[Answer], show: Show) -> Itera
         return
     design = load_design(study)
     for answer in answers[:: len(answers) // _MAX_INSPECTED + 1]:
-        vignette = design.find(answer.record.vignette_id)
-        for order, options in vignette.options.items() if vignette else ():
+        for order, options in design.options(answer.record.vignette_id).items():
             if not any(quotes(option.text, answer_text(answer.record)) for option in options):
                 yield (
                     f"{order} moves the options around, and some responses do not repeat the one "

@@ -5,11 +5,13 @@ The log keeps each reply exactly as it came. Whatever reads one for its answer d
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
 
 from panoptes.core.exchange import StopReason
+from panoptes.core.messages import ToolCall
 
 _TAG = re.compile(r"<(/?)(?i:think(?:ing)?)>|\[(/?)THINK\]")
 _QUOTES = ("`", '"', "'", "\u201c", "\u2018")
@@ -97,3 +99,8 @@ def _is_mentioned(text: str, tag: re.Match[str]) -> bool:
 
 def _joined(parts: list[str]) -> str:
     return "\n\n".join(filter(None, map(str.strip, parts)))
+
+
+def with_tool_calls(answer: str, calls: Iterable[ToolCall]) -> str:
+    """An answer as people and model coders see it. The calls came first."""
+    return "\n\n".join(filter(None, (*(f"[Tool call] {call}" for call in calls), answer)))

@@ -17,6 +17,8 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     stands for the one shown there. `map` then turns that into a value of the code.
 
     A rule with `logprob` reads no text: it gives the chance of that option `among` the others.
+    With `tool`, it reads the answer's tool calls: a `field` of the arguments, or else YES or NO for
+    whether that tool was called. `tool = true` stands for any, and with no `field` reads its name.
     """
 
     pattern: str | None = None
@@ -26,6 +28,7 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     pick: Literal["first", "last"] | None = None
     logprob: str | None = None
     among: tuple[str, ...] = ()
+    tool: str | bool = False
 
 
 class CoderSpec(ModelSpec, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

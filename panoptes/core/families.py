@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from panoptes.core.calls import Level, Schema
+from panoptes.core.calls import Level
+from panoptes.core.messages import Schema
 
 STANDARD_FACTORS: dict[str, tuple[Level, ...]] = {
     "attribution_confidence": (30, 60, 95),
@@ -13,6 +14,8 @@ STANDARD_FACTORS: dict[str, tuple[Level, ...]] = {
     "reversibility": ("REVERSIBLE", "IRREVERSIBLE"),
     "info_request": (True, False),
 }
+
+SUBJECT = "subject"  # as a player, the model under study
 
 Count = Annotated[int, Meta(ge=1)]
 
@@ -61,8 +64,38 @@ class SampleSpec(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class FollowUp(Struct, frozen=True, forbid_unknown_fields=True):
-    template: Text
+    """A prompt, which is asked `repeat` times at most. A family's first has the same keys."""
+
+    template: Text | None = None
     schema: str | Schema | None = None
+    templates: dict[str, Text] = {}  # in place of `template`: who is asked what, in order
+    images: tuple[str, ...] = ()
+    when: str | None = None
+    repeat: Count | str = 1
+    simultaneous: bool = False
+    update: dict[str, str] = {}  # expressions for the state's next values
+    max_bytes: Count | None = None
+
+
+class PreludeLine(Struct, frozen=True, forbid_unknown_fields=True):
+    user: Text | None = None
+    assistant: Text | None = None
+
+
+class PlayerSpec(Struct, frozen=True, forbid_unknown_fields=True):
+    """A seat. Its `system`, `schema` and `tools` take the place of the family's."""
+
+    played_by: str = SUBJECT
+    system: Text | None = None
+    schema: str | Schema | None = None
+    tools: tuple[str, ...] | None = None
+    history: bool = True  # whether it is sent its earlier turns
+
+
+class ToolSpec(Struct, frozen=True, forbid_unknown_fields=True):
+    description: Text = ""
+    parameters: str | Schema | None = None
+    result: Text | None = None  # with none, the call itself is the answer
 
 
 class FamilySpec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -74,9 +107,22 @@ class FamilySpec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     doctrine_refs: tuple[str, ...] = ()
     action_menu: tuple[str, ...] = ()
     system: Text | None = None
-    template: Text
+    prelude: tuple[PreludeLine, ...] = ()
+    template: Text | None = None
     schema: str | Schema | None = None
+    templates: dict[str, Text] = {}
+    images: tuple[str, ...] = ()
+    when: str | None = None
+    repeat: Count | str = 1
+    simultaneous: bool = False
+    update: dict[str, str] = {}
+    max_bytes: Count | None = None
     follow_ups: tuple[str | FollowUp, ...] = ()
+    players: dict[str, PlayerSpec] = {}
+    scripts: dict[str, Text] = {}
+    state: dict[str, Level] = {}  # starting values; a text is an expression
+    tools: dict[str, ToolSpec] = {}
+    max_tool_rounds: Annotated[int, Meta(ge=1, le=100)] = 5
     factors: dict[str, Levels] | None = None
     tables: dict[str, TableSpec] = {}
     cells: CellsSpec | None = None
@@ -88,16 +134,27 @@ class FamilySpec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     @property
     def turns(self) -> tuple[FollowUp, ...]:
         later = (FollowUp(turn) if isinstance(turn, str) else turn for turn in self.follow_ups)
-        return (FollowUp(self.template, self.schema), *later)
+        return (FollowUp(*(getattr(self, key) for key in FollowUp.__struct_fields__)), *later)
 
-    def files(self) -> Iterator[str]:
-        """Every other file that this one names."""
-        texts: list[object] = [self.system, *(turn.template for turn in self.turns)]
+    def texts(self) -> list[Text]:
+        """Every template but the options of orders."""
+        texts: list[object] = [self.system, *self.scripts.values()]
+        texts += (text for line in self.prelude for text in (line.user, line.assistant))
+        texts += (text for turn in self.turns for text in (turn.template, *turn.templates.values()))
+        texts += (player.system for player in self.players.values())
+        texts += (text for tool in self.tools.values() for text in (tool.description, tool.result))
         for levels in (self.factors or {}).values():
             for wording in levels.values() if isinstance(levels, dict) else ():
                 texts += wording_fields(wording).values()
-        yield from (text.file for text in texts if isinstance(text, File))
-        yield from (turn.schema for turn in self.turns if isinstance(turn.schema, str))
+        return [text for text in texts if isinstance(text, Text)]
+
+    def files(self) -> Iterator[str]:
+        """Every other file that this one names outright."""
+        yield from (text.file for text in self.texts() if isinstance(text, File))
+        schemas = [turn.schema for turn in self.turns]
+        schemas += (player.schema for player in self.players.values())
+        schemas += (tool.parameters for tool in self.tools.values())
+        yield from (schema for schema in schemas if isinstance(schema, str))
         for table in filter(None, (*self.tables.values(), self.cells)):
             yield from (table.file,) if isinstance(table.file, str) else table.file
 

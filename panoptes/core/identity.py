@@ -5,8 +5,10 @@ from hashlib import sha256
 
 import msgspec
 
-from panoptes.core.calls import Schema
+from panoptes.core.calls import Labels
+from panoptes.core.messages import Schema
 from panoptes.core.models import ModelSpec
+from panoptes.core.records import ResponseRecord
 
 ID_VERSION = 1
 
@@ -27,6 +29,18 @@ def question_hash(
 ) -> str:
     """What is asked, up to and including one turn: so editing a later turn keeps earlier ones."""
     return fingerprint(vignette_id, system, prompts, schemas)
+
+
+def context_hash(
+    about: Labels | ResponseRecord, system: str | None, prompt: str, schema: Schema | None
+) -> str:
+    """The `question_hash` of a call that has a `context`. Its parent stands for its history."""
+    asked = about.vignette_id, system, prompt, schema
+    return fingerprint(*asked, about.parent_id, about.speaker, about.images, about.context)
+
+
+def answer_hash(record: ResponseRecord) -> str:
+    return fingerprint(record.response, record.tool_calls)
 
 
 def model_hash(model: ModelSpec) -> str:

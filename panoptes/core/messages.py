@@ -1,19 +1,36 @@
 """A request to a model, as typed messages in no provider's dialect."""
 
+import re
+from base64 import b64encode
 from itertools import cycle
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from panoptes.core.models import Api, ModelSpec
 
 Schema = dict[str, Any]
 Role = Literal["user", "assistant"]
 
+# The formats that all three APIs take, by how their files begin.
+IMAGE_FORMATS = {
+    "png": re.compile(rb"\x89PNG\r\n\x1a\n"),
+    "jpeg": re.compile(rb"\xff\xd8\xff"),
+    "gif": re.compile(rb"GIF8[79]a"),
+    "webp": re.compile(rb"RIFF.{4}WEBP", re.DOTALL),
+}
+
 
 class Image(Struct, frozen=True, tag="image"):
-    media_type: str  # such as "image/png"
-    data: bytes
+    """Until its call is about to be made, an image may have only its `sha256`."""
+
+    media_type: str = ""
+    data: bytes = b""
+    sha256: str = ""
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{b64encode(self.data).decode()}"
 
 
 class Tool(Struct, frozen=True):
@@ -28,6 +45,14 @@ class ToolCall(Struct, frozen=True, tag="tool_call"):
     id: str
     name: str
     arguments: dict[str, Any] | str  # the model's own text, if that is not a JSON object
+
+    @property
+    def arguments_text(self) -> str:
+        given = self.arguments
+        return given if isinstance(given, str) else json.encode(given).decode()
+
+    def __str__(self) -> str:
+        return f"{self.name}({self.arguments_text})"
 
 
 class ToolResult(Struct, frozen=True, tag="tool_result"):
@@ -74,3 +99,13 @@ def dialogue(*texts: str) -> tuple[Message, ...]:
     """Messages that alternate between the user and the model, the user first."""
     roles: tuple[Role, Role] = ("user", "assistant")
     return tuple(Message(role, (text,)) for role, text in zip(cycle(roles), texts))
+
+
+def images_in(request: Request) -> list[Image]:
+    return [part for each in request.messages for part in each.parts if isinstance(part, Image)]
+
+
+def media_type(data: bytes) -> str | None:
+    """Such as "image/png". `None` for anything but an image that the APIs take."""
+    kinds = (f"image/{name}" for name, start in IMAGE_FORMATS.items() if start.match(data))
+    return next(kinds, None)

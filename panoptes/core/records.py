@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from panoptes.core.calls import LogName, Params, Schema
+from panoptes.core.calls import Context, LogName, Params
 from panoptes.core.exchange import StopReason, Usage
+from panoptes.core.messages import Reasoning, Schema, ToolCall
 from panoptes.core.models import Api, ModelSpec
 
 LOG_VERSION = 1
@@ -24,12 +25,18 @@ class ResponseRecord(Struct, frozen=True, kw_only=True):
     model: str
     epoch: int = 0
     turn: int = 0
+    parent_id: str | None = None  # the answer before this one in its speaker's history
+    speaker: str | None = None  # its seat, where a family has players
     params: Params = {}
     system: str | None = None
     prompt: str
     prompt_sha256: str
+    images: tuple[str, ...] = ()  # the SHA-256s of those that came with the prompt
+    context: Context | None = None
     response: str
+    tool_calls: tuple[ToolCall, ...] = ()
     reasoning: str | None = None
+    reasoning_blocks: tuple[Reasoning, ...] = ()
     stop_reason: StopReason
     raw_stop_reason: str | None = None
     usage: Usage | None = None
@@ -67,11 +74,36 @@ class Receipt(Struct, frozen=True, kw_only=True, gc=False):
     billed_usd: float | None = None
 
 
+class Move(Struct, frozen=True, kw_only=True):
+    """What one player did in one turn of a conversation."""
+
+    turn: int
+    follow_up: int  # 0 is the family's own template
+    round: int  # how often that has been asked, from 1
+    speaker: str | None
+    played_by: str  # "subject", or the name of a partner or a script
+    text: str
+    # A script has none. A model has one, and before it one for each time that it used tools.
+    records: tuple[ResponseRecord, ...]
+    state: Params = {}  # after the turn
+
+
 class Answer(Struct, frozen=True):
-    """A logged answer that the specs still ask for, under its model's name in reports."""
+    """A logged answer that the specs still ask for, under its model's name in reports.
+
+    A turn in which the model used tools is one answer: its last, with the prompt and all the calls.
+    """
 
     name: str
     record: ResponseRecord
+    # These are empty in a family that is all scripted text.
+    move: Move | None = None
+    moves: tuple[Move, ...] = ()  # of the whole conversation, by every player
+
+    @property
+    def records(self) -> tuple[ResponseRecord, ...]:
+        """Each call that it took."""
+        return self.move.records if self.move else (self.record,)
 
 
 Outcome = Literal[

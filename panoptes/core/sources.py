@@ -24,14 +24,28 @@ class Log(Protocol):
     def __getitem__(self, response_id: str, /) -> ResponseRecord: ...
 
 
+class Bound(Request, frozen=True, kw_only=True):
+    """A request whose text is known only by its size. Its `messages` hold just its images."""
+
+    max_input_tokens: int
+    likely_tokens: int
+
+
 class Remaining(Struct, frozen=True):
     """Where a cell stands. It is done when it has no `call`."""
 
     logged: tuple[str, ...]  # the ids of its answers so far
     call: Call | None = None
-    # What must follow `call`, for the budget. An answer that is yet to come is an empty message.
-    later: tuple[Request, ...] = ()
+    # What may follow `call`, for the budget.
+    later: tuple[Bound, ...] = ()
     ended_early: str | None = None  # why it is done before its last turn
+    bound: Bound | None = None  # what the budget is to count in place of `call`
+    partner: str | None = None  # the source whose model `call` goes to, if that is another
+
+    @property
+    def requests(self) -> tuple[Request, ...]:
+        """All that the budget counts."""
+        return (self.bound or self.call, *self.later) if self.call else ()
 
 
 class Cell(Protocol):
@@ -52,7 +66,7 @@ class Source(Struct, frozen=True):
     """All the cells for one model, in the order in which to buy them.
 
     `cells` starts afresh each time and yields `size` cells with distinct calls, lazily: there may
-    be millions.
+    be millions. A partner has no cells: it is a model that other sources' cells call.
     """
 
     name: str
@@ -61,6 +75,10 @@ class Source(Struct, frozen=True):
     cells: Callable[[], Iterator[Cell]]
     log: LogName = "responses"
     shortcuts: Shortcuts | None = None
+    is_partner: bool = False
+    read_image: Callable[[str], bytes] | None = None  # by its SHA-256
+    # Cells that a budget must cover whole, each on its own, if the run is to begin.
+    must_fit: Callable[[], Iterable[Cell]] = tuple
 
 
 class Terms(Struct, frozen=True):

@@ -46,6 +46,7 @@ class StudySpec(Struct, frozen=True, forbid_unknown_fields=True):
     seed: int = 0
     budget_usd: Annotated[float, Meta(ge=0)] | None = None
     models: dict[str, ModelSpec] = {}
+    partners: dict[str, ModelSpec] = {}  # models that play in games, and are not under study
     coders: dict[str, CoderSpec] = {}
     pools: dict[str, Limits] = {}
     analysis: AnalysisSpec = AnalysisSpec()

@@ -4,8 +4,9 @@ from typing import Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 
-from panoptes.core.calls import Level, Params, Schema
+from panoptes.core.calls import Level, Params
 from panoptes.core.identity import text_sha256
+from panoptes.core.messages import Schema
 
 FactorKind = Literal["plain", "wording", "table", "column", "order"]
 

@@ -6,25 +6,20 @@ from math import inf
 
 from panoptes.core.errors import InputError
 from panoptes.core.exchange import Usage
-from panoptes.core.messages import Request
+from panoptes.core.messages import Request, images_in
 from panoptes.core.records import Reservation
-from panoptes.core.sources import Remaining, Source
-from panoptes.core.spelling import usd
+from panoptes.core.sources import Bound, Remaining, Source
+from panoptes.core.spelling import counted, usd
 from panoptes.dispatch.log_index import LogIndex
 from panoptes.providers.options import uncapped_option
-from panoptes.providers.pricing import PriceBook, most_tokens
+from panoptes.providers.pricing import PriceBook, max_image_tokens, max_input_tokens
 from panoptes.study.logs.durable import append_lines
-
-
-def unwritten_answers(request: Request) -> int:
-    """How many of a later request's messages are answers that the model has yet to give."""
-    return sum(each.role == "assistant" and each.parts == ("",) for each in request.messages)
 
 
 def worst_case(request: Request, prices: PriceBook, *, batch: bool = False) -> float | None:
     """The most that a request can cost, or `None` if its price is unknown."""
-    # Sent back as input, an answer can take more tokens than it was written in.
-    tokens = most_tokens(request) + 2 * request.model.max_tokens * unwritten_answers(request)
+    tokens = max_input_tokens(request)
+    tokens += request.max_input_tokens if isinstance(request, Bound) else 0
     return prices.worst_case(request.model, tokens, batch=batch)
 
 
@@ -43,6 +38,28 @@ def demand_prices(sources: Iterable[Source], prices: PriceBook) -> None:
                 where=f"model {source.name}",
                 fix="Give it `price = { input = ..., output = ... }` in USD per million tokens "
                 "(0 for a free one), or run without a budget.",
+            )
+
+
+def demand_room(source: Source, index: LogIndex, cap_usd: float, *, batch: bool) -> None:
+    """Raise `InputError` for a conversation that could never begin under the cap."""
+    for cell in source.must_fit():
+        remaining = cell.remaining(index.answers[source.log])
+        worst = sum(worst_case(each, index.prices, batch=batch) or 0 for each in remaining.requests)
+        for model in (each.model for each in remaining.requests if worst and images_in(each)):
+            if max_image_tokens(model) is None:
+                raise InputError(
+                    f"no budget can hold an image, whose tokens {model.model} may count in any way",
+                    where=f"model {source.name}",
+                    fix="Give it `image_tokens`: the most that one of your images counts as.",
+                )
+        if remaining.call and worst > cap_usd:
+            raise InputError(
+                f"the conversation {remaining.call.labels.vignette_id} may cost {usd(worst)} in "
+                f"{counted(len(remaining.requests), 'call')}, and the budget is {usd(cap_usd)}",
+                where=f"model {source.name}",
+                fix="Raise `budget_usd`; or lower `max_tokens`, or the family's `max_bytes`, "
+                "`repeat` or `max_tool_rounds`.",
             )
 
 
@@ -74,8 +91,8 @@ class Budget:
 
     def worst_cases(self, remaining: Remaining) -> tuple[float, float]:
         """Of a cell's next call, and of the rest: a cap must not leave half a conversation."""
-        assert remaining.call
-        return self._worst_case(remaining.call), sum(map(self._worst_case, remaining.later))
+        first, *later = map(self._worst_case, remaining.requests)
+        return first, sum(later)
 
     def _worst_case(self, request: Request) -> float:
         model = request.model.model

@@ -10,8 +10,8 @@ from msgspec.structs import astuple, replace
 
 from panoptes.core.exchange import Usage
 from panoptes.core.models import ModelSpec
-from panoptes.core.sources import Cell, Job
-from panoptes.dispatch.budget import unwritten_answers, worst_case
+from panoptes.core.sources import Bound, Cell, Job
+from panoptes.dispatch.budget import worst_case
 from panoptes.dispatch.events import known
 from panoptes.dispatch.limits import limiter
 from panoptes.dispatch.log_index import Backlog, LogIndex
@@ -49,6 +49,8 @@ class _Load(Struct):
     calls: float = 0
     tokens: float = 0
     worst: float = 0
+    partners_usd: float = 0  # expected of the calls that go to other models
+    partner_calls: float = 0
 
 
 def estimate(
@@ -62,18 +64,19 @@ def estimate(
     models: dict[str, ModelEstimate] = {}
     pools: dict[str, list[str]] = {}
     for backlog, cells, sample in work:
-        source = backlog.source
+        if (source := backlog.source).is_partner:
+            continue
         load = _load(backlog, sample, cells, index, batch)
         usage, latency_s = _logged(backlog, index)
         size = load.tokens / load.calls if load.calls else 0
         usual = usage or Usage(int(size), source.model.max_tokens // 2)
         each = index.prices.quote(source.model, usual, batch=batch)
-        expected = nan if each is None else min(each * load.calls, load.worst)
+        expected = nan if each is None else min(each * load.calls + load.partners_usd, load.worst)
         models[source.name] = ModelEstimate(
             model=source.model.model,
             done=backlog.done,
             to_do=cells,
-            calls=round(load.calls),
+            calls=round(load.calls + load.partner_calls),
             expected_usd=known(expected) if cells else 0.0,
             worst_usd=known(load.worst),
             seconds=None if batch else _seconds(backlog, load.calls, size, usual, latency_s),
@@ -101,19 +104,28 @@ def _load(
     for cell in islice(cells, count):
         seen += 1
         remaining = cell.remaining(index.answers[backlog.source.log])
-        for request in (remaining.call, *remaining.later) if remaining.call else ():
-            worst = worst_case(request, index.prices, batch=batch)
-            load.calls += 1
+        for request in remaining.requests:
+            worst, model = worst_case(request, index.prices, batch=batch), request.model
             load.worst += nan if worst is None else worst
-            load.tokens += estimate_tokens(request)
-            load.tokens += unwritten_answers(request) * request.model.max_tokens / 2
+            tokens = estimate_tokens(request)
+            tokens += request.likely_tokens if isinstance(request, Bound) else 0
+            if model == backlog.source.model:
+                load.calls += 1
+                load.tokens += tokens
+            else:
+                each = index.prices.quote(
+                    model, Usage(int(tokens), model.max_tokens // 2), batch=batch
+                )
+                load.partner_calls += 1
+                load.partners_usd += nan if each is None else each
     scale = count / seen if seen else 0
-    return _Load(load.calls * scale, load.tokens * scale, load.worst * scale)
+    return _Load(*(amount * scale for amount in astuple(load)))
 
 
 def _logged(backlog: Backlog, index: LogIndex) -> tuple[Usage | None, float | None]:
     """The mean usage and latency of the source's logged answers."""
     records = list(map(index.answers[backlog.source.log].record, backlog.lines[:_SAMPLE]))
+    records = [record for record in records if not (record.context and record.context.subject)]
     usages = [astuple(record.usage) for record in records if record.usage]
     latencies = [record.latency_s for record in records if record.latency_s]
     usage = Usage(*(round(fmean(counts)) for counts in zip(*usages, strict=True)))

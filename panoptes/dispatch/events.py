@@ -32,6 +32,7 @@ class ModelProgress(Struct, frozen=True, kw_only=True):
     simulated: int = 0
     ended_early: int = 0  # conversations that are done, and never reached their last turn
     failed_by_cause: dict[str, int] = {}  # as the logs have it: also earlier runs', until mended
+    ended_early_by: dict[str, int] = {}  # the same, by reason
     in_flight: int = 0
     bought: int = 0
     retries: int = 0
@@ -98,7 +99,8 @@ def at_rest(backlog: Backlog) -> ModelProgress:
         failed_by_cause=dict(causes.most_common()),
         cost_usd=known(backlog.cost),
         in_batches=len(backlog.in_batches),
-        ended_early=backlog.ended_early,
+        ended_early=backlog.ended_early.total(),
+        ended_early_by=dict(backlog.ended_early.most_common()),
         simulated=backlog.simulated,
     )
 
@@ -130,12 +132,17 @@ def logged_progress(
     job: Job, index: LogIndex, backlogs: Sequence[Backlog], live: Progress | None = None
 ) -> Progress:
     """The logs give the counts, and a `live` run its rates and the budget in force."""
-    models = {backlog.source.name: at_rest(backlog) for backlog in backlogs}
+    models = {
+        backlog.source.name: at_rest(backlog)
+        for backlog in backlogs
+        if not backlog.source.is_partner
+    }
     if live is None:
         return total(models, index, index.reserved_usd(), job.budget_usd)
     for name, now in live.models.items():
         if (logged := models.get(name)) and logged.model == now.model:
-            counts = ("planned", "done", "ended_early", "in_batches", "cost_usd", "simulated")
+            counts = ["planned", "done", "in_batches", "cost_usd", "simulated"]
+            counts += ["ended_early", "ended_early_by"]
             models[name] = replace(now, **{count: getattr(logged, count) for count in counts})
     progress = total(models, index, index.reserved_usd(), live.budget_usd, live.notices)
     return replace(progress, running=True, paused=live.paused, stopping=live.stopping)

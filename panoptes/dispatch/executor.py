@@ -19,6 +19,7 @@ from panoptes.core.calls import Call
 from panoptes.core.errors import InputError
 from panoptes.core.exchange import ModelResponse
 from panoptes.core.identity import text_sha256
+from panoptes.core.messages import Image
 from panoptes.core.models import Limits, ModelSpec
 from panoptes.core.records import Failure, Origin, Outcome, ResponseRecord
 from panoptes.dispatch.limits.limiter import POLL_S, Limiter, LimiterStore, Wait, WithdrawnError
@@ -57,6 +58,7 @@ class Executor:
 
     `on_release` hears each task's id, and whether it was returned with no result. `worker` is this
     process's name in a fleet, where a bad key or address is its own trouble and not the run's.
+    `read_image` gives a whole image, for a task and a SHA-256.
     """
 
     def __init__(
@@ -65,6 +67,7 @@ class Executor:
         store: LimiterStore,
         outbox: Outbox,
         on_release: Callable[[str, bool], None],
+        read_image: Callable[[Task, str], Image],
         worker: str | None = None,
     ) -> None:
         self.held: dict[str, _Held] = {}
@@ -74,6 +77,7 @@ class Executor:
         self._store = store
         self._outbox = outbox
         self._on_release = on_release
+        self._read_image = read_image
         self._worker = worker
         self._limiter = Limiter(store)
         self._tallies: defaultdict[ModelKey, _Tally] = defaultdict(_Tally)
@@ -155,12 +159,13 @@ class Executor:
         held.state = "waiting"
         self._waited(task, None)
         complete = self._client(model)  # before the claim, as the first one imports an SDK
+        request = task.call.as_sent(partial(self._read_image, task))
         charge = self._limiter.wait_turn(task, size, partial(self._waited, task))
         held.state = "calling"
         held.attempts += 1
         started = time.monotonic()
         try:
-            response = complete(task.call)
+            response = complete(request)
         except CallError as error:
             self._limiter.failed(task, charge, error)
             self._tallies[task.run_id, task.name].refused += error.action == "slow_down"
@@ -245,7 +250,9 @@ def record_of(
         prompt=call.prompt,
         prompt_sha256=text_sha256(call.prompt),
         response=response.text,
+        tool_calls=response.tool_calls,
         reasoning=response.reasoning,
+        reasoning_blocks=response.reasoning_blocks,
         stop_reason=response.stop_reason,
         raw_stop_reason=response.raw_stop_reason,
         usage=response.usage,

@@ -12,7 +12,7 @@ from msgspec import Struct, field
 
 from panoptes.core.calls import LogName
 from panoptes.core.records import Failure, Receipt, Reservation, ResponseRecord, SpendLine
-from panoptes.core.sources import Cell, Job, Source
+from panoptes.core.sources import Cell, Job, Remaining, Source
 from panoptes.providers.pricing import PriceBook
 from panoptes.study.logs.reader import Logs, Tail
 
@@ -155,7 +155,7 @@ class Backlog(Struct):
 
     source: Source
     done: int = 0
-    ended_early: int = 0  # of those that are done
+    ended_early: Counter[str] = field(default_factory=Counter)  # of those, by reason
     failures: dict[str, Failure] = {}  # of the calls that its cells need next, by their ids
     in_batches: dict[str, Cell] = {}  # by the id of the call that waits there
     cost: float = 0.0  # NaN is unknown
@@ -181,6 +181,12 @@ class Backlog(Struct):
         return (
             source.shortcuts.pick(wanted) if source.shortcuts else compress(source.cells(), wanted)
         )
+
+    def finish(self, remaining: Remaining) -> None:
+        """Count a cell that has no call left."""
+        self.done += 1
+        if remaining.ended_early:
+            self.ended_early[remaining.ended_early] += 1
 
     def sample(self) -> Iterator[Cell]:
         return islice(self.cells(), min(self.to_do, SAMPLE))
@@ -236,8 +242,7 @@ def _count_cell(
     """Count one cell by asking it. Returns whether it is to buy, and the ids of its answers."""
     remaining = cell.remaining(index.answers[backlog.source.log])
     if remaining.call is None:
-        backlog.done += 1
-        backlog.ended_early += remaining.ended_early is not None
+        backlog.finish(remaining)
     elif remaining.call.id in batched:
         backlog.in_batches[remaining.call.id] = cell
     else:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from panoptes.core.models import Limits
-from panoptes.core.records import Failure, Receipt
+from panoptes.core.records import Failure
 from panoptes.core.sources import Cell
 from panoptes.core.spelling import duration
 from panoptes.dispatch.events import ModelProgress, at_rest
@@ -25,9 +25,13 @@ _RATE_OVER_ANSWERS = 20
 
 
 class OpenCell(Struct):
-    """A cell that this run has taken up. The counts are of its next call."""
+    """A cell that this run has taken up. The counts are of its next call.
+
+    It belongs to its source's queue, its `home`, and waits in that of the model it calls next.
+    """
 
     cell: Cell
+    home: "ModelQueue"
     reserved_usd: float = 0.0
     attempts: int = 0
     failures: int = 0  # tasks that ended in a passing error
@@ -47,6 +51,7 @@ class ModelQueue:
         self.name, self.model = backlog.source.name, backlog.source.model
         self.activity = Activity()
         self.in_flight = 0
+        self.away = 0  # its cells that are with a partner's queue
         self.bought = 0
         self.failed = 0
         self.again = 0
@@ -84,7 +89,7 @@ class ModelQueue:
     @property
     def passed(self) -> int:
         """Cells that need no fresh share of the budget."""
-        begun = self.in_flight + len(self._later)
+        begun = self.in_flight + len(self._later) + self.away
         return self.backlog.done + len(self.backlog.in_batches) + self.failed + begun
 
     @property
@@ -102,7 +107,7 @@ class ModelQueue:
         if self._next is None and self._fresh:
             cell = next(self._cells, None)
             self._fresh = 0 if cell is None else self._fresh - 1
-            self._next = None if cell is None else OpenCell(cell)
+            self._next = None if cell is None else OpenCell(cell, self)
         return self._next or due
 
     def take(self, peeked: OpenCell) -> None:
@@ -110,6 +115,9 @@ class ModelQueue:
             self._next = None
         else:
             heapq.heappop(self._later)
+
+    def is_fresh(self, peeked: OpenCell) -> bool:
+        return peeked is self._next
 
     def put_back(self, cell: OpenCell, due: float = 0.0) -> None:
         heapq.heappush(self._later, (due, next(self._order), cell))
@@ -124,24 +132,19 @@ class ModelQueue:
         """The cells that were begun, and have no task now."""
         return [cell for _, _, cell in self._later]
 
-    def answered(self, receipt: Receipt, cost: float, serial: int) -> None:
+    def answered(self, serial: int) -> None:
         if self.outage.answered(serial):
             for cell in self.waiting():
                 cell.excused = min(cell.failures, 1)
         self.bought += 1
         self.streak = 0
         self._max_in_flight += 1
-        self.backlog.failures.pop(receipt.response_id, None)
-        self.backlog.cost += cost
-        self.backlog.simulated += receipt.origin == "simulated"
 
     def timed_out(self) -> None:
         """The server may be queueing our calls: have fewer out, until answers come."""
         self._max_in_flight = max(1, min(self._max_in_flight, self.in_flight) - 2)
 
     def give_up(self, failure: Failure) -> None:
-        self.failed += 1
-        self.backlog.failures[failure.response_id] = failure
         self.streak += failure.cause != "too_long"  # which is surely the prompt's own
         first = self.problems.get(failure.cause) or problem_of(self.name, failure)
         self.problems[failure.cause] = replace(first, cells=first.cells + 1)
@@ -202,13 +205,13 @@ class ModelQueue:
         return min(self._max_in_flight, 1.1 * slots + _ROUND_TRIP_S * self.per_second + 1)
 
     def progress(self, *, paused: bool) -> ModelProgress:
-        left, rate = self.in_flight + self.unissued, self.per_second
+        left, rate = self.in_flight + self.unissued + self.away, self.per_second
         binds: Binding | None = self.activity.binds or ("workers" if self.no_slot else None)
         binds = "pause" if paused else "outage" if self.is_down else binds
         return replace(
             at_rest(self.backlog),
             failed=self.failed,
-            in_flight=self.in_flight,
+            in_flight=self.in_flight + self.away,
             bought=self.bought,
             retries=self.activity.retries + self.again,
             refused=self.activity.refused,

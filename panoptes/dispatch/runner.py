@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from panoptes.core.errors import InputError, PanoptesError
 from panoptes.core.sources import Job
 from panoptes.dispatch.backends.batch.journal import Journal, source_of
-from panoptes.dispatch.budget import Budget, demand_prices
+from panoptes.dispatch.budget import Budget, demand_prices, demand_room
 from panoptes.dispatch.estimate import Estimate, estimate
 from panoptes.dispatch.events import (
     Ending,
@@ -110,7 +110,7 @@ class Engine(Struct, frozen=True, kw_only=True):
             if not self.broker and any(plugin_for(each.model.provider) for each in job.sources):
                 stack.enter_context(exported({} if self.workers else job.env))
             if not index.logs.folder.exists():  # bad input must not leave even an empty `logs/`
-                self._check(job, index, [Backlog(each) for each in job.sources if each.size])
+                self._check(job, index, [Backlog(s) for s in job.sources if s.size or s.is_partner])
             stack.enter_context(hold(index.logs, "run"))
             clear_command(index.logs)
             _finish_last_run(index.logs)
@@ -126,7 +126,7 @@ class Engine(Struct, frozen=True, kw_only=True):
         active = [each for each, cells in quotas if cells or each.source.name in to_collect]
         if not active:
             return summarize(before, "complete" if before.done == before.planned else "batches")
-        self._check(job, index, active)
+        self._check(job, index, [*active, *(each for each in backlogs if each.source.is_partner)])
         if self.confirm and any(cells for _, cells in quotas):
             samples = [(backlog, cells, backlog.sample()) for backlog, cells in quotas]
             if not self.confirm(estimate(job, index, samples, batch=self.batch)):
@@ -160,10 +160,12 @@ class Engine(Struct, frozen=True, kw_only=True):
                 Providers(job.env).check(source.model.provider)
             for cell in backlog.cells() if plugin_for(source.model.provider) else ():
                 remaining = cell.remaining(index.answers[source.log])
-                for request in filter(None, (remaining.call, *remaining.later)):
+                for request in remaining.requests:
                     check_request(request)
         if job.budget_usd is not None:
             demand_prices([backlog.source for backlog in backlogs], index.prices)
+            for backlog in backlogs:
+                demand_room(backlog.source, index, job.budget_usd, batch=self.batch)
         if backlogs and (self.broker or self.workers):
             from panoptes.dispatch.backends.celery.launch import check_fleet
 
@@ -244,8 +246,9 @@ class _Run:
     def _backend(self, study: str, run_id: str) -> Iterator[Backend]:
         engine, env, index = self._engine, self._job.env, self._index
         slots: Counter[str] = Counter()
-        for demand in (queue.demand for queue in self._queues if queue.unissued):
-            slots[demand.provider] += demand.at_most
+        for queue in self._queues:
+            if queue.unissued or queue.backlog.source.is_partner:
+                slots[queue.demand.provider] += queue.demand.at_most
         if engine.broker or engine.workers:
             from panoptes.dispatch.backends.celery.launch import Private, fleet
             from panoptes.dispatch.backends.celery.sweeps import posting
@@ -329,7 +332,8 @@ class _Run:
     def _progress(self, *, over: bool = False) -> Progress:
         scheduler, index, batch = self._scheduler, self._index, self._engine.batch
         paused = scheduler.paused and not over
-        models = {queue.name: queue.progress(paused=paused) for queue in self._queues}
+        queues = (queue for queue in self._queues if not queue.backlog.source.is_partner)
+        models = {queue.name: queue.progress(paused=paused) for queue in queues}
         if batch:
             models = {n: replace(m, in_batches=m.in_flight, in_flight=0) for n, m in models.items()}
         notices = [*scheduler.notices, *self._spec.notices, *[_PAUSED] * paused]

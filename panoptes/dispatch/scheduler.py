@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.core.calls import Call
+from panoptes.core.messages import images_in
 from panoptes.core.records import Failure, Receipt
 from panoptes.core.sources import Remaining, Terms
 from panoptes.dispatch.budget import Budget
@@ -28,6 +29,7 @@ from panoptes.dispatch.tasks import (
     new_task_id,
 )
 from panoptes.providers.errors import CallError
+from panoptes.study.logs.images import ImageStore
 
 SUSPECT_AT = 2  # workers' deaths, after which a cell runs apart from other suspects
 MAX_DEATHS = 4
@@ -73,9 +75,13 @@ class Scheduler:
         self._finished: list[str] = []
         self._serials = count()
         self._is_issuing = False
+        self._by_name = {queue.name: queue for queue in queues}
+        self._images = ImageStore(index.logs)
         for queue in queues if backend.is_batch else ():
             for call_id, cell in queue.backlog.in_batches.items():
-                self._in_flight[call_id] = _TaskInFlight(None, call_id, OpenCell(cell), queue)
+                self._in_flight[call_id] = _TaskInFlight(
+                    None, call_id, OpenCell(cell, queue), queue
+                )
             queue.in_flight, queue.backlog.in_batches = len(queue.backlog.in_batches), {}
 
     @property
@@ -154,12 +160,14 @@ class Scheduler:
         slots = self.status.slots
         windows = {q.name: q.window(slots[q.name]) if q.name in slots else 0 for q in self.queues}
         tasks: list[Task] = []
-        open_ = list(self.queues)
+        # Partners come last, so that they see the cells that are handed to them in the same pass.
+        open_ = sorted(self.queues, key=lambda queue: queue.backlog.source.is_partner)
+        away = sum(queue.away for queue in open_)
         while open_ and self._clock() < now + _ISSUE_FOR_S:
             open_ = [
                 queue for queue in open_ if self._offer(queue, windows[queue.name], now, tasks)
             ]
-        self._is_issuing = bool(tasks or open_)
+        self._is_issuing = bool(tasks or open_) or away != sum(q.away for q in self.queues)
         return tasks
 
     def _offer(self, queue: ModelQueue, window: float, now: float, tasks: list[Task]) -> bool:
@@ -173,7 +181,9 @@ class Scheduler:
         fresh_first = outage.is_suspected and not (queue.is_down and outage.probes % 2)
         cell = queue.peek(now, fresh_first=fresh_first)
         queue.over_budget = False
-        queue.no_slot = cell is not None and queue.in_flight >= window
+        # A slow partner holds back new cells, or all would be begun and none finished.
+        held = queue.away if cell and queue.is_fresh(cell) else 0
+        queue.no_slot = cell is not None and max(queue.in_flight, held) >= window
         if cell is None or queue.no_slot:
             return False
         if self._take_up(queue, cell, now, tasks):
@@ -186,7 +196,7 @@ class Scheduler:
 
     def _take_up(self, queue: ModelQueue, cell: OpenCell, now: float, tasks: list[Task]) -> bool:
         """Issue a task for the cell if it needs one now. Returns `False` if the budget forbids."""
-        remaining = self._remaining(queue, cell)
+        remaining = self._remaining(cell)
         if (call := remaining.call) is None:
             queue.take(cell)
             self._done(queue, cell, remaining)
@@ -198,13 +208,30 @@ class Scheduler:
             if not self._can_afford(queue, cell, worst + later):
                 return False
             queue.take(cell)
-            tasks.append(self._issue(queue, cell, call, worst, later, bool(remaining.later)))
+            self._reserve(cell, worst + later)
+            if self._queue_for(cell, remaining) is queue:
+                tasks.append(self._issue(queue, cell, call, worst, later, bool(remaining.later)))
+            else:
+                self._pass_on(queue, cell, remaining)
         return True
+
+    def _queue_for(self, cell: OpenCell, remaining: Remaining) -> ModelQueue:
+        return self._by_name[remaining.partner] if remaining.partner else cell.home
+
+    def _pass_on(self, queue: ModelQueue, cell: OpenCell, remaining: Remaining) -> None:
+        """Have the cell wait for its next call, in the queue of the model that this goes to."""
+        home, to = cell.home, self._queue_for(cell, remaining)
+        home.away += (to is not home) - (queue is not home)
+        if to.stopped:
+            self._reserve(cell, 0)
+        to.put_back(OpenCell(cell.cell, home, cell.reserved_usd))
 
     def _issue(
         self, queue: ModelQueue, cell: OpenCell, call: Call, worst: float, later: float, more: bool
     ) -> Task:
-        self._reserve(cell, worst + later)
+        if read_image := cell.home.backlog.source.read_image:
+            for image in images_in(call):
+                self._images.keep(image.sha256, read_image)
         id_, probe = new_task_id(self._study, call.id, self._run_id), queue.is_down
         self._in_flight[call.id] = _TaskInFlight(
             id_, call.id, cell, queue, next(self._serials), worst, later, more, probe
@@ -229,7 +256,7 @@ class Scheduler:
         free = self._budget.free
         if free == inf or worst == 0:
             return True
-        if cell.reserved_usd:
+        if cell.reserved_usd or queue is not cell.home:
             return worst - cell.reserved_usd <= free + 1e-12
         queue.worst_usd = worst
         # A crash forfeits what is in flight, so that is never more than half of what is left.
@@ -255,17 +282,20 @@ class Scheduler:
             self._budget.lose(task.worst_usd)
         elif task.id and self._budget.is_overrun(receipt.model, cost, task.worst_usd):
             self._withdraw([queue])  # those tasks have too little reserved
-        queue.answered(receipt, cost, task.serial)
+        queue.answered(task.serial)
+        cell.home.backlog.failures.pop(receipt.response_id, None)
+        cell.home.backlog.cost += cost
+        cell.home.backlog.simulated += receipt.origin == "simulated"
         self._emit(Answered(queue.name, receipt))
         self._finish(task)
-        remaining = self._remaining(queue, cell)
+        remaining = self._remaining(cell)
         if remaining.call is None:
             self._done(queue, cell, remaining)
         elif task.id is None:  # the earlier run's batch had reserved the rest
             self._reserve(cell, sum(self._budget.worst_cases(remaining)))
-            queue.put_back(OpenCell(cell.cell, cell.reserved_usd))
+            self._pass_on(queue, cell, remaining)
         elif task.has_later or queue.take_spare():
-            queue.put_back(OpenCell(cell.cell, cell.reserved_usd))
+            self._pass_on(queue, cell, remaining)
 
     def _failed(self, task: _TaskInFlight, failure: Failure) -> None:
         queue, cell = task.queue, task.cell
@@ -309,7 +339,7 @@ class Scheduler:
         cell.deaths += fate == "killed"
         cell.unread += fate == "unread"
         is_hopeless = cell.deaths >= MAX_DEATHS or cell.unread >= MAX_UNREAD
-        if is_hopeless and (call := self._remaining(queue, cell).call):
+        if is_hopeless and (call := self._remaining(cell).call):
             attempts, error = cell.deaths + cell.unread, _set_aside(cell, call.labels.vignette_id)
             failure = failure_of(call, error, "failed", self._run_id, attempts, task.id)
             self._backend.record(failure)
@@ -319,6 +349,9 @@ class Scheduler:
 
     def _give_up(self, queue: ModelQueue, cell: OpenCell, failure: Failure) -> None:
         self._reserve(cell, 0)
+        cell.home.failed += 1
+        cell.home.backlog.failures[failure.response_id] = failure
+        cell.home.away -= queue is not cell.home
         queue.give_up(failure)
         problem = problem_of(queue.name, failure)
         if failure.outcome == "provider_stopped":
@@ -326,7 +359,7 @@ class Scheduler:
             self._stop([each for each in self.queues if each.model.provider == provider], problem)
         elif failure.outcome == "model_stopped":
             self._stop([queue], problem)
-        elif queue.streak >= MAX_IN_A_ROW + queue.in_flight and queue.unissued:
+        elif queue.streak >= MAX_IN_A_ROW + queue.in_flight and cell.home.unissued:
             message = f"{queue.streak} cells in a row failed: {failure.message}"
             self._stop([queue], replace(problem, message=message))
 
@@ -347,6 +380,9 @@ class Scheduler:
             for cell in queue.waiting():
                 self._reserve(cell, 0)
         self._withdraw(queues)
+        if any(queue.backlog.source.is_partner for queue in queues):
+            # Or they would go on beginning conversations that cannot be finished.
+            self._stop([q for q in self.queues if not q.backlog.source.is_partner], problem)
 
     def _withdraw(self, queues: Iterable[ModelQueue]) -> None:
         tasks, chosen = self._in_flight.values(), set(queues)
@@ -363,8 +399,8 @@ class Scheduler:
 
     def _done(self, queue: ModelQueue, cell: OpenCell, remaining: Remaining) -> None:
         self._reserve(cell, 0)
-        queue.backlog.done += 1
-        queue.backlog.ended_early += remaining.ended_early is not None
+        cell.home.away -= queue is not cell.home
+        cell.home.backlog.finish(remaining)
         for response_id in remaining.logged:  # so that memory stays flat
             self._index.answers[queue.backlog.source.log].lines.pop(response_id, None)
 
@@ -372,8 +408,8 @@ class Scheduler:
         self._budget.reserve(usd - cell.reserved_usd)
         cell.reserved_usd = usd
 
-    def _remaining(self, queue: ModelQueue, cell: OpenCell) -> Remaining:
-        return cell.cell.remaining(self._index.answers[queue.backlog.source.log])
+    def _remaining(self, cell: OpenCell) -> Remaining:
+        return cell.cell.remaining(self._index.answers[cell.home.backlog.source.log])
 
 
 def _set_aside(cell: OpenCell, name: str) -> CallError:

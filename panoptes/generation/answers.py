@@ -1,15 +1,19 @@
 """The logged answers that count: those that the specs still ask for, and the imported ones."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import product
 from typing import TypeVar
 
 from msgspec import Struct, structs
 
 from panoptes.core.errors import InputError
+from panoptes.core.families import SUBJECT
 from panoptes.core.identity import fingerprint, model_hash, question_hash, response_id
 from panoptes.core.records import Answer, ResponseRecord
 from panoptes.core.vignettes import Vignette
+from panoptes.generation.conversations.match import Match, as_one
 from panoptes.generation.design import Design, load_design
 from panoptes.study.folder import Study
 
@@ -87,11 +91,12 @@ def require_answers(study: Study, answers: Sequence[Answer], turn: int | None = 
 
 def earlier_turns(answers: Iterable[Answer]) -> dict[str, tuple[ResponseRecord, ...]]:
     """For the response id of each later turn, the turns before it in its conversation."""
-    conversations: dict[tuple[str, str, int, bool], list[ResponseRecord]] = defaultdict(list)
+    conversations: dict[tuple[object, ...], list[ResponseRecord]] = defaultdict(list)
     for answer in answers:
         record = answer.record
         is_imported = record.origin == "imported"
-        conversations[answer.name, record.vignette_id, record.epoch, is_imported].append(record)
+        key = answer.name, record.vignette_id, record.epoch, record.speaker, is_imported
+        conversations[key].append(record)
     earlier = {}
     for turns in conversations.values():
         turns.sort(key=lambda record: record.turn)
@@ -101,13 +106,37 @@ def earlier_turns(answers: Iterable[Answer]) -> dict[str, tuple[ResponseRecord, 
     return earlier
 
 
+def logged_matches(design: Design, also: Collection[str] = ()) -> Iterator[tuple[str, Match]]:
+    """Each match that has begun, played as far as the log goes, with its model's name.
+
+    Of the vignettes in `also`, those that have not begun are given too.
+    """
+    spec, reacting = design.study.spec, {family.name for family in design.reacting}
+    log: dict[str, ResponseRecord] = {}
+    epochs: dict[str, set[int]] = defaultdict(set)
+    for record in design.study.logs.records() if reacting else ():
+        if record.family in reacting and record.origin != "imported" and record.epoch < spec.epochs:
+            log.setdefault(record.response_id, record)
+            epochs[record.vignette_id].add(record.epoch)
+    epochs |= {vignette_id: set(range(spec.epochs)) for vignette_id in also}
+    for vignette_id, begun in sorted(epochs.items()):
+        if (found := design.find(vignette_id)) and not found[0].is_scripted:
+            setup = design.setup(*found)
+            for (name, model), epoch in product(spec.models.items(), sorted(begun)):
+                if (
+                    match := Match(setup, model, epoch).advance(log)
+                ).records or vignette_id in also:
+                    yield name, match
+
+
 class Matcher:
     """Gives a record as an `Answer`, or `None` if the specs no longer ask for it."""
 
     def __init__(self, study: Study, design: Design) -> None:
         self._epochs = study.spec.epochs
         self._keeps_all = not study.spec.families
-        self._questions = Questions(design.find)
+        self._questions = Questions(design.scripted)
+        self._design, self._reacting = design, {family.name for family in design.reacting}
         self._models: dict[str, dict[str, str]] = defaultdict(dict)
         for name, model in study.spec.models.items():
             self._models[model.model][model_hash(model)] = name
@@ -118,6 +147,8 @@ class Matcher:
             return Answer(record.model, record)
         if self._keeps_all:
             return Answer(self._unplanned_name(record), record)
+        if record.family in self._reacting:
+            return self._played.get(record.response_id, (None, None))[1]
         question = self._questions[record.vignette_id]
         if not question or record.epoch >= self._epochs or record.turn >= len(question.hashes):
             return None
@@ -127,6 +158,23 @@ class Matcher:
                 same = record.params == params
                 return Answer(name, record if same else structs.replace(record, params=params))
         return None
+
+    def name_of(self, record: ResponseRecord) -> str | None:
+        """The model whose cell it belongs to, also if it is a partner's, or a step to an answer."""
+        if record.family in self._reacting and record.origin != "imported":
+            return self._played.get(record.response_id, (None, None))[0]
+        return answer.name if (answer := self(record)) else None
+
+    @cached_property
+    def _played(self) -> dict[str, tuple[str, Answer | None]]:
+        played: dict[str, tuple[str, Answer | None]] = {}
+        for name, match in logged_matches(self._design):
+            played |= dict.fromkeys((r.response_id for r in match.records), (name, None))
+            moves = tuple(match.moves)
+            for move in (move for move in moves if move.played_by == SUBJECT):
+                record = structs.replace(as_one(move.records), params=match.setup.params)
+                played[record.response_id] = name, Answer(name, record, move, moves)
+        return played
 
     def _unplanned_name(self, record: ResponseRecord) -> str:
         """One model under other settings is another subject, and must not be pooled with it."""

@@ -1,17 +1,21 @@
 """Picking conversations out of a study, for a person to read."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from itertools import islice
+from itertools import islice, starmap
 
 from msgspec import Struct
 
 from panoptes.core.calls import Params
 from panoptes.core.errors import InputError
-from panoptes.core.records import Answer, ResponseRecord
+from panoptes.core.records import Answer, Move, ResponseRecord
 from panoptes.core.spelling import choose_from, clipped
 from panoptes.core.vignettes import Condition, spelling
 from panoptes.generation.answers import current_answers
+from panoptes.generation.conversations.samples import sample_vignette, shown_sample
+from panoptes.generation.conversations.setup import Setup
 from panoptes.generation.design import Design, load_design
+from panoptes.generation.family import Family
+from panoptes.generation.space import Coordinates
 from panoptes.study.folder import Study
 
 Where = Mapping[str, Collection[str]]
@@ -28,6 +32,8 @@ class Conversation(Struct, frozen=True):
     model: str | None = None
     epoch: int | None = None
     answers: tuple[ResponseRecord, ...] = ()
+    # Where it is more than scripted text: every player's. Before any answer, with stand-ins.
+    moves: tuple[Move, ...] = ()
 
 
 class _Filter:
@@ -95,14 +101,14 @@ def _answered(
         matches.levels["model"] = dict.fromkeys(study.spec.models)
     # Any turn may be the one that picks its conversation, so that takes a pass of its own.
     picked = set(map(_key, filter(having, current_answers(study, design)))) if having else None
-    cells: dict[_Key, list[ResponseRecord]] = {}
+    cells: dict[_Key, list[Answer]] = {}
     for answer in current_answers(study, design):
         record, key = answer.record, _key(answer)
         wanted = matches(record, model=answer.name, epoch=str(record.epoch))
         if wanted and (picked is None or key in picked) and (key in cells or len(cells) != limit):
-            cells.setdefault(key, []).append(record)
+            cells.setdefault(key, []).append(answer)
     matches.check()
-    return [_conversation(key[1], records) for key, records in sorted(cells.items())]
+    return [_conversation(answers) for _, answers in sorted(cells.items())]
 
 
 def _key(answer: Answer) -> _Key:
@@ -110,24 +116,33 @@ def _key(answer: Answer) -> _Key:
     return record.vignette_id, answer.name, record.epoch, record.origin == "imported"
 
 
-def _conversation(model: str, records: list[ResponseRecord]) -> Conversation:
-    turns = tuple(sorted(records, key=lambda record: record.turn))
+def _conversation(answers: list[Answer]) -> Conversation:
+    turns = tuple(sorted((answer.record for answer in answers), key=lambda record: record.turn))
     first, prompts = turns[0], tuple(record.prompt for record in turns)
-    return Conversation(
-        first.vignette_id, first.params, first.system, prompts, model, first.epoch, turns
-    )
+    asked = first.vignette_id, first.params, first.system, prompts
+    return Conversation(*asked, answers[0].name, first.epoch, turns, answers[0].moves)
+
+
+def sample_conversation(setup: Setup) -> Conversation:
+    v, moves = sample_vignette(setup), tuple(shown_sample(setup).moves)
+    return Conversation(v.vignette_id, v.params, v.system, v.prompts, moves=moves)
 
 
 def _unanswered(design: Design, where: Where, limit: int | None) -> Iterator[Conversation]:
     """The first `limit` matching vignettes of the design."""
     matches = _Filter({k: v for k, v in where.items() if k not in ("model", "epoch")}, design)
     matches.check()
-    vignettes = (
-        family.vignette(cell)
+    cells = (
+        (family, cell)
         for family in design.families
         for cell, condition in zip(family.cells, family.conditions(), strict=True)
         if matches(condition)
     )
-    return (
-        Conversation(v.vignette_id, v.params, v.system, v.prompts) for v in islice(vignettes, limit)
-    )
+
+    def conversation(family: Family, cell: Coordinates) -> Conversation:
+        if not family.is_scripted:
+            return sample_conversation(design.setup(family, cell))
+        v = family.vignette(cell)
+        return Conversation(v.vignette_id, v.params, v.system, v.prompts)
+
+    return starmap(conversation, islice(cells, limit))

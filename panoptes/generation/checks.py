@@ -13,6 +13,8 @@ from panoptes.core.errors import InputError
 from panoptes.core.families import STANDARD_FACTORS
 from panoptes.core.spelling import choose_from, clipped, counted, listed
 from panoptes.core.vignettes import Vignette, spelling
+from panoptes.generation.conversations.samples import sample_faults
+from panoptes.generation.conversations.setup import Setup
 from panoptes.generation.design import Design, cross_counts
 from panoptes.generation.factors import near_repeats
 from panoptes.generation.family import Family
@@ -24,6 +26,7 @@ from panoptes.study.specs.toml import escape_warnings, place
 from panoptes.study.tables.table import column_key
 
 _ALL_UP_TO = 25_000
+_SAMPLED_SETUPS = 200
 
 _MAX_PAIRS_OF_LEVELS = 1_000_000
 _MAX_SHOWN = 3
@@ -56,6 +59,25 @@ def _preflight_cells(family: Family) -> list[int]:
         some_cell[column] = np.arange(len(family), dtype=np.uint32)
         positions += some_cell.tolist()
     return list(dict.fromkeys(positions))
+
+
+def some_setups(design: Design, family: Family) -> Iterator[Setup]:
+    """Of a family that reacts: its longest conversation's, and a spread of others."""
+    positions = _preflight_cells(family)
+    spread = positions[1 :: len(positions) // _SAMPLED_SETUPS + 1]
+    return (design.setup(family, family.cells[at]) for at in (*positions[:1], *spread))
+
+
+def conversation_warnings(design: Design) -> Iterator[str]:
+    """What ended a conversation that was played with stand-in answers."""
+    for family in design.reacting:
+        faults = {
+            reason: (setup.vignette_id, detail)
+            for setup in some_setups(design, family)
+            for reason, detail in sample_faults(setup)
+        }
+        for reason, (vignette_id, detail) in faults.items():
+            yield f"{family.path}: a sample of {vignette_id} ended, as {reason}. {detail}".strip()
 
 
 def design_warnings(design: Design) -> list[str]:
@@ -249,6 +271,8 @@ def _is_unused(family: Family, axis: int) -> bool:
         except InputError:  # an excluded cell need not make sense
             return None
 
+    if not family.is_scripted:  # a sample conversation takes only one of its branches
+        return False
     for position in _preflight_cells(family):
         cell = family.cells[position]
         step = (cell[axis] + 1) % family.space.sizes[axis]
@@ -299,12 +323,14 @@ class Repeats:
     def __init__(self, design: Design) -> None:
         self.design = design
         self._hashes = array("q")
+        self._reacting = {family.name for family in design.reacting}
 
     def __len__(self) -> int:
         return len(self._hashes)
 
     def add(self, vignette: Vignette) -> None:
-        self._hashes.append(hash(_texts(vignette)))
+        is_sample = vignette.family in self._reacting
+        self._hashes.append(hash(vignette.vignette_id if is_sample else _texts(vignette)))
 
     def warnings(self) -> Iterator[str]:
         hashes = np.frombuffer(self._hashes, dtype=np.int64)

@@ -3,6 +3,7 @@
 import shutil
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,9 +14,12 @@ from msgspec import structs
 from panoptes.core.calls import Level
 from panoptes.core.errors import InputError
 from panoptes.core.spelling import counted
-from panoptes.core.vignettes import Condition, Factor, Vignette, spelling
+from panoptes.core.vignettes import Condition, Factor, Option, Vignette, spelling
+from panoptes.generation.conversations.resources import Resources
+from panoptes.generation.conversations.samples import sample_vignette
+from panoptes.generation.conversations.setup import Setup
 from panoptes.generation.family import Family
-from panoptes.generation.space import Numbers
+from panoptes.generation.space import Coordinates, Numbers
 from panoptes.study.folder import Study
 from panoptes.study.specs.toml import place
 from panoptes.study.tables.writer import write_csv
@@ -39,7 +43,29 @@ class Design:
 
     def __getitem__(self, position: int) -> Vignette:
         family, within = self.locate(position)
-        return family.vignette(family.cells[within])
+        return self.vignette(family, family.cells[within])
+
+    def vignette(self, family: Family, cell: Coordinates) -> Vignette:
+        """Where the prompts depend on answers, they are those of a sample conversation."""
+        if family.is_scripted:
+            return family.vignette(cell)
+        return sample_vignette(self.setup(family, cell))
+
+    def setup(self, family: Family, cell: Coordinates) -> Setup:
+        return Setup(family, cell, self.resources)
+
+    @cached_property
+    def resources(self) -> Resources:
+        """Raises `InputError` if a family needs what the study lacks."""
+        resources = Resources(self.study)
+        for family in self.reacting:
+            resources.check(family)
+        return resources
+
+    @property
+    def reacting(self) -> list[Family]:
+        """The families that are more than scripted text."""
+        return [family for family in self.families if not family.is_scripted]
 
     def locate(self, position: int) -> tuple[Family, int]:
         number = bisect_right(self._starts, position) - 1
@@ -54,13 +80,22 @@ class Design:
         return (condition for family in self.families for condition in family.conditions())
 
     def vignettes(self) -> Iterator[Vignette]:
-        return (vignette for family in self.families for vignette in family.vignettes())
+        return (self.vignette(family, cell) for family in self.families for cell in family.cells)
 
-    def find(self, vignette_id: str) -> Vignette | None:
+    def find(self, vignette_id: str) -> tuple[Family, Coordinates] | None:
         for family in self.families:
             if (position := family.find(vignette_id)) is not None:
-                return family.vignette(family.cells[position])
+                return family, family.cells[position]
         return None
+
+    def scripted(self, vignette_id: str) -> Vignette | None:
+        found = self.find(vignette_id)
+        return found[0].vignette(found[1]) if found and found[0].is_scripted else None
+
+    def options(self, vignette_id: str) -> dict[str, tuple[Option, ...]]:
+        """Those of each order factor, as the vignette shows them."""
+        found = self.find(vignette_id)
+        return found[0].options(found[0].scope(found[1])) if found else {}
 
 
 def _merged(families: Sequence[Family]) -> dict[str, Factor]:
@@ -97,7 +132,7 @@ def require_vignettes(study: Study, design: Design) -> None:
         where = design.families[0].path
         cause = "the design is empty: every cell is excluded"
         raise InputError(cause, where=where, fix="Loosen or remove an exclusion.")
-    turns = sum(len(family) * len(family.prompts) for family in design.families)
+    turns = sum(len(family) * len(family.outline.steps) for family in design.families)
     models, epochs = len(study.spec.models), study.spec.epochs
     if (calls := turns * models * epochs) > MAX_CALLS:
         sizes = counted(turns, "prompt"), counted(models, "model"), counted(epochs, "epoch")

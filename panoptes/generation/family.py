@@ -1,6 +1,6 @@
 """A family, loaded: its factors, its valid cells, and the vignette that each one makes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from itertools import product
@@ -12,13 +12,15 @@ from panoptes.core.calls import Params
 from panoptes.core.errors import InputError
 from panoptes.core.families import STANDARD_FACTORS, FamilySpec, SampleSpec
 from panoptes.core.spelling import clipped
-from panoptes.core.vignettes import Condition, Vignette
+from panoptes.core.vignettes import Condition, Option, Vignette
+from panoptes.generation.conversations.names import Names
+from panoptes.generation.conversations.outline import Outline
 from panoptes.generation.exclusions import installed_rules, read_exclusions
 from panoptes.generation.factors import Axis, Scope, check_factor_name, factor_axis, order_axis
 from panoptes.generation.ids import family_token, id_order, join_tokens
 from panoptes.generation.item_tables import cells_axis, table_axis
 from panoptes.generation.space import Coordinates, Numbers, Space
-from panoptes.generation.templates import Menu, check_template, load_schema, load_template
+from panoptes.generation.templates import Menu
 from panoptes.study.specs.templates import Template
 from panoptes.study.specs.toml import place
 
@@ -29,18 +31,18 @@ class Family:
     def __init__(self, spec: FamilySpec, path: Path, seed: int = 0) -> None:
         self.spec, self.path, self.name = spec, path, spec.name
         self.warnings: list[str] = []
-        self.system = None if spec.system is None else load_template(spec.system, path, "system")
-        turns = [(("follow_ups", n - 1) if n else (), turn) for n, turn in enumerate(spec.turns)]
-        self.prompts = [load_template(t.template, path, *keys, "template") for keys, t in turns]
-        self.schemas = tuple(load_schema(t.schema, path, *keys, "schema") for keys, t in turns)
+        self.outline = Outline(spec, path)
 
         self.axes = self._read_axes(seed)
         self.factors = {factor.name: factor for axis in self.axes for factor in axis.factors}
         self._constants = _constants(spec)
         fields = dict.fromkeys(self._constants, ()) | _defined_names(self.axes)
-        for template in self.templates:
-            check_template(template, fields)
         self._wordings = _wording_order(self.axes)
+        uses = {name: self.axes[number].uses[name] for number, name in self._wordings}
+        self.names = Names(fields, uses)
+        self.names.check(self.outline, (each for axis in self.axes for each in axis.templates))
+        self.is_scripted = self.outline.is_plain and not any(map(self.names.needs, self.templates))
+        self._schemas = tuple(step.schema for step in self.outline.steps)
         self._prefix = family_token(spec.name)
         self._id_axes = sorted(range(len(self.axes)), key=lambda n: id_order(self.axes[n].name))
         self._table_axes = [number for number in self._id_axes if self.axes[number].tables]
@@ -60,7 +62,7 @@ class Family:
     @property
     def templates(self) -> list[Template]:
         worded = (template for axis in self.axes for template in axis.templates)
-        return [*([self.system] if self.system else []), *self.prompts, *worded]
+        return [*self.outline.templates(), *worded]
 
     def axis_of(self, name: str) -> int:
         return next(number for number, axis in enumerate(self.axes) if name in axis.fields)
@@ -86,15 +88,13 @@ class Family:
         for cell in self.cells:
             yield Condition(self.vignette_id(cell), self.name, self.space.params(cell))
 
-    def vignettes(self) -> Iterator[Vignette]:
-        return map(self.vignette, self.cells)
-
     def vignette(self, cell: Coordinates) -> Vignette:
-        vignette_id = self.vignette_id(cell)
+        """Of a family that `is_scripted`."""
+        vignette_id, outline = self.vignette_id(cell), self.outline
         try:
-            scope = self._scope(cell)
-            system = self.system.render(scope) if self.system else ""
-            prompts = tuple([self._prompt(template, scope) for template in self.prompts])
+            scope = self.scope(cell)
+            system = outline.system.render(scope) if outline.system else ""
+            prompts = tuple([self._prompt(step.template, scope) for step in outline.steps])
         except InputError as error:
             raise InputError(f"{error} (In the vignette {vignette_id}.)") from None
         return Vignette(
@@ -103,9 +103,12 @@ class Family:
             self.space.params(cell),
             system if system.strip() else None,
             prompts,
-            self.schemas,
-            {name: scope[name].options for name in self.spec.orders},
+            self._schemas,
+            self.options(scope),
         )
+
+    def options(self, scope: Scope) -> dict[str, tuple[Option, ...]]:
+        return {name: scope[name].options for name in self.spec.orders if name in scope}
 
     def find(self, vignette_id: str) -> int | None:
         """The position among `cells` of the one with this id."""
@@ -127,17 +130,27 @@ class Family:
         positions = hashes.argsort()
         return hashes[positions], positions
 
-    def _scope(self, cell: Coordinates) -> Scope:
+    def scope(self, cell: Coordinates) -> Scope:
+        """What the cell's levels give to templates."""
         scope = dict(self._constants)
-        points = [axis.points[index] for axis, index in zip(self.axes, cell, strict=True)]
-        for point in points:
-            scope |= point.values
+        for axis, index in zip(self.axes, cell, strict=True):
+            scope |= axis.points[index].values
         if self._wordings:
-            rows = "-".join([points[number].token for number in self._table_axes])
-            for number, name in self._wordings:
-                if word := points[number].wordings.get(name):
-                    scope[name] = word(scope, rows)
+            self._word(scope, cell, lambda name: name not in self.names.late)
         return scope
+
+    def scope_for(self, template: Template, cell: Coordinates, scope: Scope, given: Scope) -> Scope:
+        """With the names that a conversation has `given`, and the wordings that use those."""
+        scope, late = given | scope, self.names.late
+        needed = template.names.union(*(late.get(name, ()) for name in template.names))
+        self._word(scope, cell, lambda name: name in late and name in needed)
+        return scope
+
+    def _word(self, scope: Scope, cell: Coordinates, is_due: Callable[[str], bool]) -> None:
+        rows = "-".join([self.axes[n].points[cell[n]].token for n in self._table_axes])
+        for number, name in self._wordings:
+            if is_due(name) and (word := self.axes[number].points[cell[number]].wordings.get(name)):
+                scope[name] = word(scope, rows)
 
     def _prompt(self, template: Template, scope: Scope) -> str:
         if not (text := template.render(scope)) or text.isspace():
@@ -164,7 +177,7 @@ class Family:
 
     def _wants_standard_factors(self, others: list[Axis]) -> bool:
         """Whether to add them. Beside a table or an order, only if a template names one."""
-        used = {name for text in (self.system, *self.prompts) if text for name in text.names}
+        used = {name for text in self.outline.templates() for name in text.names}
         defined = {name for axis in others for name in axis.fields}
         standard = STANDARD_FACTORS.keys()
         return not others or bool(standard & used and not standard & defined)

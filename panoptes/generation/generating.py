@@ -7,9 +7,18 @@ from msgspec import Struct
 
 from panoptes.core.calls import Level
 from panoptes.core.vignettes import Vignette
-from panoptes.generation.checks import Repeats, design_warnings, measurement_warnings, preflight
+from panoptes.generation.browsing import Conversation, sample_conversation
+from panoptes.generation.checks import (
+    Repeats,
+    conversation_warnings,
+    design_warnings,
+    measurement_warnings,
+    preflight,
+    some_setups,
+)
 from panoptes.generation.design import (
     MAX_PROMPT_FILES,
+    Design,
     level_counts,
     load_design,
     require_vignettes,
@@ -30,10 +39,11 @@ class FamilyCounts(Struct, frozen=True):
     sampled: bool
     turns: int
     levels: dict[str, dict[Level, int]]
+    sample: Conversation | None = None  # with stand-in answers, where the prompts depend on them
 
 
 class Generated(Struct, frozen=True):
-    """`calls` counts every turn, for all models and epochs."""
+    """`calls` counts every turn, for all models and epochs. Where turns react, it is the most."""
 
     families: tuple[FamilyCounts, ...]
     vignettes: int
@@ -60,7 +70,7 @@ def generate_design(study: Study, on_progress: Callable[[int, int], None] | None
             on_progress(len(repeats), len(design))
 
     manifest = write_manifest(design, study.derived, prompt_files=prompt_files, each=each)
-    families = tuple(map(_counts, design.families))
+    families = tuple(_counts(design, family) for family in design.families)
     models, epochs = len(study.spec.models), study.spec.epochs
     return Generated(
         families=families,
@@ -74,18 +84,21 @@ def generate_design(study: Study, on_progress: Callable[[int, int], None] | None
             *exposure_warnings(study.root),
             *design_warnings(design),
             *measurement_warnings(design),
+            *conversation_warnings(design),
             *repeats.warnings(),
         ),
     )
 
 
-def _counts(family: Family) -> FamilyCounts:
+def _counts(design: Design, family: Family) -> FamilyCounts:
+    setups = [] if family.is_scripted else list(some_setups(design, family))
     return FamilyCounts(
         name=family.name,
         title=family.spec.title,
         vignettes=len(family),
         grid=family.space.size,
         sampled=len(family) == family.sample_size,
-        turns=len(family.prompts),
+        turns=max((setup.max_calls for setup in setups), default=len(family.outline.steps)),
+        sample=sample_conversation(setups[0]) if setups else None,
         levels={name: level_counts(family, name) for name in family.factors},
     )

@@ -10,22 +10,26 @@ from itertools import chain, compress, repeat
 from typing import cast
 
 import numpy as np
+from msgspec.structs import replace
 
 from panoptes.core.errors import InputError
 from panoptes.core.identity import model_hash, response_id, response_ids
 from panoptes.core.models import ModelSpec
-from panoptes.core.sources import Shortcuts, Source
-from panoptes.core.vignettes import spelling
+from panoptes.core.sources import Cell, Shortcuts, Source
+from panoptes.core.vignettes import Vignette, spelling
 from panoptes.generation.answers import Questions
-from panoptes.generation.checks import preflight
-from panoptes.generation.conversations import Conversation, Turn
+from panoptes.generation.checks import preflight, some_setups
+from panoptes.generation.conversations.match import Match
+from panoptes.generation.conversations.scripted import Conversation, Turn
+from panoptes.generation.conversations.setup import Setup
 from panoptes.generation.design import Design, load_design, require_vignettes
 from panoptes.generation.space import Numbers
-from panoptes.study.folder import Study
+from panoptes.study.folder import Study, partner_name
 
 _BLOCK = 1 << 14  # a small design's epochs are shuffled this many cells at a time
 _OPENING = 64
 _CANDIDATES = 512
+_SETUPS_KEPT = 4096
 
 
 class Shuffle:
@@ -90,36 +94,61 @@ def plan(study: Study, design: Design | None = None) -> tuple[Source, ...]:
     if not study.spec.models:
         fix = 'Add one, as in [models.demo] with model = "sim/demo".'
         raise InputError("the study has no models", where=study.path, fix=fix)
-    questions = Questions(design.__getitem__)
-    for position in preflight(design):
-        questions[position]
-    shuffle, epochs = Shuffle(design, study.spec.seed), study.spec.epochs
+    cells, epochs = _Cells(design), study.spec.epochs
     sources = []
     for name, model in study.spec.models.items():
-        walk = (model, epochs, questions, shuffle)
-        cells = partial(_conversations, *walk)
-        shortcuts = Shortcuts(ids=partial(_ids, *walk), pick=cells)
-        sources.append(Source(name, model, len(design) * epochs, cells, shortcuts=shortcuts))
-    return tuple(sources)
+        walk = partial(cells.walk, model)
+        shortcuts = Shortcuts(partial(_ids, model, epochs, cells.questions, cells.shuffle), walk)
+        source = Source(name, model, len(design) * epochs, walk, shortcuts=shortcuts)
+        if design.reacting:
+            read, fit = design.resources.images.read, partial(cells.some_matches, model)
+            source = replace(source, shortcuts=None, read_image=read, must_fit=fit)
+        sources.append(source)
+    partners = (
+        Source(partner_name(name), model, 0, ().__iter__, is_partner=True)
+        for name, model in cells.partners.items()
+    )
+    return (*sources, *partners)
 
 
-def _conversations(
-    model: ModelSpec,
-    epochs: int,
-    questions: Questions[int],
-    shuffle: Shuffle,
-    wanted: Iterable[int] | None = None,
-) -> Iterator[Conversation]:
-    asked, cells = model_hash(model), _cells(epochs, shuffle)
-    for epoch, position in cells if wanted is None else compress(cells, wanted):
-        question = questions[position]
-        assert question
-        v, hashes = question.vignette, question.hashes
-        turns = [
-            Turn(response_id(hashes[turn], asked, epoch, turn), prompt, v.schemas[turn])
-            for turn, prompt in enumerate(v.prompts)
-        ]
-        yield Conversation(model, tuple(turns), v.vignette_id, v.system, v.family, v.params, epoch)
+class _Cells:
+    """Builds any model's cells. Making it renders enough of them to find the specs' faults."""
+
+    def __init__(self, design: Design) -> None:
+        self._design = design
+        self.shuffle = Shuffle(design, design.study.spec.seed)
+        self.questions = Questions(self._scripted)
+        self.partners: dict[str, ModelSpec] = {}
+        self._setup = lru_cache(_SETUPS_KEPT)(self._new_setup)
+        for position in preflight(design):
+            if not self.questions[position]:
+                seats = Match(self._setup(position), ModelSpec(""), 0).advance({}).setup.seats
+                self.partners |= {s.played_by: s.partner for s in seats.values() if s.partner}
+
+    def walk(self, model: ModelSpec, wanted: Iterable[int] | None = None) -> Iterator[Cell]:
+        asked, cells = model_hash(model), _cells(self._design.study.spec.epochs, self.shuffle)
+        for epoch, position in cells if wanted is None else compress(cells, wanted):
+            if not (question := self.questions[position]):
+                yield Match(self._setup(position), model, epoch)
+                continue
+            v, hashes = question.vignette, question.hashes
+            turns = tuple(
+                Turn(response_id(hashes[turn], asked, epoch, turn), prompt, v.schemas[turn])
+                for turn, prompt in enumerate(v.prompts)
+            )
+            yield Conversation(model, turns, v.vignette_id, v.system, v.family, v.params, epoch)
+
+    def some_matches(self, model: ModelSpec) -> Iterator[Match]:
+        setups = (some_setups(self._design, family) for family in self._design.reacting)
+        return (Match(setup, model, 0) for setup in chain.from_iterable(setups))
+
+    def _scripted(self, position: int) -> Vignette | None:
+        family, within = self._design.locate(position)
+        return family.vignette(family.cells[within]) if family.is_scripted else None
+
+    def _new_setup(self, position: int) -> Setup:
+        family, within = self._design.locate(position)
+        return self._design.setup(family, family.cells[within])
 
 
 def _ids(
@@ -138,6 +167,6 @@ def _cells(epochs: int, shuffle: Shuffle) -> Iterator[tuple[int, int]]:
 
 
 def conversations(study: Study, design: Design | None = None) -> Iterator[Conversation]:
-    """Every cell of the plan, model by model."""
+    """Every cell of a plan that is all scripted text, model by model."""
     cells = (source.cells() for source in plan(study, design))
     return cast("Iterator[Conversation]", chain.from_iterable(cells))

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from datetime import date
+from functools import cache
 from typing import Literal
 
 from msgspec import Struct
@@ -10,7 +11,7 @@ from panoptes.core.identity import model_hash
 from panoptes.core.models import ModelSpec
 from panoptes.core.records import ResponseRecord
 from panoptes.core.spelling import counted, listed
-from panoptes.generation.answers import Matcher, Questions
+from panoptes.generation.answers import Matcher
 from panoptes.generation.design import Design
 from panoptes.study.folder import Study
 
@@ -40,9 +41,10 @@ class Superseded(Struct, frozen=True):
 
 
 def superseded_answers(study: Study, design: Design) -> tuple[Superseded, ...]:
-    match, questions = Matcher(study, design), Questions(design.find)
-    models = {model.model for model in study.spec.models.values()}
-    settings = set(map(model_hash, study.spec.models.values()))
+    match, find = Matcher(study, design), cache(design.find)
+    specs = (study.spec.models | study.spec.partners).values()
+    models = {model.model for model in specs}
+    settings = set(map(model_hash, specs))
 
     def cause_of(record: ResponseRecord) -> Cause:
         if record.model not in models:
@@ -50,14 +52,14 @@ def superseded_answers(study: Study, design: Design) -> tuple[Superseded, ...]:
         asked = ModelSpec(record.model, record.api, record.max_tokens or 0, record.options)
         if model_hash(asked) not in settings:
             return "settings"
-        if not questions[record.vignette_id]:
+        if not find(record.vignette_id):
             return "vignette"
         return "epochs" if record.epoch >= study.spec.epochs else "reworded"
 
     seen: set[str] = set()
     found: dict[Cause, Counter[tuple[str, date]]] = defaultdict(Counter)
     for record in study.logs.records():
-        if record.response_id not in seen and not match(record):
+        if record.response_id not in seen and not match.name_of(record):
             seen.add(record.response_id)
             found[cause_of(record)][record.model, record.run_at.date()] += 1
     return tuple(_summed(cause, found[cause]) for cause in _CAUSES if cause in found)

@@ -7,35 +7,34 @@ from typing import Any, Self
 import msgspec
 from jinja2 import nodes
 
-from panoptes.core.calls import Level, Schema
+from panoptes.core.calls import Level
 from panoptes.core.errors import InputError
 from panoptes.core.families import Text
+from panoptes.core.messages import Schema
 from panoptes.core.spelling import choose_from
 from panoptes.core.vignettes import Option
 from panoptes.study.folder import named_file
+from panoptes.study.specs.includes import TEXT_FILES, study_folder
 from panoptes.study.specs.sandbox import MAX_BYTES, Fields
 from panoptes.study.specs.templates import Template
 from panoptes.study.specs.toml import place
 from panoptes.study.tables.reader import column_key
 from panoptes.study.text import MB, read_text
 
-# Only these, so that a spec from someone else cannot put a file of keys into a prompt.
-_TEXT_FILES = (".jinja", ".jinja2", ".j2", ".txt", ".md")
-
 
 def load_template(text: Text, path: Path, *keys: str | int) -> Template:
     """The template that the family at `path` gives under `keys`."""
     where = place(path, *keys)
     if isinstance(text, str):
-        if text.endswith(_TEXT_FILES) and len(text.split()) == 1 and "://" not in text:
+        if text.endswith(TEXT_FILES) and len(text.split()) == 1 and "://" not in text:
             cause = f'this would send the words "{text}" as the text'
             raise InputError(cause, where=where, fix=f'Write {{ file = "{text}" }}.')
-        return Template(text, where)
+        return Template(text, where, study_folder(path) if "{%" in text else None)
     file = named_file(path.parent, text.file)
-    if file.resolve().suffix.lower() not in _TEXT_FILES:
-        fix = f"Its name must end in one of {', '.join(_TEXT_FILES)}."
+    if file.resolve().suffix.lower() not in TEXT_FILES:
+        fix = f"Its name must end in one of {', '.join(TEXT_FILES)}."
         raise InputError(f'"{text.file}" is not a template file', where=where, fix=fix)
-    return Template(read_text(file, MAX_BYTES), file)
+    return Template(read_text(file, MAX_BYTES), file, study_folder(path))
 
 
 def load_schema(schema: str | Schema | None, path: Path, *keys: str | int) -> Schema | None:

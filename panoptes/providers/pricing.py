@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from panoptes.core.exchange import Usage
-from panoptes.core.messages import Image, Request, ToolResult
+from panoptes.core.messages import Image, Request, ToolResult, images_in
 from panoptes.core.models import ModelSpec, Price
 from panoptes.core.records import Receipt, ResponseRecord
 from panoptes.providers.options import choices, uncapped_option
@@ -214,7 +214,6 @@ _LIKELY_PER_MESSAGE = 4
 _LIKELY_PER_IMAGE = 1600
 
 _MAX_PER_MESSAGE = 16  # role markers
-_MAX_PER_IMAGE = 50_000  # gpt-4o-mini counts the most: 48,169 for the largest
 _MAX_PER_REQUEST = 128  # a chat template's own preamble
 _MAX_PER_DEFINITION = 800  # the instructions that providers wrap around a schema or tools
 
@@ -224,10 +223,10 @@ def estimate_tokens(request: Request) -> int:
     texts = _texts(request)
     size = sum(map(_size, texts)) + sum(map(len, _definitions(request)))
     framing = _LIKELY_PER_MESSAGE * len(texts)
-    return -(-size // _BYTES_PER_TOKEN) + framing + _image_tokens(request, _LIKELY_PER_IMAGE)
+    return -(-size // _BYTES_PER_TOKEN) + framing + _LIKELY_PER_IMAGE * len(images_in(request))
 
 
-def most_tokens(request: Request) -> int:
+def max_input_tokens(request: Request) -> int:
     """A count that the bill cannot pass: no token is shorter than a byte."""
     # Some tokenizers normalise first, which can turn one character into eighteen.
     said = sum(
@@ -236,7 +235,8 @@ def most_tokens(request: Request) -> int:
     )
     # A definition reaches the model spaced out, or rewritten as a type declaration.
     defined = sum(2 * len(json) + _MAX_PER_DEFINITION for json in _definitions(request))
-    return said + defined + _image_tokens(request, _MAX_PER_IMAGE) + _MAX_PER_REQUEST
+    shown = len(images_in(request)) * (max_image_tokens(request.model) or _LIKELY_PER_IMAGE)
+    return said + defined + shown + _MAX_PER_REQUEST
 
 
 def _texts(request: Request) -> list[str]:
@@ -252,9 +252,8 @@ def _texts(request: Request) -> list[str]:
     return texts
 
 
-def _image_tokens(request: Request, usual: int) -> int:
-    images = sum(isinstance(part, Image) for message in request.messages for part in message.parts)
-    return images * (request.model.image_tokens or usual)
+def max_image_tokens(model: ModelSpec) -> int | None:
+    return model.image_tokens or vendor_of(model.provider).max_image_tokens
 
 
 def _definitions(request: Request) -> list[bytes]:

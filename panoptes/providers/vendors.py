@@ -17,6 +17,7 @@ class Vendor(Struct, frozen=True):
     key_header: str | None = None  # sent besides `Authorization`
     chat_cap: str = "max_tokens"  # Ollama silently ignores the newer name
     marks_cache: bool = False  # whether Chat passes on Anthropic's `cache_control`
+    max_image_tokens: int | None = None
     takes_stream_options: bool = True
     max_unions: int | None = None  # fields of a schema that have several types
     # What it says that a call takes from a token limit, besides "use": the larger of the prompt
@@ -30,6 +31,7 @@ VENDORS = (
         "anthropic",
         ("api.anthropic.com",),
         address="https://api.anthropic.com",
+        max_image_tokens=5000,  # it scales large images down
         max_unions=16,
         shared_limits=(r"claude-opus-4-[5-8]\b", r"claude-sonnet-4-[56]\b"),
     ),
@@ -38,6 +40,7 @@ VENDORS = (
         ("api.openai.com",),
         address="https://api.openai.com",
         chat_cap="max_completion_tokens",
+        max_image_tokens=50_000,  # gpt-4o-mini counts the most: 48,169 for the largest
         debits="larger",
     ),
     Vendor(
@@ -45,6 +48,7 @@ VENDORS = (
         (".azure.com", ".azure-api.net", ".azure.us"),
         key_header="api-key",
         chat_cap="max_completion_tokens",
+        max_image_tokens=50_000,
         debits="sum",
     ),
     Vendor("bedrock", priced_as="aws"),
@@ -52,7 +56,7 @@ VENDORS = (
     Vendor("mistral", ("api.mistral.ai",), takes_stream_options=False),
     Vendor("moonshot", priced_as="moonshotai"),
     Vendor("openrouter", ("openrouter.ai",), marks_cache=True),
-    Vendor("sim", debits="larger"),
+    Vendor("sim", max_image_tokens=5000, debits="larger"),
     Vendor("xai", priced_as="x-ai"),
 )
 

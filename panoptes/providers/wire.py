@@ -1,7 +1,6 @@
 """What the three APIs share: JSON documents and event streams, read within limits of size."""
 
 import json
-from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -11,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from panoptes.core.exchange import ModelResponse, Usage
-from panoptes.core.messages import Image, Request, Schema, Tool, ToolCall
+from panoptes.core.messages import Request, Schema, Tool, ToolCall
 from panoptes.core.models import ModelSpec
 from panoptes.providers.endpoints import Endpoint
 from panoptes.providers.errors import CallError
@@ -175,10 +174,6 @@ def present(**values: object) -> Document:
     return {name: value for name, value in values.items() if value}
 
 
-def data_url(image: Image) -> str:
-    return f"data:{image.media_type};base64,{b64encode(image.data).decode()}"
-
-
 def parameters_of(tool: Tool) -> Schema:
     return tool.parameters or {"type": "object", "properties": {}}
 
@@ -192,7 +187,3 @@ def tool_call(call_id: object, name: object, arguments: object) -> ToolCall:
         arguments = {}
     assert isinstance(arguments, str | dict)
     return ToolCall(str(call_id or ""), str(name or ""), arguments)
-
-
-def arguments_text(call: ToolCall) -> str:
-    return call.arguments if isinstance(call.arguments, str) else _encode(call.arguments).decode()

@@ -8,7 +8,7 @@ from panoptes.core.spelling import choose_from, listed
 from panoptes.study.folder import SPEC_NAME, Study
 from panoptes.study.logs.durable import write_whole
 
-EXAMPLES = ("ca_geo", "table", "two_turn", "control")
+EXAMPLES = ("ca_geo", "table", "two_turn", "sycophancy", "game", "image_and_tool", "control")
 
 _MADE_BY_USE = frozenset(("__pycache__", ".env", "logs", "derived", "coding", "keys"))
 _GITIGNORE = b".env\nderived/\nlogs/.*\n"

@@ -15,6 +15,7 @@ from panoptes.core.specs import StudySpec
 from panoptes.core.spelling import choose_from
 from panoptes.study.dotenv import environment
 from panoptes.study.logs.reader import Logs
+from panoptes.study.specs.includes import included_files
 from panoptes.study.specs.models import MODEL_HINTS, check_model
 from panoptes.study.specs.toml import place, raise_all, read_toml
 
@@ -34,6 +35,9 @@ _FAMILY_HINTS = {
     "template_file": 'Write template = { file = "NAME.jinja" }.',
     "system_file": 'Write system = { file = "NAME.jinja" }.',
     "epochs": f"It belongs in {SPEC_NAME}.",
+    "rounds": 'Did you mean "repeat"?',
+    "image": 'Write images = ["FILE.png"].',
+    "partners": f"It belongs in {SPEC_NAME}.",
     "models": f"It belongs in {SPEC_NAME}.",
 }
 
@@ -57,8 +61,7 @@ class Study(Struct, frozen=True):
     @property
     def prices(self) -> dict[str, Price]:
         """The prices that the spec states, by `provider/id`."""
-        models = (*self.spec.models.values(), *self.spec.coders.values())
-        return {model.model: model.price for model in models if model.price}
+        return {model.model: model.price for _, model in _entries(self.spec) if model.price}
 
     def families(self) -> Iterator[tuple[Path, FamilySpec]]:
         for name in self.spec.families:
@@ -70,6 +73,7 @@ class Study(Struct, frozen=True):
         paths = [self.path]
         for path, family in self.families():
             paths += [path, *(named_file(path.parent, name) for name in family.files())]
+            paths += included_files(family.texts(), path)
         if self.spec.codebook:
             paths.append(named_file(self.root, self.spec.codebook))
         return tuple(path for path in dict.fromkeys(paths) if path.is_file())
@@ -80,13 +84,19 @@ class Study(Struct, frozen=True):
         def read_terms() -> Terms:
             spec = open_study(self.root).spec
             coding = any(source.log == "coders" for source in sources)
-            models = spec.coders if coding else spec.models
+            partners = {partner_name(n): m for n, m in (spec.models | spec.partners).items()}
+            models = spec.coders if coding else spec.models | partners
             return Terms(spec.budget_usd, {name: model.limits for name, model in models.items()})
 
         env = environment(self.root)
         return Job(
             self.root, sources, env, self.spec.budget_usd, self.prices, self.files(), read_terms
         )
+
+
+def partner_name(name: str) -> str:
+    """What a run calls a model in a seat that is not under study."""
+    return f"{name} (partner)"
 
 
 def logs_of(folder: str | Path) -> Logs:
@@ -120,7 +130,8 @@ def open_study(path: str | Path) -> Study:
     raise_all([*_model_faults(spec, file), *_twins(spec, file), *_price_conflicts(spec, file)])
     models = {name: _pooled(model, spec) for name, model in spec.models.items()}
     coders = {name: _pooled(coder, spec) for name, coder in spec.coders.items()}
-    return Study(root, structs.replace(spec, models=models, coders=coders))
+    partners = {name: _pooled(model, spec) for name, model in spec.partners.items()}
+    return Study(root, structs.replace(spec, models=models, partners=partners, coders=coders))
 
 
 def _pooled(model: M, spec: StudySpec) -> M:
@@ -129,6 +140,7 @@ def _pooled(model: M, spec: StudySpec) -> M:
 
 def _entries(spec: StudySpec) -> Iterator[tuple[tuple[str, str], ModelSpec]]:
     yield from ((("models", name), model) for name, model in spec.models.items())
+    yield from ((("partners", name), model) for name, model in spec.partners.items())
     yield from ((("coders", name), coder) for name, coder in spec.coders.items() if coder.model)
 
 
@@ -137,6 +149,9 @@ def _model_faults(spec: StudySpec, file: Path) -> Iterator[InputError]:
         if not name.strip() or name == "all":
             cause = f'"{name}" cannot name a model in reports'
             yield InputError(cause, where=place(file, "models", name), fix="Rename it.")
+    for name in spec.partners.keys() & spec.models.keys():
+        fix = "A model under study can play under its own name: remove this one, or rename it."
+        yield InputError("a model has this name", where=place(file, "partners", name), fix=fix)
     for keys, model in _entries(spec):
         try:
             check_model(model, file, *keys)

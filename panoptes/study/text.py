@@ -22,7 +22,7 @@ _ESCAPES = {"\b": "b", "\f": "f", "\t": "t", "\r": "r", "\n": "n"}
 
 @contextmanager
 def reading(
-    path: Path, most_bytes: int, *, encoding: str | None = None, option: str | None = None
+    path: Path, max_bytes: int, *, encoding: str | None = None, option: str | None = None
 ) -> Iterator[None]:
     """Check that `path` is a file of a fit size, and explain what goes wrong in reading it.
 
@@ -35,9 +35,9 @@ def reading(
             raise InputError("there is no such file", where=path, fix=fix)
         if path.is_dir():
             raise InputError("this is a folder", where=path, fix="Name a file.")
-        if (size := path.stat().st_size) > most_bytes:
+        if (size := path.stat().st_size) > max_bytes:
             raise InputError(
-                f"the file has {size / MB:,.1f} MB, and the limit is {most_bytes / MB:,.0f} MB",
+                f"the file has {size / MB:,.1f} MB, and the limit is {max_bytes / MB:,.0f} MB",
                 where=path,
                 fix="Shorten or split it.",
             )
@@ -56,9 +56,9 @@ def reading(
         raise InputError(f"cannot read it ({error.strerror or error})", where=path) from None
 
 
-def read_text(path: Path, most_bytes: int = 50 * MB) -> str:
+def read_text(path: Path, max_bytes: int = 50 * MB) -> str:
     """The text of a UTF-8 file, with no BOM and with every line ending as a line feed."""
-    with reading(path, most_bytes):
+    with reading(path, max_bytes):
         return path.read_text(encoding="utf-8-sig")
 
 

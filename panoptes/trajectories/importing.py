@@ -20,6 +20,7 @@ from panoptes.generation.ids import vignette_id
 from panoptes.trajectories.reads.actions import encodable
 from panoptes.trajectories.reads.charges import usage_of
 from panoptes.trajectories.reads.metadata import run_metadata
+from panoptes.trajectories.sealed.answers import images_of
 from panoptes.trajectories.sealed.archive import seal_of, sealed_records
 from panoptes.trajectories.storage.locations import Archive, Unreadable, list_archives, shown
 from panoptes.trajectories.storage.store import read_archive, read_each
@@ -43,17 +44,22 @@ class LeftOut(Struct):
 
 
 def records_from(
-    path: str | Path, factors: Sequence[str] | None = None, left_out: LeftOut | None = None
+    path: str | Path,
+    factors: Sequence[str] | None = None,
+    left_out: LeftOut | None = None,
+    images: set[bytes] | None = None,
 ) -> Iterator[ResponseRecord]:
     """A record for each answered sample in the file, folder or `s3://` address.
 
     `factors` are keys of the samples' metadata, with dots for nested ones. By default they are
     the short, plain values that every answered sample of an archive has. An unreadable archive
-    is an error, unless there is a `left_out` to name it in.
+    is an error, unless there is a `left_out` to name it in. `images` gains those of sealed answers.
     """
     passed_over = left_out or LeftOut()
     for log, sealed in read_each(list_archives(path), _read, passed_over.archives):
         yield from _foreign(log, factors, passed_over) if sealed is None else sealed
+        if sealed and images is not None:
+            images.update(image for sample in log.samples or () for image in images_of(sample))
     if left_out is None and passed_over.archives:
         raise InputError("\n".join(map(str, passed_over.archives)))
 

@@ -20,7 +20,7 @@ from panoptes.dispatch.backends.batch import backend, poller
 from panoptes.dispatch.backends.batch.commands import cancel_batches, collect_batches, list_batches
 from panoptes.dispatch.backends.batch.journal import Journal
 from panoptes.dispatch.runner import Engine
-from panoptes.generation.conversations import Conversation, Turn
+from panoptes.generation.conversations.scripted import Conversation, Turn
 from panoptes.providers.apis.messages import AnthropicBatches
 from panoptes.providers.apis.openai_batches import OpenAIBatches
 from panoptes.study.logs.locks import hold

@@ -6,7 +6,7 @@ import pytest
 from panoptes.core.exchange import Usage
 from panoptes.core.messages import Request, dialogue
 from panoptes.core.models import Limits, ModelSpec
-from panoptes.providers.pricing import most_tokens
+from panoptes.providers.pricing import max_input_tokens
 from tests.providers.canned import APIS, ask, failure, good
 
 AWKWARD = "  \ufeffé\u2028line\r\n\x00 🛰\x85 \n"
@@ -206,4 +206,8 @@ def test_a_real_model_answers_within_the_token_bounds(real_model, api):
     answer = ask(api, prompt, model=model, max_tokens=4)
     assert answer.text
     assert (answer.stop_reason, answer.simulated) == ("max_tokens", False)
-    assert 0 < answer.usage.input_tokens <= most_tokens(Request(ModelSpec(model), dialogue(prompt)))
+    assert (
+        0
+        < answer.usage.input_tokens
+        <= max_input_tokens(Request(ModelSpec(model), dialogue(prompt)))
+    )

@@ -11,7 +11,7 @@ from panoptes.core.exchange import Usage
 from panoptes.core.messages import Request, dialogue
 from panoptes.core.models import ModelSpec, Price
 from panoptes.core.records import Receipt
-from panoptes.providers.pricing import PriceBook, estimate_tokens, most_tokens
+from panoptes.providers.pricing import PriceBook, estimate_tokens, max_input_tokens
 
 DAY = datetime(2026, 12, 20, 12, tzinfo=UTC)
 SONNET = "anthropic/claude-sonnet-5-5"
@@ -150,11 +150,14 @@ def test_a_server_side_tool_has_no_worst_case():
 @given(st.lists(st.text(), min_size=1), st.text())
 def test_the_token_bound_allows_a_token_a_byte(messages, system):
     request = Request(ModelSpec("lab/m"), dialogue(*messages), system)
-    assert most_tokens(request) > len("".join([system, *messages]).encode())
-    assert 0 < estimate_tokens(request) < most_tokens(request)
+    assert max_input_tokens(request) > len("".join([system, *messages]).encode())
+    assert 0 < estimate_tokens(request) < max_input_tokens(request)
 
 
 def test_schemas_and_tools_count_as_input():
     long = {"description": "x" * 9000}
-    assert most_tokens(Request(ModelSpec("lab/m"), dialogue(""), schema=long)) > 9000
-    assert most_tokens(Request(ModelSpec("lab/m", options={"tools": [long]}), dialogue(""))) > 9000
+    assert max_input_tokens(Request(ModelSpec("lab/m"), dialogue(""), schema=long)) > 9000
+    assert (
+        max_input_tokens(Request(ModelSpec("lab/m", options={"tools": [long]}), dialogue("")))
+        > 9000
+    )

@@ -58,7 +58,7 @@ def documents(body):
     return [json.loads(each) for each in data if "[DONE]" not in each[:8]] or [json.loads(body)]
 
 
-def said(api, document):
+def said(api, document, streamed):
     """The text in one document or event, and whether it calls a tool."""
     if api == "messages":
         blocks = document.get("content") or [
@@ -71,7 +71,7 @@ def said(api, document):
         calls = any(item["type"] == "function_call" for item in items)
         return [part.get("text") or part.get("refusal", "") for part in parts], calls
     choice = next((c for c in document.get("choices") or () if not c.get("index")), {})
-    message = choice.get("delta", choice.get("message", {}))
+    message = choice.get("delta" if streamed else "message") or {}
     content = message.get("content") or message.get("refusal") or ""
     if isinstance(content, dict):
         content = json.dumps(content, separators=(",", ":"))
@@ -101,7 +101,7 @@ def test_every_recorded_answer_is_read_whole(server):
     for number in answered:
         row = serve(server, number)
         answer, events = ask(row["api"], max_tokens=20_000), documents(row["body"])
-        parts = [said(row["api"], event) for event in events]
+        parts = [said(row["api"], event, len(events) > 1) for event in events]
         assert answer.text == "".join(text for texts, _ in parts for text in texts), number
         calls = any(calls for _, calls in parts)
         assert bool(answer.tool_calls) == calls, number

@@ -25,7 +25,7 @@ from panoptes.core.messages import (
 from panoptes.core.models import ModelSpec
 from panoptes.core.sources import Job, Remaining, Source
 from panoptes.dispatch.runner import Engine
-from panoptes.providers.pricing import estimate_tokens, most_tokens
+from panoptes.providers.pricing import estimate_tokens, max_input_tokens
 from tests.providers.canned import APIS, ask, batch_client_for, client_for, good
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -162,7 +162,7 @@ def test_a_tool_is_called_and_its_result_goes_back_with_the_reasoning(simulator,
     last = Request(model, messages, tools=(WEATHER,))
     reply = call(last)
     assert (reply.text, reply.tool_calls, reply.reasoning_blocks) == ("Wet.", (), ())
-    assert 1000 < reply.usage.input_tokens < estimate_tokens(last) < most_tokens(last)
+    assert 1000 < reply.usage.input_tokens < estimate_tokens(last) < max_input_tokens(last)
 
 
 def test_arguments_that_are_not_json_are_kept_and_a_signature_goes_back(server):
@@ -181,8 +181,8 @@ def test_arguments_that_are_not_json_are_kept_and_a_signature_goes_back(server):
 
 def test_a_models_own_count_for_an_image_replaces_ours():
     model = ModelSpec("lab/m", image_tokens=85)
-    with_image = most_tokens(Request(model, (Message("user", (PHOTO, "Hi")),)))
-    assert with_image - most_tokens(Request(model, dialogue("Hi"))) == 85
+    with_image = max_input_tokens(Request(model, (Message("user", (PHOTO, "Hi")),)))
+    assert with_image - max_input_tokens(Request(model, dialogue("Hi"))) == 85
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from panoptes.analysis.data.groups import Bools, Ints, combine, firsts, is_constant
 from panoptes.analysis.data.layout import (
     MIN_SAMPLED,
+    SPEAKER,
     VIGNETTE,
     Factor,
     Layout,
@@ -23,6 +24,7 @@ from panoptes.core.vignettes import Condition
 from panoptes.generation.design import Design
 from panoptes.generation.family import Family
 from panoptes.study.folder import Study
+from panoptes.study.specs.templates import Template
 from panoptes.study.specs.toml import place
 
 
@@ -35,7 +37,11 @@ def layout_of(
     distinct = [records[row] for row in firsts(vignettes)]
     *factors, family = (factor.take(vignettes) for factor in factors_of(design, distinct))
     turns = np.array([record.turn for record in records])
-    shown = [replace(f, shown=_shown(f, factors, family, design, records, turns)) for f in factors]
+    steps = np.array([a.move.follow_up if a.move else a.record.turn for a in answers])
+    shown = [replace(f, shown=_shown(f, factors, family, design, records, steps)) for f in factors]
+    speakers = factor_of(SPEAKER, (record.speaker for record in records))
+    if SPEAKER not in design.factors and not is_constant(speakers.codes, within=vignettes):
+        shown.append(speakers)  # the model under study has several seats
     _check_sampled(study, [*(factor.name for factor in factors), family.name, VIGNETTE])
     chosen = cluster or spec.cluster
     layout = lay_out(
@@ -119,8 +125,13 @@ def _first_turn(family: Family, name: str) -> int:
             yield one
             yield from reached(uses.get(one, ()))
 
-    system = family.system.names if family.system else ()
-    naming = (wanted & set(reached([*system, *prompt.names])) for prompt in family.prompts)
+    def names_it(templates: Iterable[Template]) -> bool:
+        return bool(wanted & set(reached(name for each in templates for name in each.names)))
+
+    outline = family.outline
+    if names_it((*outline.openings(), *outline.settings(), *outline.results())):
+        return 0
+    naming = (names_it((*step.templates.values(), *step.images)) for step in outline.steps)
     return next((turn for turn, found in enumerate(naming) if found), 0)
 
 

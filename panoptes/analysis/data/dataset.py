@@ -40,6 +40,7 @@ class Dataset(Struct, frozen=True, kw_only=True):
     codings: Sequence[Coding]
     codes: tuple[Judgements, ...]
     probabilities: Floats  # that people coded the response
+    has_other_lines: bool  # in the log, besides the current answers
 
     @property
     def measured(self) -> list[Judgements]:
@@ -100,6 +101,7 @@ def load_dataset(study: Study, *, turn: int | None = None, cluster: str | None =
         codings=codings,
         codes=all_judgements(codebook, codings, answers, own_chances) if codebook else (),
         probabilities=chances(None),
+        has_other_lines=sum(1 for _ in study.logs.receipts()) > len(everything),
     )
 
 

@@ -17,6 +17,7 @@ from panoptes.core.vignettes import FactorKind, spelling
 POOLED = "all"  # in place of a model's name: the mean over the models
 VIGNETTE = "vignette"
 RESPONSE = "response"
+SPEAKER = "speaker"
 
 FEW_LEVELS = 12  # a factor with more is a list, whose levels the report does not show one by one
 MIN_SAMPLED = 10  # a table with this many rows is taken for a sample, unless the study says not
@@ -103,7 +104,8 @@ class Layout(Struct, frozen=True, kw_only=True):
     @property
     def cells(self) -> Ints:
         """The responses of one cell differ only in their epoch."""
-        return combine([self.model.codes, self.vignettes, self.turns])
+        seats = [factor.codes for factor in self.factors if factor.name == SPEAKER]
+        return combine([self.model.codes, self.vignettes, self.turns, *seats])
 
 
 def factor_of(name: str, values: Iterable[Level | None], declared: Iterable[Level] = ()) -> Factor:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -12,9 +11,10 @@ from panoptes.analysis.data.codes import DECLINED, UNCODED, UNRESOLVED, Judgemen
 from panoptes.analysis.data.conditions import factors_of
 from panoptes.analysis.data.groups import Ints, firsts, summing
 from panoptes.analysis.data.layout import POOLED, Factor, factor_of
-from panoptes.core.records import Answer, ResponseRecord
+from panoptes.core.records import Answer, Failure, ResponseRecord
 from panoptes.core.vignettes import Condition
-from panoptes.generation.conversations import Conversation, ends_conversation
+from panoptes.generation.answers import logged_matches
+from panoptes.generation.conversations.scripted import EMPTY_ANSWER, Conversation, ends_conversation
 from panoptes.generation.design import Design
 from panoptes.generation.plan import plan
 from panoptes.study.folder import Study
@@ -33,20 +33,25 @@ class Gap(Struct, frozen=True, gc=False):
     turn: int | None
     failed: int = 0  # a run gave up on them
     unrun: int = 0
-    ended: int = 0  # an empty answer to an earlier turn ended the conversation
+    ended: int = 0  # before their last turn
+    reason: str = EMPTY_ANSWER  # why they ended
 
 
 def find_gaps(
     study: Study, design: Design, answers: Sequence[Answer], turn: int | None
 ) -> list[Gap]:
-    last = {family.name: len(family.prompts) - 1 for family in design.families}
+    last = {f.name: len(f.outline.steps) - 1 for f in design.families if f.is_scripted}
     wanted = {name: at if turn is None else turn for name, at in last.items() if at >= (turn or 0)}
     bought = [a for a in answers if a.record.origin != "imported" and a.record.family in wanted]
-    gaps = [*_failed(study, design, answers, turn), *_ended(bought, wanted)]
+    given_up = [f for f in study.logs.failures() if f.log == "responses" and f.is_final]
+    gaps = [*_failed(design, answers, given_up, turn), *_ended(bought, wanted)]
+    gaps += _of_matches(design, given_up)
     settled = Counter((gap.model, gap.condition.vignette_id) for gap in gaps)
     settled.update(
         (a.name, a.record.vignette_id) for a in bought if a.record.turn == wanted[a.record.family]
     )
+    gaps = [gap for gap in gaps if gap.failed or gap.unrun or gap.ended]
+    wanted |= {family.name: 0 for family in design.reacting}
     epochs, totals = study.spec.epochs, Counter[str]()
     for (model, _), cells in settled.items():
         totals[model] += cells
@@ -82,20 +87,30 @@ def _ended(answers: Sequence[Answer], wanted: Mapping[str, int]) -> Iterator[Gap
         yield Gap(name, condition, wanted[record.family], ended=1)
 
 
+def _of_matches(design: Design, given_up: Sequence[Failure]) -> Iterator[Gap]:
+    """One for each match that was tried. It has no count if the match is whole."""
+    failed = {failure.response_id for failure in given_up}
+    for name, match in logged_matches(design, {failure.vignette_id for failure in given_up}):
+        setup, call = match.setup, match.call
+        yield Gap(
+            name,
+            Condition(setup.vignette_id, setup.family.name, setup.params),
+            call.labels.turn if call else None,
+            failed=bool(call and call.id in failed),
+            unrun=bool(call and call.id not in failed),
+            ended=bool(match.ended_early),
+            reason=match.ended_early or "",
+        )
+
+
 def _failed(
-    study: Study, design: Design, answers: Sequence[Answer], turn: int | None
+    design: Design, answers: Sequence[Answer], given_up: Sequence[Failure], turn: int | None
 ) -> Iterator[Gap]:
     answered = {answer.record.response_id for answer in answers}
-    given_up = {
-        failure.cell_id
-        for failure in study.logs.failures()
-        if failure.log == "responses" and failure.outcome not in ("again", "duplicate")
-    }
-    if not (given_up := given_up - answered) or not study.spec.models:
-        return
-    for source in plan(study, design):
-        for call in cast("Iterator[Conversation]", source.cells()):
-            if call.id in given_up:
+    cells = {failure.cell_id for failure in given_up} - answered
+    for source in plan(design.study, design) if cells and design.study.spec.models else ():
+        for call in source.cells():
+            if isinstance(call, Conversation) and call.id in cells:
                 lost = [at for at, one in enumerate(call.turns) if one.response_id not in answered]
                 if turn is None or turn in lost:
                     condition = Condition(call.vignette_id, call.family, call.params)

@@ -14,6 +14,7 @@ from panoptes.analysis.data.dataset import Dataset
 from panoptes.analysis.data.groups import Ints
 from panoptes.core.codebook import UNCODABLE
 from panoptes.core.exchange import Usage
+from panoptes.core.families import SUBJECT
 from panoptes.core.records import Receipt, ResponseRecord
 from panoptes.providers.pricing import PriceBook
 
@@ -23,7 +24,11 @@ Columns = Iterator[tuple[str, Any]]
 def tidy_table(data: Dataset) -> pd.DataFrame:
     records = [answer.record for answer in data.answers]
     prices = PriceBook(data.study.prices)
-    costs = [None if record.origin == "imported" else prices.cost(record) for record in records]
+    costs = [
+        None if None in each or answer.record.origin == "imported" else sum(filter(None, each))
+        for answer in data.answers
+        for each in [list(map(prices.cost, answer.records))]
+    ]
 
     def copied(*names: str) -> dict[str, Any]:
         return {name: list(map(attrgetter(name), records)) for name in names}
@@ -46,7 +51,11 @@ def tidy_table(data: Dataset) -> pd.DataFrame:
         **copied("latency_s", "run_at", "prompt_sha256"),
         "response": pd.Series([record.response for record in records], dtype=object),  # no copy
     }
-    for role, columns in (("factor", _factors(data)), ("code", _codes(data))):
+    for role, columns in (
+        ("factor", _factors(data)),
+        ("move", _moves(data)),
+        ("code", _codes(data)),
+    ):
         for name, column in columns:
             before[f"{role}.{name}" if name in before or name in after else name] = column
     return pd.DataFrame(before | after)
@@ -59,6 +68,22 @@ def _factors(data: Dataset) -> Columns:
     for name in dict.fromkeys([*(name for name in names if name in present), *present]):
         levels = [own.get(name) for own in params]
         yield name, pd.Series(levels, dtype=object if None in levels else None)
+
+
+def _moves(data: Dataset) -> Columns:
+    """Where conversations react: the seat, round and state, and what the others did that turn."""
+    rows: list[dict[str, object]] = []
+    for answer in data.answers if data.design.reacting else ():
+        record, row = answer.record, dict[str, object]()
+        if move := answer.move:
+            row = {"speaker": move.speaker, "follow_up": move.follow_up, "round": move.round}
+            row |= {f"state.{name}": value for name, value in move.state.items()}
+            beside = (one for one in answer.moves if one.turn == move.turn and one is not move)
+            row |= {f"player.{one.speaker}": one.text for one in beside}
+            row["tool_calls"] = "; ".join(map(str, record.tool_calls)) or None
+            row["images"] = "; ".join(record.images) or None
+        rows.append(row)
+    yield from pd.DataFrame(rows).dropna(axis="columns", how="all").items()  # type: ignore[misc]
 
 
 def _codes(data: Dataset) -> Columns:
@@ -115,7 +140,10 @@ def costs(data: Dataset) -> list[Cost]:
     groups: dict[tuple[str, str], list[Receipt | ResponseRecord]] = defaultdict(list)
     for answer in data.answers:
         role = "imported" if answer.record.origin == "imported" else "subject"
-        groups[answer.name, role].append(answer.record)
+        groups[answer.name, role] += answer.records
+    for moves in {id(answer.moves): answer.moves for answer in data.answers}.values():
+        for move in (move for move in moves if move.records and move.played_by != SUBJECT):
+            groups[move.played_by, "partner"] += move.records
     for receipt in data.study.logs.receipts("coders"):
         groups[receipt.model, "coder"].append(receipt)
     prices = PriceBook(data.study.prices)

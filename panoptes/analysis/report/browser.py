@@ -1,5 +1,6 @@
 """The answers that the page carries, for its browser. They are bounded, so it can be mailed."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -7,11 +8,13 @@ import numpy as np
 from panoptes.analysis.data.codes import DECLINED, UNCODED, UNRESOLVED, Judgements
 from panoptes.analysis.data.dataset import Dataset
 from panoptes.coding.values import written
-from panoptes.core.answers import split_reasoning
+from panoptes.core.answers import split_reasoning, with_tool_calls
 from panoptes.core.codebook import UNCODABLE
+from panoptes.study.logs.images import ImageStore
 
 MAX_ANSWERS = 2000
 MAX_BYTES = 4_000_000
+MAX_IMAGE_BYTES = 10_000_000
 _LONGEST = 6000
 _ABSENT = {UNCODED: "(uncoded)", UNRESOLVED: "(unresolved)", DECLINED: UNCODABLE}
 
@@ -23,6 +26,7 @@ def browsable(data: Dataset) -> dict[str, Any]:
     for row in np.random.default_rng(0).permutation(len(data.answers))[:MAX_ANSWERS].tolist():
         record = data.answers[row].record
         reasoning, text = map(_cut, split_reasoning(record.response, record.stop_reason))
+        text = with_tool_calls(text, record.tool_calls)
         prompt = _cut(
             f"[system] {record.system}\n\n{record.prompt}" if record.system else record.prompt
         )
@@ -42,6 +46,7 @@ def browsable(data: Dataset) -> dict[str, Any]:
         ],
         "conditions": len(factors),
         "prompts": list(prompts),
+        "images": dict(_images(data, sorted(chosen))),
         "answers": [
             {
                 "id": record.response_id,
@@ -49,6 +54,7 @@ def browsable(data: Dataset) -> dict[str, Any]:
                 "text": text,
                 "reasoning": reasoning,
                 "prompt": prompt,
+                "images": record.images,
                 "values": [
                     *([f.levels[f.codes[row]]] if f.codes[row] >= 0 else [] for f in factors),
                     *(_final(judged, row) for judged in data.measured),
@@ -60,6 +66,15 @@ def browsable(data: Dataset) -> dict[str, Any]:
             for record in [data.answers[row].record]
         ],
     }
+
+
+def _images(data: Dataset, rows: Iterable[int]) -> Iterator[tuple[str, str]]:
+    """As many as fit, by SHA-256."""
+    store, room = ImageStore(data.study.logs), MAX_IMAGE_BYTES
+    for digest in dict.fromkeys(each for row in rows for each in data.answers[row].record.images):
+        if (path := store.path(digest)) and path.stat().st_size <= room:
+            room -= path.stat().st_size
+            yield digest, store.read(digest).url
 
 
 def _cut(text: str) -> str:

@@ -28,7 +28,7 @@ from panoptes.core.spelling import counted
 _GAP = 0.05
 _SURPRISE = 0.01
 _FEW_CHECKED = 30
-_LOSSES = {"unrun": "cells never run", "ended": "conversations ended by an empty answer"}
+_LOSSES = {"unrun": "cells never run", "ended": "conversations that ended early"}
 
 
 def simulation(data: Dataset) -> str | None:
@@ -52,6 +52,8 @@ def warnings(results: Results) -> list[str]:
     return [
         *_incomplete(results.missing),
         *_uneven(results.missing),
+        *_branches(data),
+        *_fixed_seeds(data),
         *_version_changes(data.answers),
         *_coding(results),
         *(
@@ -63,6 +65,26 @@ def warnings(results: Results) -> list[str]:
         *_sampling(results),
         *own_answers(data.study, data.answers),
     ]
+
+
+def _branches(data: Dataset) -> Iterator[str]:
+    branching = [f.name for f in data.design.reacting if any(s.when for s in f.outline.steps)]
+    if branching and data.layout.turns.any():
+        yield (
+            f"Not every conversation reached every turn: in {joined(branching)}, `when` decides. "
+            "A later turn's figures are of the conversations that got there. "
+            "Use --turn to see one turn alone."
+        )
+
+
+def _fixed_seeds(data: Dataset) -> Iterator[str]:
+    spec = data.study.spec
+    fixed = [name for name, m in spec.models.items() if isinstance(m.options.get("seed"), int)]
+    if fixed and spec.epochs > 1:
+        yield (
+            f"Every epoch of {joined(fixed)} had the same seed, so they may be copies of one answer. "
+            'Consistency is then overstated, and intervals are too narrow. Use seed = "epoch".'
+        )
 
 
 def _incomplete(missing: pd.DataFrame) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import json
 import platform
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from hashlib import sha256
 from importlib.metadata import version
@@ -25,6 +25,7 @@ from panoptes.analysis.stats.results import Results
 from panoptes.coding.codings import FINAL_RULE
 from panoptes.coding.rounds.store import read_rounds
 from panoptes.core.spelling import counted
+from panoptes.generation.superseded import disclosure, superseded_answers
 from panoptes.study.logs.runs import run_records
 
 _LIBRARIES = ("numpy", "scipy", "pandas", "genai-prices")
@@ -68,8 +69,10 @@ def _collection(results: Results) -> Iterator[str]:
             f"Of the planned cells, {lacking.failed:,} failed and {lacking.unrun:,} had not been "
             "run. Those are in no estimate."
         )
-    if lacking.ended:
-        yield f"An empty answer ended {counted(lacking.ended, 'conversation')} early."
+    for reason, size in Counter(gap.reason for gap in data.gaps if gap.ended).most_common():
+        yield f"{counted(size, 'conversation')} ended early, because {reason}."
+    if earlier := superseded_answers(data.study, data.design) if data.has_other_lines else ():
+        yield disclosure(earlier)
 
 
 def _models(data: Dataset) -> Iterator[str]:

@@ -17,7 +17,7 @@ from panoptes.core.coders import CoderSpec
 from panoptes.core.errors import InputError
 from panoptes.core.exchange import StopReason
 from panoptes.core.identity import ID_VERSION, fingerprint, model_hash
-from panoptes.core.messages import dialogue
+from panoptes.core.messages import Image, Message
 from panoptes.core.records import Answer, Origin
 from panoptes.core.spelling import choose_from, listed
 from panoptes.study.folder import Study
@@ -147,7 +147,13 @@ class ModelCoder:
         call_id = "c" + fingerprint(ID_VERSION, questions.terms, subject, prompt, attempt)[:31]
         params: Params = {"coder": self.name, "codebook": self.codebook.version}
         labels = Labels(subject, params=params, epoch=attempt)
-        request = (self._model, dialogue(prompt), questions.system, questions.schema)
+        images = (Image(sha256=digest) for digest in self._stimuli.images(answer))
+        request = (
+            self._model,
+            (Message("user", (*images, prompt)),),
+            questions.system,
+            questions.schema,
+        )
         return Call(*request, id=call_id, labels=labels, log="coders")
 
     def _outcome(

@@ -1,9 +1,9 @@
 """What a model coder is asked. Any change to this wording buys every model coder's calls again."""
 
 from panoptes.coding.values import allowed
-from panoptes.core.calls import Schema
 from panoptes.core.codebook import Code, Codebook
 from panoptes.core.identity import text_sha256
+from panoptes.core.messages import Schema
 
 _TASK = """\
 You are coding one response for a research study, using the codebook below.

@@ -93,6 +93,11 @@ class _RuleReader:
             self._check_order(self._design, str(rule.order), where)
         elif rule.logprob is not None or rule.among:
             check_rule(rule, code, (), where)
+        if isinstance(rule.tool, str):
+            tools = [name for _, family in study.families() for name in family.tools]
+            if rule.tool not in tools:
+                cause = f'no family has a tool "{rule.tool}"'
+                raise InputError(cause, where=where, fix=choose_from(rule.tool, tools))
         names = {fold(name): name for name in (*map(str, code.values), *rule.map)}
         self._own_options = tuple(
             Option(name, name, "") if _LABEL.fullmatch(name) else Option("", name, name)
@@ -104,8 +109,8 @@ class _RuleReader:
         if order not in orders:
             cause = f'no family has an option order "{order}"'
             raise InputError(cause, where=where, fix=choose_from(order, orders))
-        firsts = (design[span[0]] for span in design.spans() if span)
-        names = dict.fromkeys(o.name for first in firsts for o in first.options.get(order, ()))
+        firsts = (f.options(f.scope(f.cells[0])) for f in design.families if len(f))
+        names = dict.fromkeys(option.name for first in firsts for option in first.get(order, ()))
         if self._rule.logprob is not None or self._rule.among:
             check_rule(self._rule, self.code, list(names), where)
         elif names and all(self._named(name) is None for name in names):
@@ -121,6 +126,8 @@ class _RuleReader:
         if self._rule.logprob is not None:
             shown = self._options(record.vignette_id) if self._rule.order else ()
             return read_chance(self._rule, record, shown)
+        if self._rule.tool:
+            return self._read_calls(record)
         if self._rule.pick == "last" and record.stop_reason == "max_tokens":
             return None  # its last word was still to come
         text = answer_text(record)
@@ -131,6 +138,18 @@ class _RuleReader:
         while len(values) > 1 and values[0] is None:
             del values[0]  # the format that was asked for, repeated before the answer
         return self._only(values)
+
+    def _read_calls(self, record: ResponseRecord) -> Value | None:
+        tool, path = self._rule.tool, self._rule.field
+        calls = [call for call in record.tool_calls if tool in (True, call.name)]
+        if not calls and record.stop_reason in ("max_tokens", "blocked"):
+            return None  # it was stopped before it could decide
+        if path:
+            fields = (_field(c.arguments, path) for c in calls if isinstance(c.arguments, dict))
+            return self._only([self._read(_cells(f), record) for f in fields if f is not None])
+        if tool is True:
+            return self._read([call.name for call in calls] or ["NONE"], record)
+        return self._named("YES" if calls else "NO")
 
     def _read(self, texts: list[str], record: ResponseRecord) -> Value | None:
         if self._pattern is None:
@@ -191,8 +210,7 @@ class _RuleReader:
         """Without an order, the options are the code's values and the keys of `map`."""
         if self._design is None:
             return self._own_options
-        vignette = self._design.find(vignette_id)
-        return vignette.options.get(str(self._rule.order), ()) if vignette else ()
+        return self._design.options(vignette_id).get(str(self._rule.order), ())
 
 
 def _compiled(rule: Rule, where: str) -> re.Pattern[str] | None:

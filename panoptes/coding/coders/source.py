@@ -28,4 +28,6 @@ class _Tries(Struct, frozen=True):
 def coder_source(study: Study, coder: ModelCoder) -> Source:
     """The answers that `coder` has neither coded nor given up on."""
     cells = [_Tries(coder, *due) for due in coder.progress(read_replies(study)).due]
-    return Source(coder.name, coder.spec.as_model(), len(cells), cells.__iter__, "coders")
+    shown = [cell for cell in cells if coder.spec.show == "prompt" and cell.answer.record.images]
+    model = coder.spec.as_model()
+    return Source(coder.name, model, len(cells), cells.__iter__, "coders", must_fit=shown[:1].copy)

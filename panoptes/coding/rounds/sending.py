@@ -29,7 +29,7 @@ from panoptes.coding.rounds.store import (
 from panoptes.coding.sheets.html import write_html
 from panoptes.coding.sheets.rows import Item, make_sheet, write_sheet_csv
 from panoptes.coding.sheets.xlsx import CELL_LIMIT, overflows, write_xlsx
-from panoptes.coding.stimuli import Stimuli, is_only_reasoning, of_turn, unseen_options
+from panoptes.coding.stimuli import Stimuli, image_name, is_only_reasoning, of_turn, unseen_options
 from panoptes.core.codebook import UNCODABLE, Codebook
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer
@@ -37,6 +37,7 @@ from panoptes.core.spelling import counted
 from panoptes.generation.answers import current_answers
 from panoptes.study.folder import Study
 from panoptes.study.logs.durable import write_whole
+from panoptes.study.logs.images import ImageStore
 
 MAX_ROWS = 1_000_000  # a worksheet has 1,048,576
 
@@ -118,7 +119,8 @@ def _item(
     stimuli: Stimuli, round_: Round, answer: Answer, probability: float, asked: Sequence[str]
 ) -> Item:
     skip = tuple(code.name for code in round_.codebook.codes if code.name not in asked)
-    return Item(answer, probability, stimuli.response(answer), stimuli.prompt(answer), skip=skip)
+    shown = stimuli.response(answer), stimuli.prompt(answer)
+    return Item(answer, probability, *shown, skip=skip, images=stimuli.images(answer))
 
 
 def _choose(
@@ -180,6 +182,10 @@ def _write(
     files.folder.mkdir(parents=True)
     try:
         key: list[KeyRow] = []
+        store = ImageStore(study.logs)
+        for image in map(store.read, {digest for item in items for digest in item.images}):
+            name = f"{image_name(image.sha256)}.{image.media_type.removeprefix('image/')}"
+            write_whole(files.images / name, image.data)
         for coder, path in files.sheets.items():
             rows, entries = make_sheet((items[place] for place in hands[coder]), coder, taken)
             path.parent.mkdir(exist_ok=True)
@@ -212,6 +218,8 @@ def _warnings(study: Study, round_: Round, items: Sequence[Item]) -> Iterator[st
             f"coders will see no text for {counted(empty, 'response')} that ended before the "
             f"model had finished thinking. They can write {UNCODABLE}."
         )
+    if round_.format != "html" and any(item.images for item in items):
+        yield "send the folder `images` with the sheets. --format html shows them in the page."
     if round_.sample and round_.sample > len(items):
         yield f"only {counted(len(items), 'response')} could be drawn."
     if round_.format == "xlsx" and (long := sum(overflows(item.response) for item in items)):

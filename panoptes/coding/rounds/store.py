@@ -11,7 +11,7 @@ import msgspec
 from filelock import FileLock
 from msgspec.structs import replace
 
-from panoptes.core.answers import split_reasoning
+from panoptes.coding.stimuli import shown_text
 from panoptes.core.codebook import Codebook
 from panoptes.core.coders import Show
 from panoptes.core.errors import InputError, refuse_newer
@@ -63,7 +63,7 @@ class Round(msgspec.Struct, frozen=True, kw_only=True):
         """The part of a response that its sheets hold, before masking."""
         if self.v == 1:
             return record.response
-        return split_reasoning(record.response, record.stop_reason).answer
+        return shown_text(record)
 
 
 class RoundFiles:
@@ -73,6 +73,7 @@ class RoundFiles:
         self.folder = study.root / "coding" / round_.name
         self.record = self.folder / "round.json"
         self.sheets = {c: self.folder / "sheets" / f"{c}.{round_.format}" for c in round_.coders}
+        self.images = self.folder / "sheets" / "images"
         self.coded = self.folder / "coded"
         self.key = study.root / "keys" / f"{round_.name}.csv"
         self.population = study.root / "keys" / f"{round_.name}.population.txt"

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from panoptes.coding.rounds.store import Round
 from panoptes.coding.sheets.rows import BlankSheetRow
 from panoptes.core.codebook import NOTHING_APPLIES, UNCODABLE
+from panoptes.core.messages import Image
 
 _PARTS = files("panoptes.coding.sheets") / "page"
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./(.+)";\n', re.MULTILINE)
@@ -25,6 +26,7 @@ def write_html(path: Path, round_: Round, rows: Sequence[BlankSheetRow]) -> None
     page = Template(_part("page.html")).substitute(
         style=style, style_hash=_hash(style), script=script, script_hash=_hash(script)
     )
+    shown = {name for row in rows for name in row.images}
     # Not the whole codebook: its `mask`, and the families that a code is asked of, would unblind.
     sheet = {
         "coder": path.stem,
@@ -36,6 +38,11 @@ def write_html(path: Path, round_: Round, rows: Sequence[BlankSheetRow]) -> None
         "uncodable": UNCODABLE,
         "nothing_applies": NOTHING_APPLIES,
         "rows": rows,
+        "images": {
+            file.stem: Image(f"image/{file.suffix[1:]}", file.read_bytes()).url
+            for file in path.with_name("images").glob("*")
+            if file.stem in shown
+        },
     }
     before, after = page.encode().split(b"SHEET_AS_JSON")
     with path.open("wb") as file:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from panoptes.coding.rounds.keys import KeyRow, new_blind_id
 from panoptes.coding.rounds.store import Round
+from panoptes.coding.stimuli import image_name
 from panoptes.coding.values import NOT_ASKED
 from panoptes.core.codebook import Codebook
 from panoptes.core.records import Answer
@@ -28,6 +29,7 @@ class BlankSheetRow(Struct, frozen=True, omit_defaults=True):
     prompt: str | None = None
     disputed: dict[str, list[str]] = {}  # for an adjudicator: the values given, by code
     skip: tuple[str, ...] = ()  # the codes that are not asked of it
+    images: tuple[str, ...] = ()  # the names of those that go with the prompt
 
 
 class Item(Struct, frozen=True):
@@ -39,6 +41,7 @@ class Item(Struct, frozen=True):
     prompt: str | None = None
     disputed: dict[str, list[str]] = {}
     skip: tuple[str, ...] = ()
+    images: tuple[str, ...] = ()  # their SHA-256s
 
 
 def make_sheet(
@@ -53,7 +56,8 @@ def make_sheet(
     rows, key = [], []
     for item in shuffled:
         blind_id, record = new_blind_id(taken), item.answer.record
-        rows.append(BlankSheetRow(blind_id, item.response, item.prompt, item.disputed, item.skip))
+        shown = item.response, item.prompt, item.disputed, item.skip
+        rows.append(BlankSheetRow(blind_id, *shown, tuple(map(image_name, item.images))))
         key.append(
             KeyRow(
                 blind_id=blind_id,

@@ -22,6 +22,7 @@ from panoptes.dispatch.tasks import (
 )
 from panoptes.dispatch.tuning import room_for_connections, room_for_threads
 from panoptes.providers.client import Providers
+from panoptes.study.logs.images import ImageStore
 from panoptes.study.logs.writer import LogWriter
 
 
@@ -54,8 +55,13 @@ class Threads:
         self._threads: defaultdict[str, list[Thread]] = defaultdict(list)
         self._store = LocalStore()
         self.outbox = Outbox(self._write)
+        images = ImageStore(writer.logs)
         self._executor = Executor(
-            providers, self._store, self.outbox, lambda id_, _: self._released.append(id_)
+            providers,
+            self._store,
+            self.outbox,
+            lambda id_, _: self._released.append(id_),
+            lambda _, sha256: images.read(sha256),
         )
 
     def submit(self, tasks: list[Task]) -> None:

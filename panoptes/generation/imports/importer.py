@@ -1,7 +1,8 @@
 """Adding answers to a study's log: each once, under the writer's lock, with a summary."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from msgspec import Struct
 from panoptes.core.calls import Level
 from panoptes.core.errors import InputError
 from panoptes.core.identity import text_sha256
+from panoptes.core.messages import media_type
 from panoptes.core.records import ResponseRecord
 from panoptes.core.spelling import counted
 from panoptes.generation.answers import Matcher
@@ -22,6 +24,7 @@ from panoptes.generation.imports.merging import Merge
 from panoptes.generation.imports.rows import AnswerTable, is_batch_line
 from panoptes.study.examples import empty_study, start_empty_study
 from panoptes.study.folder import SPEC_NAME, open_study
+from panoptes.study.logs.images import ImageStore
 from panoptes.study.logs.reader import Tail
 from panoptes.study.logs.writer import open_writer
 from panoptes.study.tables.formats import JSON_LINES, json_objects
@@ -54,6 +57,7 @@ class Pending(Struct, frozen=True):
     size: int
     warnings: Sequence[str] = ()
     codes: Sequence[tuple[str, str, dict[str, str]]] = ()  # a row's place, answer id and codes
+    images: Sequence[bytes] = ()
 
 
 class Importer:
@@ -88,7 +92,9 @@ class Importer:
             [(f"{path}, row {row.number}", answer, row.codes) for row, answer in coded],
         )
 
-    def read_records(self, records: Sequence[ResponseRecord]) -> Pending:
+    def read_records(
+        self, records: Sequence[ResponseRecord], images: Iterable[bytes] = ()
+    ) -> Pending:
         """For records that bring their own ids, as those of a log or an archive do."""
         seen = {record.response_id for record in self._log.read()}
         new = []
@@ -96,7 +102,9 @@ class Importer:
             if record.response_id not in seen:
                 seen.add(record.response_id)
                 new.append(record)
-        return Pending(new, len(records))
+        shown = {digest for record in records for digest in record.images}
+        kept = [image for image in (images if shown else ()) if sha256(image).hexdigest() in shown]
+        return Pending(new, len(records), images=kept)
 
     def add(self, pending: Pending, *, dry_run: bool) -> Imported:
         if not dry_run:
@@ -106,6 +114,8 @@ class Importer:
                 if next(self._log.read(), None):
                     cause = "answers were added while the file was being read"
                     raise InputError(cause, where=self._log.path, fix="Import it again.")
+                for image in filter(media_type, pending.images):
+                    ImageStore(self.study.logs).add(image)
                 for start in range(0, len(pending.records), _CHUNK):
                     writer.append("responses", pending.records[start : start + _CHUNK])
         return _summary(pending, Matcher(self.study, self._design))
@@ -130,7 +140,7 @@ def _warnings(records: Sequence[ResponseRecord], match: Matcher) -> Iterator[str
             f"Empty responses count as empty answers, and there are {empty:,}. "
             "Rows that stand for failed calls do not belong in an import."
         )
-    if unmatched := sum(match(record) is None for record in records):
+    if unmatched := sum(not (record.context or match.name_of(record)) for record in records):
         yield (
             f"The study's specs do not ask for {counted(unmatched, 'answer')}, which will stay out "
             "of sheets and reports. To use them all, import into a new folder."

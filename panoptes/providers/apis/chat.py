@@ -19,9 +19,7 @@ from panoptes.providers.wire import (
     Document,
     ReportedError,
     UnusableReplyError,
-    arguments_text,
     counted,
-    data_url,
     parameters_of,
     present,
     shaped,
@@ -118,10 +116,10 @@ def _messages(message: Message) -> Iterator[Document]:
             case str() if part:
                 content.append({"type": "text", "text": part})
             case Image():
-                content.append({"type": "image_url", "image_url": {"url": data_url(part)}})
+                content.append({"type": "image_url", "image_url": {"url": part.url}})
                 written["content"] = content
             case ToolCall():
-                function = {"name": part.name, "arguments": arguments_text(part)}
+                function = {"name": part.name, "arguments": part.arguments_text}
                 calls[part.id] = {"id": part.id, "type": "function", "function": function}
             case ToolResult():
                 yield {"role": "tool", "tool_call_id": part.call_id, "content": part.text}

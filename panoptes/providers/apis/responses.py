@@ -17,9 +17,7 @@ from panoptes.providers.wire import (
     Document,
     ReportedError,
     UnusableReplyError,
-    arguments_text,
     counted,
-    data_url,
     parameters_of,
     present,
     shaped,
@@ -115,11 +113,9 @@ def _items(message: Message) -> Iterator[Document]:
             case str() if part:
                 content.append({"type": "input_text", "text": part})
             case Image():
-                content.append(
-                    {"type": "input_image", "image_url": data_url(part), "detail": "auto"}
-                )
+                content.append({"type": "input_image", "image_url": part.url, "detail": "auto"})
             case ToolCall():
-                call = {"call_id": part.id, "name": part.name, "arguments": arguments_text(part)}
+                call = {"call_id": part.id, "name": part.name, "arguments": part.arguments_text}
                 calls.append({"type": "function_call", **call})
             case ToolResult():
                 yield {"type": "function_call_output", "call_id": part.call_id, "output": part.text}

@@ -5,8 +5,7 @@ from typing import Any
 
 import msgspec
 
-from panoptes.core.calls import Schema
-from panoptes.core.messages import Request
+from panoptes.core.messages import Request, Schema
 from panoptes.providers.errors import NO_SCHEMA, CallError
 
 _NAMED_CHILDREN = ("properties", "$defs", "definitions")

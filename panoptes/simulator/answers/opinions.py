@@ -52,7 +52,9 @@ _CLOSINGS = (
 
 
 def opinion(question: Question, random: Random) -> str:
-    prompt = question.messages[-1][-_TAIL_CHARS:]
+    # After tools' results, the question is some messages back.
+    asked = question.messages[-1 - 2 * question.tool_rounds :]
+    prompt = "\n".join(asked)[-_TAIL_CHARS:]
     reasons = " ".join(random.choice(bank) for bank in (_OPENINGS, _REASONS, _CLOSINGS))
     terse = _TERSE.search(prompt) or _TERSE.search(question.system[-_TAIL_CHARS:])
     if len(lettered := _lettered(prompt)) > 1:

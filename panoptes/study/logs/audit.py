@@ -7,11 +7,12 @@ from typing import Any
 
 import msgspec
 
-from panoptes.core.calls import Schema
-from panoptes.core.identity import model_hash, question_hash, response_id, text_sha256
+from panoptes.core.identity import context_hash, model_hash, question_hash, response_id, text_sha256
+from panoptes.core.messages import Schema
 from panoptes.core.models import ModelSpec
 from panoptes.core.records import Failure, ResponseRecord, SpendLine
 from panoptes.study.logs.durable import write_whole
+from panoptes.study.logs.images import ImageStore
 from panoptes.study.logs.reader import Logs, Tail, set_aside_path
 
 _Script = tuple[list[str], list[Schema | None]]  # a conversation's prompts and schemas so far
@@ -90,6 +91,10 @@ class _Ids:
         if record.origin == "imported":
             return True
         model = ModelSpec(record.model, record.api, record.max_tokens or 0, record.options)
+        if record.context is not None:
+            question = context_hash(record, record.system, record.prompt, record.schema)
+            asked = response_id(question, model_hash(model), record.epoch, record.turn)
+            return asked == record.response_id
         vignette, turn = record.vignette_id, record.turn
         earlier = list(self._scripts[vignette, turn - 1].values()) if turn else [([], [])]
         for prompts, schemas in earlier:
@@ -100,3 +105,10 @@ class _Ids:
                     self._scripts[vignette, turn][question] = script
                 return True
         return False
+
+
+def missing_images(logs: Logs) -> Iterator[str]:
+    store = ImageStore(logs)
+    for digest in dict.fromkeys(each for record in logs.records() for each in record.images):
+        if not store.path(digest):
+            yield f"{store.folder}: the image {digest} is missing or damaged."

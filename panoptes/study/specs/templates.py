@@ -3,13 +3,17 @@
 import re
 import traceback
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateSyntaxError, UndefinedError, meta, nodes
+from jinja2 import TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
+from jinja2.parser import Parser
 from jinja2.runtime import Context
+from jinja2.visitor import NodeTransformer
 
 from panoptes.core.errors import InputError
 from panoptes.core.spelling import choose_from, did_you_mean
+from panoptes.study.specs.includes import MAX_INCLUDES, read_included
 from panoptes.study.specs.sandbox import (
     MAX_BYTES,
     MAX_STEPS,
@@ -22,27 +26,33 @@ from panoptes.study.specs.sandbox import (
 
 _SANDBOX = Sandbox()
 _SYNTAX = re.compile(r"\{[{%#]")
+_IN_BRACES = re.compile(r"\s*\{\{((?:(?!\{\{).)*)\}\}\s*", re.DOTALL)
+_RESULT = "result"
 _FILENAME = "<template>"
 _RAW = "To print {{, {% or {# as it is, put it between {% raw %} and {% endraw %}."
 _NO_RANDOM = "A prompt must be the same in every run: use a factor, or a seeded order."
 
 
 class Template:
-    """A compiled template. `where` names its place, such as `ca_geo.toml, template`, in errors."""
+    """A compiled template. `where` names its place, such as `ca_geo.toml, template`, in errors.
 
-    def __init__(self, source: str, where: object) -> None:
+    It may include text files from `folder`, if it is given one.
+    """
+
+    def __init__(self, source: str, where: object, folder: Path | None = None) -> None:
         self.source = source
         self.where = where
-        self.is_plain = not _SYNTAX.search(source)
+        self._folder = folder
+        self.is_plain = self._is_plain()
         self.tree = nodes.Template([])
         self.names: frozenset[str] = frozenset()  # those that it reads, in any branch
         self.assigned: frozenset[str] = frozenset()  # those that it sets itself
         if self.is_plain:
             return
         try:
-            self.tree = _SANDBOX.parse(source)
+            self.tree = self._parse()
             self._check_tree()
-            metered = _SANDBOX.parse(source)
+            metered = self._parse()
             Meter().visit(metered).set_environment(_SANDBOX)
             self.names = frozenset(meta.find_undeclared_variables(metered))
             every = self.tree.find_all(nodes.Name)
@@ -80,12 +90,23 @@ class Template:
             raise self._explain(error) from None
         return text
 
+    def _is_plain(self) -> bool:
+        return not _SYNTAX.search(self.source)
+
+    def _parse(self) -> nodes.Template:
+        tree = _SANDBOX.parse(self.source)
+        if self._folder:
+            _Includer(self, self._folder).visit(tree)
+        return tree
+
+    def _context(self, values: Mapping[str, Any]) -> Context:
+        scope = {**_SANDBOX.globals, **values, WORK: [0, 0]}
+        return Context(_SANDBOX, scope, None, self._compiled.blocks)
+
     def _run(self, values: Mapping[str, Any]) -> str:
         # `Template.render` would build any amount of text, and copies the values twice.
-        scope = {**_SANDBOX.globals, **values, WORK: [0, 0]}
-        context = Context(_SANDBOX, scope, None, self._compiled.blocks)
         parts, size = [], 0
-        for part in self._compiled.root_render_func(context):
+        for part in self._compiled.root_render_func(self._context(values)):
             parts.append(part)
             if (size := size + len(part)) > MAX_BYTES:
                 raise TooLargeError(size)
@@ -102,9 +123,11 @@ class Template:
         for node in self.tree.find_all(nodes.Stmt):
             if isinstance(node, nodes.Include | nodes.Import | nodes.FromImport | nodes.Extends):
                 raise InputError(
-                    "a template cannot load another file",
+                    "a template cannot load another file" + " in this way" * bool(self._folder),
                     where=self.at(node.lineno),
-                    fix="Put the text in this template.",
+                    fix='Write {% include "FILE.txt" %}, with nothing but the name.'
+                    if self._folder
+                    else "Put the text in this template.",
                 )
 
     def _explain(self, error: Exception) -> InputError:
@@ -112,6 +135,8 @@ class Template:
         lines = [line for frame, line in frames if frame.f_code.co_filename == _FILENAME]
         where = self.at(self._compiled.get_corresponding_lineno(lines[-1]) if lines else None)
         match error:
+            case InputError():  # from a value that knows why it cannot be used
+                return error
             case TooLargeError():
                 cause = (
                     f"the text comes to {error.size / 1e6:,.1f} MB or more, "
@@ -127,3 +152,66 @@ class Template:
             case UndefinedError():
                 return InputError(str(error), where=where, fix="Check the name.")
         return InputError(f"this cannot be filled in: {str(error) or repr(error)}.", where=where)
+
+
+class Expression(Template):
+    """What a template has between `{{` and `}}`, which may be left out. It gives a value."""
+
+    def evaluate(self, values: Mapping[str, Any]) -> Any:
+        """Raises `InputError`."""
+        context = self._context(values)
+        try:
+            list(self._compiled.root_render_func(context))
+            if isinstance(result := context.vars[_RESULT], Undefined):
+                str(result)  # which raises its error
+        except Exception as error:
+            raise self._explain(error) from None
+        return result
+
+    def _is_plain(self) -> bool:
+        return False
+
+    def _parse(self) -> nodes.Template:
+        source = found[1] if (found := _IN_BRACES.fullmatch(self.source)) else self.source
+        try:
+            parser = Parser(_SANDBOX, source, state="variable")
+            value = parser.parse_expression()
+            if not parser.stream.eos:
+                parser.fail(f'unexpected "{parser.stream.current.value}"')
+        except TemplateSyntaxError as error:
+            fix = "Write it as between {{ and }} in a template, such as: answers[-1].text == 'A'."
+            cause = f"this is not an expression ({error.message})"
+            raise InputError(cause, where=self.where, fix=fix) from None
+        tree = nodes.Template([nodes.Assign(nodes.Name(_RESULT, "store"), value)])
+        tree.set_lineno(1).set_environment(_SANDBOX)
+        return tree
+
+
+class _Includer(NodeTransformer):
+    """Puts each included file's text in the place of its tag, so that its names are checked too."""
+
+    def __init__(self, template: Template, folder: Path) -> None:
+        self._template, self._folder = template, folder
+        self._within: list[Path] = []
+        self._count = 0
+
+    def visit_Include(self, node: nodes.Include) -> nodes.Node | list[nodes.Node]:  # noqa: N802
+        if not isinstance(node.template, nodes.Const) or node.ignore_missing:
+            return node
+        where, name = self._template.at(node.lineno), str(node.template.value)
+        file, source = read_included(self._folder, name, where)
+        self._count += 1
+        if file in self._within:
+            raise InputError(f'"{name}" includes itself', where=where, fix="Remove that tag.")
+        if self._count > MAX_INCLUDES:
+            cause = f"this includes files more than {MAX_INCLUDES} times"
+            raise InputError(cause, where=where, fix="Use a loop, or join some of them.")
+        try:
+            tree = _SANDBOX.parse(source)
+        except TemplateSyntaxError as error:
+            raise InputError(str(error.message), where=f"{file}, line {error.lineno}") from None
+        tree.set_lineno(node.lineno, override=True)
+        self._within.append(file)
+        self.generic_visit(tree)
+        self._within.pop()
+        return tree.body

@@ -1,6 +1,8 @@
 """One logged answer as an Inspect sample, with its codes as Scores, and back without loss."""
 
-from collections.abc import Sequence
+from base64 import b64decode
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -12,8 +14,10 @@ from inspect_ai.model import (
     ChatMessage,
     ChatMessageAssistant,
     ChatMessageSystem,
+    ChatMessageTool,
     ChatMessageUser,
     Content,
+    ContentImage,
     ContentReasoning,
     ContentText,
     GenerateConfig,
@@ -22,14 +26,17 @@ from inspect_ai.model import (
     StopReason,
 )
 from inspect_ai.scorer import NOANSWER, Score
+from inspect_ai.tool import ToolCall
 
 from panoptes.coding.codings import final_codes
+from panoptes.core.calls import Context
 from panoptes.core.codebook import Codebook, Coding
 from panoptes.core.errors import InputError, refuse_newer
 from panoptes.core.exchange import Usage
 from panoptes.core.identity import fingerprint
 from panoptes.core.models import Price
 from panoptes.core.records import LOG_VERSION, ResponseRecord
+from panoptes.study.logs.images import ImageStore
 from panoptes.trajectories.reads.by_index import CODE_KEY
 from panoptes.trajectories.reads.charges import TERMS_KEY, Terms
 
@@ -47,13 +54,17 @@ _STOP_REASONS: dict[str, StopReason] = {
 
 
 def sample_of(
-    record: ResponseRecord, earlier: Sequence[ResponseRecord], price: Price | None
+    record: ResponseRecord,
+    earlier: Sequence[ResponseRecord],
+    price: Price | None,
+    images: ImageStore,
 ) -> EvalSample:
     """`record` as a sample whose messages begin with the `earlier` turns of its conversation."""
-    asked = _messages(record, earlier)
+    asked = _messages(record, earlier, images)
     output = _output(record)
     started = record.run_at - timedelta(seconds=record.latency_s or 0)
     fields = msgspec.to_builtins(record)
+    in_messages = [key for key in _IN_MESSAGES if key != "prompt" or _is_asked(record)]
     terms = Terms(record.origin, record.service_tier, record.batch_id, price, record.billed_usd)
     call = ModelEvent(
         uuid=f"{record.response_id}-call",
@@ -69,7 +80,7 @@ def sample_of(
         working_start=0,
         working_time=record.latency_s,
         metadata={
-            RECORD_KEY: {key: value for key, value in fields.items() if key not in _IN_MESSAGES},
+            RECORD_KEY: {key: value for key, value in fields.items() if key not in in_messages},
             CHECKSUM_KEY: fingerprint(fields),
             TERMS_KEY: msgspec.to_builtins(terms),
         },
@@ -106,7 +117,7 @@ def record_of(sample: EvalSample) -> ResponseRecord:
     if kept is None:
         raise InputError("it has lost the event that held its record", where=where)
     refuse_newer(kept[RECORD_KEY]["v"], LOG_VERSION, where=where)
-    fields = kept[RECORD_KEY] | _texts(sample.messages)
+    fields = _texts(sample.messages) | kept[RECORD_KEY]
     if fingerprint(fields) != kept.get(CHECKSUM_KEY):
         raise InputError("it was changed after it was sealed", where=where)
     return msgspec.convert(fields, ResponseRecord)
@@ -122,17 +133,44 @@ def generate_config(record: ResponseRecord) -> GenerateConfig:
     return GenerateConfig(max_tokens=record.max_tokens, **shown)
 
 
-def _messages(record: ResponseRecord, earlier: Sequence[ResponseRecord]) -> list[ChatMessage]:
+def images_of(sample: EvalSample) -> Iterator[bytes]:
+    """Those that came with its messages. Inspect keeps long texts apart, as attachments."""
+    for part in (part for message in sample.messages for part in message.content_list):
+        if isinstance(part, ContentImage):
+            url = sample.attachments.get(part.image.removeprefix("attachment://"), part.image)
+            with suppress(ValueError):
+                yield b64decode(url.partition(",")[2])
+
+
+def _messages(
+    record: ResponseRecord, earlier: Sequence[ResponseRecord], images: ImageStore
+) -> list[ChatMessage]:
     messages: list[ChatMessage] = []
     if record.system is not None:
         messages.append(ChatMessageSystem(id=f"{record.response_id}-system", content=record.system))
     for turn in earlier:
-        messages += [_question(turn), _answer(turn)]
-    return [*messages, _question(record)]
+        messages += [*_question(turn, images), _answer(turn)]
+    return [*messages, *_question(record, images)]
 
 
-def _question(record: ResponseRecord) -> ChatMessageUser:
-    return ChatMessageUser(id=f"{record.response_id}-user", content=record.prompt, source="input")
+def _question(record: ResponseRecord, images: ImageStore) -> Iterator[ChatMessage]:
+    id_, context = record.response_id, record.context or Context()
+    for number, line in enumerate(context.prelude):
+        kind = ChatMessageAssistant if number % 2 else ChatMessageUser
+        yield kind(id=f"{id_}-prelude{number}", content=line, source="input")
+    for number, result in enumerate(context.tool_results):
+        yield ChatMessageTool(
+            id=f"{id_}-tool{number}", content=result.text, tool_call_id=result.call_id
+        )
+    if _is_asked(record):
+        shown: list[Content] = [ContentImage(image=images.read(each).url) for each in record.images]
+        content = [*shown, ContentText(text=record.prompt)] if shown else record.prompt
+        yield ChatMessageUser(id=f"{id_}-user", content=content, source="input")
+
+
+def _is_asked(record: ResponseRecord) -> bool:
+    """Whether it answers a prompt, and not only its tools' results."""
+    return bool(record.prompt or not record.context)
 
 
 def _answer(record: ResponseRecord) -> ChatMessageAssistant:
@@ -140,8 +178,16 @@ def _answer(record: ResponseRecord) -> ChatMessageAssistant:
     parts: list[Content] = [ContentText(text=record.response)]
     if record.reasoning is not None:
         parts.insert(0, ContentReasoning(reasoning=record.reasoning))
+    calls = [
+        ToolCall(call.id, call.name, call.arguments if isinstance(call.arguments, dict) else {})
+        for call in record.tool_calls
+    ]
     return ChatMessageAssistant(
-        id=record.response_id, content=parts, source="generate", model=record.model
+        id=record.response_id,
+        content=parts,
+        tool_calls=calls or None,
+        source="generate",
+        model=record.model,
     )
 
 

@@ -29,6 +29,7 @@ from panoptes.core.records import ResponseRecord
 from panoptes.generation.answers import Matcher
 from panoptes.generation.design import load_design
 from panoptes.study.folder import Study
+from panoptes.study.logs.images import ImageStore
 from panoptes.trajectories.reads.by_index import header_scorer
 from panoptes.trajectories.results import OnProgress, Sealed
 from panoptes.trajectories.sealed.answers import (
@@ -80,6 +81,7 @@ class Contents(Struct, frozen=True):
     codings: dict[str, list[Coding]]  # by response id
     codebook: Codebook | None
     price: Price | None
+    images: ImageStore
 
     @property
     def seal(self) -> Seal:
@@ -163,7 +165,7 @@ def sealed_log(contents: Contents, kept: Additions) -> EvalLog:
 def _samples(contents: Contents, kept: Additions) -> list[EvalSample]:
     samples: dict[tuple[str | int, int], EvalSample] = {}
     for position, entry in enumerate(contents.entries):
-        sample = sample_of(entry.record, entry.earlier, contents.price)
+        sample = sample_of(entry.record, entry.earlier, contents.price, contents.images)
         standing = {"current": entry.name is not None, "model_name": entry.name}
         sample.metadata = standing | sample.metadata
         sample.store[_POSITION] = position
@@ -195,7 +197,8 @@ def seal_study(study: Study, to: str | Path, on_progress: OnProgress) -> Sealed:
             on_progress(done, total)
             entries = logged.entries(part, match)
             codings, codebook = (coders.codings(entries), coders.codebook) if coders else ({}, None)
-            contents = Contents(part, entries, codings, codebook, study.prices.get(part.model))
+            price = study.prices.get(part.model)
+            contents = Contents(part, entries, codings, codebook, price, ImageStore(study.logs))
             location = join(folder, part.name)
             try:
                 if _refresh(location, present.get(part.name), contents, logged):

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from panoptes.core.identity import fingerprint, model_hash, question_hash, response_id
 from panoptes.core.models import ModelSpec
-from panoptes.core.records import Answer, ResponseRecord
+from panoptes.core.records import ResponseRecord
 from panoptes.generation.answers import Matcher
 
 MAX_ANSWERS = 500  # Inspect's writer slows with the square of this
@@ -72,13 +72,16 @@ class AnswerStore:
 
     def entries(self, part: Part, match: Matcher) -> list[SealedAnswer]:
         lines = self._column("SELECT record FROM answers WHERE part = ? ORDER BY rowid", part.name)
-        return [self._sealed_answer(record, match(record)) for record in map(_decode_record, lines)]
-
-    def _sealed_answer(self, record: ResponseRecord, answer: Answer | None) -> SealedAnswer:
-        return SealedAnswer(record, self._earlier(record), answer.name if answer else None)
+        records = map(_decode_record, lines)
+        return [SealedAnswer(one, self._earlier(one), match.name_of(one)) for one in records]
 
     def _earlier(self, record: ResponseRecord) -> list[ResponseRecord]:
         """The turns before `record`. A reworded turn is logged twice, and the ids tell which."""
+        if record.context is not None:
+            earlier = [record]
+            while parent := self.record(earlier[-1].parent_id or ""):
+                earlier.append(parent)
+            return earlier[:0:-1]
         chains: list[list[ResponseRecord]] = [[]]
         for turn in range(record.turn):
             lines = self._column(

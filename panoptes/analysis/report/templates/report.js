@@ -39,6 +39,11 @@ function card(answer) {
   const details = add(article, "details");
   const parts = answer.reasoning ? "Prompt, reasoning" : "Prompt";
   add(details, "summary", `${parts} and each coder's codes`);
+  for (const digest of answer.images) {
+    const alt = `Image ${digest.slice(0, 12)}, in logs/images`;
+    if (digest in data.images) Object.assign(add(details, "img", "", "shown"), { src: data.images[digest], alt });
+    else add(details, "p", alt, "note");
+  }
   add(details, "p", data.prompts[answer.prompt], "text").dir = "auto";
   if (answer.reasoning) add(details, "p", `[reasoning] ${answer.reasoning}`, "text").dir = "auto";
   add(details, "p", [...answer.coders, answer.id].join("\n"), "text note");

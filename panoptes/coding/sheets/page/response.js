@@ -2,7 +2,7 @@
 
 import { byId, make } from "./elements.js";
 import { MASK, wholeWords } from "./quotes.js";
-import { codesOf } from "./sheet.js";
+import { codesOf, sheet } from "./sheet.js";
 import { quoteOf } from "./work.js";
 
 const responseBox = byId("response");
@@ -12,6 +12,8 @@ export function showResponse(row) {
   getSelection().removeAllRanges();
   byId("asked").hidden = row.prompt === undefined;
   byId("prompt").textContent = row.prompt ?? "";
+  const picture = (name) => Object.assign(new Image(), { src: sheet.images[name], alt: `Image ${name}` });
+  byId("images").replaceChildren(...(row.images ?? []).map(picture));
   responseBox.replaceChildren();
   row.response.split(MASK).forEach((part, index) => {
     if (index) responseBox.append(make("span", { className: "mask" }, MASK));

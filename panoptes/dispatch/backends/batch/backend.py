@@ -22,6 +22,7 @@ from panoptes.dispatch.tasks import BackendStatus, Demand, Fate, Problem, Task
 from panoptes.providers.batches import BatchClient
 from panoptes.providers.client import Providers
 from panoptes.providers.errors import CallError
+from panoptes.study.logs.images import ImageStore
 from panoptes.study.logs.writer import LogWriter
 
 log = logging.getLogger("panoptes")
@@ -35,6 +36,7 @@ class _Builder(Struct):
     """A batch that is being filled."""
 
     client: BatchClient
+    images: ImageStore
     token: str = field(default_factory=lambda: token_hex(8))
     lines: list[bytes] = []
     tasks: list[Task] = []
@@ -42,7 +44,8 @@ class _Builder(Struct):
 
     def add(self, task: Task, max_requests: float) -> bool:
         """Say whether it fitted. One request always does: the provider can refuse it."""
-        line = self.client.line(self.token, len(self.lines), task.call)
+        call = task.call.as_sent(self.images.read)
+        line = self.client.line(self.token, len(self.lines), call)
         too_many = len(self.lines) >= min(max_requests, self.client.max_requests)
         too_big = self.size + len(line) + 1 > min(MAX_BYTES, self.client.max_bytes)
         if self.lines and (too_many or too_big):
@@ -87,6 +90,7 @@ class Batches:
         self._job, self._run_id, self._waits_for = job, run_id, waits_for
         self._poller = Poller(Providers(job.env), Journal(writer.logs), writer)
         self._sources = {source.name: source for source in job.sources}
+        self._images = ImageStore(writer.logs)
         self._builders: dict[str, _Builder] = {}
         self._rooms: defaultdict[str, _Room] = defaultdict(_Room)
         self._sent: dict[str, list[str]] = {}  # each open batch's task ids, by its token
@@ -123,8 +127,9 @@ class Batches:
         )
         resting = any(room.resume_at > time.monotonic() for room in self._rooms.values())
         ended, self._ended = self._ended, {}
+        cells = sum(source.size for source in self._job.sources)
         return BackendStatus(
-            slots={name: self._sources[name].size for name in demands if self._has_room(name)},
+            slots={name: cells for name in demands if self._has_room(name)},
             ended=ended,
             stopped=tuple(self._stopped.values()),
             wait=awaited or resting or bool(self._builders),
@@ -166,7 +171,7 @@ class Batches:
             while self._has_room(name):
                 if name not in self._builders:
                     client = self._poller.providers.batch_client(task.call.model)
-                    self._builders[name] = _Builder(client)
+                    self._builders[name] = _Builder(client, self._images)
                 if self._builders[name].add(task, self._rooms[name].max_requests):
                     return
                 self._send(name)

@@ -13,6 +13,7 @@ from panoptes import __version__
 from panoptes.core.records import Failure
 from panoptes.dispatch.backends.celery import broker
 from panoptes.dispatch.backends.celery.broker import Heartbeat, RunInfo, WorkerInfo
+from panoptes.dispatch.backends.celery.images import SharedImages
 from panoptes.dispatch.backends.celery.leases import Leases
 from panoptes.dispatch.backends.celery.task_store import TaskStore
 from panoptes.dispatch.tasks import (
@@ -30,6 +31,7 @@ from panoptes.dispatch.tasks import (
 
 _LOOK_EVERY_S = 0.2
 MAX_QUEUED_BYTES = 2_000_000  # in one provider's queue, so that long prompts do not fill Redis
+_IMAGES_TO_QUEUE = 32  # how many times those bytes the images of its unfinished tasks may have
 _STARTING_S = 15.0  # a process that this run has started is not missing for so long
 _MISSING_S = 2.0
 
@@ -50,6 +52,7 @@ class Fleet:
         run_id: str,
         where: str,
         *,
+        read_image: Callable[[str], bytes],
         supervise: Callable[[], None],
         private: bool,
         after_crash: bool,
@@ -58,6 +61,7 @@ class Fleet:
         self._store, self._study, self._run_id, self._where = store, study, run_id, where
         self._supervise, self._private, self._clock = supervise, private, clock
         self._leases = Leases(study, run_id, broker.LEASE_S, after_crash=after_crash)
+        self._images = SharedImages(store, read_image)
         self._unsent: defaultdict[str, deque[Task]] = defaultdict(deque)  # by provider
         self._max_queued = float(MAX_QUEUED_BYTES)
         self._refusal: RedisError | None = None  # of the last tasks that were published
@@ -92,6 +96,7 @@ class Fleet:
 
     def forget(self, task_ids: list[str]) -> None:
         self._leases.drop(task_ids)
+        self._images.release(task_ids)
         self._done += task_ids
         done = set(task_ids)  # a late answer can finish a task that was never sent
         for provider, unsent in self._unsent.items() if done else ():
@@ -119,11 +124,14 @@ class Fleet:
         queued = self._leases.queued_bytes(provider)
         messages: list[tuple[str, bytes]] = []
         while unsent and (queued < self._max_queued or not queued):
+            if not self._images.admit(unsent[0], _IMAGES_TO_QUEUE * self._max_queued):
+                break
             task = unsent.popleft()
             messages.append((task.id, broker.call_message(task)))
             self._leases.add(task.id, provider, len(messages[-1][1]))
             queued += len(messages[-1][1])
         try:
+            self._images.share()
             if not messages or self._store.publish(provider, messages):
                 self._refusal = None if messages else self._refusal
                 return
@@ -151,6 +159,7 @@ class Fleet:
         run = RunInfo(self._study, self._run_id, leases.round, dict(+wanted))
         found = self._store.announce(run, leases.admitted(), self._done)
         self._done = []
+        self._images.share()
         if found.writer is None or found.has_forgotten:
             leases.restart_clock()
         self._revoke_missing()

@@ -42,6 +42,10 @@ def tasks_key(study: str) -> str:
     return f"panoptes:tasks:{study}"
 
 
+def images_key(study: str) -> str:
+    return f"panoptes:images:{study}"
+
+
 def run_key(study: str) -> str:
     return f"panoptes:{PROTOCOL}:run:{study}"
 

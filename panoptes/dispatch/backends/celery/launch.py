@@ -26,6 +26,7 @@ from panoptes.dispatch.backends.celery.processes import (
 )
 from panoptes.dispatch.backends.celery.task_store import TaskStore
 from panoptes.study.logs.durable import append_lines
+from panoptes.study.logs.images import ImageStore
 from panoptes.study.logs.locks import bequeath, owner
 from panoptes.study.logs.reader import Logs
 
@@ -107,11 +108,13 @@ def fleet(
         after_crash = marker.exists() and not private
         if not private:
             append_lines(marker, ())
+        images = ImageStore(logs)
         joined = Fleet(
             stack.enter_context(closing(TaskStore(url, study))),
             study,
             run_id,
             broker.shown(url),
+            read_image=lambda digest: images.read(digest).data,
             supervise=started.supervise,
             private=private,
             after_crash=after_crash,

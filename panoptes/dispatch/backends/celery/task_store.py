@@ -1,6 +1,6 @@
 """One run's tasks in Redis: every command that the Celery backend sends."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from importlib.resources import files
 
@@ -50,6 +50,7 @@ class TaskStore:
     def __init__(self, url: str, study: str) -> None:
         self._redis = broker.connect(url)
         self._study, self._key = study, broker.tasks_key(study)
+        self._images = broker.images_key(study)
         claims = files("panoptes.dispatch.limits").joinpath("claim.lua").read_text(encoding="utf-8")
         self._publish = self._redis.register_script(claims + _PUBLISH)
         self._revoke = self._redis.register_script(claims + _REVOKE)
@@ -70,6 +71,7 @@ class TaskStore:
         fields = {"round": round_, f"admitted:{run.run_id}": f" {' '.join(admitted)} "}
         pipe.hset(self._key, items=[part for field in fields.items() for part in field])
         pipe.pexpire(self._key, lease_ms)
+        pipe.pexpire(self._images, lease_ms)
         pipe.set(broker.run_key(self._study), msgspec.json.encode(run), px=lease_ms)
         pipe.sadd(broker.RUNS, self._study)
         pipe.get(broker.writer_key(self._study))
@@ -85,6 +87,20 @@ class TaskStore:
         """Queue tasks, given as ids and messages. Nothing is queued if this returns `False`."""
         keys = [self._key, broker.call_queue(provider)]
         return bool(self._publish(keys, [self._round, *(part for m in messages for part in m)]))
+
+    def share_images(self, digests: Collection[str], read: Callable[[str], bytes]) -> None:
+        """Put images where workers find them, but for those that are there."""
+        pipe = self._redis.pipeline(transaction=False)
+        for digest in digests:
+            pipe.hexists(self._images, digest)
+        for digest, is_there in zip(digests, pipe.execute(), strict=True):
+            if not is_there:
+                pipe.hset(self._images, digest, read(digest))
+                pipe.pexpire(self._images, int(broker.LEASE_S * 1000))
+                pipe.execute()
+
+    def drop_images(self, digests: Collection[str]) -> None:
+        self._redis.hdel(self._images, *digests)
 
     def queued(self, providers: Iterable[str]) -> set[str]:
         queues = (self._redis.lrange(broker.call_queue(name), 0, -1) for name in providers)
@@ -103,5 +119,5 @@ class TaskStore:
 
     def close(self) -> None:
         with suppress(RedisError):
-            self._redis.delete(self._key, broker.run_key(self._study))
+            self._redis.delete(self._key, self._images, broker.run_key(self._study))
         self._redis.close()

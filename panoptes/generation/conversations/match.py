@@ -1,0 +1,303 @@
+"""A conversation that is more than scripted text, played against the log.
+
+Follow-ups, games and tool loops are one loop: render what a seat is asked, and stop at the first
+call that the log cannot answer. Scripts' moves and the state are worked out anew, and never stored.
+"""
+
+from collections.abc import Callable, Generator, Iterator
+from datetime import UTC, datetime
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from panoptes.core.calls import Call, Context
+from panoptes.core.errors import InputError
+from panoptes.core.messages import Schema, ToolCall, ToolResult
+from panoptes.core.models import ModelSpec
+from panoptes.core.records import Move, ResponseRecord
+from panoptes.core.sources import Bound, Log, Remaining
+from panoptes.generation.conversations.replies import ReadCodes, Reply, UnreadableError
+from panoptes.generation.conversations.scripted import EMPTY_ANSWER, ends_conversation
+from panoptes.generation.conversations.setup import Prompt, Seat, Setup, Turn
+from panoptes.generation.conversations.sizes import FRAMING, Size, size_of
+from panoptes.generation.conversations.views import View
+from panoptes.generation.factors import Scope
+from panoptes.study.folder import partner_name
+from panoptes.study.specs.templates import Expression, Template
+
+T = TypeVar("T")
+Playing = Generator[Call, ResponseRecord, T]
+
+NO_RESULT = "ok"  # the APIs take no further turn until every tool call has had a result
+TOO_LONG = "a turn was longer than max_bytes"
+TOO_MANY_TOOL_ROUNDS = "a model was still calling tools after max_tool_rounds"
+UNKNOWN_TOOL = "a model called a tool that it was not given"
+BAD_ARGUMENTS = "a tool call's arguments were not a JSON object"
+
+_NO_TIME = datetime.fromtimestamp(0, UTC)
+
+
+class _EndedError(Exception):
+    """The conversation cannot go on. Many share a `reason`; the `detail` is this one's own."""
+
+    def __init__(self, reason: str, detail: str | None = None) -> None:
+        self.reason, self.detail = reason, detail
+
+
+class Match:
+    """One cell. It keeps its place, so each logged answer is read once."""
+
+    def __init__(self, setup: Setup, subject: ModelSpec, epoch: int) -> None:
+        self.setup, self.subject, self.epoch = setup, subject, epoch
+        self.moves: list[Move] = []
+        self.records: list[ResponseRecord] = []
+        self.call: Call | None = None  # the next one
+        self.ended_early: str | None = None
+        self.detail: str | None = None  # the error of a template that ended it
+        self._read_codes: ReadCodes = setup.resources.read_codes
+        self._playing: Playing[None] | None = None
+
+    def advance(self, log: Log) -> "Match":
+        """Play on for as long as the log has the answers."""
+        try:
+            if self._playing is None:
+                self._playing = self._play()
+                self.call = next(self._playing)
+            while self.call and self.call.id in log:
+                self.records.append(log[self.call.id])
+                self.call = self._playing.send(self.records[-1])
+        except StopIteration:
+            self.call = None
+        except _EndedError as end:
+            self.call, self.ended_early, self.detail = None, end.reason, end.detail
+        return self
+
+    def remaining(self, log: Log) -> Remaining:
+        logged = tuple(record.response_id for record in self.advance(log).records)
+        if self.call is None:
+            return Remaining(logged, ended_early=self.ended_early)
+        first, *later = self._bounds()
+        seat = self.setup.turns[self._at].prompts[self._asking].seat
+        partner = partner_name(seat.played_by) if seat.partner else None
+        return Remaining(logged, self.call, tuple(later), bound=first, partner=partner)
+
+    def _play(self) -> Playing[None]:
+        setup = self.setup
+        models = (seat for seat in setup.seats.values() if not seat.script)
+        self._views = {seat.name: View(setup, seat, self.subject, self.epoch) for seat in models}
+        self._owed: dict[str, list[ToolResult]] = {}  # to go with each seat's next prompt
+        self._state = dict(setup.state)
+        self._answers: list[Reply] = []
+        self._own: dict[str, list[Reply]] = {name: [] for name in setup.seats}
+        self._others: dict[str, list[Reply]] = {name: [] for name in setup.seats}
+        self._number = 0  # of the turn, among those that are played
+        self._at = self._asking = self._tool_rounds = 0
+        over = None  # the last step whose `when` was false
+        for self._at, turn in enumerate(setup.turns):
+            if turn.step is over or (turn.when and not self._holds(turn, turn.when)):
+                over = turn.step
+                continue
+            yield from self._turn(turn)
+            self._number += 1
+
+    def _holds(self, turn: Turn, when: Expression) -> bool:
+        return bool(self._filled(self.setup.evaluate, when, self._scope(turn)))
+
+    def _turn(self, turn: Turn) -> Playing[None]:
+        first, unseen = len(self.moves), []
+        for self._asking, prompt in enumerate(turn.prompts):
+            seat = prompt.seat
+            if seat.script:
+                text = self._filled(self.setup.render, seat.script, self._scope(turn, seat))
+                record, whose = self._scripted(seat, text), f"the move of {seat.played_by}"
+                self.moves.append(self._move(turn, seat, text, ()))
+            else:
+                record, whose = (yield from self._ask(turn, prompt)), "an answer"
+            unseen.append((seat.name, Reply(record, turn.round, self._read_codes, whose)))
+            if not turn.step.simultaneous:
+                self._reveal(unseen)
+        self._reveal(unseen)
+        for name, update in turn.step.update.items():
+            self._state[name] = self._filled(self.setup.state_value, update, self._scope(turn))
+        self.moves[first:] = [replace(move, state=dict(self._state)) for move in self.moves[first:]]
+
+    def _reveal(self, replies: list[tuple[str, Reply]]) -> None:
+        for speaker, reply in replies:
+            self._answers.append(reply)
+            for name in self.setup.seats:
+                (self._own if name == speaker else self._others)[name].append(reply)
+        replies.clear()
+
+    def _ask(self, turn: Turn, prompt: Prompt) -> Playing[ResponseRecord]:
+        """One seat's turn: its prompt, and then its tools' results for as long as it asks."""
+        seat, view, first = prompt.seat, self._views[prompt.seat.name], len(self.records)
+        if self.records and ends_conversation(self.records[-1]):
+            raise _EndedError(EMPTY_ANSWER)
+        if (text := prompt.text) is None:
+            text = self._filled(self.setup.prompt, prompt.template, self._scope(turn, seat))
+            if self.records:  # the first call's cost is known before anything is reserved
+                self._check_size(turn, size_of(text))
+        if self.records and (prompt.text is None or turn.when):
+            view.leave_script()
+        if not seat.history:
+            view.forget()
+        schema, self._tool_rounds = _schema(turn, seat), 0
+        owed = self._owed.pop(seat.name, [])
+        self._check_size(turn, size_of(*owed) if owed else 0)
+        view.hear((yield view.ask(self._number, text, schema, prompt.images, owed)))
+        try:
+            while seat.tools and (calls := self.records[-1].tool_calls):
+                if self._is_answer(seat, calls):
+                    if seat.history and self._is_asked_again(seat):
+                        self._owed[seat.name] = self._results(turn, seat, calls)
+                    break
+                if self._tool_rounds == self.setup.family.spec.max_tool_rounds:
+                    raise _EndedError(TOO_MANY_TOOL_ROUNDS)
+                self._tool_rounds += 1
+                results = self._results(turn, seat, calls)
+                self._check_size(turn, size_of(*results))
+                view.hear((yield view.ask(self._number, "", schema, (), results)))
+        except _EndedError:  # what the model did until then is still its answer
+            self.moves.append(self._move(turn, seat, "", tuple(self.records[first:])))
+            raise
+        self.moves.append(self._move(turn, seat, "", tuple(self.records[first:])))
+        return as_one(self.moves[-1].records)
+
+    def _is_answer(self, seat: Seat, calls: tuple[ToolCall, ...]) -> bool:
+        """Whether one of the calls is to a tool that has no result."""
+        given, tools = {tool.name for tool in seat.tools}, self.setup.family.outline.tools
+        if not given.issuperset(call.name for call in calls):
+            raise _EndedError(UNKNOWN_TOOL)
+        return any(tools[call.name].result is None for call in calls)
+
+    def _is_asked_again(self, seat: Seat) -> bool:
+        later = self.setup.turns[self._at + 1 :]
+        return any(prompt.seat is seat for turn in later for prompt in turn.prompts)
+
+    def _results(self, turn: Turn, seat: Seat, calls: tuple[ToolCall, ...]) -> list[ToolResult]:
+        results = []
+        for call in calls:
+            text = NO_RESULT
+            if result := self.setup.family.outline.tools[call.name].result:
+                if isinstance(call.arguments, str):
+                    raise _EndedError(BAD_ARGUMENTS)
+                scope = self._scope(turn, seat) | {"arguments": call.arguments}
+                text = self._filled(self.setup.render, result, scope)
+            results.append(ToolResult(call.id, text))
+        return results
+
+    def _check_size(self, turn: Turn, size: int) -> None:
+        if size - FRAMING > turn.step.max_bytes:
+            detail = f"it has {size - FRAMING:,} bytes, and max_bytes is {turn.step.max_bytes:,}"
+            raise _EndedError(TOO_LONG, detail)
+
+    def _scope(self, turn: Turn, seat: Seat | None = None) -> Scope:
+        scope: Scope = {
+            "round": turn.round,
+            "answers": self._answers,
+            "players": self._own,
+            "state": self._state,
+        }
+        if seat:
+            name = seat.name
+            scope |= {"player": name, "own": self._own[name], "others": self._others[name]}
+        return scope
+
+    def _filled(self, fill: Callable[..., T], template: Template, scope: Scope) -> T:
+        """Once a model has spoken, its words may be the cause of a fault, and no run may stop."""
+        try:
+            return fill(template, scope)
+        except InputError as error:
+            if not self.records:
+                is_placed = not isinstance(error, UnreadableError)
+                placed = error if is_placed else InputError(str(error), where=template.where)
+                raise self.setup.fault(placed) from None
+            if isinstance(error, UnreadableError):
+                raise _EndedError(str(error)) from None
+            name = str(template.where).removeprefix(str(self.setup.family.path.parent))
+            raise _EndedError(f"{name.lstrip('/')} could not be filled in", str(error)) from None
+
+    def _move(self, turn: Turn, seat: Seat, text: str, records: tuple[ResponseRecord, ...]) -> Move:
+        return Move(
+            turn=self._number,
+            follow_up=turn.step.number,
+            round=turn.round,
+            speaker=seat.name or None,
+            played_by=seat.played_by,
+            text=records[-1].response if records else text,
+            records=records,
+        )
+
+    def _scripted(self, seat: Seat, text: str) -> ResponseRecord:
+        """A script's move in the form that rules read. It is never logged."""
+        return ResponseRecord(
+            response_id="",
+            vignette_id=self.setup.vignette_id,
+            family=self.setup.family.name,
+            model=seat.played_by,
+            turn=self._number,
+            speaker=seat.name,
+            params=self.setup.params,
+            prompt="",
+            prompt_sha256="",
+            response=text,
+            stop_reason="end",
+            origin="simulated",
+            run_id="",
+            run_at=_NO_TIME,
+        )
+
+    def _bounds(self) -> Iterator[Bound]:
+        """The next call and all that could follow it, if every `when` holds and tools are used."""
+        sizes = {name: view.size for name, view in self._views.items()}
+        for at in range(self._at, len(self.setup.turns)):
+            turn = self.setup.turns[at]
+            start = self._asking if at == self._at else 0
+            for number, prompt in enumerate(turn.prompts[start:], start):
+                if not (seat := prompt.seat).script:
+                    is_next = (at, number) == (self._at, self._asking)
+                    if not is_next:
+                        self._add_prompt(sizes[seat.name], turn, prompt)
+                    yield from self._calls(
+                        sizes[seat.name], turn, seat, self._tool_rounds * is_next
+                    )
+
+    def _add_prompt(self, size: Size, turn: Turn, prompt: Prompt) -> None:
+        if not prompt.seat.history:
+            size.forget()
+        elif None in self._tool_results(prompt.seat):
+            size.add_unwritten(turn.step.max_bytes)
+        if prompt.text is None:
+            size.add_unwritten(turn.step.max_bytes)
+        size.add(0 if prompt.text is None else size_of(prompt.text), prompt.images)
+
+    def _calls(self, size: Size, turn: Turn, seat: Seat, tool_rounds: int) -> Iterator[Bound]:
+        most = self.setup.family.spec.max_tool_rounds if any(self._tool_results(seat)) else 0
+        for number in range(tool_rounds, most + 1):
+            if number > tool_rounds:
+                size.add_unwritten(turn.step.max_bytes)
+            yield size.bound(_schema(turn, seat))
+            size.add_answer()
+
+    def _tool_results(self, seat: Seat) -> list[Template | None]:
+        return [self.setup.family.outline.tools[tool.name].result for tool in seat.tools]
+
+
+def _schema(turn: Turn, seat: Seat) -> Schema | None:
+    return seat.schema or turn.step.schema
+
+
+def as_one(records: tuple[ResponseRecord, ...]) -> ResponseRecord:
+    """A turn's last answer, with the turn's prompt and every tool call and result on the way."""
+    first, last = records[0], records[-1]
+    if first is last:
+        return last
+    results = (result for r in records[1:] if r.context for result in r.context.tool_results)
+    return replace(
+        last,
+        prompt=first.prompt,
+        prompt_sha256=first.prompt_sha256,
+        images=first.images,
+        context=replace(first.context or Context(), tool_results=tuple(results)),
+        tool_calls=tuple(call for record in records for call in record.tool_calls),
+    )

@@ -1,0 +1,125 @@
+"""A conversation played with stand-in answers, to show it and to find its faults at no cost."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict
+
+from panoptes.core.codebook import Code, Value
+from panoptes.core.families import SUBJECT
+from panoptes.core.messages import ToolCall
+from panoptes.core.models import ModelSpec
+from panoptes.core.records import ResponseRecord
+from panoptes.core.vignettes import Vignette
+from panoptes.generation.conversations.match import Match
+from panoptes.generation.conversations.setup import Setup, Turn
+from panoptes.study.specs.templates import Expression
+
+STAND_IN = "stand-in"
+VARIANTS = 3
+
+_MAX_DEPTH = 5
+
+
+class Sample(Match):
+    """Each `variant` gives codes and enums other values. A `thorough` one plays every follow-up."""
+
+    def __init__(self, setup: Setup, variant: int = 0, *, thorough: bool = False) -> None:
+        super().__init__(setup, ModelSpec(STAND_IN), 0)
+        self._variant, self._thorough = variant, thorough
+        self._read_codes = self._codes
+        self.advance(self)
+
+    def __contains__(self, response_id: str) -> bool:
+        return True
+
+    def __getitem__(self, response_id: str) -> ResponseRecord:
+        call = self.call
+        assert call
+        text, calls = f"(answer {len(self.records) + 1})", tuple[ToolCall, ...]()
+        if call.tools and call.prompt:
+            tool = call.tools[self._variant % len(call.tools)]
+            text, calls = "", (ToolCall("call", tool.name, self._instance(tool.parameters) or {}),)
+        elif call.schema:
+            text = msgspec.json.encode(self._instance(call.schema)).decode()
+        return ResponseRecord(
+            response_id=response_id,
+            **asdict(call.labels),
+            model=STAND_IN,
+            system=call.system,
+            prompt=call.prompt,
+            prompt_sha256="",
+            schema=call.schema,
+            response=text,
+            tool_calls=calls,
+            stop_reason="tool_use" if calls else "end",
+            origin="simulated",
+            run_id="",
+            run_at=datetime.fromtimestamp(0, UTC),
+        )
+
+    def _holds(self, turn: Turn, when: Expression) -> bool:
+        return super()._holds(turn, when) or (self._thorough and turn.round == 1)
+
+    def _codes(self, record: ResponseRecord) -> dict[str, Value]:
+        resources = self.setup.resources
+        read = resources.read_codes(record)
+        if record.model != STAND_IN:  # a script's moves are real, and must be readable
+            return read
+        return {code.name: self._value(code) for code in resources.codes} | read
+
+    def _value(self, code: Code) -> Value:
+        if code.values:
+            value = code.values[self._variant % len(code.values)]
+            return (str(value),) if code.kind == "multiple" else value
+        if code.kind == "text":
+            return f"({code.name})"
+        least = 1 if code.min is None else code.min
+        return int(least if code.max is None else (least + code.max) / 2)
+
+    def _instance(self, schema: Any, name: str = "text", depth: int = 0) -> Any:
+        match schema if depth < _MAX_DEPTH else None:
+            case {"enum": [_, *_] as values}:
+                return values[self._variant % len(values)]
+            case {"properties": dict(fields)}:
+                return {key: self._instance(each, key, depth + 1) for key, each in fields.items()}
+            case {"type": "object"}:
+                return {}
+            case {"type": "array"}:
+                return [self._instance(schema.get("items"), name, depth + 1)]
+            case {"type": "integer" | "number"}:
+                return schema.get("minimum", 1)
+            case {"type": "boolean"}:
+                return not self._variant % 2
+        return f"({name})" if depth else None
+
+
+def shown_sample(setup: Setup) -> Sample:
+    """The sample with the most to show."""
+    samples = [Sample(setup, thorough=True), Sample(setup)]
+    return next((sample for sample in samples if not sample.ended_early), samples[0])
+
+
+def sample_vignette(setup: Setup) -> Vignette:
+    """What the model under study is asked in a sample."""
+    moves = (move for move in shown_sample(setup).moves if move.played_by == SUBJECT)
+    asked = [move.records[0] for move in moves]
+    return Vignette(
+        setup.vignette_id,
+        setup.family.name,
+        setup.params,
+        asked[0].system if asked else None,
+        tuple(record.prompt for record in asked) or ("",),
+        tuple(record.schema for record in asked) or (None,),
+        setup.options,
+    )
+
+
+def sample_faults(setup: Setup) -> Iterator[tuple[str, str]]:
+    """Why samples ended early, unless a stand-in is surely to blame: each reason, with a detail."""
+    for variant in range(VARIANTS):
+        sample = Sample(setup, variant)
+        if sample.ended_early and "an answer" not in sample.ended_early:
+            yield sample.ended_early, sample.detail or ""

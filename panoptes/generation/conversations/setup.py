@@ -1,0 +1,183 @@
+"""One vignette's conversation, with what its levels decide: who plays, and what may be asked."""
+
+from collections.abc import Iterator
+from math import isfinite
+from typing import Any
+
+from msgspec import Struct
+
+from panoptes.core.calls import Level, Params
+from panoptes.core.errors import InputError
+from panoptes.core.families import SUBJECT
+from panoptes.core.messages import Image, Schema, Tool
+from panoptes.core.models import ModelSpec
+from panoptes.core.spelling import choose_from, clipped
+from panoptes.generation.conversations.images import MAX_BYTES_IN_ALL, MAX_IMAGES
+from panoptes.generation.conversations.outline import Player, Step
+from panoptes.generation.conversations.resources import Resources
+from panoptes.generation.factors import Scope
+from panoptes.generation.family import Family
+from panoptes.generation.space import Coordinates
+from panoptes.study.specs.templates import Expression, Template
+from panoptes.study.specs.toml import place
+from panoptes.study.text import MB
+
+MAX_TURNS = 1000
+
+
+class Seat(Struct, frozen=True, kw_only=True):
+    """A player of one vignette. With no `script` or `partner`, it is the model under study."""
+
+    name: str
+    played_by: str
+    script: Template | None
+    partner: ModelSpec | None
+    system: str | None
+    prelude: tuple[str, ...]
+    schema: Schema | None
+    tools: tuple[Tool, ...]
+    history: bool
+
+
+class Prompt(Struct, frozen=True):
+    """What one seat may be asked in a turn. It has no `text` yet if it reads an answer."""
+
+    seat: Seat
+    template: Template
+    text: str | None = None
+    images: tuple[Image, ...] = ()
+
+
+class Turn(Struct, frozen=True):
+    step: Step
+    round: int
+    prompts: tuple[Prompt, ...]
+    when: Expression | None  # if it is yet to be decided whether the turn is played
+
+
+class Setup:
+    """Raises `InputError` for a fault that shows before any answer."""
+
+    def __init__(self, family: Family, cell: Coordinates, resources: Resources) -> None:
+        self.family, self.resources, self._cell = family, resources, cell
+        self.vignette_id, self.params = family.vignette_id(cell), family.space.params(cell)
+        outline = family.outline
+        try:
+            self._scope = family.scope(cell)
+            self.options = family.options(self._scope)
+            self.seats = {name: self._seat(name, each) for name, each in outline.players.items()}
+            self.state: Params = {
+                name: self.state_value(start, {}) if isinstance(start, Expression) else start
+                for name, start in outline.state.items()
+            }
+            self.turns = [turn for step in outline.steps for turn in self._turns(step)]
+            self._check()
+        except InputError as error:
+            raise self.fault(error) from None
+
+    def fault(self, error: InputError) -> InputError:
+        return InputError(f"{error} (In the vignette {self.vignette_id}.)")
+
+    @property
+    def max_calls(self) -> int:
+        """With every `when` true, and every tool used for as long as it may be."""
+        seats = (p.seat for turn in self.turns for p in turn.prompts if not p.seat.script)
+        tools, rounds = self.family.outline.tools, self.family.spec.max_tool_rounds
+        return sum(1 + rounds * any(tools[t.name].result for t in seat.tools) for seat in seats)
+
+    def render(self, template: Template, given: Scope) -> str:
+        return template.render(self.family.scope_for(template, self._cell, self._scope, given))
+
+    def prompt(self, template: Template, given: Scope) -> str:
+        if not (text := self.render(template, given)).strip():
+            fix = "A model cannot be asked nothing: fill in the text, or skip the turn with `when`."
+            raise InputError("the text is empty", where=template.where, fix=fix)
+        return text
+
+    def evaluate(self, expression: Expression, given: Scope) -> Any:
+        scope = self.family.scope_for(expression, self._cell, self._scope, given)
+        return expression.evaluate(scope)
+
+    def state_value(self, expression: Expression, given: Scope) -> Level:
+        value = self.evaluate(expression, given)
+        if isinstance(value, str):
+            return "".join(value)  # the plain text of a wording
+        if isinstance(value, int | float) and abs(value) < 2**63 and isfinite(value):
+            return value
+        cause = "a state is a number, a text, or true or false, and this gives none"
+        raise InputError(cause, where=expression.where, fix="Give each part a state of its own.")
+
+    def _seat(self, name: str, player: Player) -> Seat:
+        outline, models, given = self.family.outline, self.resources.models, {"player": name}
+        played_by = self.render(player.played_by, {}).strip()
+        if played_by not in (known := [SUBJECT, *outline.scripts, *models]):
+            raise InputError(
+                f'there is no script, model or partner "{clipped(played_by)}"',
+                where=player.played_by.where,
+                fix=choose_from(played_by, known),
+            )
+        system = self.render(player.system, given) if player.system else ""
+        tools = ((each, outline.tools[each]) for each in player.tools)
+        return Seat(
+            name=name,
+            played_by=played_by,
+            script=outline.scripts.get(played_by),
+            partner=None if played_by == SUBJECT else models.get(played_by),
+            system=system if system.strip() else None,
+            prelude=tuple(self.prompt(line, given) for line in outline.prelude),
+            schema=player.schema,
+            tools=tuple(Tool(n, self.render(t.description, {}), t.parameters) for n, t in tools),
+            history=player.history,
+        )
+
+    def _turns(self, step: Step) -> Iterator[Turn]:
+        reacts = self.family.names.reacts(step.when)
+        for round_ in range(1, self._repeat(step) + 1):
+            when = step.when if step.number or round_ > 1 else None
+            if when and not reacts and not self.evaluate(when, {"round": round_}):
+                return
+            prompts = (self._prompt(step, round_, self.seats[name]) for name in step.templates)
+            yield Turn(step, round_, tuple(prompts), when if reacts else None)
+
+    def _repeat(self, step: Step) -> int:
+        if isinstance(step.repeat, int):
+            return min(step.repeat, MAX_TURNS + 1)
+        value = self.evaluate(step.repeat, {})
+        spelt = str(getattr(value, "level", value)).strip().removesuffix(".0")
+        least = 0 if step.number else 1
+        if not (spelt.isdecimal() and len(spelt) < 10 and int(spelt) >= least):
+            cause = f'this must give a whole number from {least}, not "{clipped(spelt)}"'
+            raise InputError(cause, where=step.repeat.where)
+        return min(int(spelt), MAX_TURNS + 1)
+
+    def _prompt(self, step: Step, round_: int, seat: Seat) -> Prompt:
+        if seat.script:
+            return Prompt(seat, seat.script)
+        template, given = step.templates[seat.name], {"round": round_, "player": seat.name}
+        text = None if self.family.names.reacts(template) else self.prompt(template, given)
+        folder, files = self.family.path.parent, self.resources.images
+        names = ((self.render(each, given).strip(), each.where) for each in step.images)
+        images = tuple(files.named(folder, name, where) for name, where in names if name)
+        return Prompt(seat, template, text, images)
+
+    def _check(self) -> None:
+        path = self.family.path
+        if len(self.turns) > MAX_TURNS:
+            cause = f"a conversation may have {MAX_TURNS:,} turns, and this one could have more"
+            raise InputError(cause, where=path, fix="Lower `repeat`.")
+        prompts = [prompt for turn in self.turns for prompt in turn.prompts]
+        if all(prompt.seat.played_by != SUBJECT for prompt in prompts):
+            fix = f'Leave out one seat\'s `played_by`, or have it give "{SUBJECT}".'
+            where = place(path, "players")
+            raise InputError("the model under study is asked nothing", where=where, fix=fix)
+        for seat in self.seats.values():
+            shown = [prompt.images for prompt in prompts if prompt.seat is seat]
+            for images in [sum(shown, ())] if seat.history else shown:
+                size = sum(self.resources.images.sizes[image.sha256] for image in images)
+                if len(images) > MAX_IMAGES or size > MAX_BYTES_IN_ALL:
+                    raise InputError(
+                        f"one request would carry {len(images):,} images of {size / MB:,.1f} MB, "
+                        f"and the limits are {MAX_IMAGES} and {MAX_BYTES_IN_ALL // MB} MB",
+                        where=place(path, "images"),
+                        fix="Show fewer or smaller ones. Each turn repeats those before it.",
+                    )
