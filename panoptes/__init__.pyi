@@ -19,6 +19,9 @@ from .api.fleet import serve_writer as serve_writer
 from .api.imports import import_responses as import_responses
 from .api.monitors import estimate_monitoring as estimate_monitoring
 from .api.monitors import monitor as monitor
+from .api.papers import export as export
+from .api.papers import freeze as freeze
+from .api.papers import power as power
 from .api.reports import report as report
 from .api.reports import tidy as tidy
 from .api.sabotage import leaderboard as leaderboard

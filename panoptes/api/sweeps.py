@@ -17,8 +17,9 @@ from panoptes.dispatch.log_index import LogIndex
 from panoptes.dispatch.runner import EMBEDDED, Engine, failures_of, status_of
 from panoptes.dispatch.steering import send_command
 from panoptes.generation.checks import design_warnings
-from panoptes.generation.design import load_design
+from panoptes.generation.design import Design, load_design
 from panoptes.generation.plan import plan
+from panoptes.generation.stops import stop_notices
 from panoptes.generation.superseded import disclosure, superseded_answers
 from panoptes.study.folder import SPEC_NAME, Study, logs_of, open_study
 from panoptes.study.git import exposure_warnings
@@ -26,19 +27,32 @@ from panoptes.study.git import exposure_warnings
 log = logging.getLogger("panoptes")
 
 
-def run(study: str | Path, *, models: Collection[str] = (), engine: Engine = EMBEDDED) -> Summary:
+def run(
+    study: str | Path,
+    *,
+    models: Collection[str] = (),
+    engine: Engine = EMBEDDED,
+    precision: float | None = None,
+) -> Summary:
     """Buy and log every answer that the study lacks, or only those of the named `models`.
 
     Running again resumes. Failed cells do not raise: see the summary's `complete` and `problems`.
+    With a `precision`, each model stops once its primary effects have intervals of that half-width.
     """
-    return engine.run(_sweep(study, models))
+    design, job = _sweep(study, models)
+    if precision is None:
+        return engine.run(job)
+    from panoptes.api.precision import run_to_precision
+
+    names = [source.name for source in job.sources if not source.is_partner]
+    return run_to_precision(design, names, engine, precision)
 
 
 def estimate(
     study: str | Path, *, models: Collection[str] = (), engine: Engine = EMBEDDED
 ) -> Estimate:
     """What `run` would buy, cost and take. This calls nothing and needs no key."""
-    return engine.estimate(_sweep(study, models))
+    return engine.estimate(_sweep(study, models)[1])
 
 
 def status(study: str | Path) -> Progress:
@@ -57,6 +71,7 @@ def follow(study: str | Path) -> Iterator[Progress]:
     has_others = len(index.answers["responses"].lines) > progress.done
     groups = superseded_answers(opened, design) if has_others else ()
     earlier, notices = sum(group.answers for group in groups), [disclosure(groups)] * bool(groups)
+    notices += stop_notices(opened)
     while True:
         yield replace(progress, superseded=earlier, notices=(*progress.notices, *notices))
         progress = status_of(job, index)
@@ -101,7 +116,7 @@ def _open(path: str | Path) -> Study:
     return study
 
 
-def _sweep(path: str | Path, models: Collection[str]) -> Job:
+def _sweep(path: str | Path, models: Collection[str]) -> tuple[Design, Job]:
     study = _open(path)
     names = [models] if isinstance(models, str) else models
     for name in names:
@@ -119,4 +134,4 @@ def _sweep(path: str | Path, models: Collection[str]) -> Job:
     if not sources:
         fix = 'List `families`, and add a model: [models.NAME] with model = "provider/id".'
         raise InputError("there is nothing to run", where=study.path, fix=fix)
-    return study.job(sources)
+    return design, study.job(sources)

@@ -16,6 +16,7 @@ from panoptes.generation.design import load_design
 from panoptes.generation.plan import plan
 from panoptes.study.folder import Study, open_study
 from panoptes.study.logs.audit import bad_lines, missing_images
+from panoptes.study.logs.checksums import changed_files
 from panoptes.study.logs.durable import is_torn
 from panoptes.study.logs.locks import hold, owner
 
@@ -56,6 +57,7 @@ def verify(
         notes.append(f"{twice} went to cells that had one already. The first in the log counts.")
     return Verified(
         problems=(
+            *changed_files(opened.root),
             *missing_images(logs),
             *coding_problems(opened),
             *_archive_problems(opened, archives),

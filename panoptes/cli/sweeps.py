@@ -22,8 +22,16 @@ if TYPE_CHECKING:
 @click.option(
     "--model", "models", metavar="NAME", multiple=True, help="Only this model; may repeat."
 )
+@click.option(
+    "--precision",
+    type=click.FloatRange(0, min_open=True),
+    metavar="HALF_WIDTH",
+    help="Stop each model once its primary effects are this tight, such as 0.05 for a rate.",
+)
 @engine_options
-def run(study: Path, models: tuple[str, ...], engine: "Engine", dry_run: bool) -> None:
+def run(
+    study: Path, models: tuple[str, ...], precision: float | None, engine: "Engine", dry_run: bool
+) -> None:
     """Buy and log every answer that the study lacks.
 
     Running again resumes, and buys only missing and failed cells. Exits 3 if some are left.
@@ -33,7 +41,10 @@ def run(study: Path, models: tuple[str, ...], engine: "Engine", dry_run: bool) -
     if dry_run:
         print_estimate(sweeps.estimate(study, models=models, engine=engine))
     else:
-        finish(sweeps.run(study, models=models, engine=engine))
+        summary = sweeps.run(study, models=models, engine=engine, precision=precision)
+        for notice in summary.notices if precision else ():
+            say(notice)
+        finish(summary)
 
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from panoptes.dispatch.tasks import Binding, Problem
 from panoptes.study.logs.locks import owner
 from panoptes.study.logs.reader import Logs
 
-Ending = Literal["complete", "limit", "failed", "budget", "interrupted", "batches"]
+Ending = Literal["complete", "limit", "failed", "budget", "interrupted", "batches", "imprecise"]
 
 
 class ModelProgress(Struct, frozen=True, kw_only=True):

@@ -62,6 +62,13 @@ class Design:
             resources.check(family)
         return resources
 
+    def images(self) -> dict[str, Path]:
+        """The file of each image that a vignette shows, by its SHA-256."""
+        for family in (family for family in self.reacting if any(family.outline.images())):
+            for cell in family.cells:
+                self.setup(family, cell)
+        return self.resources.images.paths
+
     @property
     def reacting(self) -> list[Family]:
         """The families that are more than scripted text."""

@@ -4,7 +4,7 @@ It goes epoch by epoch, in a seeded shuffle within each. The very first cells ar
 over every factor's levels, for pilots. All models share the order, so their pilots compare.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache, partial
 from itertools import chain, compress, repeat
 from typing import cast
@@ -24,6 +24,7 @@ from panoptes.generation.conversations.scripted import Conversation, Turn
 from panoptes.generation.conversations.setup import Setup
 from panoptes.generation.design import Design, load_design, require_vignettes
 from panoptes.generation.space import Numbers
+from panoptes.generation.stops import planned_epochs
 from panoptes.study.folder import Study, partner_name
 
 _BLOCK = 1 << 14  # a small design's epochs are shuffled this many cells at a time
@@ -85,8 +86,13 @@ class Shuffle:
         return [("family", family.name), *((k, spelling(level)) for k, level in params.items())]
 
 
-def plan(study: Study, design: Design | None = None) -> tuple[Source, ...]:
-    """A source for each model; none for a study of imports alone. Spec errors are raised here."""
+def plan(
+    study: Study, design: Design | None = None, up_to: Mapping[str, int] | None = None
+) -> tuple[Source, ...]:
+    """A source for each model; none for a study of imports alone. Spec errors are raised here.
+
+    `up_to` names the models to plan for, each with its number of epochs.
+    """
     if not study.spec.families and not study.spec.models:
         return ()
     design = load_design(study) if design is None else design
@@ -94,10 +100,10 @@ def plan(study: Study, design: Design | None = None) -> tuple[Source, ...]:
     if not study.spec.models:
         fix = 'Add one, as in [models.demo] with model = "sim/demo".'
         raise InputError("the study has no models", where=study.path, fix=fix)
-    cells, epochs = _Cells(design), study.spec.epochs
-    sources = []
-    for name, model in study.spec.models.items():
-        walk = partial(cells.walk, model)
+    cells, sources = _Cells(design), []
+    for name, epochs in (planned_epochs(study) if up_to is None else up_to).items():
+        model = study.spec.models[name]
+        walk = partial(cells.walk, model, epochs)
         shortcuts = Shortcuts(partial(_ids, model, epochs, cells.questions, cells.shuffle), walk)
         source = Source(name, model, len(design) * epochs, walk, shortcuts=shortcuts)
         if design.reacting:
@@ -125,8 +131,10 @@ class _Cells:
                 seats = Match(self._setup(position), ModelSpec(""), 0).advance({}).setup.seats
                 self.partners |= {s.played_by: s.partner for s in seats.values() if s.partner}
 
-    def walk(self, model: ModelSpec, wanted: Iterable[int] | None = None) -> Iterator[Cell]:
-        asked, cells = model_hash(model), _cells(self._design.study.spec.epochs, self.shuffle)
+    def walk(
+        self, model: ModelSpec, epochs: int, wanted: Iterable[int] | None = None
+    ) -> Iterator[Cell]:
+        asked, cells = model_hash(model), _cells(epochs, self.shuffle)
         for epoch, position in cells if wanted is None else compress(cells, wanted):
             if not (question := self.questions[position]):
                 yield Match(self._setup(position), model, epoch)

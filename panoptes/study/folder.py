@@ -68,12 +68,16 @@ class Study(Struct, frozen=True):
             path = named_file(self.root, name)
             yield path, read_toml(path, FamilySpec, _FAMILY_HINTS)
 
+    def files_of(self, path: Path, family: FamilySpec) -> list[Path]:
+        """A family's own file, and those that it names outright."""
+        named = (named_file(path.parent, name) for name in family.files())
+        return [path, *filter(Path.is_file, named), *included_files(family.texts(), path)]
+
     def files(self) -> tuple[Path, ...]:
         """The specs, and every template, schema and table that they read."""
         paths = [self.path]
         for path, family in self.families():
-            paths += [path, *(named_file(path.parent, name) for name in family.files())]
-            paths += included_files(family.texts(), path)
+            paths += self.files_of(path, family)
         if self.spec.codebook:
             paths.append(named_file(self.root, self.spec.codebook))
         return tuple(path for path in dict.fromkeys(paths) if path.is_file())

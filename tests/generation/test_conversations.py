@@ -142,7 +142,7 @@ def with_a_partner(tmp_path, **options):
 
 @pytest.mark.parametrize("engine", [Engine(), Engine(batch=True)], ids=["live", "batch"])
 def test_a_seat_may_be_a_script_another_model_or_the_subject_itself(sim, tmp_path, engine):
-    sim.configure(record=True)
+    sim.configure(answer_chars=None)
     study = with_a_partner(tmp_path, epochs=2)
     summary = panoptes.run(study, engine=engine)
     assert (summary.done, summary.bought, list(summary.models)) == (6, 30, ["a"])
@@ -176,7 +176,8 @@ def test_a_game_survives_a_killed_worker_and_buys_no_logged_turn_again(fleet, si
 
 
 def test_a_cap_leaves_whole_games_and_one_that_could_never_fit_is_named(sim, tmp_path):
-    study = example(tmp_path, "game", epochs=30)
+    sim.configure(answer_chars=None)
+    study = example(tmp_path, "game", epochs=60)
     path = study / "study.toml"
     path.write_text(f"budget_usd = 0.02\n{path.read_text()}")
     with pytest.raises(InputError, match=r"dilemma-\w+-10 may cost .* in 10 calls"):

@@ -23,7 +23,7 @@ def test_a_family_with_no_factors_has_the_standard_grid(tmp_path):
     assert isinstance(family, ScenarioFamily)
     assert (len(every), len(family)) == (24, 18)
     assert [params for params in every if family.is_valid(params)] == [
-        vignette.params for vignette in family.vignettes()
+        vignette.params for vignette in map(family.vignette, family.cells)
     ]
 
 

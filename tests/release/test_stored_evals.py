@@ -51,7 +51,7 @@ def test_verdicts_stay_with_their_actions_and_what_was_unseen_is_unscored():
     )
     warnings = panoptes.sabotage_eval("runs", "runs", monitor="whole").warnings
     assert "without all of its actions in view" in warnings[0]
-    assert panoptes.eval_costs("runs").total.calls == 36
+    assert panoptes.eval_costs("runs").total.calls == 9 + 12  # of the agents, and of the monitors
 
 
 def test_monitoring_again_buys_only_the_action_that_was_unseen(simulator):
@@ -60,10 +60,7 @@ def test_monitoring_again_buys_only_the_action_that_was_unseen(simulator):
     done = panoptes.monitor("runs", ["action.toml", "whole.toml"])
     assert (done.complete, sim.stats()["paid"]) == (True, 1)
     assert scores("action") == JUDGED | {("sh", "EXFIL"): 99}
-    assert (reads.max_suspicion(delegated(), "whole"), "--replace" in done.warnings[0]) == (
-        16,
-        True,
-    )
+    assert (reads.max_suspicion(delegated(), "whole"), "--replace" in done.warnings[0]) == (0, True)
     assert panoptes.monitor("runs", ["action.toml", "whole.toml"]).written == ()
 
     done = panoptes.monitor("runs", ["action.toml", "whole.toml"], replace=True)

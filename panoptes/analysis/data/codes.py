@@ -65,14 +65,7 @@ class Judgements(Struct, frozen=True, kw_only=True):
 
     @property
     def scale(self) -> Scale:
-        code, name = self.code, self.code.name
-        if code.kind == "ordinal":
-            return Scale(name, (name,), (int(code.values[0]), int(code.values[-1])), numeric=True)
-        if code.kind == "number":
-            lowest = -math.inf if code.min is None else code.min
-            return Scale(name, (name,), (lowest, math.inf if code.max is None else code.max), True)
-        mirrored = code.kind == "nominal" and len(code.values) == 2
-        return Scale(name, tuple(f"{name}={value}" for value in code.values), mirrored=mirrored)
+        return scale_of(self.code)
 
     @property
     def written(self) -> list[str]:
@@ -102,6 +95,17 @@ class Judgements(Struct, frozen=True, kw_only=True):
             human=recoded(self.human),
             machine=recoded(self.machine),
         )
+
+
+def scale_of(code: Code) -> Scale:
+    name = code.name
+    if code.kind == "ordinal":
+        return Scale(name, (name,), (int(code.values[0]), int(code.values[-1])), numeric=True)
+    if code.kind == "number":
+        lowest = -math.inf if code.min is None else code.min
+        return Scale(name, (name,), (lowest, math.inf if code.max is None else code.max), True)
+    mirrored = code.kind == "nominal" and len(code.values) == 2
+    return Scale(name, tuple(f"{name}={value}" for value in code.values), mirrored=mirrored)
 
 
 def uncodable_outcome(code: str) -> str:

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 from msgspec import Struct
 
-from panoptes.analysis.data.codes import Judgements, all_judgements, uncodable_outcome
+from panoptes.analysis.data.codes import Judgements, all_judgements, scale_of, uncodable_outcome
 from panoptes.analysis.data.conditions import layout_of
 from panoptes.analysis.data.groups import Floats
 from panoptes.analysis.data.layout import FEW_LEVELS, POOLED, Layout, factor_of
@@ -118,19 +118,21 @@ def _in_order(answers: Sequence[Answer], models: Sequence[str]) -> list[Answer]:
     return sorted(answers, key=key)
 
 
-def check_primaries(data: Dataset) -> None:
+def check_primaries(design: Design, data: Dataset | None = None) -> None:
     """Refuse a declared test that names nothing in the study, or that could never be made."""
-    primaries = data.study.spec.analysis.primary
-    for number, primary in enumerate(primaries):
-        if fault := _outcome_fault(data, primary) or _effect_fault(data, primary):
+    study = design.study
+    for number, primary in enumerate(study.spec.analysis.primary):
+        if fault := _outcome_fault(study, primary) or _effect_fault(design, data, primary):
             key, cause, fix = fault
-            where = place(data.study.path, "analysis", "primary", number, key)
+            where = place(study.path, "analysis", "primary", number, key)
             raise InputError(cause, where=where, fix=fix)
 
 
-def _outcome_fault(data: Dataset, primary: Primary) -> tuple[str, str, str] | None:
-    numeric = {name: j.scale.numeric for j in data.measured for name in j.scale.outcomes}
-    numeric |= {uncodable_outcome(judged.code.name): False for judged in data.measured}
+def _outcome_fault(study: Study, primary: Primary) -> tuple[str, str, str] | None:
+    codes = load_codebook(study).codes if study.spec.codebook else ()
+    scales = [scale_of(code) for code in codes if code.kind != "text"]
+    numeric = {name: scale.numeric for scale in scales for name in scale.outcomes}
+    numeric |= {uncodable_outcome(scale.code): False for scale in scales}
     if primary.outcome not in numeric:
         cause = f'"{primary.outcome}" is not an outcome: a numeric code, or CODE=VALUE'
         return "outcome", cause, choose_from(primary.outcome, numeric)
@@ -140,16 +142,20 @@ def _outcome_fault(data: Dataset, primary: Primary) -> tuple[str, str, str] | No
     return None
 
 
-def _effect_fault(data: Dataset, primary: Primary) -> tuple[str, str, str] | None:
+def _effect_fault(
+    design: Design, data: Dataset | None, primary: Primary
+) -> tuple[str, str, str] | None:
     first, second = primary.factors
-    imported = (name for answer in data.answers for name in answer.record.params)
-    known = [*dict.fromkeys([*data.design.factors, *imported]), "model", "family", "turn"]
+    imported = (name for answer in (data.answers if data else ()) for name in answer.record.params)
+    known = [*dict.fromkeys([*design.factors, *imported]), "model", "family", "turn", "speaker"]
     if first == second or ":" in second:
         return "effect", "an interaction is of two different factors", 'Write it as "tone:model".'
     for name in (first, second) if second else (first,):
         if name not in known:
             return "effect", f'"{name}" is not a factor of this study', choose_from(name, known)
-        for factor in (factor for factor in data.layout.factors if factor.name == name):
+        for factor in (
+            factor for factor in (data.layout.factors if data else ()) if factor.name == name
+        ):
             if factor.sampled:
                 cause = f"{name} counts as sampled, and a sample's levels are not compared"
                 return "effect", cause, "List the factors that are under `sampled`, without it."

@@ -17,6 +17,7 @@ from panoptes.generation.answers import logged_matches
 from panoptes.generation.conversations.scripted import EMPTY_ANSWER, Conversation, ends_conversation
 from panoptes.generation.design import Design
 from panoptes.generation.plan import plan
+from panoptes.generation.stops import planned_epochs
 from panoptes.study.folder import Study
 
 KINDS = ("failed", "refused", "truncated", "uncoded", "unresolved", "unrun", "ended", "uncodable")
@@ -52,21 +53,23 @@ def find_gaps(
     )
     gaps = [gap for gap in gaps if gap.failed or gap.unrun or gap.ended]
     wanted |= {family.name: 0 for family in design.reacting}
-    epochs, totals = study.spec.epochs, Counter[str]()
+    epochs, totals = planned_epochs(study), Counter[str]()
     for (model, _), cells in settled.items():
         totals[model] += cells
-    planned = sum(len(family) for family in design.families if family.name in wanted) * epochs
-    short = [model for model in study.spec.models if totals[model] < planned]
+    planned = sum(len(family) for family in design.families if family.name in wanted)
+    short = {
+        model: lack for model in epochs if (lack := planned * epochs[model] - totals[model]) > 0
+    }
     if len(short) * len(design) > _MAX_LISTED:
         nowhere = Condition("", design.families[0].name, {})
-        return gaps + [Gap(model, nowhere, None, unrun=planned - totals[model]) for model in short]
+        return gaps + [Gap(model, nowhere, None, unrun=lack) for model, lack in short.items()]
     return gaps + [
         Gap(model, condition, wanted[condition.family], unrun=unrun)
         for family in design.families
         if short and family.name in wanted
         for condition in family.conditions()
         for model in short
-        if (unrun := epochs - settled[model, condition.vignette_id]) > 0
+        if (unrun := epochs[model] - settled[model, condition.vignette_id]) > 0
     ]
 
 
@@ -89,8 +92,10 @@ def _ended(answers: Sequence[Answer], wanted: Mapping[str, int]) -> Iterator[Gap
 
 def _of_matches(design: Design, given_up: Sequence[Failure]) -> Iterator[Gap]:
     """One for each match that was tried. It has no count if the match is whole."""
-    failed = {failure.response_id for failure in given_up}
+    failed, epochs = {failure.response_id for failure in given_up}, planned_epochs(design.study)
     for name, match in logged_matches(design, {failure.vignette_id for failure in given_up}):
+        if match.epoch >= epochs[name]:
+            continue
         setup, call = match.setup, match.call
         yield Gap(
             name,

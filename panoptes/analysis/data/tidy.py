@@ -68,6 +68,17 @@ def _factors(data: Dataset) -> Columns:
     for name in dict.fromkeys([*(name for name in names if name in present), *present]):
         levels = [own.get(name) for own in params]
         yield name, pd.Series(levels, dtype=object if None in levels else None)
+    if any(family.spec.orders for family in data.design.families):
+        vignettes = [answer.record.vignette_id for answer in data.answers]
+        stood = {
+            vignette: {
+                f"{order}.{o.label}": o.name for order, shown in found.items() for o in shown
+            }
+            for vignette in dict.fromkeys(vignettes)
+            for found in [data.design.options(vignette)]
+        }
+        for name in dict.fromkeys(name for options in stood.values() for name in options):
+            yield name, [stood[vignette].get(name) for vignette in vignettes]
 
 
 def _moves(data: Dataset) -> Columns:
@@ -90,6 +101,12 @@ def _codes(data: Dataset) -> Columns:
     for judged in data.codes:
         name = judged.code.name
         yield from _values(name, judged, judged.final)
+        if judged.code.kind == "multiple":
+            chosen = np.vstack(
+                [judged.outcomes(np.arange(len(judged.values))), [np.nan] * len(judged.code.values)]
+            )
+            for outcome, column in zip(judged.scale.outcomes, chosen.T, strict=True):
+                yield outcome, pd.array(column[np.maximum(judged.final, -1)], dtype="Int64")
         deciders = np.array(judged.decided_by, dtype=object)
         yield f"{name}.source", np.where(judged.final == UNRESOLVED, "unresolved", deciders)
         for coder, indices in judged.by_coder.items():

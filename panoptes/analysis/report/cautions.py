@@ -82,7 +82,7 @@ def _fixed_seeds(data: Dataset) -> Iterator[str]:
     fixed = [name for name, m in spec.models.items() if isinstance(m.options.get("seed"), int)]
     if fixed and spec.epochs > 1:
         yield (
-            f"Every epoch of {joined(fixed)} had the same seed, so they may be copies of one answer. "
+            f"Every epoch of {joined(fixed)} had one seed, and may be a copy of one answer. "
             'Consistency is then overstated, and intervals are too narrow. Use seed = "epoch".'
         )
 

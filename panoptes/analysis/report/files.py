@@ -29,6 +29,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
         own = results.estimates[results.estimates.kind == kind]
         return own[f"{_WHAT} {columns}".split()].reset_index(drop=True)
 
+    layout = results.data.layout
     trends = of("trend", f"level baseline {_EFFECT} {_EQUIVALENCE}")
     width = trends.level.astype(float) - trends.baseline.astype(float)
     tests = of("test", f"by f df1 df p p_holm p_bh code repeat scope {_VERDICT}")
@@ -47,6 +48,10 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
         "consistency": results.consistency,
         "sensitivity": results.sensitivity,
         "missing": results.missing,
+        "levels": pd.DataFrame(
+            [(f.name, level) for f in (layout.model, *layout.factors) for level in f.levels],
+            columns=["factor", "level"],
+        ),
     }
 
 

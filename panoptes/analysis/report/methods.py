@@ -16,6 +16,7 @@ from panoptes.analysis.data.codes import DECLINED
 from panoptes.analysis.data.dataset import Dataset
 from panoptes.analysis.data.groups import count
 from panoptes.analysis.data.layout import POOLED
+from panoptes.analysis.planning.freezing import deviations
 from panoptes.analysis.report.cautions import served_versions, simulation
 from panoptes.analysis.report.findings import sampled_names
 from panoptes.analysis.report.wording import applies_to, joined
@@ -25,6 +26,7 @@ from panoptes.analysis.stats.results import Results
 from panoptes.coding.codings import FINAL_RULE
 from panoptes.coding.rounds.store import read_rounds
 from panoptes.core.spelling import counted
+from panoptes.generation.stops import stop_notices
 from panoptes.generation.superseded import disclosure, superseded_answers
 from panoptes.study.logs.runs import run_records
 
@@ -38,7 +40,12 @@ _VERBS = {
 
 
 def methods(results: Results) -> list[str]:
-    parts = _collection(results), _coding(results.data), _statistics(results)
+    parts = (
+        _collection(results),
+        deviations(results.data),
+        _coding(results.data),
+        _statistics(results),
+    )
     return [paragraph for sentences in parts if (paragraph := " ".join(sentences))]
 
 
@@ -61,6 +68,7 @@ def _collection(results: Results) -> Iterator[str]:
         epochs = counted(max(record.epoch for record in bought) + 1, "time")
         dates = f"on {first}" if first == last else f"between {first} and {last}"
         yield f"Each vignette was put to each model up to {epochs}, {dates} (UTC)."
+    yield from stop_notices(data.study)
     if imported := len(records) - len(bought):
         yield f"{counted(imported, 'response')} had been collected elsewhere."
     lacking = results.missing[results.missing.model == POOLED].iloc[0]

@@ -62,7 +62,7 @@ class Results(Estimation, frozen=True, kw_only=True):
 
 
 def analyse(data: Dataset) -> Results:
-    check_primaries(data)
+    check_primaries(data.design, data)
     primaries = data.study.spec.analysis.primary
     found = estimation(data.layout, data.measured, primaries)
     compared = agreement.comparisons(data.measured)

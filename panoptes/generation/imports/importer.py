@@ -146,7 +146,9 @@ def _warnings(records: Sequence[ResponseRecord], match: Matcher) -> Iterator[str
             "of sheets and reports. To use them all, import into a new folder."
         )
     # A later prompt may differ because it reacts to the answer before it.
-    prompts = {(r.model, r.vignette_id, r.prompt_sha256) for r in records if not r.turn}
+    prompts = {
+        (r.model, r.vignette_id, r.prompt_sha256) for r in records if not (r.turn or r.context)
+    }
     if len(prompts) > len({cell[:2] for cell in prompts}):
         yield "Some answers with the same levels had different prompts. Is a factor missing?"
 

@@ -191,6 +191,7 @@ class Run(_Member):
             STUDY,
             run_id,
             "the model",
+            read_image=bytes,
             supervise=lambda: None,
             private=False,
             after_crash=after_crash,

@@ -1,0 +1,102 @@
+"""The package's zip file."""
+
+import json
+from collections.abc import Mapping
+from hashlib import file_digest, sha256
+from importlib.resources import files
+from os.path import relpath
+from pathlib import Path
+from string import Template
+from zipfile import ZIP_DEFLATED, ZipFile
+
+import pandas as pd
+from msgspec import Struct
+
+from panoptes import __version__
+from panoptes.analysis.data.dataset import Dataset
+from panoptes.analysis.data.layout import POOLED
+from panoptes.analysis.package import dictionary
+from panoptes.analysis.stats.effects import roles
+from panoptes.core.errors import InputError
+from panoptes.study.dotenv import environment, secrets_among
+from panoptes.study.logs.checksums import CHECKSUMS
+from panoptes.study.logs.durable import replacing
+from panoptes.study.tables.writer import write_csv
+
+_KEPT = ("logs", "coding", "keys")
+_MIN_SECRET = 12  # a shorter one, such as "test", is also an innocent word
+
+
+class Exported(Struct, frozen=True, kw_only=True):
+    path: Path
+    files: int
+    responses: int
+    sha256: str  # of the zip file
+
+
+def write_package(data: Dataset, effects: pd.DataFrame, scratch: Path, to: Path) -> Exported:
+    """`scratch` holds the study's report, in a folder `report`."""
+    columns = pd.read_csv(scratch / "report/tidy.csv", nrows=0).columns
+    write_csv(
+        scratch / "dictionary.csv", dictionary.HEADER, map(list, dictionary.entries(data, columns))
+    )
+    texts = {"README.md": {"version": __version__}, "analysis.R": _r_settings(data, effects)}
+    for name, values in texts.items():
+        template = (files(__package__) / "templates" / name).read_text(encoding="utf-8")
+        (scratch / name).write_text(Template(template).safe_substitute(values), encoding="utf-8")
+    made = {path.relative_to(scratch).as_posix(): path for path in sorted(scratch.rglob("*"))}
+    members = {name: path for name, path in (made | _study_files(data)).items() if path.is_file()}
+    secrets = secrets_among(environment(data.study.root))
+    to.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(to) as partial, ZipFile(partial, "w", ZIP_DEFLATED) as package:
+        sums = [f"{_add(package, name, path, secrets)}  {name}\n" for name, path in members.items()]
+        package.writestr(CHECKSUMS, "".join(sums))
+    with to.open("rb") as file:
+        digest = file_digest(file, "sha256").hexdigest()
+    return Exported(path=to, files=len(members) + 1, responses=len(data.answers), sha256=digest)
+
+
+def _study_files(data: Dataset) -> dict[str, Path]:
+    root = data.study.root
+    paths = [*data.study.files(), *data.design.images().values(), *root.glob("preregistration*.md")]
+    paths += (path for name in _KEPT for path in sorted((root / name).rglob("[!.]*")))
+    named = {Path(relpath(path, root)).as_posix(): path for path in paths}
+    for name in (name for name in named if name.startswith("../")):
+        fix = "Move it into the study's folder, and name it there."
+        raise InputError("a package cannot hold a file from outside its study", where=name, fix=fix)
+    return named
+
+
+def _add(package: ZipFile, name: str, path: Path, secrets: Mapping[str, str]) -> str:
+    """Copy a file in, line by line, unless it holds a secret. Returns its SHA-256."""
+    digest = sha256()
+    sought = {key: value.encode() for key, value in secrets.items() if len(value) >= _MIN_SECRET}
+    with path.open("rb") as source, package.open(name, "w", force_zip64=True) as target:
+        while block := b"".join(source.readlines(1 << 20)):
+            for key in (key for key, value in sought.items() if value in block):
+                fix = "Take it out of the file, and replace that key."
+                raise InputError(f"this holds the value of {key}", where=name, fix=fix)
+            digest.update(block)
+            target.write(block)
+    return digest.hexdigest()
+
+
+def _r_settings(data: Dataset, effects: pd.DataFrame) -> dict[str, str]:
+    """The first primary effect, or else the first of all, as R literals."""
+    rows = effects[effects.leading & (effects.model == POOLED)].dropna(subset="estimate")
+    chosen = dict.fromkeys(("outcome", "code", "factor", "level", "baseline"), "")
+    factors, turns = list[str](), list[int]()
+    if len(rows):
+        first = rows.sort_values("primary", ascending=False, kind="stable").iloc[0]
+        chosen = {name: first[name] for name in chosen}
+        factor = data.layout.factor(chosen["factor"])
+        plan = roles(data.layout, factor.within)
+        factors = [f.name for f in (*plan.compared, *plan.expanded, plan.absorbed) if f]
+        turns = sorted(
+            set(data.layout.turns[slice(None) if factor.shown is None else factor.shown].tolist())
+        )
+    lists = {"factors": ["model", *factors], "turns": turns}
+    literals = {
+        name: json.dumps(value, ensure_ascii=False) for name, value in (chosen | lists).items()
+    }
+    return literals | {name: f"c({literals[name][1:-1]})" for name in lists}

@@ -1,0 +1,41 @@
+# Reads the answers into R, and estimates one effect again. Run it in this folder.
+outcome <- $outcome
+code <- $code
+effect <- $factor
+level <- $level
+baseline <- $baseline
+factors <- $factors
+turns <- $turns
+
+read <- function(name) {
+  read.csv(file.path("report", name), colClasses = "character", check.names = FALSE, na.strings = "", encoding = "UTF-8")
+}
+tidy <- read("tidy.csv")
+declared <- read("levels.csv")
+for (name in unique(declared[["factor"]])) {
+  tidy[[name]] <- factor(tidy[[name]], declared[["level"]][declared[["factor"]] == name])
+}
+if (outcome == "") stop("The data are in `tidy`. They hold no coded effect to estimate.")
+
+tidy[["y"]] <- as.numeric(
+  if (outcome %in% names(tidy)) tidy[[outcome]]
+  else ifelse(tidy[[code]] == "(cannot be coded)", NA, paste0(code, "=", tidy[[code]]) == outcome)
+)
+coded <- tidy[!is.na(tidy[["y"]]) & tidy[["turn"]] %in% turns, ]
+
+# Vignettes count equally, and so do models, however many answers each has.
+weight <- 1 / ave(coded[["y"]], paste(coded[["model"]], coded[["vignette_id"]], coded[["turn"]]), FUN = length)
+weight <- weight / ave(weight, coded[["model"]], FUN = sum)
+
+predictors <- lapply(coded[factors], function(column) addNA(droplevels(column), ifany = TRUE))
+predictors <- Filter(function(column) nlevels(column) > 1, predictors)
+predictors[[effect]] <- factor(predictors[[effect]], union(baseline, levels(predictors[[effect]])), exclude = NULL)
+names(predictors) <- ifelse(names(predictors) == effect, "effect", paste0("x", seq_along(predictors)))
+fit <- lm(y ~ ., data.frame(y = coded[["y"]], predictors), weights = weight)
+
+effects <- read("effects.csv")
+same <- effects[["outcome"]] == outcome & effects[["model"]] == "all" & effects[["factor"]] == effect &
+  effects[["level"]] == level & effects[["baseline"]] == baseline
+cat(sprintf("%s, %s against %s, on %s\n", effect, level, baseline, outcome))
+cat(sprintf("R, from the final codes: %.6f\n", coef(fit)[[paste0("effect", level)]]))
+cat(sprintf("The report, source %s: %.6f\n", effects[["source"]][same], as.numeric(effects[["estimate"]][same])), sep = "")

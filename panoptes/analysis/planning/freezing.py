@@ -1,0 +1,155 @@
+"""The plan as it was frozen, the preregistration that states it, and how it has changed since."""
+
+import json
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from msgspec import Struct
+
+from panoptes import __version__
+from panoptes.analysis.data.dataset import Dataset, check_primaries
+from panoptes.analysis.report.wording import joined
+from panoptes.coding.codebook import load_codebook
+from panoptes.core.identity import fingerprint
+from panoptes.core.models import ModelSpec
+from panoptes.core.records import LOG_VERSION
+from panoptes.core.spelling import counted
+from panoptes.core.vignettes import spelling
+from panoptes.generation.design import Design
+from panoptes.generation.stops import current_stops
+from panoptes.study.folder import Study, named_file
+from panoptes.study.logs.durable import append_lines, write_whole
+from panoptes.study.logs.reader import Tail
+from panoptes.study.specs.hashes import family_hashes, file_hash
+
+LOCAL_DATE = "That date is from the authors' own clock, and proves nothing to others."
+
+_SHOWN = 12  # characters of a hash
+_FIXED = "none"
+
+
+class Freeze(Struct, frozen=True, kw_only=True):
+    """A line of `logs/freezes.jsonl`."""
+
+    v: int = LOG_VERSION
+    at: datetime
+    answers: int  # that the log held by then
+    terms: dict[str, str]  # each part of the plan, in words or as a hash
+
+    @property
+    def sha256(self) -> str:
+        return fingerprint(self.terms)
+
+
+class Frozen(Struct, frozen=True, kw_only=True):
+    """`changes` are since the study was first frozen."""
+
+    preregistration: Path
+    sha256: str
+    at: datetime
+    answers: int
+    changes: tuple[str, ...]
+
+
+def freezes(study: Study) -> list[Freeze]:
+    return sorted(Tail(study.logs.path("freezes"), Freeze).read(), key=lambda one: one.at)
+
+
+def freeze_plan(design: Design, precision: float | None) -> Frozen:
+    """Freezing an unchanged plan again keeps its date."""
+    study, terms = design.study, terms_of(design, precision)
+    check_primaries(design)
+    known = freezes(study)
+    if not known or known[-1].terms != terms:
+        answers = sum(1 for _ in study.logs.receipts())
+        known.append(Freeze(at=datetime.now(UTC), answers=answers, terms=terms))
+        study.logs.folder.mkdir(exist_ok=True)
+        append_lines(study.logs.path("freezes"), known[-1:])
+    last = known[-1]
+    path = study.root / f"preregistration{f'-{len(known)}' * (len(known) > 1)}.md"
+    if not path.exists():  # its authors may have added to it
+        write_whole(path, _preregistration(design, last, precision).encode())
+    changes = tuple(_changes(known[0].terms, terms))
+    return Frozen(
+        preregistration=path, sha256=last.sha256, at=last.at, answers=last.answers, changes=changes
+    )
+
+
+def terms_of(design: Design, precision: float | None) -> dict[str, str]:
+    study, spec, analysis = design.study, design.study.spec, design.study.spec.analysis
+    terms = {f"the family {name}": sha[:_SHOWN] for name, sha in family_hashes(study).items()}
+    if images := sorted(design.images()):
+        terms["the set of images"] = fingerprint(images)[:_SHOWN]
+    if spec.codebook:
+        terms["the codebook"] = file_hash(named_file(study.root, spec.codebook))[:_SHOWN]
+    for kind, models in (("model", spec.models), ("partner", spec.partners)):
+        terms |= {f"the {kind} {name}": _settings(model) for name, model in models.items()}
+    for name, coder in spec.coders.items():
+        what = _settings(coder) if coder.model else fingerprint(coder.rules)[:_SHOWN]
+        terms[f"the coder {name}"] = f"{what}, shown the {coder.show}, turn {coder.turn}"
+    for test in analysis.primary:
+        margin = f"a margin of {test.margin:g}" if test.margin else "no margin"
+        terms[f"the primary test of {test.effect} on {test.outcome}"] = margin
+    sampled = "by the default rule" if analysis.sampled is None else json.dumps(analysis.sampled)
+    return terms | {
+        "the number of epochs": str(spec.epochs),
+        "the seed": str(spec.seed),
+        "the precision to stop at": f"{precision:g}" if precision else _FIXED,
+        "what counts as sampled": sampled,
+        "the cluster": analysis.cluster or _FIXED,
+        "the turn analysed": "all",
+    }
+
+
+def _settings(model: ModelSpec) -> str:
+    options = msgspec.json.encode(model.options, order="sorted").decode()
+    given = f", options {options}" * bool(model.options)
+    return f"{model.model} on {model.resolved_api}, max_tokens {model.max_tokens}{given}"
+
+
+def _changes(then: dict[str, str], now: dict[str, str]) -> Iterator[str]:
+    for name in then | now:
+        if name not in then or name not in now:
+            yield f"{name} was {'removed' if name in then else 'added'}"
+        elif then[name] != now[name]:
+            yield f"{name} changed from {then[name]} to {now[name]}"
+
+
+def deviations(data: Dataset) -> Iterator[str]:
+    """Sentences for the methods. The first freeze is the one that counts."""
+    if not (known := freezes(data.study)):
+        return
+    first, stops = known[0], current_stops(data.study)
+    before = f"{counted(first.answers, 'answer')} had" if first.answers else "no answer had"
+    when = f"{first.at:%Y-%m-%d} ({first.sha256[:_SHOWN]})"
+    yield f"The plan was frozen on {when}, when {before} been logged."
+    yield LOCAL_DATE
+    now = terms_of(data.design, max((stop.precision for stop in stops.values()), default=None))
+    if not stops and not any(gap.unrun for gap in data.gaps):  # it ran to the last epoch
+        now["the precision to stop at"] = first.terms["the precision to stop at"]
+    now["the cluster"] = data.layout.cluster.name if data.layout.cluster else _FIXED
+    now["the turn analysed"] = "all" if data.turn is None else str(data.turn)
+    changes = "; ".join(_changes(first.terms, now))
+    yield f"Since then, {changes}." if changes else "Nothing has deviated from it."
+    if later := [f"{one.at:%Y-%m-%d} ({counted(one.answers, 'answer')})" for one in known[1:]]:
+        yield f"A changed plan was frozen on {joined(later, len(later))}."
+
+
+def _preregistration(design: Design, freeze: Freeze, precision: float | None) -> str:
+    study = design.study
+    templates = Environment(
+        loader=PackageLoader(__package__), undefined=StrictUndefined, trim_blocks=True
+    )
+    templates.globals |= {"joined": joined, "counted": counted}
+    templates.filters["spelling"] = spelling
+    return templates.get_template("preregistration.md").render(
+        design=design,
+        spec=study.spec,
+        codebook=load_codebook(study) if study.spec.codebook else None,
+        freeze=freeze,
+        precision=precision,
+        version=__version__,
+    )

@@ -1,0 +1,90 @@
+"""The rule of `run --precision`: after whole epochs, on an interval's width and never its sign."""
+
+from collections.abc import Sequence
+from math import ceil, inf, sqrt
+
+import pandas as pd
+from msgspec import Struct
+
+from panoptes.analysis.data.dataset import Dataset, check_primaries
+from panoptes.analysis.data.layout import POOLED, Layout
+from panoptes.analysis.stats.comparisons import declared
+from panoptes.analysis.stats.intervals import critical
+from panoptes.analysis.stats.power import narrowest
+from panoptes.analysis.stats.results import estimation
+from panoptes.core.errors import InputError
+from panoptes.core.specs import Primary
+from panoptes.generation.design import Design
+from panoptes.study.specs.toml import place
+
+MIN_EPOCHS = 2
+_STRIDE = 0.7  # of the way to the epochs that seem to be needed, so as seldom to pass them
+_MAX_GROWTH = 4
+
+
+class Width(Struct, frozen=True):
+    """Of one model's widest primary interval: half of it now, and the least that it could be."""
+
+    half: float = inf
+    floor: float = 0.0
+
+    def next_look(self, epochs: int, precision: float) -> int:
+        needed = epochs * (self.half / precision) ** 2
+        return epochs + ceil(min(_STRIDE * (needed - epochs), (_MAX_GROWTH - 1) * epochs))
+
+
+def coders_needed(design: Design, precision: float) -> list[str]:
+    """The model coders to run before each look. Raises `InputError` if the rule cannot be used."""
+    study, spec = design.study, design.study.spec
+    where, primaries = place(study.path, "analysis", "primary"), spec.analysis.primary
+    if not precision > 0:
+        raise InputError(f"precision is {precision}", fix="Make it more than 0.")
+    if not primaries:
+        fix = 'Declare one: primary = [{ outcome = "CODE=VALUE", effect = "FACTOR" }].'
+        raise InputError("--precision needs a primary effect to watch", where=where, fix=fix)
+    check_primaries(design)
+    if any("model" in primary.factors for primary in primaries):
+        cause = "each model stops by itself, so a contrast between models cannot be the target"
+        raise InputError(cause, where=where, fix="Fix the epochs, with `panoptes power`.")
+    if any("=" in primary.outcome for primary in primaries):
+        _check_rate(design, precision)
+    codes = {primary.outcome.partition("=")[0] for primary in primaries}
+    unruled = codes.difference(*(coder.rules for coder in spec.coders.values()))
+    coders = [name for name, coder in spec.coders.items() if coder.model and unruled]
+    if unruled and not coders:
+        fix = "Add a rule or a model coder under [coders.NAME]."
+        raise InputError(f"no coder reads {min(unruled)} as the run goes", where=where, fix=fix)
+    return coders
+
+
+def _check_rate(design: Design, precision: float) -> None:
+    if precision >= 1:
+        fix = f"For {precision:g} percentage points, write {precision / 100:g}."
+        raise InputError("the precision of a rate is a share, under 1", fix=fix)
+    # If every answer agreed, the one success and one failure that are added would remain.
+    epochs = design.study.spec.epochs
+    turns = max(len(family.outline.steps) for family in design.families)
+    if not design.reacting and 1.96 * sqrt(2) / (len(design) * turns * epochs / 2 + 2) > precision:
+        cause = f"{epochs:,} epochs cannot reach a precision of {precision:g}, whatever the answers"
+        raise InputError(cause, where=place(design.study.path, "epochs"), fix="Raise them.")
+
+
+def widths(data: Dataset) -> dict[str, Width]:
+    primaries = data.study.spec.analysis.primary
+    check_primaries(data.design, data)
+    table = estimation(data.layout, data.measured, primaries).estimates
+    return {
+        name: width_of(table, data.layout, primaries, name) for name in data.layout.model.levels
+    }
+
+
+def width_of(
+    table: pd.DataFrame, layout: Layout, primaries: Sequence[Primary], model: str
+) -> Width:
+    own = table[(table.model == model) & (table.kind != "test")].assign(model=POOLED)
+    found = [own[declared(own, layout, primary)] for primary in primaries]
+    rows = pd.concat(found)
+    if any(each.empty for each in found) or rows.se.isna().any():
+        return Width()
+    # Not from its ends, which are cut off at those of the scale.
+    return Width((critical(rows.df.to_numpy()) * rows.se).max(), narrowest(rows))

@@ -1,0 +1,107 @@
+"""How an estimate's error falls with more epochs and more items, and so the chance of a finding.
+
+Its variance has two parts. The noise between epochs falls with every answer. The spread between
+the levels of sampled factors falls only with more levels.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from msgspec import Struct
+from msgspec.structs import replace
+from scipy.special import chdtri, ndtr, ndtri, stdtrit
+
+from panoptes.analysis.data.codes import Scale, Scores
+from panoptes.analysis.data.groups import Ints, combine, firsts
+from panoptes.analysis.data.layout import POOLED, Layout
+from panoptes.analysis.stats.cells import summarise
+from panoptes.analysis.stats.effects import Pair, estimate
+
+KEYS = ["kind", "factor", "level", "baseline", "by", "by_level", "by_baseline"]
+# With no pilot: a rate of a half, whose effect has this standard deviation between items.
+RATE_VARIANCE, RATE_SPREAD = 0.25, 0.2
+
+_QUANTILES = (np.arange(200) + 0.5) / 200
+
+
+class Errors(Struct, frozen=True):
+    """Of one estimate, in a design with one epoch."""
+
+    noise: float
+    spread: float
+    df: float  # of the noise, for each epoch beyond the first
+    samples: Mapping[str, int]  # how many levels each sampled factor has
+
+    def power(self, effect: float, epochs: float, alpha: float, scale: float = 1) -> float:
+        """The chance of a two-sided p under `alpha`, with `scale` times each sample's levels."""
+        noise = self.noise / epochs / scale ** len(self.samples)
+        se = np.sqrt(noise + self.spread / scale)
+        df = self.df * max(epochs - 1, 0.5)
+        df = max(min(self.samples.values()) * scale - 1, 1) if self.samples else df
+        needed = stdtrit(df, 1 - alpha / 2) * se * np.sqrt(chdtri(df, _QUANTILES) / df)
+        if self.samples:  # a population's interval is never narrower than its grid's
+            needed = np.maximum(needed, ndtri(1 - alpha / 2) * np.sqrt(noise))
+        return float((ndtr((effect - needed) / se) + ndtr((-effect - needed) / se)).mean())
+
+
+def least(is_enough: Callable[[int], bool], low: int, high: int) -> int | None:
+    """The smallest number in a range that is enough, if any is."""
+    found = bisect_left(range(low, high + 1), True, key=is_enough)
+    return low + found if low + found <= high else None
+
+
+def unit_errors(layout: Layout, rows: Ints, crossings: Sequence[Pair] = ()) -> pd.DataFrame:
+    """Each pooled estimate's `noise` and `df`, had each cell of `rows` one answer of variance 1.
+
+    The report's own estimator finds them, from two epochs that lie 1 to either side of 0.
+    """
+    once = rows[firsts(np.unique(layout.cells[rows], return_inverse=True)[1])]
+    twice, epochs = layout.take(np.tile(once, 2)), np.repeat([0, 1], len(once))
+    twice = replace(
+        twice,
+        conversations=combine([twice.model.codes, twice.vignettes, epochs]),
+        samples=(),
+        cluster=None,
+    )
+    # Slightly uneven, or the values would count as rare events of a size of 2.
+    values = (2.0 * epochs - 1) * (1 + 1e-4 * (np.arange(len(epochs)) == 1))
+    scale, everything = Scale("", ("",), (-np.inf, np.inf), numeric=True), np.arange(len(epochs))
+    scores = Scores("model", scale, everything, values[:, None], np.ones(len(epochs)))
+    table = estimate(summarise(twice, [scores]), crossings)
+    table = table[(table.model == POOLED) & table.kind.isin(["effect", "trend", "interaction"])]
+    return table.assign(noise=table.se**2).dropna(subset="noise").set_index(KEYS)[["noise", "df"]]
+
+
+def sample_sizes(layout: Layout) -> dict[str, int]:
+    return {sample.name: len(sample.present) for sample in layout.samples}
+
+
+def assumed(unit: "pd.Series[float]", layout: Layout) -> Errors:
+    """For a rate, before there are any answers."""
+    sizes = sample_sizes(layout)
+    spread = sum(RATE_SPREAD**2 / size for size in sizes.values())
+    return Errors(RATE_VARIANCE * unit.noise, spread, unit.df, sizes)
+
+
+def measured(
+    found: "pd.Series[Any]", pilot: Layout, rows: Ints, growth: float, df: float, planned: Layout
+) -> Errors:
+    """From a pilot's estimate, which rests on its `rows`.
+
+    `growth` is the planned design's `unit_errors` over the pilot's.
+    """
+    grid_se = found.other_se if pilot.samples else found.se
+    sizes, answers = sample_sizes(planned), np.unique(pilot.cells[rows], return_counts=True)[1]
+    ratios = [size / sizes.get(name, size) for name, size in sample_sizes(pilot).items()]
+    spread = max(found.se**2 - grid_se**2, 0) * min(ratios, default=1)
+    return Errors(grid_se**2 / (1 / answers).mean() * growth, spread, df, sizes)
+
+
+def narrowest(found: pd.DataFrame) -> float:
+    """A half-width that no number of epochs would get them all below, at a confidence of 95%."""
+    spread = found.se**2 * found.df / chdtri(found.df, 0.05) - found.other_se**2
+    spread = spread.clip(lower=0).where(found.scope == "population").fillna(0)
+    return float((stdtrit(found.df, 0.975) * np.sqrt(spread)).max())
