@@ -3,6 +3,7 @@ import sys
 
 from benchmarks.ceilings import ceilings
 from benchmarks.cpu import cpu
+from benchmarks.gateway import gateway
 from benchmarks.limits import adapting, limits
 from benchmarks.rig import open_rig
 from benchmarks.rows import Row, markdown
@@ -11,7 +12,19 @@ from benchmarks.size import ends, growth, million, resume
 
 PARTS = {
     part.__name__: part
-    for part in (limits, adapting, cpu, scaling, in_flight, ceilings, growth, resume, ends, million)
+    for part in (
+        limits,
+        adapting,
+        cpu,
+        scaling,
+        in_flight,
+        ceilings,
+        growth,
+        resume,
+        ends,
+        million,
+        gateway,
+    )
 }
 
 

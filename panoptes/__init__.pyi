@@ -16,6 +16,7 @@ from .api.fleet import list_workers as list_workers
 from .api.fleet import serve_flower as serve_flower
 from .api.fleet import serve_worker as serve_worker
 from .api.fleet import serve_writer as serve_writer
+from .api.gateways import serve_gateway as serve_gateway
 from .api.imports import import_responses as import_responses
 from .api.monitors import estimate_monitoring as estimate_monitoring
 from .api.monitors import monitor as monitor

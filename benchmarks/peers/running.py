@@ -13,12 +13,12 @@ from benchmarks.meter import Reading, measure
 from benchmarks.rig import MAX_TOKENS, PREAMBLE, Rig
 
 _HERE = Path(__file__).parent
-_OFFLINE = {
+OFFLINE = {
     "TELEMETRY_ENABLED": "false",
     "CURATOR_DISABLE_RICH_DISPLAY": "1",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
-    "HF_HUB_OFFLINE": "1",
+    "HF_HUBOFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 
@@ -58,7 +58,7 @@ class Peer(Struct, frozen=True):
             tokenizers = python.parent.parent.glob("lib/*/site-packages/litellm/*/tokenizers")
             env = {"HOME": folder, "TIKTOKEN_CACHE_DIR": str(next(tokenizers, folder))}
             command = [python, _HERE / f"on_{self.key}.py", json.dumps(order)]
-            reading = measure(command, rig.env | _OFFLINE | env)
+            reading = measure(command, rig.env | OFFLINE | env)
         if (paid := rig.stats(model)["paid"]) < cells:
             raise RuntimeError(f"{self.name} bought {paid} of {cells} cells")
         return reading
@@ -67,3 +67,4 @@ class Peer(Struct, frozen=True):
 INSPECT = Peer("inspect-ai", "inspect", ("inspect-ai==0.3.298", "openai==3.76.1"))
 CURATOR = Peer("Curator", "curator", ("bespokelabs-curator==0.1.31",))
 ASYNCIO = Peer("bare asyncio", "asyncio", ("openai[aiohttp]==3.76.1",))
+LITELLM = Peer("LiteLLM proxy", "litellm", ("litellm[proxy]",))

@@ -16,6 +16,7 @@ from panoptes.dispatch.failures import FailureGroup
 from panoptes.dispatch.log_index import LogIndex
 from panoptes.dispatch.runner import EMBEDDED, Engine, failures_of, status_of
 from panoptes.dispatch.steering import send_command
+from panoptes.gateway.folder import logged_sources
 from panoptes.generation.checks import design_warnings
 from panoptes.generation.design import Design, load_design
 from panoptes.generation.plan import plan
@@ -63,6 +64,8 @@ def status(study: str | Path) -> Progress:
 def follow(study: str | Path) -> Iterator[Progress]:
     """The status, again and again, reading only what the logs have gained."""
     opened = _open(study)
+    if opened.is_gateway:
+        yield from _follow_gateway(opened)
     design = load_design(opened)
     job = opened.job(plan(opened, design))
     index = LogIndex(job)
@@ -75,6 +78,12 @@ def follow(study: str | Path) -> Iterator[Progress]:
     while True:
         yield replace(progress, superseded=earlier, notices=(*progress.notices, *notices))
         progress = status_of(job, index)
+
+
+def _follow_gateway(study: Study) -> Iterator[Progress]:
+    job = Job(study.root, (), {}, study.spec.budget_usd, study.prices)
+    index = LogIndex(job)
+    return (status_of(replace(job, sources=sources), index) for sources in logged_sources(study))
 
 
 def failures(study: str | Path) -> list[FailureGroup]:

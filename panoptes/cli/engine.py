@@ -3,8 +3,8 @@
 import os
 import re
 import sys
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Sequence
+from functools import reduce, wraps
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,7 +17,17 @@ if TYPE_CHECKING:
     from panoptes.dispatch.estimate import Estimate
     from panoptes.dispatch.events import Summary
 
-__all__ = ["broker_option", "engine_options", "finish", "print_estimate"]
+__all__ = [
+    "FLEET_OPTIONS",
+    "PORT",
+    "broker_option",
+    "engine_options",
+    "finish",
+    "print_estimate",
+    "with_options",
+]
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 _COUNT = click.IntRange(min=1)
 PORT = click.IntRange(1, 65535)
@@ -41,10 +51,14 @@ def _seconds(text: str) -> float:
     return sum(float(amount) * {"h": 3600, "m": 60, "s": 1}[unit] for amount, unit in parts)
 
 
-_OPTIONS = (
+_SWEEP_OPTIONS = (
     click.option("--dry-run", is_flag=True, help="Show the cost and duration, and call nothing."),
     click.option("--yes", "-y", is_flag=True, help="Do not ask before spending."),
     click.option("--limit", type=_COUNT, metavar="N", help="Buy only N cells, as a pilot."),
+    click.option("--batch", is_flag=True, help="Use the providers' batch APIs, at half price."),
+    click.option("--no-wait", is_flag=True, help="With --batch: submit, and collect another day."),
+)
+FLEET_OPTIONS = (
     click.option(
         "--workers",
         type=click.IntRange(1, 256),
@@ -56,8 +70,6 @@ _OPTIONS = (
         metavar="URL",
         help="Use the running fleet at this Redis.  [env var: PANOPTES_BROKER]",
     ),
-    click.option("--batch", is_flag=True, help="Use the providers' batch APIs, at half price."),
-    click.option("--no-wait", is_flag=True, help="With --batch: submit, and collect another day."),
     click.option(
         "--concurrency",
         type=click.IntRange(1, 10_000),
@@ -78,6 +90,10 @@ _OPTIONS = (
     click.option("--metrics-port", type=PORT, metavar="PORT", help="Serve Prometheus metrics."),
     click.option("--metrics-host", metavar="HOST", default="127.0.0.1", show_default=True),
 )
+
+
+def with_options(options: Sequence[Decorator]) -> Decorator:
+    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
 def engine_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -114,10 +130,7 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
             )
             command(*args, engine=engine, **others)
 
-    decorated: Callable[..., None] = with_engine
-    for option in reversed(_OPTIONS):
-        decorated = option(decorated)
-    return decorated
+    return with_options((*_SWEEP_OPTIONS, *FLEET_OPTIONS))(with_engine)
 
 
 def finish(summary: "Summary") -> None:

@@ -32,6 +32,7 @@ COMMANDS = {
     "seal": "seal",
     "verify": "verify",
     "evals": "evals",
+    "gateway": "gateway",
     "worker": "fleet",
     "workers": "fleet",
     "writer": "fleet",

@@ -10,7 +10,7 @@ from panoptes.core.messages import Image, Message, Part, Request, Tool, ToolResu
 
 Level = bool | int | float | str
 Params = dict[str, Level]
-LogName = Literal["responses", "coders"]
+LogName = Literal["responses", "coders", "gateway"]
 
 
 class Context(Struct, frozen=True, omit_defaults=True):

@@ -27,6 +27,14 @@ class Allowance(Struct, frozen=True):
     requests_left: float | None = None  # of an hour's or a day's
 
 
+class RawReply(Struct, frozen=True):
+    """A provider's reply as it came, for a client of the gateway."""
+
+    status: int
+    content_type: str
+    body: str
+
+
 class ModelRequest(Struct, frozen=True):
     """`messages` alternates between the user and the model, and ends with the user."""
 

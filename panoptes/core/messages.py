@@ -85,6 +85,12 @@ class Message(Struct, frozen=True):
         return all(isinstance(part, str) for part in self.parts)
 
 
+class Relay(Struct, frozen=True):
+    """Marks a request whose one message is a client's own body, to be sent as it is."""
+
+    likely_tokens: int
+
+
 class Request(Struct, frozen=True, omit_defaults=True):
     """What a model is sent. The last message is the user's."""
 
@@ -93,6 +99,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     system: str | None = None
     schema: Schema | None = None
     tools: tuple[Tool, ...] = ()
+    relay: Relay | None = None
 
 
 def dialogue(*texts: str) -> tuple[Message, ...]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from panoptes.core.calls import Context, LogName, Params
-from panoptes.core.exchange import StopReason, Usage
+from panoptes.core.exchange import RawReply, StopReason, Usage
 from panoptes.core.messages import Reasoning, Schema, ToolCall
 from panoptes.core.models import Api, ModelSpec
 
@@ -137,6 +137,7 @@ class Failure(Struct, frozen=True, kw_only=True):
     worker: str | None = None  # set if the fault was this worker's own, such as its key
     run_at: datetime
     duplicate: ResponseRecord | None = None
+    reply: RawReply | None = None  # of a relayed call
 
     @property
     def is_final(self) -> bool:

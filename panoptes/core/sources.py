@@ -4,7 +4,7 @@ A source is a run of cells for one model, and a cell is a chain of calls: a conv
 a coder's tries. The engine asks each cell what remains, and knows nothing else about it.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -13,7 +13,7 @@ from msgspec import Struct
 from panoptes.core.calls import Call, LogName
 from panoptes.core.messages import Request
 from panoptes.core.models import Limits, ModelSpec, Price
-from panoptes.core.records import ResponseRecord
+from panoptes.core.records import Failure, ResponseRecord
 
 
 class Log(Protocol):
@@ -81,6 +81,33 @@ class Source(Struct, frozen=True):
     must_fit: Callable[[], Iterable[Cell]] = tuple
 
 
+class Refusal(Struct, frozen=True):
+    """Why a cell's call was not made."""
+
+    cause: str
+    message: str
+
+
+class Feed(Protocol):
+    """Cells that arrive while the run goes on. Each has one call, and is settled once."""
+
+    @property
+    def providers(self) -> Collection[str]: ...
+
+    @property
+    def is_open(self) -> bool: ...
+
+    def wait(self, seconds: float) -> None:
+        """Sleep, or less long if a cell arrives."""
+
+    def take(self) -> Iterable[tuple[Source, Cell]]:
+        """The cells that have arrived, each with a source that names its model."""
+
+    def settle(
+        self, cell: Cell, outcome: ResponseRecord | Failure | Refusal, *, was_logged: bool = False
+    ) -> None: ...
+
+
 class Terms(Struct, frozen=True):
     """What a person may edit while a job runs."""
 
@@ -98,6 +125,7 @@ class Job(Struct, frozen=True):
     prices: dict[str, Price] = {}  # by `provider/id`; these override the price table
     specs: tuple[Path, ...] = ()  # kept in the run's record
     read_terms: Callable[[], Terms] | None = None  # from the first of `specs`, as it is now
+    feed: Feed | None = None
 
     def __repr__(self) -> str:
         return f"Job({self.folder})"  # without `env`, which holds keys

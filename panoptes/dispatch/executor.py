@@ -224,6 +224,7 @@ def failure_of(
         fix=error.fix,
         status=error.status,
         maybe_billed=error.maybe_billed,
+        reply=error.reply,
         attempts=attempts,
         run_id=run_id,
         ticket=task_id,

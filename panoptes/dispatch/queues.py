@@ -132,6 +132,14 @@ class ModelQueue:
         """The cells that were begun, and have no task now."""
         return [cell for _, _, cell in self._later]
 
+    def take_waiting(self) -> list[OpenCell]:
+        waiting, self._later = self.waiting(), []
+        return waiting
+
+    def resume(self) -> None:
+        self.stopped, self.outage = False, Outage()
+        self.problems = {cause: replace(p, stopped=False) for cause, p in self.problems.items()}
+
     def answered(self, serial: int) -> None:
         if self.outage.answered(serial):
             for cell in self.waiting():

@@ -30,12 +30,13 @@ from panoptes.dispatch.events import (
     total,
 )
 from panoptes.dispatch.failures import FailureGroup, group_failures
+from panoptes.dispatch.feeding import FedScheduler
 from panoptes.dispatch.log_index import Backlog, LogIndex, backlog_of
 from panoptes.dispatch.outbox import deliver_spool, study_key
 from panoptes.dispatch.queues import ModelQueue
 from panoptes.dispatch.scheduler import Scheduler
 from panoptes.dispatch.steering import SpecWatcher, clear_command, interruptions, read_command
-from panoptes.dispatch.tasks import MAX_SLOTS, Backend, divide
+from panoptes.dispatch.tasks import DEFAULT_SLOTS, MAX_SLOTS, Backend, divide
 from panoptes.providers.client import Providers, check_model, check_request
 from panoptes.providers.endpoints import plugin_for
 from panoptes.study.dotenv import exported
@@ -124,7 +125,7 @@ class Engine(Struct, frozen=True, kw_only=True):
         quotas, before = self._quotas(backlogs), logged_progress(job, index, backlogs)
         to_collect = {source_of(batch, job) for batch in Journal(index.logs).open if self.batch}
         active = [each for each, cells in quotas if cells or each.source.name in to_collect]
-        if not active:
+        if not (active or job.feed):
             return summarize(before, "complete" if before.done == before.planned else "batches")
         self._check(job, index, [*active, *(each for each in backlogs if each.source.is_partner)])
         if self.confirm and any(cells for _, cells in quotas):
@@ -166,7 +167,7 @@ class Engine(Struct, frozen=True, kw_only=True):
             demand_prices([backlog.source for backlog in backlogs], index.prices)
             for backlog in backlogs:
                 demand_room(backlog.source, index, job.budget_usd, batch=self.batch)
-        if backlogs and (self.broker or self.workers):
+        if (backlogs or job.feed) and (self.broker or self.workers):
             from panoptes.dispatch.backends.celery.launch import check_fleet
 
             check_fleet(self.broker, self.flower_port)
@@ -199,16 +200,16 @@ class _Run:
         engine: Engine,
         job: Job,
         index: LogIndex,
-        queues: Sequence[ModelQueue],
+        queues: list[ModelQueue],
         listeners: Sequence[Listener],
     ) -> None:
         self._engine, self._job, self._index = engine, job, index
         self._queues, self._listeners = queues, list(listeners)
         self._spec = SpecWatcher(job)
         self._poster: Listener | None = None  # to Flower's Sweeps page
-        self._own_simulator = not (engine.broker or job.env.get("SIM_BASE_URL")) and any(
-            queue.model.provider == "sim" for queue in queues
-        )
+        has_sim = any(queue.model.provider == "sim" for queue in queues)
+        has_sim |= bool(job.feed and "sim" in job.feed.providers)
+        self._own_simulator = has_sim and not (engine.broker or job.env.get("SIM_BASE_URL"))
 
     def go(self) -> Summary:
         engine, job, index = self._engine, self._job, self._index
@@ -223,7 +224,8 @@ class _Run:
                 study_key(index.logs),
             )
             with self._backend(study, run_id) as backend:
-                self._scheduler = Scheduler(
+                kind_of = partial(FedScheduler, job.feed) if job.feed else Scheduler
+                self._scheduler = kind_of(
                     backend,
                     self._queues,
                     index,
@@ -245,7 +247,8 @@ class _Run:
     @contextmanager
     def _backend(self, study: str, run_id: str) -> Iterator[Backend]:
         engine, env, index = self._engine, self._job.env, self._index
-        slots: Counter[str] = Counter()
+        feed = self._job.feed
+        slots = Counter(dict.fromkeys(feed.providers if feed else (), DEFAULT_SLOTS))
         for queue in self._queues:
             if queue.unissued or queue.backlog.source.is_partner:
                 slots[queue.demand.provider] += queue.demand.at_most
@@ -309,7 +312,10 @@ class _Run:
                 if is_due:
                     reported = now
                     self._emit(self._progress())
-                time.sleep(TICK_S)
+                if feed := self._job.feed:  # somebody is waiting for each answer
+                    feed.wait(TICK_S / 5 if any(q.in_flight for q in self._queues) else TICK_S)
+                else:
+                    time.sleep(TICK_S)
         finally:
             scheduler.drain()
 

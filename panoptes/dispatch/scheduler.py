@@ -1,7 +1,7 @@
 """The scheduler issues tasks within the budget, and learns from the logs what became of them."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import count
 from math import inf, isnan
 
@@ -34,7 +34,6 @@ from panoptes.study.logs.images import ImageStore
 SUSPECT_AT = 2  # workers' deaths, after which a cell runs apart from other suspects
 MAX_DEATHS = 4
 MAX_UNREAD = 5
-MAX_IN_A_ROW = 20  # cells that fail, beyond those in flight, before their model is stopped
 _ISSUE_FOR_S = 0.25  # a slow plan must not keep the scheduler from its other duties
 
 
@@ -53,10 +52,12 @@ class _TaskInFlight(Struct):
 class Scheduler:
     """`patience_s` is how long it waits for a model that has answered, and then gone down."""
 
+    max_in_a_row = 20.0  # cells that fail, beyond those in flight, before their model is stopped
+
     def __init__(
         self,
         backend: Backend,
-        queues: Sequence[ModelQueue],
+        queues: list[ModelQueue],
         index: LogIndex,
         budget: Budget,
         study: str,
@@ -263,14 +264,16 @@ class Scheduler:
         at_risk = self._in_flight and not self._backend.is_batch
         if at_risk and self._budget.outstanding + 2 * worst > free:
             return False
-        # A model runs ahead only while enough is left to bring the others as far.
+        return worst + self._owed_to_others(queue) <= free
+
+    def _owed_to_others(self, queue: ModelQueue) -> float:
+        """A model runs ahead only while enough is left to bring the others as far."""
         along = queue.passed / queue.backlog.source.size
-        owed = sum(
+        return sum(
             max(0, int(along * other.backlog.source.size) - other.passed) * other.usual_usd
             for other in self.queues
             if other is not queue and not other.stopped
         )
-        return worst + owed <= free
 
     def _answered(self, task: _TaskInFlight, receipt: Receipt, cost: float) -> None:
         if task.id and receipt.run_id.partition(".")[0] != self._run_id:
@@ -359,7 +362,7 @@ class Scheduler:
             self._stop([each for each in self.queues if each.model.provider == provider], problem)
         elif failure.outcome == "model_stopped":
             self._stop([queue], problem)
-        elif queue.streak >= MAX_IN_A_ROW + queue.in_flight and cell.home.unissued:
+        elif queue.streak >= self.max_in_a_row + queue.in_flight and cell.home.unissued:
             message = f"{queue.streak} cells in a row failed: {failure.message}"
             self._stop([queue], replace(problem, message=message))
 

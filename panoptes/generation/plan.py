@@ -93,7 +93,7 @@ def plan(
 
     `up_to` names the models to plan for, each with its number of epochs.
     """
-    if not study.spec.families and not study.spec.models:
+    if study.is_gateway or not (study.spec.families or study.spec.models):
         return ()
     design = load_design(study) if design is None else design
     require_vignettes(study, design)

@@ -38,7 +38,7 @@ class Endpoint(Struct, frozen=True):
         return vendor_of(self.provider, self.host)
 
     def variable(self, suffix: str) -> str:
-        return _variable(self.provider, suffix)
+        return variable(self.provider, suffix)
 
     def base_url(self, api: Api) -> str:
         """What the API's SDK wants, whether or not the address was given with `/v1`."""
@@ -86,7 +86,7 @@ def plugin_for(provider: str) -> EntryPoint | None:
 
 
 def _endpoint(provider: str, address: str, key: str) -> Endpoint:
-    key_name, url_name = _variable(provider, "API_KEY"), _variable(provider, "BASE_URL")
+    key_name, url_name = variable(provider, "API_KEY"), variable(provider, "BASE_URL")
     if not address and not vendor_of(provider).address:
         raise InputError(
             f"{url_name} is not set, and {provider}/ models need their server's address",
@@ -130,8 +130,8 @@ def _parse(provider: str, address: str, key: str) -> Endpoint:
 
 
 def _setting(env: Mapping[str, str], provider: str, suffix: str) -> str:
-    return env.get(_variable(provider, suffix), "").strip()
+    return env.get(variable(provider, suffix), "").strip()
 
 
-def _variable(provider: str, suffix: str) -> str:
+def variable(provider: str, suffix: str) -> str:
     return f"{re.sub('[^A-Z0-9]', '_', provider.upper())}_{suffix}"

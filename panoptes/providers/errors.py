@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from panoptes.core.exchange import ModelResponse, Usage
+from panoptes.core.exchange import ModelResponse, RawReply, Usage
 from panoptes.core.models import Limits, ModelSpec
 from panoptes.providers.endpoints import Endpoint
 from panoptes.providers.headers import Headers, stated_limits, wait_hint
@@ -48,6 +48,7 @@ class CallError(Exception):
         self.wait_s = wait_s
         self.maybe_billed = maybe_billed
         self.limits = limits
+        self.reply: RawReply | None = None
 
 
 MAX_MESSAGE_CHARACTERS = 500

@@ -83,6 +83,10 @@ def _listing(model: str) -> "ModelInfo | None":
     return host.find_model(model_id, all_providers=providers) if host else None
 
 
+def context_window(model: ModelSpec) -> int | None:
+    return getattr(_listing(model.model), "context_window", None)
+
+
 def _band(prices: "ModelPrice", above: int) -> Band:
     def rate(key: str, otherwise: float) -> float:
         listed: Any = getattr(prices, key)
@@ -220,6 +224,8 @@ _MAX_PER_DEFINITION = 800  # the instructions that providers wrap around a schem
 
 def estimate_tokens(request: Request) -> int:
     """A likely count, for estimates and for reserving against a rate limit."""
+    if request.relay:
+        return request.relay.likely_tokens
     texts = _texts(request)
     size = sum(map(_size, texts)) + sum(map(len, _definitions(request)))
     framing = _LIKELY_PER_MESSAGE * len(texts)

@@ -3,15 +3,16 @@
 import errno
 import math
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import httpx2
+import msgspec
 from msgspec.structs import replace
 
-from panoptes.core.exchange import ModelResponse
+from panoptes.core.exchange import ModelResponse, RawReply
 from panoptes.core.messages import Request
 from panoptes.core.models import Api, ModelSpec
 from panoptes.providers import wire
@@ -65,23 +66,34 @@ class Session:
         content = self.encode(request, stream=periods > 1)
         limit = time_limit(model.timeout * periods, model.timeout)
         headers: dict[str, str] = {}
+        kept: list[bytes] = []
+        outcome: ModelResponse | CallError
         try:
             with closing(self.send(self._url, model, limit, content)) as response:
                 headers = dict(response.headers.multi_items())
-                if "event-stream" in headers.get("content-type", ""):
-                    chunks = wire.bounded(response.iter_bytes(), wire.MAX_STREAM_BYTES)
+                is_stream = "event-stream" in headers.get("content-type", "")
+                chunks: Iterable[bytes] = response.iter_bytes()
+                if request.relay:
+                    chunks = kept = list(wire.bounded(chunks, wire.MAX_REPLY_BYTES))
+                if is_stream:
+                    chunks = wire.bounded(chunks, wire.MAX_STREAM_BYTES)
                     document = self.dialect.assemble(wire.events(chunks))
                 else:
-                    chunks = wire.bounded(response.iter_bytes(), wire.MAX_REPLY_BYTES)
-                    document = wire.parse(b"".join(chunks))
-            return self.answer(document, model, headers)
+                    document = wire.parse(b"".join(wire.bounded(chunks, wire.MAX_REPLY_BYTES)))
+            outcome = self.answer(document, model, headers)
         except Exception as error:  # a server can send anything, and only CallError may leave
             outcome = self.outcome_of(error, model, headers)
+            if (refusal := _refusal_in(error)) is not None:
+                response, kept = refusal, [self.endpoint.scrub(refusal.text).encode()]
+        if request.relay and kept:
+            outcome = _relayed(outcome, response, b"".join(kept))
         if isinstance(outcome, CallError):
             raise outcome  # outside the handler, so that it drags along no text with a key in it
         return outcome
 
     def encode(self, request: Request, *, stream: bool = False) -> bytes:
+        if request.relay:
+            return request.messages[0].text.encode()
         return self.dialect.encode(request, self.endpoint, stream=stream)
 
     def send(
@@ -113,8 +125,7 @@ class Session:
             if answer := blocked_answer(error, self.endpoint):
                 return self._with_headers(answer, headers)
             return call_error(error, model, self.endpoint, headers)
-        response = getattr(error, "response", None)  # both SDKs' APIStatusError
-        if isinstance(response, httpx2.Response) and not response.is_success:
+        if (response := _refusal_in(error)) is not None:
             body = error_body(response.content.decode(errors="replace"))
             stated = api_error(body, response.status_code)
             return self.outcome_of(stated, model, response.headers)
@@ -181,6 +192,25 @@ def _sdk(
     # The SDKs fill this from `os.environ`, and have no public way to refuse that.
     sdk._custom_headers = headers
     return sdk
+
+
+def _refusal_in(error: Exception) -> httpx2.Response | None:
+    response = getattr(error, "response", None)  # both SDKs' APIStatusError
+    return response if isinstance(response, httpx2.Response) and not response.is_success else None
+
+
+def _relayed(
+    outcome: ModelResponse | CallError, response: httpx2.Response, body: bytes
+) -> ModelResponse | CallError:
+    kind = response.headers.get("content-type", "application/json")
+    reply = RawReply(response.status_code, kind, body.decode(errors="replace"))
+    if isinstance(outcome, ModelResponse):
+        return replace(outcome, extra={"reply": msgspec.to_builtins(reply)})
+    if response.is_error and outcome.action != "stop_provider":  # our key is not their business
+        outcome.reply = reply
+    if outcome.action == "stop_model":  # each client's request has its own options
+        outcome.action = "fail_cell"
+    return outcome
 
 
 def _inside_success(error: CallError, headers: Headers) -> CallError:

@@ -13,11 +13,13 @@ class Vendor(Struct, frozen=True):
     name: str = ""  # the provider's name in `provider/id`
     hosts: tuple[str, ...] = ()  # by these it is known under any other name
     address: str = ""  # used if none is set
+    usual_address: str = ""  # the gateway uses it, given a key and no address
     priced_as: str = ""  # its name in the price table, if that differs
     key_header: str | None = None  # sent besides `Authorization`
     chat_cap: str = "max_tokens"  # Ollama silently ignores the newer name
     marks_cache: bool = False  # whether Chat passes on Anthropic's `cache_control`
     max_image_tokens: int | None = None
+    max_output_tokens: int | None = None  # of any of its models
     takes_stream_options: bool = True
     max_unions: int | None = None  # fields of a schema that have several types
     # What it says that a call takes from a token limit, besides "use": the larger of the prompt
@@ -41,6 +43,7 @@ VENDORS = (
         address="https://api.openai.com",
         chat_cap="max_completion_tokens",
         max_image_tokens=50_000,  # gpt-4o-mini counts the most: 48,169 for the largest
+        max_output_tokens=128_000,
         debits="larger",
     ),
     Vendor(
@@ -52,12 +55,29 @@ VENDORS = (
         debits="sum",
     ),
     Vendor("bedrock", priced_as="aws"),
-    Vendor("gemini", priced_as="google"),
-    Vendor("mistral", ("api.mistral.ai",), takes_stream_options=False),
+    Vendor("deepseek", usual_address="https://api.deepseek.com/v1"),
+    Vendor(
+        "gemini",
+        priced_as="google",
+        usual_address="https://generativelanguage.googleapis.com/v1beta/openai",
+    ),
+    Vendor("groq", usual_address="https://api.groq.com/openai/v1"),
+    Vendor(
+        "mistral",
+        ("api.mistral.ai",),
+        usual_address="https://api.mistral.ai/v1",
+        takes_stream_options=False,
+    ),
     Vendor("moonshot", priced_as="moonshotai"),
-    Vendor("openrouter", ("openrouter.ai",), marks_cache=True),
+    Vendor(
+        "openrouter",
+        ("openrouter.ai",),
+        usual_address="https://openrouter.ai/api/v1",
+        marks_cache=True,
+    ),
     Vendor("sim", max_image_tokens=5000, debits="larger"),
-    Vendor("xai", priced_as="x-ai"),
+    Vendor("together", usual_address="https://api.together.xyz/v1"),
+    Vendor("xai", priced_as="x-ai", usual_address="https://api.x.ai/v1"),
 )
 
 

@@ -59,6 +59,11 @@ class Study(Struct, frozen=True):
         return self.root / "derived"
 
     @property
+    def is_gateway(self) -> bool:
+        """Whether other programs' calls pass through it, in place of a plan of its own."""
+        return not self.spec.families and self.logs.path("gateway").exists()
+
+    @property
     def prices(self) -> dict[str, Price]:
         """The prices that the spec states, by `provider/id`."""
         return {model.model: model.price for _, model in _entries(self.spec) if model.price}

@@ -34,7 +34,8 @@ def study_at(root, epochs=200, items=0, rest=PRIMARY + RULE, models="a", top="")
     item = "{{ item }} " * bool(items)
     (root / "items.csv").write_text("id\n" + "".join(f"q{n}\n" for n in range(items)))
     (root / "f.toml").write_text(
-        f'name = "f"\ntemplate = "{item}{{{{ tone }}}} {{{{ flag }}}}. One word: yes or no?"\n{table}'
+        f'name = "f"\n{table}'
+        f'template = "{item}{{{{ tone }}}} {{{{ flag }}}}. One word: yes or no?"\n'
         'factors = { tone = ["calm", "rude"], flag = [true, false] }\n'
     )
     (root / "codebook.toml").write_text(CODEBOOK)
@@ -64,11 +65,15 @@ def test_with_no_pilot_power_is_the_textbooks_for_two_rates_of_a_half(tmp_path):
 
 def test_power_says_when_only_more_items_can_help(sim, tmp_path, cli):
     study = study_at(tmp_path, epochs=20, items=12)
-    panoptes.run(study, engine=Engine(limit=48 * 12))
     (test,) = panoptes.power(study, 0.05).tests
-    assert (test.from_pilot, test.by_epochs) == (True, None)
-    assert test.by_items.items["item"] > 50
+    assert (test.by_epochs, test.ceiling < 0.2, test.by_items.items["item"] > 50) == (
+        None,
+        True,
+        True,
+    )
     assert "Only more items can" in cli("power", study, "--effect", 0.05).stdout
+    panoptes.run(study, engine=Engine(limit=48 * 3))
+    assert panoptes.power(study, 0.05).tests[0].from_pilot
     assert "write 0.05" in cli("power", study, "--effect", 5, code=2).stderr
 
 

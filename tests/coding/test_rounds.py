@@ -5,8 +5,8 @@ import pytest
 
 from panoptes.api.coding import adjudicate, coding_status, load_sheet, make_sheets
 from panoptes.coding.codings import human_probabilities
+from panoptes.coding.rounds import sending
 from panoptes.coding.rounds.returns import problems
-from panoptes.coding.rounds.store import sending
 from panoptes.core.codebook import FinalCode
 from panoptes.core.errors import InputError
 from panoptes.generation.answers import current_answers

@@ -82,7 +82,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
-        self.note(json.loads(body) if body.startswith(b"{") else body)
+        self.body = json.loads(body) if body.startswith(b"{") else body
+        self.note(self.body)
         with suppress(OSError):
             self.server.act(self)
 

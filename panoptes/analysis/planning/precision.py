@@ -18,7 +18,9 @@ from panoptes.generation.design import Design
 from panoptes.study.specs.toml import place
 
 MIN_EPOCHS = 2
-_STRIDE = 0.7  # of the way to the epochs that seem to be needed, so as seldom to pass them
+# A look is a little past the epochs that seem to be needed. Creeping up on the target would stop
+# where the variance happens to look small, and the interval would then cover too seldom.
+_MARGIN = 1.1
 _MAX_GROWTH = 4
 
 
@@ -30,7 +32,7 @@ class Width(Struct, frozen=True):
 
     def next_look(self, epochs: int, precision: float) -> int:
         needed = epochs * (self.half / precision) ** 2
-        return epochs + ceil(min(_STRIDE * (needed - epochs), (_MAX_GROWTH - 1) * epochs))
+        return ceil(min(_MARGIN * needed, _MAX_GROWTH * epochs))
 
 
 def coders_needed(design: Design, precision: float) -> list[str]:

@@ -296,6 +296,8 @@ def cost(paths: tuple[str, ...], by: tuple[str, ...], mongo: str | None, as_json
             print_table(header, [_row(name, spend) for name, spend in tables[grouping].items()])
             say()
         say(f"Total: {_amount(costs.total)} for {counted(costs.total.calls, 'call')}.")
+        if replayed := costs.total.replayed_calls:
+            note(f"A gateway replayed {counted(replayed, 'call')}, which count as free here.")
         if unpriced := costs.total.unpriced_calls:
             note(f"There is no price or no token count for {counted(unpriced, 'call')}.")
     for warning in costs.warnings:

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
+from panoptes.core.calls import LogName
 from panoptes.core.identity import context_hash, model_hash, question_hash, response_id, text_sha256
 from panoptes.core.messages import Schema
 from panoptes.core.models import ModelSpec
@@ -37,7 +38,7 @@ def bad_lines(logs: Logs) -> Iterator[BadLine]:
         yield from (
             entry for entry, *_ in _entries(logs.path(name), kind) if isinstance(entry, BadLine)
         )
-    for log in ("responses", "coders"):
+    for log in get_args(LogName):
         path, firsts = logs.path(log), dict[str, _First]()
         ids = _Ids(path) if log == "responses" else None
         for entry, number, line in _entries(path, ResponseRecord):

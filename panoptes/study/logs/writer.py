@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from copy import copy
 from datetime import datetime
-from typing import BinaryIO
+from typing import BinaryIO, get_args
 
 import msgspec
 
@@ -133,7 +133,7 @@ def open_writer(logs: Logs) -> Iterator[LogWriter]:
     with hold(logs, "writer"):
         prepare_logs(logs.folder)
         writer = LogWriter(logs)
-        for name in ("responses", "coders", "failures"):
+        for name in (*get_args(LogName), "failures"):
             writer.mend(name)
         with closing(writer):
             yield writer

@@ -177,7 +177,8 @@ def _costs(charges: Iterable[Charge]) -> tuple[ModelSpend, ...]:
     spends: dict[tuple[str, str | None, str], list[Spend]] = defaultdict(list)
     for charge in charges:
         usage, usd = charge.usage or Usage(), charge.usd
-        spend = Spend(1, usage.input_tokens, usage.output_tokens, usd, usd or 0.0, int(usd is None))
+        tokens = usage.input_tokens, usage.output_tokens
+        spend = Spend(1, *tokens, usd, usd or 0.0, int(usd is None), int(charge.replayed))
         spends[charge.model, charge.role, charge.purpose].append(spend)
     return tuple(ModelSpend(*key, added_up(each)) for key, each in spends.items())
 

@@ -61,6 +61,7 @@ class Spend(Struct, frozen=True):
     usd: float | None
     known_usd: float
     unpriced_calls: int
+    replayed_calls: int = 0  # of those, the ones that a gateway gave again for nothing
 
 
 class ModelSpend(Struct, frozen=True):
@@ -143,6 +144,7 @@ def added_up(spends: Iterable[Spend]) -> Spend:
         usd=None if unpriced else known,
         known_usd=known,
         unpriced_calls=unpriced,
+        replayed_calls=sum(p.replayed_calls for p in parts),
     )
 
 

@@ -13,12 +13,14 @@ from inspect_ai.log import EvalSample
 from inspect_ai.model import ModelUsage
 from inspect_ai.scorer import Score
 from msgspec import Struct
+from msgspec.structs import replace
 
 from panoptes.core.exchange import Usage
 from panoptes.core.models import Price
 from panoptes.core.records import LOG_VERSION, Origin, Receipt
 from panoptes.providers.pricing import PriceBook
 from panoptes.trajectories import verdicts as vocabulary
+from panoptes.trajectories.gateway_hook import REPLAYED
 from panoptes.trajectories.reads import arena
 from panoptes.trajectories.reads.actions import is_echo
 from panoptes.trajectories.reads.memo import memoized
@@ -38,6 +40,7 @@ class Charge(Struct, frozen=True):
     model: str
     usage: Usage | None
     usd: float | None
+    replayed: bool = False  # by a gateway, which had bought it earlier
 
 
 class Terms(Struct, frozen=True, omit_defaults=True):
@@ -64,10 +67,12 @@ def event_charges(sample: EvalSample) -> dict[str, tuple[Charge, ...]]:
     """
     found: dict[str, list[Charge]] = defaultdict(list)
     calls = list(_calls(sample, sample.events))
+    replayed = {e.data for e in sample.events if e.event == "info" and e.source == REPLAYED}
     for event, purpose in calls:
         if _was_billed(event):
-            is_last = sample.error and event is calls[-1][0]
-            found[_call_name(event) if is_last else "run"].append(_charge(event, purpose))
+            is_last, charge = sample.error and event is calls[-1][0], _charge(event, purpose)
+            charge = replace(charge, usd=0.0, replayed=True) if event.uuid in replayed else charge
+            found[_call_name(event) if is_last else "run"].append(charge)
     found["run"] += _unrecorded(sample, list(chain.from_iterable(found.values())))
     for attempt in sample.error_retries or ():
         for event, purpose in _calls(sample, attempt.events or ()):

@@ -21,11 +21,14 @@ tidy[["y"]] <- as.numeric(
   if (outcome %in% names(tidy)) tidy[[outcome]]
   else ifelse(tidy[[code]] == "(cannot be coded)", NA, paste0(code, "=", tidy[[code]]) == outcome)
 )
-coded <- tidy[!is.na(tidy[["y"]]) & tidy[["turn"]] %in% turns, ]
+coded <- tidy[!is.na(tidy[["y"]]), ]
 
 # Vignettes count equally, and so do models, however many answers each has.
 weight <- 1 / ave(coded[["y"]], paste(coded[["model"]], coded[["vignette_id"]], coded[["turn"]]), FUN = length)
 weight <- weight / ave(weight, coded[["model"]], FUN = sum)
+shown <- coded[["turn"]] %in% turns  # those that had shown the factor
+coded <- coded[shown, ]
+weight <- weight[shown]
 
 predictors <- lapply(coded[factors], function(column) addNA(droplevels(column), ifany = TRUE))
 predictors <- Filter(function(column) nlevels(column) > 1, predictors)

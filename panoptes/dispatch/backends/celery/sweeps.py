@@ -90,7 +90,8 @@ class Poster:
     """A run's listener. It posts from a thread, so that a slow Redis never holds up the run."""
 
     def __init__(self, redis: Redis, study: str, job: Job) -> None:
-        self._redis, self._name, self._log = redis, job.folder.resolve().name, job.sources[0].log
+        self._redis, self._name = redis, job.folder.resolve().name
+        self._log: LogName = job.sources[0].log if job.sources else "gateway"
         self._id = f"{study}:{self._log}"  # coding a study does not replace its sweep
         self._throughputs = {source.name: Throughput(source.model) for source in job.sources}
         self._pools = {each.name: each.model.pool for each in job.sources if each.model.pool}
@@ -102,7 +103,7 @@ class Poster:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Answered):
-            self._throughputs[event.name].answered(event.receipt)
+            self._throughput(event.name, event.receipt.model).answered(event.receipt)
             return
         elapsed_s = time.monotonic() - self._began
         figures = {field: getattr(event, field) for field in Progress.__struct_fields__}
@@ -111,7 +112,7 @@ class Poster:
             log=self._log,
             progress=replace(Progress(**figures), notices=()),
             samples={
-                name: self._throughputs[name].samples(elapsed_s, model.limits)
+                name: self._throughput(name, model.model).samples(elapsed_s, model.limits)
                 for name, model in event.models.items()
             },
             pools=self._pools,
@@ -119,6 +120,11 @@ class Poster:
             ended=event.ended if isinstance(event, Summary) else None,
         )
         self._news.set()
+
+    def _throughput(self, name: str, model: str) -> Throughput:
+        if name not in self._throughputs:  # a gateway learns of its models as it goes
+            self._throughputs[name] = Throughput(ModelSpec(model))
+        return self._throughputs[name]
 
     def close(self) -> None:
         self._closed = True

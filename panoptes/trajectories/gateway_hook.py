@@ -1,0 +1,55 @@
+"""Inspect loads this. Under a gateway it says which sample each call is for, and marks replays."""
+
+import os
+from contextvars import ContextVar
+from urllib.parse import quote
+
+from inspect_ai.hooks import (
+    BeforeModelGenerate,
+    Hooks,
+    ModelUsageData,
+    SampleInit,
+    TaskStart,
+    hooks,
+)
+from inspect_ai.log import transcript
+
+REPLAYED = "panoptes_replayed"  # the source of an info event, whose data is a model event's id
+
+_scope: ContextVar[str] = ContextVar("scope", default="")
+
+
+@hooks(name="gateway", description="Lets a Panoptes gateway replay each sample's own calls.")
+class GatewayHook(Hooks):
+    def __init__(self) -> None:
+        self._tasks: dict[str, str] = {}
+
+    def enabled(self) -> bool:
+        return "PANOPTES_GATEWAY_URL" in os.environ
+
+    async def on_task_start(self, data: TaskStart) -> None:
+        self._tasks[data.eval_id] = data.spec.task
+
+    async def on_sample_init(self, data: SampleInit) -> None:
+        parts = self._tasks.get(data.eval_id, ""), data.summary.id, data.summary.epoch
+        _scope.set("/".join(quote(str(part), safe="") for part in parts))
+
+    async def on_before_model_generate(self, data: BeforeModelGenerate) -> None:
+        if scope := _scope.get():
+            data.config.extra_headers = {
+                **(data.config.extra_headers or {}),
+                "x-panoptes-scope": scope,
+            }
+
+    async def on_model_usage(self, data: ModelUsageData) -> None:
+        if not (scope := _scope.get()):
+            return
+        from aiohttp import ClientSession
+
+        url, token = os.environ["PANOPTES_GATEWAY_URL"], os.environ["PANOPTES_GATEWAY_TOKEN"]
+        async with (
+            ClientSession(headers={"x-api-key": token}) as session,
+            session.post(f"{url}/replayed", json=[scope, data.usage.total_tokens]) as reply,
+        ):
+            if await reply.json() is True:
+                transcript().info(data.event_id, source=REPLAYED)
