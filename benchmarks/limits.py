@@ -93,7 +93,12 @@ def adapting(rig: Rig) -> Iterator[Row]:
         "Changing limit, 429s alone": ("429s", "steps"),
         "Beside another program": ("headers", "neighbour"),
     }
-    trials = [Trial(f"{name}, {r.name}", r, *how) for name, how in cases.items() for r in RULES]
+    targets = {"Changing limit, 429s alone": (0.93, 1.0)}
+    trials = [
+        Trial(f"{name}, {rule.name}", rule, *how, target=targets.get(name))
+        for name, how in cases.items()
+        for rule in RULES
+    ]
     return _side_by_side(rig, trials)
 
 
@@ -143,7 +148,7 @@ def _try(rig: Rig, trial: Trial, model: str) -> Row:
     if not trial.target:
         return Row(trial.name, measured)
     least, most = trial.target
-    target = f"{least:.0%} used, {most:.0%} refused"
+    target = f"{least:.0%} used" + f", {most:.0%} refused" * (most < 1)
     return Row(trial.name, measured, target, used >= least and refused <= most)
 
 

@@ -67,4 +67,4 @@ class Peer(Struct, frozen=True):
 INSPECT = Peer("inspect-ai", "inspect", ("inspect-ai==0.3.298", "openai==3.76.1"))
 CURATOR = Peer("Curator", "curator", ("bespokelabs-curator==0.1.31",))
 ASYNCIO = Peer("bare asyncio", "asyncio", ("openai[aiohttp]==3.76.1",))
-LITELLM = Peer("LiteLLM proxy", "litellm", ("litellm[proxy]",))
+LITELLM = Peer("LiteLLM proxy", "litellm", ("litellm[proxy]==1.108.22",))

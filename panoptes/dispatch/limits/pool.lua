@@ -38,7 +38,7 @@ local function called()
   pool.next_at = math.max(pool.next_at, now - BURST_S) + 1 / pool.pace
   local step = math.min(1 / pool.pace, LONGEST_STEP_S)
   pool.calm_s = pool.calm_s + step
-  local growth = 0.01 + 0.003 * pool.calm_s ^ 2
+  local growth = math.min(0.02 + 0.003 * pool.calm_s ^ 3, 1)
   pool.pace = pool.pace + (pool.cut and math.min(2, pool.pace * growth * step) or 2)
 end
 

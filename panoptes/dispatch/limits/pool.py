@@ -94,7 +94,7 @@ class Pool:
         self._next_at = max(self._next_at, now - BURST_S) + 1 / self._pace
         step = min(1 / self._pace, LONGEST_STEP_S)
         self._calm_s += step
-        growth = 0.01 + 0.003 * self._calm_s**2  # a share of the pace, each second
+        growth = min(0.02 + 0.003 * self._calm_s**3, 1)  # a share of the pace, each second
         self._pace += min(2, self._pace * growth * step) if self._cut else 2
 
     def _refused(self, now: float, pause_s: float) -> None:
