@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 import panoptes
 from panoptes.trajectories import sample
 
-JSON_COMMANDS = ("generate", "status", "show", "batches list", "code status")
+JSON_COMMANDS = ("generate", "status", "show", "batches list", "code status", "failures")
 
 
 def hints_of(thing):

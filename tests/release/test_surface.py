@@ -19,7 +19,7 @@ from panoptes.trajectories import sample
 from scripts.reference import contexts
 from tests.release import shapes
 
-RELEASES = ["0.1"]
+RELEASES = ["0.1", "0.2"]
 
 
 def parts(thing):
