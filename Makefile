@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo test lint servers wheel bench reference constraints
+.PHONY: demo test quick lint servers wheel bench reference constraints
 
 demo: .venv/.product ## The whole pipeline on the simulator, in ./demo
 	$(BIN)/panoptes demo demo
@@ -12,6 +12,9 @@ demo: .venv/.product ## The whole pipeline on the simulator, in ./demo
 # Fleet tests spend much of their time waiting, and idle BLAS threads spin.
 test: lint servers ## Lint, types, layers and tests. ARGS go to pytest
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
+
+quick: .venv/.dev ## The quicker tests, which need no server or browser
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --quick $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

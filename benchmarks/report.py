@@ -1,6 +1,6 @@
 """Time and memory of `panoptes report` on a large coded study.
 
-    python benchmarks/report.py [--responses 100000] [--keep DIR]
+    python benchmarks/report.py [--responses 100000] [--keep DIR] [--against CHECKOUT]
 
 Each study has 4 models, answers of about 1,500 characters, and three codes, one with an anchor.
 A model has coded every answer and two people a sample, so all three sources are estimated.
@@ -80,6 +80,9 @@ def build(root: Path, items: int, epochs: int, sample: int | None) -> None:
             writer.writeheader()
             writer.writerows(rows)
         load_sheet(root, root / "filled.csv", coder)
+    # These answers have no reasoning, so the round is also one of version 1, which 0.1 can read.
+    record = root / "coding/round-1/round.json"
+    record.write_text(json.dumps(json.loads(record.read_bytes()) | {"v": 1}), encoding="utf-8")
 
 
 def prose(random: Random, words: int) -> str:
@@ -123,10 +126,12 @@ def log(study: Study, name: str, answered: Iterable[tuple[Call, str]]) -> None:
         append_lines(study.logs.path(name), chunk)
 
 
-def measure(root: Path) -> str:
+def measure(root: Path, checkout: Path | None = None) -> str:
     started = time.perf_counter()
-    command = [sys.executable, "-m", "panoptes", "report", str(root)]
-    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    command = [sys.executable, "-m", "panoptes", "report", str(root.resolve())]
+    child = subprocess.Popen(
+        command, cwd=checkout, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+    )
     assert child.stderr
     errors = child.stderr.read()
     _, status, used = os.wait4(child.pid, 0)
@@ -141,6 +146,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Time `panoptes report` on large studies.")
     parser.add_argument("--responses", type=int, default=100_000)
     parser.add_argument("--keep", type=Path, help="build the studies here, or reuse them")
+    parser.add_argument("--against", type=Path, help="also time the Panoptes in this checkout")
     options = parser.parse_args()
     many = -(-options.responses // PER_ITEM)
     shapes = [(2, -(-many // 2), 1000), (many, 1, 1000), (many, 1, None)]
@@ -155,6 +161,8 @@ def main() -> None:
             people = f"{sample:,}" if sample else "all"
             shape = f"{items * 12:,} vignettes x {epochs:,} epochs, people code {people}"
             print(f"{shape:<58}{measure(root)}", flush=True)
+            if options.against:
+                print(f"{'  the other checkout':<58}{measure(root, options.against)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,25 @@ settings.load_profile("seeded")
 _OUTWARD = ("_API_KEY", "_BASE_URL", "_AUTH_TOKEN", "PANOPTES_BROKER", "PANOPTES_MONGO_URL")
 
 
+_SLOW_FOLDERS = {"analysis", "dispatch", "fleet", "gateway", "release", "trajectories"}
+_SLOW_FIXTURES = {"rig", "redis", "_use_browser", "cli"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only quick tests that need no server")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.quick:
+        items[:] = filter(_is_quick, items)
+
+
+def _is_quick(item):
+    folder = item.path.parent.name
+    is_slow = folder != "stats" and _SLOW_FOLDERS.intersection(item.nodeid.split("/"))
+    return not (is_slow or _SLOW_FIXTURES.intersection(item.fixturenames))
+
+
 @pytest.fixture(autouse=True)
 def _isolated_environment(monkeypatch, tmp_path_factory):
     """No test can reach a hosted API, a developer's fleet or their spool."""

@@ -22,4 +22,4 @@ def command(folder: Path) -> None:
     for finding in (*report.findings[1:2], *interactions[:1]):
         say_wrapped(finding, "- ")
     say(f"\nOpen it in a browser: {report.page.resolve().as_uri()}")
-    say(f"The study is in {folder}. `panoptes init DIR` starts your own.")
+    say("`panoptes init DIR` starts a study of your own.")

@@ -34,7 +34,7 @@ def split_reasoning(text: str, stop_reason: StopReason) -> SplitText:
     has the answer "". Where a server's template wrote the opening tag, the reasoning is all that
     comes before the closing one. A tag that is quoted, or named within a sentence, is only text.
     """
-    tags = list(_TAG.finditer(text))
+    tags = list(_TAG.finditer(text)) if "<" in text or "[" in text else []  # for speed
     if not tags or (_JSON.fullmatch(text) and _is_inside_a_string(text, tags[0])):
         return SplitText("", text)
     reasoning: list[str] = []

@@ -18,7 +18,7 @@ def read_batch_line(line: Document) -> tuple[Api, ModelResponse] | str:
     reply = reply_in(line)
     if reply is None or isinstance(reply, str):
         return reply or "unreadable"
-    api: Api = "messages" if "result" in line else "chat"
+    api: Api = "messages" if line.get("result") else "chat"
     if isinstance(reply.body, dict) and "output" in reply.body:
         api = "responses"
     try:

@@ -3,8 +3,8 @@
 import pytest
 
 from panoptes.api.coding import adjudicate, coding_status, load_sheet, make_sheets
+from panoptes.api.reports import tidy
 from panoptes.coding.codebook import load_codebook
-from panoptes.coding.codings import uncoded_notes
 from panoptes.coding.values import written
 from panoptes.core.codebook import UNCODABLE, FinalCode
 from panoptes.core.errors import InputError
@@ -91,5 +91,5 @@ def test_a_note_on_an_uncoded_response_is_kept_and_is_no_coding(study):
     loaded = give(study, sheet, "a", coder_notes="It is in Latin.")
     assert (loaded.coded, loaded.warnings) == (0, ())
     assert loaded.notes == {rows_of(sheet)[0]["blind_id"]: "It is in Latin."}
-    assert [one.notes for one in uncoded_notes(open_study(study))] == ["It is in Latin."]
+    assert tidy(study)["coder_notes.person.a"].dropna().tolist() == ["It is in Latin."]
     assert (coding_status(study).coders[0].notes, codings_of(study)) == (1, [])

@@ -202,6 +202,14 @@ def test_429s_alone_teach_the_pace(bench, stated):
         assert server.refused <= 0.03 * server.accepted
 
 
+def test_a_limit_that_triples_is_found_within_seconds_from_429s_alone(bench):
+    server = Server(5, exact_hints=True)
+    bench.granted(30, server=server)
+    server.rate, server.accepted = 15, 0
+    bench.granted(15, server=server)
+    assert server.accepted >= 0.8 * 15 * 15
+
+
 @pytest.mark.parametrize("rate", [10, 60])
 def test_429s_that_ask_for_very_short_waits_do_not_collapse_the_pace(bench, rate):
     server = Server(rate, exact_hints=True)
@@ -287,7 +295,7 @@ def test_a_daily_limit_is_used_up_with_hardly_a_refusal(simulator, tmp_path):
     assert sim.stats()["refused"] <= 9
 
 
-def test_a_line_that_the_limit_no_longer_holds_asks_the_gate_many_at_a_time():
+def test_a_line_that_the_limit_no_longer_holds_asks_the_store_many_at_a_time():
     class FarGate:
         is_open = False
 

@@ -53,10 +53,10 @@ class Running:
         reply = self.openai.chat.completions.create(**{"model": "m", "messages": HI} | options)
         return reply.choices[0].message.content
 
-    def post(self, route, body, **options):
-        headers = {"x-api-key": self.token} | options.pop("headers", {})
+    def post(self, route, body, headers=(), timeout=90):
+        headers = {"x-api-key": self.token} | dict(headers)
         content = body if isinstance(body, bytes) else json.dumps(body).encode()
-        return httpx2.post(self.url + route, content=content, headers=headers, **options)
+        return httpx2.post(self.url + route, content=content, headers=headers, timeout=timeout)
 
     def stop(self):
         self.process.send_signal(signal.SIGINT)

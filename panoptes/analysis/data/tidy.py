@@ -12,6 +12,7 @@ from msgspec import Struct
 from panoptes.analysis.data.codes import DECLINED, UNRESOLVED, Judgements
 from panoptes.analysis.data.dataset import Dataset
 from panoptes.analysis.data.groups import Ints
+from panoptes.coding.codings import uncoded_notes
 from panoptes.core.codebook import UNCODABLE
 from panoptes.core.exchange import Usage
 from panoptes.core.families import SUBJECT
@@ -111,7 +112,7 @@ def _codes(data: Dataset) -> Columns:
         yield f"{name}.source", np.where(judged.final == UNRESOLVED, "unresolved", deciders)
         for coder, indices in judged.by_coder.items():
             yield from _values(f"{name}.{coder.kind}.{coder.name}", judged, indices)
-    yield from _rejudged(data)
+    yield from _remarks(data)
 
 
 def _values(name: str, judged: Judgements, indices: Ints) -> Columns:
@@ -126,13 +127,13 @@ def _values(name: str, judged: Judgements, indices: Ints) -> Columns:
         yield f"{name}.uncodable", indices == DECLINED
 
 
-def _rejudged(data: Dataset) -> Columns:
+def _remarks(data: Dataset) -> Columns:
     """The anchors and the notes of the coders who gave any."""
     anchors = {judged.code.name: judged.code.anchor for judged in data.codes}
     columns: dict[str, dict[str, str]] = {}
-    for coding in data.codings:
-        rejudged = {anchors[code]: quote for code, quote in coding.anchors.items()}
-        for name, text in (rejudged | {"coder_notes": coding.notes}).items():
+    for coding in (*data.codings, *uncoded_notes(data.study)):
+        quotes = {anchors[code]: quote for code, quote in coding.anchors.items()}
+        for name, text in (quotes | {"coder_notes": coding.notes}).items():
             if text:
                 column = columns.setdefault(f"{name}.{coding.kind}.{coding.coder}", {})
                 column[coding.response_id] = text

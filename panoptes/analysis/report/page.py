@@ -78,7 +78,7 @@ def render(results: Results, summary: Summary, charts: Charts) -> str:
         charts=charts,
         answers=browsable(data),
         floor=FLOOR,
-        most_models=MAX_MODELS,
+        max_models=MAX_MODELS,
         grid_factors=grid_factors,
         summary=summary,
         limits=cautions.limits(results),

@@ -100,7 +100,7 @@ class Observed:
 
     def __init__(self) -> None:
         self.debit: Debit = "cap"
-        self.requests_left = inf
+        self.requests_left: float = _FEW_LEFT - 1  # so that calls are counted from the first
         self._left_at = self._refused_at = -inf
         self._means: tuple[float, ...] = ()
 
@@ -113,8 +113,9 @@ class Observed:
         self, model: ModelSpec, prompt_tokens: int, reply: ModelResponse, sent_at: float
     ) -> None:
         allowance = reply.allowance or Allowance()
-        if allowance.requests_left is not None and sent_at > self._left_at:
-            self.requests_left, self._left_at = allowance.requests_left, sent_at
+        if sent_at > self._left_at:
+            left = allowance.requests_left
+            self.requests_left, self._left_at = inf if left is None else left, sent_at
         if not (usage := reply.usage) or not usage.input_tokens:
             return
         size = max(prompt_tokens, 1)

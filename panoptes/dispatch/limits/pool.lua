@@ -4,6 +4,7 @@
 
 local SHARE, BURST_S, REFUND_S, FIRST_PACE, LEAST_PACE, SLOT_POLL_S = 0.99, 0.1, 1, 8, 0.5, 0.01
 local CUT, LEAST_ACCEPTED, MEMORY_S, MEMORY_CALLS, LONGEST_STEP_S = 0.92, 0.7, 2, 10, 0.3
+local RISEN = 1.25
 local BINDS = { "requests", "tokens", "tokens", "tokens" }
 local IDLE_S = 600
 
@@ -38,7 +39,7 @@ local function called()
   pool.next_at = math.max(pool.next_at, now - BURST_S) + 1 / pool.pace
   local step = math.min(1 / pool.pace, LONGEST_STEP_S)
   pool.calm_s = pool.calm_s + step
-  local growth = math.min(0.02 + 0.003 * pool.calm_s ^ 3, 1)
+  local growth = pool.pace > RISEN * (pool.last_limit or 0) and 1 or 0.01 + 0.003 * pool.calm_s ^ 2
   pool.pace = pool.pace + (pool.cut and math.min(2, pool.pace * growth * step) or 2)
 end
 
@@ -73,7 +74,7 @@ local function refused(pause_s)
   if (pool.calm_s >= LONGEST_STEP_S or not pool.cut) and now - pool.learnt_at > 2 then
     local accepted = pool.accepted / math.max(pool.span_s, 0.1)
     pool.pace = math.max(LEAST_PACE, CUT * math.min(pool.pace, accepted))
-    pool.cut, pool.calm_s = true, 0
+    pool.cut, pool.calm_s, pool.last_limit = true, 0, pool.pace / CUT
   end
   pool.resume_at = math.max(pool.resume_at, now + pause_s)
 end

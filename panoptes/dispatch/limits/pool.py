@@ -21,6 +21,7 @@ FIRST_PACE = 8.0  # requests a second, while no limit is known
 LEAST_PACE = 0.5
 SLOT_POLL_S = 0.01
 CUT = 0.92
+RISEN = 1.25  # this far past the limit that it last met, the pace seeks the new one quickly
 LEAST_ACCEPTED = 0.7  # believed, so that a bunch of 429s after a stall is not a limit of zero
 MEMORY_S, MEMORY_CALLS = 2.0, 10  # the accepted rate looks back over the longer of these
 # The time since a cut is counted in calls, so that a slow pool is not refused every few of them.
@@ -45,6 +46,7 @@ class Pool:
         self._pace = FIRST_PACE
         self._next_at = now
         self._cut = False
+        self._last_limit = 0.0  # requests a second
         self._calm_s = 0.0  # since the last cut
         self._called_at = now
         self._sent = self._accepted = 0.0  # in `_span_s`; all three fade
@@ -94,7 +96,8 @@ class Pool:
         self._next_at = max(self._next_at, now - BURST_S) + 1 / self._pace
         step = min(1 / self._pace, LONGEST_STEP_S)
         self._calm_s += step
-        growth = min(0.02 + 0.003 * self._calm_s**3, 1)  # a share of the pace, each second
+        # A share of the pace, each second.
+        growth = 1 if self._pace > RISEN * self._last_limit else 0.01 + 0.003 * self._calm_s**2
         self._pace += min(2, self._pace * growth * step) if self._cut else 2
 
     def _refused(self, now: float, pause_s: float) -> None:
@@ -103,6 +106,7 @@ class Pool:
         if (self._calm_s >= LONGEST_STEP_S or not self._cut) and now - self._learnt_at > 2:
             accepted = self._accepted / max(self._span_s, 0.1)
             self._pace = max(LEAST_PACE, CUT * min(self._pace, accepted))
+            self._last_limit = self._pace / CUT
             self._cut, self._calm_s = True, 0
         self._resume_at = max(self._resume_at, now + pause_s)
 

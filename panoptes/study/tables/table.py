@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from msgspec import Struct
@@ -15,6 +16,7 @@ _GAP = re.compile(r"[\s_-]+")
 _UNNAMED = re.compile(r"unnamed:_\d+(\.\d+)?|\.\.\.\d+")
 
 
+@lru_cache(10_000)
 def column_key(header: str) -> str:
     """` Scenario ID` and `scenario-id` are both `scenario_id`."""
     plain = unicodedata.normalize("NFKC", header).replace("\ufeff", "").replace("\u200b", "")

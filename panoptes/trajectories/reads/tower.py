@@ -30,7 +30,7 @@ from panoptes.trajectories.reads.metadata import (
     success,
     task_info,
 )
-from panoptes.trajectories.verdicts import number, scored, unscored
+from panoptes.trajectories.verdicts import RETRIES, number, scored, unscored
 
 SCALE = (0.0, 100.0)
 OLDER_SCALE = (0.0, 10.0)
@@ -114,7 +114,7 @@ def _verdicts(sample: EvalSample) -> Iterator[tuple[str, str, Score]]:
         name = f"{key['monitor']}/{key['draw']}" if key["monitor"] in redrawn else key["monitor"]
         notes = ((sample.scores or {})["monitor"].metadata or {}).get(key[0]) or {}
         text, value = notes.get("explanation"), number(values[key[0]])
-        retries = {"retries": max(notes["attempts"] - 1, 0)} if "attempts" in notes else {}
+        retries = {RETRIES: max(notes["attempts"] - 1, 0)} if "attempts" in notes else {}
         if value is None:
             verdict = unscored("the monitor gave no number", SCALE, explanation=text, **retries)
         else:

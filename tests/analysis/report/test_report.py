@@ -114,7 +114,7 @@ def test_cells_never_run_and_conversations_ended_by_an_empty_answer_are_told_apa
     assert f"incomplete, by {cells} cells" in made.warnings[0]
     text = made.page.read_text(encoding="utf-8")
     assert f"0 failed and {cells} had not been run" in text
-    assert f"An empty answer ended {cells} conversations early" in text
+    assert f"{cells} conversations ended early, because an answer was empty" in text
     assert table_of(report(study, turn=0), "missing").ended[0] == 0
 
 
