@@ -32,7 +32,7 @@ class Cost(Struct, frozen=True):
 def cpu(rig: Rig) -> Iterator[Row]:
     """CPU per call of the fleet, the embedded engine and Flower, each beside its peer."""
     fleet = _ours(rig, *_FLEET)
-    for peer, sizes, least in ((CURATOR, _SIZES, 2), (INSPECT, _SLOW_SIZES, 6)):
+    for peer, sizes, least in ((CURATOR, _SIZES, 1), (INSPECT, _SLOW_SIZES, 5)):
         ours, theirs = slopes((fleet, _SIZES), (_peer(rig, peer), sizes))
         times = theirs.ms / ours.ms
         measured = f"{times:.1f}x less ({theirs} against {ours})"

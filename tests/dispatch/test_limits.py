@@ -282,9 +282,18 @@ def test_the_debit_is_learnt_from_what_the_headers_say_is_used(used, debit):
     reply = ModelResponse("", "end", Usage(100, 1000), allowance=Allowance(used))
     observed.answered(model, 100, reply, 0)
     assert observed.debit == debit
-    observed.refused()  # as by a provider that debits the output once it is written
+    observed.refused(None)  # as by a provider that debits the output once it is written
     observed.answered(model, 100, reply, 1)
     assert observed.debit == ("use" if debit == "input" else debit)
+
+
+def test_refusals_under_a_lowered_limit_do_not_undo_the_learnt_debit():
+    observed, limits = charges.Observed(), Limits(tokens_per_minute=9000)
+    reply = ModelResponse("", "end", Usage(100, 1000), limits=limits, allowance=Allowance(108))
+    observed.answered(ModelSpec("openai/m", max_tokens=4000), 100, reply, 0)
+    for _ in range(2):
+        observed.refused(Limits(tokens_per_minute=4500))
+    assert observed.debit == "input"
 
 
 def test_a_daily_limit_is_used_up_with_hardly_a_refusal(simulator, tmp_path):

@@ -1,5 +1,6 @@
 """Estimates, pilots and the cap, against the simulator's own bill."""
 
+import os
 from collections import Counter
 
 import pytest
@@ -8,6 +9,7 @@ from panoptes.api.sweeps import estimate, run, status
 from panoptes.core.errors import InputError
 from panoptes.dispatch import scheduler
 from panoptes.dispatch.runner import Engine
+from tests.providers.canned import good, serving
 from tests.support.needs import wait_for
 from tests.support.rig import in_flight
 from tests.support.studies import PRICED, UNLIMITED, lines, logged, make_study
@@ -39,6 +41,18 @@ def test_a_dry_run_calls_nothing_and_a_pilot_makes_it_exact(sim, tmp_path):
     assert piloted.expected_usd == pytest.approx(rest, rel=0.02)
     assert rest < piloted.worst_usd < guess.worst_usd
     assert status(study).cost_usd == pytest.approx(sim.stats()["bill_usd"])
+
+
+def test_a_bill_beyond_the_worst_case_is_what_later_calls_reserve(tmp_path):
+    billed = good("chat", usage={"prompt_tokens": 10, "completion_tokens": 2, "cost": 0.3})
+    study = make_study(tmp_path, 10, {"openrouter/m": MODEL}, top="budget_usd = 1")
+    with serving() as server:
+        os.environ |= {"OPENROUTER_BASE_URL": server.url, "OPENROUTER_API_KEY": "key"}
+        server.act = lambda handler: handler.say(billed)
+        first, rest = run(study, engine=Engine(limit=1)), run(study)
+    assert "more than its worst case" in " ".join(first.notices)
+    assert (rest.ended, rest.done, rest.cost_usd) == ("budget", 3, pytest.approx(0.9))
+    assert [line["billed_usd"] for line in lines(study)] == [0.3] * 3
 
 
 def test_a_pilot_spreads_over_the_models_and_one_model_can_run_alone(sim, tmp_path):

@@ -192,6 +192,11 @@ def _notes(
         )
     elif pilot and layout.samples and np.median(np.bincount(pilot.layout.cells)) < 2:
         yield "A pilot of one epoch cannot tell items' spread from noise: epochs may help less."
+    if pilot and ((pilot.probabilities > 0) & (pilot.probabilities < 1)).any():
+        yield (
+            "This assumes that people will code the same share of answers as in the pilot. "
+            "Where they correct another coder from few codes, the power can be 20 points off."
+        )
     if not has_primaries:
         yield "No test is declared as primary, so the report will ask for more than p < 0.05."
     if layout.cluster:

@@ -101,7 +101,8 @@ class Observed:
     def __init__(self) -> None:
         self.debit: Debit = "cap"
         self.requests_left: float = _FEW_LEFT - 1  # so that calls are counted from the first
-        self._left_at = self._refused_at = -inf
+        self._left_at = self._refused_at = self._changed_at = -inf
+        self._limits: Limits | None = None
         self._means: tuple[float, ...] = ()
 
     def expected(self, model: ModelSpec, prompt_tokens: int) -> Usage:
@@ -112,6 +113,7 @@ class Observed:
     def answered(
         self, model: ModelSpec, prompt_tokens: int, reply: ModelResponse, sent_at: float
     ) -> None:
+        self._note(reply.limits)
         allowance = reply.allowance or Allowance()
         if sent_at > self._left_at:
             left = allowance.requests_left
@@ -131,10 +133,17 @@ class Observed:
         if self.debit == "use" and is_less and time.monotonic() > self._refused_at + _WARY_S:
             self.debit = "input"
 
-    def refused(self) -> None:
-        """The output may be debited too, once it has been written."""
-        self._refused_at = time.monotonic()
-        self.debit = "use" if self.debit == "input" else self.debit
+    def refused(self, limits: Limits | None) -> None:
+        """Unless a new limit explains it, the output may be debited too once it is written."""
+        self._note(limits)
+        if time.monotonic() > self._changed_at + _SETTLING_S:
+            self._refused_at = time.monotonic()
+            self.debit = "use" if self.debit == "input" else self.debit
+
+    def _note(self, limits: Limits | None) -> None:
+        if limits and self._limits and limits != self._limits:
+            self._changed_at = time.monotonic()
+        self._limits = limits or self._limits
 
 
 POLL_S = 0.5  # no sleep is longer, so that a withdrawal is noticed
@@ -142,6 +151,7 @@ _LOOK_UP_S = 1.0  # how often a call far back in a line asks whether it is still
 _UNHINTED_PAUSE_S = 0.5
 _MEMORY = 0.1  # the weight of the latest answer in a model's usual usage
 _WARY_S = 60.0
+_SETTLING_S = 2.0  # calls that were sent under the old limit are still being refused
 _FEW_LEFT = 10_000  # requests; with more, no number of calls at once could use them up
 
 
@@ -214,7 +224,7 @@ class Limiter:
         pauses = error.action == "slow_down" and not is_quota(error)
         pause_s = (error.wait_s or _UNHINTED_PAUSE_S) if pauses else 0
         if pauses:
-            self._of(task).refused()
+            self._of(task).refused(error.limits)
         report = Report((0, 0, -unwritten, 0), per_minute(error.limits), pause_s)
         self._store.report(task, report)
 
