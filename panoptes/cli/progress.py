@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _PLAIN_EVERY_S = 5.0
 _STILL_EVERY_S = 60.0
-_PLAIN = ("{} done", "{}", "{} left", "{} retries", "{} failed", "{}", "bound by {}")
+_PLAIN = ("{} done", "{}", "{} left", "{} retries", "{} failed", "cost {}", "bound by {}")
 _NEXT_STEPS = {
     "limit": "The pilot counts toward the whole. Run again without --limit for the rest.",
     "failed": "Run again to try only what is missing.",

@@ -223,7 +223,7 @@ class ModelQueue:
             bought=self.bought,
             retries=self.activity.retries + self.again,
             refused=self.activity.refused,
-            per_second=rate,
+            per_second=rate if left else 0.0,
             limits=_lower(self.model.limits, self.activity.limits or Limits()),
             stopped_by=next((p.cause for p in self.problems.values() if p.stopped), None),
             seconds_left=left / rate if rate else None,
