@@ -27,7 +27,7 @@ _NAMES = {"redis": "Redis", "run": "the scheduler", "provider": "one worker"}
 def ceilings(rig: Rig) -> Iterator[Row]:
     """The most calls a second that the writer, Redis and the scheduler can each serve."""
     size = round(_OF_A_WORKER * LINGER_S)
-    rates = {f"the writer, in batchs of {size}": _writer(rig, size)}
+    rates = {f"the writer, in batches of {size}": _writer(rig, size)}
     (cost,) = slopes((lambda cells: rig.sweep(rig.model(), cells, "--workers=2"), (2_000, 18_000)))
     rates |= {
         f"{name}, on a whole core": 1000 / cost.by_role[role] for role, name in _NAMES.items()
@@ -47,10 +47,10 @@ def _writer(rig: Rig, size: int) -> float:
     ):
         (source,) = plan(open_study(root))
         entries = (Result("responses", answer_to(call)) for call in source.cells())
-        batchs = 0
+        batches = 0
         while batch := list(islice(entries, size)):
-            message = write_message(ResultBatch(f"p{batchs}", "study", batch), "worker")
-            batchs = redis.lpush(broker.write_queue("study"), message)
+            message = write_message(ResultBatch(f"p{batches}", "study", batch), "worker")
+            batches = redis.lpush(broker.write_queue("study"), message)
         command = role_command("writer", root, "--key=study")
         env = environment({"PANOPTES_BROKER": url})
         with subprocess.Popen(command, env=env, stderr=output) as writer:
@@ -61,6 +61,6 @@ def _writer(rig: Rig, size: int) -> float:
                     time.sleep(0.01)
                 return time.monotonic()
 
-            first, last = time_of(1), time_of(batchs)
+            first, last = time_of(1), time_of(batches)
             writer.terminate()
     return _ANSWERS / (last - first)
