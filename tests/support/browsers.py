@@ -37,6 +37,8 @@ _FIREFOX_PREFERENCES = {
     "dom.ipc.keepProcessesAlive.file": 1,
     "dom.ipc.keepProcessesAlive.web": 1,
     "fission.autostart": False,
+    # Playwright waits for ever for a page that Back takes from the cache, so Back reloads it.
+    "browser.sessionhistory.max_total_viewers": 0,
 }
 _tabs = {}  # by browser: the one that stays open between tests
 

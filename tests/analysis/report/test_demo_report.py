@@ -148,14 +148,13 @@ def test_the_page_works_offline_and_its_browser_filters(study, made, open_in_tab
     assert page.locator("article", has_text="c1_action: MONITOR").count() == min(matching, 25)
 
 
-def test_after_back_the_filters_and_the_list_agree(made, open_page, tmp_path):
-    page, elsewhere = open_page(made.page), tmp_path / "elsewhere.html"
-    elsewhere.write_text("<p>Elsewhere</p>")
+def test_after_back_the_filters_and_the_list_agree(made, open_page):
+    page = open_page(made.page)
     page.select_option("select[name=model]", "heron")
     page.fill("#search", "sensor")
     before = page.inner_text("#matches")
     assert before != "360 of 360 answers."
-    page.goto(elsewhere.as_uri())
+    page.goto("about:blank")
     page.evaluate("history.back()")
     page.wait_for_selector("article")
     chosen = page.input_value("select[name=model]"), page.input_value("#search")
