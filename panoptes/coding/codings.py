@@ -203,8 +203,6 @@ def final_codes(codebook: Codebook, codings: Iterable[Coding]) -> dict[str, dict
 
 
 def _settle(code: Code, judgements: list[Coding]) -> FinalCode | None:
-    if len(judgements) == 1 and code.name not in (only := judgements[0]).skipped:  # the usual case
-        return FinalCode(only.codes[code.name], only.kind) if code.name in only.codes else None
     for kind in _PRECEDENCE:
         theirs = [c.codes for c in judgements if c.kind == kind and code.name not in c.skipped]
         values = list(dict.fromkeys(codes[code.name] for codes in theirs if code.name in codes))

@@ -185,7 +185,7 @@ def _costs(charges: Iterable[Charge]) -> tuple[ModelSpend, ...]:
 
 def update(index: Index, roots: Sequence[str], on_progress: OnProgress) -> Indexed:
     """Read only what is new or changed below `roots`, and forget what has gone from there."""
-    # An empty place is a mistake, unless it is where indexed archives used to be.
+    # An empty place is a mistake, unless the index lists archives there.
     for root in roots:
         if not index.archives([root]):
             list_archives(root)
