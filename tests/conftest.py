@@ -14,6 +14,7 @@ pytest_plugins = [
     "tests.support.rig",
     "tests.support.simulator",
     "tests.support.stores",
+    "tests.support.studies",
 ]
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None)
@@ -21,24 +22,24 @@ settings.load_profile("seeded")
 
 _OUTWARD = ("_API_KEY", "_BASE_URL", "_AUTH_TOKEN", "PANOPTES_BROKER", "PANOPTES_MONGO_URL")
 
+# A test that uses one of these fixtures, itself or through another, is in that fixture's tier.
+# The other tiers are set in a test's own file. pyproject.toml describes them all.
+_TIER_OF_FIXTURE = {
+    "rig": "fleet",
+    "redis": "fleet",
+    "_use_browser": "browser",
+    "mongo_server": "store",
+    "s3_server": "store",
+    "real_model": "real_model",
+    "cli": "slow",
+}
 
-_SLOW_FOLDERS = {"analysis", "dispatch", "fleet", "gateway", "release", "trajectories"}
-_SLOW_FIXTURES = {"rig", "redis", "_use_browser", "cli"}
 
-
-def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="only quick tests that need no server")
-
-
-def pytest_collection_modifyitems(config, items):
-    if config.option.quick:
-        items[:] = filter(_is_quick, items)
-
-
-def _is_quick(item):
-    folder = item.path.parent.name
-    is_slow = folder != "stats" and _SLOW_FOLDERS.intersection(item.nodeid.split("/"))
-    return not (is_slow or _SLOW_FIXTURES.intersection(item.fixturenames))
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for fixture in _TIER_OF_FIXTURE.keys() & item.fixturenames:
+            item.add_marker(_TIER_OF_FIXTURE[fixture])
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +55,13 @@ def _isolated_environment(monkeypatch, tmp_path_factory):
     monkeypatch.undo()
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    """Make an empty folder the current one, with the user's data folder inside it."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
 
 
 @pytest.fixture

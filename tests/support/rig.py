@@ -176,13 +176,5 @@ def fleet(rig):
     return rig
 
 
-@pytest.fixture
-def sim(simulator):
-    """The simulator behind `sim/`, with short answers."""
-    started = simulator(answer_chars=200)
-    started.env()
-    return started
-
-
 def in_flight(sim, calls):
     wait_for(lambda: sim.stats()["in_flight"] == calls, f"{calls} calls in flight")

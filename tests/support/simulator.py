@@ -37,3 +37,17 @@ def simulator():
             return SimulatorInTest(url, settings.get("key") or "simulated-key")
 
         yield start
+
+
+@pytest.fixture
+def sim(simulator, request):
+    """A running simulator: by default behind `sim/`, with short answers.
+
+    `pytest.mark.sim("openai", "lab", latency=0.1)`, on a test or a file, gives the providers that
+    it stands in for and all its settings instead.
+    """
+    marker = request.node.get_closest_marker("sim") or pytest.mark.sim(answer_chars=200)
+    started = simulator(**marker.kwargs)
+    for provider in marker.args or ["sim"]:
+        started.env(provider)
+    return started

@@ -4,6 +4,8 @@ import json
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 UNLIMITED = "limits = { requests_per_minute = 6_000_000 }"
 PRICED = "price = { input = 2, output = 10 }"  # the simulator's own
 
@@ -22,6 +24,12 @@ def make_study(folder, cells=20, models=None, *, top="", family="", template="Qu
         f"[factors]\nn = {list(range(cells))}\n"
     )
     return folder
+
+
+@pytest.fixture
+def study(tmp_path):
+    """A study of twenty cells for one simulated model, which has not been run."""
+    return make_study(tmp_path / "study")
 
 
 def lines(study, log="responses"):
