@@ -19,8 +19,7 @@ import psutil
 from msgspec.structs import replace
 
 from panoptes.api.evals import seal
-from panoptes.api.studies import init
-from panoptes.api.verification import verify
+from panoptes.api.studies import init, verify
 from panoptes.core.calls import Call
 from panoptes.core.exchange import Usage
 from panoptes.core.identity import text_sha256

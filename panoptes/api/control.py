@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
 
-from panoptes.api.extras import require_evals
+from panoptes.api import require_evals
 from panoptes.core.errors import InputError, ManyInputErrors
 from panoptes.core.sources import Job
 from panoptes.dataset.snapshot import index_logs

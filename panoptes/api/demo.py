@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from panoptes.api.coding import adjudicate, code_auto, load_sheet, make_sheets
 from panoptes.api.reports import Report, report
+from panoptes.api.runs import run
 from panoptes.api.studies import generate, init
-from panoptes.api.sweeps import run
 from panoptes.coding.returns import Loaded
 from panoptes.coding.rounds import Round, RoundFiles, checked_rounds
 from panoptes.core.codebook import Codebook

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from panoptes.api.extras import require_evals
+from panoptes.api import require_evals
 from panoptes.core.errors import InputError
 from panoptes.trajectories.costs import Costs, costs_of
 from panoptes.trajectories.listing import Listing, Search, Sort, monitor_choices

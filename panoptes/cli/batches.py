@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from panoptes.cli.progress import Display
-from panoptes.cli.terminal import print_json, print_table, say, warn, working
+from panoptes.cli.engine import Display
+from panoptes.cli.output import print_json, print_table, say, warn, working
 from panoptes.core.errors import EXIT_INCOMPLETE
 from panoptes.core.spelling import usd
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from panoptes.cli.engine import engine_options, finish, print_estimate
-from panoptes.cli.terminal import note, print_json, print_table, say, warn, working
+from panoptes.cli.output import note, print_json, print_table, say, warn, working
 from panoptes.core.spelling import clipped, counted, listed, usd
 
 if TYPE_CHECKING:

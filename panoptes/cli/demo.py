@@ -2,8 +2,8 @@ from pathlib import Path
 
 import click
 
+from panoptes.cli.output import note, say, working
 from panoptes.cli.report import say_wrapped
-from panoptes.cli.terminal import note, say, working
 
 
 @click.command("demo")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from panoptes.cli.terminal import console, print_json, printable, say, working
+from panoptes.cli.output import console, print_json, printable, say, working
 from panoptes.core.spelling import counted, listed
 
 if TYPE_CHECKING:
@@ -24,10 +24,10 @@ def failures(study: Path, as_json: bool) -> None:
 
     A failure is left out once its cell has an answer, or the specs no longer ask for that cell.
     """
-    from panoptes.api import sweeps
+    from panoptes.api import runs
 
     with working("Reading the logs"):
-        groups = sweeps.failures(study)
+        groups = runs.failures(study)
     if as_json:
         print_json(groups)
         return

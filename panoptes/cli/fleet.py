@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from panoptes.cli.engine import PORT, broker_option
-from panoptes.cli.progress import Display
-from panoptes.cli.terminal import print_json, print_table, say
+from panoptes.cli.engine import PORT, Display, broker_option
+from panoptes.cli.output import print_json, print_table, say
 from panoptes.core.spelling import counted
 
 if TYPE_CHECKING:
-    from panoptes.api.fleet import WorkerStatus
+    from panoptes.api.servers import WorkerStatus
 
 
 @click.command("worker")
@@ -33,7 +32,7 @@ def worker(broker: str, providers: tuple[str, ...], concurrency: int) -> None:
     A worker needs no study: only the broker, and its provider's key in the environment or
     ./.env. Ctrl-C or SIGTERM stops it once its calls in flight have landed.
     """
-    from panoptes.api.fleet import serve_worker
+    from panoptes.api.servers import serve_worker
 
     with Display():  # which says where each key came from
         serve_worker(broker, providers, concurrency)
@@ -47,7 +46,7 @@ def workers(broker: str, as_json: bool) -> None:
 
     Of a worker's slots, some are calling a model, and some are waiting for a rate limit.
     """
-    from panoptes.api.fleet import list_workers
+    from panoptes.api.servers import list_workers
 
     found = list_workers(broker)
     if as_json:
@@ -91,7 +90,7 @@ def writer(study: Path, broker: str) -> None:
 
     A study has one writer. `run --broker` starts it by itself unless one is running.
     """
-    from panoptes.api.fleet import serve_writer
+    from panoptes.api.servers import serve_writer
 
     serve_writer(study, broker)
 
@@ -105,6 +104,6 @@ def flower(broker: str, host: str, port: int) -> None:
 
     On any host but loopback, PANOPTES_FLOWER_LOGIN must hold USER:PASSWORD.
     """
-    from panoptes.api.fleet import serve_flower
+    from panoptes.api.servers import serve_flower
 
     serve_flower(broker, host, port)

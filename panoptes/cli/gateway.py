@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from panoptes.cli.engine import FLEET_OPTIONS, PORT, with_options
-from panoptes.cli.progress import money
-from panoptes.cli.terminal import note, say
+from panoptes.cli.engine import FLEET_OPTIONS, PORT, money, with_options
+from panoptes.cli.output import note, say
 from panoptes.core.spelling import counted
 
 if TYPE_CHECKING:
@@ -58,7 +57,7 @@ def command(
     keys pointed there, and exits with COMMAND's code. Run again, it replays what DIR has logged.
     With no COMMAND, it prints those variables and serves until Ctrl-C.
     """
-    from panoptes.api.gateways import serve_gateway
+    from panoptes.api.gateway import serve_gateway
     from panoptes.dispatch.runner import Engine
 
     def show(variables: Mapping[str, str]) -> None:

@@ -3,8 +3,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from panoptes.cli.output import print_json, print_table, progress_bar, say, warn
 from panoptes.cli.show import print_conversation
-from panoptes.cli.terminal import print_json, print_table, progress_bar, say, warn
 from panoptes.core.spelling import clipped, counted
 
 if TYPE_CHECKING:

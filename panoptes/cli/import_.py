@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from panoptes.cli.terminal import print_table, say, warn, working
+from panoptes.cli.output import print_table, say, warn, working
 from panoptes.core.errors import EXIT_INCOMPLETE
 from panoptes.core.spelling import counted
 
@@ -77,7 +77,7 @@ def command(
 
     Importing twice adds nothing, and a bad file changes nothing.
     """
-    from panoptes.api.imports import import_responses
+    from panoptes.api.studies import import_responses
 
     headers = {key: given.pop(key) for key in list(given) if key.endswith("_column")}
     columns = {key.removesuffix("_column"): name for key, name in headers.items() if name}

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from panoptes.cli.terminal import say
+from panoptes.cli.output import say
 
 _EXAMPLES = (
     "ca_geo",

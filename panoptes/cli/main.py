@@ -66,7 +66,7 @@ class _Panoptes(click.Group):
 
 
 def _leave(message: str, exit_code: int) -> None:
-    from panoptes.cli.terminal import printable
+    from panoptes.cli.output import printable
 
     click.echo(f"Error: {printable(message)}", err=True)
     sys.exit(exit_code)

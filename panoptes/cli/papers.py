@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from panoptes.cli.output import print_json, print_table, say, working
 from panoptes.cli.report import say_wrapped
-from panoptes.cli.terminal import print_json, print_table, say, working
 from panoptes.core.spelling import counted, usd
 
 if TYPE_CHECKING:
@@ -31,10 +31,10 @@ def power(study: Path, effect: float, as_json: bool) -> None:
     Calls no model. The tests are the study's primary ones, or else each factor's. Coded answers in
     the log serve as a pilot.
     """
-    from panoptes.api import papers
+    from panoptes.api import reports
 
     with working("Reading the design and the pilot"):
-        found = papers.power(study, effect)
+        found = reports.power(study, effect)
     if as_json:
         print_json(found)
         return
@@ -71,10 +71,10 @@ def freeze(study: Path, precision: float | None) -> None:
 
     The report's methods then list every deviation from it.
     """
-    from panoptes.api import papers
+    from panoptes.api import reports
 
     with working("Reading the design"):
-        frozen = papers.freeze(study, precision=precision)
+        frozen = reports.freeze(study, precision=precision)
     say(f"Frozen on {frozen.at:%Y-%m-%d}, with {counted(frozen.answers, 'answer')} in the log.")
     for change in frozen.changes:
         say_wrapped(f"Since the first freeze, {change}.", "- ")
@@ -92,10 +92,10 @@ def export(study: Path, to: Path, unblind: bool) -> None:
     It holds the specs, answers, codes, report, a data dictionary and an R script. People who coded
     get pseudonyms, and tables keep only the columns that the study uses.
     """
-    from panoptes.api import papers
+    from panoptes.api import reports
 
     with working("Reading the study") as on_progress:
-        made = papers.export(study, to, unblind=unblind, on_progress=on_progress)
+        made = reports.export(study, to, unblind=unblind, on_progress=on_progress)
     say(f"{made.path}: {counted(made.responses, 'response')}, in {counted(made.files, 'file')}.")
     say(f"Its SHA-256 is {made.sha256}.")
     if made.pseudonyms:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from panoptes.cli.terminal import say, warn, working
+from panoptes.cli.output import say, warn, working
 from panoptes.dispatch.tuning import keep_freed_memory
 
 

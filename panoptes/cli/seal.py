@@ -5,7 +5,7 @@ import sys
 import click
 
 from panoptes.cli.evals.options import mongo_option
-from panoptes.cli.terminal import progress_bar, say, warn
+from panoptes.cli.output import progress_bar, say, warn
 from panoptes.core.errors import EXIT_INCOMPLETE
 from panoptes.core.spelling import counted
 

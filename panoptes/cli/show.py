@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from panoptes.cli.terminal import note, printable, say, working
+from panoptes.cli.output import note, printable, say, working
 
 if TYPE_CHECKING:
     from panoptes.core.records import ResponseRecord

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from panoptes.cli.terminal import note, say
+from panoptes.cli.output import note, say
 from panoptes.core.spelling import usd
 
 # These are text even when they look like a number.
@@ -104,7 +104,7 @@ def command(file: Path | None, others: dict[str, Any], **flags: Any) -> None:
     It speaks Anthropic Messages, OpenAI Chat and OpenAI Responses, and both batch APIs, under
     any model name. It prints its address, and serves until it is interrupted.
     """
-    from panoptes.api.simulate import simulate
+    from panoptes.api.servers import simulate
     from panoptes.study.specs.toml import read_toml
 
     settings = read_toml(file, dict[str, Any]) if file else {}

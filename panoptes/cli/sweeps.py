@@ -8,9 +8,16 @@ from typing import TYPE_CHECKING
 
 import click
 
-from panoptes.cli.engine import engine_options, finish, print_estimate
-from panoptes.cli.progress import ended_early, money, rate, state_line
-from panoptes.cli.terminal import console, print_json, printable, say, table, working
+from panoptes.cli.engine import (
+    ended_early,
+    engine_options,
+    finish,
+    money,
+    print_estimate,
+    rate,
+    state_line,
+)
+from panoptes.cli.output import console, print_json, printable, say, table, working
 from panoptes.core.spelling import duration, usd
 
 if TYPE_CHECKING:
@@ -36,12 +43,12 @@ def run(
 
     Running again resumes, and buys only missing and failed cells. Exits 3 if some are left.
     """
-    from panoptes.api import sweeps
+    from panoptes.api import runs
 
     if dry_run:
-        print_estimate(sweeps.estimate(study, models=models, engine=engine))
+        print_estimate(runs.estimate(study, models=models, engine=engine))
     else:
-        summary = sweeps.run(study, models=models, engine=engine, precision=precision)
+        summary = runs.run(study, models=models, engine=engine, precision=precision)
         for notice in summary.notices if precision else ():
             say(notice)
         finish(summary)
@@ -63,14 +70,14 @@ def status(study: Path, watch: bool, as_json: bool) -> None:
     It also says how the last run ended. During a run, it shows any trouble, and each model's rate,
     its time left and what binds it.
     """
-    from panoptes.api import sweeps
+    from panoptes.api import runs
 
     if watch:
         with suppress(KeyboardInterrupt):
-            _watch(sweeps.follow(study), as_json)
+            _watch(runs.follow(study), as_json)
         return
     with working("Reading the logs"):
-        progress = sweeps.status(study)
+        progress = runs.status(study)
     if as_json:
         print_json(progress)
     else:
@@ -81,9 +88,9 @@ def status(study: Path, watch: bool, as_json: bool) -> None:
 @click.argument("study", type=click.Path(path_type=Path))
 def pause(study: Path) -> None:
     """Have a run begin no new call until `resume`."""
-    from panoptes.api import sweeps
+    from panoptes.api import runs
 
-    sweeps.pause(study)
+    runs.pause(study)
     say("The run is pausing. Its calls in flight are still logged.")
 
 
@@ -91,9 +98,9 @@ def pause(study: Path) -> None:
 @click.argument("study", type=click.Path(path_type=Path))
 def resume(study: Path) -> None:
     """Let a paused run go on."""
-    from panoptes.api import sweeps
+    from panoptes.api import runs
 
-    sweeps.resume(study)
+    runs.resume(study)
     say("The run goes on.")
 
 
@@ -101,9 +108,9 @@ def resume(study: Path) -> None:
 @click.argument("study", type=click.Path(path_type=Path))
 def stop(study: Path) -> None:
     """End a run from another terminal, as Ctrl-C would."""
-    from panoptes.api import sweeps
+    from panoptes.api import runs
 
-    sweeps.stop(study)
+    runs.stop(study)
     say("The run ends once its calls in flight are logged.")
 
 

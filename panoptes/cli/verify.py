@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from panoptes.cli.terminal import progress_bar, say
+from panoptes.cli.output import progress_bar, say
 
 _SHOWN = 50
 
@@ -17,7 +17,7 @@ def command(study: Path, archives: str | None, set_aside: bool) -> None:
 
     Exits 1 if anything is wrong. Cells that are still to do are no fault.
     """
-    from panoptes.api.verification import verify
+    from panoptes.api.studies import verify
 
     with progress_bar("Checking") as on_progress:
         found = verify(study, archives=archives, set_aside=set_aside, on_progress=on_progress)

@@ -8,9 +8,8 @@ import pandas as pd
 from msgspec import structs
 
 from panoptes.api.coding import load_sheet, make_sheets
-from panoptes.api.imports import import_responses
 from panoptes.api.reports import tidy
-from panoptes.api.studies import init
+from panoptes.api.studies import import_responses, init
 from panoptes.core.exchange import Usage
 from panoptes.core.records import Failure, ResponseRecord
 from panoptes.generation.plan import plan

@@ -8,8 +8,8 @@ from click.testing import CliRunner
 
 from panoptes.api.coding import coding_status, make_sheets
 from panoptes.api.demo import simulate_coders
+from panoptes.api.runs import run
 from panoptes.api.studies import init
-from panoptes.api.sweeps import run
 from panoptes.cli.main import main
 from panoptes.core.errors import InputError
 from tests.coding.studies import (

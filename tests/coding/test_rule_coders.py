@@ -1,7 +1,7 @@
 import pytest
 
 from panoptes.api.coding import code_auto, make_sheets
-from panoptes.api.sweeps import run
+from panoptes.api.runs import run
 from panoptes.coding.rendering import ONLY_REASONING
 from panoptes.coding.rules import RuleReader
 from panoptes.coding.values import plain

@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 from msgspec.structs import replace
 
-from panoptes.api.sweeps import run, status
+from panoptes.api.runs import run, status
 from panoptes.cli.main import main
 from panoptes.core.errors import InputError
 from panoptes.core.models import ModelSpec, Price

@@ -12,7 +12,7 @@ from urllib.request import urlopen
 import pytest
 from click.testing import CliRunner
 
-from panoptes.api.sweeps import run
+from panoptes.api.runs import run
 from panoptes.cli.main import main
 from panoptes.dispatch.runner import Engine
 from tests.support.needs import free_port, wait_for

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from panoptes.api.sweeps import run
+from panoptes.api.runs import run
 from panoptes.core.calls import Call, Labels
 from panoptes.core.exchange import Allowance, ModelResponse, Usage
 from panoptes.core.messages import dialogue

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from panoptes.api.sweeps import run
+from panoptes.api.runs import run
 from panoptes.core.exchange import ModelResponse, Usage
 from panoptes.core.models import Price
 from panoptes.core.records import Receipt

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from panoptes.api.sweeps import estimate, run, status
+from panoptes.api.runs import estimate, run, status
 from panoptes.core.errors import InputError
 from panoptes.dispatch import scheduler
 from panoptes.dispatch.runner import Engine

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from panoptes.api.sweeps import run, status
+from panoptes.api.runs import run, status
 from panoptes.dispatch import retries, scheduler
 from panoptes.dispatch.runner import Engine
 from tests.support.needs import wait_for

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from panoptes.api.sweeps import run, status
+from panoptes.api.runs import run, status
 from panoptes.core.errors import InputError
 from panoptes.core.exchange import ModelResponse
 from panoptes.core.sources import Source

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from panoptes.api.sweeps import status
+from panoptes.api.runs import status
 from panoptes.dispatch.backends.celery.broker import call_queue
 from tests.support.needs import free_port, wait_for
 from tests.support.rig import in_flight

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from panoptes.api.sweeps import status
+from panoptes.api.runs import status
 from tests.support.needs import missing, wait_for
 from tests.support.rig import alive, in_flight
 from tests.support.studies import PRICED, UNLIMITED, assert_each_once, lines, logged, make_study

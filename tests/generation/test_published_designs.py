@@ -4,8 +4,7 @@ import json
 import pytest
 
 from panoptes import InputError
-from panoptes.api.imports import import_responses
-from panoptes.api.studies import generate, init
+from panoptes.api.studies import generate, import_responses, init
 from panoptes.dataset.snapshot import load_snapshot
 from tests.generation.studies import prompts, vignettes, write
 from tests.support.needs import program, reference_data

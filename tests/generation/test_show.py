@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from panoptes.api.imports import import_responses
-from panoptes.api.studies import show
+from panoptes.api.studies import import_responses, show
 from tests.generation.studies import MODEL, answer_all, write
 
 FAMILY = """

@@ -6,7 +6,7 @@ from zipfile import ZipFile
 import pytest
 from inspect_ai.scorer import Score
 
-from panoptes.api import extras
+from panoptes import api
 from panoptes.trajectories import store
 from panoptes.trajectories.verdicts import action_score, scored, unscored
 from tests.trajectories.builders import (
@@ -176,7 +176,7 @@ def test_a_mistake_gets_its_fix(runs, arguments, message):
 def test_without_the_extra_a_command_prints_how_to_install_it(monkeypatch, tmp_path, command):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.eval").touch()
-    monkeypatch.setattr(extras, "find_spec", lambda name: None)
+    monkeypatch.setattr(api, "find_spec", lambda name: None)
     assert 'pip install "panoptes-sweep[evals]"' in invoke(*command.split(), ".", code=2).stderr
 
 

@@ -20,9 +20,8 @@ from inspect_ai.scorer import NOANSWER, Score
 from panoptes.api.coding import code_auto
 from panoptes.api.demo import simulate_coders
 from panoptes.api.evals import eval_costs, seal
-from panoptes.api.imports import import_responses
-from panoptes.api.studies import init
-from panoptes.api.sweeps import run
+from panoptes.api.runs import run
+from panoptes.api.studies import import_responses, init
 from panoptes.core.errors import InputError
 from panoptes.core.exchange import Usage
 from panoptes.core.models import ModelSpec

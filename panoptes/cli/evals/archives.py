@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 from panoptes.cli.evals.options import finish_reading, mongo_option, pairs
-from panoptes.cli.terminal import (
+from panoptes.cli.output import (
     console,
     note,
     print_json,
@@ -333,8 +333,8 @@ def index(paths: tuple[str, ...], mongo: str | None, as_json: bool) -> None:
     Only new and changed archives are read, and those that have gone from PATH are forgotten. The
     index holds no transcript text, and can be dropped and made again at any time.
     """
+    from panoptes.api import require_evals
     from panoptes.api.evals import index_archives
-    from panoptes.api.extras import require_evals
 
     require_evals()
     if not mongo:

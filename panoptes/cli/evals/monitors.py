@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from panoptes.cli.engine import engine_options, print_estimate
+from panoptes.cli.engine import engine_options, print_estimate, print_summary
 from panoptes.cli.evals.options import finish_reading, mongo_option
-from panoptes.cli.progress import print_summary
-from panoptes.cli.terminal import print_json, print_table, progress_bar, say, warn
+from panoptes.cli.output import print_json, print_table, progress_bar, say, warn
 from panoptes.core.errors import EXIT_INCOMPLETE
 from panoptes.core.spelling import counted, usd
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import click
 
-from panoptes.cli.terminal import warn
+from panoptes.cli.output import warn
 from panoptes.core.errors import EXIT_INCOMPLETE
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from panoptes.cli.evals.options import finish_reading
-from panoptes.cli.terminal import print_json, print_table, progress_bar, say, warn
+from panoptes.cli.output import print_json, print_table, progress_bar, say, warn
 
 F = TypeVar("F", bound=Callable[..., Any])
 

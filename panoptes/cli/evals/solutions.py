@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from panoptes.cli.evals.options import finish_reading, pairs
-from panoptes.cli.terminal import print_json, progress_bar, say, warn
+from panoptes.cli.output import print_json, progress_bar, say, warn
 from panoptes.core.errors import EXIT_INCOMPLETE
 from panoptes.core.spelling import counted
 
@@ -164,7 +164,7 @@ def check(as_json: bool, **options: Any) -> None:
 
 
 def _run(function: Callable[..., "Replays"], options: dict[str, Any]) -> "Replays":
-    from panoptes.api.extras import require_evals
+    from panoptes.api import require_evals
 
     require_evals()
     with progress_bar("Replaying") as on_progress, redirect_stdout(sys.stderr):  # a task may print

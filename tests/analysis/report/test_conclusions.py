@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from panoptes.api.imports import import_responses
 from panoptes.api.reports import report
+from panoptes.api.studies import import_responses
 from panoptes.core.codebook import UNCODABLE
 from panoptes.core.errors import InputError
 from tests.analysis.studies import YES_OR_NO, by, code, crossed, example, imported, logged, table_of

@@ -7,8 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from panoptes.api.coding import adjudicate
-from panoptes.api.imports import import_responses
 from panoptes.api.reports import report, tidy
+from panoptes.api.studies import import_responses
 from panoptes.cli.main import main
 from panoptes.core.errors import InputError
 from panoptes.study.folder import open_study

@@ -1,6 +1,6 @@
 import pytest
 
-from panoptes.api.imports import import_responses
+from panoptes.api.studies import import_responses
 from tests.generation.conftest import command as command
 
 

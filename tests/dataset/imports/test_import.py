@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from panoptes.api.imports import import_responses
+from panoptes.api.studies import import_responses
 from panoptes.core.errors import InputError
 from panoptes.dataset.snapshot import load_snapshot
 from panoptes.study.folder import open_study

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 from openpyxl import Workbook
 
-from panoptes.api.imports import import_responses
+from panoptes.api.studies import import_responses
 from panoptes.core.errors import InputError
 from panoptes.study.folder import open_study
 from tests.support.logs import records_in

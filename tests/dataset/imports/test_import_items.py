@@ -5,8 +5,8 @@ import json
 import pandas as pd
 import pytest
 
-from panoptes.api.imports import import_responses
 from panoptes.api.reports import report, tidy
+from panoptes.api.studies import import_responses
 from panoptes.core.errors import InputError
 from tests.analysis.studies import table_of
 from tests.support.needs import reference_data

@@ -6,9 +6,10 @@ imports anything, so a role always starts a fresh interpreter.
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 from msgspec import Struct
 from redis import RedisError
@@ -19,7 +20,9 @@ from panoptes.dispatch.backends.celery.connection import check_broker, connect, 
 from panoptes.dispatch.backends.celery.launch import check_port, flower_login
 from panoptes.dispatch.backends.celery.processes import WORKERS, Processes, role_command
 from panoptes.dispatch.tasks import DEFAULT_SLOTS, Activity
+from panoptes.dispatch.tuning import room_for_connections
 from panoptes.providers.client import Providers
+from panoptes.simulator.control import Simulator
 from panoptes.study.env import announce_keys, environment
 from panoptes.study.folder import open_study
 
@@ -121,3 +124,20 @@ def _become(broker: str, env: dict[str, str], *role: object) -> NoReturn:
         sys.exit(started.wait())
     # In the environment, the password is no longer in a command line that any user can read.
     os.execve(command[0], command, env)
+
+
+# JOINED A stand-in provider, for trying a study or a fleet at no cost.
+
+
+@contextmanager
+def simulate(*, host: str = "127.0.0.1", port: int = 0, **settings: Any) -> Iterator[Simulator]:
+    """Serve the simulator while the block runs, by default on a free loopback port.
+
+    `settings` give its latency, limits, price and faults; `models={"name": {...}}` gives them
+    for one model. The handle has its `url`, changes its settings and reads its ledger.
+    """
+    from panoptes.simulator.server import running
+
+    room_for_connections()  # raises the limit on open files
+    with running(host=host, port=port, **settings) as url:
+        yield Simulator(url)
