@@ -24,12 +24,12 @@ from msgspec import Struct
 from scipy.special import expit, logit, stdtrit
 
 from benchmarks.atlas_designs import DESIGNS, Design, OfRows, Rng
-from panoptes.analysis.codes import DECLINED, UNCODED, scale_of
-from panoptes.analysis.coefficients import coefficients
+from panoptes.analysis.agreement import coefficients
+from panoptes.analysis.dataset import DECLINED, UNCODED, scale_of
 from panoptes.analysis.effects import OTHERS
 from panoptes.analysis.frame import Coded, Frame
 from panoptes.analysis.groups import Floats, Ints, combine
-from panoptes.analysis.layout import POOLED, Factor, Layout, lay_out
+from panoptes.analysis.layout import POOLED, FactorColumn, Layout, lay_out
 from panoptes.analysis.results import Estimation, estimation
 from panoptes.core.codebook import Code
 
@@ -92,9 +92,9 @@ def responses(design: Design, rng: Rng) -> pd.DataFrame:
 
 
 def layout_of(design: Design, rows: pd.DataFrame) -> Layout:
-    def factor(name: str) -> Factor:
+    def factor(name: str) -> FactorColumn:
         prefix, shown = "" if name in ("dose", "turn") else "L", over(rows, design.shown)
-        return Factor(
+        return FactorColumn(
             name,
             tuple(f"{prefix}{level}" for level in range(design.levels.get(name, 1))),
             rows[name].to_numpy(),

@@ -60,7 +60,7 @@ def powers(design: Design, studies: int) -> tuple[float, float, float]:
         for _, row in rows.iterrows():
             growth = whole.noise / own.noise
             answers = pilot.layout.take(coded)
-            errors = power.measured(row, answers, growth, whole.df, planned.layout, design.top)
+            errors = power.pilot_errors(row, answers, growth, whole.df, planned.layout, design.top)
             predicted.append(errors.power(effect, epochs, ALPHA))
     return effect, float(np.median(predicted)), simulated
 

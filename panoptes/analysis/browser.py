@@ -6,8 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from panoptes.analysis.codes import DECLINED, INAPPLICABLE, UNCODED, UNRESOLVED, Judgements
-from panoptes.analysis.dataset import Dataset
+from panoptes.analysis.dataset import (
+    DECLINED,
+    INAPPLICABLE,
+    UNCODED,
+    UNRESOLVED,
+    Dataset,
+    Judgements,
+)
 from panoptes.coding.values import written
 from panoptes.core.answers import split_reasoning, with_tool_calls
 from panoptes.core.codebook import NOTHING_APPLIES, UNCODABLE

@@ -10,12 +10,11 @@ import pandas as pd
 from msgspec.structs import replace
 
 from panoptes.analysis.agreement import BETWEEN_PEOPLE, FLOOR
-from panoptes.analysis.blocks import MAX_LEVELS, RegressionPlan, regressors
-from panoptes.analysis.codes import UNCODED, Judgements
-from panoptes.analysis.dataset import Dataset, primary_faults
+from panoptes.analysis.dataset import UNCODED, Dataset, Judgements, primary_faults
 from panoptes.analysis.effects import MAX_CROSSED
 from panoptes.analysis.groups import Ints, count
-from panoptes.analysis.layout import FEW_LEVELS, POOLED, VIGNETTE, Factor
+from panoptes.analysis.layout import FEW_LEVELS, POOLED, VIGNETTE, FactorColumn
+from panoptes.analysis.regression import MAX_LEVELS, RegressionPlan, regressors
 from panoptes.analysis.results import Results
 from panoptes.analysis.wording import joined
 from panoptes.coding.codebook import scope_warnings
@@ -151,7 +150,7 @@ def _same_codes(one: Judgements, other: Judgements) -> bool:
     return one.values == other.values and count(one.final) > 1 and (one.final == other.final).all()
 
 
-def _read_mostly_in(judged: Judgements, factor: Factor, indices: Ints) -> str | None:
+def _read_mostly_in(judged: Judgements, factor: FactorColumn, indices: Ints) -> str | None:
     """The level where the code is nearly always found, if at another it is found, but seldom."""
     asked = np.bincount(factor.codes[judged.asked], minlength=len(factor.levels))
     shares = np.bincount(factor.codes, indices >= 0) / np.maximum(asked, 1)
@@ -183,7 +182,7 @@ def _unestimated(results: Results) -> Iterator[str]:
         yield f"{factor}, {joined(contrasts, 3)}{whose}. {str(note)[0].upper()}{str(note)[1:]}."
 
 
-def _empty_cells(first: Factor, second: Factor) -> Iterator[str]:
+def _empty_cells(first: FactorColumn, second: FactorColumn) -> Iterator[str]:
     both = (first.codes >= 0) & (second.codes >= 0)
     seen = np.zeros((len(first.levels), len(second.levels)), dtype=bool)
     seen[first.codes[both], second.codes[both]] = True

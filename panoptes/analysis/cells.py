@@ -56,7 +56,7 @@ class Deviations(Struct, frozen=True):
     values: Floats
 
 
-class Cells(Struct, frozen=True, kw_only=True, dict=True):
+class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
     """The arrays have a row for each cell, and from `means` on a column for each outcome."""
 
     outcomes: Outcomes
@@ -73,14 +73,14 @@ class Cells(Struct, frozen=True, kw_only=True, dict=True):
     misses: Floats | None = None
     checks: Floats | None = None
     # The cells of all planned answers, with the unknown ones at their lowest and at their highest.
-    filled: "tuple[Cells, Cells] | None" = None
+    filled: "tuple[CellMeans, CellMeans] | None" = None
 
     @property
-    def planned(self) -> "Cells":
+    def planned(self) -> "CellMeans":
         """Cells that have every planned answer, whether its code is known or not."""
         return self.filled[0] if self.filled else self
 
-    def where(self, keep: Bools) -> "Cells":
+    def where(self, keep: Bools) -> "CellMeans":
         """Return the cells that `keep` marks. It leaves `filled` as it is."""
         if keep.all():
             return self
@@ -97,7 +97,7 @@ class Cells(Struct, frozen=True, kw_only=True, dict=True):
             **{name: a[rows] for name in arrays if (a := getattr(self, name)) is not None},
         )
 
-    def select(self, chosen: Callable[[Layout], Bools]) -> "Cells":
+    def select(self, chosen: Callable[[Layout], Bools]) -> "CellMeans":
         """Return the cells that `chosen` marks in a layout, and the same of the filled ones."""
         kept = self.where(chosen(self.layout))
         if self.filled is None:
@@ -108,7 +108,7 @@ class Cells(Struct, frozen=True, kw_only=True, dict=True):
         return replace(kept, filled=(low.where(keep), high.where(keep)))
 
     @cached_property
-    def by_model(self) -> list["Cells"]:
+    def by_model(self) -> list["CellMeans"]:
         """Each model's cells. Models that have the same design come as one, side by side."""
         model = self.layout.model
         alike = defaultdict(list)
@@ -140,7 +140,7 @@ def in_order(table: pd.DataFrame) -> pd.DataFrame:
     return table.drop(columns="rank").take(order).reset_index(drop=True)
 
 
-def _design(cells: Cells) -> tuple[bytes, ...]:
+def _design(cells: CellMeans) -> tuple[bytes, ...]:
     """Return a key that is equal for two models' cells if one regression fits both."""
     layout, deviations = cells.layout, cells.deviations
     arrays = [layout.vignettes, layout.turns, cells.weights, cells.answers, cells.sizes]
@@ -151,7 +151,7 @@ def _design(cells: Cells) -> tuple[bytes, ...]:
     return tuple(array.tobytes() for array in arrays)
 
 
-def _side_by_side(parts: Sequence[Cells], checks: dict[str, Floats] | None = None) -> Cells:
+def _side_by_side(parts: Sequence[CellMeans], checks: dict[str, Floats] | None = None) -> CellMeans:
     """Return cells of one design as one, with the columns of them all."""
     first = parts[0]
     if len(parts) == 1:
@@ -178,7 +178,7 @@ def _side_by_side(parts: Sequence[Cells], checks: dict[str, Floats] | None = Non
     )
 
 
-def summarise(layout: Layout, all_scores: Sequence[Scores]) -> Iterator[Cells]:
+def summarise(layout: Layout, all_scores: Sequence[Scores]) -> Iterator[CellMeans]:
     """Yield the cells of some scores. Those of the same responses share one, and so its design."""
     alike: dict[tuple[object, ...], dict[int, Scores]] = defaultdict(dict)
     for rank, scores in enumerate(all_scores):
@@ -187,7 +187,7 @@ def summarise(layout: Layout, all_scores: Sequence[Scores]) -> Iterator[Cells]:
     return (_summary(layout, ranked) for ranked in alike.values())
 
 
-def _summary(layout: Layout, ranked: dict[int, Scores]) -> Cells:
+def _summary(layout: Layout, ranked: dict[int, Scores]) -> CellMeans:
     group = list(ranked.values())
     first, outcomes = group[0], _outcomes(ranked)
     if first.exact:
@@ -257,7 +257,7 @@ class _Grouping:
             "checks": np.stack([self._average @ one[self._kept] for one in designs], axis=-1),
         }
 
-    def cells(self, scores: Floats) -> Cells:
+    def cells(self, scores: Floats) -> CellMeans:
         """Return the cells of `scores`, which has a row for each response, kept or not."""
         values = scores[self._kept]
         means = self._average @ values
@@ -272,7 +272,7 @@ class _Grouping:
                 deviations = Deviations(each, None, np.sqrt(summing(self._cells) @ strays**2))
             else:
                 deviations = Deviations(self._cells, self._conversations, strays)
-        return Cells(means=means, squares=squares, deviations=deviations, **self._design)
+        return CellMeans(means=means, squares=squares, deviations=deviations, **self._design)
 
 
 def _equal_weights(layout: Layout, chances: Floats, responses: Ints, parts: Floats) -> Floats:

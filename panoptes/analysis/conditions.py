@@ -1,34 +1,141 @@
 """From a study's specs and answers to its layout: the factors, when each is shown, the samples."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 from msgspec.structs import replace
 
-from panoptes.analysis.choices.options import drawn_names, drawn_options, with_options
-from panoptes.analysis.groups import Bools, Ints, combine, firsts, is_constant
+from panoptes.analysis.groups import Bools, Ints, combine, count, firsts, is_constant
 from panoptes.analysis.layout import (
     MIN_SAMPLED,
+    SET,
     SPEAKER,
     VIGNETTE,
-    Factor,
+    FactorColumn,
     Layout,
+    Options,
     clustered,
     factor_of,
     lay_out,
+    outermost,
     turn_factor,
 )
+from panoptes.core.calls import Level, Params
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer, ResponseRecord
 from panoptes.core.spelling import choose_from
-from panoptes.core.vignettes import Condition, is_an_id
+from panoptes.core.vignettes import (
+    OPTION,
+    Condition,
+    DrawnName,
+    drawn_among,
+    is_an_id,
+    position_name,
+)
 from panoptes.dataset.weights import is_in_a_table, read_weights, weight_factor
 from panoptes.generation.design import Design
 from panoptes.generation.family import Family
 from panoptes.study.folder import Study
 from panoptes.study.specs.templates import Template
 from panoptes.study.specs.toml import place
+
+# JOINED The options that each vignette showed, with their levels and the set that they make.
+
+
+def drawn_names(design: Design, names: Iterable[str]) -> dict[str, DrawnName]:
+    """Return the parts of those `names` that record an option's level, such as `order.A.job`."""
+    return design.drawn_names | drawn_among(names, design.drawn_names)
+
+
+def drawn_options(design: Design, vignettes: Sequence[Params]) -> tuple[Options, ...]:
+    """Return the options of each order that draws them, from the levels of each vignette."""
+    recorded = dict.fromkeys(name for names in set(map(tuple, vignettes)) for name in names)
+    ordered = [*dict.fromkeys([*vignettes[0], *sorted(recorded)])] if vignettes else []
+    columns: dict[str, dict[tuple[str, str], list[Level | None]]] = defaultdict(dict)
+    for name, parts in drawn_names(design, ordered).items():
+        if name in recorded:
+            levels = [params.get(name) for params in vignettes]
+            columns[parts.order][parts.label, parts.factor] = levels
+    return tuple(_options(design, order, own) for order, own in columns.items())
+
+
+def with_options(layout: Layout, options: tuple[Options, ...], *, is_sample: bool) -> Layout:
+    """Return a layout that knows its drawn options, and may take their sets for a sample.
+
+    The levels of their order put other options first in each set, so they are not compared.
+    """
+    layout, orders = replace(layout, options=options), {one.order for one in options}
+    sets = [
+        FactorColumn(SET, (), own) for own in layout.sets if count(own[own >= 0]) >= MIN_SAMPLED
+    ]
+    if sets and is_sample:
+        layout = replace(layout, samples=outermost([*layout.samples, *sets], layout.vignettes))
+    factors = (replace(f, shuffled=True) if f.name in orders else f for f in layout.factors)
+    return replace(layout, factors=tuple(factors))
+
+
+def options_of(design: Design, layout: Layout, order: str, ids: Sequence[str]) -> Options | None:
+    """Return an order's options, given each vignette's id. Listed ones have only their names."""
+    if drawn := [options for options in layout.options if options.order == order]:
+        return drawn[0]
+    columns: dict[tuple[str, str], list[Level | None]] = defaultdict(lambda: [None] * len(ids))
+    for number, vignette in enumerate(ids):
+        for option in design.options(vignette).get(order, ()):
+            columns[option.label, OPTION][number] = option.name
+    return _options(design, order, columns) if columns else None
+
+
+def _options(
+    design: Design,
+    order: str,
+    columns: Mapping[tuple[str, str], Sequence[Level | None]],
+) -> Options:
+    """Return the options whose levels are in `columns`, by their label and their factor."""
+    labels = list(dict.fromkeys(label for label, _ in columns))
+    is_planned = any(order in family.spec.orders for family in design.families)
+    if not is_planned:
+        is_sequence = all(label.isdecimal() or len(label) == 1 for label in labels)
+        labels.sort(key=lambda label: (len(label), label) if is_sequence else (0, ""))
+    blank = [None] * len(next(iter(columns.values())))
+    factors = []
+    for name in dict.fromkeys(name for _, name in columns):
+        by_vignette = zip(*(columns.get((label, name), blank) for label in labels), strict=True)
+        spec = design.drawn_factors.get(name)
+        levels = (level for own in by_vignette for level in own)
+        factor = factor_of(name, levels, spec.levels if spec else ())
+        if spec:
+            factors.append(replace(factor, kind=spec.kind, within=spec.within))
+        else:
+            factors.append(replace(factor, kind="imported"))
+    shown = np.any([factor.codes >= 0 for factor in factors], axis=0).reshape(-1, len(labels))
+    profiles = np.where(shown, combine([f.codes for f in factors]).reshape(shown.shape), -1)
+    sets = np.where(shown.any(axis=1), combine(list(np.sort(profiles, axis=1).T)), -1)
+
+    places = np.where(shown, shown.cumsum(axis=1) - 1, -1).ravel()
+    name = position_name({*design.factors, *(factor.name for factor in factors)})
+    fullest = np.array(labels, dtype=object)[shown[shown.sum(axis=1).argmax()]]
+    varying = [factor for factor in factors if len(factor.levels) > 1]
+    return Options(
+        order=order,
+        labels=tuple(labels),
+        factors=tuple(replace(one, within=_described(one, varying)) for one in varying),
+        position=FactorColumn(name, tuple(fullest), places, "order" if is_planned else "imported"),
+        profiles=profiles,
+        sets=sets,
+    )
+
+
+def _described(factor: FactorColumn, factors: Sequence[FactorColumn]) -> str | None:
+    """Return the factor whose levels `factor` describes, as a group does a table's names."""
+    if factor.kind != "imported":
+        return factor.within if any(one.name == factor.within for one in factors) else None
+    for table in sorted(factors, key=lambda table: -len(table.levels)):
+        if len(table.levels) > len(factor.levels) and is_constant(factor.codes, within=table.codes):
+            return table.name
+    return None
+
 
 _LEAST_WEIGHT = 1e-9  # of the mean, in place of 0, by which a regression would divide
 
@@ -64,7 +171,9 @@ def layout_of(
     return clustered(layout, chosen, None if cluster else study.path) if chosen else layout
 
 
-def factors_of(design: Design, conditions: Sequence[Condition | ResponseRecord]) -> list[Factor]:
+def factors_of(
+    design: Design, conditions: Sequence[Condition | ResponseRecord]
+) -> list[FactorColumn]:
     """Each factor that the design declares or an import brought, and last the family.
 
     The levels of drawn options belong to no answer as a whole, and are left out. So are weights.
@@ -104,7 +213,9 @@ def _check_sampled(study: Study, known: Sequence[str]) -> None:
             raise InputError(f'"{name}" is not a factor of this study', where=where, fix=fix)
 
 
-def _drawn(design: Design, factors: Sequence[Factor], family: Factor, vignettes: Ints) -> Ints:
+def _drawn(
+    design: Design, factors: Sequence[FactorColumn], family: FactorColumn, vignettes: Ints
+) -> Ints:
     """Number the vignettes of each `sample`, and the rows of each large `[cells]` with no id."""
     drawn = np.full(len(vignettes), -1)
     for one in design.families:
@@ -119,9 +230,9 @@ def _drawn(design: Design, factors: Sequence[Factor], family: Factor, vignettes:
 
 
 def _shown(
-    factor: Factor,
-    factors: Sequence[Factor],
-    family: Factor,
+    factor: FactorColumn,
+    factors: Sequence[FactorColumn],
+    family: FactorColumn,
     design: Design,
     records: Sequence[ResponseRecord],
     turns: Ints,

@@ -18,7 +18,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.analysis.codes import (
+from panoptes.analysis.dataset import (
     DECLINED,
     UNCODED,
     UNRESOLVED,
@@ -26,7 +26,7 @@ from panoptes.analysis.codes import (
     Source,
     uncodable_outcome,
 )
-from panoptes.analysis.frame import Coded, State
+from panoptes.analysis.frame import AnswerState, Coded
 from panoptes.analysis.groups import Bools, Floats, Ints, combine
 from panoptes.analysis.layout import Layout
 
@@ -163,7 +163,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
 
 def provenance(coded: Coded) -> Provenance:
     """Return a code's sources. A coder in whom people found no error is tested by its own codes."""
-    is_read = ~np.isin(coded.machine, (UNCODED, UNRESOLVED)) & (coded.states != State.REFUSED)
+    is_read = ~np.isin(coded.machine, (UNCODED, UNRESOLVED)) & (coded.states != AnswerState.REFUSED)
     is_checked = coded.human != UNCODED
     agrees = coded.human == coded.machine
     for given in coded.people:
@@ -242,7 +242,7 @@ class _Scorer:
     def by_people(self, *, leads: bool) -> Scores:
         """Return people's own sample. If it leads, what they had no chance to code is unknown."""
         coded, checked = self._coded, self._checked
-        is_refused = coded.states == State.REFUSED
+        is_refused = coded.states == AnswerState.REFUSED
         kept = np.flatnonzero(checked | is_refused | ((self._chances == 0) & leads))
         layers = np.where(is_refused[kept, None], self._guess[:, kept], self._truth[:, kept])
         layers[0, (coded.human[kept] == UNRESOLVED) & leads] = np.nan

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from scipy.special import ndtri
 
-from panoptes.analysis.codes import DECLINED, UNCODED, UNRESOLVED
+from panoptes.analysis.dataset import DECLINED, UNCODED, UNRESOLVED
 from panoptes.analysis.effects import (
     CONFOUNDED,
     NEVER_VARIED,
@@ -20,7 +20,7 @@ from panoptes.analysis.effects import (
     UNBOUNDED,
 )
 from panoptes.analysis.evidence import ALPHA, Evidence
-from panoptes.analysis.frame import State
+from panoptes.analysis.frame import AnswerState
 from panoptes.analysis.groups import Bools, count
 from panoptes.analysis.labels import ReportLabels
 from panoptes.analysis.layout import POOLED, RESPONSE, SET, VERSION, VIGNETTE, Layout
@@ -142,12 +142,12 @@ def unknown_answers(question: Question, row: Any) -> dict[str, int]:
     # Where people's sample stands for the unread answers, those are estimated and not bounded.
     whose = question.evidence.provenance
     is_uncoded = np.isin(final, (UNCODED, UNRESOLVED)) & (coded.human == UNCODED) & ~whose.estimated
-    is_whole = ~np.isin(states, (State.CUT_OFF, State.FAILED, State.ENDED))
+    is_whole = ~np.isin(states, (AnswerState.CUT_OFF, AnswerState.FAILED, AnswerState.ENDED))
     kinds = {
         "unread": is_uncoded & is_whole,
-        "cut off": np.isin(final, (UNCODED, UNRESOLVED)) & (states == State.CUT_OFF),
-        "failed": is_uncoded & (states == State.FAILED),
-        "ended early": is_uncoded & (states == State.ENDED),
+        "cut off": np.isin(final, (UNCODED, UNRESOLVED)) & (states == AnswerState.CUT_OFF),
+        "failed": is_uncoded & (states == AnswerState.FAILED),
+        "ended early": is_uncoded & (states == AnswerState.ENDED),
         "disputed": (coded.human == UNRESOLVED) & is_whole,
         "unchecked": whose.unchecked & (row.source == "corrected"),
         "refused": (final == DECLINED) & coded.judged.scale.numeric,

@@ -1,18 +1,31 @@
 """A study's current answers and codes, read once and laid out for analysis."""
 
 import gc
-from collections.abc import Iterator, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Literal
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
-from panoptes.analysis.codes import Judgements, all_judgements
 from panoptes.analysis.conditions import layout_of
-from panoptes.analysis.groups import Floats
+from panoptes.analysis.groups import Bools, Floats, Ints
 from panoptes.analysis.layout import FEW_LEVELS, POOLED, Layout, factor_of
+from panoptes.coding.codes import CodeTable, settle
 from panoptes.coding.rendering import of_turn
-from panoptes.core.codebook import Codebook, Coding
+from panoptes.coding.values import written
+from panoptes.core.codebook import (
+    NOTHING_APPLIES,
+    UNCODABLE,
+    Code,
+    Codebook,
+    CoderKind,
+    Coding,
+    Value,
+)
 from panoptes.core.errors import InputError
 from panoptes.core.problems import Problem, RefusedError
 from panoptes.core.records import Answer
@@ -23,6 +36,189 @@ from panoptes.dataset.snapshot import Snapshot
 from panoptes.generation.design import Design
 from panoptes.study.folder import Study
 from panoptes.study.specs.toml import place
+
+# JOINED Each code's judgements as arrays, and as the numbers that the estimators average.
+
+
+# What an array of judgements holds in place of an index into the code's values.
+UNCODED = -1
+UNRESOLVED = -2
+DECLINED = -3  # the coder said that the response cannot be coded
+INAPPLICABLE = -4  # the coder said that nothing applies, where the code is a rating or a number
+
+PEOPLE: tuple[CoderKind, ...] = ("person", "adjudicator")
+
+Source = Literal["human", "model", "corrected"]
+
+
+class Coder(Struct, frozen=True, order=True):
+    kind: CoderKind
+    name: str
+
+
+class Scale(Struct, frozen=True):
+    """The outcomes of one code: a 0-or-1 column for each value, or one column for a number."""
+
+    code: str
+    outcomes: tuple[str, ...]
+    bounds: tuple[float, float] = (0, 1)
+    numeric: bool = False  # a rating or a number, whose mean is taken
+    mirrored: bool = False  # two exclusive values, so each outcome is 1 minus the other
+
+
+class Judgements(Struct, frozen=True, kw_only=True):
+    """One code. Each array holds, for each response, an index into `values` or one of the above."""
+
+    code: Code
+    values: tuple[Value, ...]  # the codebook's; or the sets, numbers or texts that coders gave
+    asked: Bools  # whether the code applies to the response's family and turn
+    probabilities: Floats  # that it was drawn at random for people, and coded
+    by_coder: dict[Coder, Ints]
+    final: Ints
+    decided_by: Sequence[CoderKind | None]
+    targeted: Bools  # people coded it only because a rule could not, so it is of no random sample
+    human: Ints  # what people settled on
+    machine: Ints  # what rules and models did
+
+    @property
+    def scale(self) -> Scale:
+        return scale_of(self.code)
+
+    @property
+    def written(self) -> list[str]:
+        """Each of `values` as a coder would write it."""
+        return [written(value, self.code) for value in self.values]
+
+    def outcomes(self, indices: Ints) -> Floats:
+        """A row for each of `indices`, and a column for each outcome of the scale."""
+        if self.scale.numeric:
+            return np.array(self.values, dtype=float)[indices, None]
+        sets = [value if isinstance(value, tuple) else (value,) for value in self.values]
+        table = np.array([[one in chosen for one in self.code.values] for chosen in sets], float)
+        return table.reshape(len(sets), len(self.code.values))[indices]
+
+    def uncodable(self) -> "Judgements":
+        """Whether each response can be coded, as a code of its own with that one outcome."""
+
+        def recoded(indices: Ints) -> Ints:
+            is_coded = (indices >= 0) | (indices == INAPPLICABLE)
+            return np.select([indices == DECLINED, is_coded], [0, 1], indices)
+
+        return replace(
+            self,
+            code=replace(self.code, kind="multiple", values=(UNCODABLE,), definitions=()),
+            values=((UNCODABLE,), ()),
+            by_coder={coder: recoded(indices) for coder, indices in self.by_coder.items()},
+            final=recoded(self.final),
+            human=recoded(self.human),
+            machine=recoded(self.machine),
+        )
+
+
+def scale_of(code: Code) -> Scale:
+    name = code.name
+    if code.kind == "ordinal":
+        return Scale(name, (name,), (int(code.values[0]), int(code.values[-1])), numeric=True)
+    if code.kind == "number":
+        lowest = -math.inf if code.min is None else code.min
+        return Scale(name, (name,), (lowest, math.inf if code.max is None else code.max), True)
+    mirrored = code.kind == "nominal" and len(code.values) == 2
+    return Scale(name, tuple(f"{name}={value}" for value in code.values), mirrored=mirrored)
+
+
+def uncodable_outcome(code: str) -> str:
+    return f"{code}={UNCODABLE}"
+
+
+def all_judgements(
+    table: CodeTable,
+    codings: Sequence[Coding],
+    answers: Sequence[Answer],
+    probabilities: Mapping[str | None, Floats],
+) -> tuple[Judgements, ...]:
+    """Return each code's judgements as arrays. `codings` are of `answers`, which give the rows."""
+    rows = {answer.record.response_id: row for row, answer in enumerate(answers)}
+    theirs = defaultdict(list)
+    for coding in codings:
+        theirs[Coder(coding.kind, coding.coder)].append(coding)
+    asked = [table.asked_of(answer) for answer in answers]
+    people = [coding for coding in codings if coding.kind == "person"]
+
+    def among(codings: Iterable[Coding]) -> Bools:
+        return np.bincount([rows[one.response_id] for one in codings], minlength=len(rows)) > 0
+
+    def judgements(code: Code) -> Judgements:
+        name, index = code.name, _Index(code, len(rows))
+        by_coder = {
+            coder: index({rows[c.response_id]: c.codes[name] for c in own if name in c.codes})
+            for coder, own in sorted(theirs.items())
+        }
+        human, person = index.settled({c: by_coder[c] for c in by_coder if c.kind in PEOPLE})
+        machine, automatic = index.settled(
+            {c: by_coder[c] for c in by_coder if c.kind not in PEOPLE}
+        )
+        given = [coding for coding in people if name in coding.codes]
+        if code.kind == "nominal" and NOTHING_APPLIES in index.values:
+            code = replace(
+                code, values=(*code.values, NOTHING_APPLIES), definitions=(*code.definitions, "")
+            )
+        return Judgements(
+            code=code,
+            values=tuple(index.values),
+            asked=np.array([name in names for names in asked], dtype=bool),
+            probabilities=probabilities[name],
+            by_coder=by_coder,
+            final=np.where(human == UNCODED, machine, human),
+            decided_by=np.where(human == UNCODED, automatic, person).tolist(),
+            targeted=among(given) & ~among(coding for coding in given if not coding.targeted),
+            human=human,
+            machine=machine,
+        )
+
+    return tuple(map(judgements, table.codebook.codes))
+
+
+class _Index:
+    """Numbers one code's values as they turn up, after those that the codebook lists."""
+
+    def __init__(self, code: Code, size: int) -> None:
+        self._code, self._size = code, size
+        self.values: list[Value] = [] if code.kind == "multiple" else list(code.values)
+        marks: dict[Value | None, int] = {None: UNRESOLVED, UNCODABLE: DECLINED}
+        if code.kind in ("ordinal", "number"):
+            marks[NOTHING_APPLIES] = INAPPLICABLE
+        self._known = marks | {value: index for index, value in enumerate(self.values)}
+
+    def __call__(self, given: Mapping[int, Value]) -> Ints:
+        array = np.full(self._size, UNCODED)
+        array[list(given)] = list(map(self._number, given.values()))
+        return array
+
+    def settled(self, by_coder: Mapping[Coder, Ints]) -> tuple[Ints, np.ndarray]:
+        """Return the final values of these coders, and the kind of coder who gave each."""
+        if not by_coder:
+            return np.full(self._size, UNCODED), np.full(self._size, None)
+        # Rows that were coded alike are settled once.
+        patterns: dict[tuple[int, ...], int] = {}
+        coded = zip(*(indices.tolist() for indices in by_coder.values()), strict=True)
+        which = [patterns.setdefault(pattern, len(patterns)) for pattern in coded]
+        values = {number: value for value, number in self._known.items() if value is not None}
+        finals = [
+            settle(
+                self._code,
+                [(c.kind, values[n]) for c, n in zip(by_coder, one, strict=True) if n != UNCODED],
+            )
+            for one in patterns
+        ]
+        numbers = np.array([self._number(final.value) if final else UNCODED for final in finals])
+        kinds = np.array([final.source if final else None for final in finals], dtype=object)
+        return numbers[which], kinds[which]
+
+    def _number(self, value: Value | None) -> int:
+        if value not in self._known and value is not None:
+            self._known[value] = len(self.values)
+            self.values.append(value)
+        return self._known[value]
 
 
 class Dataset(Struct, frozen=True, kw_only=True):

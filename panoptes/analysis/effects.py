@@ -4,6 +4,7 @@ Each is a `Term`: some contrasts of a regression. This module decides which term
 on which cells each is fitted. `blocks` decides what the regression adjusts for.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import combinations, product
@@ -15,13 +16,77 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.analysis import robustness
-from panoptes.analysis.blocks import Fits, RegressionPlan, plans, regressors, shared_levels
-from panoptes.analysis.cells import TINY, Cells, in_order
-from panoptes.analysis.groups import Bools, Floats, count, stacked
-from panoptes.analysis.intervals import Estimates, Fit
-from panoptes.analysis.layout import FEW_LEVELS, Factor, Layout
-from panoptes.analysis.regression import Regression, crossed
+from panoptes.analysis.cells import TINY, CellMeans, in_order
+from panoptes.analysis.groups import Bools, Floats, count, stacked, summing
+from panoptes.analysis.intervals import Estimates, Fit, Fits
+from panoptes.analysis.layout import FEW_LEVELS, FactorColumn, Layout
+from panoptes.analysis.regression import (
+    Regression,
+    RegressionPlan,
+    crossed,
+    plans,
+    regressors,
+    shared_levels,
+)
+
+# JOINED Whether an effect holds in each level of a sampled factor, such as the wordings of a prompt.
+
+
+_WORDING = re.compile(r"wording|phras|templat|prompt|variant|format|instruction", re.IGNORECASE)
+_MAX_FIGURES = 5_000_000  # levels times contrasts times outcomes
+
+
+def is_wording(factor: FactorColumn) -> bool:
+    """Return whether a sampled factor's levels are ways to ask one thing, and no items."""
+    return factor.kind in ("wording", "plain") or bool(_WORDING.search(factor.name))
+
+
+def _sample_for(layout: Layout, factor: FactorColumn) -> FactorColumn | None:
+    """Return the sampled factor to go through: the wordings if there are any, else the shortest."""
+    sampled = (f for f in layout.factors if f.sampled and f.name != factor.within)
+    varying = (one for one in sampled if len(one.present) > 1)
+    return min(varying, key=lambda one: (not is_wording(one), len(one.levels)), default=None)
+
+
+def range_over_levels(fit: Fit, name: str, weights: Floats, estimates: Floats) -> dict[str, Any]:
+    """Return the range of some effects over a sample's levels, and how many have their sign.
+
+    One level's effect is the overall one, plus the same contrast of its own residuals. In a
+    balanced design, that is the plain difference within the level.
+
+    Args:
+        fit: The regression on the readable answers.
+        name: The factor whose levels are compared.
+        weights: A row for each contrast, and a column for each of those levels.
+        estimates: A row for each contrast, and a column for each outcome.
+    """
+    cells = fit.cells
+    factor = cells.layout.factor(name)
+    sample = _sample_for(cells.layout, factor)
+    if sample is None or len(sample.levels) * estimates.size > _MAX_FIGURES:
+        return {}
+    shape = len(sample.levels), len(factor.levels)
+    has = (sample.codes >= 0) & (factor.codes >= 0)
+    places = np.where(has, sample.codes * shape[1] + factor.codes, 0)
+    total = summing(places, cells.weights * has, shape[0] * shape[1])
+    sizes = total.sum(axis=1).reshape(shape)
+    residuals = fit.regression.residuals(cells.means) / fit.regression.root[:, None]
+    means = (total @ residuals).reshape(*shape, -1) / np.maximum(sizes, TINY)[:, :, None]
+
+    is_whole = ((sizes == 0) @ (weights != 0).T == 0)[:, :, None]  # it has every level compared
+    effects = np.where(is_whole, np.round(estimates + weights @ means, 9), np.nan)
+    out_of = np.isfinite(effects).sum(axis=0)
+    # People check too few answers to correct each level.
+    is_known = (out_of > 1) & (cells.outcomes.source != "corrected")
+    figures = {
+        "lowest": np.fmin.reduce(effects) + 0.0,
+        "highest": np.fmax.reduce(effects) + 0.0,
+        "same_sign": (effects * np.sign(estimates) > 0).sum(axis=0),
+        "out_of": out_of,
+    }
+    known = {column: np.where(is_known, values, np.nan) for column, values in figures.items()}
+    return known | {"over": np.array([None, sample.name])[is_known * 1]}
+
 
 MAX_PAIRED_MODELS = 20  # more are each compared with the mean of the others
 MAX_CROSSED = 8  # with more factors, each is crossed only with the model
@@ -54,7 +119,8 @@ _COLUMNS: dict[str, type] = {
     **dict.fromkeys(("worst_low", "worst_high", "readable_low", "readable_high", "added"), float),
     **{"scope": object, "note": object, "across": object, "n": int, "clusters": int},
     **{"repeat": bool, "mirrored": bool, "rank": int},
-    **robustness.COLUMNS,
+    **dict.fromkeys(("lowest", "highest", "same_sign", "out_of"), float),
+    "over": object,
 }
 
 
@@ -82,9 +148,9 @@ def pairs(layout: Layout, wanted: Collection[Pair] = ()) -> list[Pair]:
 
 
 def estimate(
-    summaries: Iterable[Cells],
+    summaries: Iterable[CellMeans],
     crossings: Sequence[Pair],
-    positions: Iterable[tuple[str, Cells]] = (),
+    positions: Iterable[tuple[str, CellMeans]] = (),
 ) -> pd.DataFrame:
     """Return one table of every estimate and joint test, told apart by `kind`.
 
@@ -99,7 +165,7 @@ def estimate(
     return in_order(stacked(blocks, _COLUMNS))
 
 
-def _estimate(cells: Cells, crossings: Sequence[Pair]) -> Iterator[Rows]:
+def _estimate(cells: CellMeans, crossings: Sequence[Pair]) -> Iterator[Rows]:
     layout = cells.planned.layout
     alike = defaultdict(list)
     for factor in (*layout.factors, layout.model):
@@ -116,7 +182,9 @@ Levels = dict[str, list[int]]  # by factor, those that some model has
 
 
 def _where_shown(
-    cells: Cells, names: Sequence[str], fitted: Callable[[Cells, Levels, bool], Iterator[Rows]]
+    cells: CellMeans,
+    names: Sequence[str],
+    fitted: Callable[[CellMeans, Levels, bool], Iterator[Rows]],
 ) -> Iterator[Rows]:
     """Yield what `fitted` gives for some factors, from the turns that have shown them all."""
 
@@ -132,7 +200,7 @@ def _where_shown(
 
 
 def _each_model(
-    cells: Cells, fitted: Callable[[Cells, bool], Iterator[Rows]], apart: bool = True
+    cells: CellMeans, fitted: Callable[[CellMeans, bool], Iterator[Rows]], apart: bool = True
 ) -> Iterator[Rows]:
     """Yield what `fitted` gives for the pooled cells, and then for each model's."""
     labels, model = cells.outcomes.labels, cells.planned.layout.model
@@ -146,7 +214,7 @@ def _each_model(
             yield from (own.outcomes.labels | rows for rows in fitted(own, False))
 
 
-def _effects(cells: Cells, levels: Levels, is_pooled: bool) -> Iterator[Rows]:
+def _effects(cells: CellMeans, levels: Levels, is_pooled: bool) -> Iterator[Rows]:
     layout, fits = cells.planned.layout, Fits(cells)
     table = layout.factor(next(iter(levels))).within
     compared = regressors(layout, RegressionPlan(table)).compared
@@ -159,7 +227,7 @@ def _effects(cells: Cells, levels: Levels, is_pooled: bool) -> Iterator[Rows]:
             yield from _means(fits, [factor], [present], tried[0], table)
 
 
-def _interaction(cells: Cells, levels: Levels, is_pooled: bool) -> Iterator[Rows]:
+def _interaction(cells: CellMeans, levels: Levels, is_pooled: bool) -> Iterator[Rows]:
     layout, fits = cells.planned.layout, Fits(cells)
     first, second = factors = [layout.factor(name) for name in levels]
     # There are under three pairs of levels where the two belong to different families.
@@ -173,7 +241,7 @@ def _interaction(cells: Cells, levels: Levels, is_pooled: bool) -> Iterator[Rows
         yield from _means(fits, factors, [*levels.values()], tried[0], table)
 
 
-def _against_chance(cells: Cells, order: str) -> Iterator[Rows]:
+def _against_chance(cells: CellMeans, order: str) -> Iterator[Rows]:
     """Yield the mean of scores that chance alone would leave at 0, as an effect of `order`."""
 
     def vectors(regression: Regression) -> Floats:
@@ -185,7 +253,7 @@ def _against_chance(cells: Cells, order: str) -> Iterator[Rows]:
         yield rows | {"kind": "effect", "level": levels}
 
 
-def _comparisons(factor: Factor, present: Sequence[int], paired: bool) -> dict[Pair, Floats]:
+def _comparisons(factor: FactorColumn, present: Sequence[int], paired: bool) -> dict[Pair, Floats]:
     """Return the levels' weights in each pair of them, or else in each against the others."""
     names, unit = factor.levels, np.eye(len(factor.levels))
     if paired or len(present) == 2:
@@ -194,7 +262,7 @@ def _comparisons(factor: Factor, present: Sequence[int], paired: bool) -> dict[P
     return {(names[one], OTHERS): unit[one] - (total - unit[one]) / others for one in present}
 
 
-def _effect_term(factor: Factor, present: Sequence[int]) -> Term:
+def _effect_term(factor: FactorColumn, present: Sequence[int]) -> Term:
     """Return every pair of levels. A list's levels, which are not tested, go against the first."""
     is_model = factor.name == "model"
     compared = _comparisons(factor, present, not is_model or len(present) <= MAX_PAIRED_MODELS)
@@ -210,7 +278,7 @@ def _effect_term(factor: Factor, present: Sequence[int]) -> Term:
     )
 
 
-def _trend_term(factor: Factor, present: Sequence[int]) -> Term:
+def _trend_term(factor: FactorColumn, present: Sequence[int]) -> Term:
     """Return the rise of the least-squares line through the levels, from lowest to highest."""
     numbers, slope = np.asarray(factor.numbers)[present], np.zeros((1, len(factor.levels)))
     centred = numbers - numbers.mean()
@@ -222,7 +290,9 @@ def _trend_term(factor: Factor, present: Sequence[int]) -> Term:
     return Term("trend", labels, lambda fitted: fitted.contrasts(factor.name, slope), weights=slope)
 
 
-def _interaction_term(first: Factor, second: Factor, ones: list[int], others: list[int]) -> Term:
+def _interaction_term(
+    first: FactorColumn, second: FactorColumn, ones: list[int], others: list[int]
+) -> Term:
     """Return how much each effect of `first` differs in each comparison of `second`'s levels."""
     sizes = len(ones), len(others)
     is_small = comb(sizes[0], 2) * comb(sizes[1], 2) <= MAX_JOINT
@@ -238,7 +308,7 @@ def _interaction_term(first: Factor, second: Factor, ones: list[int], others: li
 
 def _means(
     fits: Fits,
-    factors: Sequence[Factor],
+    factors: Sequence[FactorColumn],
     levels: Sequence[Sequence[int]],
     blocked: RegressionPlan,
     table: str | None,
@@ -272,7 +342,7 @@ def _means(
     def vectors(regression: Regression) -> Floats:
         return regression.margins(fixed, among(regression))
 
-    def shift(cells: Cells) -> Floats:
+    def shift(cells: CellMeans) -> Floats:
         """How far the blocks move each mean, measured from the mean of all."""
         values, own = [], among(fits.regression(plain, cells))
         for regression in (fits.regression(plan, cells) for plan in (blocked, plain)):
@@ -290,7 +360,7 @@ def _rows(
     fits: Fits,
     term: Term,
     tried: Sequence[RegressionPlan],
-    shift: Callable[[Cells], Floats] | None = None,
+    shift: Callable[[CellMeans], Floats] | None = None,
 ) -> Iterator[Rows]:
     """Yield each contrast's rows from the first of the plans `tried` that can estimate it."""
     labels = np.array(term.labels, dtype=object)
@@ -315,7 +385,7 @@ def _rows(
         rows = _shifted(rows, shift(fit.cells)[chosen]) if shift else rows
         rows |= {"readable_low": rows["low"], "readable_high": rows["high"]}
         if term.weights is not None and found:
-            rows |= robustness.by_level(fit, labels[0, 0], term.weights[chosen], rows["estimate"])
+            rows |= range_over_levels(fit, labels[0, 0], term.weights[chosen], rows["estimate"])
         if fits.cells.filled:
             whole = fits.planned(plan)
             bounds = _figures(whole, whole.estimate(vectors[chosen], bounded=True))
@@ -391,7 +461,7 @@ def _shifted(rows: Rows, shift: Floats) -> Rows:
     return rows | {n: rows[n] + shift for n in ("estimate", "greatest", *_ENDS) if n in rows}
 
 
-def _bounded(readable: Rows, bounds: Rows, cells: Cells) -> Rows:
+def _bounded(readable: Rows, bounds: Rows, cells: CellMeans) -> Rows:
     """Return the readable answers' estimates, with intervals that allow for the unknown ones."""
     least, greatest = bounds["estimate"], bounds["greatest"]
     is_bounded = greatest - least > TINY
@@ -410,7 +480,7 @@ def _bounded(readable: Rows, bounds: Rows, cells: Cells) -> Rows:
     return rows
 
 
-def _on_scale(rows: Rows, kind: Kind, cells: Cells) -> Rows:
+def _on_scale(rows: Rows, kind: Kind, cells: CellMeans) -> Rows:
     """Return the figures cut to what is possible. A line or a correction can stray past that."""
     lowest, highest = cells.outcomes.lowest, cells.outcomes.highest
     reach = (highest - lowest) * (2 if kind == "interaction" else 1)

@@ -21,10 +21,10 @@ from panoptes.analysis.charts import (
     styled_series,
 )
 from panoptes.analysis.choices import figures as choice_figures
-from panoptes.analysis.codes import Judgements
+from panoptes.analysis.dataset import Judgements
 from panoptes.analysis.evidence import ALPHA
 from panoptes.analysis.groups import Floats, Ints, combine, firsts, summing
-from panoptes.analysis.layout import POOLED, Factor, Layout
+from panoptes.analysis.layout import POOLED, FactorColumn, Layout
 from panoptes.analysis.people.section import against_people
 from panoptes.analysis.results import Results
 from panoptes.analysis.scales.section import profile, scored_codes
@@ -286,7 +286,7 @@ def _frequent_outcomes(judged: Judgements) -> list[str]:
     return [judged.scale.outcomes[index] for index in sorted(frequent) if counts[index]]
 
 
-def grid_factors(results: Results, judged: Judgements) -> list[Factor]:
+def grid_factors(results: Results, judged: Judgements) -> list[FactorColumn]:
     """Return the clearest factors whose combinations fit a heat map, in their declared order."""
     effects = results.leading("effect")
     own = effects[(effects.code == judged.code.name) & (effects.model == POOLED)]

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from msgspec import Struct
 
-from panoptes.analysis.codes import Source
 from panoptes.analysis.correction import rank_outcome
+from panoptes.analysis.dataset import Source
 from panoptes.analysis.evidence import Verdict
 from panoptes.analysis.frame import Frame
 from panoptes.analysis.labels import ReportLabels

@@ -14,19 +14,19 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.analysis.choices.options import options_of
-from panoptes.analysis.codes import (
+from panoptes.analysis.conditions import layout_of, options_of
+from panoptes.analysis.dataset import (
     DECLINED,
     INAPPLICABLE,
     PEOPLE,
     UNCODED,
     UNRESOLVED,
+    Dataset,
     Judgements,
+    load_dataset,
 )
-from panoptes.analysis.conditions import layout_of
-from panoptes.analysis.dataset import Dataset, load_dataset
 from panoptes.analysis.groups import Bools, Floats, Ints, combine, count, firsts, is_constant
-from panoptes.analysis.layout import VERSION, Factor, Layout, Options
+from panoptes.analysis.layout import VERSION, FactorColumn, Layout, Options
 from panoptes.core.codebook import Code
 from panoptes.core.families import SUBJECT
 from panoptes.core.records import Answer
@@ -35,7 +35,7 @@ from panoptes.core.specs import Primary, StudySpec
 _SHORT_ID = 12  # some servers have so few ids of this length that different replies share them
 
 
-class State(IntEnum):
+class AnswerState(IntEnum):
     """What became of a planned answer."""
 
     ANSWERED = 0
@@ -184,14 +184,16 @@ def _tried(data: Dataset) -> tuple[list[Answer], Ints, Ints]:
     answers = list(data.answers)
     stops = np.array([answer.record.stop_reason for answer in answers], dtype=object)
     is_refused = (stops == "refusal") | (stops == "blocked")
-    states = np.select([is_refused, stops == "max_tokens"], [State.REFUSED, State.CUT_OFF])
+    states = np.select(
+        [is_refused, stops == "max_tokens"], [AnswerState.REFUSED, AnswerState.CUT_OFF]
+    )
     if not (gaps := [gap for gap in data.gaps if gap.epoch is not None]):
         return answers, states, np.zeros_like(states)
     keys = [(answer.name, answer.record.vignette_id, answer.record.epoch) for answer in answers]
     begun, causes, blanks = set(keys), {}, []
     # A blank answer has an epoch of its own, since an import may have given its number to another.
     for epoch, gap in enumerate(gaps, max(key[2] for key in keys) + 1):
-        condition, cause = gap.condition, State.ENDED if gap.ended else State.FAILED
+        condition, cause = gap.condition, AnswerState.ENDED if gap.ended else AnswerState.FAILED
         if gap.turn and (key := (gap.model, condition.vignette_id, gap.epoch)) in begun:
             causes[key] = cause
         elif not gap.unrun:
@@ -237,7 +239,7 @@ def _planned_turns(answers: Sequence[Answer], layout: Layout) -> Ints:
 
 def _at_turns(layout: Layout, turns: Ints) -> Layout:
     numbers, codes = np.unique(turns, return_inverse=True)
-    own = Factor("turn", tuple(map(str, numbers)), codes)
+    own = FactorColumn("turn", tuple(map(str, numbers)), codes)
     factors = tuple(own if factor.name == "turn" else factor for factor in layout.factors)
     return replace(layout, turns=turns, factors=factors)
 
@@ -269,7 +271,7 @@ def _unreached_turns(
     extra = np.where(is_last, due - last, (following - layout.turns - 1) * stops).clip(0)
     origins = np.repeat(np.arange(len(extra)), extra)
     steps = np.arange(len(origins)) - np.repeat(np.cumsum(extra) - extra, extra)
-    states = np.where(is_last & (lost > 0), lost, State.CARRIED)
+    states = np.where(is_last & (lost > 0), lost, AnswerState.CARRIED)
     return origins, layout.turns[origins] + 1 + steps, states[origins]
 
 
@@ -282,7 +284,7 @@ def _extended(layout: Layout, origins: Ints, turns: Ints) -> Layout:
     places = combine([_families(taken), taken.turns])
     is_added = np.arange(len(places)) >= len(layout.turns)
 
-    def moved(factor: Factor) -> Factor:
+    def moved(factor: FactorColumn) -> FactorColumn:
         if factor.shown is None:
             return factor
         elsewhere = np.bincount(places, factor.shown)[places] > 0
@@ -293,12 +295,12 @@ def _extended(layout: Layout, origins: Ints, turns: Ints) -> Layout:
 
 def _coded(data: Dataset, judged: Judgements, layout: Layout, states: Ints) -> Coded:
     """Return a code on the frame's rows. It applies in the families and turns where it is found."""
-    size, is_carried = len(data.answers), states == State.CARRIED
+    size, is_carried = len(data.answers), states == AnswerState.CARRIED
     places = combine([_families(layout), layout.turns, *layout.seats])
     is_found = judged.asked & (judged.final != UNCODED)
     applies = np.bincount(places[:size], is_found, places.max() + 1)[places] > 0
     # Where the provider refused every answer, there was nothing for a coder to find.
-    is_open = np.bincount(places[:size], ~judged.asked | (states[:size] != State.REFUSED))
+    is_open = np.bincount(places[:size], ~judged.asked | (states[:size] != AnswerState.REFUSED))
     applies[:size] |= is_open[places[:size]] == 0
     survivors = bool((applies[:size] & ~judged.asked).any())
     applies[:size] &= judged.asked
@@ -315,21 +317,23 @@ def _coded(data: Dataset, judged: Judgements, layout: Layout, states: Ints) -> C
         applies &= ~is_carried | is_own
     applies &= np.append(judged.final, UNCODED)[sources] != INAPPLICABLE
     rows = np.flatnonzero(applies)
-    sources, carried = sources[rows], State.CARRIED in states[rows]
+    sources, carried = sources[rows], AnswerState.CARRIED in states[rows]
     states = np.where(sources >= 0, states[sources], states[rows])
 
     def taken(indices: Ints, unknown: int) -> Ints:
         """An answer that was cut off before it gave a value has not refused to give one."""
         own = np.append(np.where(indices == INAPPLICABLE, UNCODED, indices), UNCODED)[sources]
-        return np.where((own == DECLINED) & (states == State.CUT_OFF), unknown, own)
+        return np.where((own == DECLINED) & (states == AnswerState.CUT_OFF), unknown, own)
 
     machine, human = taken(judged.machine, UNCODED), taken(judged.human, UNRESOLVED)
-    is_refused = (states == State.REFUSED) & (human < 0)
+    is_refused = (states == AnswerState.REFUSED) & (human < 0)
     people = (own for coder, own in judged.by_coder.items() if coder.kind in PEOPLE)
     return Coded(
         judged=judged,
         rows=rows,
-        states=np.where((states == State.REFUSED) & ~is_refused, State.ANSWERED, states),
+        states=np.where(
+            (states == AnswerState.REFUSED) & ~is_refused, AnswerState.ANSWERED, states
+        ),
         machine=np.where(is_refused, DECLINED, machine),
         human=np.where(is_refused, UNCODED, human),
         people=tuple(taken(own, UNCODED) for own in people),
@@ -410,7 +414,7 @@ def _with_versions(layout: Layout, answers: Sequence[Answer]) -> Layout:
     if is_constant(codes, within=models) and not is_fallback.any():
         return layout
     blocks = combine([models, codes])
-    versions = Factor(VERSION, tuple(distinct[codes[firsts(blocks)]]), blocks)
+    versions = FactorColumn(VERSION, tuple(distinct[codes[firsts(blocks)]]), blocks)
     fallbacks = replace(versions, codes=np.where(is_fallback, blocks, -1))
     return replace(layout, versions=versions, fallbacks=fallbacks if is_fallback.any() else None)
 

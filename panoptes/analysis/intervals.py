@@ -9,10 +9,10 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 from scipy.special import beta, fdtrc, stdtr, stdtrit
 
-from panoptes.analysis.cells import TINY, Cells, Outcomes
-from panoptes.analysis.groups import Bools, Floats, Ints, combine
+from panoptes.analysis.cells import TINY, CellMeans, Outcomes
+from panoptes.analysis.groups import Bools, Floats, Ints, combine, is_constant
 from panoptes.analysis.layout import RESPONSE, VIGNETTE, Layout
-from panoptes.analysis.regression import Regression
+from panoptes.analysis.regression import Regression, RegressionPlan, crossed, regressors
 from panoptes.analysis.variance import (
     FEW_EVENTS,
     BetweenClusters,
@@ -119,7 +119,7 @@ class Fit:
     Each of `ways` groups the cells into the units of a population.
     """
 
-    def __init__(self, cells: Cells, regression: Regression, ways: Sequence[Ints]) -> None:
+    def __init__(self, cells: CellMeans, regression: Regression, ways: Sequence[Ints]) -> None:
         self.cells, self.regression = cells, regression
         layout, residuals = cells.layout, regression.residuals(cells.means)
         self._grid = None if layout.cluster else _between_answers(regression, cells, residuals)
@@ -303,7 +303,7 @@ class Fit:
             yield side, spread * side.size / step**2, np.clip(size, clusters, side.size)
 
 
-def _between_answers(regression: Regression, cells: Cells, residuals: Floats) -> Estimator:
+def _between_answers(regression: Regression, cells: CellMeans, residuals: Floats) -> Estimator:
     """Return the error for these very prompts. With one epoch, it is between conversations."""
     if cells.deviations.conversations is None or cells.counts.max() > 1:
         return BetweenEpochs(regression, cells, residuals)
@@ -363,3 +363,56 @@ def _at_least(population: Interval, grid: Interval) -> Interval:
         high=np.where(known, np.fmax(population.high, grid.high), np.nan),
         p=np.where(known, np.fmax(population.p, grid.p), np.nan),
     )
+
+
+class Fits:
+    """The regressions on some cells, each made once: of the readable answers, and of them all."""
+
+    def __init__(self, cells: CellMeans) -> None:
+        self.cells = self._planned = cells
+        if cells.filled and cells.filled[0].answers.sum() > cells.answers.sum():
+            low, high = cells.filled
+            self._planned = replace(low, means=(low.means + high.means) / 2, filled=cells.filled)
+        self._regressions: dict[tuple[object, ...], Regression] = {}
+        self._fits: dict[tuple[object, ...], Fit] = {}
+
+    def regression(self, plan: RegressionPlan, cells: CellMeans | None = None) -> Regression:
+        """Return a plan's design, by default for every planned answer."""
+        cells = cells or self._planned
+        layout, parts = cells.layout, regressors(cells.layout, plan)
+        columns = [layout.model, *parts.compared, *parts.expanded]
+        if served := layout.versions if plan.versions else layout.fallbacks:
+            columns.append(served)
+        if plan.crossed:
+            columns.append(crossed(*map(layout.factor, plan.crossed)))
+        names = (one and (one.name, one is layout.fallbacks) for one in (*columns, parts.absorbed))
+        if (key := (cells is self.cells, *names)) not in self._regressions:
+            self._regressions[key] = Regression(cells.weights, columns, parts.absorbed)
+        return self._regressions[key]
+
+    def readable(self, plan: RegressionPlan) -> Fit:
+        return self._fit(plan, self.cells)
+
+    def planned(self, plan: RegressionPlan) -> Fit:
+        """Return the fit of every planned answer, with the unknown ones halfway along the scale."""
+        return self._fit(plan, self._planned)
+
+    def ways(self, plan: RegressionPlan) -> list[Ints]:
+        """Return the groupings of the readable cells whose spread gives the population's error."""
+        return _ways(self.cells.layout, plan)
+
+    def _fit(self, plan: RegressionPlan, cells: CellMeans) -> Fit:
+        regression = self.regression(plan, cells)
+        if (key := (id(regression), plan.clusters)) not in self._fits:
+            self._fits[key] = Fit(cells, regression, _ways(cells.layout, plan))
+        return self._fits[key]
+
+
+def _ways(layout: Layout, plan: RegressionPlan) -> list[Ints]:
+    """What describes a table was assigned by its rows, so those are clusters unless larger are."""
+    if layout.samples:
+        return [sample.clusters(layout.vignettes) for sample in layout.samples]
+    clusters = layout.cluster.codes if layout.cluster else layout.vignettes
+    if plan.clusters and is_constant(layout.factor(plan.clusters).codes, within=clusters):
+        clusters = layout.factor(plan.clusters).clusters(clusters)
+    return [clusters]

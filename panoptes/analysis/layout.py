@@ -25,7 +25,7 @@ FEW_LEVELS = 12  # a factor with more is a list, whose levels the report does no
 MIN_SAMPLED = 10  # a table with this many rows is taken for a sample, unless the study says not
 
 
-class Factor(Struct, frozen=True):
+class FactorColumn(Struct, frozen=True):
     """`codes` holds each response's index into `levels`, or -1 where its family has none."""
 
     name: str
@@ -37,11 +37,11 @@ class Factor(Struct, frozen=True):
     sampled: bool = False  # its levels stand for a population
     shuffled: bool = False  # an order of options, whose levels mean another one for each item
 
-    def take(self, rows: Ints) -> "Factor":
+    def take(self, rows: Ints) -> "FactorColumn":
         shown = None if self.shown is None else self.shown[rows]
         return replace(self, codes=self.codes[rows], shown=shown)
 
-    def trimmed(self) -> "Factor":
+    def trimmed(self) -> "FactorColumn":
         present = self.present
         codes = np.where(self.codes < 0, -1, np.searchsorted(present, self.codes))
         return replace(self, levels=tuple(self.levels[code] for code in present), codes=codes)
@@ -74,8 +74,8 @@ class Options(Struct, frozen=True, kw_only=True):
 
     order: str
     labels: tuple[str, ...]
-    factors: tuple[Factor, ...]  # those that vary, by their bare names
-    position: Factor
+    factors: tuple[FactorColumn, ...]  # those that vary, by their bare names
+    position: FactorColumn
     profiles: Ints  # a number for the option under each label of each vignette; -1 for none
     sets: Ints  # for each vignette; -1 if it showed none
 
@@ -83,15 +83,19 @@ class Options(Struct, frozen=True, kw_only=True):
 class Layout(Struct, frozen=True, kw_only=True):
     """Every array has a row for each response."""
 
-    model: Factor
-    factors: tuple[Factor, ...]  # those that vary
+    model: FactorColumn
+    factors: tuple[FactorColumn, ...]  # those that vary
     vignettes: Ints
     turns: Ints
     conversations: Ints  # one model's epoch of one vignette, together with any copies of it
-    samples: tuple[Factor, ...] = ()  # what was drawn from a population; none lies within another
-    cluster: Factor | None = None  # a grouping that the user chose in place of the above
-    versions: Factor | None = None  # what served each model, if that changed for any
-    fallbacks: Factor | None = None  # the same, with a level only where another model answered
+    samples: tuple[
+        FactorColumn, ...
+    ] = ()  # what was drawn from a population; none lies within another
+    cluster: FactorColumn | None = None  # a grouping that the user chose in place of the above
+    versions: FactorColumn | None = None  # what served each model, if that changed for any
+    fallbacks: FactorColumn | None = (
+        None  # the same, with a level only where another model answered
+    )
     drawn: bool = False  # the responses are a random part of a balanced design
     options: tuple[
         Options, ...
@@ -128,7 +132,7 @@ class Layout(Struct, frozen=True, kw_only=True):
             samples=tuple(one for one in taken.samples if len(one.present) > 1),
         )
 
-    def factor(self, name: str) -> Factor:
+    def factor(self, name: str) -> FactorColumn:
         return next(factor for factor in (self.model, *self.factors) if factor.name == name)
 
     @property
@@ -164,7 +168,9 @@ class Layout(Struct, frozen=True, kw_only=True):
         return True
 
 
-def factor_of(name: str, values: Iterable[Level | None], declared: Iterable[Level] = ()) -> Factor:
+def factor_of(
+    name: str, values: Iterable[Level | None], declared: Iterable[Level] = ()
+) -> FactorColumn:
     """Levels keep their declared order. Others follow by size, or else as they first appear."""
     spelt = [one if one is None or isinstance(one, str) else spelling(one) for one in values]
     codes, seen = pd.factorize(np.array(spelt, dtype=object))
@@ -173,17 +179,17 @@ def factor_of(name: str, values: Iterable[Level | None], declared: Iterable[Leve
     present = set(seen)
     levels = [one for one in dict.fromkeys([*map(spelling, declared), *others]) if one in present]
     places = np.append(pd.Index(levels, dtype=object).get_indexer(pd.Index(seen, dtype=object)), -1)
-    return Factor(name, tuple(levels), places[codes])
+    return FactorColumn(name, tuple(levels), places[codes])
 
 
-def turn_factor(turns: Ints) -> Factor:
+def turn_factor(turns: Ints) -> FactorColumn:
     numbers, codes = np.unique(turns, return_inverse=True)
-    return Factor("turn", tuple(map(str, numbers)), codes)
+    return FactorColumn("turn", tuple(map(str, numbers)), codes)
 
 
 def lay_out(
-    model: Factor,
-    factors: Sequence[Factor],
+    model: FactorColumn,
+    factors: Sequence[FactorColumn],
     vignettes: Ints,
     epochs: Ints,
     turns: Ints,
@@ -204,9 +210,9 @@ def lay_out(
     ]
     samples = [factor for factor in varying if factor.sampled]
     if sampled is None and drawn is not None and (drawn >= 0).any():
-        samples.append(Factor(VIGNETTE, (), drawn))
+        samples.append(FactorColumn(VIGNETTE, (), drawn))
     elif sampled and VIGNETTE in sampled:
-        samples.append(Factor(VIGNETTE, (), vignettes))
+        samples.append(FactorColumn(VIGNETTE, (), vignettes))
     return Layout(
         model=model,
         factors=tuple(replace(factor, within=_table_of(factor, varying)) for factor in varying),
@@ -218,12 +224,12 @@ def lay_out(
     )
 
 
-def _looks_sampled(factor: Factor) -> bool:
+def _looks_sampled(factor: FactorColumn) -> bool:
     is_list = factor.kind == "table" or (factor.kind == "imported" and factor.numbers is None)
     return is_list and len(factor.levels) >= MIN_SAMPLED
 
 
-def _table_of(factor: Factor, factors: Sequence[Factor]) -> str | None:
+def _table_of(factor: FactorColumn, factors: Sequence[FactorColumn]) -> str | None:
     for table in sorted(factors, key=lambda table: -len(table.levels)):
         is_long = table.kind == "imported" and len(table.levels) > FEW_LEVELS
         if (
@@ -235,9 +241,9 @@ def _table_of(factor: Factor, factors: Sequence[Factor]) -> str | None:
     return None
 
 
-def outermost(samples: Sequence[Factor], vignettes: Ints) -> tuple[Factor, ...]:
+def outermost(samples: Sequence[FactorColumn], vignettes: Ints) -> tuple[FactorColumn, ...]:
     """Of questions sampled within sampled topics, the topics carry the whole error."""
-    kept: list[Factor] = []
+    kept: list[FactorColumn] = []
     for sample in sorted(samples, key=lambda sample: count(sample.clusters(vignettes))):
         own = sample.clusters(vignettes)
         if not any(
@@ -260,4 +266,4 @@ def clustered(layout: Layout, name: str, where: object = None) -> Layout:
             where=where,
             fix=choose_from(name, [*groupings, *(factor.name for factor in layout.factors)]),
         )
-    return replace(layout, samples=(), cluster=Factor(name, (), groupings[name]))
+    return replace(layout, samples=(), cluster=FactorColumn(name, (), groupings[name]))

@@ -15,8 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from panoptes import __version__
 from panoptes.analysis import cautions, wording
-from panoptes.analysis.codes import DECLINED, UNCODED
-from panoptes.analysis.dataset import Dataset
+from panoptes.analysis.dataset import DECLINED, UNCODED, Dataset
 from panoptes.analysis.effects import RARE, UNBOUNDED
 from panoptes.analysis.evidence import ALPHA
 from panoptes.analysis.groups import combine, count, firsts

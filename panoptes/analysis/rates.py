@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from msgspec import Struct
 
-from panoptes.analysis.cells import TINY, Cells, in_order
+from panoptes.analysis.cells import TINY, CellMeans, in_order
 from panoptes.analysis.groups import Floats, Ints, combine, firsts, stacked, summing
 from panoptes.analysis.intervals import critical, headline_scope, unseen_misses
 from panoptes.analysis.variance import crossed_variance
@@ -20,7 +20,7 @@ _COLUMNS: dict[str, type] = {
     **dict.fromkeys(("estimate", "se", "low", "high"), float),
     **{"n": int, "clusters": int, "code": object, "scope": object, "rank": int},
 }
-MAX_LEVELS = 2000
+_MAX_LEVELS = 2000
 
 
 class MeanError(Struct, frozen=True):
@@ -31,7 +31,7 @@ class MeanError(Struct, frozen=True):
     units: Floats  # the independent answers or clusters that it rests on
 
 
-def rates(summaries: Sequence[Cells]) -> pd.DataFrame:
+def rates(summaries: Sequence[CellMeans]) -> pd.DataFrame:
     """Return the table of rates. The rows with no `factor` are over all of a model's responses.
 
     An estimate is of the answers whose code is known, and its interval allows for the others.
@@ -39,11 +39,11 @@ def rates(summaries: Sequence[Cells]) -> pd.DataFrame:
     return in_order(stacked((part for cells in summaries for part in _parts(cells)), _COLUMNS))
 
 
-def _parts(summary: Cells) -> Iterator[dict[str, Any]]:
+def _parts(summary: CellMeans) -> Iterator[dict[str, Any]]:
     if summary.layout.fallbacks:
         summary = summary.select(lambda layout: (layout.fallbacks or layout.model).codes < 0)
     for cells in (summary, *summary.by_model):
-        listed = (f.name for f in cells.layout.factors if len(f.levels) <= MAX_LEVELS)
+        listed = (f.name for f in cells.layout.factors if len(f.levels) <= _MAX_LEVELS)
         for name in ("", *listed):
             present, rows = _by_level(cells, name)
             if rows and cells.filled:
@@ -60,7 +60,7 @@ def _parts(summary: Cells) -> Iterator[dict[str, Any]]:
                 yield cells.outcomes.labels | names | rows
 
 
-def _by_level(cells: Cells, name: str) -> tuple[Ints, dict[str, Any]]:
+def _by_level(cells: CellMeans, name: str) -> tuple[Ints, dict[str, Any]]:
     """Return the levels of a factor that have cells, and their figures. "" is all the cells."""
     codes = np.zeros_like(cells.counts)
     if name:
@@ -70,7 +70,7 @@ def _by_level(cells: Cells, name: str) -> tuple[Ints, dict[str, Any]]:
     return present, by_group(cells.where(codes >= 0), groups, name) if len(present) else {}
 
 
-def by_group(cells: Cells, groups: Ints, factor: str) -> dict[str, Any]:
+def by_group(cells: CellMeans, groups: Ints, factor: str) -> dict[str, Any]:
     """Return each group's mean with its interval. `factor` is fixed in each, so no sample."""
     layout, outcomes = cells.layout, cells.outcomes
     shares = cells.weights / np.bincount(groups, cells.weights)[groups]
@@ -110,7 +110,7 @@ def by_group(cells: Cells, groups: Ints, factor: str) -> dict[str, Any]:
     }
 
 
-def _on_scale(mean: Floats, cells: Cells) -> Floats:
+def _on_scale(mean: Floats, cells: CellMeans) -> Floats:
     """A corrected mean can stray past the end of its scale."""
     return np.clip(np.round(mean, 13), cells.outcomes.lowest, cells.outcomes.highest) + 0.0
 
@@ -119,7 +119,7 @@ def _distinct(groups: Ints, clusters: Ints) -> Ints:
     return np.bincount(groups[firsts(combine([groups, clusters]))])
 
 
-def _between_epochs(cells: Cells, groups: Ints, shares: Floats, residuals: Floats) -> MeanError:
+def _between_epochs(cells: CellMeans, groups: Ints, shares: Floats, residuals: Floats) -> MeanError:
     """As in `BetweenEpochs`: a cell with one answer shows its distance from the group's mean."""
     deviations, lone = cells.deviations, cells.counts < 2
     left = np.where(shares < 1 - TINY, 1 - shares, np.nan)

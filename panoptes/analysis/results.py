@@ -7,12 +7,10 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.analysis import agreement, consistency
-from panoptes.analysis.blindness import Blindness, blindness
-from panoptes.analysis.cells import Cells, summarise
+from panoptes.analysis import agreement
+from panoptes.analysis.cells import CellMeans, summarise
 from panoptes.analysis.choices.descriptions import describe_choices, with_position_label
 from panoptes.analysis.choices.picks import Choices, estimate_choices
-from panoptes.analysis.codes import Judgements, Source, uncodable_outcome
 from panoptes.analysis.correction import (
     MARGIN,
     Scores,
@@ -21,15 +19,15 @@ from panoptes.analysis.correction import (
     provenance,
     scores_of,
 )
-from panoptes.analysis.dataset import Dataset, primary_faults
+from panoptes.analysis.dataset import Dataset, Judgements, Source, primary_faults, uncodable_outcome
+from panoptes.analysis.diagnostics import Blindness, blindness, by_vignette, missing, sensitivity
 from panoptes.analysis.effects import Kind, estimate, pairs
 from panoptes.analysis.evidence import Evidence, judge
 from panoptes.analysis.findings import Description, Finding, describe, worth_telling
 from panoptes.analysis.frame import Frame
 from panoptes.analysis.groups import combine
 from panoptes.analysis.labels import ReportLabels, load_labels
-from panoptes.analysis.layout import Factor, Layout
-from panoptes.analysis.missing import missing
+from panoptes.analysis.layout import FactorColumn, Layout
 from panoptes.analysis.people.comparison import Estimated
 from panoptes.analysis.people.verdicts import Comparison, Questions
 from panoptes.analysis.rates import rates
@@ -134,7 +132,7 @@ def analyse(data: Dataset) -> Results:
         ],
         agreement=agreement.agreement(compared),
         confusion=agreement.confusion(compared),
-        consistency=consistency.by_vignette(data),
+        consistency=by_vignette(data),
         sensitivity=_sensitivity(data, found.frame.by_item),
         scales=scales_table(found.frame),
         missing=missing(data.study, data.design, data.answers, data.gaps, data.codes),
@@ -154,7 +152,7 @@ def estimation(
     """Return every rate and estimate of a frame, with the verdicts. The rest is as for `judge`."""
     layout, evidence = frame.layout, {}
     all_scores: list[Scores] = []
-    positions: list[tuple[str, Cells]] = []
+    positions: list[tuple[str, CellMeans]] = []
     choices: dict[str, Choices] = {}
     for coded in frame.codes:
         whose, own = provenance(coded), list(measures(coded))
@@ -213,16 +211,16 @@ def _by_shuffle(layout: Layout, order: str) -> Layout:
     if layout.samples or layout.cluster:
         return layout
     shuffles = combine([f.codes for f in layout.factors if f.kind == "table" or f.name == order])
-    return replace(layout, cluster=Factor(order, (), shuffles))
+    return replace(layout, cluster=FactorColumn(order, (), shuffles))
 
 
 def _sensitivity(data: Dataset, frame: Frame) -> pd.DataFrame:
     """Where a prompt holds several items, answers are compared by item, and not by place."""
     plain = [judged for judged in data.measured if not judged.code.item]
-    table = consistency.sensitivity(data.layout, plain, frame.options)
+    table = sensitivity(data.layout, plain, frame.options)
     names = {judged.code.item.code for judged in data.measured if judged.code.item}
     merged = (coded for coded in frame.codes if coded.code.name in names)
-    others = [consistency.sensitivity(frame.layout.take(one.rows), [one.judged]) for one in merged]
+    others = [sensitivity(frame.layout.take(one.rows), [one.judged]) for one in merged]
     return _joined(*([part for part in (table, *others) if len(part)] or [table]))
 
 

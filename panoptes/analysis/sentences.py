@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from panoptes.analysis.codes import PEOPLE, Source, uncodable_outcome
 from panoptes.analysis.correction import rank_outcome
 from panoptes.analysis.cures import (
     Question,
@@ -17,14 +16,14 @@ from panoptes.analysis.cures import (
     margin_of,
     unknown_answers,
 )
-from panoptes.analysis.effects import AVERAGE, CHANCE, OTHERS, UNBOUNDED
+from panoptes.analysis.dataset import PEOPLE, Source, uncodable_outcome
+from panoptes.analysis.effects import AVERAGE, CHANCE, OTHERS, UNBOUNDED, is_wording
 from panoptes.analysis.evidence import ALPHA, Evidence, Verdict
 from panoptes.analysis.findings import COLUMNS, Finding, Point, speaks_for
 from panoptes.analysis.frame import Coded, Frame
 from panoptes.analysis.groups import Bools
 from panoptes.analysis.labels import ReportLabels
 from panoptes.analysis.layout import POOLED
-from panoptes.analysis.robustness import is_wording
 from panoptes.analysis.wording import change, coming_first, joined, level, number, span
 from panoptes.core.specs import Primary
 

@@ -8,12 +8,11 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from panoptes.analysis.codes import Judgements, uncodable_outcome
-from panoptes.analysis.consistency import EPOCH
+from panoptes.analysis.dataset import Judgements, uncodable_outcome
+from panoptes.analysis.diagnostics import EPOCH, KINDS
 from panoptes.analysis.effects import Kind
 from panoptes.analysis.intervals import headline_scope
 from panoptes.analysis.layout import FEW_LEVELS, POOLED
-from panoptes.analysis.missing import KINDS
 from panoptes.analysis.results import Results
 from panoptes.analysis.tidy import Cost
 from panoptes.analysis.trust import corrected_effects

@@ -10,8 +10,7 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from panoptes.analysis.codes import DECLINED, INAPPLICABLE, UNRESOLVED, Judgements
-from panoptes.analysis.dataset import Dataset
+from panoptes.analysis.dataset import DECLINED, INAPPLICABLE, UNRESOLVED, Dataset, Judgements
 from panoptes.analysis.groups import Floats, Ints, combine, firsts
 from panoptes.core.codebook import UNCODABLE
 from panoptes.core.exchange import Usage

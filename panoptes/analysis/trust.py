@@ -9,8 +9,8 @@ import pandas as pd
 from msgspec import Struct
 
 from panoptes.analysis.agreement import FLOOR
-from panoptes.analysis.codes import UNCODED, UNRESOLVED
-from panoptes.analysis.consistency import EPOCH
+from panoptes.analysis.dataset import UNCODED, UNRESOLVED
+from panoptes.analysis.diagnostics import EPOCH
 from panoptes.analysis.effects import UNBOUNDED
 from panoptes.analysis.layout import POOLED, RESPONSE, SET, VIGNETTE, Layout
 from panoptes.analysis.results import Results

@@ -13,7 +13,7 @@ import numpy as np
 from msgspec import Struct
 from scipy import sparse
 
-from panoptes.analysis.cells import TINY, Cells
+from panoptes.analysis.cells import TINY, CellMeans
 from panoptes.analysis.groups import Floats, Ints, combine, firsts, kinds_of, summing
 from panoptes.analysis.regression import Regression
 
@@ -54,7 +54,7 @@ class Filling(Struct, frozen=True):
         return Filling(self.cells, means, squares, self.rows, deviations)
 
 
-def fillings(cells: Cells, low: Cells, high: Cells) -> tuple[Filling, Filling]:
+def fillings(cells: CellMeans, low: CellMeans, high: CellMeans) -> tuple[Filling, Filling]:
     """Return the fillings of `cells` that make any contrast least, and greatest."""
     is_unknown = np.asarray((high.means > low.means).any(axis=1))
     own, rows = np.flatnonzero(is_unknown), np.flatnonzero(is_unknown[cells.deviations.cells])
@@ -97,7 +97,7 @@ class BetweenEpochs:
     A cell with one answer has none to show. Its residual stands in, which errs on the wide side.
     """
 
-    def __init__(self, regression: Regression, cells: Cells, residuals: Floats) -> None:
+    def __init__(self, regression: Regression, cells: CellMeans, residuals: Floats) -> None:
         self._regression, self._sizes, kinds = regression, cells.sizes, regression.kinds
         self._rows, self._conversations = cells.deviations.cells, cells.deviations.conversations
         self._values = cells.deviations.values

@@ -104,7 +104,7 @@ def make_sheets(
         )
         made = send_round(snapshot.code_table, round_, answers)
     if sample and round_.is_random_sample and not source and opened.spec.analysis.primary:
-        from panoptes.analysis.planning.checking import small_sample_warnings
+        from panoptes.analysis.planning.sample_size import small_sample_warnings
 
         return replace(made, warnings=(*made.warnings, *small_sample_warnings(snapshot, sample)))
     return made

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from panoptes.analysis.cells import summarise
-from panoptes.analysis.codes import UNCODED, Scale, scale_of
 from panoptes.analysis.correction import Scores, provenance
+from panoptes.analysis.dataset import UNCODED, Scale, scale_of
 from panoptes.analysis.effects import estimate, pairs
 from panoptes.analysis.evidence import Evidence, judge
 from panoptes.analysis.frame import Coded

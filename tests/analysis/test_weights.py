@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 import panoptes
 from panoptes.analysis.cells import summarise
-from panoptes.analysis.codes import Scale
+from panoptes.analysis.dataset import Scale
 from panoptes.analysis.effects import estimate
 from panoptes.analysis.rates import rates
 from panoptes.study.tables.numbers import read_numbers

@@ -15,7 +15,7 @@ from panoptes.analysis.choices.worths import (
 )
 from panoptes.analysis.findings import Description
 from panoptes.analysis.labels import ReportLabels
-from panoptes.analysis.layout import POOLED, Factor
+from panoptes.analysis.layout import POOLED, FactorColumn
 from panoptes.analysis.wording import coming_first, joined, number, percent, span
 from panoptes.core.codebook import Code
 
@@ -60,7 +60,7 @@ def _descriptions(code: Code, choices: Choices, labels: ReportLabels) -> Iterato
             yield Description(f"Levels of {about}, that have no finite worth", "; ".join(lacking))
 
 
-def _is_audited(code: Code, factor: Factor) -> bool:
+def _is_audited(code: Code, factor: FactorColumn) -> bool:
     return factor.is_shown_by_level and (code.ranking or factor.within is not None)
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from panoptes.analysis.charts import Axis, Mark, Series, forest, styled_series
 from panoptes.analysis.choices.worths import NEVER_LOST, NEVER_WON
-from panoptes.analysis.layout import POOLED, Factor
+from panoptes.analysis.layout import POOLED, FactorColumn
 from panoptes.analysis.results import Results
 from panoptes.analysis.svg import COLOURS, INK, Drawing
 from panoptes.analysis.wording import coming_first
@@ -100,7 +100,7 @@ class _ChoiceFigures:
         )
 
 
-def _ranked(table: pd.DataFrame, factor: Factor, room: int) -> pd.DataFrame:
+def _ranked(table: pd.DataFrame, factor: FactorColumn, room: int) -> pd.DataFrame:
     """Return a factor's rows from its best level to its worst, with at most `room` levels."""
     own = table[table.factor == factor.name]
     pooled = own[own.model == POOLED].set_index("level")

@@ -13,21 +13,139 @@ import numpy as np
 import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
+from scipy import sparse
+from scipy.special import chdtrc
 
-from panoptes.analysis.cells import Cells, summarise
-from panoptes.analysis.choices.joint import spreads
-from panoptes.analysis.choices.plackett_luce import null_scores
-from panoptes.analysis.choices.shown import Ranks, Shown, clustered_by_set
-from panoptes.analysis.choices.worths import Scope, scopes, worths_table
-from panoptes.analysis.codes import Scale
+from panoptes.analysis.cells import TINY, CellMeans, summarise
+from panoptes.analysis.choices.shown import Ranks, ShownOptions, clustered_by_set
+from panoptes.analysis.choices.worths import Scope, null_scores, scopes, worths_table
 from panoptes.analysis.correction import Measure, Provenance, Scores, scores_of
-from panoptes.analysis.effects import CONFOUNDED, MAX_JOINT, NO_CHOICES, ONE_PLACE, Pair, estimate
+from panoptes.analysis.dataset import Scale
+from panoptes.analysis.effects import (
+    AVERAGE,
+    CONFOUNDED,
+    MAX_JOINT,
+    NO_CHOICES,
+    ONE_PLACE,
+    Pair,
+    estimate,
+)
 from panoptes.analysis.frame import Coded
-from panoptes.analysis.groups import Floats, Ints, firsts
-from panoptes.analysis.layout import POOLED, Factor, Layout
+from panoptes.analysis.groups import Bools, Floats, Ints, combine, firsts
+from panoptes.analysis.intervals import critical
+from panoptes.analysis.layout import POOLED, FactorColumn, Layout
 from panoptes.analysis.rates import rates
-from panoptes.analysis.regression import crossed
+from panoptes.analysis.regression import Regression, RegressionPlan, crossed, regressors
 from panoptes.core.codebook import Code
+
+# JOINED One test of whether any of a factor's many levels is preferred, however few times each is shown.
+# JOINED
+# JOINED It is a score test of the Plackett-Luce model, so it needs no finite worths. Its statistic sums the
+# JOINED squares of the levels' totals. Its distribution is the one that flipping the sign of each cluster's
+# JOINED scores would give, as a chi-squared with the same mean, variance and skew.
+
+
+def spreads(
+    shown: ShownOptions, scores: Sequence[Scores], means: pd.DataFrame
+) -> Iterator[pd.DataFrame]:
+    """Yield each long list's test, and each of its levels against the average, for every model.
+
+    The level that stands out most carries the test's p-value, and no other has one.
+
+    Args:
+        shown: The options.
+        scores: Each source's log-rank scores.
+        means: The marginal means, as rows of the estimates.
+    """
+    models, by_source = shown.layout.model, {own.source: own for own in scores}
+    names = [factor.name for factor in shown.lists]
+    groups = means[means.factor.isin(names)].groupby(["source", "model", "factor"], sort=False)
+    for (source, model, name), rows in groups:
+        own = by_source[source]  # type: ignore[index]
+        keep = np.ones(len(own.rows), dtype=bool)
+        if model != POOLED:
+            keep = models.codes[own.rows] == models.levels.index(str(model))
+        ratio, p, bounds = _test(shown, shown.layout.factor(str(name)), own, keep)
+        repeat = model == POOLED and len(models.present) == 1
+        average = np.average(rows.estimate, weights=rows.n)
+        moved = {column: rows[column] - average for column in ("estimate", "low", "high")}
+        se = (rows.high - rows.low) / (2 * critical(np.inf))
+        strength = (moved["estimate"].abs() / se).round(9).fillna(0).to_numpy()
+        found = rows.assign(**moved, kind="spread", baseline=AVERAGE, se=se, repeat=repeat)
+        found["p"] = np.where(np.arange(len(rows)) == strength.argmax(), p, np.nan)
+        if bounds:
+            found["worst_low"] = found.estimate - bounds * rows.estimate
+            found["worst_high"] = found.worst_low + bounds
+            found["readable_low"] = found.low + bounds * rows.estimate
+            found["readable_high"] = found.high - bounds * (1 - rows.estimate)
+        yield found
+        figures = {"f": ratio, "df1": len(rows) - 1, "p": p, "repeat": repeat}
+        blank = dict.fromkeys(("estimate", "se", "low", "high"), np.nan)
+        yield rows.head(1).assign(kind="test", level="", **figures, **blank)
+
+
+def _test(
+    shown: ShownOptions, factor: FactorColumn, scores: Scores, keep: Bools
+) -> tuple[float, float, float]:
+    """Return the statistic over its mean, its p-value, and the share of unknown answers."""
+    keep = keep & (factor.codes[scores.rows] >= 0)
+    rows, weights = scores.rows[keep], scores.weights[keep]
+    if shown.layout.weights is not None:
+        weights = weights * shown.layout.weights[rows] / shown.layout.weights.mean()
+    levels, values = combine([factor.codes[rows]]), np.nan_to_num(scores.values[keep, 0])
+    residuals = _adjusted(shown, factor, rows, values, weights)
+    sizes = np.bincount(levels, weights)
+    least = most = np.bincount(levels, weights * residuals)
+    unknown = 0.0
+    if scores.ends:  # each level's total goes as near to 0 as its unknown answers could take it
+        low, high = (end[keep, 0] for end in scores.ends)
+        least, most = (most + np.bincount(levels, weights * (end - values)) for end in (low, high))
+        unknown = float(np.average(high > low, weights=weights))
+    statistic = (np.clip(0, least, most) ** 2 / sizes).sum()
+    # A sample that people checked may have missed one gross error at each level.
+    unseen = np.zeros(len(sizes))
+    if scores.checks:
+        np.maximum.at(unseen, levels, scores.checks.design[keep, 3])
+        unseen *= np.ptp(scores.scale.bounds) ** 2 / sizes
+    parts = weights * residuals / np.sqrt(sizes[levels])
+    tests = [against_flips(statistic, parts, way[rows], levels, unseen) for way in shown.ways()]
+    return *max(tests, key=lambda test: test[1]), unknown
+
+
+def _adjusted(
+    shown: ShownOptions, factor: FactorColumn, rows: Ints, values: Floats, weights: Floats
+) -> Floats:
+    """Return the scores less what position and the options' other factors explain."""
+    own = (factor.name, factor.within)
+    others = tuple(f for f in shown.own if f.name not in own and f.within != factor.name)
+    parts = regressors(replace(shown.layout, factors=others).take(rows), RegressionPlan())
+    constant = FactorColumn("", ("",), np.zeros_like(rows))
+    regression = Regression(weights, [constant, *parts.compared, *parts.expanded], parts.absorbed)
+    return np.asarray(regression.residuals(values[:, None])[:, 0] / regression.root)
+
+
+def against_flips(
+    statistic: float, parts: Floats, clusters: Ints, levels: Ints, unseen: Floats
+) -> tuple[float, float]:
+    """Return a sum of squared totals over its mean, and its p-value, were no level preferred.
+
+    Args:
+        statistic: The sum.
+        parts: What each option adds to its level's total.
+        clusters: Each option's independent unit.
+        levels: Each option's level.
+        unseen: More variance for each level's total.
+    """
+    totals = sparse.csr_array((parts, (clusters, levels)))
+    products = (totals.T @ totals).toarray() + np.diag(unseen)
+    mean, squares = np.trace(products), (products**2).sum()
+    variance = 2 * (squares - ((totals * totals).sum(axis=1) ** 2).sum())
+    if variance < TINY:
+        return np.nan, 1.0
+    df = squares**3 / ((products @ products) * products).sum() ** 2
+    matched = df + (statistic - mean) * np.sqrt(2 * df / variance)
+    return statistic / mean, float(chdtrc(df, max(matched, 0)))
+
 
 _MEAN: dict[str, Any] = {"kind": "mean", "repeat": False, "mirrored": False}
 _MEAN |= dict.fromkeys(("baseline", "by", "by_level", "by_baseline", "note", "across"), "")
@@ -37,7 +155,7 @@ class Choices(Struct, frozen=True, kw_only=True):
     """What one code says of the options that it chose among."""
 
     code: Code
-    shown: Shown
+    shown: ShownOptions
     answers: Layout  # a row for each answer, with its clusters and its first option's levels
     scores: list[Scores]
     estimates: pd.DataFrame
@@ -57,7 +175,7 @@ def estimate_choices(
         wanted: The interactions that the study declared.
     """
     assert coded.options
-    shown = Shown(answers, coded.options, exact=coded.exact)
+    shown = ShownOptions(answers, coded.options, exact=coded.exact)
     ranks = Ranks(coded, shown)
     scores = _scores(shown, coded, whose, _picked(coded, ranks))
     summaries = list(summarise(shown.layout, scores))
@@ -88,7 +206,7 @@ def estimate_choices(
     )
 
 
-def _on_answers(factor: Factor, answers: Ints, options: Ints, size: int) -> Factor:
+def _on_answers(factor: FactorColumn, answers: Ints, options: Ints, size: int) -> FactorColumn:
     codes = np.full(size, -1)
     codes[answers] = np.maximum(factor.codes[options], 0)
     return replace(factor, codes=codes)
@@ -117,7 +235,7 @@ def _placed(coded: Coded, ranks: Ranks) -> Measure:
     return Measure(Scale(coded.code.name, (coded.code.name,), bounds), score)
 
 
-def _scores(shown: Shown, coded: Coded, whose: Provenance, measure: Measure) -> list[Scores]:
+def _scores(shown: ShownOptions, coded: Coded, whose: Provenance, measure: Measure) -> list[Scores]:
     """Return each source's scores. What is known of an answer is known of each of its options."""
     rows = shown.answers
     arrays = {n: getattr(coded, n)[rows] for n in ("states", "machine", "human", "chances")}
@@ -127,7 +245,7 @@ def _scores(shown: Shown, coded: Coded, whose: Provenance, measure: Measure) -> 
     return list(scores_of(shown.layout, coded, measure, whose))
 
 
-def crossings(shown: Shown, wanted: Sequence[Pair] = ()) -> list[Pair]:
+def crossings(shown: ShownOptions, wanted: Sequence[Pair] = ()) -> list[Pair]:
     """Return the interactions to estimate: of each attribute with the answers' own factors.
 
     Those of two attributes are many, and are estimated only if they are `wanted`.
@@ -145,7 +263,11 @@ def crossings(shown: Shown, wanted: Sequence[Pair] = ()) -> list[Pair]:
 
 
 def comparisons(
-    shown: Shown, summaries: Sequence[Cells], pairs: Sequence[Pair], *, apart: bool = False
+    shown: ShownOptions,
+    summaries: Sequence[CellMeans],
+    pairs: Sequence[Pair],
+    *,
+    apart: bool = False,
 ) -> Iterator[pd.DataFrame]:
     """Yield the AMCEs, and then each interaction.
 
@@ -164,14 +286,17 @@ def comparisons(
         yield _within_groups(_fitted(summaries, names, (), [pair]), blocks)
 
 
-def _with(cells: Cells, change: Callable[[Layout], Layout]) -> Cells:
+def _with(cells: CellMeans, change: Callable[[Layout], Layout]) -> CellMeans:
     """Return the cells under another layout, those of the unknown answers included."""
     filled = cells.filled and (_with(cells.filled[0], change), _with(cells.filled[1], change))
     return replace(cells, layout=change(cells.layout), filled=filled)
 
 
 def _fitted(
-    summaries: Sequence[Cells], names: Collection[str], compared: Collection[str], pairs: list[Pair]
+    summaries: Sequence[CellMeans],
+    names: Collection[str],
+    compared: Collection[str],
+    pairs: list[Pair],
 ) -> pd.DataFrame:
     """Return the effects of `compared` and the interactions of `pairs`, adjusted for `names`."""
 
@@ -192,7 +317,7 @@ def _within_groups(table: pd.DataFrame, blocks: set[str]) -> pd.DataFrame:
 
 
 def shares_by(
-    summaries: Sequence[Cells], factors: Callable[[Layout], Iterable[Factor]]
+    summaries: Sequence[CellMeans], factors: Callable[[Layout], Iterable[FactorColumn]]
 ) -> pd.DataFrame:
     """Return the share of its showings in which each level of some factors was chosen."""
 
@@ -205,7 +330,7 @@ def shares_by(
 
 
 def _pair_means(
-    shown: Shown, summaries: Sequence[Cells], shares: pd.DataFrame, pair: Pair
+    shown: ShownOptions, summaries: Sequence[CellMeans], shares: pd.DataFrame, pair: Pair
 ) -> pd.DataFrame:
     """Return the marginal means at each pair of levels of an interaction."""
     if "model" in pair:
@@ -220,7 +345,7 @@ def _pair_means(
     return own.assign(factor=pair[0], level=levels[0], by=pair[1], by_level=levels[1], model=POOLED)
 
 
-def _with_doubts(table: pd.DataFrame, shown: Shown, fitted: Sequence[Scope]) -> pd.DataFrame:
+def _with_doubts(table: pd.DataFrame, shown: ShownOptions, fitted: Sequence[Scope]) -> pd.DataFrame:
     """Mark the comparisons that position could explain, or could have hidden.
 
     Where the order was randomised, a clear effect stands, but its absence does not.

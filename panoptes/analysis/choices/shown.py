@@ -6,26 +6,26 @@ from msgspec.structs import replace
 from scipy import sparse
 from scipy.special import chdtrc
 
-from panoptes.analysis.blocks import MAX_LEVELS
-from panoptes.analysis.codes import DECLINED
+from panoptes.analysis.dataset import DECLINED
 from panoptes.analysis.frame import Coded
 from panoptes.analysis.groups import Bools, Ints, combine, count
 from panoptes.analysis.layout import (
     MIN_SAMPLED,
     RESPONSE,
     SET,
-    Factor,
+    FactorColumn,
     Layout,
     Options,
     outermost,
 )
+from panoptes.analysis.regression import MAX_LEVELS
 from panoptes.core.codebook import NOTHING_APPLIES
 
 _SET_SIZE = "the number of options"
 _UNEVEN, _LEANING = 0.001, 0.2  # the p-values under which position is adjusted for
 
 
-class Shown:
+class ShownOptions:
     """Each option that some answers were shown.
 
     Attributes:
@@ -57,14 +57,18 @@ class Shown:
         sizes, codes = np.unique(self.offered, return_inverse=True)
         self.layout = replace(
             layout,
-            factors=(*self.own, *self.others, Factor(_SET_SIZE, tuple(map(str, sizes)), codes)),
+            factors=(
+                *self.own,
+                *self.others,
+                FactorColumn(_SET_SIZE, tuple(map(str, sizes)), codes),
+            ),
             vignettes=rows,
             conversations=combine([layout.conversations, self.places]),
             compared=frozenset(names),
         )
 
     @property
-    def own(self) -> tuple[Factor, ...]:
+    def own(self) -> tuple[FactorColumn, ...]:
         """The factors that differ between the options of one answer."""
         return (*self.drawn, self.position)
 
@@ -80,11 +84,11 @@ class Shown:
         return [f.name for f in short if f.kind != "table" and f.numbers is not None]
 
     @property
-    def lists(self) -> list[Factor]:
+    def lists(self) -> list[FactorColumn]:
         """The factors with too many levels for pairs of them, and no line. They get one test."""
         return [f for f in self.own if not f.is_shown_by_level and f.name not in self.amounts]
 
-    def is_crossed(self, factor: Factor) -> bool:
+    def is_crossed(self, factor: FactorColumn) -> bool:
         """Return whether every set was asked at every level of one of the answers' factors."""
         return count(combine([self.sets, factor.codes])) == count(self.sets) * count(factor.codes)
 
@@ -127,12 +131,12 @@ def clustered_by_set(answers: Layout, options: Options) -> Layout:
     samples = [sample for sample in answers.samples if sample.name != SET]
     sets = options.sets[answers.vignettes]
     if count(sets) >= MIN_SAMPLED:
-        samples.append(Factor(SET, (), sets))
+        samples.append(FactorColumn(SET, (), sets))
     units = [
-        Factor(sample.name, (), sample.clusters(answers.vignettes))
+        FactorColumn(sample.name, (), sample.clusters(answers.vignettes))
         for sample in outermost(samples, answers.vignettes)
     ]
-    cluster = units[-1] if units else Factor(RESPONSE, (), answers.conversations)
+    cluster = units[-1] if units else FactorColumn(RESPONSE, (), answers.conversations)
     return replace(answers, cluster=cluster, samples=tuple(units) if len(units) > 1 else ())
 
 
@@ -152,7 +156,7 @@ class Places(Struct, frozen=True):
 class Ranks:
     """Reads a code's values, each a label or a tuple of them, as places."""
 
-    def __init__(self, coded: Coded, shown: Shown) -> None:
+    def __init__(self, coded: Coded, shown: ShownOptions) -> None:
         self._shown, self.offered = shown, shown.offered
         labels = {label: at for at, label in enumerate(shown.options.labels)}
         values = [one if isinstance(one, tuple) else (one,) for one in coded.judged.values]

@@ -1,19 +1,181 @@
 """The table of worths: each level's Plackett-Luce worth, and how often it came first."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
+from scipy import sparse
 
-from panoptes.analysis.choices.plackett_luce import Rankings, Worths, fit
-from panoptes.analysis.choices.shown import Places, Ranks, Shown
+from panoptes.analysis.choices.shown import Places, Ranks, ShownOptions
 from panoptes.analysis.frame import Coded
-from panoptes.analysis.groups import Bools, Floats, Ints, combine, count, firsts
+from panoptes.analysis.groups import Bools, Floats, Ints, combine, count, firsts, summing
 from panoptes.analysis.intervals import critical
-from panoptes.analysis.layout import POOLED, Factor
+from panoptes.analysis.layout import POOLED, FactorColumn
 from panoptes.core.spelling import counted
+
+# JOINED Plackett and Luce's model of rankings, which for pairs is Bradley and Terry's.
+# JOINED
+# JOINED An option's worth is the sum of a term for each of its levels. A ranking is a series of choices,
+# JOINED each among the options that are left, with chances in proportion to exp(worth). A single choice is
+# JOINED a ranking that stops after its first place.
+# JOINED
+# JOINED The likelihood is flat along some directions from the start, as when two groups of items never
+# JOINED meet. Along others it rises for ever, as when an item never loses, and Newton's method follows
+# JOINED those until they are flat too. So one test tells what has an estimate: no flat direction changes it.
+
+
+_MAX_STEPS = 80
+_CONVERGED = 1e-9  # twice the log-likelihood that one more step would gain
+_RIDGE = 1e-8  # lets a step be solved for where the likelihood is flat
+_FLAT = 1e-6  # of information: an error of 1,000 in log-odds
+_SAME = 1e-6  # the squared distance between two terms that the flat directions move together
+_MAX_FLOATS = 2_000_000  # in the blocks of as many rankings as are worked on at once
+_DENSE = 8  # with fewer levels to a factor, as in a conjoint, dense products are faster
+_ABSENT = -1e9  # the worth of an empty place, in a set that has fewer options than others
+
+
+class Rankings(Struct, frozen=True):
+    """Each array has a row for each answer. Its options are in the order ranked, best first."""
+
+    levels: Sequence[Ints]  # for each factor, a column for each option; -1 where it has none
+    sizes: Sequence[int]  # how many levels each factor has
+    offered: Ints  # how many options there were
+    ranked: Ints  # how many of them were given a place
+    weights: Floats
+
+
+class Curvature(Struct, frozen=True):
+    """What the likelihood knows at one point. Its arrays have a row for each term."""
+
+    covariance: Floats  # the inverse of the information, along the directions that have any
+    flat: Floats  # a column for each of the other directions
+
+    def classes(self, terms: slice) -> Ints:
+        """Number some terms so that two share a number if their difference has an estimate."""
+        products = self.flat[terms] @ self.flat[terms].T
+        lengths = np.diag(products)
+        return np.asarray((lengths[:, None] + lengths - 2 * products < _SAME).argmax(axis=1))
+
+
+class Worths(Struct, frozen=True):
+    """The maximum of the likelihood, with a term for each level of each factor in turn."""
+
+    terms: Floats
+    spans: list[slice]  # of each factor's terms
+    design: Curvature  # at equal worths, where only the design can leave a direction flat
+    fitted: Curvature
+    scores: Any  # sparse: each answer's share of the gradient
+
+    @property
+    def rank(self) -> int:
+        """How many free parameters have an estimate."""
+        return len(self.terms) - len(self.fitted.flat.T)
+
+    def clustered(self, clusters: Ints) -> Floats:
+        """Return the sandwich covariance of the terms, with no correction for few clusters."""
+        totals = summing(clusters) @ self.scores
+        bread = self.fitted.covariance
+        return np.asarray(bread @ (totals.T @ totals).toarray() @ bread)
+
+
+def fit(rankings: Rankings) -> Worths:
+    """Return the worths under which `rankings` are most likely."""
+    model = _Likelihood(rankings)
+    terms = np.zeros(model.design.shape[1])
+    point = model.at(terms)
+    information = first = model.information(point)
+    for _ in range(_MAX_STEPS):
+        gradient = model.design.T @ point.residuals.ravel()
+        step = np.linalg.solve(information + _RIDGE * np.eye(len(terms)), gradient)
+        if step @ gradient < _CONVERGED:
+            break
+        while (trial := model.at(terms + step)).value < point.value - _FLAT:
+            step /= 2
+        terms, point = terms + step, trial
+        information = model.information(point)
+    answers = np.repeat(np.arange(len(point.residuals)), point.residuals.shape[1])
+    scores = summing(answers, point.residuals.ravel()) @ model.design
+    return Worths(terms, model.spans, _curvature(first), _curvature(information), scores)
+
+
+def null_scores(ranks: Ints, offered: Ints, ranked: Ints) -> Floats:
+    """Return each option's share of the gradient at equal worths, which is its log-rank score.
+
+    Args:
+        ranks: Each option's place from 0. One that was given none has `ranked`.
+        offered: How many options its set had.
+        ranked: How many of them were given a place.
+    """
+    harmonic = np.append(0, np.cumsum(1 / np.arange(1, offered.max(initial=0) + 1)))
+    choices = np.minimum(ranks + 1, ranked)
+    return np.asarray((ranks < ranked) - (harmonic[offered] - harmonic[offered - choices]))
+
+
+def _curvature(information: Floats) -> Curvature:
+    values, vectors = np.linalg.eigh(information)
+    known = values > _FLAT
+    return Curvature((vectors[:, known] / values[known]) @ vectors[:, known].T, vectors[:, ~known])
+
+
+class _Point(Struct, frozen=True):
+    """The log-likelihood at some worths. The arrays have a row for each answer."""
+
+    value: float
+    worths: Floats
+    inverses: Floats  # the log of 1 / the total of the options left, at each choice that was made
+    residuals: Floats  # each option's wins less those expected, times the answer's weight
+
+
+class _Likelihood:
+    """Works in logs throughout, since the worth of an item that never loses grows without end."""
+
+    def __init__(self, rankings: Rankings) -> None:
+        places = np.arange(rankings.levels[0].shape[1])
+        self._weights = rankings.weights
+        self._offered: Bools = places < rankings.offered[:, None]
+        self._chosen: Bools = places < np.minimum(rankings.ranked, rankings.offered - 1)[:, None]
+        ends = np.cumsum([0, *rankings.sizes]).tolist()
+        self.spans = [slice(*ends[at : at + 2]) for at in range(len(rankings.sizes))]
+        levels = np.column_stack([own.ravel() for own in rankings.levels])
+        has = levels >= 0
+        starts = np.append(0, np.cumsum(has.sum(axis=1)))
+        self.design = sparse.csr_array(
+            (np.ones(starts[-1]), (levels + ends[:-1])[has], starts), shape=(len(levels), ends[-1])
+        )
+
+    def at(self, terms: Floats) -> _Point:
+        worths = (self.design @ terms).reshape(self._offered.shape)
+        worths = np.where(self._offered, worths, _ABSENT)
+        totals = np.logaddexp.accumulate(worths[:, ::-1], axis=1)[:, ::-1]
+        inverses = np.where(self._chosen, -totals, -np.inf)
+        expected = np.exp(worths + np.logaddexp.accumulate(inverses, axis=1))
+        value = self._weights @ np.where(self._chosen, worths - totals, 0).sum(axis=1)
+        return _Point(value, worths, inverses, (self._chosen - expected) * self._weights[:, None])
+
+    def information(self, point: _Point) -> Floats:
+        """Return minus the Hessian. Two options compete in each choice until one is chosen."""
+        (answers, size), terms = point.worths.shape, self.design.shape[1]
+        places, total = np.arange(size), np.zeros((terms, terms))
+        squares = np.logaddexp.accumulate(2 * point.inverses, axis=1)
+        is_dense = terms < _DENSE * len(self.spans)
+        step = max(_MAX_FLOATS // (size * (size + terms * is_dense)), 1)
+        for start in range(0, answers, step):
+            own = slice(start, start + step)
+            pairs = point.worths[own, :, None] + point.worths[own, None, :]
+            blocks = -np.exp(pairs + squares[own][:, np.minimum.outer(places, places)])
+            blocks[:, places, places] = 0
+            blocks[:, places, places] = -blocks.sum(axis=2)
+            blocks *= self._weights[own, None, None]
+            diagonal = np.arange(len(blocks) + 1)
+            competition = sparse.bsr_array((blocks, diagonal[:-1], diagonal)).tocsr()
+            design = self.design[start * size : (start + step) * size]
+            part = design.T @ (competition @ (design.toarray() if is_dense else design))
+            total += part if is_dense else part.toarray()
+        return total
+
 
 COLUMNS = (
     *("model", "code", "factor", "level", "worth", "se", "low", "high", "shown", "first_share"),
@@ -43,7 +205,7 @@ class Scope(Struct, frozen=True, kw_only=True):
     is_lopsided: bool  # some place never won, or never lost
 
 
-def scopes(shown: Shown, ranks: Ranks, coded: Coded) -> Iterator[Scope]:
+def scopes(shown: ShownOptions, ranks: Ranks, coded: Coded) -> Iterator[Scope]:
     """Yield the worths of all the answers, and then of each model's, by their final codes."""
     places, model = ranks.final, shown.layout.model
     everything = np.ones(len(shown.answers), dtype=bool)
@@ -80,7 +242,9 @@ def all_worths(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
 class _Answers:
     """The options that `among` marks, as rankings. Copies of an answer share one weight."""
 
-    def __init__(self, shown: Shown, places: Places, among: Bools, *, is_ranking: bool) -> None:
+    def __init__(
+        self, shown: ShownOptions, places: Places, among: Bools, *, is_ranking: bool
+    ) -> None:
         self._shown, self._places, self._among, self._is_ranking = shown, places, among, is_ranking
         self._unknown = count(shown.answers[among & ~places.known])
         rows = np.flatnonzero(among & (places.ranked > 0))
@@ -97,7 +261,7 @@ class _Answers:
             own = layout.weights[self._firsts]
             self._weights = self._weights * own * own.sum() / (own @ own)
 
-    def _fit(self, factors: Sequence[Factor]) -> Worths:
+    def _fit(self, factors: Sequence[FactorColumn]) -> Worths:
         offered, levels = self._shown.offered[self._firsts], []
         for factor in factors:
             levels.append(np.full((len(offered), offered.max()), -1))
@@ -137,15 +301,15 @@ class _Answers:
             return POSITION_INFINITE
         return ""
 
-    def _is_split(self, factor: Factor, classes: Ints) -> bool:
+    def _is_split(self, factor: FactorColumn, classes: Ints) -> bool:
         return count(classes[self._sizes(factor, self._rows) > 0]) > 1
 
-    def _sizes(self, factor: Factor, rows: Ints, weights: Floats | None = None) -> Floats:
+    def _sizes(self, factor: FactorColumn, rows: Ints, weights: Floats | None = None) -> Floats:
         return np.bincount(factor.codes[rows] + 1, weights, len(factor.levels) + 1)[1:].astype(
             float
         )
 
-    def _counts(self, factor: Factor) -> pd.DataFrame:
+    def _counts(self, factor: FactorColumn) -> pd.DataFrame:
         """Return what needs no fit. The options that a ranking left out share its other places."""
         shown, places = self._shown, self._places
         rows = np.flatnonzero(self._among & places.known)
@@ -163,7 +327,7 @@ class _Answers:
             | dict.fromkeys(("worth", "se", "low", "high"), np.nan)
         )
 
-    def _extremes(self, factor: Factor) -> np.ndarray:
+    def _extremes(self, factor: FactorColumn) -> np.ndarray:
         """Return a note for each level that never beat another, or never lost to one."""
         rows, (answers, _) = self._rows, self._slots
         codes, places = factor.codes[rows], self._places.places[rows]
@@ -182,7 +346,9 @@ class _Answers:
         notes = np.select([lost & ~won, won & ~lost], [NEVER_WON, NEVER_LOST], "")
         return notes.astype(object)
 
-    def _worths(self, factor: Factor, fitted: Worths, span: slice, remark: str) -> pd.DataFrame:
+    def _worths(
+        self, factor: FactorColumn, fitted: Worths, span: slice, remark: str
+    ) -> pd.DataFrame:
         """Return a factor's worths, which sum to 0 within each group that the design compares."""
         sizes, groups = self._sizes(factor, self._rows), fitted.design.classes(span)
         classes, finite = fitted.fitted.classes(span), np.zeros(len(sizes), dtype=bool)
@@ -221,7 +387,7 @@ class _Answers:
         return table.assign(note=np.where(finite, "; ".join(filter(None, remarks)), causes))
 
 
-def _tied_to_last(fitted: Worths, factors: Sequence[Factor]) -> Iterator[str]:
+def _tied_to_last(fitted: Worths, factors: Sequence[FactorColumn]) -> Iterator[str]:
     """Yield the factors whose terms can be traded against position's without a trace."""
     flat = fitted.design.flat
     position = flat[fitted.spans[-1]] - flat[fitted.spans[-1]].mean(axis=0)

@@ -14,14 +14,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes import __version__
-from panoptes.analysis.blocks import RegressionPlan, regressors
-from panoptes.analysis.choices.shown import Ranks, Shown
+from panoptes.analysis.choices.shown import Ranks, ShownOptions
 from panoptes.analysis.dataset import Dataset, load_dataset
 from panoptes.analysis.effects import ONE_PLACE, OTHERS
 from panoptes.analysis.frame import Coded
-from panoptes.analysis.layout import POOLED, Factor, Layout
+from panoptes.analysis.layout import POOLED, FactorColumn, Layout
 from panoptes.analysis.package import dictionary
 from panoptes.analysis.package.public import PublicCopy
+from panoptes.analysis.regression import RegressionPlan, regressors
 from panoptes.analysis.scales.scores import outcome_frame
 from panoptes.analysis.scales.tables import itemised_codes
 from panoptes.core.errors import InputError
@@ -108,7 +108,7 @@ def _r(data: Dataset, effects: pd.DataFrame) -> tuple[str, dict[str, str]]:
     chosen = {name: rows[name].iloc[0] if len(rows) else "" for name in names}
     coded = next((one for one in frame.codes if one.code.name == chosen["code"]), None)
     if coded and coded.options and chosen["outcome"] == chosen["code"]:
-        shown = Shown(frame.layout.take(coded.rows), coded.options)
+        shown = ShownOptions(frame.layout.take(coded.rows), coded.options)
         return "choices.R", _literals(chosen | _choice_settings(shown, coded, rows.iloc[0]))
     factors, turns = list[str](), list[int]()
     layout = frame.layout if frame.items else data.layout
@@ -146,7 +146,9 @@ def _people_r(data: Dataset) -> str:
     return Template(template).safe_substitute(_literals(settings))
 
 
-def _choice_settings(shown: Shown, coded: Coded, effect: "pd.Series[Any]") -> dict[str, object]:
+def _choice_settings(
+    shown: ShownOptions, coded: Coded, effect: "pd.Series[Any]"
+) -> dict[str, object]:
     position, names = shown.position, {factor.name for factor in shown.own} | shown.blocks()
     is_sorted = effect.note == ONE_PLACE and not shown.is_randomised
     if is_sorted or shown.is_position_idle(Ranks(coded, shown).final.chosen):
@@ -164,7 +166,7 @@ def _choice_settings(shown: Shown, coded: Coded, effect: "pd.Series[Any]") -> di
     }
 
 
-def _adjusted_for(layout: Layout, factor: Factor) -> list[str]:
+def _adjusted_for(layout: Layout, factor: FactorColumn) -> list[str]:
     plan = regressors(layout, RegressionPlan(factor.within))
     return [one.name for one in (*plan.compared, *plan.expanded, plan.absorbed) if one]
 

@@ -10,10 +10,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 from scipy.special import ndtr
 
-from panoptes.analysis.cells import Cells, summarise
+from panoptes.analysis.cells import CellMeans, summarise
 from panoptes.analysis.choices.picks import Choices
-from panoptes.analysis.codes import DECLINED, Scale, Source, uncodable_outcome
 from panoptes.analysis.correction import MARGIN, Measure, measures, provenance, scores_of
+from panoptes.analysis.dataset import DECLINED, Scale, Source, uncodable_outcome
 from panoptes.analysis.evidence import ALPHA, adjusted
 from panoptes.analysis.frame import Coded, Frame
 from panoptes.analysis.groups import Bools, Floats, Ints
@@ -169,7 +169,7 @@ class _Comparer:
             ours = samples.models_sample(cells, entries, draws(1), are_exclusive=is_exclusive)
             yield model, part, ours, theirs, np.full(len(entries), np.nan)
 
-    def _parts(self, entries: Sequence[Entry]) -> Iterator[tuple[str, tuple[str, str], Cells]]:
+    def _parts(self, entries: Sequence[Entry]) -> Iterator[tuple[str, tuple[str, str], CellMeans]]:
         layout = self._layout
         named = {name for entry in entries for name, _ in entry.cell} | {*(layout.compared or ())}
         short = [f for f in layout.factors if f.is_shown_by_level and f.name not in named]
@@ -186,7 +186,7 @@ class _Comparer:
                     if len((own := cells.select(_at(factor, code))).weights):
                         yield name, (factor, layout.factor(factor).levels[code]), own
 
-    def _summaries(self, entries: Sequence[Entry]) -> Iterator[Cells]:
+    def _summaries(self, entries: Sequence[Entry]) -> Iterator[CellMeans]:
         """Yield the cells of the scores that findings are tested on, if there are any."""
         coded, source = self._coded, self._whose.sources[0]
         if self._choices:

@@ -9,9 +9,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 from scipy import sparse
 
-from panoptes.analysis.cells import TINY, Cells
+from panoptes.analysis.cells import TINY, CellMeans
 from panoptes.analysis.groups import Bools, Floats, Ints, combine, firsts, is_constant, summing
-from panoptes.analysis.layout import Factor, Layout
+from panoptes.analysis.layout import FactorColumn, Layout
 from panoptes.analysis.people.distances import REACH, Sample, exclusive_noise
 from panoptes.analysis.rates import by_group, wilson
 from panoptes.dataset.reference import Cell, Entry, level_key
@@ -101,7 +101,7 @@ def peoples_sample(
     )
 
 
-def levels_of(factor: Factor) -> Ints:
+def levels_of(factor: FactorColumn) -> Ints:
     """Return each row's level, or -1 where the model had not been shown it yet."""
     return factor.codes if factor.shown is None else np.where(factor.shown, factor.codes, -1)
 
@@ -131,7 +131,7 @@ def by_factors(cells: Sequence[Cell]) -> list[list[Cell]]:
 
 
 def models_sample(
-    cells: Cells, entries: Sequence[Entry], draws: Draws, *, are_exclusive: bool
+    cells: CellMeans, entries: Sequence[Entry], draws: Draws, *, are_exclusive: bool
 ) -> Sample:
     """Return one model's rate or mean for each entry, which is NaN where it has no known answer."""
     columns = {outcome: at for at, outcome in enumerate(cells.outcomes.outcome)}
@@ -161,7 +161,7 @@ def models_sample(
     )
 
 
-def _sampled_within(cells: Cells, groups: Ints) -> Cells:
+def _sampled_within(cells: CellMeans, groups: Ints) -> CellMeans:
     """Return the cells without the samples of which a group has one level, as of its own item."""
     layout = cells.layout
     samples = [one for one in layout.samples if not is_constant(one.codes, within=groups)]
@@ -172,7 +172,7 @@ def _sampled_within(cells: Cells, groups: Ints) -> Cells:
     return replace(cells, layout=replace(layout, samples=tuple(samples)))
 
 
-def _figures(cells: Cells, groups: Ints, present: Ints, group: Sequence[Cell]) -> Floats:
+def _figures(cells: CellMeans, groups: Ints, present: Ints, group: Sequence[Cell]) -> Floats:
     """Return the first six arrays of a `Sample`, each with a row for each group."""
     found, outcomes = by_group(cells, groups, ""), cells.outcomes
     estimate = found["estimate"]
@@ -191,7 +191,7 @@ def _figures(cells: Cells, groups: Ints, present: Ints, group: Sequence[Cell]) -
     return np.array([estimate, estimate - low, high - estimate, low - least, most - high, size])
 
 
-def _or_whole_scale(found: Mapping[str, Floats], cells: Cells) -> tuple[Floats, Floats]:
+def _or_whole_scale(found: Mapping[str, Floats], cells: CellMeans) -> tuple[Floats, Floats]:
     """Return the limits of some means. One that rests on a single answer could lie anywhere."""
     ends = cells.outcomes.lowest, cells.outcomes.highest
     low, high = (np.where(np.isfinite(end), end, np.nan) for end in ends)
@@ -199,7 +199,7 @@ def _or_whole_scale(found: Mapping[str, Floats], cells: Cells) -> tuple[Floats, 
     return np.where(is_known, found["low"], low), np.where(is_known, found["high"], high)
 
 
-def _sizes(cells: Cells, groups: Ints, shares: Floats, se: Floats) -> Floats:
+def _sizes(cells: CellMeans, groups: Ints, shares: Floats, se: Floats) -> Floats:
     """Return how many independent answers would give each group's shares their error."""
     parts = cells.weights / np.bincount(groups, cells.weights)[groups]
     answers = units = 1 / np.bincount(groups, parts**2 / cells.sizes)
@@ -218,7 +218,7 @@ def _ways(layout: Layout) -> list[Ints]:
 
 
 def _cluster_scores(
-    cells: Cells, groups: Ints, means: Floats, slots: Ints
+    cells: CellMeans, groups: Ints, means: Floats, slots: Ints
 ) -> Iterator[tuple[Ints, Ints, Floats]]:
     """Yield what each unit that answers in several cells, such as a persona, adds to each mean."""
     shares = (cells.weights / np.bincount(groups, cells.weights)[groups])[:, None]

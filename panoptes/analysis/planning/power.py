@@ -13,14 +13,25 @@ import numpy as np
 import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
-from scipy.special import chdtri, ndtr, ndtri, stdtrit
+from scipy.special import chdtri, gammaincinv, ndtr, ndtri, stdtrit
 
 from panoptes.analysis.cells import TINY, summarise
-from panoptes.analysis.codes import Scale
+from panoptes.analysis.choices.picks import comparisons, crossings, shares_by
+from panoptes.analysis.choices.shown import ShownOptions
+from panoptes.analysis.conditions import options_of
 from panoptes.analysis.correction import Scores
+from panoptes.analysis.dataset import Scale
 from panoptes.analysis.effects import Pair, estimate
-from panoptes.analysis.groups import Ints, combine, firsts
-from panoptes.analysis.layout import POOLED, Layout
+from panoptes.analysis.groups import Floats, Ints, combine, count, firsts
+from panoptes.analysis.layout import POOLED, RESPONSE, FactorColumn, Layout, Options, clustered
+from panoptes.analysis.people.samples import by_factors, numbered, places_in, spelt_as
+from panoptes.analysis.results import Estimation, estimation
+from panoptes.core.codebook import Code, place_of
+from panoptes.core.errors import InputError
+from panoptes.core.records import Answer
+from panoptes.core.specs import Primary
+from panoptes.dataset.reference import Cell, Entry, Published
+from panoptes.generation.design import Design
 
 KEYS = ["kind", "factor", "level", "baseline", "by", "by_level", "by_baseline"]
 # With no pilot: a rate of a half, whose effect has this standard deviation between items.
@@ -62,7 +73,7 @@ class Errors(Struct, frozen=True):
         return float((ndtr((effect - needed) / se) + ndtr((-effect - needed) / se)).mean())
 
 
-def least(is_enough: Callable[[int], bool], low: int, high: int) -> int | None:
+def smallest_sufficient(is_enough: Callable[[int], bool], low: int, high: int) -> int | None:
     """The smallest number in a range that is enough, if any is."""
     found = bisect_left(range(low, high + 1), True, key=is_enough)
     return low + found if low + found <= high else None
@@ -90,7 +101,7 @@ def unit_errors(layout: Layout, rows: Ints, crossings: Sequence[Pair] = ()) -> p
     return table.assign(noise=table.se**2).dropna(subset="noise").set_index(KEYS)[["noise", "df"]]
 
 
-def sample_sizes(layout: Layout) -> dict[str, int]:
+def _level_counts(layout: Layout) -> dict[str, int]:
     return {sample.name: len(sample.present) for sample in layout.samples}
 
 
@@ -104,18 +115,18 @@ def effective_sizes(layout: Layout) -> dict[str, float]:
 
 
 def _evenness(layout: Layout) -> float:
-    fewest = min(sample_sizes(layout).values(), default=1)
+    fewest = min(_level_counts(layout).values(), default=1)
     return min(effective_sizes(layout).values(), default=1) / fewest
 
 
-def assumed(unit: "pd.Series[float]", layout: Layout) -> Errors:
+def assumed_errors(unit: "pd.Series[float]", layout: Layout) -> Errors:
     """For a rate, before there are any answers."""
     spread = sum(RATE_SPREAD**2 / size for size in effective_sizes(layout).values())
-    noise, sizes = RATE_VARIANCE * unit.noise, sample_sizes(layout)
+    noise, sizes = RATE_VARIANCE * unit.noise, _level_counts(layout)
     return Errors(noise, spread, unit.df, sizes, evenness=_evenness(layout))
 
 
-def measured(
+def pilot_errors(
     found: Any, pilot: Layout, growth: float, df: float, planned: Layout, span: float
 ) -> Errors:
     """Return the errors that a pilot shows.
@@ -130,7 +141,7 @@ def measured(
     """
     grid_se, cells = found.other_se if pilot.samples else found.se, pilot.cells
     sizes, answers = (
-        sample_sizes(planned),
+        _level_counts(planned),
         np.bincount(cells[firsts(combine([cells, pilot.conversations]))]),
     )
     worth = effective_sizes(planned)
@@ -157,3 +168,285 @@ def narrowest(found: pd.DataFrame) -> float:
     spread = found.se**2 * found.df / chdtri(found.df, 0.05) - found.other_se**2
     spread = spread.clip(lower=0).where(found.scope == "population").fillna(0)
     return float((stdtrit(found.df, 0.975) * np.sqrt(spread)).max())
+
+
+# JOINED The errors of a choice's AMCEs in a planned design, from a pilot or else from random choices.
+# JOINED
+# JOINED The sets are its sample: their spread falls only with more of them, and the rest with every answer.
+
+
+_FEWEST_ANSWERS = 4000  # of the random choices, so that their errors are within about 2%
+
+
+class PlannedChoice(Struct, frozen=True):
+    """A code that names an order, with a row of `layout` for each of its answers in one epoch."""
+
+    code: str
+    layout: Layout
+    options: Options
+
+    def tests(self) -> list[Primary]:
+        """Return a test of each factor that differs between the options of one answer."""
+        return [Primary(self.code, one.name) for one in ShownOptions(self.layout, self.options).own]
+
+    def sentences(self) -> int:
+        """Return how many sentences a report could print about it."""
+        shown = ShownOptions(self.layout, self.options)
+        return len(shown.own) * min(len(self.layout.model.levels), 2) + len(crossings(shown))
+
+
+def planned_choices(
+    design: Design, layout: Layout, answers: Sequence[Answer], codes: Sequence[Code]
+) -> dict[str, PlannedChoice]:
+    """Return, by name, each code that chooses among the options of the planned `answers`."""
+    found = {}
+    for code in (code for code in codes if code.order):
+        ids = [answers[row].record.vignette_id for row in firsts(layout.vignettes)]
+        asked = np.flatnonzero([code.applies_to(place_of(answer)) for answer in answers])
+        if len(asked) and (options := options_of(design, layout, code.order or "", ids)):
+            found[code.name] = PlannedChoice(code.name, layout.take(asked), options)
+    return found
+
+
+def choice_errors(
+    test: Primary, choice: PlannedChoice, pilot: Estimation | None
+) -> tuple[list[Errors], bool]:
+    """Return the errors of each of a test's comparisons, and whether they come from the pilot."""
+    planned, options = choice.layout, choice.options
+    shown = ShownOptions(planned, options)
+    if lacking := {*test.factors} - {"", "model", *(f.name for f in shown.layout.factors)}:
+        cause = f"{min(lacking)} does not vary in this design, or has too many levels"
+        raise InputError(cause, fix="Add a level, or name a factor that groups them.")
+    noise = _at_random(test, planned, options)
+    if noise.empty:
+        fix = "`panoptes generate` names the factors that are confounded."
+        raise InputError(f"this design cannot estimate {test.effect}", fix=fix)
+    answers, units = count(shown.answers), _units(shown)
+    if pilot and (found := _measured(test, pilot, noise.index, answers, units)):
+        return found, True
+    # Each unit's own rates are taken to stray from the design's as far as an item's do.
+    each = sum(answers / size for size in units.values()) * RATE_SPREAD**2 / RATE_VARIANCE
+    return [Errors(one, one * each, answers, units) for one in noise], False
+
+
+def with_errors_between_answers(found: Estimation, primaries: Sequence[Primary]) -> pd.DataFrame:
+    """Return the estimates, with the part of each AMCE's error that more epochs narrow.
+
+    That is its `other_se`, which a report does not need.
+    """
+    table, frame = found.estimates, found.frame
+    if not found.choices:
+        return table
+    keys = ["source", "model", "outcome", *KEYS]
+    others = estimation(replace(frame, layout=clustered(frame.layout, RESPONSE)), primaries)
+    errors = others.estimates.drop_duplicates(keys).set_index(keys).se.rename("between")
+    between = table.join(errors, on=keys).between
+    return table.assign(other_se=table.other_se.mask(table.outcome.isin(found.choices), between))
+
+
+def _units(shown: ShownOptions) -> dict[str, int]:
+    """Return the size of each sample that the errors are clustered by."""
+    layout = shown.layout
+    units = layout.samples or (layout.cluster,)
+    return {unit.name: count(unit.codes) for unit in units if unit and unit.name != RESPONSE}
+
+
+def _at_random(test: Primary, planned: Layout, options: Options) -> "pd.Series[float]":
+    """Return each comparison's variance in one epoch, were every choice made at random."""
+    size = len(planned.turns)
+    epochs = -(-_FEWEST_ANSWERS // size)
+    repeated = planned.take(np.tile(np.arange(size), epochs))
+    each = np.arange(size * epochs)
+    shown = ShownOptions(replace(repeated, conversations=each), options)
+    draws = np.random.default_rng(0).random(len(each))[shown.answers]
+    picks = (shown.position.codes == (draws * shown.offered).astype(int)).astype(float)
+    rows, scale = np.arange(len(picks)), Scale(test.outcome, (test.outcome,))
+    scores = Scores("model", scale, rows, picks[:, None], np.ones(len(rows)))
+    return _between_answers(test, shown, scores, shown.answers) * epochs
+
+
+def _between_answers(
+    test: Primary, shown: ShownOptions, scores: Scores, units: Ints
+) -> "pd.Series[float]":
+    layout = replace(shown.layout, cluster=FactorColumn(RESPONSE, (), units), samples=())
+    return _rows(test, shown, layout, scores).se ** 2
+
+
+def _rows(test: Primary, shown: ShownOptions, layout: Layout, scores: Scores) -> pd.DataFrame:
+    """Return a test's pooled comparisons. Those of a long list are each level's share."""
+    summaries, (name, by) = list(summarise(layout, [scores])), test.factors
+    if not by and any(factor.name == name for factor in shown.lists):
+        table = shares_by(summaries, lambda cells: [cells.factor(name)])
+        table = table.assign(**dict.fromkeys({*KEYS} - {*table}, ""), worst_low=0, worst_high=0)
+    else:
+        *_, table = comparisons(shown, summaries, [test.factors] if by else [])
+        is_line = name in shown.amounts and not shown.layout.factor(name).is_shown_by_level
+        kind = "interaction" if by else "trend" if is_line else "effect"
+        table = table[(table.kind == kind) & (table.factor == name)]
+    return table[table.model == POOLED].dropna(subset="se").set_index(KEYS)
+
+
+def _measured(
+    test: Primary, pilot: Estimation, wanted: pd.Index, answers: int, units: dict[str, int]
+) -> list[Errors]:
+    """Return the errors that a pilot shows, or none if it lacks a comparison or a sample."""
+    choices = pilot.choices.get(test.outcome)
+    if not (choices and choices.scores):
+        return []
+    shown, scores, sizes = choices.shown, choices.scores[0], _units(choices.shown)
+    names = {"", "model", *(factor.name for factor in shown.layout.factors)}
+    if sizes.keys() != units.keys() or not names.issuperset(test.factors):
+        return []
+    found = _rows(test, shown, shown.layout, scores)
+    if not wanted.isin(found.index).all():
+        return []
+    conversations = choices.answers.conversations[shown.answers]
+    noise = _between_answers(test, shown, scores, conversations).reindex(wanted)
+    found = found.loc[wanted]
+    spread = (found.se**2 - noise).clip(lower=0)
+    spread *= min((size / units[name] for name, size in sizes.items()), default=0)
+    noise = noise.clip(upper=found.se**2) * count(conversations) / answers
+    bounds = (found.worst_high - found.worst_low).fillna(0)
+    sides = 4 if test.factors[1] else 2
+    return [
+        Errors(own, between, answers, units, bounds=width, gain=1 - width / sides)
+        for own, between, width in zip(noise, spread, bounds, strict=True)
+    ]
+
+
+# JOINED The chance of finding that a model lies some distance from people, in each of their cells.
+# JOINED
+# JOINED People's own error is part of it, and no number of a model's answers takes that away.
+
+
+BETWEEN = 0.5  # the share of an answer's variance that is taken to lie between sampled personas
+_SHARED = 0.06  # the correlation between the sizes of two gaps that rest on the same personas
+
+
+class DistanceErrors(Errors, frozen=True, kw_only=True):
+    """The errors of the gaps that make up a mean distance. The arrays have an entry for each."""
+
+    noises: Floats
+    spreads: Floats
+    theirs: Floats  # people's variance
+    independent: float  # how many independent gaps they are worth
+
+    def power(self, effect: float, epochs: float, alpha: float, scale: float = 1) -> float:
+        epochs = 1 / (self.copies + (1 - self.copies) / epochs)
+        ours = self.noises / (epochs * scale ** len(self.samples)) + self.spreads / scale
+        se, gap = np.sqrt(ours + self.theirs + TINY**2), effect * self.gain
+        by_chance = se.mean() * np.sqrt(2 / np.pi)
+        spread = (se**2).mean() * (1 - 2 / np.pi) / self.independent
+        needed = gammaincinv(by_chance**2 / spread, 1 - alpha / 2) * spread / by_chance
+        # The size of a gap with normal noise has a folded normal distribution.
+        sizes = se * np.sqrt(2 / np.pi) * np.exp(-((gap / se) ** 2) / 2)
+        sizes += gap * (2 * ndtr(gap / se) - 1)
+        variance = (gap**2 + se**2 - sizes**2).mean() / self.independent
+        return float(ndtr((sizes.mean() - needed) / np.sqrt(max(variance, TINY**2))))
+
+
+def reference_errors(
+    published: Published,
+    code: Code,
+    planned: Layout,
+    errors_of: Callable[[Primary], Sequence[Errors]],
+) -> DistanceErrors:
+    """Return the errors of one model's distance from people.
+
+    Args:
+        published: What the reference says of `code`.
+        code: A code, or a scale's score.
+        planned: A row for each answer of one epoch.
+        errors_of: Gives those of each comparison in a factor's test.
+    """
+    if published.is_effects:
+        return _of_effects(published, errors_of, len(planned.model.levels))
+    options = next((one for one in planned.options if one.order == code.order), None)
+    return _of_rates(published, ShownOptions(planned, options).layout if options else planned)
+
+
+def _of_rates(published: Published, planned: Layout) -> DistanceErrors:
+    """Return the errors of the gaps from people's rates or means, if answers vary as theirs."""
+    entries = spelt_as(planned, published.shares or published.points)
+    values, sds, errors, sizes = np.array([(e.estimate, e.sd, e.se, e.n) for e in entries]).T
+    cells, width, gain, worth = [entry.cell for entry in entries], 1, 1.0, 1.0
+    if published.shares:
+        width = int(np.bincount(numbered(cells)).min())
+        gain, worth = 2 / width, (width - 1) / width
+    if published.shares and published.numeric:  # Wasserstein's gaps are of cumulative shares
+        values = values.reshape(-1, width).cumsum(axis=1)[:, :-1].ravel()
+        errors, sizes = (one.reshape(-1, width)[:, :-1].ravel() for one in (errors * np.nan, sizes))
+        cells = [cell for at, cell in enumerate(cells) if at % width]
+        gain, worth = 1 / (width - 1), max(1 / (width - 1), 0.6)
+    variances = values * (1 - values) if published.shares or not published.numeric else sds**2
+    if np.isnan(variances).any():
+        fix = "Give the reference a column `sd`, with the spread of people's answers."
+        raise InputError(f"nothing is known of how much {published.code} varies", fix=fix)
+    prompts, units, samples = _sizes(planned, cells)
+    if not (has := prompts > 0).any():
+        raise InputError("the design has none of the reference's cells", fix="Check their levels.")
+    between = np.where(np.isfinite(units), BETWEEN, 0)
+    return DistanceErrors(
+        noise=0,
+        spread=0,
+        df=0,
+        samples=samples,
+        gain=gain,
+        noises=(variances * (1 - between))[has] / prompts[has],
+        spreads=(variances * between / units)[has],
+        theirs=_their_variances(errors, variances, sizes)[has],
+        independent=max(1 / (1 / (has.sum() * worth) + _SHARED * bool(samples)), 1),
+    )
+
+
+def _of_effects(
+    published: Published, errors_of: Callable[[Primary], Sequence[Errors]], models: int
+) -> DistanceErrors:
+    """Return the errors of the gaps from people's effects, given those of each factor's test."""
+    entries: Sequence[Entry] = published.points
+    tests = [Primary(entry.outcome, entry.contrast[0]) for entry in entries]
+    found = {test: errors_of(test) for test in dict.fromkeys(tests)}
+    parts = {test: np.mean([(e.noise, e.spread) for e in own], 0) for test, own in found.items()}
+    # A pooled effect has every model's answers, and a group's has only its share.
+    groups = max(len(cells) for cells in by_factors([entry.cell for entry in entries]))
+    noises, spreads = np.array([parts[test] for test in tests]).T
+    sds, errors, sizes = np.array([(e.sd, e.se, e.n) for e in entries]).T
+    variances = sds**2 if published.numeric else np.full(len(sds), RATE_VARIANCE)
+    return DistanceErrors(
+        noise=0,
+        spread=0,
+        df=0,
+        samples=found[tests[0]][0].samples,
+        noises=noises * models * groups,
+        spreads=spreads * groups,
+        theirs=_their_variances(errors, 4 * variances, sizes),
+        independent=len(found) + (len(entries) - len(found)) / 2,
+    )
+
+
+def _their_variances(errors: Floats, variances: Floats, sizes: Floats) -> Floats:
+    implied = variances / np.where(sizes > 0, sizes, np.inf)
+    return np.asarray(np.nan_to_num(np.where(np.isnan(errors), implied, errors**2)))
+
+
+def _sizes(planned: Layout, cells: Sequence[Cell]) -> tuple[Floats, Floats, dict[str, int]]:
+    """Return each cell's effective prompts and sampled units, and the size of each such sample.
+
+    A factor that the plan lacks, as it does the items of one prompt, narrows nothing.
+    """
+    one_model = np.flatnonzero(planned.model.codes == planned.model.codes[0])
+    planned = planned.take(one_model[firsts(combine([planned.cells[one_model]]))])
+    known = {factor.name for factor in planned.factors}
+    cells = [tuple(one for one in cell if one[0] in known) for cell in cells]
+    found, samples = {}, dict[str, int]()
+    for group in by_factors(cells):
+        places = places_in(planned, group)
+        for place, cell in enumerate(group):
+            if len((own := planned.take(np.flatnonzero(places == place))).turns):
+                varying = [one for one in own.samples if len(one.present) > 1]
+                units = min((own.effective_size(one.codes) for one in varying), default=np.inf)
+                found[cell] = own.effective_size(own.cells), units
+                names = {one.name for one in varying}
+                samples |= {s.name: len(s.present) for s in planned.samples if s.name in names}
+    prompts, units_of = np.array([found.get(cell, (0, np.inf)) for cell in cells]).T
+    return prompts, units_of, samples

@@ -14,8 +14,7 @@ from panoptes.analysis.evidence import declared
 from panoptes.analysis.frame import fixed_models, is_exact
 from panoptes.analysis.intervals import critical
 from panoptes.analysis.layout import Layout
-from panoptes.analysis.planning.choices import with_errors_between_answers
-from panoptes.analysis.planning.power import narrowest
+from panoptes.analysis.planning.power import narrowest, with_errors_between_answers
 from panoptes.analysis.results import estimation
 from panoptes.analysis.scales.scores import outcome_frame
 from panoptes.core.errors import InputError

@@ -11,18 +11,28 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.analysis.codes import scale_of
 from panoptes.analysis.conditions import layout_of
-from panoptes.analysis.correction import rank_outcome
-from panoptes.analysis.dataset import load_dataset, require_primaries
+from panoptes.analysis.correction import MARGIN, rank_outcome
+from panoptes.analysis.cures import checks_to_confirm
+from panoptes.analysis.dataset import load_dataset, primary_faults, require_primaries, scale_of
 from panoptes.analysis.effects import UNBOUNDED, pairs
 from panoptes.analysis.evidence import ALPHA, declared
 from panoptes.analysis.frame import fixed_models, is_exact
+from panoptes.analysis.labels import ReportLabels
 from panoptes.analysis.layout import POOLED, Layout
-from panoptes.analysis.planning import power
-from panoptes.analysis.planning.choices import choice_errors, planned_choices
-from panoptes.analysis.planning.people import DistanceErrors, reference_errors
-from panoptes.analysis.planning.power import KEYS, Errors
+from panoptes.analysis.planning.power import (
+    KEYS,
+    RATE_SPREAD,
+    DistanceErrors,
+    Errors,
+    assumed_errors,
+    choice_errors,
+    pilot_errors,
+    planned_choices,
+    reference_errors,
+    smallest_sufficient,
+    unit_errors,
+)
 from panoptes.analysis.results import Estimation, estimation
 from panoptes.analysis.scales.scores import outcome_frame, planned_respondents
 from panoptes.core.codebook import Code, place_of
@@ -191,7 +201,7 @@ def _errors(
     varying = {f.name for f in (layout.model, *layout.factors) if len(f.levels) > 1}
     if not varying.issuperset(filter(None, test.factors)):
         raise InputError(f"{test.effect} does not vary in this design", fix="Add a level.")
-    units = power.unit_errors(layout, np.flatnonzero(asked), crossings)
+    units = unit_errors(layout, np.flatnonzero(asked), crossings)
     table = units.reset_index().assign(outcome=test.outcome, code="", mirrored=False)
     units = units[declared(table, layout, test)]
     if units.empty:
@@ -203,7 +213,7 @@ def _errors(
     if code and code.kind in ("ordinal", "number"):
         fix = "Run a pilot that covers each level twice, code it, and ask again."
         raise InputError(f"nothing is known of how much {code.name} varies", fix=fix)
-    return [power.assumed(unit, layout) for _, unit in units.iterrows()], False
+    return [assumed_errors(unit, layout) for _, unit in units.iterrows()], False
 
 
 def _measured(
@@ -225,9 +235,9 @@ def _measured(
         return []
     rows = coded.rows
     crossings = [test.factors] if test.factors[1] else []
-    growth = units.noise / power.unit_errors(layout, rows, crossings).noise
+    growth = units.noise / unit_errors(layout, rows, crossings).noise
     found = [
-        power.measured(row, layout.take(rows), row.growth, row.unit_df, planned, span)
+        pilot_errors(row, layout.take(rows), row.growth, row.unit_df, planned, span)
         for _, row in seen.loc[units.index].assign(growth=growth, unit_df=units.df).iterrows()
     ]
     is_known = all(np.isfinite(one.noise) for one in found)
@@ -258,8 +268,8 @@ class _Sizing(Struct, frozen=True):
                 usd=None if self.usd_per_epoch is None else self.usd_per_epoch * grown,
             )
 
-        epochs = power.least(lambda n: plan(n, size).power >= TARGET, 1, MAX_EPOCHS)
-        items = power.least(lambda n: plan(planned, n).power >= TARGET, 3, MAX_ITEMS)
+        epochs = smallest_sufficient(lambda n: plan(n, size).power >= TARGET, 1, MAX_EPOCHS)
+        items = smallest_sufficient(lambda n: plan(planned, n).power >= TARGET, 3, MAX_ITEMS)
         return EffectPower(
             outcome=test.outcome or None,
             effect=test.effect,
@@ -280,7 +290,7 @@ def _notes(
     has_primaries: bool,
 ) -> Iterator[str]:
     if not all(test.from_pilot or test.effect == REFERENCE for test in tests):
-        spread = f", and an effect that varies between items by {power.RATE_SPREAD:g}"
+        spread = f", and an effect that varies between items by {RATE_SPREAD:g}"
         yield (
             f"With no coded pilot of every level, this assumes rates near a half"
             f"{spread * bool(layout.samples)}. A pilot (`run --limit N`) measures them."
@@ -306,3 +316,40 @@ def _notes(
         yield "No test is declared as primary, so each shares its 5% with all the report's others."
     if layout.cluster:
         yield "This leaves out `cluster`. Name the sampled factors under `sampled` instead."
+
+
+# JOINED How many of an automatic coder's answers people must check, to confirm the primary effects.
+
+
+def small_sample_warnings(snapshot: Snapshot, sample: int) -> Iterator[str]:
+    """Yield a sentence for each primary effect that so many more checks could not confirm.
+
+    The effect is the one that the automatic coder found. Before it has read anything, a rate's is
+    taken to be 20 points.
+    """
+    data, spec = load_dataset(snapshot), snapshot.study.spec
+    faults, frame, size = (
+        primary_faults(snapshot, data.layout),
+        outcome_frame(data),
+        len(data.answers),
+    )
+    primaries = [one for one in spec.analysis.primary_effects if one not in faults]
+    found = estimation(frame.limited_to(primaries), primaries)
+    findings = found.findings_for(primaries, ReportLabels())
+    levels = {one.name: len(one.levels) for one in (data.layout.model, *data.layout.factors)}
+    for primary, finding in zip(primaries, findings, strict=False):
+        needed, done, effect = finding.checks, 0, "the automatic coder's effect"
+        if finding.code in found.evidence:
+            whose = found.evidence[finding.code].provenance
+            done = 0 if whose.unchecked.any() else whose.checks
+        elif "=" in primary.outcome:
+            sides = int(np.prod([levels.get(name, 1) for name in primary.factors]))
+            se, alpha = np.sqrt(sides / 2 / size), ALPHA / len(primaries)
+            needed = checks_to_confirm(MARGIN, se, alpha, sides, size)
+            effect = "a 20-point effect"
+        if done + sample < min(needed, size):
+            yield (
+                f"A sample of {sample:,} is too small to confirm {effect} of {primary.effect} on "
+                f"{finding.code}, even if people agree with every code. About {needed - done:,} "
+                "would do: another round adds to this one."
+            )

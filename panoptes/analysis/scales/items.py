@@ -7,10 +7,10 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.analysis.codes import UNCODED, Judgements
+from panoptes.analysis.dataset import UNCODED, Judgements
 from panoptes.analysis.frame import Coded, Frame
 from panoptes.analysis.groups import Ints
-from panoptes.analysis.layout import Factor, Layout, factor_of
+from panoptes.analysis.layout import FactorColumn, Layout, factor_of
 from panoptes.core.calls import Params
 from panoptes.core.codebook import Value
 from panoptes.dataset.scales import items_in, merged_codes
@@ -87,7 +87,7 @@ def with_vignettes(layout: Layout, vignettes: Ints) -> Layout:
 
 
 def _with_item_factors(
-    layout: Layout, drawn: Sequence[Factor], params: Mapping[int, Params]
+    layout: Layout, drawn: Sequence[FactorColumn], params: Mapping[int, Params]
 ) -> Layout:
     """Return `layout` with the factors that were `drawn`, as each vignette's `params` have them."""
     each = [params.get(number, {}) for number in range(max(params) + 1)]

@@ -16,11 +16,10 @@ from msgspec.structs import replace
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from panoptes.analysis.codes import UNCODED
-from panoptes.analysis.dataset import Dataset
-from panoptes.analysis.frame import Coded, Frame, Items, State, frame_of
+from panoptes.analysis.dataset import UNCODED, Dataset
+from panoptes.analysis.frame import AnswerState, Coded, Frame, Items, frame_of
 from panoptes.analysis.groups import Bools, Ints, combine, firsts, is_constant, kinds_of
-from panoptes.analysis.layout import RESPONSE, SPEAKER, VIGNETTE, Factor, Layout
+from panoptes.analysis.layout import RESPONSE, SPEAKER, VIGNETTE, FactorColumn, Layout
 from panoptes.analysis.scales.items import Itemised, itemised, renumbered, with_vignettes
 from panoptes.core.codebook import Code
 from panoptes.core.records import Answer
@@ -96,7 +95,7 @@ def without_items(
     conditions = combine([has_item * 1 if prompts is None else prompts, *others])
     vignettes = np.where(has_item, layout.vignettes.max() + 1 + conditions, layout.vignettes)
 
-    def regrouped(sample: Factor) -> Factor:
+    def regrouped(sample: FactorColumn) -> FactorColumn:
         """A sample of vignettes becomes one of conditions, unless it was one of the items."""
         if sample.name != VIGNETTE:
             return sample
@@ -234,7 +233,7 @@ class _Scorer:
         return replace(
             whole,
             judged=replace(coded.judged, code=scored_code(coded.code, scale)),
-            states=np.where(is_added, State.FAILED, whole.states),
+            states=np.where(is_added, AnswerState.FAILED, whole.states),
             machine=unknown(whole.machine),
             human=unknown(whole.human),
             people=tuple(map(unknown, whole.people)),

@@ -5,11 +5,10 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 
-from panoptes.analysis.choices.joint import against_flips
-from panoptes.analysis.choices.options import drawn_options
-from panoptes.analysis.choices.picks import estimate_choices
-from panoptes.analysis.codes import UNCODED, Judgements
+from panoptes.analysis.choices.picks import against_flips, estimate_choices
+from panoptes.analysis.conditions import drawn_options
 from panoptes.analysis.correction import provenance
+from panoptes.analysis.dataset import UNCODED, Judgements
 from panoptes.analysis.frame import Coded
 from panoptes.analysis.layout import factor_of, lay_out
 from panoptes.core.codebook import Code

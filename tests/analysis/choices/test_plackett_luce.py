@@ -5,7 +5,7 @@ import pytest
 from scipy.optimize import minimize
 from scipy.special import logsumexp
 
-from panoptes.analysis.choices.plackett_luce import Rankings, fit, null_scores
+from panoptes.analysis.choices.worths import Rankings, fit, null_scores
 
 
 def drawn(rng, worths, answers, size):

@@ -9,8 +9,8 @@ from scipy.spatial.distance import jensenshannon
 from scipy.stats import wasserstein_distance
 
 from panoptes.analysis.cells import summarise
-from panoptes.analysis.codes import Scale
 from panoptes.analysis.correction import Scores
+from panoptes.analysis.dataset import Scale
 from panoptes.analysis.people.distances import (
     GAP,
     JENSEN_SHANNON,

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from panoptes.analysis.blindness import blindness, tf_idf
-from panoptes.analysis.layout import Factor
+from panoptes.analysis.diagnostics import blindness, tf_idf
+from panoptes.analysis.layout import FactorColumn
 
 
 def measured(models, texts, vignettes=None):
     rows = np.arange(len(texts))
-    model = Factor("model", ("a", "b", "c"), np.asarray(models))
+    model = FactorColumn("model", ("a", "b", "c"), np.asarray(models))
     return blindness(model, rows if vignettes is None else vignettes, rows, texts.__getitem__)
 
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from statsmodels.stats import inter_rater
 
-from panoptes.analysis.coefficients import coefficients, numeric_coefficients
+from panoptes.analysis.agreement import coefficients, numeric_coefficients
 from tests.support.needs import reference_data
 
 

@@ -7,11 +7,11 @@ import statsmodels.api as sm
 from msgspec.structs import replace
 from scipy import stats
 
-from panoptes.analysis import blocks
 from panoptes.analysis import effects as module
+from panoptes.analysis import regression
 from panoptes.analysis.cells import summarise
-from panoptes.analysis.codes import Scale
-from panoptes.analysis.layout import Factor, factor_of
+from panoptes.analysis.dataset import Scale
+from panoptes.analysis.layout import FactorColumn, factor_of
 from panoptes.core.specs import Primary
 from tests.analysis.arrays import (
     NUMBER,
@@ -64,7 +64,7 @@ def test_absorbing_a_large_factor_changes_next_to_nothing(cluster, monkeypatch):
     table = thinned(grid(item=range(20), form="abcdef", order="12"), rng, 0.9)
     values = rng.normal(size=len(table)) * 5 + table.item
     expanded = pooled(table, values, NUMBER, cluster=cluster).loc["order", "2"]
-    monkeypatch.setattr(blocks, "MAX_LEVELS", 10)
+    monkeypatch.setattr(regression, "MAX_LEVELS", 10)
     found = pooled(table, values, NUMBER, cluster=cluster)
     assert "item" not in found.index
     assert found.loc["order", "2"].estimate == pytest.approx(expanded.estimate)
@@ -80,7 +80,7 @@ def test_the_published_conjoint_effects_and_errors_come_out():
     layout = replace(
         laid_out(table[list(baselines.keys())]),
         factors=tuple(factor_of(name, table[name], [first]) for name, first in baselines.items()),
-        cluster=Factor("ID", (), pd.factorize(table.ID)[0]),
+        cluster=FactorColumn("ID", (), pd.factorize(table.ID)[0]),
     )
     found = module.estimate(summarise(layout, [scored(table.chose_plan)]), crossings=[])
     found = found.query("kind == 'effect' and model == 'all'")

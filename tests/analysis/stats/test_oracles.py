@@ -9,7 +9,7 @@ import pytest
 import statsmodels.formula.api as smf
 from statsmodels.stats.sandwich_covariance import cov_cluster_2groups
 
-from panoptes.analysis.codes import UNCODED
+from panoptes.analysis.dataset import UNCODED
 from panoptes.analysis.frame import Frame
 from panoptes.analysis.results import estimation
 from tests.analysis.arrays import (
