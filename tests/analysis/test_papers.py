@@ -10,9 +10,9 @@ import pytest
 from statsmodels.stats.power import NormalIndPower
 
 import panoptes
-from benchmarks import planning
-from benchmarks.atlas_designs import DESIGNS
 from panoptes import Engine, InputError
+from tests.calibration import planning
+from tests.calibration.atlas_designs import DESIGNS
 from tests.support.needs import program
 from tests.support.studies import PRICED, UNLIMITED, lines
 

@@ -1,16 +1,10 @@
 """How a report's findings compare with the truth, over many seeded studies.
 
-    python -m tests.calibration.measures [--studies 2000] [--without RULE] [--whole]
+    python -m tests.calibration findings [--studies 2000] [--without RULE] [--whole]
 
 It prints the table of docs/statistics.md, and exits with 1 if a threshold is missed.
 """
 
-import os
-
-os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
-
-import argparse
-import sys
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from itertools import combinations
@@ -173,7 +167,7 @@ def _trusting(self, source, whose, by_coder=correction._Scorer.by_coder):
     return replace(by_coder(self, "model", whose), source=source)
 
 
-_SWITCHES = {
+SWITCHES = {
     "bounds": [(correction._Scorer, "_scores", _unbounded)],
     "sources": [(correction._Scorer, "by_coder", _trusting)],
     "units": [(frame, "_units", lambda data, answers, conversations: conversations)],
@@ -198,7 +192,7 @@ def _unblocked(tested, table):
 def without(rule):
     """Switch one of the rules off. The third has two halves, "units" and "blocks"."""
     with ExitStack() as stack:
-        for owner, name, stand_in in _SWITCHES.get(rule, ()):
+        for owner, name, stand_in in SWITCHES.get(rule, ()):
             stack.enter_context(patch.object(owner, name, stand_in))
         yield
 
@@ -234,19 +228,11 @@ def _share(name, counts, part, whole, least=0, most=1):
     )
 
 
-def main():
-    parser = argparse.ArgumentParser(description="Judge the findings of seeded studies.")
-    parser.add_argument("--studies", type=int, default=2000)
-    parser.add_argument("--without", choices=_SWITCHES, help="switch this rule off")
-    parser.add_argument("--whole", action="store_true", help="also write each page and table")
-    options = parser.parse_args()
-    with without(options.without):
-        rows = list(shares(measure(map(draw, range(options.studies)), options.whole)))
+def check_findings(studies, rule=None, whole=False):
+    """Print the measures, perhaps with one `rule` switched off. Return whether all pass."""
+    with without(rule):
+        rows = list(shares(measure(map(draw, range(studies)), whole)))
     print("| Measure | Share | Count |\n|---|--:|--:|")
     for name, share, count, passes in rows:
         print(f"| {name} | {share:.1%} | {count} |{'' if passes else ' MISSED'}")
-    return not all(passes for *_, passes in rows)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return all(passes for *_, passes in rows)

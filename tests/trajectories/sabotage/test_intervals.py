@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from benchmarks.sabotage import DESIGNS, measure
 from panoptes.api.control import sabotage_eval
 from panoptes.trajectories.sabotage.intervals import interval
+from tests.calibration.sabotage import DESIGNS, measure
 from tests.trajectories.sabotage.archives import sample, write
 
 

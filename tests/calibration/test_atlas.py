@@ -1,10 +1,10 @@
-"""A short run of `benchmarks/atlas.py`. Its bounds allow for the luck of so few studies."""
+"""A short run of `atlas.py`. Its bounds allow for the luck of so few studies."""
 
 import numpy as np
 import pytest
 
-from benchmarks.atlas import MAX_WIDTH_GAP, measure
-from benchmarks.atlas_designs import DESIGNS
+from tests.calibration.atlas import MAX_WIDTH_GAP, measure
+from tests.calibration.atlas_designs import DESIGNS
 
 STUDIES = 100
 

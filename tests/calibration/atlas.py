@@ -1,19 +1,13 @@
 """Does the report reach the right conclusion, on the designs that people really run?
 
-    python -m benchmarks.atlas [--studies 1000] [WORD ...]
+    python -m tests.calibration intervals
 
 Each design is simulated with known effects and with none, and analysed by the report's own code
 with its default settings. For speed, a batch of studies goes through as the codes of one study,
 and each is then adjusted for its own comparisons. A batch shares who was sampled, and no answer.
 """
 
-import os
-
-os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
-
-import argparse
 import itertools
-import sys
 from collections.abc import Iterator
 from functools import partial
 from types import SimpleNamespace
@@ -23,7 +17,6 @@ import pandas as pd
 from msgspec import Struct
 from scipy.special import expit, logit, stdtrit
 
-from benchmarks.atlas_designs import DESIGNS, Design, OfRows, Rng
 from panoptes.analysis.agreement import coefficients
 from panoptes.analysis.dataset import DECLINED, UNCODED, scale_of
 from panoptes.analysis.effects import OTHERS
@@ -32,6 +25,7 @@ from panoptes.analysis.groups import Floats, Ints, combine
 from panoptes.analysis.layout import POOLED, FactorColumn, Layout, lay_out
 from panoptes.analysis.results import Estimation, estimation
 from panoptes.core.codebook import Code
+from tests.calibration.atlas_designs import DESIGNS, Design, OfRows, Rng
 
 COVERAGE = (0.93, 0.97)
 MAX_FALSE = 0.07
@@ -362,19 +356,16 @@ def agreement_coverage(studies: int, size: int = 100) -> pd.Series:
     return pd.DataFrame(held).mean()
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description="Print the atlas of docs/statistics.md.")
-    parser.add_argument("words", nargs="*", metavar="WORD", help="only designs named with one")
-    parser.add_argument("--studies", type=int, default=1000)
-    options = parser.parse_args()
+def check_intervals(studies: int, words: list[str]) -> bool:
+    """Print the atlas, or the designs named with one of `words`. Return whether all pass."""
     print(
         "| Design | Effects | Interactions | Means | Width | Of people's | Found | False | Note |"
     )
     print("|---|---|---|---|---|---|---|---|---|")
     missed = False
     for design in DESIGNS:
-        if not options.words or any(word in design.name for word in options.words):
-            one = measure(design, options.studies)
+        if not words or any(word in design.name for word in words):
+            one = measure(design, studies)
             covered = [f"{share:.1%}" for share in (one.effects, one.interactions, one.means)]
             ratios = [
                 f"{one.width:.2f}",
@@ -387,12 +378,8 @@ def main() -> int:
             notes = ", ".join(filter(None, (design.wide, *misses)))
             print(f"| {' | '.join([design.name, *figures, notes])} |", flush=True)
             missed |= bool(misses)
-    if not options.words:
-        shares = agreement_coverage(options.studies)
+    if not words:
+        shares = agreement_coverage(studies)
         print("\nAgreement:", ", ".join(f"{name} {share:.1%}" for name, share in shares.items()))
         missed |= not shares.between(*COVERAGE).all()
-    return missed
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return not missed

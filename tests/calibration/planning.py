@@ -1,25 +1,24 @@
-"""Do `power` and `run --precision` keep their word? It exits with 1 if a target is missed.
+"""Do `power` and `run --precision` keep their word?
 
-    python -m benchmarks.planning [power|precision] [STUDIES]
+    python -m tests.calibration power precision
 
 `power` predicts, from pilots of half the epochs, how often each design of the atlas finds its
 effect, beside how often it does. `precision` plays the stopping rule on simulated answers.
 """
 
-import sys
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 from msgspec.structs import replace
 
-from benchmarks import atlas
-from benchmarks.atlas_designs import CUBE, DESIGNS, Design
 from panoptes.analysis.evidence import ALPHA
 from panoptes.analysis.layout import POOLED
 from panoptes.analysis.planning import power
 from panoptes.analysis.planning.precision import MIN_EPOCHS, width_of
 from panoptes.core.specs import Primary
+from tests.calibration import atlas
+from tests.calibration.atlas_designs import CUBE, DESIGNS, Design
 
 MAX_GAP, MAX_CORRECTED_GAP, MIN_COVERAGE = 0.05, 0.08, 0.93
 _PILOTS = 50
@@ -133,10 +132,3 @@ def check_precision(studies: int) -> bool:
         )
         met &= coverage >= MIN_COVERAGE and (calls <= 0.5 or (low, precision) != (0.1, 0.05))
     return met
-
-
-if __name__ == "__main__":
-    checks = {"power": check_power, "precision": check_precision}
-    size = next((int(word) for word in sys.argv[1:] if word.isdecimal()), 1000)
-    chosen = [check for name, check in checks.items() if name in sys.argv] or checks.values()
-    sys.exit(not min([check(size) for check in chosen]))
