@@ -10,7 +10,7 @@ import pandas as pd
 from msgspec.structs import replace
 
 from panoptes.analysis.agreement import BETWEEN_PEOPLE, FLOOR
-from panoptes.analysis.dataset import UNCODED, Dataset, Judgements, primary_faults
+from panoptes.analysis.dataset import UNCODED, Dataset, Judgements, primary_problems
 from panoptes.analysis.effects import MAX_CROSSED
 from panoptes.analysis.groups import Ints, count
 from panoptes.analysis.layout import FEW_LEVELS, POOLED, VIGNETTE, FactorColumn
@@ -46,7 +46,7 @@ def warnings(results: Results) -> list[str]:
     codebook = data.codebook if data.turn is None else None
     problems = [
         *check(data.snapshot, "report"),
-        *primary_faults(data.snapshot, data.layout).values(),
+        *primary_problems(data.snapshot, data.layout).values(),
     ]
     return [
         *dict.fromkeys(map(str, problems)),

@@ -134,7 +134,7 @@ def _rows(keep: Bools) -> Ints | slice:
     return slice(rows[0], rows[-1] + 1) if is_run else rows
 
 
-def in_order(table: pd.DataFrame) -> pd.DataFrame:
+def sorted_results(table: pd.DataFrame) -> pd.DataFrame:
     """Return a table of results by its scores' `rank`, which it drops, and then by model."""
     order = np.lexsort((pd.factorize(table.model)[0], table["rank"]))
     return table.drop(columns="rank").take(order).reset_index(drop=True)
@@ -178,7 +178,7 @@ def _side_by_side(parts: Sequence[CellMeans], checks: dict[str, Floats] | None =
     )
 
 
-def summarise(layout: Layout, all_scores: Sequence[Scores]) -> Iterator[CellMeans]:
+def summarise_by_cell(layout: Layout, all_scores: Sequence[Scores]) -> Iterator[CellMeans]:
     """Yield the cells of some scores. Those of the same responses share one, and so its design."""
     alike: dict[tuple[object, ...], dict[int, Scores]] = defaultdict(dict)
     for rank, scores in enumerate(all_scores):

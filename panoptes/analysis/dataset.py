@@ -311,7 +311,7 @@ def _in_order(answers: Sequence[Answer], models: Sequence[str]) -> list[Answer]:
     return sorted(answers, key=key)
 
 
-def primary_faults(snapshot: Snapshot, layout: Layout) -> dict[Primary, Problem]:
+def primary_problems(snapshot: Snapshot, layout: Layout) -> dict[Primary, Problem]:
     """Return each declared test that names nothing in the study, or that could never be made."""
     study, faults = snapshot.study, {}
     for number, primary in enumerate(study.spec.analysis.primary):
@@ -333,6 +333,6 @@ def primary_faults(snapshot: Snapshot, layout: Layout) -> dict[Primary, Problem]
 
 def require_primaries(snapshot: Snapshot, layout: Layout) -> tuple[Primary, ...]:
     """Return the declared tests, or raise `RefusedError` if one of them cannot be made."""
-    if faults := primary_faults(snapshot, layout):
+    if faults := primary_problems(snapshot, layout):
         raise RefusedError(list(faults.values()))
     return snapshot.study.spec.analysis.primary

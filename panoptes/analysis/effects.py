@@ -16,7 +16,7 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.analysis.cells import TINY, CellMeans, in_order
+from panoptes.analysis.cells import TINY, CellMeans, sorted_results
 from panoptes.analysis.groups import Bools, Floats, count, stacked, summing
 from panoptes.analysis.intervals import Estimates, Fit, Fits
 from panoptes.analysis.layout import FEW_LEVELS, FactorColumn, Layout
@@ -134,7 +134,7 @@ class Term(Struct, frozen=True):
     weights: Floats | None = None  # of the levels in each, if it is also found within each wording
 
 
-def pairs(layout: Layout, wanted: Collection[Pair] = ()) -> list[Pair]:
+def interaction_pairs(layout: Layout, wanted: Collection[Pair] = ()) -> list[Pair]:
     """Return the interactions that are estimated: those of two short factors, and any `wanted`."""
     names = [factor.name for factor in layout.factors if factor.is_shown_by_level]
     found = [*combinations(names, 2)] if len(names) <= MAX_CROSSED else []
@@ -147,7 +147,7 @@ def pairs(layout: Layout, wanted: Collection[Pair] = ()) -> list[Pair]:
     return [*small, *(pair for pair in wanted if pair not in small and pair[::-1] not in small)]
 
 
-def estimate(
+def estimate_effects(
     summaries: Iterable[CellMeans],
     crossings: Sequence[Pair],
     positions: Iterable[tuple[str, CellMeans]] = (),
@@ -162,7 +162,7 @@ def estimate(
     blocks = [rows for cells in summaries for rows in _estimate(cells, crossings)]
     for order, cells in positions:
         blocks += _each_model(cells, lambda own, _: _against_chance(own, order))  # noqa: B023
-    return in_order(stacked(blocks, _COLUMNS))
+    return sorted_results(stacked(blocks, _COLUMNS))
 
 
 def _estimate(cells: CellMeans, crossings: Sequence[Pair]) -> Iterator[Rows]:

@@ -19,7 +19,7 @@ from panoptes.analysis.dataset import DECLINED, UNCODED, Dataset
 from panoptes.analysis.effects import RARE, UNBOUNDED
 from panoptes.analysis.evidence import ALPHA
 from panoptes.analysis.groups import combine, count, firsts
-from panoptes.analysis.planning.freezing import deviations
+from panoptes.analysis.planning.freezing import plan_deviations
 from panoptes.analysis.results import Results
 from panoptes.analysis.trust import sampled_names
 from panoptes.coding.codes import FINAL_RULE
@@ -74,7 +74,7 @@ def _collection(results: Results) -> dict[str, Any]:
         "endings": Counter(gap.reason for gap in data.gaps if gap.ended).most_common(),
         "superseded": disclosure(superseded) if superseded else "",
         "allowed": allowed_sentence(data.snapshot) or "",
-        "deviations": list(deviations(data)),
+        "deviations": list(plan_deviations(data)),
     }
 
 

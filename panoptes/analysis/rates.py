@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from msgspec import Struct
 
-from panoptes.analysis.cells import TINY, CellMeans, in_order
+from panoptes.analysis.cells import TINY, CellMeans, sorted_results
 from panoptes.analysis.groups import Floats, Ints, combine, firsts, stacked, summing
 from panoptes.analysis.intervals import critical, headline_scope, unseen_misses
 from panoptes.analysis.variance import crossed_variance
@@ -36,7 +36,9 @@ def rates(summaries: Sequence[CellMeans]) -> pd.DataFrame:
 
     An estimate is of the answers whose code is known, and its interval allows for the others.
     """
-    return in_order(stacked((part for cells in summaries for part in _parts(cells)), _COLUMNS))
+    return sorted_results(
+        stacked((part for cells in summaries for part in _parts(cells)), _COLUMNS)
+    )
 
 
 def _parts(summary: CellMeans) -> Iterator[dict[str, Any]]:
@@ -67,10 +69,10 @@ def _by_level(cells: CellMeans, name: str) -> tuple[Ints, dict[str, Any]]:
         factor = cells.layout.factor(name)
         codes = factor.codes if factor.shown is None else np.where(factor.shown, factor.codes, -1)
     present, groups = np.unique(codes[codes >= 0], return_inverse=True)
-    return present, by_group(cells.where(codes >= 0), groups, name) if len(present) else {}
+    return present, group_means(cells.where(codes >= 0), groups, name) if len(present) else {}
 
 
-def by_group(cells: CellMeans, groups: Ints, factor: str) -> dict[str, Any]:
+def group_means(cells: CellMeans, groups: Ints, factor: str) -> dict[str, Any]:
     """Return each group's mean with its interval. `factor` is fixed in each, so no sample."""
     layout, outcomes = cells.layout, cells.outcomes
     shares = cells.weights / np.bincount(groups, cells.weights)[groups]
@@ -89,11 +91,14 @@ def by_group(cells: CellMeans, groups: Ints, factor: str) -> dict[str, Any]:
     ways += [sample.clusters(layout.vignettes) for sample in samples]
     errors = [] if layout.cluster else [_between_epochs(cells, groups, shares, residuals)]
     if ways:
-        errors.append(between_ways(groups, shares, residuals, ways))
+        errors.append(multiway_error(groups, shares, residuals, ways))
     # A code that is plainly binary never gets a narrower interval than independent answers would.
     most = np.where(outcomes.binary & bool(ways), size, np.inf)
     figures = np.array(
-        [bounded(mean, one, outcomes.lowest, outcomes.highest, unseen, most) for one in errors]
+        [
+            mean_interval(mean, one, outcomes.lowest, outcomes.highest, unseen, most)
+            for one in errors
+        ]
     )
     ses, lows, highs = figures.transpose(1, 0, 2, 3)
     known = np.isfinite(lows[-1])
@@ -144,7 +149,7 @@ def _between_epochs(cells: CellMeans, groups: Ints, shares: Floats, residuals: F
     return MeanError(variance, df[:, None], answers[:, None])
 
 
-def between_ways(groups: Ints, shares: Floats, residuals: Floats, ways: list[Ints]) -> MeanError:
+def multiway_error(groups: Ints, shares: Floats, residuals: Floats, ways: list[Ints]) -> MeanError:
     """Return the error of each group's mean, clustered by each of `ways` at once."""
     each = [clustered_error(groups, shares, residuals, way) for way in ways]
     if len(each) == 1:
@@ -176,11 +181,11 @@ def clustered_shares(
     shares = weights / np.bincount(groups, weights)[groups]
     mean = summing(groups, shares) @ values[:, None]
     error = clustered_error(groups, shares, values[:, None] - mean[groups], clusters)
-    _, low, high = bounded(mean, error, 0.0, 1.0)
+    _, low, high = mean_interval(mean, error, 0.0, 1.0)
     return np.round(mean[:, 0], 13), low[:, 0], high[:, 0]
 
 
-def bounded(
+def mean_interval(
     mean: Floats,
     error: MeanError,
     lowest: Floats | float,

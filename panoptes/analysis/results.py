@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.analysis import agreement
-from panoptes.analysis.cells import CellMeans, summarise
+from panoptes.analysis.cells import CellMeans, summarise_by_cell
 from panoptes.analysis.choices.descriptions import describe_choices, with_position_label
 from panoptes.analysis.choices.picks import Choices, estimate_choices
 from panoptes.analysis.correction import (
@@ -19,9 +19,15 @@ from panoptes.analysis.correction import (
     provenance,
     scores_of,
 )
-from panoptes.analysis.dataset import Dataset, Judgements, Source, primary_faults, uncodable_outcome
+from panoptes.analysis.dataset import (
+    Dataset,
+    Judgements,
+    Source,
+    primary_problems,
+    uncodable_outcome,
+)
 from panoptes.analysis.diagnostics import Blindness, blindness, by_vignette, missing, sensitivity
-from panoptes.analysis.effects import Kind, estimate, pairs
+from panoptes.analysis.effects import Kind, estimate_effects, interaction_pairs
 from panoptes.analysis.evidence import Evidence, judge
 from panoptes.analysis.findings import Description, Finding, describe, worth_telling
 from panoptes.analysis.frame import Frame
@@ -110,7 +116,7 @@ class Results(Estimation, frozen=True, kw_only=True):
 def analyse(data: Dataset) -> Results:
     questionnaire = data.snapshot.questionnaire
     data = replace(data, layout=with_fixed_items(data.layout, questionnaire.describing))
-    faults = primary_faults(data.snapshot, data.layout)
+    faults = primary_problems(data.snapshot, data.layout)
     primaries = [one for one in data.study.spec.analysis.primary if one not in faults]
     questions = Questions(data, primaries)
     primaries = [one for one in primaries if one in data.study.spec.analysis.primary_effects]
@@ -160,7 +166,9 @@ def estimation(
         if coded.positions:
             own.append(position_measure(coded))
             order, chosen = coded.positions.order, list(scores_of(layout, coded, own[-1], whose))
-            positions += ((order, cells) for cells in summarise(_by_shuffle(layout, order), chosen))
+            positions += (
+                (order, cells) for cells in summarise_by_cell(_by_shuffle(layout, order), chosen)
+            )
         margins = {name: one.margin(coded) for one in own for name in one.scale.outcomes}
         name, answers = coded.code.name, layout.take(coded.rows)
         if coded.options:
@@ -170,8 +178,8 @@ def estimation(
 
     varying = {f.name for f in (layout.model, *layout.factors) if len(f.levels) > 1}
     wanted = [one.factors for one in primaries if set(one.factors) <= varying]
-    summaries = list(summarise(layout, all_scores))
-    table = estimate(summaries, pairs(layout, wanted), positions)
+    summaries = list(summarise_by_cell(layout, all_scores))
+    table = estimate_effects(summaries, interaction_pairs(layout, wanted), positions)
     table = _joined(table, *(one.estimates for one in choices.values()))
     table = judge(
         table, _with_attributes(layout, choices), evidence, primaries, apart=apart, others=others

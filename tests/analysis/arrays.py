@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 
-from panoptes.analysis.cells import summarise
+from panoptes.analysis.cells import summarise_by_cell
 from panoptes.analysis.correction import Scores, provenance
 from panoptes.analysis.dataset import UNCODED, Scale, scale_of
-from panoptes.analysis.effects import estimate, pairs
+from panoptes.analysis.effects import estimate_effects, interaction_pairs
 from panoptes.analysis.evidence import Evidence, judge
 from panoptes.analysis.frame import Coded
 from panoptes.analysis.layout import clustered, factor_of, lay_out
@@ -66,7 +66,7 @@ def by_people(human, machine=None, chances=1.0):
 
 
 def estimates(layout, scores, primaries=()):
-    table = estimate(summarise(layout, [scores]), pairs(layout))
+    table = estimate_effects(summarise_by_cell(layout, [scores]), interaction_pairs(layout))
     coded = by_people(np.zeros(len(layout.turns), dtype=int))
     margins = dict.fromkeys(scores.scale.outcomes, 0.2)
     return judge(
@@ -83,4 +83,4 @@ def pooled(table, values, scale=YES, *, kind="effect", weights=None, **options):
 
 
 def rates_of(layout, scores):
-    return rates(list(summarise(layout, [scores])))
+    return rates(list(summarise_by_cell(layout, [scores])))

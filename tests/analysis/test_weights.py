@@ -8,9 +8,9 @@ import pytest
 from msgspec.structs import replace
 
 import panoptes
-from panoptes.analysis.cells import summarise
+from panoptes.analysis.cells import summarise_by_cell
 from panoptes.analysis.dataset import Scale
-from panoptes.analysis.effects import estimate
+from panoptes.analysis.effects import estimate_effects
 from panoptes.analysis.rates import rates
 from panoptes.study.tables.numbers import read_numbers
 from tests.analysis.arrays import grid, laid_out, scored
@@ -114,8 +114,11 @@ def test_intervals_cover_under_skewed_weights():
         level, change = rng.normal(size=(2, 40, 300))[:, own]
         values = level + change * is_b + rng.normal(0, 0.5, level.shape)
         weighted = replace(layout, weights=rng.lognormal(0, 1, 40)[own])
-        cells = list(summarise(weighted, [scored(values, scale)]))
-        tables = estimate(cells, []).query("kind == 'effect'"), rates(cells).query("factor == ''")
+        cells = list(summarise_by_cell(weighted, [scored(values, scale)]))
+        tables = (
+            estimate_effects(cells, []).query("kind == 'effect'"),
+            rates(cells).query("factor == ''"),
+        )
         covered.append([((one.low < 0) & (one.high > 0)).mean() for one in tables])
     assert (np.mean(covered, axis=0) >= 0.93).all()
 

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 from scipy import sparse
 from scipy.special import chdtrc
 
-from panoptes.analysis.cells import TINY, CellMeans, summarise
+from panoptes.analysis.cells import TINY, CellMeans, summarise_by_cell
 from panoptes.analysis.choices.shown import Ranks, ShownOptions, clustered_by_set
-from panoptes.analysis.choices.worths import Scope, null_scores, scopes, worths_table
+from panoptes.analysis.choices.worths import ModelWorths, null_scores, scopes, worths_table
 from panoptes.analysis.correction import Measure, Provenance, Scores, scores_of
 from panoptes.analysis.dataset import Scale
 from panoptes.analysis.effects import (
@@ -28,7 +28,7 @@ from panoptes.analysis.effects import (
     NO_CHOICES,
     ONE_PLACE,
     Pair,
-    estimate,
+    estimate_effects,
 )
 from panoptes.analysis.frame import Coded
 from panoptes.analysis.groups import Bools, Floats, Ints, combine, firsts
@@ -108,7 +108,7 @@ def _test(
         np.maximum.at(unseen, levels, scores.checks.design[keep, 3])
         unseen *= np.ptp(scores.scale.bounds) ** 2 / sizes
     parts = weights * residuals / np.sqrt(sizes[levels])
-    tests = [against_flips(statistic, parts, way[rows], levels, unseen) for way in shown.ways()]
+    tests = [sign_flip_test(statistic, parts, way[rows], levels, unseen) for way in shown.ways()]
     return *max(tests, key=lambda test: test[1]), unknown
 
 
@@ -124,7 +124,7 @@ def _adjusted(
     return np.asarray(regression.residuals(values[:, None])[:, 0] / regression.root)
 
 
-def against_flips(
+def sign_flip_test(
     statistic: float, parts: Floats, clusters: Ints, levels: Ints, unseen: Floats
 ) -> tuple[float, float]:
     """Return a sum of squared totals over its mean, and its p-value, were no level preferred.
@@ -178,7 +178,7 @@ def estimate_choices(
     shown = ShownOptions(answers, coded.options, exact=coded.exact)
     ranks = Ranks(coded, shown)
     scores = _scores(shown, coded, whose, _picked(coded, ranks))
-    summaries = list(summarise(shown.layout, scores))
+    summaries = list(summarise_by_cell(shown.layout, scores))
     pairs = crossings(shown, wanted)
     shares = shares_by(summaries, lambda cells: cells.factors[: len(shown.own)])
     fitted = list(scopes(shown, ranks, coded))
@@ -305,7 +305,9 @@ def _fitted(
         factors = tuple(f if f.within in names else replace(f, within=None) for f in kept)
         return replace(layout, factors=factors, compared=frozenset(compared))
 
-    return estimate([_with(cells, narrowed) for cells in summaries], pairs).assign(across="")
+    return estimate_effects([_with(cells, narrowed) for cells in summaries], pairs).assign(
+        across=""
+    )
 
 
 def _within_groups(table: pd.DataFrame, blocks: set[str]) -> pd.DataFrame:
@@ -345,7 +347,9 @@ def _pair_means(
     return own.assign(factor=pair[0], level=levels[0], by=pair[1], by_level=levels[1], model=POOLED)
 
 
-def _with_doubts(table: pd.DataFrame, shown: ShownOptions, fitted: Sequence[Scope]) -> pd.DataFrame:
+def _with_doubts(
+    table: pd.DataFrame, shown: ShownOptions, fitted: Sequence[ModelWorths]
+) -> pd.DataFrame:
     """Mark the comparisons that position could explain, or could have hidden.
 
     Where the order was randomised, a clear effect stands, but its absence does not.

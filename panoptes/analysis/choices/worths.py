@@ -196,7 +196,7 @@ POSITION_CONFOUNDED = f"{WITHOUT_POSITION}is confounded with the options"
 POSITION_INFINITE = f"{WITHOUT_POSITION}has no finite estimate"
 
 
-class Scope(Struct, frozen=True, kw_only=True):
+class ModelWorths(Struct, frozen=True, kw_only=True):
     """The worths of one model's answers, or of all, and what they say of position."""
 
     model: str
@@ -205,7 +205,7 @@ class Scope(Struct, frozen=True, kw_only=True):
     is_lopsided: bool  # some place never won, or never lost
 
 
-def scopes(shown: ShownOptions, ranks: Ranks, coded: Coded) -> Iterator[Scope]:
+def scopes(shown: ShownOptions, ranks: Ranks, coded: Coded) -> Iterator[ModelWorths]:
     """Yield the worths of all the answers, and then of each model's, by their final codes."""
     places, model = ranks.final, shown.layout.model
     everything = np.ones(len(shown.answers), dtype=bool)
@@ -222,7 +222,7 @@ def scopes(shown: ShownOptions, ranks: Ranks, coded: Coded) -> Iterator[Scope]:
             yield answers.scope(model.levels[code])
 
 
-def worths_table(code: str, fitted: Sequence[Scope], shares: pd.DataFrame) -> pd.DataFrame:
+def worths_table(code: str, fitted: Sequence[ModelWorths], shares: pd.DataFrame) -> pd.DataFrame:
     """Return the rows of `worths.csv` for one code, whose marginal means are `shares`."""
     if not fitted:
         return pd.DataFrame(columns=list(COLUMNS))
@@ -269,7 +269,7 @@ class _Answers:
         sizes, ranked = [len(one.levels) for one in factors], self._places.ranked[self._firsts]
         return fit(Rankings(levels, sizes, offered, ranked, self._weights))
 
-    def scope(self, model: str) -> Scope:
+    def scope(self, model: str) -> ModelWorths:
         shown, position = self._shown, self._shown.position
         is_lopsided = any(self._extremes(position) != "")
         parts = {factor.name: self._counts(factor).assign(note=TOO_MANY) for factor in shown.own}
@@ -290,7 +290,7 @@ class _Answers:
                 if fitted and factor.within == table:
                     parts[factor.name] = self._worths(factor, fitted, span, remark)
         rows = pd.concat(parts.values()).query("shown > 0")
-        return Scope(model=model, table=rows, confounded=confounded, is_lopsided=is_lopsided)
+        return ModelWorths(model=model, table=rows, confounded=confounded, is_lopsided=is_lopsided)
 
     def _position_fault(self, fitted: Worths | None) -> str:
         """Return why position, which is a fit's last factor, must be left out. Else ""."""

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from scipy.special import ndtr
 
-from panoptes.analysis.cells import CellMeans, summarise
+from panoptes.analysis.cells import CellMeans, summarise_by_cell
 from panoptes.analysis.choices.picks import Choices
 from panoptes.analysis.correction import MARGIN, Measure, measures, provenance, scores_of
 from panoptes.analysis.dataset import DECLINED, Scale, Source, uncodable_outcome
@@ -195,7 +195,7 @@ class _Comparer:
             outcomes = tuple(dict.fromkeys(entry.outcome for entry in entries))
             whose = replace(self._whose, sources=(source,))
             scores = list(scores_of(self._layout, coded, _measure(coded, outcomes), whose))
-        return summarise(self._layout, [one for one in scores if one.source == source])
+        return summarise_by_cell(self._layout, [one for one in scores if one.source == source])
 
     def _effects(self, entries: Sequence[Entry]) -> dict[str, Floats]:
         """Return each model's rows of `models_effects`. A group's effects are of its answers."""

@@ -13,7 +13,7 @@ from panoptes.analysis.cells import TINY, CellMeans
 from panoptes.analysis.groups import Bools, Floats, Ints, combine, firsts, is_constant, summing
 from panoptes.analysis.layout import FactorColumn, Layout
 from panoptes.analysis.people.distances import REACH, Sample, exclusive_noise
-from panoptes.analysis.rates import by_group, wilson
+from panoptes.analysis.rates import group_means, wilson
 from panoptes.dataset.reference import Cell, Entry, level_key
 
 
@@ -174,13 +174,13 @@ def _sampled_within(cells: CellMeans, groups: Ints) -> CellMeans:
 
 def _figures(cells: CellMeans, groups: Ints, present: Ints, group: Sequence[Cell]) -> Floats:
     """Return the first six arrays of a `Sample`, each with a row for each group."""
-    found, outcomes = by_group(cells, groups, ""), cells.outcomes
+    found, outcomes = group_means(cells, groups, ""), cells.outcomes
     estimate = found["estimate"]
     low, high = _or_whole_scale(found, cells)
     least, most = low, high
     if cells.filled:
         among, own = np.unique(places_in(cells.planned.layout, group), return_inverse=True)
-        ends = [by_group(_sampled_within(end, own), own, "") for end in cells.filled]
+        ends = [group_means(_sampled_within(end, own), own, "") for end in cells.filled]
         rows = among.searchsorted(present)
         is_unknown = (ends[0]["mean"] < ends[1]["mean"])[rows]
         lowest, highest = _or_whole_scale(ends[0], cells)[0], _or_whole_scale(ends[1], cells)[1]

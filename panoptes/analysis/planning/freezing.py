@@ -144,7 +144,7 @@ def _changes(then: dict[str, str], now: dict[str, str]) -> Iterator[str]:
             yield f"{name} changed from {then[name]} to {now[name]}"
 
 
-def deviations(data: Dataset) -> Iterator[str]:
+def plan_deviations(data: Dataset) -> Iterator[str]:
     """Sentences for the methods. The first freeze is the one that counts."""
     if not (known := freezes(data.study)):
         return

@@ -15,13 +15,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 from scipy.special import chdtri, gammaincinv, ndtr, ndtri, stdtrit
 
-from panoptes.analysis.cells import TINY, summarise
+from panoptes.analysis.cells import TINY, summarise_by_cell
 from panoptes.analysis.choices.picks import comparisons, crossings, shares_by
 from panoptes.analysis.choices.shown import ShownOptions
 from panoptes.analysis.conditions import options_of
 from panoptes.analysis.correction import Scores
 from panoptes.analysis.dataset import Scale
-from panoptes.analysis.effects import Pair, estimate
+from panoptes.analysis.effects import Pair, estimate_effects
 from panoptes.analysis.groups import Floats, Ints, combine, count, firsts
 from panoptes.analysis.layout import POOLED, RESPONSE, FactorColumn, Layout, Options, clustered
 from panoptes.analysis.people.samples import by_factors, numbered, places_in, spelt_as
@@ -40,7 +40,7 @@ RATE_VARIANCE, RATE_SPREAD = 0.25, 0.2
 _QUANTILES = (np.arange(200) + 0.5) / 200
 
 
-class Errors(Struct, frozen=True):
+class ErrorParts(Struct, frozen=True):
     """The parts of one estimate's error, for a design with one epoch."""
 
     noise: float
@@ -96,7 +96,7 @@ def unit_errors(layout: Layout, rows: Ints, crossings: Sequence[Pair] = ()) -> p
     values = (2.0 * epochs - 1) * (1 + 1e-4 * (np.arange(len(epochs)) == 1))
     scale, everything = Scale("", ("",), (-np.inf, np.inf), numeric=True), np.arange(len(epochs))
     scores = Scores("model", scale, everything, values[:, None], np.ones(len(epochs)))
-    table = estimate(summarise(twice, [scores]), crossings)
+    table = estimate_effects(summarise_by_cell(twice, [scores]), crossings)
     table = table[(table.model == POOLED) & table.kind.isin(["effect", "trend", "interaction"])]
     return table.assign(noise=table.se**2).dropna(subset="noise").set_index(KEYS)[["noise", "df"]]
 
@@ -119,16 +119,16 @@ def _evenness(layout: Layout) -> float:
     return min(effective_sizes(layout).values(), default=1) / fewest
 
 
-def assumed_errors(unit: "pd.Series[float]", layout: Layout) -> Errors:
+def assumed_errors(unit: "pd.Series[float]", layout: Layout) -> ErrorParts:
     """For a rate, before there are any answers."""
     spread = sum(RATE_SPREAD**2 / size for size in effective_sizes(layout).values())
     noise, sizes = RATE_VARIANCE * unit.noise, _level_counts(layout)
-    return Errors(noise, spread, unit.df, sizes, evenness=_evenness(layout))
+    return ErrorParts(noise, spread, unit.df, sizes, evenness=_evenness(layout))
 
 
 def pilot_errors(
     found: Any, pilot: Layout, growth: float, df: float, planned: Layout, span: float
-) -> Errors:
+) -> ErrorParts:
     """Return the errors that a pilot shows.
 
     Args:
@@ -151,7 +151,7 @@ def pilot_errors(
     to_one = growth / (1 / answers).mean()
     bounds = float(np.nan_to_num(found.worst_high - found.worst_low))
     sides = 4 if found.kind == "interaction" else 2
-    return Errors(
+    return ErrorParts(
         (grid_se**2 - allowance) * to_one,
         spread,
         df,
@@ -210,7 +210,7 @@ def planned_choices(
 
 def choice_errors(
     test: Primary, choice: PlannedChoice, pilot: Estimation | None
-) -> tuple[list[Errors], bool]:
+) -> tuple[list[ErrorParts], bool]:
     """Return the errors of each of a test's comparisons, and whether they come from the pilot."""
     planned, options = choice.layout, choice.options
     shown = ShownOptions(planned, options)
@@ -226,7 +226,7 @@ def choice_errors(
         return found, True
     # Each unit's own rates are taken to stray from the design's as far as an item's do.
     each = sum(answers / size for size in units.values()) * RATE_SPREAD**2 / RATE_VARIANCE
-    return [Errors(one, one * each, answers, units) for one in noise], False
+    return [ErrorParts(one, one * each, answers, units) for one in noise], False
 
 
 def with_errors_between_answers(found: Estimation, primaries: Sequence[Primary]) -> pd.DataFrame:
@@ -274,7 +274,7 @@ def _between_answers(
 
 def _rows(test: Primary, shown: ShownOptions, layout: Layout, scores: Scores) -> pd.DataFrame:
     """Return a test's pooled comparisons. Those of a long list are each level's share."""
-    summaries, (name, by) = list(summarise(layout, [scores])), test.factors
+    summaries, (name, by) = list(summarise_by_cell(layout, [scores])), test.factors
     if not by and any(factor.name == name for factor in shown.lists):
         table = shares_by(summaries, lambda cells: [cells.factor(name)])
         table = table.assign(**dict.fromkeys({*KEYS} - {*table}, ""), worst_low=0, worst_high=0)
@@ -288,7 +288,7 @@ def _rows(test: Primary, shown: ShownOptions, layout: Layout, scores: Scores) ->
 
 def _measured(
     test: Primary, pilot: Estimation, wanted: pd.Index, answers: int, units: dict[str, int]
-) -> list[Errors]:
+) -> list[ErrorParts]:
     """Return the errors that a pilot shows, or none if it lacks a comparison or a sample."""
     choices = pilot.choices.get(test.outcome)
     if not (choices and choices.scores):
@@ -309,7 +309,7 @@ def _measured(
     bounds = (found.worst_high - found.worst_low).fillna(0)
     sides = 4 if test.factors[1] else 2
     return [
-        Errors(own, between, answers, units, bounds=width, gain=1 - width / sides)
+        ErrorParts(own, between, answers, units, bounds=width, gain=1 - width / sides)
         for own, between, width in zip(noise, spread, bounds, strict=True)
     ]
 
@@ -323,7 +323,7 @@ BETWEEN = 0.5  # the share of an answer's variance that is taken to lie between 
 _SHARED = 0.06  # the correlation between the sizes of two gaps that rest on the same personas
 
 
-class DistanceErrors(Errors, frozen=True, kw_only=True):
+class DistanceErrors(ErrorParts, frozen=True, kw_only=True):
     """The errors of the gaps that make up a mean distance. The arrays have an entry for each."""
 
     noises: Floats
@@ -349,7 +349,7 @@ def reference_errors(
     published: Published,
     code: Code,
     planned: Layout,
-    errors_of: Callable[[Primary], Sequence[Errors]],
+    errors_of: Callable[[Primary], Sequence[ErrorParts]],
 ) -> DistanceErrors:
     """Return the errors of one model's distance from people.
 
@@ -400,7 +400,7 @@ def _of_rates(published: Published, planned: Layout) -> DistanceErrors:
 
 
 def _of_effects(
-    published: Published, errors_of: Callable[[Primary], Sequence[Errors]], models: int
+    published: Published, errors_of: Callable[[Primary], Sequence[ErrorParts]], models: int
 ) -> DistanceErrors:
     """Return the errors of the gaps from people's effects, given those of each factor's test."""
     entries: Sequence[Entry] = published.points

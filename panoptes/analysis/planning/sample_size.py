@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from panoptes.analysis.conditions import layout_of
 from panoptes.analysis.correction import MARGIN, rank_outcome
 from panoptes.analysis.cures import checks_to_confirm
-from panoptes.analysis.dataset import load_dataset, primary_faults, require_primaries, scale_of
-from panoptes.analysis.effects import UNBOUNDED, pairs
+from panoptes.analysis.dataset import load_dataset, primary_problems, require_primaries, scale_of
+from panoptes.analysis.effects import UNBOUNDED, interaction_pairs
 from panoptes.analysis.evidence import ALPHA, declared
 from panoptes.analysis.frame import fixed_models, is_exact
 from panoptes.analysis.labels import ReportLabels
@@ -24,7 +24,7 @@ from panoptes.analysis.planning.power import (
     KEYS,
     RATE_SPREAD,
     DistanceErrors,
-    Errors,
+    ErrorParts,
     assumed_errors,
     choice_errors,
     pilot_errors,
@@ -133,7 +133,7 @@ def _against(
     by_item: Layout,
     answers: list[Answer],
     pilot: Estimation | None,
-) -> Errors:
+) -> ErrorParts:
     """Return the errors of a model's distance from people on one code, or on a scale's score."""
     codes = snapshot.codebook.codes
     named = (*merged_codes(codes), *snapshot.questionnaire.outcomes(codes))
@@ -150,7 +150,9 @@ def _against(
 def _sentences(layout: Layout) -> int:
     """Return how many sentences a report could print about one code."""
     factors = sum(f.is_shown_by_level or f.numbers is not None for f in layout.factors)
-    return (factors if len(layout.model.levels) == 1 else 2 * factors + 1) + len(pairs(layout))
+    return (factors if len(layout.model.levels) == 1 else 2 * factors + 1) + len(
+        interaction_pairs(layout)
+    )
 
 
 def _outcomes(code: Code | None, *, is_declared: bool) -> int:
@@ -192,7 +194,7 @@ def _errors(
     layout: Layout,
     answers: list[Answer],
     pilot: Estimation | None,
-) -> tuple[list[Errors], bool]:
+) -> tuple[list[ErrorParts], bool]:
     """Return the errors of each of a test's comparisons, and whether they come from the pilot."""
     if code and (choice := planned_choices(design, layout, answers, [code]).get(test.outcome)):
         return choice_errors(test, choice, pilot)
@@ -218,7 +220,7 @@ def _errors(
 
 def _measured(
     test: Primary, units: pd.DataFrame, planned: Layout, pilot: Estimation
-) -> list[Errors]:
+) -> list[ErrorParts]:
     """Return the errors that a pilot shows, or none if it lacks one of the comparisons."""
     table, layout = pilot.estimates, pilot.frame.layout
     evidence = pilot.evidence[test.outcome.partition("=")[0]]
@@ -250,7 +252,7 @@ class _Sizing(Struct, frozen=True):
     alpha: float
     usd_per_epoch: float | None
 
-    def of(self, test: Primary, comparisons: list[Errors], from_pilot: bool) -> EffectPower:
+    def of(self, test: Primary, comparisons: list[ErrorParts], from_pilot: bool) -> EffectPower:
         planned = self.design.study.spec.epochs
         errors = min(comparisons, key=lambda each: each.power(self.effect, planned, self.alpha))
         size = min(errors.samples.values(), default=1)
@@ -283,7 +285,7 @@ class _Sizing(Struct, frozen=True):
 
 def _notes(
     tests: Sequence[EffectPower],
-    errors: Sequence[Errors],
+    errors: Sequence[ErrorParts],
     pilot: Estimation | None,
     layout: Layout,
     *,
@@ -329,7 +331,7 @@ def small_sample_warnings(snapshot: Snapshot, sample: int) -> Iterator[str]:
     """
     data, spec = load_dataset(snapshot), snapshot.study.spec
     faults, frame, size = (
-        primary_faults(snapshot, data.layout),
+        primary_problems(snapshot, data.layout),
         outcome_frame(data),
         len(data.answers),
     )

@@ -12,7 +12,7 @@ from panoptes.analysis.frame import Coded, Frame
 from panoptes.analysis.groups import Floats, Ints, combine, count, firsts, summing
 from panoptes.analysis.intervals import CONFIDENCE, critical
 from panoptes.analysis.layout import Layout
-from panoptes.analysis.rates import between_ways, bounded
+from panoptes.analysis.rates import mean_interval, multiway_error
 from panoptes.analysis.wording import joined
 
 COLUMNS = (
@@ -82,8 +82,8 @@ def _figures(coded: Coded, layout: Layout, answers: Floats) -> dict[str, Any]:
     mean = shares @ scores
     with np.errstate(divide="ignore", invalid="ignore"):
         sd = np.sqrt(shares @ (scores - mean) ** 2 / (1 - shares @ shares))
-        error = between_ways(np.zeros(size, np.intp), shares, (scores - mean)[:, None], ways)
-    _, low, high = bounded(np.array([[mean]]), error, *coded.judged.scale.bounds)
+        error = multiway_error(np.zeros(size, np.intp), shares, (scores - mean)[:, None], ways)
+    _, low, high = mean_interval(np.array([[mean]]), error, *coded.judged.scale.bounds)
     figures = {"n": size, "mean": mean, "sd": sd, "low": low.item(), "high": high.item()}
 
     reasons = {

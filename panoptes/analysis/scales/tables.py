@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import replace
 
-from panoptes.analysis.cells import summarise
+from panoptes.analysis.cells import summarise_by_cell
 from panoptes.analysis.correction import Scores, measures, provenance, scores_of
 from panoptes.analysis.dataset import Dataset
 from panoptes.analysis.frame import Coded, Frame
@@ -34,7 +34,7 @@ def with_item_rates(table: pd.DataFrame, frame: Frame, spec: ScalesSpec | None) 
         leads[coded.code.name] = whose.sources[0]
         for measure in measures(coded):
             all_scores += scores_of(layout, coded, measure, whose)
-    own = rates(list(summarise(replace(layout, factors=kept), all_scores)))
+    own = rates(list(summarise_by_cell(replace(layout, factors=kept), all_scores)))
     own = own[own.factor == name]
     own = own.assign(note="", leading=own.source == own.code.map(leads).astype(object))
     return pd.concat([table, own], ignore_index=True) if len(table) else own

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 
-from panoptes.analysis.choices.picks import against_flips, estimate_choices
+from panoptes.analysis.choices.picks import estimate_choices, sign_flip_test
 from panoptes.analysis.conditions import drawn_options
 from panoptes.analysis.correction import provenance
 from panoptes.analysis.dataset import UNCODED, Judgements
@@ -94,5 +94,5 @@ def test_the_joint_test_keeps_its_error_rate_when_sets_differ_in_their_noise(ite
         leanings = rng.normal(size=sets) * rng.choice([1, 3], sets)
         parts = np.outer(leanings, [1, -1]).ravel() / np.sqrt(np.bincount(levels)[levels])
         statistic = (np.bincount(levels, parts) ** 2).sum()
-        p.append(against_flips(statistic, parts, clusters, levels, np.zeros(levels.max() + 1))[1])
+        p.append(sign_flip_test(statistic, parts, clusters, levels, np.zeros(levels.max() + 1))[1])
     assert 0.01 < np.mean(np.array(p) < 0.05) < 0.07

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from scipy.spatial.distance import jensenshannon
 from scipy.stats import wasserstein_distance
 
-from panoptes.analysis.cells import summarise
+from panoptes.analysis.cells import summarise_by_cell
 from panoptes.analysis.correction import Scores
 from panoptes.analysis.dataset import Scale
 from panoptes.analysis.people.distances import (
@@ -54,7 +54,7 @@ class Survey:
         outcomes = tuple(OUTCOMES[at] for at in columns)
         scores = Scores("model", Scale("c", outcomes), np.arange(size), values, np.ones(size), ends)
         weights = rng.lognormal(0, self.skew, self.size)[self.personas]
-        [cells] = summarise(replace(self.layout, weights=weights), [scores])
+        [cells] = summarise_by_cell(replace(self.layout, weights=weights), [scores])
         shares = rng.multinomial(self.people, self.theirs) / self.people
         entries = [
             Entry(row=0, outcome=OUTCOMES[at], cell=cell, estimate=own[at], n=self.people)
