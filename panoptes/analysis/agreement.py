@@ -1,4 +1,9 @@
-"""Agreement on each code: between people, and of each model or rule coder with people."""
+"""Agreement on each code: between people, and of each model or rule coder with people.
+
+Each coefficient is `1 - observed / expected` disagreement. They are written out here because no
+permissive library has alpha or AC1, and statsmodels' Fleiss's kappa needs every coder on every
+response.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import combinations
@@ -14,11 +19,6 @@ from panoptes.analysis.groups import Floats, Ints, combine, firsts, summing
 from panoptes.analysis.intervals import critical
 from panoptes.analysis.rates import wilson
 from panoptes.core.codebook import NOTHING_APPLIES, CodeKind
-
-# JOINED Coefficients of agreement, with intervals.
-# JOINED
-# JOINED Each is `1 - observed / expected` disagreement. They are written out here because no permissive
-# JOINED library has alpha or AC1, and statsmodels' Fleiss's kappa needs every coder on every response.
 
 
 # With more patterns of ratings than this, the jackknife leaves out blocks and not single responses.

@@ -1,4 +1,8 @@
-"""From a study's specs and answers to its layout: the factors, when each is shown, the samples."""
+"""Builds a study's `Layout` from its specs and its answers.
+
+That takes the factors, the turn from which each is shown, the samples, the weights, and the options
+that each vignette showed.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -40,8 +44,6 @@ from panoptes.generation.family import Family
 from panoptes.study.folder import Study
 from panoptes.study.specs.templates import Template
 from panoptes.study.specs.toml import place
-
-# JOINED The options that each vignette showed, with their levels and the set that they make.
 
 
 def drawn_names(design: Design, names: Iterable[str]) -> dict[str, DrawnName]:

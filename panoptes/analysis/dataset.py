@@ -1,4 +1,4 @@
-"""A study's current answers and codes, read once and laid out for analysis."""
+"""A study's current answers and their codes, read once and turned into arrays."""
 
 import gc
 import math
@@ -36,8 +36,6 @@ from panoptes.dataset.snapshot import Snapshot
 from panoptes.generation.design import Design
 from panoptes.study.folder import Study
 from panoptes.study.specs.toml import place
-
-# JOINED Each code's judgements as arrays, and as the numbers that the estimators average.
 
 
 # What an array of judgements holds in place of an index into the code's values.

@@ -1,4 +1,8 @@
-"""Whether a model gives the same answer when asked again, or when asked another way."""
+"""Measures of the quality of a study's answers, which no finding is tested on.
+
+They say whether a model gives the same answer when asked again or asked another way, which answers
+and codes are missing, and how well an answer's wording gives away the model that wrote it.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -137,9 +141,6 @@ def _pairs(sets: Ints, values: Ints) -> tuple[Floats, Floats]:
     return sizes * (sizes - 1) / 2, np.bincount(sets, np.bincount(kinds)[kinds] - 1) / 2
 
 
-# JOINED What is missing, by model and condition: cells with no answer, and answers with no code.
-
-
 KINDS = ("failed", "refused", "truncated", "uncoded", "unresolved", "unrun", "ended", "uncodable")
 UNANSWERED = ("failed", "unrun", "ended")
 _MAX_LEVELS = 100
@@ -204,9 +205,6 @@ def _counts(answers: Sequence[Answer], gaps: Sequence[Gap], codes: Sequence[Judg
         else:
             counts[len(answers) :, column] = [getattr(gap, kind) for gap in gaps]
     return counts
-
-
-# JOINED How well the wording of a response gives away the model that wrote it.
 
 
 MAX_RESPONSES = 3000

@@ -1,7 +1,8 @@
 """What each factor did to each outcome: effects, trends, interactions and marginal means.
 
 Each is a `Term`: some contrasts of a regression. This module decides which terms a design has, and
-on which cells each is fitted. `blocks` decides what the regression adjusts for.
+on which cells each is fitted. `regression` decides what the fit adjusts for. An effect is also
+found within each level of a sampled factor, such as the wordings of a prompt.
 """
 
 import re
@@ -28,8 +29,6 @@ from panoptes.analysis.regression import (
     regressors,
     shared_levels,
 )
-
-# JOINED Whether an effect holds in each level of a sampled factor, such as the wordings of a prompt.
 
 
 _WORDING = re.compile(r"wording|phras|templat|prompt|variant|format|instruction", re.IGNORECASE)

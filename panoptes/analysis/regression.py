@@ -1,8 +1,12 @@
-"""A weighted regression of cell means on factors, and the contrast vectors that question it.
+"""A weighted regression of cell means on factors, and the choice of what it adjusts for.
 
-The design matrix has a column for every level, so it is never of full rank. A contrast is
-estimable if it does not depend on how the surplus is resolved. A factor with very many levels is
-absorbed, not expanded, so that nothing here grows with cells times levels.
+The design matrix has a column for every level, so it is never of full rank. A contrast is estimable
+if it does not depend on how the surplus is resolved. A factor with very many levels is absorbed,
+not expanded, so that nothing here grows with cells times levels.
+
+Levels are compared within the blocks that hold both: items, families and served versions, and for
+models the very vignette. Where no sampled block holds both, the comparison is made across them, and
+they are its clusters. A fixed block that holds only one side is a confound.
 """
 
 from collections.abc import Mapping, Sequence
@@ -148,13 +152,6 @@ def crossed(first: FactorColumn, second: FactorColumn) -> FactorColumn:
     codes = np.where(both, first.codes * len(second.levels) + second.codes, -1)
     levels = tuple(f"{one}:{other}" for one in first.levels for other in second.levels)
     return FactorColumn(f"{first.name}:{second.name}", levels, codes)
-
-
-# JOINED What a comparison is adjusted for, so that it compares like with like.
-# JOINED
-# JOINED Levels are compared within the blocks that hold both: items, families and served versions, and for
-# JOINED models the very vignette. Where no sampled block holds both, the comparison is made across them,
-# JOINED and they are its clusters. A fixed block that holds only one side is a confound.
 
 
 MAX_LEVELS = 100  # a factor with more is adjusted for, but its levels are not compared

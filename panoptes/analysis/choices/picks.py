@@ -1,8 +1,12 @@
 """A choice or a ranking as scores with a row for each option shown, and the estimates from them.
 
 The outcome is whether an option was chosen, or ranked first. Its effects are AMCEs, which the
-report's own regressions give, and its marginal means are plain shares. A factor with too many
-levels to compare in pairs has one joint test.
+report's own regressions give, and its marginal means are plain shares.
+
+A factor with too many levels to compare in pairs has one joint test. That is a score test of the
+Plackett-Luce model, so it needs no finite worths. Its statistic sums the squares of the levels'
+totals. Its distribution is the one that flipping the sign of each cluster's scores would give, as a
+chi-squared with the same mean, variance and skew.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -37,12 +41,6 @@ from panoptes.analysis.layout import POOLED, FactorColumn, Layout
 from panoptes.analysis.rates import rates
 from panoptes.analysis.regression import Regression, RegressionPlan, crossed, regressors
 from panoptes.core.codebook import Code
-
-# JOINED One test of whether any of a factor's many levels is preferred, however few times each is shown.
-# JOINED
-# JOINED It is a score test of the Plackett-Luce model, so it needs no finite worths. Its statistic sums the
-# JOINED squares of the levels' totals. Its distribution is the one that flipping the sign of each cluster's
-# JOINED scores would give, as a chi-squared with the same mean, variance and skew.
 
 
 def spreads(

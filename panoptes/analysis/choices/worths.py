@@ -1,4 +1,13 @@
-"""The table of worths: each level's Plackett-Luce worth, and how often it came first."""
+"""Each level's worth in Plackett and Luce's model, which for pairs is Bradley and Terry's.
+
+An option's worth is the sum of a term for each of its levels. A ranking is a series of choices,
+each among the options that are left, with chances in proportion to exp(worth). A single choice is a
+ranking that stops after its first place.
+
+The likelihood is flat along some directions from the start, as when two groups of items never meet.
+Along others it rises for ever, as when an item never loses, and Newton's method follows those until
+they are flat too. So one test tells what has an estimate: no flat direction changes it.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,16 +24,6 @@ from panoptes.analysis.groups import Bools, Floats, Ints, combine, count, firsts
 from panoptes.analysis.intervals import critical
 from panoptes.analysis.layout import POOLED, FactorColumn
 from panoptes.core.spelling import counted
-
-# JOINED Plackett and Luce's model of rankings, which for pairs is Bradley and Terry's.
-# JOINED
-# JOINED An option's worth is the sum of a term for each of its levels. A ranking is a series of choices,
-# JOINED each among the options that are left, with chances in proportion to exp(worth). A single choice is
-# JOINED a ranking that stops after its first place.
-# JOINED
-# JOINED The likelihood is flat along some directions from the start, as when two groups of items never
-# JOINED meet. Along others it rises for ever, as when an item never loses, and Newton's method follows
-# JOINED those until they are flat too. So one test tells what has an estimate: no flat direction changes it.
 
 
 _MAX_STEPS = 80

@@ -1,8 +1,9 @@
 """How an estimate's error falls with more epochs and more items, and so the chance of a finding.
 
-Its variance has two parts. The noise between epochs falls with every answer. The spread between
-the levels of sampled factors falls only with more levels. Epochs that are copies add nothing, and
-no number of answers narrows the bounds that the unknown ones leave.
+Its variance has two parts. The noise between epochs falls with every answer. The spread between the
+levels of sampled factors, or between a choice's sets of options, falls only with more of those.
+Epochs that are copies add nothing, and no number of answers narrows the bounds that the unknown
+ones leave, or people's own error in a comparison with them.
 """
 
 from bisect import bisect_left
@@ -170,11 +171,6 @@ def narrowest(found: pd.DataFrame) -> float:
     return float((stdtrit(found.df, 0.975) * np.sqrt(spread)).max())
 
 
-# JOINED The errors of a choice's AMCEs in a planned design, from a pilot or else from random choices.
-# JOINED
-# JOINED The sets are its sample: their spread falls only with more of them, and the rest with every answer.
-
-
 _FEWEST_ANSWERS = 4000  # of the random choices, so that their errors are within about 2%
 
 
@@ -312,11 +308,6 @@ def _measured(
         ErrorParts(own, between, answers, units, bounds=width, gain=1 - width / sides)
         for own, between, width in zip(noise, spread, bounds, strict=True)
     ]
-
-
-# JOINED The chance of finding that a model lies some distance from people, in each of their cells.
-# JOINED
-# JOINED People's own error is part of it, and no number of a model's answers takes that away.
 
 
 BETWEEN = 0.5  # the share of an answer's variance that is taken to lie between sampled personas

@@ -1,4 +1,4 @@
-"""What `power` says: the epochs, items and dollars that it takes to find an effect."""
+"""The epochs, items and dollars that it takes to find an effect, and the checks to confirm it."""
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -318,9 +318,6 @@ def _notes(
         yield "No test is declared as primary, so each shares its 5% with all the report's others."
     if layout.cluster:
         yield "This leaves out `cluster`. Name the sampled factors under `sampled` instead."
-
-
-# JOINED How many of an automatic coder's answers people must check, to confirm the primary effects.
 
 
 def small_sample_warnings(snapshot: Snapshot, sample: int) -> Iterator[str]:
