@@ -20,7 +20,6 @@ from panoptes.analysis.intervals import critical
 from panoptes.analysis.rates import wilson
 from panoptes.core.codebook import NOTHING_APPLIES, CodeKind
 
-
 # With more patterns of ratings than this, the jackknife leaves out blocks and not single responses.
 _MAX_REPLICATES = 400
 

@@ -37,7 +37,6 @@ from panoptes.generation.design import Design
 from panoptes.study.folder import Study
 from panoptes.study.specs.toml import place
 
-
 # What an array of judgements holds in place of an index into the code's values.
 UNCODED = -1
 UNRESOLVED = -2

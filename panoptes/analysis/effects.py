@@ -30,7 +30,6 @@ from panoptes.analysis.regression import (
     shared_levels,
 )
 
-
 _WORDING = re.compile(r"wording|phras|templat|prompt|variant|format|instruction", re.IGNORECASE)
 _MAX_FIGURES = 5_000_000  # levels times contrasts times outcomes
 

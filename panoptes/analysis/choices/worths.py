@@ -25,7 +25,6 @@ from panoptes.analysis.intervals import critical
 from panoptes.analysis.layout import POOLED, FactorColumn
 from panoptes.core.spelling import counted
 
-
 _MAX_STEPS = 80
 _CONVERGED = 1e-9  # twice the log-likelihood that one more step would gain
 _RIDGE = 1e-8  # lets a step be solved for where the likelihood is flat
