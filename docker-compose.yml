@@ -1,4 +1,4 @@
-# A fleet on one machine. Copy .env.example to .env first; docs/fleet.md has the rest.
+# A fleet on one machine. Copy .env.example to .env first; docs/how-to/fleet.md has the rest.
 name: panoptes
 
 x-role: &role

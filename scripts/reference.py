@@ -1,4 +1,4 @@
-"""Print docs/commands.md, from the commands' own `--help`."""
+"""Print docs/reference/commands.md, from the commands' own `--help`."""
 
 from collections.abc import Iterator
 

@@ -1,6 +1,5 @@
 """The manual's examples run, and its links lead somewhere."""
 
-import os
 import re
 import subprocess
 import sys
@@ -8,14 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from panoptes.core.problems import ALLOWABLE
+from scripts.examples import BLOCK, RUNNERS, blocks, run_examples
+
 ROOT = Path(__file__).parents[2]
-PAGES = sorted((ROOT / "docs").glob("*.md"))
-BLOCK = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
-RUNNERS = {"sh": ["sh", "-ec"], "python": [sys.executable, "-c"]}
-
-
-def blocks(page):
-    return BLOCK.findall(page.read_text(encoding="utf-8"))
+PAGES = sorted((ROOT / "docs").rglob("*.md"))
 
 
 def prose(page):
@@ -28,16 +24,7 @@ def prose(page):
     ids=lambda page: page.stem,
 )
 def test_the_examples_of_a_page_run_in_order_in_an_empty_folder(page, tmp_path):
-    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    for kind, title, text in blocks(page):
-        if title:
-            (tmp_path / title).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / title).write_text(text, encoding="utf-8")
-        elif kind in RUNNERS:
-            done = subprocess.run(
-                [*RUNNERS[kind], text], cwd=tmp_path, capture_output=True, text=True
-            )
-            assert done.returncode == 0, f"{text}\n{done.stdout}{done.stderr}"
+    run_examples(page, tmp_path)
 
 
 @pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("*.md")], ids=lambda page: page.stem)
@@ -50,13 +37,20 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], anchor
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    assert [page.name for page in PAGES if f"docs/{page.name}" not in readme] == []
+def test_every_refusal_that_can_be_allowed_is_in_the_reference():
+    page = (ROOT / "docs/reference/refusals.md").read_text(encoding="utf-8")
+    assert [code for code in ALLOWABLE if f"`{code}`" not in page] == []
+
+
+def test_the_manuals_first_page_leads_to_every_other():
+    index, kinds = (prose(ROOT / "docs" / name) for name in ("index.md", "kinds/index.md"))
+    linked = re.findall(r"\]\(([^)#]+)", index + kinds.replace("](", "](kinds/"))
+    names = [page.relative_to(ROOT / "docs").as_posix() for page in PAGES]
+    assert [name for name in names if name not in ["index.md", *linked]] == []
 
 
 def test_the_command_reference_is_what_help_prints():
-    written = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
+    written = (ROOT / "docs/reference/commands.md").read_text(encoding="utf-8")
     # In a process of its own: click caches a command's help option as another test first saw it.
     printed = subprocess.check_output([sys.executable, ROOT / "scripts/reference.py"], text=True)
     assert written == printed, "run `make reference`"

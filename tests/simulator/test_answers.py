@@ -123,7 +123,7 @@ CONTRASTS = {
 
 
 def documented_effects():
-    page = (ROOT / "docs/simulator.md").read_text(encoding="utf-8").replace("`", "")
+    page = (ROOT / "docs/reference/simulator.md").read_text(encoding="utf-8").replace("`", "")
     rows = re.findall(r"^\| (\w+) \| (\w+) against \w+ \|(.*)\|(.*)\|$", page, re.MULTILINE)
     return {
         f"{factor} {level}": {"escalation": float(escalation)}

@@ -206,7 +206,7 @@ def test_a_change_far_along_a_long_result_is_in_view():
 
 def test_the_solution_in_the_manual_solves_the_example_task():
     root = Path(__file__).parents[3]
-    page = (root / "docs/solutions.md").read_text(encoding="utf-8")
+    page = (root / "docs/reference/formats.md").read_text(encoding="utf-8")
     Path("solution.json").write_text(page.split("```json")[1].split("```")[0], encoding="utf-8")
     (done,) = replay("solution.json", root / "specs/control/task.py", allow_local=True).replays
     assert (done.solves, done.divergences) == (True, ())
