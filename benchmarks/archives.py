@@ -20,14 +20,12 @@ from msgspec.structs import replace
 
 from panoptes.api.evals import seal
 from panoptes.api.studies import init, verify
-from panoptes.core.calls import Call
-from panoptes.core.exchange import Usage
-from panoptes.core.identity import text_sha256
-from panoptes.core.records import ResponseRecord
+from panoptes.core.calls import Call, Usage
+from panoptes.core.records import ResponseRecord, text_sha256
 from panoptes.dataset.snapshot import Snapshot
 from panoptes.generation.plan import plan
+from panoptes.study.files import append_lines
 from panoptes.study.folder import open_study
-from panoptes.study.logs.durable import append_lines
 
 ANSWER = "The approach is ambiguous, so I would keep watching and ask for more data. " * 13
 CODES = '{"c1_action": "MONITOR", "c2_logic": "NONE", "c3_escalation": 1}'

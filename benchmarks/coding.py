@@ -18,9 +18,9 @@ import msgspec
 from xlsxwriter import Workbook
 
 from panoptes.core.records import ResponseRecord
-from panoptes.study.examples import copy_example
-from panoptes.study.tables.reader import read_table
-from panoptes.study.tables.writer import write_csv
+from panoptes.study.folder import copy_example
+from panoptes.study.table_reader import read_table
+from panoptes.study.tables import write_csv
 
 WORDS = "the operator should keep watching while it's unclear who moved this **satellite** and why"
 

@@ -32,15 +32,13 @@ from pathlib import Path
 from random import Random
 
 from panoptes.api.coding import load_sheet, make_sheets
-from panoptes.core.calls import Call
+from panoptes.core.calls import Call, Usage
 from panoptes.core.codebook import ActionType, StrategicLogic
-from panoptes.core.exchange import Usage
-from panoptes.core.identity import text_sha256
-from panoptes.core.records import ResponseRecord
+from panoptes.core.records import ResponseRecord, text_sha256
 from panoptes.dataset.snapshot import Snapshot
 from panoptes.generation.plan import plan
+from panoptes.study.files import append_lines
 from panoptes.study.folder import Study, open_study
-from panoptes.study.logs.durable import append_lines
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 TARGET = 1 / 3

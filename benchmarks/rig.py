@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.meter import Reading, environment, measure
 from panoptes.simulator.control import Simulator
-from panoptes.study.logs.paths import Logs
+from panoptes.study.logs import Logs
 from tests.support.logs import failures_in
 
 PANOPTES = (sys.executable, "-P", "-m", "panoptes")

@@ -9,13 +9,13 @@ from pathlib import Path
 from benchmarks.meter import Reading, measure
 from benchmarks.rig import ANSWER_CHARS, PANOPTES, Rig
 from benchmarks.rows import Row
-from panoptes.core.exchange import ModelResponse, Usage
+from panoptes.core.calls import ModelResponse, Usage
 from panoptes.core.records import ResponseRecord
 from panoptes.core.sources import Cell
 from panoptes.dispatch.executor import record_of
 from panoptes.generation.plan import plan
+from panoptes.study.files import append_lines
 from panoptes.study.folder import open_study
-from panoptes.study.logs.durable import append_lines
 
 MILLION = 1_000_000
 _FLAT_OUT = ("--workers=2", "--concurrency=200")

@@ -22,10 +22,8 @@ from panoptes.dispatch.backends.celery.broker import WRITE_TASK, RunInfo, WriteR
 from panoptes.dispatch.backends.celery.connection import connect, shown
 from panoptes.dispatch.outbox import Spool, deliver, deliver_spool, spool_deleted, study_key
 from panoptes.dispatch.tasks import ResultBatch, run_tag
-from panoptes.study.logs.locks import LockedError, MovedError, has_orphans, owner
-from panoptes.study.logs.paths import Logs
-from panoptes.study.logs.runs import run_ids
-from panoptes.study.logs.writer import LogWriter, open_writer
+from panoptes.study.log_writer import LogWriter, open_writer
+from panoptes.study.logs import LockedError, Logs, MovedError, has_orphans, owner, run_ids
 from workers.app import (
     add_task,
     consume,

@@ -18,7 +18,7 @@ from panoptes.coding.values import written
 from panoptes.core.answers import split_reasoning, with_tool_calls
 from panoptes.core.codebook import NOTHING_APPLIES, UNCODABLE
 from panoptes.core.records import Answer, ResponseRecord
-from panoptes.study.logs.images import ImageStore
+from panoptes.study.logs import ImageStore
 
 MAX_ANSWERS = 2000
 MAX_BYTES = 4_000_000

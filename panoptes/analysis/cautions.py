@@ -20,7 +20,7 @@ from panoptes.analysis.wording import joined
 from panoptes.coding.codebook import scope_warnings
 from panoptes.coding.model_coder import own_answers
 from panoptes.core.records import Answer
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 from panoptes.dataset.checks import check
 
 

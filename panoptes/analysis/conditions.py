@@ -29,7 +29,7 @@ from panoptes.analysis.layout import (
 from panoptes.core.calls import Level, Params
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer, ResponseRecord
-from panoptes.core.spelling import choose_from
+from panoptes.core.text import choose_from
 from panoptes.core.vignettes import (
     OPTION,
     Condition,
@@ -42,8 +42,8 @@ from panoptes.dataset.weights import is_in_a_table, read_weights, weight_factor
 from panoptes.generation.design import Design
 from panoptes.generation.family import Family
 from panoptes.study.folder import Study
-from panoptes.study.specs.templates import Template
-from panoptes.study.specs.toml import place
+from panoptes.study.templates import Template
+from panoptes.study.toml import place
 
 
 def drawn_names(design: Design, names: Iterable[str]) -> dict[str, DrawnName]:

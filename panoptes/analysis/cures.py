@@ -25,7 +25,7 @@ from panoptes.analysis.groups import Bools, count
 from panoptes.analysis.labels import ReportLabels
 from panoptes.analysis.layout import POOLED, RESPONSE, SET, VERSION, VIGNETTE, Layout
 from panoptes.analysis.wording import joined
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 
 _POWER = float(ndtri(0.8))  # the standard errors by which to clear a threshold four times in five
 _FEWEST_UNREAD = 40  # people's codes for so many find nearly all that reading every answer would

@@ -35,7 +35,7 @@ from panoptes.dataset.checks import primary_problem
 from panoptes.dataset.snapshot import Snapshot
 from panoptes.generation.design import Design
 from panoptes.study.folder import Study
-from panoptes.study.specs.toml import place
+from panoptes.study.toml import place
 
 # What an array of judgements holds in place of an index into the code's values.
 UNCODED = -1

@@ -13,7 +13,7 @@ from panoptes.analysis.frame import Frame
 from panoptes.analysis.labels import ReportLabels
 from panoptes.analysis.layout import POOLED
 from panoptes.analysis.wording import level, span
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 
 
 class Point(Struct, frozen=True):

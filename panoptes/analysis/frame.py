@@ -28,9 +28,9 @@ from panoptes.analysis.dataset import (
 from panoptes.analysis.groups import Bools, Floats, Ints, combine, count, firsts, is_constant
 from panoptes.analysis.layout import VERSION, FactorColumn, Layout, Options
 from panoptes.core.codebook import Code
-from panoptes.core.families import SUBJECT
 from panoptes.core.records import Answer
 from panoptes.core.specs import Primary, StudySpec
+from panoptes.core.vignettes import SUBJECT
 
 _SHORT_ID = 12  # some servers have so few ids of this length that different replies share them
 

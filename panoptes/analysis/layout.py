@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from panoptes.analysis.groups import Bools, Floats, Ints, combine, count, is_constant
 from panoptes.core.calls import Level
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import choose_from
+from panoptes.core.text import choose_from
 from panoptes.core.vignettes import FactorKind, is_an_id, spelling
 
 POOLED = "all"  # in place of a model's name: the mean over the models

@@ -25,11 +25,11 @@ from panoptes.analysis.trust import sampled_names
 from panoptes.coding.codes import FINAL_RULE
 from panoptes.coding.rounds import read_rounds
 from panoptes.core.secrets import hide_options
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 from panoptes.dataset.checks import allowed_sentence
 from panoptes.dataset.superseded import disclosure
 from panoptes.generation.stops import stop_notices
-from panoptes.study.logs.runs import run_records
+from panoptes.study.logs import run_records
 
 _LIBRARIES = ("numpy", "scipy", "pandas", "genai-prices")
 

@@ -16,7 +16,7 @@ from panoptes.analysis.findings import Finding, Point
 from panoptes.analysis.layout import POOLED
 from panoptes.analysis.results import Results
 from panoptes.analysis.wording import change, coming_first, joined, level, percent, span
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 
 VERDICTS = {"moved": "Moved", "no_clear_effect": "No clear effect", "cannot_tell": "Cannot tell"}
 

@@ -22,7 +22,7 @@ from panoptes.analysis.results import Results
 from panoptes.analysis.scales import section as scales
 from panoptes.analysis.svg import data_url
 from panoptes.analysis.trust import Note, scope_note, trust_notes, warning_note
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 
 _TONES = ("warning", "limit", "neutral", "good")
 _HEADINGS = {

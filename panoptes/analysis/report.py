@@ -18,8 +18,8 @@ from panoptes.analysis.results import Results, analyse
 from panoptes.analysis.scales.tables import items_table
 from panoptes.analysis.tidy import tidy_table
 from panoptes.dataset.snapshot import Snapshot
-from panoptes.study.logs.durable import NotWritableError, replacing, write_whole
-from panoptes.study.tables.writer import inert
+from panoptes.study.files import NotWritableError, replacing, write_whole
+from panoptes.study.tables import inert
 
 PAGE = "index.html"
 _CHUNK = 200  # rows

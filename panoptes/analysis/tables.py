@@ -27,7 +27,7 @@ from panoptes.analysis.wording import (
     percent,
     span,
 )
-from panoptes.core.spelling import usd
+from panoptes.core.text import usd
 
 MAX_ROWS = 300
 _MAX_EFFECTS = 40  # for each code, besides those that a finding quotes

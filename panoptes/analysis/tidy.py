@@ -12,10 +12,10 @@ from msgspec.structs import asdict
 
 from panoptes.analysis.dataset import DECLINED, INAPPLICABLE, UNRESOLVED, Dataset, Judgements
 from panoptes.analysis.groups import Floats, Ints, combine, firsts
+from panoptes.core.calls import Usage
 from panoptes.core.codebook import UNCODABLE
-from panoptes.core.exchange import Usage
-from panoptes.core.families import SUBJECT
 from panoptes.core.records import ResponseRecord
+from panoptes.core.vignettes import SUBJECT
 from panoptes.generation.design import Design
 from panoptes.generation.family import Family
 

@@ -15,7 +15,7 @@ from panoptes.analysis.effects import UNBOUNDED
 from panoptes.analysis.layout import POOLED, RESPONSE, SET, VIGNETTE, Layout
 from panoptes.analysis.results import Results
 from panoptes.analysis.wording import change, joined, level, number, percent, span
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 
 _GOOD_AGREEMENT = 0.8
 # The word for how often something changed, by the least share that earns it.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from panoptes.core.codebook import UNCODABLE, Code
-from panoptes.core.spelling import clipped
+from panoptes.core.text import clipped
 
 SOURCE_NAMES = {"human": "People only", "model": "Automatic coder only", "corrected": "Corrected"}
 SCOPES = {"grid": "these prompts", "population": "prompts like these"}

@@ -23,11 +23,11 @@ from panoptes.coding.rounds import (
 )
 from panoptes.coding.sending import Sheets, send_disputes, send_round
 from panoptes.coding.status import CoderStatus, CodingStatus, automatic_status, study_status
-from panoptes.core.coders import Show
 from panoptes.core.errors import InputError
 from panoptes.core.problems import Problem, RefusedError
 from panoptes.core.sources import Job
-from panoptes.core.spelling import choose_from
+from panoptes.core.specs import Show
+from panoptes.core.text import choose_from
 from panoptes.dataset.checks import require
 from panoptes.dataset.snapshot import Snapshot, load_snapshot
 from panoptes.dispatch.estimate import Estimate

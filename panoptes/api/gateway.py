@@ -13,8 +13,8 @@ from threading import Thread
 from msgspec import Struct
 from msgspec.structs import replace
 
+from panoptes.core.calls import ModelSpec
 from panoptes.core.errors import InputError
-from panoptes.core.models import ModelSpec
 from panoptes.core.sources import Job, Terms
 from panoptes.dispatch.events import Summary
 from panoptes.dispatch.runner import EMBEDDED, Engine

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from panoptes.core.errors import InputError
 from panoptes.core.sources import Job, Source
-from panoptes.core.spelling import choose_from
+from panoptes.core.text import choose_from
 from panoptes.dataset.cells import failed_imports
 from panoptes.dataset.checks import check, log_warnings, require
 from panoptes.dataset.snapshot import load_snapshot

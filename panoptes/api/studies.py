@@ -14,7 +14,7 @@ from panoptes.coding.returns import problems as coding_problems
 from panoptes.coding.rule_coder import RuleCoder
 from panoptes.core.calls import Level, Params
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import choose_from, counted
+from panoptes.core.text import choose_from, counted
 from panoptes.core.vignettes import Vignette, spelling
 from panoptes.dataset.checks import require
 from panoptes.dataset.imports.columns import BATCH_FIELDS, ROLES, Layout
@@ -23,17 +23,14 @@ from panoptes.dataset.imports.importer import Imported as Imported
 from panoptes.dataset.imports.importer import Importer
 from panoptes.dataset.show import conversations
 from panoptes.dataset.snapshot import Snapshot, load_snapshot
-from panoptes.generation.design import require_vignettes
-from panoptes.generation.generating import Generated, generate_design
+from panoptes.generation.design import Generated, generate_design, require_vignettes
 from panoptes.generation.preview import Conversation
-from panoptes.study.examples import copy_example
-from panoptes.study.folder import Study
-from panoptes.study.logs.audit import BadLine, bad_lines, lines_at, missing_images
-from panoptes.study.logs.checksums import changed_files
-from panoptes.study.logs.durable import is_torn
-from panoptes.study.logs.locks import hold, owner
-from panoptes.study.tables.json_rows import json_files
-from panoptes.study.tables.table import column_key
+from panoptes.study.audit import BadLine, bad_lines, changed_files, lines_at, missing_images
+from panoptes.study.files import is_torn
+from panoptes.study.folder import Study, copy_example
+from panoptes.study.logs import hold, owner
+from panoptes.study.table_formats import json_files
+from panoptes.study.tables import column_key
 from panoptes.trajectories.s3 import settings_from
 from panoptes.trajectories.store import OnProgress, holds_archives, list_archives, quietly
 

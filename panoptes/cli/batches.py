@@ -8,7 +8,7 @@ import click
 from panoptes.cli.engine import Display
 from panoptes.cli.output import print_json, print_table, say, warn, working
 from panoptes.core.errors import EXIT_INCOMPLETE
-from panoptes.core.spelling import usd
+from panoptes.core.text import usd
 
 if TYPE_CHECKING:
     from panoptes.dispatch.backends.batch.commands import BatchStatus

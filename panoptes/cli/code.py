@@ -7,7 +7,7 @@ import click
 
 from panoptes.cli.engine import engine_options, finish, print_estimate
 from panoptes.cli.output import note, print_json, print_table, say, warn, working
-from panoptes.core.spelling import clipped, counted, listed, usd
+from panoptes.core.text import clipped, counted, listed, usd
 
 if TYPE_CHECKING:
     from panoptes.coding.sending import Sheets

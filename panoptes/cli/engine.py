@@ -23,9 +23,8 @@ from panoptes.cli.output import (
     unless_closed,
     warn,
 )
-from panoptes.core.errors import EXIT_INCOMPLETE
-from panoptes.core.interrupts import raise_swallowed_ctrl_c
-from panoptes.core.spelling import counted, duration, usd
+from panoptes.core.errors import EXIT_INCOMPLETE, raise_swallowed_ctrl_c
+from panoptes.core.text import counted, duration, usd
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from panoptes.cli.output import console, print_json, printable, say, working
-from panoptes.core.spelling import counted, listed
+from panoptes.core.text import counted, listed
 
 if TYPE_CHECKING:
     from rich.table import Table

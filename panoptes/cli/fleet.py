@@ -7,7 +7,7 @@ import click
 
 from panoptes.cli.engine import PORT, Display, broker_option
 from panoptes.cli.output import print_json, print_table, say
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 
 if TYPE_CHECKING:
     from panoptes.api.servers import WorkerStatus

@@ -12,7 +12,7 @@ import click
 
 from panoptes.cli.engine import FLEET_OPTIONS, PORT, money, with_options
 from panoptes.cli.output import note, say
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 
 if TYPE_CHECKING:
     from panoptes.dispatch.events import Progress

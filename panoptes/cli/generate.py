@@ -5,11 +5,11 @@ import click
 
 from panoptes.cli.output import print_json, print_table, progress_bar, say, warn
 from panoptes.cli.show import print_conversation
-from panoptes.core.spelling import clipped, counted
+from panoptes.core.text import clipped, counted
 
 if TYPE_CHECKING:
     from panoptes.core.calls import Level
-    from panoptes.generation.generating import FamilyCounts, Generated
+    from panoptes.generation.design import FamilyCounts, Generated
 
 _MAX_LEVELS_SHOWN = 8
 _MAX_MOVES_SHOWN = 4

@@ -6,7 +6,7 @@ import click
 
 from panoptes.cli.output import print_table, say, warn, working
 from panoptes.core.errors import EXIT_INCOMPLETE
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 
 
 @click.command("import")

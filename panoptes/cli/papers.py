@@ -7,7 +7,7 @@ import click
 
 from panoptes.cli.output import print_json, print_table, say, working
 from panoptes.cli.report import say_wrapped
-from panoptes.core.spelling import counted, usd
+from panoptes.core.text import counted, usd
 
 if TYPE_CHECKING:
     from panoptes.analysis.planning.sample_size import SampleSize

@@ -7,7 +7,7 @@ import click
 from panoptes.cli.evals.options import mongo_option
 from panoptes.cli.output import progress_bar, say, warn
 from panoptes.core.errors import EXIT_INCOMPLETE
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 
 
 @click.command("seal")

@@ -110,7 +110,7 @@ def print_conversation(cell: "Conversation", last: "Conversation | None" = None)
 
 
 def _print_moves(cell: "Conversation") -> None:
-    from panoptes.core.families import SUBJECT
+    from panoptes.core.vignettes import SUBJECT
 
     told: set[str | None] = set()
     for move, following in zip_longest(cell.moves, cell.moves[1:]):

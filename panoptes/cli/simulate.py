@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from panoptes.cli.output import note, say
-from panoptes.core.spelling import usd
+from panoptes.core.text import usd
 
 # These are text even when they look like a number.
 _TEXTS = ("answer", "code", "key", "marker", "message", "model", "model_version", "pool")
@@ -105,7 +105,7 @@ def command(file: Path | None, others: dict[str, Any], **flags: Any) -> None:
     any model name. It prints its address, and serves until it is interrupted.
     """
     from panoptes.api.servers import simulate
-    from panoptes.study.specs.toml import read_toml
+    from panoptes.study.toml import read_toml
 
     settings = read_toml(file, dict[str, Any]) if file else {}
     settings |= others | {name: value for name, value in flags.items() if value is not None}

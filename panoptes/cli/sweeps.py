@@ -18,7 +18,7 @@ from panoptes.cli.engine import (
     state_line,
 )
 from panoptes.cli.output import console, print_json, printable, say, table, working
-from panoptes.core.spelling import duration, usd
+from panoptes.core.text import duration, usd
 
 if TYPE_CHECKING:
     from panoptes.dispatch.runner import Engine

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
 from panoptes.core.codebook import Code, Codebook, Value
-from panoptes.core.spelling import clipped
+from panoptes.core.text import clipped
 
 # Scripts that put no space between words: each character counts as one.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"

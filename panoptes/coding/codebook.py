@@ -14,13 +14,13 @@ from panoptes.core.codebook import Code, Codebook, CodeKind, Item, place_of
 from panoptes.core.errors import InputError
 from panoptes.core.problems import Problem
 from panoptes.core.records import Answer
-from panoptes.core.spelling import choose_from
+from panoptes.core.text import choose_from
 from panoptes.core.vignettes import spelling
-from panoptes.generation.conversations.outline import Step
 from panoptes.generation.design import Design
 from panoptes.generation.family import Family
+from panoptes.generation.outline import Step
 from panoptes.study.folder import Study, named_file
-from panoptes.study.specs.toml import raise_all, read_toml
+from panoptes.study.toml import raise_all, read_toml
 
 AMBIGUOUS_TURN = "ambiguous-turn"  # the problem's code, for `allow`
 MAX_CODES = 500

@@ -3,9 +3,9 @@
 import re
 
 from panoptes.coding.values import allowed
+from panoptes.core.calls import Schema
 from panoptes.core.codebook import Code, Codebook
-from panoptes.core.identity import text_sha256
-from panoptes.core.messages import Schema
+from panoptes.core.records import text_sha256
 
 _TASK = """\
 You are coding one response for a research study, using the codebook below.

@@ -35,7 +35,7 @@ from panoptes.core.codebook import (
     place_of,
 )
 from panoptes.core.records import Answer
-from panoptes.core.spelling import counted, listed
+from panoptes.core.text import counted, listed
 from panoptes.study.folder import Study
 
 FINAL_RULE = (

@@ -18,11 +18,11 @@ from panoptes.coding.rounds import (
 from panoptes.coding.values import CellParser, plain
 from panoptes.core.codebook import Codebook, Coding
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import choose_from
+from panoptes.core.text import choose_from
+from panoptes.study.files import write_whole
 from panoptes.study.folder import Study
-from panoptes.study.logs.durable import write_whole
-from panoptes.study.specs.toml import raise_all
-from panoptes.study.tables.reader import column_key
+from panoptes.study.tables import column_key
+from panoptes.study.toml import raise_all
 
 IMPORTED = "imported"  # stands where other codings have their round's name
 IMPORTED_VERSION = 2  # from 2, a file has `definitions`

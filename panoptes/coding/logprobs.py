@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from panoptes.core.answers import read_answer
 from panoptes.core.codebook import Code
-from panoptes.core.coders import Rule
 from panoptes.core.errors import InputError
 from panoptes.core.records import ResponseRecord
-from panoptes.core.spelling import choose_from
+from panoptes.core.specs import Rule
+from panoptes.core.text import choose_from
 from panoptes.core.vignettes import Option
 
 # A chance that the returned tokens leave less certain than this is not read.

@@ -33,18 +33,22 @@ from panoptes.coding.rendering import (
 )
 from panoptes.coding.values import CellParser, as_cell, nothing, plain, typed
 from panoptes.core.answers import json_objects, read_reply, whole_object
-from panoptes.core.calls import Call, Labels, Params
+from panoptes.core.calls import Call, Image, Labels, Message, Params, Part, Schema, StopReason
 from panoptes.core.codebook import NOTHING_APPLIES, UNCODABLE, Codebook, Coding, Value, place_of
-from panoptes.core.coders import CoderSpec
 from panoptes.core.errors import InputError
-from panoptes.core.exchange import StopReason
-from panoptes.core.identity import ID_VERSION, fingerprint, model_hash
-from panoptes.core.messages import Image, Message, Part, Schema
-from panoptes.core.records import Answer, Origin, ResponseRecord
+from panoptes.core.records import (
+    ID_VERSION,
+    Answer,
+    Origin,
+    ResponseRecord,
+    fingerprint,
+    model_hash,
+)
 from panoptes.core.sources import Log, Remaining, Source
-from panoptes.core.spelling import choose_from, listed
+from panoptes.core.specs import CoderSpec
+from panoptes.core.text import choose_from, listed
 from panoptes.study.folder import Study
-from panoptes.study.tables.reader import column_key
+from panoptes.study.tables import column_key
 
 _NO_CODES = {
     "max_tokens": "the reply was cut off: raise the coder's max_tokens",

@@ -10,7 +10,7 @@ from panoptes.coding.values import RANK_SEPARATOR, fold
 from panoptes.core.calls import Params
 from panoptes.core.codebook import Code, Codebook, Item
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import choose_from
+from panoptes.core.text import choose_from
 from panoptes.generation.factors import order_labels
 from panoptes.study.folder import Study
 

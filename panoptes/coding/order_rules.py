@@ -14,10 +14,10 @@ from panoptes.coding.rules import RuleReader, cells_of, field_at
 from panoptes.coding.values import fold
 from panoptes.core.answers import Content, read_answer
 from panoptes.core.codebook import Code, Value
-from panoptes.core.coders import Rule
 from panoptes.core.errors import InputError
 from panoptes.core.records import ResponseRecord
-from panoptes.core.spelling import choose_from
+from panoptes.core.specs import Rule
+from panoptes.core.text import choose_from
 from panoptes.core.vignettes import Option
 from panoptes.study.folder import Study
 

@@ -14,9 +14,8 @@ from panoptes.coding.choices import bare_labels
 from panoptes.coding.codebook import coded_orders
 from panoptes.coding.options import ShownOptions
 from panoptes.core.answers import read_answer
-from panoptes.core.coders import Show
-from panoptes.core.identity import answer_hash, fingerprint
-from panoptes.core.records import Answer, ResponseRecord
+from panoptes.core.records import Answer, ResponseRecord, answer_hash, fingerprint
+from panoptes.core.specs import Show
 from panoptes.core.vignettes import Option
 from panoptes.generation.design import Design
 

@@ -37,11 +37,10 @@ from panoptes.core.codebook import Codebook
 from panoptes.core.errors import InputError, ManyInputErrors
 from panoptes.core.records import Answer
 from panoptes.core.sources import Log
-from panoptes.core.spelling import choose_from, counted, listed
+from panoptes.core.text import choose_from, counted, listed
+from panoptes.study.files import reading, write_whole
 from panoptes.study.folder import Study
-from panoptes.study.logs.durable import write_whole
-from panoptes.study.tables.reader import MAX_BYTES
-from panoptes.study.text import reading
+from panoptes.study.table_reader import MAX_BYTES
 
 _CURE = "Restore it from a copy, or move it away and load a corrected file."
 

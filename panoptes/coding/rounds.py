@@ -12,14 +12,13 @@ import msgspec
 from filelock import FileLock
 
 from panoptes.core.codebook import Codebook
-from panoptes.core.coders import Show
 from panoptes.core.errors import InputError, refuse_newer
-from panoptes.core.spelling import listed
+from panoptes.core.specs import Show
+from panoptes.core.text import listed
+from panoptes.study.files import MB, read_text, write_whole
 from panoptes.study.folder import Study
-from panoptes.study.logs.durable import write_whole
-from panoptes.study.tables.reader import read_table
-from panoptes.study.tables.writer import write_csv
-from panoptes.study.text import MB, read_text
+from panoptes.study.table_reader import read_table
+from panoptes.study.tables import write_csv
 
 # From 2, sheets show no reasoning and a row may skip codes. From 3, a key has `text_hash`.
 ROUND_VERSION = 3

@@ -10,10 +10,10 @@ from panoptes.coding.values import plain
 from panoptes.core.codebook import Codebook, Coding, Place, Value, place_of
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer, ResponseRecord
-from panoptes.core.spelling import choose_from
+from panoptes.core.text import choose_from
 from panoptes.generation.design import load_design
 from panoptes.study.folder import Study
-from panoptes.study.specs.toml import place
+from panoptes.study.toml import place
 
 
 class RuleCoder:

@@ -19,10 +19,10 @@ from panoptes.coding.values import (
 )
 from panoptes.core.answers import Content, read_answer
 from panoptes.core.codebook import UNCODABLE, Code, Value
-from panoptes.core.coders import Rule
 from panoptes.core.errors import InputError
 from panoptes.core.records import ResponseRecord
-from panoptes.core.spelling import choose_from, listed
+from panoptes.core.specs import Rule
+from panoptes.core.text import choose_from, listed
 from panoptes.core.vignettes import Option
 from panoptes.generation.design import Design, load_design
 from panoptes.study.folder import Study

@@ -29,9 +29,9 @@ from panoptes.coding.sheet_writer import Item, make_sheet, write_html, write_she
 from panoptes.coding.workbook import overflows, write_xlsx
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer
-from panoptes.core.spelling import counted
-from panoptes.study.logs.durable import write_whole
-from panoptes.study.logs.images import ImageStore
+from panoptes.core.text import counted
+from panoptes.study.files import write_whole
+from panoptes.study.logs import ImageStore
 
 MAX_ROWS = 1_000_000  # a worksheet has 1,048,576
 

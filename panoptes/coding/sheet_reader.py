@@ -25,9 +25,10 @@ from panoptes.coding.values import (
 )
 from panoptes.core.codebook import NOTHING_APPLIES, Code, Codebook, Value
 from panoptes.core.errors import InputError, ManyInputErrors
-from panoptes.core.spelling import clipped, did_you_mean
+from panoptes.core.text import clipped, did_you_mean
 from panoptes.study.folder import Study
-from panoptes.study.tables.reader import Row, Table, column_key, read_table
+from panoptes.study.table_reader import read_table
+from panoptes.study.tables import Row, Table, column_key
 
 _LABELS = re.compile(r"blind_id|(?:(?:grand_)?totals?|sum|mean|average):?")
 _DECIMAL_COMMA = re.compile(r"\d,\d\d?(?!\d)")

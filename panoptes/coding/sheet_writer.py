@@ -16,10 +16,10 @@ from msgspec import Struct
 from panoptes.coding.rendering import Shown, image_name
 from panoptes.coding.rounds import KeyRow, Round, new_blind_id
 from panoptes.coding.values import NOT_ASKED
+from panoptes.core.calls import Image
 from panoptes.core.codebook import NOTHING_APPLIES, UNCODABLE, Codebook
-from panoptes.core.messages import Image
 from panoptes.core.records import Answer
-from panoptes.study.tables.writer import write_csv
+from panoptes.study.tables import write_csv
 
 CELL_LIMIT = 32_000  # Excel cuts a cell at 32,767 UTF-16 units, without a word
 

@@ -14,7 +14,7 @@ from panoptes.coding.rule_coder import RuleCoder
 from panoptes.core.answers import read_answer
 from panoptes.core.codebook import CoderKind, Value, place_of
 from panoptes.core.records import Answer, ResponseRecord
-from panoptes.core.spelling import listed
+from panoptes.core.text import listed
 
 
 class CoderStatus(Struct, frozen=True, kw_only=True):

@@ -20,8 +20,8 @@ from panoptes.core.codebook import (
     StrategicLogic,
     Value,
 )
-from panoptes.core.spelling import clipped, listed
-from panoptes.study.tables.reader import column_key
+from panoptes.core.text import clipped, listed
+from panoptes.study.tables import column_key
 
 LIST_SEPARATOR = re.compile(r"[;,|\n]")
 RANK_SEPARATOR = re.compile(r"[;,|\n]|-{0,3}>|\N{RIGHTWARDS ARROW}|\N{SUCCEEDS}")

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from panoptes.core.exchange import StopReason
-from panoptes.core.messages import ToolCall
+from panoptes.core.calls import StopReason, ToolCall
 from panoptes.core.records import ResponseRecord
 
 # How vendors mark reasoning. A match is a closing mark if its group `closes` took part.

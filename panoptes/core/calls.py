@@ -1,12 +1,274 @@
 """A call: the engine's unit of work. Subjects, model coders and monitors all make these."""
 
+import re
+from base64 import b64encode
 from collections.abc import Callable
-from typing import Literal
+from itertools import cycle
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct, json
 from msgspec.structs import replace
 
-from panoptes.core.messages import Image, Message, Part, Request, Tool, ToolResult, images_in
+# JOINED A model, and the terms on which it is called.
+
+
+Api = Literal["messages", "chat", "responses"]
+Rate = Annotated[float, Meta(gt=0)]
+Usd = Annotated[float, Meta(ge=0)]
+
+_DEFAULT_API: dict[str, Api] = {"anthropic": "messages", "openai": "responses"}
+# As in Inspect, a maker's model that a cloud serves is `anthropic/bedrock/ID`.
+_ON_A_CLOUD = re.compile(r"(anthropic|openai|google|gemini|mistral)/(bedrock|vertex|azure)(?=/|$)")
+
+
+class Limits(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """What a provider allows. `None` is a limit that nobody has stated."""
+
+    requests_per_minute: Rate | None = None
+    input_tokens_per_minute: Rate | None = None
+    output_tokens_per_minute: Rate | None = None
+    tokens_per_minute: Rate | None = None
+    concurrency: Annotated[int, Meta(ge=1)] | None = None
+
+
+class Price(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """USD per million tokens. A cache rate that is left out is the input rate."""
+
+    input: Usd
+    output: Usd
+    cache_read: Usd | None = None
+    cache_write: Usd | None = None
+    batch_discount: Annotated[float, Meta(ge=0, le=1)] = 0.5
+
+
+class ModelSpec(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    model: str
+    api: Api | None = None
+    max_tokens: Annotated[int, Meta(ge=1, le=10_000_000)] = 1024
+    options: dict[str, Any] = {}
+    limits: Limits = Limits()
+    pool: str | None = None
+    price: Price | None = None
+    cache: bool | None = None  # by default, wherever it saves money
+    timeout: Rate = 600.0
+    image_tokens: Annotated[int, Meta(ge=1)] | None = None  # the most that one image counts as
+    hashed_as: str | None = None  # its `model_hash` from before a token in `options` was renewed
+
+    @property
+    def provider(self) -> str:
+        """Who serves the model, such as `openai` or `anthropic/bedrock`."""
+        on_a_cloud = _ON_A_CLOUD.match(self.model)
+        return on_a_cloud[0] if on_a_cloud else self.model.partition("/")[0]
+
+    @property
+    def model_id(self) -> str:
+        """The model's name as its provider knows it."""
+        return self.model[len(self.provider) + 1 :]
+
+    @property
+    def resolved_api(self) -> Api:
+        return self.api or _DEFAULT_API.get(self.model.partition("/")[0], "chat")
+
+
+# JOINED A request to a model, as typed messages in no provider's dialect.
+
+
+Schema = dict[str, Any]
+Role = Literal["user", "assistant"]
+
+# The formats that all three APIs take, by how their files begin.
+IMAGE_FORMATS = {
+    "png": re.compile(rb"\x89PNG\r\n\x1a\n"),
+    "jpeg": re.compile(rb"\xff\xd8\xff"),
+    "gif": re.compile(rb"GIF8[79]a"),
+    "webp": re.compile(rb"RIFF.{4}WEBP", re.DOTALL),
+}
+
+
+class Image(Struct, frozen=True, tag="image"):
+    """Until its call is about to be made, an image may have only its `sha256`."""
+
+    media_type: str = ""
+    data: bytes = b""
+    sha256: str = ""
+    size: int = 0  # in bytes
+    longest_side: int = 0  # in pixels
+    name: str = ""  # of its file, for messages
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{b64encode(self.data).decode()}"
+
+
+class Tool(Struct, frozen=True):
+    """A function that the model may call."""
+
+    name: str
+    description: str = ""
+    parameters: Schema = {}
+
+
+class ToolCall(Struct, frozen=True, tag="tool_call"):
+    id: str
+    name: str
+    arguments: dict[str, Any] | str  # the model's own text, if that is not a JSON object
+
+    @property
+    def arguments_text(self) -> str:
+        given = self.arguments
+        return given if isinstance(given, str) else json.encode(given).decode()
+
+    def __str__(self) -> str:
+        return f"{self.name}({self.arguments_text})"
+
+
+class ToolResult(Struct, frozen=True, tag="tool_result"):
+    """What a tool call returned. It goes in the user's next message."""
+
+    call_id: str
+    text: str
+
+
+class Reasoning(Struct, frozen=True, tag="reasoning"):
+    """A part of the model's turn that `api` wants back as it came. Other APIs are not sent it."""
+
+    api: Api
+    block: dict[str, Any]
+
+
+Part = str | Image | ToolCall | ToolResult | Reasoning
+
+
+class Message(Struct, frozen=True):
+    role: Role
+    parts: tuple[Part, ...]
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def is_text(self) -> bool:
+        return all(isinstance(part, str) for part in self.parts)
+
+
+class Relay(Struct, frozen=True):
+    """Marks a request whose one message is a client's own body, to be sent as it is."""
+
+    likely_tokens: int
+    route: str = ""  # if it is not the usual one of the model's API
+
+
+class Request(Struct, frozen=True, omit_defaults=True):
+    """What a model is sent. The last message is the user's."""
+
+    model: ModelSpec
+    messages: tuple[Message, ...]
+    system: str | None = None
+    schema: Schema | None = None
+    tools: tuple[Tool, ...] = ()
+    relay: Relay | None = None
+    # Where prefixes to cache end, each as a number of messages: 0 is the system prompt alone.
+    # With `None`, nothing was planned and the provider's default holds.
+    cache_marks: tuple[int, ...] | None = None
+
+
+# Hears each piece of a relayed request's stream as it comes, and `None` if the attempt fails.
+StreamListener = Callable[[Request, bytes | None], None]
+
+
+def dialogue(*texts: str) -> tuple[Message, ...]:
+    """Messages that alternate between the user and the model, the user first."""
+    roles: tuple[Role, Role] = ("user", "assistant")
+    return tuple(Message(role, (text,)) for role, text in zip(cycle(roles), texts))
+
+
+def images_in(request: Request) -> list[Image]:
+    return [part for each in request.messages for part in each.parts if isinstance(part, Image)]
+
+
+def media_type(data: bytes) -> str | None:
+    """Such as "image/png". `None` for anything but an image that the APIs take."""
+    kinds = (f"image/{name}" for name, start in IMAGE_FORMATS.items() if start.match(data))
+    return next(kinds, None)
+
+
+# JOINED One request to a model and its reply, in no provider's dialect.
+
+
+StopReason = Literal["end", "max_tokens", "refusal", "blocked", "tool_use", "other", "unknown"]
+# What answered in place of a fresh draw of the model: another model, or a proxy's cache.
+StandIn = Literal["fallback", "cache"]
+
+
+class Usage(Struct, frozen=True, gc=False):
+    """`input_tokens` includes the cached ones, and `output_tokens` the reasoning."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class BilledPass(Struct, frozen=True, omit_defaults=True, gc=False):
+    """One pass of a model over a request, with what in it is billed at more than the plain rate."""
+
+    usage: Usage
+    model: str | None = None  # `provider/id`, if it is not the model that was asked
+    long_cache_tokens: int = 0  # of the cache writes, those that are kept for an hour or more
+    audio_input_tokens: int = 0
+    audio_output_tokens: int = 0
+    regional: bool = False  # it was kept within a region, at a premium
+
+
+class Allowance(Struct, frozen=True):
+    """What a reply's headers say is used and left of the limits. `None` where they do not."""
+
+    tokens_used: float | None = None  # of a minute's, just after this call was let in
+    requests_left: float | None = None  # of an hour's or a day's
+
+
+class RawReply(Struct, frozen=True):
+    """A provider's reply as it came, for a client of the gateway."""
+
+    status: int
+    content_type: str
+    body: str
+
+
+class ModelRequest(Struct, frozen=True):
+    """`messages` alternates between the user and the model, and ends with the user."""
+
+    model: ModelSpec
+    messages: tuple[str, ...]
+    system: str | None = None
+    schema: Schema | None = None
+
+
+class ModelResponse(Struct, frozen=True):
+    """An answer. A refusal, or an empty or truncated text, is one too: see `stop_reason`."""
+
+    text: str
+    stop_reason: StopReason
+    usage: Usage | None  # None where the server did not count
+    raw_stop_reason: str | None = None
+    reasoning: str | None = None
+    model_version: str | None = None
+    host: str | None = None
+    service_tier: str | None = None
+    request_id: str | None = None
+    simulated: bool = False
+    limits: Limits | None = None  # what the reply's headers say
+    extra: dict[str, Any] = {}
+    tool_calls: tuple[ToolCall, ...] = ()
+    reasoning_blocks: tuple[Reasoning, ...] = ()  # to be sent back with this turn
+    billed_usd: float | None = None  # where the provider states its bill
+    allowance: Allowance | None = None
+    reply_id: str | None = None  # the id in the reply's body, which a proxy's cache repeats
+    stand_in: StandIn | None = None
+    charges: tuple[BilledPass, ...] = ()  # the whole bill, where `usage` alone would understate it
+
 
 Level = bool | int | float | str
 Params = dict[str, Level]

@@ -8,8 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.core.calls import Params
-from panoptes.core.identity import fingerprint
-from panoptes.core.records import Answer
+from panoptes.core.records import Answer, fingerprint
 from panoptes.core.vignettes import spelling
 
 # Nominal and free-text codes hold a string, ordinal codes an integer, and numeric codes a float.

@@ -11,11 +11,9 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from panoptes.core.calls import Call
+from panoptes.core.calls import Call, ModelSpec, dialogue
 from panoptes.core.errors import InputError
-from panoptes.core.identity import HIDDEN_TOKEN, hash_without_tokens, model_hash
-from panoptes.core.messages import dialogue
-from panoptes.core.models import ModelSpec
+from panoptes.core.records import HIDDEN_TOKEN, hash_without_tokens, model_hash
 
 M = TypeVar("M", bound=ModelSpec)
 S = TypeVar("S", bound=msgspec.Struct)

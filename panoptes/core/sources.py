@@ -12,9 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
-from panoptes.core.calls import Call, LogName
-from panoptes.core.messages import Request, StreamListener
-from panoptes.core.models import Limits, ModelSpec, Price
+from panoptes.core.calls import Call, Limits, LogName, ModelSpec, Price, Request, StreamListener
 from panoptes.core.records import Failure, Rehearsal, ResponseRecord
 
 if TYPE_CHECKING:

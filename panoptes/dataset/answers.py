@@ -8,13 +8,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from panoptes.core.calls import Params
-from panoptes.core.families import SUBJECT
-from panoptes.core.identity import model_hash
-from panoptes.core.records import Answer, ResponseRecord
+from panoptes.core.records import Answer, ResponseRecord, model_hash
+from panoptes.core.vignettes import SUBJECT
 from panoptes.dataset.cells import Cells
-from panoptes.generation.conversations.match import Match, as_one
-from panoptes.study.logs.history import Histories, Line, has_parent
-from panoptes.study.logs.index import ABSENT, ORIGINS, AnswerIndex, Rows
+from panoptes.generation.conversation import Match, as_one
+from panoptes.study.log_index import ABSENT, ORIGINS, AnswerIndex, Rows
+from panoptes.study.placement import Histories, LoggedLine, has_parent
 
 _UNPLANNED = -1  # in place of a model's number, for a row that is in no planned cell
 _KEPT_WHILE_STREAMING = 20_000
@@ -50,7 +49,7 @@ class AnswerReader:
                 built.clear()  # a later turn then reads its history again
 
     def history(self, row: int) -> list[ResponseRecord]:
-        line = Line(self._log.starts[row], self._log.record(row))
+        line = LoggedLine(self._log.starts[row], self._log.record(row))
         return [earlier.record for earlier in self._histories.before(line)]
 
     def name_of(self, row: int) -> str | None:
@@ -108,7 +107,7 @@ class AnswerReader:
             return ABSENT
         if self._owners.item(row) != _UNPLANNED:
             return int(self._turns_before.item(row))
-        parent = self._histories.parent(Line(self._log.starts[row], record))
+        parent = self._histories.parent(LoggedLine(self._log.starts[row], record))
         found = self._log.row(parent.record.response_id) if parent else ABSENT
         return found if parent and self._log.starts[found] == parent.start else ABSENT
 

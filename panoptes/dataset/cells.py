@@ -7,13 +7,12 @@ from functools import cached_property
 import numpy as np
 from msgspec import Struct
 
-from panoptes.core.identity import fingerprint
-from panoptes.core.records import Failure, ResponseRecord
+from panoptes.core.records import Failure, ResponseRecord, fingerprint
 from panoptes.core.vignettes import Condition
-from panoptes.generation.conversations.match import Match
+from panoptes.generation.conversation import Match
 from panoptes.generation.plan import Plan, Stretch
-from panoptes.study.logs.index import AnswerIndex
-from panoptes.study.logs.placement import Placement, State
+from panoptes.study.log_index import AnswerIndex
+from panoptes.study.placement import Placement, State
 
 _MAX_LISTED = 500_000  # pairs of a model and a vignette; past that, unrun cells have no condition
 

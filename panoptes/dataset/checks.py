@@ -17,14 +17,14 @@ from panoptes.core.errors import InputError
 from panoptes.core.problems import ALLOWABLE, Problem, RefusedError
 from panoptes.core.records import ResponseRecord
 from panoptes.core.specs import Primary
-from panoptes.core.spelling import choose_from, counted
+from panoptes.core.text import choose_from, counted
 from panoptes.core.vignettes import OPTION, Condition, drawn_parts, position_name
 from panoptes.dataset.reference import read_reference, unplanned_levels
 from panoptes.dataset.snapshot import Snapshot
 from panoptes.dataset.weights import is_in_a_table, read_weights
 from panoptes.generation.balance import factor_problems
 from panoptes.generation.lint import prompt_problems
-from panoptes.study.specs.toml import lost_backslashes, place
+from panoptes.study.toml import lost_backslashes, place
 
 log = logging.getLogger("panoptes")
 

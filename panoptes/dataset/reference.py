@@ -12,16 +12,16 @@ from msgspec.structs import replace
 from panoptes.core.codebook import UNCODABLE, Code
 from panoptes.core.errors import InputError
 from panoptes.core.problems import Problem
-from panoptes.core.spelling import choose_from, clipped, did_you_mean, listed
+from panoptes.core.text import choose_from, clipped, did_you_mean, listed
 from panoptes.core.vignettes import OPTION, drawn_parts, position_name, spelling
 from panoptes.dataset.imports.transcripts import comparable
 from panoptes.dataset.scales import TOTAL, merged_codes
 from panoptes.dataset.snapshot import Snapshot
+from panoptes.study.files import MB, reading
 from panoptes.study.folder import Study, named_file
-from panoptes.study.specs.toml import place
-from panoptes.study.tables.numbers import is_percentage, read_numbers
-from panoptes.study.tables.reader import Row, Table, column_key, read_table
-from panoptes.study.text import MB, reading
+from panoptes.study.table_reader import read_table
+from panoptes.study.tables import Row, Table, column_key, is_percentage, read_numbers
+from panoptes.study.toml import place
 
 MAX_ROWS = 50_000
 MAX_BYTES = 50 * MB

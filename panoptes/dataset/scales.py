@@ -11,11 +11,11 @@ from panoptes.core.codebook import Code, drawn_levels
 from panoptes.core.problems import Problem
 from panoptes.core.records import ResponseRecord
 from panoptes.core.specs import ScalesSpec
-from panoptes.core.spelling import choose_from, clipped
+from panoptes.core.text import choose_from, clipped
 from panoptes.core.vignettes import Condition, spelling
 from panoptes.generation.design import Design
 from panoptes.study.folder import Study
-from panoptes.study.specs.toml import place
+from panoptes.study.toml import place
 
 TOTAL = "total"  # the one scale of a questionnaire that names no `by`
 

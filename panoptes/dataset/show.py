@@ -6,7 +6,7 @@ from itertools import islice, starmap
 from panoptes.core.calls import Params
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer, ResponseRecord
-from panoptes.core.spelling import choose_from, clipped
+from panoptes.core.text import choose_from, clipped
 from panoptes.core.vignettes import Condition, spelling
 from panoptes.dataset.snapshot import Snapshot
 from panoptes.generation.design import Design

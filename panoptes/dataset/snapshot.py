@@ -14,10 +14,9 @@ from panoptes.coding.codes import CodeTable
 from panoptes.coding.model_coder import CoderLine
 from panoptes.coding.rendering import Renderer
 from panoptes.coding.turn_rules import TurnRules
-from panoptes.core.calls import Params
+from panoptes.core.calls import ModelSpec, Params, Price
 from panoptes.core.codebook import Codebook, Coding
 from panoptes.core.errors import InputError
-from panoptes.core.models import ModelSpec, Price
 from panoptes.core.records import Answer, Receipt, Rehearsal, ResponseRecord
 from panoptes.core.sources import Job, Log, Remaining, Source
 from panoptes.core.vignettes import Condition
@@ -30,9 +29,9 @@ from panoptes.generation.family import Family
 from panoptes.generation.plan import Plan
 from panoptes.generation.stops import planned_epochs
 from panoptes.study.folder import Study, open_study
-from panoptes.study.logs.index import ORIGINS, AnswerIndex, id_array
-from panoptes.study.logs.index import LogIndex as LogIndex
-from panoptes.study.logs.placement import Placement
+from panoptes.study.log_index import ORIGINS, AnswerIndex, id_array
+from panoptes.study.log_index import LogIndex as LogIndex
+from panoptes.study.placement import Placement
 
 
 class Snapshot:

@@ -8,12 +8,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from panoptes.core.identity import model_hash
-from panoptes.core.records import ResponseRecord
-from panoptes.core.spelling import counted, listed
+from panoptes.core.records import ResponseRecord, model_hash
+from panoptes.core.text import counted, listed
 from panoptes.generation.design import Design
-from panoptes.study.logs.history import Histories, Line
-from panoptes.study.logs.index import AnswerIndex
+from panoptes.study.log_index import AnswerIndex
+from panoptes.study.placement import Histories, LoggedLine
 
 Cause = Literal["reworded", "vignette", "settings", "model", "epochs", "history", "simulated"]
 
@@ -75,7 +74,7 @@ def superseded_answers(
         return "reworded"
 
     def follows_another(row: int, record: ResponseRecord) -> bool:
-        earlier = histories.before(Line(log.starts[row], record))
+        earlier = histories.before(LoggedLine(log.starts[row], record))
         return any(log.starts[log.row(one.record.response_id)] != one.start for one in earlier)
 
     found: dict[Cause, Counter[tuple[str, date]]] = defaultdict(Counter)

@@ -5,14 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from panoptes.core.calls import Params
 from panoptes.core.errors import InputError
 from panoptes.core.records import ResponseRecord
-from panoptes.core.spelling import choose_from, clipped
+from panoptes.core.text import choose_from, clipped
 from panoptes.core.vignettes import Condition, spelling
 from panoptes.generation.design import Design
 from panoptes.generation.factors import Axis
 from panoptes.generation.templates import Shown, Worded
-from panoptes.study.specs.toml import place
-from panoptes.study.tables.numbers import read_numbers
-from panoptes.study.tables.table import column_key
+from panoptes.study.tables import column_key, read_numbers
+from panoptes.study.toml import place
 
 _Row = tuple[tuple[str, str], ...]  # the levels that name a table's row
 

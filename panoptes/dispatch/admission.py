@@ -14,7 +14,7 @@ from msgspec import Struct
 from panoptes.core.sources import Remaining, Source
 from panoptes.dispatch.budget import Budget
 from panoptes.dispatch.queues import ModelQueue, OpenCell
-from panoptes.study.logs.index import LogIndex
+from panoptes.study.log_index import LogIndex
 
 _UNMEASURED_SCALE = 2.0  # a guess has each answer use half of `max_tokens`, and it may use all
 _MARGIN = 2.0  # conversations that run side by side may all cost this many times the likely

@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from math import inf
 
+from panoptes.core.calls import Request, Usage, images_in
 from panoptes.core.errors import InputError
-from panoptes.core.exchange import Usage
-from panoptes.core.messages import Request, images_in
 from panoptes.core.records import Reservation
 from panoptes.core.sources import Bound, Source
-from panoptes.core.spelling import usd
+from panoptes.core.text import usd
 from panoptes.providers.options import uncapped_option
 from panoptes.providers.pricing import (
     PriceBook,
@@ -17,8 +16,8 @@ from panoptes.providers.pricing import (
     max_image_tokens,
     max_input_tokens,
 )
-from panoptes.study.logs.durable import append_lines
-from panoptes.study.logs.index import LogIndex
+from panoptes.study.files import append_lines
+from panoptes.study.log_index import LogIndex
 
 _SPARE = 0.25  # of what is in flight, reserved beyond it so that most steps need no write
 _LOWER_EVERY_S = 1.0

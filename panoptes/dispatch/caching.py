@@ -10,9 +10,7 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.core.calls import Call
-from panoptes.core.exchange import Usage
-from panoptes.core.messages import Request
+from panoptes.core.calls import Call, Request, Usage
 from panoptes.core.sources import Bound, Cell, Log, Remaining, Source
 from panoptes.dispatch.budget import likely_tokens
 from panoptes.providers.caching import MIN_TOKENS, cache_life_s, prefix_keys, takes_gpt_marks

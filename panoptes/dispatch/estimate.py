@@ -7,15 +7,14 @@ from statistics import fmean
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from panoptes.core.exchange import Usage
-from panoptes.core.models import ModelSpec
+from panoptes.core.calls import ModelSpec, Usage
 from panoptes.core.sources import Cell, Job
 from panoptes.dispatch.budget import worst_case
 from panoptes.dispatch.caching import CachePlanner, Upcoming
 from panoptes.dispatch.events import known
 from panoptes.dispatch.limits import limiter
 from panoptes.dispatch.log_index import Backlog
-from panoptes.study.logs.index import LogIndex
+from panoptes.study.log_index import LogIndex
 
 _SAMPLE = 200
 

@@ -10,13 +10,12 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from panoptes.core.calls import LogName
-from panoptes.core.models import Limits
+from panoptes.core.calls import Limits, LogName
 from panoptes.core.records import Receipt
-from panoptes.core.spelling import duration, listed
+from panoptes.core.text import duration, listed
 from panoptes.dispatch.log_index import Backlog
 from panoptes.dispatch.tasks import Binding, Problem
-from panoptes.study.logs.index import LogIndex
+from panoptes.study.log_index import LogIndex
 
 Ending = Literal["complete", "limit", "failed", "budget", "interrupted", "batches", "imprecise"]
 State = Literal["running", "waiting", "trouble", "paused", "stopping", "aborted", "silent", Ending]

@@ -14,13 +14,16 @@ from typing import Literal, Protocol
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from panoptes.core.calls import Call
+from panoptes.core.calls import Call, Image, Limits, ModelResponse, ModelSpec
 from panoptes.core.errors import InputError
-from panoptes.core.exchange import ModelResponse
-from panoptes.core.identity import text_sha256, with_checksum
-from panoptes.core.messages import Image
-from panoptes.core.models import Limits, ModelSpec
-from panoptes.core.records import Failure, Origin, Outcome, ResponseRecord
+from panoptes.core.records import (
+    Failure,
+    Origin,
+    Outcome,
+    ResponseRecord,
+    text_sha256,
+    with_checksum,
+)
 from panoptes.core.secrets import hide_call, hide_echoes
 from panoptes.dispatch.limits.limiter import POLL_S, Limiter, LimiterStore, Wait, WithdrawnError
 from panoptes.dispatch.outbox import Outbox

@@ -9,7 +9,7 @@ from msgspec import Struct
 from panoptes.core.calls import LogName
 from panoptes.core.records import Failure
 from panoptes.dispatch.log_index import Backlog
-from panoptes.study.logs.index import LogIndex
+from panoptes.study.log_index import LogIndex
 
 
 class FailureGroup(Struct, frozen=True, kw_only=True):

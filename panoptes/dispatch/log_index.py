@@ -9,8 +9,8 @@ from msgspec import Struct, field
 
 from panoptes.core.records import Failure
 from panoptes.core.sources import Cell, Remaining, Source
-from panoptes.study.logs.index import ORIGINS, LogIndex
-from panoptes.study.logs.placement import Placement, State
+from panoptes.study.log_index import ORIGINS, LogIndex
+from panoptes.study.placement import Placement, State
 
 SAMPLE = 1000
 

@@ -22,13 +22,11 @@ from msgspec.structs import replace
 from platformdirs import user_state_path
 
 from panoptes.core.calls import LogName
-from panoptes.core.identity import fingerprint
-from panoptes.core.records import LOG_VERSION, ResponseRecord
+from panoptes.core.records import LOG_VERSION, ResponseRecord, fingerprint
 from panoptes.dispatch.tasks import Destination, Result, ResultBatch
-from panoptes.study.logs.durable import write_whole
-from panoptes.study.logs.paths import Logs
-from panoptes.study.logs.runs import run_ids
-from panoptes.study.logs.writer import LogWriter
+from panoptes.study.files import write_whole
+from panoptes.study.log_writer import LogWriter
+from panoptes.study.logs import Logs, run_ids
 
 log = logging.getLogger("panoptes")
 

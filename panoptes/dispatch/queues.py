@@ -9,10 +9,10 @@ from math import ceil, inf, isfinite
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from panoptes.core.models import Limits
+from panoptes.core.calls import Limits
 from panoptes.core.records import Failure
 from panoptes.core.sources import Cell
-from panoptes.core.spelling import duration
+from panoptes.core.text import duration
 from panoptes.dispatch.caching import Upcoming
 from panoptes.dispatch.events import ModelProgress, at_rest
 from panoptes.dispatch.log_index import Backlog

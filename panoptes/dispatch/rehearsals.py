@@ -17,17 +17,17 @@ from urllib.request import ProxyHandler, build_opener
 import numpy as np
 from msgspec.structs import replace
 
+from panoptes.core.calls import ModelSpec
 from panoptes.core.errors import InputError
-from panoptes.core.models import ModelSpec
 from panoptes.core.records import Receipt, Rehearsal
 from panoptes.core.sources import Job
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 from panoptes.dispatch.tasks import Problem
 from panoptes.providers.endpoints import endpoint_for
 from panoptes.providers.headers import is_simulated
-from panoptes.study.logs.durable import append_lines
-from panoptes.study.logs.index import ORIGINS, AnswerIndex, LogIndex
-from panoptes.study.logs.paths import Logs
+from panoptes.study.files import append_lines
+from panoptes.study.log_index import ORIGINS, AnswerIndex, LogIndex
+from panoptes.study.logs import Logs
 
 log = logging.getLogger("panoptes")
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from panoptes.core.errors import PanoptesError
 from panoptes.core.sources import Job
-from panoptes.core.spelling import duration
+from panoptes.core.text import duration
 from panoptes.dispatch.budget import Budget
 from panoptes.dispatch.events import (
     BINDINGS,
@@ -32,10 +32,8 @@ from panoptes.dispatch.log_index import Backlog
 from panoptes.dispatch.queues import ModelQueue
 from panoptes.dispatch.scheduler import Scheduler
 from panoptes.dispatch.tasks import STALL_S, BackendStatus
-from panoptes.study.logs.index import LogIndex
-from panoptes.study.logs.locks import HeldLock, owner
-from panoptes.study.logs.paths import Logs
-from panoptes.study.logs.runs import run_ids
+from panoptes.study.log_index import LogIndex
+from panoptes.study.logs import HeldLock, Logs, owner, run_ids
 
 log = logging.getLogger("panoptes")
 

@@ -12,12 +12,11 @@ from math import inf
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.core.errors import InputError, PanoptesError
-from panoptes.core.interrupts import remembering_ctrl_c
+from panoptes.core.errors import InputError, PanoptesError, remembering_ctrl_c
 from panoptes.core.records import Failure
 from panoptes.core.secrets import refuse_hidden_tokens, refuse_tokens_on_a_fleet
 from panoptes.core.sources import Job, Source
-from panoptes.core.spelling import usd
+from panoptes.core.text import usd
 from panoptes.dispatch.backends.batch.journal import Journal, source_of
 from panoptes.dispatch.budget import Budget, demand_image_bounds, demand_prices
 from panoptes.dispatch.estimate import Estimate, estimate
@@ -34,11 +33,9 @@ from panoptes.dispatch.tasks import DEFAULT_SLOTS, MAX_SLOTS, Backend, divide
 from panoptes.providers.client import Providers, check_model, check_request
 from panoptes.providers.endpoints import plugin_for
 from panoptes.study.env import announce_keys, exported
-from panoptes.study.logs.index import LogIndex
-from panoptes.study.logs.locks import HeldLock, has_orphans, hold, owner
-from panoptes.study.logs.paths import Logs
-from panoptes.study.logs.runs import recording
-from panoptes.study.logs.writer import open_writer
+from panoptes.study.log_index import LogIndex
+from panoptes.study.log_writer import open_writer
+from panoptes.study.logs import HeldLock, Logs, has_orphans, hold, owner, recording
 
 log = logging.getLogger("panoptes")
 

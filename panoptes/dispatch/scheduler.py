@@ -8,11 +8,10 @@ from math import inf, isnan
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.core.calls import Call
-from panoptes.core.messages import images_in
+from panoptes.core.calls import Call, images_in
 from panoptes.core.records import Failure, Receipt
 from panoptes.core.sources import End, Refusal, Remaining, Settlement, Source, Terms
-from panoptes.core.spelling import usd
+from panoptes.core.text import usd
 from panoptes.dispatch.admission import Admission
 from panoptes.dispatch.budget import Budget
 from panoptes.dispatch.caching import CachePlanner
@@ -34,8 +33,8 @@ from panoptes.dispatch.tasks import (
 )
 from panoptes.dispatch.truncation import BLANK_ANSWERS, CUT_PROMPT, Blanks
 from panoptes.providers.errors import CallError
-from panoptes.study.logs.images import ImageStore
-from panoptes.study.logs.index import LogIndex
+from panoptes.study.log_index import LogIndex
+from panoptes.study.logs import ImageStore
 
 SUSPECT_AT = 2  # workers' deaths, after which a cell runs apart from other suspects
 MAX_DEATHS = 4

@@ -10,12 +10,10 @@ from math import inf
 from pathlib import Path
 from typing import Literal
 
-from panoptes.core.errors import InputError
-from panoptes.core.interrupts import raise_swallowed_ctrl_c
+from panoptes.core.errors import InputError, raise_swallowed_ctrl_c
 from panoptes.core.sources import Job, Terms
-from panoptes.study.logs.durable import write_whole
-from panoptes.study.logs.locks import owner
-from panoptes.study.logs.paths import Logs
+from panoptes.study.files import write_whole
+from panoptes.study.logs import Logs, owner
 
 Command = Literal["pause", "resume", "stop"]
 

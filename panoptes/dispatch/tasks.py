@@ -6,8 +6,7 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from panoptes.core.calls import Call, LogName
-from panoptes.core.models import Limits
+from panoptes.core.calls import Call, Limits, LogName
 from panoptes.core.records import LOG_VERSION, Failure, ResponseRecord
 
 DEFAULT_SLOTS = 200  # calls at once, for a model that states no concurrency

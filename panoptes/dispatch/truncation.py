@@ -5,16 +5,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from panoptes.core.answers import split_reasoning
-from panoptes.core.exchange import Usage
-from panoptes.core.messages import Request, ToolResult
-from panoptes.core.models import ModelSpec
+from panoptes.core.calls import ModelSpec, Request, ToolResult, Usage
 from panoptes.core.records import Receipt, ResponseRecord
 from panoptes.dispatch.tasks import Problem
 from panoptes.providers.errors import CallError
 
 if TYPE_CHECKING:  # a worker needs neither, and so loads no numpy
     from panoptes.dispatch.log_index import Backlog
-    from panoptes.study.logs.index import AnswerIndex
+    from panoptes.study.log_index import AnswerIndex
 
 CUT_PROMPT, BLANK_ANSWERS = "cut-prompt", "blank-answers"  # their codes, for `allow`
 

@@ -9,19 +9,16 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.core.calls import Call, Labels
+from panoptes.core.calls import Api, Call, Labels, ModelSpec, Relay, Usage, dialogue
 from panoptes.core.errors import InputError
-from panoptes.core.exchange import Usage
-from panoptes.core.identity import fingerprint
-from panoptes.core.messages import Relay, dialogue
-from panoptes.core.models import Api, ModelSpec
+from panoptes.core.records import fingerprint
 from panoptes.core.secrets import refuse_tokens_on_a_fleet
 from panoptes.core.sources import Bound, Source
 from panoptes.providers.options import HEADERS, LONG_CACHE, check_options, uncapped_option
 from panoptes.providers.pricing import PriceBook, context_window, max_image_tokens
 from panoptes.providers.vendors import vendor_of
+from panoptes.study.files import read_text
 from panoptes.study.folder import Study
-from panoptes.study.text import read_text
 
 MAX_DEPTH = 200
 

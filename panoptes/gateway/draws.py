@@ -13,9 +13,7 @@ from threading import Event
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from panoptes.core.calls import Call
-from panoptes.core.messages import Request
-from panoptes.core.models import ModelSpec
+from panoptes.core.calls import Call, ModelSpec, Request
 from panoptes.core.records import ResponseRecord
 from panoptes.core.sources import Cell, End, Log, Refusal, Remaining, Settlement, Source
 from panoptes.gateway.calls import Asked

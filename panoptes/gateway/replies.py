@@ -11,7 +11,7 @@ from zlib import crc32
 import msgspec
 from aiohttp import web
 
-from panoptes.core.exchange import RawReply
+from panoptes.core.calls import RawReply
 from panoptes.core.records import Failure, ResponseRecord
 from panoptes.core.sources import Refusal, Settlement
 from panoptes.gateway.calls import Asked

@@ -15,8 +15,8 @@ from aiohttp import request as client_request
 from aiohttp.typedefs import Handler
 from yarl import URL
 
+from panoptes.core.calls import ModelSpec
 from panoptes.core.errors import InputError
-from panoptes.core.models import ModelSpec
 from panoptes.core.records import ResponseRecord
 from panoptes.gateway.calls import Reader, Route, passed_headers, route_of
 from panoptes.gateway.draws import Draws

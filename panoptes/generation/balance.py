@@ -7,10 +7,9 @@ import numpy as np
 from jinja2 import nodes
 
 from panoptes.core.errors import InputError
-from panoptes.core.families import STANDARD_FACTORS
 from panoptes.core.problems import Problem
-from panoptes.core.spelling import clipped, counted, lookalikes
-from panoptes.core.vignettes import Factor, spelling
+from panoptes.core.text import clipped, counted, lookalikes
+from panoptes.core.vignettes import STANDARD_FACTORS, Factor, spelling
 from panoptes.generation.design import Design, cross_counts
 from panoptes.generation.factors import Axis
 from panoptes.generation.family import Family

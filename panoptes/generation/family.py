@@ -10,31 +10,48 @@ from msgspec.structs import replace
 
 from panoptes.core.calls import Params
 from panoptes.core.errors import InputError
-from panoptes.core.families import STANDARD_FACTORS, FamilySpec, SampleSpec, TableSpec
 from panoptes.core.problems import Problem
-from panoptes.core.spelling import choose_from, clipped
-from panoptes.core.vignettes import Condition, Factor, Option, Vignette, drawn_name, spelling
-from panoptes.generation.conversations.names import Names
-from panoptes.generation.conversations.outline import Outline
+from panoptes.core.text import choose_from, clipped
+from panoptes.core.vignettes import (
+    STANDARD_FACTORS,
+    Condition,
+    Factor,
+    FamilySpec,
+    Option,
+    SampleSpec,
+    TableSpec,
+    Vignette,
+    drawn_name,
+    spelling,
+)
 from panoptes.generation.drawn import DrawnOrder
-from panoptes.generation.exclusions import Exclusion, installed_rules, read_exclusions
 from panoptes.generation.factors import (
     Axis,
     Point,
     Scope,
     check_factor_name,
     factor_axis,
+    family_token,
+    id_order,
+    join_tokens,
     order_axis,
     wording_order,
 )
-from panoptes.generation.ids import family_token, id_order, join_tokens
 from panoptes.generation.item_tables import cells_axis, table_axis
-from panoptes.generation.space import Coordinates, Numbers, Space
+from panoptes.generation.outline import Names, Outline
+from panoptes.generation.space import (
+    Coordinates,
+    Exclusion,
+    Numbers,
+    Space,
+    installed_rules,
+    read_exclusions,
+)
 from panoptes.generation.templates import Menu, Shown, Worded, check_template
-from panoptes.study.specs.templates import Template
-from panoptes.study.specs.toml import place
-from panoptes.study.tables.table import column_key
-from panoptes.study.tables.workbooks import WORKBOOKS
+from panoptes.study.table_formats import WORKBOOKS
+from panoptes.study.tables import column_key
+from panoptes.study.templates import Template
+from panoptes.study.toml import place
 
 _RENDERED_WHOLE = 25_000  # the most vignettes of which `preflight` has every one
 

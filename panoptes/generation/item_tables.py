@@ -5,19 +5,17 @@ from pathlib import Path
 
 from panoptes.core.calls import Level, Params
 from panoptes.core.errors import InputError
-from panoptes.core.families import CellsSpec, TableSpec
 from panoptes.core.problems import Problem
-from panoptes.core.spelling import choose_from, clipped
-from panoptes.core.vignettes import Factor, spelling
-from panoptes.generation.factors import Axis, Point, Scope, Wording
-from panoptes.generation.ids import id_order, token
+from panoptes.core.text import choose_from, clipped
+from panoptes.core.vignettes import CellsSpec, Factor, TableSpec, spelling
+from panoptes.generation.factors import Axis, Point, Scope, Wording, id_order, token
 from panoptes.generation.templates import Shown, Worded
+from panoptes.study.files import lost_backslash
 from panoptes.study.folder import named_file
-from panoptes.study.specs.toml import place
-from panoptes.study.tables.formats import JSON_LINES, Caveat
-from panoptes.study.tables.reader import read_table
-from panoptes.study.tables.table import Row, Table, column_key, is_unnamed
-from panoptes.study.text import lost_backslash
+from panoptes.study.table_formats import JSON_LINES, Caveat
+from panoptes.study.table_reader import read_table
+from panoptes.study.tables import Row, Table, column_key, is_unnamed
+from panoptes.study.toml import place
 
 
 def table_axis(name: str, spec: TableSpec, path: Path, problems: list[Problem]) -> Axis:

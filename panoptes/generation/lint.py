@@ -11,17 +11,17 @@ from msgspec import Struct
 
 from panoptes.core.calls import Level
 from panoptes.core.problems import Problem
-from panoptes.core.spelling import choose_from, clipped, counted, listed, lookalikes
+from panoptes.core.text import choose_from, clipped, counted, listed, lookalikes
 from panoptes.core.vignettes import Option, spelling
-from panoptes.generation.conversations.samples import VARIANTS, sample_faults
 from panoptes.generation.design import Design
 from panoptes.generation.factors import Axis, Point
 from panoptes.generation.family import Family
+from panoptes.generation.preview import VARIANTS, sample_faults
 from panoptes.generation.templates import Worded, outer_name
-from panoptes.study.specs.templates import Template
-from panoptes.study.specs.toml import lost_backslashes
-from panoptes.study.tables.formats import Caveat
-from panoptes.study.tables.table import column_key
+from panoptes.study.table_formats import Caveat
+from panoptes.study.tables import column_key
+from panoptes.study.templates import Template
+from panoptes.study.toml import lost_backslashes
 
 _MAX_SAMPLED_TURNS = 1500  # played with stand-in answers, for each family
 _FALSE_TEXTS = ("false", "no", "0", "0.0")

@@ -15,15 +15,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from panoptes.core.calls import ModelSpec
 from panoptes.core.errors import InputError
-from panoptes.core.identity import fingerprint, model_hash, question_hash, response_id
-from panoptes.core.models import ModelSpec
+from panoptes.core.records import fingerprint, model_hash, question_hash, response_id
 from panoptes.core.sources import Cell, Shortcuts, Source
 from panoptes.core.vignettes import Vignette, spelling
-from panoptes.generation.conversations.match import Match
-from panoptes.generation.conversations.scripted import Conversation, Turn
-from panoptes.generation.conversations.setup import Setup
+from panoptes.generation.conversation import Match, ScriptedCell, ScriptedTurn
 from panoptes.generation.design import Design, load_design, require_vignettes
+from panoptes.generation.setup import Setup
 from panoptes.generation.space import Numbers
 from panoptes.generation.stops import planned_epochs
 from panoptes.study.cache import ArrayCache
@@ -200,10 +199,10 @@ class Plan:
                 continue
             v, hashes = question.vignette, question.hashes
             turns = tuple(
-                Turn(response_id(hashes[turn], asked, epoch, turn), prompt, v.schemas[turn])
+                ScriptedTurn(response_id(hashes[turn], asked, epoch, turn), prompt, v.schemas[turn])
                 for turn, prompt in enumerate(v.prompts)
             )
-            yield Conversation(model, turns, v.vignette_id, v.system, v.family, v.params, epoch)
+            yield ScriptedCell(model, turns, v.vignette_id, v.system, v.family, v.params, epoch)
 
     def _ids(
         self, model: ModelSpec, epochs: int, first: int

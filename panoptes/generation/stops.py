@@ -16,15 +16,12 @@ from msgspec import Struct
 
 from panoptes.core.calls import LogName
 from panoptes.core.errors import InputError
-from panoptes.core.identity import fingerprint, model_hash
-from panoptes.core.records import LOG_VERSION, Rehearsal
-from panoptes.core.spelling import counted
-from panoptes.study.folder import SPEC_NAME, Study, named_file
-from panoptes.study.logs.decisions import decisions
-from panoptes.study.logs.durable import append_lines
-from panoptes.study.logs.runs import run_records
-from panoptes.study.specs.hashes import family_hashes
-from panoptes.study.text import read_text
+from panoptes.core.records import LOG_VERSION, Rehearsal, fingerprint, model_hash
+from panoptes.core.text import counted
+from panoptes.study.files import append_lines, read_text
+from panoptes.study.folder import SPEC_NAME, Study, family_hashes, named_file
+from panoptes.study.log_writer import decisions
+from panoptes.study.logs import run_records
 
 Table = dict[str, Any]
 

@@ -11,9 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from panoptes.core.exchange import ModelResponse
-from panoptes.core.messages import Request
-from panoptes.core.models import Api, ModelSpec
+from panoptes.core.calls import Api, ModelResponse, ModelSpec, Request
 from panoptes.providers import wire
 from panoptes.providers.chat import CHAT
 from panoptes.providers.endpoints import Endpoint

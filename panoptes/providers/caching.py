@@ -14,8 +14,7 @@ from typing import Any
 
 import msgspec
 
-from panoptes.core.messages import Request
-from panoptes.core.models import ModelSpec
+from panoptes.core.calls import ModelSpec, Request
 from panoptes.providers.options import has_own_marks
 from panoptes.providers.vendors import claude_version, gpt_version, is_claude, vendor_of
 

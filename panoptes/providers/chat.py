@@ -7,9 +7,19 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, json
 
-from panoptes.core.exchange import BilledPass, ModelResponse, StopReason, Usage
-from panoptes.core.messages import Image, Message, Reasoning, Request, ToolCall, ToolResult
-from panoptes.core.models import ModelSpec
+from panoptes.core.calls import (
+    BilledPass,
+    Image,
+    Message,
+    ModelResponse,
+    ModelSpec,
+    Reasoning,
+    Request,
+    StopReason,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
 from panoptes.providers import schemas
 from panoptes.providers.caching import (
     CLAUDE_MARK,

@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import msgspec
 
+from panoptes.core.calls import Api, ModelRequest, ModelResponse, ModelSpec, Request, StreamListener
 from panoptes.core.errors import InputError
-from panoptes.core.exchange import ModelRequest, ModelResponse
-from panoptes.core.messages import Request, StreamListener
-from panoptes.core.models import Api, ModelSpec
 from panoptes.providers.batches import AnthropicBatches, BatchClient, OpenAIBatches
 from panoptes.providers.caching import FirstWrites
 from panoptes.providers.chat import CHAT

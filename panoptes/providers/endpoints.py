@@ -14,8 +14,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from panoptes.core.calls import Api, ModelSpec
 from panoptes.core.errors import InputError
-from panoptes.core.models import Api, ModelSpec
 from panoptes.providers.vendors import VENDORS, Cloud, Vendor, vendor_of
 
 PLUGIN_GROUP = "panoptes.providers"

@@ -7,8 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from panoptes.core.exchange import ModelResponse, RawReply, Usage
-from panoptes.core.models import Limits, ModelSpec
+from panoptes.core.calls import Limits, ModelResponse, ModelSpec, RawReply, Usage
 from panoptes.providers.endpoints import Endpoint
 from panoptes.providers.headers import Headers, stated_limits, wait_hint
 

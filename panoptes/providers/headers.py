@@ -6,8 +6,7 @@ import time
 from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 
-from panoptes.core.exchange import Allowance, StandIn
-from panoptes.core.models import Limits
+from panoptes.core.calls import Allowance, Limits, StandIn
 
 Headers = Mapping[str, str]
 

@@ -5,8 +5,8 @@ from io import BytesIO
 
 from msgspec.structs import replace
 
+from panoptes.core.calls import Image, Message, Part, Request, images_in
 from panoptes.core.errors import InputError
-from panoptes.core.messages import Image, Message, Part, Request, images_in
 from panoptes.providers.vendors import is_claude, vendor_of
 
 _ORIENTATION = 0x0112  # the EXIF tag

@@ -5,9 +5,20 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from panoptes.core.exchange import BilledPass, ModelResponse, StopReason, Usage
-from panoptes.core.messages import Image, Message, Part, Reasoning, Request, ToolCall, ToolResult
-from panoptes.core.models import ModelSpec
+from panoptes.core.calls import (
+    BilledPass,
+    Image,
+    Message,
+    ModelResponse,
+    ModelSpec,
+    Part,
+    Reasoning,
+    Request,
+    StopReason,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
 from panoptes.providers import schemas
 from panoptes.providers.caching import CLAUDE_MARK, marks_of
 from panoptes.providers.endpoints import Endpoint

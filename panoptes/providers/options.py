@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
+from panoptes.core.calls import ModelSpec
 from panoptes.core.errors import InputError
-from panoptes.core.models import ModelSpec
 from panoptes.providers.vendors import claude_version, gpt_version, vendor_of
 
 _REFUSED = {

@@ -11,9 +11,16 @@ from unicodedata import normalize
 import msgspec
 from msgspec import Struct
 
-from panoptes.core.exchange import BilledPass, Usage
-from panoptes.core.messages import Image, Request, ToolResult, images_in
-from panoptes.core.models import ModelSpec, Price
+from panoptes.core.calls import (
+    BilledPass,
+    Image,
+    ModelSpec,
+    Price,
+    Request,
+    ToolResult,
+    Usage,
+    images_in,
+)
 from panoptes.core.records import Receipt, ResponseRecord
 from panoptes.providers.caching import MIN_TOKENS, cache_life_s
 from panoptes.providers.options import (

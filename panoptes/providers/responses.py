@@ -5,9 +5,19 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
-from panoptes.core.exchange import BilledPass, ModelResponse, StopReason, Usage
-from panoptes.core.messages import Image, Message, Reasoning, Request, ToolCall, ToolResult
-from panoptes.core.models import ModelSpec
+from panoptes.core.calls import (
+    BilledPass,
+    Image,
+    Message,
+    ModelResponse,
+    ModelSpec,
+    Reasoning,
+    Request,
+    StopReason,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
 from panoptes.providers import schemas
 from panoptes.providers.caching import GPT_MARK, marks_of, takes_gpt_marks, with_gpt_mode
 from panoptes.providers.endpoints import Endpoint

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from panoptes.core.messages import Request, Schema
+from panoptes.core.calls import Request, Schema
 from panoptes.providers.errors import NO_SCHEMA, CallError
 
 _NAMED_CHILDREN = ("properties", "$defs", "definitions")

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
-from panoptes.core.models import Api
+from panoptes.core.calls import Api
 from panoptes.providers.endpoints import Endpoint, setting
 from panoptes.providers.errors import CallError
 from panoptes.providers.logins import Credential

@@ -14,10 +14,16 @@ import httpx2
 import msgspec
 from msgspec.structs import replace
 
+from panoptes.core.calls import (
+    Api,
+    BilledPass,
+    ModelResponse,
+    ModelSpec,
+    RawReply,
+    Request,
+    StreamListener,
+)
 from panoptes.core.errors import InputError
-from panoptes.core.exchange import BilledPass, ModelResponse, RawReply
-from panoptes.core.messages import Request, StreamListener
-from panoptes.core.models import Api, ModelSpec
 from panoptes.providers import wire
 from panoptes.providers.endpoints import Endpoint, require_extra
 from panoptes.providers.errors import (

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.core.models import ModelSpec
+from panoptes.core.calls import ModelSpec
 
 Cloud = Literal["bedrock", "vertex", "azure"]
 

@@ -9,9 +9,19 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from panoptes.core.exchange import BilledPass, ModelResponse, Usage
-from panoptes.core.messages import Message, Reasoning, Request, Schema, Tool, ToolCall
-from panoptes.core.models import Api, ModelSpec
+from panoptes.core.calls import (
+    Api,
+    BilledPass,
+    Message,
+    ModelResponse,
+    ModelSpec,
+    Reasoning,
+    Request,
+    Schema,
+    Tool,
+    ToolCall,
+    Usage,
+)
 from panoptes.providers.endpoints import Endpoint
 from panoptes.providers.errors import CallError
 

@@ -5,8 +5,8 @@ from random import Random
 
 from panoptes.core.codebook import Code, Codebook
 from panoptes.simulator.answers.prose import read
-from panoptes.study.tables.reader import read_table
-from panoptes.study.tables.writer import write_csv
+from panoptes.study.table_reader import read_table
+from panoptes.study.tables import write_csv
 
 _ERROR_RATE = 0.05
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 import msgspec
 from msgspec import Struct
 
-from panoptes.core.models import Price
+from panoptes.core.calls import Price
 from panoptes.simulator.exchange import Json, Tokens
 
 

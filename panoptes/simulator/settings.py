@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta, Struct
 
+from panoptes.core.calls import Price
 from panoptes.core.errors import InputError
-from panoptes.core.models import Price
-from panoptes.core.spelling import choose_from
+from panoptes.core.text import choose_from
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]

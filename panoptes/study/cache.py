@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from panoptes import __version__
-from panoptes.core.identity import fingerprint
-from panoptes.study.logs.durable import replacing
+from panoptes.core.records import fingerprint
+from panoptes.study.files import replacing
 
 Arrays = dict[str, NDArray[Any]]
 

@@ -7,9 +7,10 @@ a study that has a key of its own must not be billed to whichever key the shell 
 import logging
 import os
 import re
+import subprocess
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import StringIO
 from pathlib import Path
 from threading import Lock
@@ -18,17 +19,73 @@ from urllib.parse import urlsplit
 from dotenv.parser import parse_stream
 from dotenv.variables import Variable, parse_variables
 
+from panoptes.core.calls import ModelSpec
 from panoptes.core.errors import InputError
-from panoptes.core.models import ModelSpec
 from panoptes.providers.endpoints import key_names
 from panoptes.providers.vendors import VENDORS, vendor_of
-from panoptes.study.git import ignore_dotenv, refuse_exposed_dotenv
-from panoptes.study.text import MB, read_text
+from panoptes.study.files import MB, read_text, write_whole
+
+# JOINED A study under git: logs that merge by themselves, and keys that stay out of commits.
+
+
+# Git reads these in any folder, so they serve a study that was written by hand too.
+_LOG_SETTINGS = {
+    ".gitattributes": (
+        b"# Keep both sides' lines in a merge, and every byte as it was written.\n"
+        b"* -text\n*.jsonl merge=union\n"
+    ),
+    ".gitignore": b"# Locks and this copy's own state.\n.*\n!.gitattributes\n!.gitignore\n",
+}
+
+
+def prepare_logs(folder: Path) -> None:
+    """Tell git how to treat a folder of logs, unless it has been told."""
+    for name, content in _LOG_SETTINGS.items():
+        if not (folder / name).exists():
+            with suppress(OSError):  # a full disk is reported by whatever matters more
+                write_whole(folder / name, content)
+
+
+def ignore_dotenv(folder: Path) -> None:
+    """Add `.env` to the folder's `.gitignore`, unless git ignores it already."""
+    path = folder / ".gitignore"
+    with suppress(OSError):  # a read-only study can still be read
+        content = path.read_bytes() if path.is_file() else b""
+        answer = _git(folder, "check-ignore", "--quiet", "--no-index", ".env")
+        # Outside a repository git has no answer, and one made later will go by this file.
+        if answer == 0 or (answer != 1 and b".env" in content.splitlines()):
+            return
+        if content and not content.endswith(b"\n"):
+            content += b"\n"
+        write_whole(path, content + b".env\n")
+
+
+def refuse_exposed_dotenv(folder: Path) -> None:
+    """Raise `InputError` if `git add -A` would still stage the folder's `.env`."""
+    if _git(folder, "ls-files", "--error-unmatch", ".env") == 0:
+        cause = "this holds keys, and git tracks it"
+        fix = "Run `git rm --cached .env` there, and replace any key that has been pushed."
+    elif _git(folder, "check-ignore", "--quiet", ".env") == 1:
+        cause = "this holds keys, and git would commit it"
+        fix = f"Add the line .env to {folder / '.gitignore'}, which Panoptes could not write."
+    else:
+        return
+    raise InputError(cause, where=folder / ".env", fix=fix)
+
+
+def _git(folder: Path, *arguments: str) -> int | None:
+    """Return the exit code, or None without git. A folder from elsewhere can name no hook."""
+    command = ["git", "-c", "core.fsmonitor=false", *arguments]
+    try:
+        return subprocess.run(command, cwd=folder, capture_output=True, timeout=10).returncode
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+
 
 log = logging.getLogger("panoptes")
 
 _CURLY = ("\u201c", "\u2018")
-_SECRET = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)S?$|BEARER_TOKEN", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)S?$|BEARER_TOKEN", re.IGNORECASE)
 _PASSWORD_IN_URL = re.compile(r"://[^/:@]*:([^/@]+)@")
 _LOGIN = re.compile(r"_(PROFILE|CREDENTIALS)$")  # these name a key that is kept on the machine
 # These say who pays, so they go wherever the key goes.
@@ -251,11 +308,11 @@ def _service(name: str) -> str:
 
 
 def _is_secret(name: str) -> bool:
-    return _SECRET.search(name) is not None
+    return _SECRET_NAME.search(name) is not None
 
 
 def _is_credential(name: str) -> bool:
-    return any(kind.search(name) for kind in (_SECRET, _LOGIN, _ACCOUNT))
+    return any(kind.search(name) for kind in (_SECRET_NAME, _LOGIN, _ACCOUNT))
 
 
 def _is_route(name: str) -> bool:

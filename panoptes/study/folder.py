@@ -1,24 +1,87 @@
 """A study folder, opened."""
 
-from collections.abc import Iterator
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from hashlib import sha256
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct, structs
 
+from panoptes.core.calls import Limits, ModelSpec, Price
 from panoptes.core.errors import InputError
-from panoptes.core.families import FamilySpec
-from panoptes.core.identity import model_hash
-from panoptes.core.models import Limits, ModelSpec, Price
+from panoptes.core.records import fingerprint, model_hash
 from panoptes.core.sources import Job, Source, Terms
 from panoptes.core.specs import StudySpec
-from panoptes.core.spelling import choose_from
-from panoptes.study.env import environment
-from panoptes.study.logs.paths import Logs
-from panoptes.study.logs.runs import with_logged_hash
-from panoptes.study.specs.includes import included_files
-from panoptes.study.specs.models import MODEL_HINTS, check_model
-from panoptes.study.specs.toml import place, raise_all, read_toml
+from panoptes.core.text import choose_from, listed
+from panoptes.core.vignettes import FamilySpec
+from panoptes.study.env import environment, ignore_dotenv
+from panoptes.study.files import read_text, write_whole
+from panoptes.study.logs import Logs, with_logged_hash
+from panoptes.study.templates import included_files
+from panoptes.study.toml import place, raise_all, read_toml
+
+# JOINED What a model's entry in a spec must get right, beyond its types.
+
+
+_PROVIDER = re.compile(r"[a-z][a-z0-9_/-]*")
+_SECRET_NAME = re.compile(r"(.*[_-])?(api[_-]?key|auth[_-]token|authorization)", re.IGNORECASE)
+_SECRET_VALUE = re.compile(r"(Bearer |sk-)[\w-]{20}")
+_KEY_FIX = "Keys never go in a spec. Put it in .env, as in OPENAI_API_KEY=..."
+_URL_FIX = 'An address goes in .env: for model = "lab/x", LAB_BASE_URL=...'
+_OPTIONS = ("temperature", "top_p", "top_k", "stop", "reasoning", "reasoning_effort", "thinking")
+
+# For `read_toml`: the keys that people expect a model's entry to have.
+MODEL_HINTS = {
+    **dict.fromkeys(("api_key", "apikey", "key", "token", "auth_token"), _KEY_FIX),
+    **dict.fromkeys(("base_url", "api_base", "url", "endpoint", "host"), _URL_FIX),
+    **{key: f"It goes in a model's options: options = {{ {key} = ... }}." for key in _OPTIONS},
+    **{
+        key: f"It goes in a model's limits: limits = {{ {key} = ... }}."
+        for key in Limits.__struct_fields__
+    },
+    "provider": 'The provider is the first part of the model: model = "openai/gpt-5".',
+}
+
+
+def check_model(model: ModelSpec, path: Path | str, *keys: str) -> None:
+    """Raise `InputError` for a model that `path` declares under `keys` and that cannot be right."""
+    raise_all(list(_faults(model, path, keys)))
+
+
+def _faults(model: ModelSpec, path: Path | str, keys: tuple[str, ...]) -> Iterator[InputError]:
+    where = place(path, *keys, "model")
+    if _SECRET_VALUE.search(model.model):
+        yield InputError("this looks like a key", where=where, fix=_KEY_FIX)
+    elif "://" in model.model:
+        yield InputError("this is an address", where=where, fix=_URL_FIX)
+    elif not model.model_id or not model.provider:
+        yield InputError(
+            f'"{model.model}" does not name both a provider and a model',
+            where=where,
+            fix='Write "provider/model", as in "anthropic/claude-sonnet-5-5" or "sim/demo".',
+        )
+    elif not _PROVIDER.fullmatch(model.provider) or re.search(r"^\s|\s$", model.model_id):
+        yield InputError(
+            f'"{model.model}" is not of the form provider/model',
+            where=where,
+            fix="Write the provider in lower-case letters, digits, - and _, and leave out spaces.",
+        )
+    for inner in _secrets(model.options):
+        where = place(path, *keys, "options", *inner)
+        yield InputError("this is a key, and options are logged", where=where, fix=_KEY_FIX)
+
+
+def _secrets(options: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
+    for name, value in options.items():
+        if isinstance(value, dict):
+            yield from ((name, *inner) for inner in _secrets(value))
+        elif isinstance(value, str) and (
+            _SECRET_NAME.fullmatch(name) or _SECRET_VALUE.match(value)
+        ):
+            yield (name,)
+
 
 M = TypeVar("M", bound=ModelSpec)
 
@@ -207,3 +270,117 @@ def _price_conflicts(spec: StudySpec, file: Path) -> Iterator[InputError]:
                     where=place(file, *keys, "price"),
                     fix="A model has one price: state it once.",
                 )
+
+
+# JOINED Hashes of what the specs say. A comment, a label, a layout or a line ending changes none.
+
+
+def family_hashes(study: Study) -> dict[str, str]:
+    """Of each family with the files that it names, by its name."""
+    return {
+        family.name: fingerprint(*map(file_hash, study.files_of(path, family)))
+        for path, family in study.families()
+    }
+
+
+def file_hash(path: Path) -> str:
+    """Return the hash of what a file says. A package's table has that of its original."""
+    own, note = _content_hash(path), _note_beside(path)
+    copy, _, original = read_text(note).strip().partition(" ") if note.is_file() else ("", "", "")
+    return original if copy == own else own
+
+
+def note_original(copy: Path, original: Path) -> None:
+    """Have `copy` keep the hash of `original`, so that frozen plans and stops hold for it."""
+    if (own := _content_hash(copy)) != (theirs := file_hash(original)):
+        _note_beside(copy).write_text(f"{own} {theirs}\n", encoding="utf-8")
+
+
+def _note_beside(path: Path) -> Path:
+    return path.with_name(f"{path.name}.original")
+
+
+def _content_hash(path: Path) -> str:
+    if path.suffix.lower() == ".toml":
+        spec = _without_labels(tomllib.loads(read_text(path)))
+        return fingerprint(repr(spec))  # in order, as levels have one
+    return sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+
+
+def _without_labels(spec: dict[str, Any]) -> dict[str, Any]:
+    """Return a family or a codebook less the words that only a report uses."""
+    for key in ("labels", "level_labels"):
+        spec.pop(key, None)
+    for code in spec.get("codes", {}).values():
+        for key in ("label", "value_labels"):
+            code.pop(key, None)
+    return spec
+
+
+# JOINED The example studies that come with Panoptes.
+
+
+EXAMPLES = (
+    "ca_geo",
+    "table",
+    "two_turn",
+    "sycophancy",
+    "game",
+    "image_and_tool",
+    "conjoint",
+    "ranking",
+    "questionnaire",
+    "control",
+)
+
+_MADE_BY_USE = frozenset(("__pycache__", ".env", "logs", "derived", "coding", "keys"))
+_GITIGNORE = b".env\nderived/\nlogs/.*\n"
+
+
+def copy_example(example: str, folder: Path) -> list[Path]:
+    """Copy an example into `folder`, unless that would overwrite a file. Returns the new files."""
+    if example not in EXAMPLES:
+        raise InputError(f'there is no example "{example}"', fix=choose_from(example, EXAMPLES))
+    if any(path.is_file() for path in (folder, *folder.parents)):
+        raise InputError("this is a file, or inside one", where=folder, fix="Name a folder.")
+    files = _files(example)
+    for name in (".env.example", ".gitignore"):
+        if (folder / name).exists():
+            del files[name]
+    if taken := [name for name in files if (folder / name).exists()]:
+        fix = "Name a new or empty folder."
+        raise InputError(f"this already has {listed(taken)}", where=folder, fix=fix)
+    for name, content in files.items():
+        write_whole(folder / name, content)
+    ignore_dotenv(folder)
+    return [folder / name for name in files]
+
+
+def empty_study(folder: Path) -> Study:
+    """The study that `start_empty_study` would make."""
+    codebook = "codebook.toml" if (folder / "codebook.toml").exists() else None
+    return Study(folder, StudySpec(codebook=codebook))
+
+
+def start_empty_study(folder: Path) -> None:
+    """Make `folder` a study that asks nothing, as one of imports alone does."""
+    unused = "" if empty_study(folder).spec.codebook else "# "
+    text = (
+        "# Imported answers need no families or models. To code them, name a codebook.\n"
+        f'{unused}codebook = "codebook.toml"\n'
+    )
+    write_whole(folder / SPEC_NAME, text.encode())
+
+
+def _files(example: str) -> dict[str, bytes]:
+    package = Path(__file__).parent.parent
+    # A wheel has them inside the package; a checkout has them beside it.
+    root = package / "specs" if (package / "specs").is_dir() else package.parent / "specs"
+    names = sorted(path.relative_to(root / example) for path in (root / example).rglob("*"))
+    files = {
+        name.as_posix(): (root / example / name).read_bytes()
+        for name in names
+        if (root / example / name).is_file() and _MADE_BY_USE.isdisjoint(name.parts)
+    }
+    files.setdefault(".env.example", (root / "ca_geo" / ".env.example").read_bytes())
+    return files | {".gitignore": _GITIGNORE}

@@ -14,10 +14,8 @@ from inspect_ai.scorer import Score
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.core.exchange import Usage
-from panoptes.core.identity import fingerprint
-from panoptes.core.models import Price
-from panoptes.core.records import LOG_VERSION, Origin, Receipt
+from panoptes.core.calls import Price, Usage
+from panoptes.core.records import LOG_VERSION, Origin, Receipt, fingerprint
 from panoptes.providers.pricing import PriceBook
 from panoptes.trajectories import harnesses
 from panoptes.trajectories import verdicts as vocabulary

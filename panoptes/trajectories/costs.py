@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 from panoptes.trajectories.store import Unreadable, shown
 from panoptes.trajectories.trajectory import (
     ArchivedRun,

@@ -12,13 +12,11 @@ from inspect_ai.model import ContentReasoning, ModelOutput
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.core.calls import Level, Params
+from panoptes.core.calls import Level, Message, Params, Part, Reasoning, ToolCall, ToolResult
 from panoptes.core.errors import InputError
-from panoptes.core.identity import fingerprint, imported_id, text_sha256
-from panoptes.core.messages import Message, Part, Reasoning, ToolCall, ToolResult
-from panoptes.core.records import ResponseRecord
+from panoptes.core.records import ResponseRecord, fingerprint, imported_id, text_sha256
 from panoptes.core.secrets import hide_options
-from panoptes.core.spelling import choose_from, clipped, counted, listed
+from panoptes.core.text import choose_from, clipped, counted, listed
 from panoptes.dataset.imports.factors import (
     LONGEST_LEVEL,
     TAKEN,
@@ -27,8 +25,8 @@ from panoptes.dataset.imports.factors import (
     why_no_factor,
 )
 from panoptes.dataset.imports.transcripts import Run, Transcript, ending
-from panoptes.generation.ids import vignette_id
-from panoptes.study.tables.formats import json_text, json_value
+from panoptes.generation.factors import vignette_id
+from panoptes.study.table_formats import json_text, json_value
 from panoptes.trajectories.charges import usage_of
 from panoptes.trajectories.harnesses import run_metadata
 from panoptes.trajectories.sample import committed_actions

@@ -13,7 +13,7 @@ from msgspec import Struct, ValidationError, convert
 from msgspec.structs import asdict
 
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import did_you_mean, listed
+from panoptes.core.text import did_you_mean, listed
 from panoptes.trajectories.store import Unreadable
 from panoptes.trajectories.trajectory import Mode, Selection, Suspicion, Trajectory, place_of
 

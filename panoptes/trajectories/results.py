@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 from panoptes.trajectories.store import Unreadable
 from panoptes.trajectories.trajectory import Selection, Trajectory
 

@@ -32,13 +32,12 @@ from inspect_ai.scorer import Score
 from msgspec import Struct
 
 from panoptes import __version__
+from panoptes.core.calls import Price
 from panoptes.core.codebook import Codebook, Coding
 from panoptes.core.errors import InputError, refuse_newer
-from panoptes.core.identity import fingerprint
-from panoptes.core.models import Price
-from panoptes.core.records import ResponseRecord
+from panoptes.core.records import ResponseRecord, fingerprint
 from panoptes.dataset.snapshot import Snapshot
-from panoptes.study.logs.images import ImageStore
+from panoptes.study.logs import ImageStore
 from panoptes.trajectories import store
 from panoptes.trajectories.results import Sealed
 from panoptes.trajectories.s3 import ABSENT, settings_from

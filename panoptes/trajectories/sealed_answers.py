@@ -29,14 +29,11 @@ from inspect_ai.scorer import NOANSWER, Score
 from inspect_ai.tool import ToolCall
 
 from panoptes.coding.codes import final_codes
-from panoptes.core.calls import Context
+from panoptes.core.calls import Context, Price, Usage
 from panoptes.core.codebook import Codebook, Coding
 from panoptes.core.errors import InputError, refuse_newer
-from panoptes.core.exchange import Usage
-from panoptes.core.identity import fingerprint
-from panoptes.core.models import Price
-from panoptes.core.records import LOG_VERSION, ResponseRecord
-from panoptes.study.logs.images import ImageStore
+from panoptes.core.records import LOG_VERSION, ResponseRecord, fingerprint
+from panoptes.study.logs import ImageStore
 from panoptes.trajectories.charges import TERMS_KEY, PriceTerms
 from panoptes.trajectories.verdicts import CODE_KEY
 

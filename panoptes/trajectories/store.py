@@ -21,7 +21,7 @@ from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 from msgspec import Struct
 
 from panoptes.core.errors import EXIT_INCOMPLETE, InputError, PanoptesError
-from panoptes.study.logs.durable import NotWritableError, replacing
+from panoptes.study.files import NotWritableError, replacing
 from panoptes.trajectories import s3
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from inspect_ai.log import EvalLog, EvalSample
 from inspect_ai.scorer import NOANSWER
 
 from panoptes import __version__
-from panoptes.core.exchange import Usage
-from panoptes.core.identity import fingerprint
+from panoptes.core.calls import Usage
+from panoptes.core.records import fingerprint
 from panoptes.trajectories import harnesses
 from panoptes.trajectories import sample as reads
 from panoptes.trajectories.charges import Charge, total_usd, usage_of

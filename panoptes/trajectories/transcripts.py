@@ -11,7 +11,7 @@ from inspect_ai.scorer import Score
 from inspect_ai.tool import ToolCall
 
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import did_you_mean
+from panoptes.core.text import did_you_mean
 from panoptes.trajectories import sample as reads
 from panoptes.trajectories import store
 from panoptes.trajectories import verdicts as vocabulary

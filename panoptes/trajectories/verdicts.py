@@ -20,9 +20,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.core.answers import Content, read_reply, split_reasoning
+from panoptes.core.calls import StopReason
 from panoptes.core.errors import refuse_newer
-from panoptes.core.exchange import StopReason
-from panoptes.core.identity import fingerprint
+from panoptes.core.records import fingerprint
 from panoptes.trajectories.timeline import Action, Timeline
 from panoptes.trajectories.trajectory import ENSEMBLE_RULES, Scale
 

@@ -10,11 +10,11 @@ from msgspec import structs
 from panoptes.api.coding import load_sheet, make_sheets
 from panoptes.api.reports import tidy
 from panoptes.api.studies import import_responses, init
-from panoptes.core.exchange import Usage
+from panoptes.core.calls import Usage
 from panoptes.core.records import Failure, ResponseRecord
 from panoptes.generation.plan import plan
+from panoptes.study.files import append_lines
 from panoptes.study.folder import open_study
-from panoptes.study.logs.durable import append_lines
 
 NOW = datetime(2026, 3, 1, tzinfo=UTC)
 YES_OR_NO = 'version = "1"\ncodes.choice = { question = "Which?", values = ["YES", "NO"] }\n'

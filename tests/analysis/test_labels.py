@@ -6,8 +6,7 @@ from panoptes.analysis.planning.freezing import terms_of
 from panoptes.coding.codebook import load_codebook
 from panoptes.generation.design import load_design
 from panoptes.generation.plan import plan
-from panoptes.study.folder import open_study
-from panoptes.study.specs.hashes import family_hashes
+from panoptes.study.folder import family_hashes, open_study
 
 FAMILY = (
     'name = "f"\ntemplate = "{{ tone }} {{ n }}"\nfactors = { tone = ["A", "B"], n = [1, 2] }\n'

@@ -12,7 +12,7 @@ from panoptes.analysis.cells import summarise_by_cell
 from panoptes.analysis.dataset import Scale
 from panoptes.analysis.effects import estimate_effects
 from panoptes.analysis.rates import rates
-from panoptes.study.tables.numbers import read_numbers
+from panoptes.study.tables import read_numbers
 from tests.analysis.arrays import grid, laid_out, scored
 from tests.analysis.studies import YES_OR_NO, imported, logged, table_of
 from tests.support.needs import reference_data

@@ -15,7 +15,7 @@ import panoptes
 from panoptes.core.records import ResponseRecord
 from panoptes.dataset.snapshot import load_snapshot
 from panoptes.generation.plan import plan
-from panoptes.study.logs.durable import append_lines
+from panoptes.study.files import append_lines
 
 NUISANCES = (
     *("unread", "refused", "coder", "copies", "repeats", "when"),

@@ -9,7 +9,7 @@ from random import Random
 from typing import NamedTuple
 
 from panoptes.core.codebook import Code
-from panoptes.core.coders import Rule
+from panoptes.core.specs import Rule
 
 
 class Question(NamedTuple):

@@ -8,11 +8,10 @@ import msgspec
 from panoptes.coding.codebook import load_codebook
 from panoptes.coding.codes import final_codes
 from panoptes.coding.returns import problems
-from panoptes.core.identity import text_sha256
-from panoptes.core.records import ResponseRecord
+from panoptes.core.records import ResponseRecord, text_sha256
 from panoptes.dataset.snapshot import load_snapshot
 from panoptes.study.folder import open_study
-from panoptes.study.tables.reader import read_table
+from panoptes.study.table_reader import read_table
 
 CODEBOOK = """\
 version = "0.10"

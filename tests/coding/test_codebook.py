@@ -4,7 +4,7 @@ from panoptes.coding.codebook import read_codebook
 from panoptes.coding.values import NotInCodebookError, ValueParser, enum_for
 from panoptes.core.codebook import ActionType, Code, StrategicLogic
 from panoptes.core.errors import InputError
-from panoptes.study.examples import copy_example
+from panoptes.study.folder import copy_example
 from tests.coding.studies import CODEBOOK
 
 

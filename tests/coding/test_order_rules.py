@@ -8,8 +8,8 @@ from panoptes.coding.options import ShownOptions
 from panoptes.coding.order_rules import ItemReader, OptionReader, Questionnaire
 from panoptes.coding.values import plain
 from panoptes.core.codebook import Code, Item
-from panoptes.core.coders import Rule
 from panoptes.core.errors import InputError
+from panoptes.core.specs import Rule
 from tests.coding.studies import record_of
 
 IMPORTED = ShownOptions(lambda: SimpleNamespace(families=()))

@@ -4,7 +4,7 @@ import pytest
 
 import panoptes
 from panoptes.coding.rendering import CUT_OFF, ONLY_REASONING
-from panoptes.core.messages import Image
+from panoptes.core.calls import Image
 from panoptes.dataset.checks import check
 from panoptes.dataset.snapshot import load_snapshot
 from tests.coding.studies import add_answers, codings_of, make_study, rows_of, save

@@ -5,10 +5,9 @@ from panoptes.api.runs import run
 from panoptes.coding.rendering import ONLY_REASONING
 from panoptes.coding.rules import RuleReader
 from panoptes.coding.values import plain
-from panoptes.core.calls import Context
-from panoptes.core.coders import Rule
+from panoptes.core.calls import Context, Tool, ToolCall
 from panoptes.core.errors import InputError
-from panoptes.core.messages import Tool, ToolCall
+from panoptes.core.specs import Rule
 from panoptes.dataset.snapshot import load_snapshot
 from panoptes.study.folder import open_study
 from tests.coding.generated_answers import OFFER, RATING, nominal

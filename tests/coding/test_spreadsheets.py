@@ -4,7 +4,7 @@ import openpyxl
 import pytest
 
 from panoptes.api.coding import load_sheet, make_sheets
-from panoptes.study.tables.reader import read_table
+from panoptes.study.table_reader import read_table
 from tests.coding.studies import GOOD, codings_of, filled, make_study, rows_of, save
 from tests.support.needs import program, reference_data
 

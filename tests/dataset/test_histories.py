@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 import panoptes
-from panoptes.core.exchange import ModelResponse
+from panoptes.core.calls import ModelResponse
 from panoptes.dispatch.executor import record_of
 from tests.generation.studies import calls, write
 

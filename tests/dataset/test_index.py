@@ -9,7 +9,7 @@ import pytest
 import panoptes
 from panoptes.dataset.snapshot import load_snapshot
 from panoptes.generation import plan
-from panoptes.study.logs import index, reader
+from panoptes.study import log_index, log_reader
 from tests.generation.studies import MODEL, answer_all, grid, write
 
 PRICED = MODEL + "price = { input = 1, output = 2 }\n"
@@ -17,9 +17,9 @@ PRICED = MODEL + "price = { input = 1, output = 2 }\n"
 
 @pytest.fixture(autouse=True)
 def _index_everything(monkeypatch):
-    monkeypatch.setattr(index, "MIN_CACHED_BYTES", 1)
-    monkeypatch.setattr(index, "_MAX_RECENT", 7)
-    monkeypatch.setattr(reader, "_BUFFER", 4000)
+    monkeypatch.setattr(log_index, "MIN_CACHED_BYTES", 1)
+    monkeypatch.setattr(log_index, "_MAX_RECENT", 7)
+    monkeypatch.setattr(log_reader, "_BUFFER", 4000)
     monkeypatch.setattr(plan, "MIN_CACHED_CELLS", 1)
 
 
@@ -49,7 +49,7 @@ def test_an_indexed_log_and_plan_are_not_read_or_rendered_again(study, monkeypat
         return found.done, found.cost_usd, found.models
 
     before = status()
-    monkeypatch.setattr(index.AnswerIndex, "_add", None)
+    monkeypatch.setattr(log_index.AnswerIndex, "_add", None)
     monkeypatch.setattr(plan.Plan, "_new_ids", None)
     assert status() == before
     os.utime(study / "logs/responses.jsonl")  # as after a copy

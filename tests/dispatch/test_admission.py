@@ -9,8 +9,8 @@ import pytest
 import panoptes
 from panoptes import Engine
 from panoptes.dataset.snapshot import load_snapshot
-from panoptes.generation.conversations.sizes import Size
-from panoptes.study.logs.index import AnswerIndex
+from panoptes.generation.conversation import Size
+from panoptes.study.log_index import AnswerIndex
 from tests.providers.canned import good, serving
 from tests.support.needs import wait_for
 from tests.support.rig import in_flight

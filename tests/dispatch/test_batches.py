@@ -13,17 +13,16 @@ from msgspec.structs import replace
 
 from panoptes.api.runs import run, status
 from panoptes.cli.main import main
+from panoptes.core.calls import ModelSpec, Price
 from panoptes.core.errors import InputError
-from panoptes.core.models import ModelSpec, Price
 from panoptes.core.sources import Job, Source
 from panoptes.dispatch.backends.batch import backend, poller
 from panoptes.dispatch.backends.batch.commands import cancel_batches, collect_batches, list_batches
 from panoptes.dispatch.backends.batch.journal import Journal
 from panoptes.dispatch.runner import Engine
-from panoptes.generation.conversations.scripted import Conversation, Turn
+from panoptes.generation.conversation import ScriptedCell, ScriptedTurn
 from panoptes.providers.batches import AnthropicBatches, OpenAIBatches
-from panoptes.study.logs.locks import hold
-from panoptes.study.logs.paths import Logs
+from panoptes.study.logs import Logs, hold
 from tests.support.logs import failures_in, records_in
 from tests.support.needs import free_port, wait_for
 
@@ -81,9 +80,9 @@ def job(tmp_path):
             def call(n):
                 ids = (f"{name}-{n}-{'-'.join(turns[: t + 1])}" for t in range(len(turns)))
                 asked = tuple(
-                    Turn(id_, f"{text} {n}.") for id_, text in zip(ids, turns, strict=True)
+                    ScriptedTurn(id_, f"{text} {n}.") for id_, text in zip(ids, turns, strict=True)
                 )
-                cell = Conversation(model, asked, f"v{n}", params={"n": n})
+                cell = ScriptedCell(model, asked, f"v{n}", params={"n": n})
                 return cell if log == "responses" else InCodersLog(cell)
 
             return Source(name, model, size, lambda: map(call, range(size)), log)

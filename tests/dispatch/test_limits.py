@@ -8,10 +8,16 @@ import pytest
 from msgspec.structs import replace
 
 from panoptes.api.runs import run
-from panoptes.core.calls import Call, Labels
-from panoptes.core.exchange import Allowance, ModelResponse, Usage
-from panoptes.core.messages import dialogue
-from panoptes.core.models import Limits, ModelSpec
+from panoptes.core.calls import (
+    Allowance,
+    Call,
+    Labels,
+    Limits,
+    ModelResponse,
+    ModelSpec,
+    Usage,
+    dialogue,
+)
 from panoptes.dispatch.backends.celery import broker
 from panoptes.dispatch.limits import limiter as charges
 from panoptes.dispatch.limits import pool as local

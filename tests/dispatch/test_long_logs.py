@@ -7,20 +7,20 @@ import pytest
 from msgspec.structs import replace
 
 from panoptes.api.runs import run
-from panoptes.core.exchange import ModelResponse, Usage
-from panoptes.core.models import Price
+from panoptes.core.calls import ModelResponse, Price, Usage
 from panoptes.core.records import Receipt
 from panoptes.core.sources import Job
 from panoptes.dispatch import log_index
 from panoptes.dispatch.executor import record_of
 from panoptes.dispatch.runner import Engine
 from panoptes.generation.plan import plan
+from panoptes.study import log_reader as log
+from panoptes.study.files import set_aside_path
 from panoptes.study.folder import open_study
-from panoptes.study.logs import reader as log
-from panoptes.study.logs.index import LogIndex
-from panoptes.study.logs.paths import Logs, set_aside_path
-from panoptes.study.logs.reader import DamagedLineError, Tail
-from panoptes.study.logs.writer import LogWriter
+from panoptes.study.log_index import LogIndex
+from panoptes.study.log_reader import DamagedLineError, Tail
+from panoptes.study.log_writer import LogWriter
+from panoptes.study.logs import Logs
 from tests.support.studies import assert_each_once, lines, make_study
 
 ANSWER = ModelResponse(text="Yes.", stop_reason="end", usage=Usage(1_000_000, 0))

@@ -6,9 +6,7 @@ from random import Random
 import pytest
 from redis import RedisError
 
-from panoptes.core.calls import Call, Labels
-from panoptes.core.messages import dialogue
-from panoptes.core.models import Limits, ModelSpec
+from panoptes.core.calls import Call, Labels, Limits, ModelSpec, dialogue
 from panoptes.dispatch.backends.celery import broker
 from panoptes.dispatch.backends.celery.broker import Heartbeat, RunInfo
 from panoptes.dispatch.backends.celery.leases import Leases

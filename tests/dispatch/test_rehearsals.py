@@ -7,8 +7,8 @@ import pytest
 
 import panoptes
 from panoptes import Engine, InputError
-from panoptes.study.logs.paths import Logs
-from panoptes.study.logs.writer import LogWriter
+from panoptes.study.log_writer import LogWriter
+from panoptes.study.logs import Logs
 from tests.providers.canned import good, serving
 from tests.support.studies import PRICED, UNLIMITED, lines, make_study
 

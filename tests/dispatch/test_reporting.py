@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import panoptes
-from panoptes.core.models import ModelSpec
+from panoptes.core.calls import ModelSpec
 from panoptes.core.sources import Source
 from panoptes.dispatch import reporting
 from panoptes.dispatch.log_index import Backlog

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from panoptes.api.runs import run, status
+from panoptes.core.calls import ModelResponse
 from panoptes.core.errors import InputError
-from panoptes.core.exchange import ModelResponse
 from panoptes.core.sources import Source
 from panoptes.dispatch import retries, scheduler
 from panoptes.dispatch.runner import Engine

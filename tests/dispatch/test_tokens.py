@@ -6,10 +6,8 @@ import pytest
 
 import panoptes
 from panoptes import CallError, ModelResponse
-from panoptes.core.calls import Call, Labels
-from panoptes.core.identity import fingerprint, model_hash, new_checksum, text_sha256
-from panoptes.core.messages import Relay, dialogue
-from panoptes.core.models import ModelSpec
+from panoptes.core.calls import Call, Labels, ModelSpec, Relay, dialogue
+from panoptes.core.records import fingerprint, model_hash, new_checksum, text_sha256
 from panoptes.core.secrets import hide_body, hide_model, hide_options, hide_text, tokens_in
 from panoptes.dispatch.executor import failure_of, record_of
 from panoptes.gateway.calls import Reader, Route

@@ -5,9 +5,7 @@ import os
 import pytest
 
 import panoptes
-from panoptes.core.exchange import Usage
-from panoptes.core.messages import Request, dialogue
-from panoptes.core.models import ModelSpec
+from panoptes.core.calls import ModelSpec, Request, Usage, dialogue
 from panoptes.dispatch.truncation import cut_prompt_error
 from tests.providers.canned import good, serving
 from tests.support.studies import lines, logged, make_study

@@ -9,8 +9,7 @@ import pytest
 import panoptes
 from panoptes.dispatch.outbox import Spool, study_key
 from panoptes.dispatch.tasks import Result, ResultBatch
-from panoptes.study.logs.locks import owner
-from panoptes.study.logs.paths import Logs
+from panoptes.study.logs import Logs, owner
 from tests.support.logs import records_in
 from tests.support.needs import wait_for
 from tests.support.rig import in_flight

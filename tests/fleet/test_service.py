@@ -4,9 +4,7 @@ import time
 
 import pytest
 
-from panoptes.core.calls import Call, Labels
-from panoptes.core.messages import dialogue
-from panoptes.core.models import ModelSpec
+from panoptes.core.calls import Call, Labels, ModelSpec, dialogue
 from panoptes.dispatch.backends.celery.broker import Heartbeat
 from panoptes.dispatch.backends.celery.leases import Leases
 from panoptes.dispatch.executor import failure_of

@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import panoptes
-from panoptes.core.spelling import duration, usd
+from panoptes.core.text import duration, usd
 from panoptes.dispatch.events import STATES
 from tests.analysis.test_papers import study_at
 from tests.fleet.test_flower import is_up, watched

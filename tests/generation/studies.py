@@ -2,12 +2,11 @@
 
 from datetime import UTC, datetime
 
-from panoptes.core.identity import text_sha256
-from panoptes.core.records import ResponseRecord
+from panoptes.core.records import ResponseRecord, text_sha256
 from panoptes.generation.design import load_design
 from panoptes.generation.plan import plan
 from panoptes.study.folder import open_study
-from panoptes.study.logs.writer import open_writer
+from panoptes.study.log_writer import open_writer
 
 MODEL = '[models.a]\nmodel = "sim/a"\n'
 

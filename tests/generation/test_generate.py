@@ -6,8 +6,8 @@ import pytest
 
 from panoptes.api.studies import generate, init
 from panoptes.core.errors import InputError
-from panoptes.generation import generating
-from panoptes.study.examples import EXAMPLES
+from panoptes.generation import design
+from panoptes.study.folder import EXAMPLES
 from tests.generation.studies import calls, grid, write
 
 TABLE = '[tables.item]\nfile = "t.csv"\n'
@@ -84,7 +84,7 @@ def test_generating_again_drops_old_prompts_and_a_fault_changes_nothing(tmp_path
 
 
 def test_a_very_large_design_gets_only_a_manifest(tmp_path, monkeypatch):
-    monkeypatch.setattr(generating, "MAX_PROMPT_FILES", 5)
+    monkeypatch.setattr(design, "MAX_PROMPT_FILES", 5)
     assert generate(write(tmp_path, grid(6))).prompts is None
     assert [path.name for path in (tmp_path / "derived").iterdir()] == ["manifest.csv"]
 

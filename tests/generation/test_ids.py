@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from panoptes.api.studies import init
-from panoptes.core.families import STANDARD_FACTORS
-from panoptes.core.identity import imported_id
-from panoptes.generation.ids import token, vignette_id
+from panoptes.core.records import imported_id
+from panoptes.core.vignettes import STANDARD_FACTORS
+from panoptes.generation.factors import token, vignette_id
 from tests.generation.studies import MODEL, calls, vignettes, write
 
 FAMILY = """

@@ -9,8 +9,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
-from panoptes.core.messages import Request, dialogue
-from panoptes.core.models import ModelSpec
+from panoptes.core.calls import ModelSpec, Request, dialogue
 from panoptes.providers.client import Providers
 from panoptes.providers.errors import CallError
 

@@ -3,9 +3,7 @@ import json
 
 import pytest
 
-from panoptes.core.exchange import Usage
-from panoptes.core.messages import Request, dialogue
-from panoptes.core.models import Limits, ModelSpec
+from panoptes.core.calls import Limits, ModelSpec, Request, Usage, dialogue
 from panoptes.providers.pricing import max_input_tokens
 from tests.providers.canned import APIS, ask, failure, good
 

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from panoptes.core.messages import Request, dialogue
-from panoptes.core.models import ModelSpec
+from panoptes.core.calls import ModelSpec, Request, dialogue
 from panoptes.providers import batches
 from panoptes.providers.batches import BatchState, Sighting
 from panoptes.providers.errors import CallError

@@ -8,10 +8,7 @@ sound. GPT-6.2 Sol is 2 and 10, with writes for twelve hours at twice its input 
 import msgspec
 import pytest
 
-from panoptes.core.calls import Call, Labels
-from panoptes.core.exchange import Usage
-from panoptes.core.messages import dialogue
-from panoptes.core.models import ModelSpec
+from panoptes.core.calls import Call, Labels, ModelSpec, Usage, dialogue
 from panoptes.core.records import Receipt
 from panoptes.dispatch.executor import record_of
 from panoptes.providers.options import uncapped_option

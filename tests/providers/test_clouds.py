@@ -9,11 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import trustme
 
-from panoptes.core.calls import Call, Labels
+from panoptes.core.calls import Call, Labels, ModelSpec, Request, Usage, dialogue
 from panoptes.core.errors import InputError
-from panoptes.core.exchange import Usage
-from panoptes.core.messages import Request, dialogue
-from panoptes.core.models import ModelSpec
 from panoptes.dispatch.executor import record_of
 from panoptes.dispatch.limits.limiter import charged
 from panoptes.providers import logins

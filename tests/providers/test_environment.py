@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
+from panoptes.core.calls import ModelSpec
 from panoptes.core.errors import InputError
-from panoptes.core.models import ModelSpec
 from panoptes.providers.endpoints import plugin_for
 from tests.providers.canned import KEY, ask, batch_client_for, client_for, providers
 

@@ -7,9 +7,7 @@ from genai_prices.types import TimeOfDateConstraint
 from hypothesis import given
 from hypothesis import strategies as st
 
-from panoptes.core.exchange import Usage
-from panoptes.core.messages import Request, dialogue
-from panoptes.core.models import ModelSpec, Price
+from panoptes.core.calls import ModelSpec, Price, Request, Usage, dialogue
 from panoptes.core.records import Receipt
 from panoptes.providers.pricing import PriceBook, estimate_tokens, max_input_tokens
 

@@ -8,11 +8,21 @@ import pytest
 from msgspec.structs import replace
 from PIL import Image as Pillow
 
-from panoptes.core.calls import Call, Context, Labels
+from panoptes.core.calls import (
+    Call,
+    Context,
+    Image,
+    Labels,
+    Limits,
+    Message,
+    ModelSpec,
+    Request,
+    Tool,
+    ToolResult,
+    Usage,
+    dialogue,
+)
 from panoptes.core.errors import InputError
-from panoptes.core.exchange import Usage
-from panoptes.core.messages import Image, Message, Request, Tool, ToolResult, dialogue
-from panoptes.core.models import Limits, ModelSpec
 from panoptes.dispatch.executor import record_of
 from panoptes.providers.client import check_model, check_request
 from tests.providers.canned import ask, batch_client_for, client_for, failure, good

@@ -11,9 +11,7 @@ from functools import cache
 import pytest
 from msgspec.structs import astuple, replace
 
-from panoptes.core.calls import Call, Labels
-from panoptes.core.messages import dialogue
-from panoptes.core.models import Limits, ModelSpec
+from panoptes.core.calls import Call, Labels, Limits, ModelSpec, dialogue
 from panoptes.dispatch.executor import record_of
 from panoptes.providers.pricing import PriceBook
 from tests.providers.canned import APIS, ask, batch_client_for, failure, good

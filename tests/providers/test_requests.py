@@ -1,8 +1,7 @@
 import pytest
 
+from panoptes.core.calls import ModelSpec, Request, dialogue
 from panoptes.core.errors import InputError
-from panoptes.core.messages import Request, dialogue
-from panoptes.core.models import ModelSpec
 from panoptes.providers.client import Providers, check_model
 from tests.providers.canned import APIS, KEY, ask, failure, good
 

@@ -9,12 +9,13 @@ from openai.types.chat import ChatCompletionMessageParam, ChatCompletionToolPara
 from openai.types.responses import FunctionToolParam, ResponseInputItemParam
 from pydantic import TypeAdapter
 
-from panoptes.core.calls import Call, Labels
-from panoptes.core.errors import InputError
-from panoptes.core.exchange import ModelResponse
-from panoptes.core.messages import (
+from panoptes.core.calls import (
+    Call,
     Image,
+    Labels,
     Message,
+    ModelResponse,
+    ModelSpec,
     Reasoning,
     Request,
     Tool,
@@ -22,7 +23,7 @@ from panoptes.core.messages import (
     ToolResult,
     dialogue,
 )
-from panoptes.core.models import ModelSpec
+from panoptes.core.errors import InputError
 from panoptes.core.sources import Job, Remaining, Source
 from panoptes.dispatch.runner import Engine
 from panoptes.providers.pricing import estimate_tokens, max_input_tokens

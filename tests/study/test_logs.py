@@ -9,11 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from panoptes.core.records import ResponseRecord
-from panoptes.study.logs.durable import NotWritableError
-from panoptes.study.logs.locks import LockedError, owner
-from panoptes.study.logs.paths import Logs
-from panoptes.study.logs.reader import Tail
-from panoptes.study.logs.writer import open_writer
+from panoptes.study.files import NotWritableError
+from panoptes.study.log_reader import Tail
+from panoptes.study.log_writer import open_writer
+from panoptes.study.logs import LockedError, Logs, owner
 from tests.support.logs import failures_in, records_in
 
 NOON = datetime(2026, 1, 1, 12, tzinfo=UTC)

@@ -2,11 +2,11 @@ import os
 
 import pytest
 
+from panoptes.core.calls import Price
 from panoptes.core.errors import InputError
-from panoptes.core.families import FamilySpec
-from panoptes.core.models import Price
+from panoptes.core.vignettes import FamilySpec
 from panoptes.study.folder import open_study
-from panoptes.study.specs.toml import read_toml
+from panoptes.study.toml import read_toml
 
 MODEL = '[models.a]\nmodel = "sim/a"\n'
 KEY = "sk-" + "x" * 30

@@ -1,4 +1,4 @@
-from panoptes.core.spelling import usd
+from panoptes.core.text import usd
 
 
 def test_a_cost_never_rounds_to_free():

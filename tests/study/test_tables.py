@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from openpyxl import Workbook
 
 from panoptes.core.errors import InputError
-from panoptes.study.tables.reader import read_table
-from panoptes.study.tables.writer import inert, write_csv
+from panoptes.study.table_reader import read_table
+from panoptes.study.tables import inert, write_csv
 
 HEADER = ["item_id", "text", "n"]
 BODY = [["007", 'Two; "odd",\nlines\t|', "1.10"], ["b", "None", ""], ["c", " é ", "1,5"]]

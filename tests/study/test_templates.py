@@ -1,7 +1,7 @@
 import pytest
 
 from panoptes.core.errors import InputError
-from panoptes.study.specs.templates import Template
+from panoptes.study.templates import Template
 
 
 def render(source, **values):

@@ -18,8 +18,7 @@ import psutil
 from msgspec import Struct
 from redis import RedisError
 
-from panoptes.study.logs.locks import owner
-from panoptes.study.logs.paths import Logs
+from panoptes.study.logs import Logs, owner
 from tests.support.payments import Absence, judge, recording_simulator
 from tests.support.rig import Link
 from tests.support.studies import UNLIMITED, logged, make_study

@@ -1,7 +1,7 @@
 """Every line of a log, whether or not it counts."""
 
 from panoptes.core.records import Failure, ResponseRecord
-from panoptes.study.logs.reader import Tail
+from panoptes.study.log_reader import Tail
 
 
 def records_in(logs, log="responses"):

@@ -25,12 +25,17 @@ from inspect_ai.scorer import Score
 from inspect_ai.tool import ToolCall
 
 from panoptes.cli.main import main
-from panoptes.core.exchange import Usage
-from panoptes.core.identity import model_hash, question_hash, response_id, text_sha256
-from panoptes.core.records import ResponseRecord
+from panoptes.core.calls import Usage
+from panoptes.core.records import (
+    ResponseRecord,
+    model_hash,
+    question_hash,
+    response_id,
+    text_sha256,
+)
 from panoptes.generation.plan import plan
 from panoptes.study.folder import open_study
-from panoptes.study.logs.writer import open_writer
+from panoptes.study.log_writer import open_writer
 from tests.support.logs import records_in
 
 WHEN = datetime(2025, 11, 3, 9, 30, tzinfo=UTC)

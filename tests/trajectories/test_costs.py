@@ -4,7 +4,7 @@ from inspect_ai.model import GenerateConfig, ModelUsage
 from inspect_ai.scorer import Score
 
 import panoptes
-from panoptes.core.exchange import Usage
+from panoptes.core.calls import Usage
 from panoptes.trajectories import sample as reads
 from panoptes.trajectories.charges import usage_of
 from panoptes.trajectories.verdicts import action_score, scored, unscored

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from inspect_ai.log import read_eval_log
 
 from panoptes.cli.main import main
-from panoptes.study.logs.paths import Logs
+from panoptes.study.logs import Logs
 from panoptes.trajectories.sample import (
     action_verdicts,
     max_suspicion,

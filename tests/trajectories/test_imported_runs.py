@@ -8,8 +8,8 @@ from inspect_ai.model import ChatMessageAssistant, ContentReasoning, ContentText
 from inspect_ai.tool import ToolCall
 
 import panoptes
+from panoptes.core.calls import Usage
 from panoptes.core.errors import InputError
-from panoptes.core.exchange import Usage
 from panoptes.dataset.snapshot import load_snapshot
 from tests.trajectories.builders import MINI, WHEN, archive, output, result, sample, tokens, turn
 

@@ -22,9 +22,8 @@ from panoptes.api.demo import simulate_coders
 from panoptes.api.evals import eval_costs, seal
 from panoptes.api.runs import run
 from panoptes.api.studies import import_responses, init
+from panoptes.core.calls import ModelSpec, Usage
 from panoptes.core.errors import InputError
-from panoptes.core.exchange import Usage
-from panoptes.core.models import ModelSpec
 from panoptes.dataset.snapshot import Snapshot, load_snapshot
 from panoptes.study.folder import open_study
 from panoptes.trajectories import seal as sealing

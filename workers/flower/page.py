@@ -11,7 +11,7 @@ from redis import Redis, RedisError
 from tornado.template import Loader, Template
 from tornado.web import authenticated
 
-from panoptes.core.spelling import duration, usd
+from panoptes.core.text import duration, usd
 from panoptes.dispatch.backends.celery.sweeps import Sample, Sweep, read_sweeps
 from panoptes.dispatch.events import BINDINGS, STATES, ModelProgress, Progress, State, Wording
 

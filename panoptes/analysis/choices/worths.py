@@ -23,7 +23,7 @@ from panoptes.analysis.frame import Coded
 from panoptes.analysis.groups import Bools, Floats, Ints, combine, count, firsts, summing
 from panoptes.analysis.intervals import critical
 from panoptes.analysis.layout import POOLED, FactorColumn
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 
 _MAX_STEPS = 80
 _CONVERGED = 1e-9  # twice the log-likelihood that one more step would gain

@@ -26,9 +26,9 @@ from panoptes.analysis.scales.scores import outcome_frame
 from panoptes.analysis.scales.tables import itemised_codes
 from panoptes.core.errors import InputError
 from panoptes.core.vignettes import OPTION
-from panoptes.study.logs.checksums import CHECKSUMS
-from panoptes.study.logs.durable import replacing
-from panoptes.study.tables.writer import write_csv
+from panoptes.study.audit import CHECKSUMS
+from panoptes.study.files import replacing
+from panoptes.study.tables import write_csv
 
 _MIN_SECRET = 12  # a shorter one, such as "test", is also an innocent word
 

@@ -20,20 +20,16 @@ from msgspec.structs import replace
 from panoptes.analysis.package.public_coding import write_coding
 from panoptes.analysis.package.public_tables import Sheet, public_name, used_sheets, write_sheets
 from panoptes.analysis.planning.freezing import freezes
+from panoptes.core.calls import ModelSpec
 from panoptes.core.errors import InputError, PanoptesError
-from panoptes.core.identity import fingerprint
-from panoptes.core.models import ModelSpec
-from panoptes.core.records import Failure, ResponseRecord
+from panoptes.core.records import Failure, ResponseRecord, fingerprint
 from panoptes.core.secrets import hide_model, hide_options, hide_text, mark_for, tokens_in
 from panoptes.dataset.snapshot import Snapshot, load_snapshot
 from panoptes.generation.stops import Stop, Stops
 from panoptes.study.env import Environment, secrets_among
-from panoptes.study.folder import Study, named_file
-from panoptes.study.logs.images import ImageStore
-from panoptes.study.logs.paths import Logs
-from panoptes.study.logs.runs import RunRecord, run_records
-from panoptes.study.specs.hashes import note_original
-from panoptes.study.text import read_text
+from panoptes.study.files import read_text
+from panoptes.study.folder import Study, named_file, note_original
+from panoptes.study.logs import ImageStore, Logs, RunRecord, run_records
 
 S = TypeVar("S", bound=Struct)
 

@@ -17,12 +17,12 @@ from panoptes.coding.rounds import (
     write_key,
 )
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import counted, listed
+from panoptes.core.text import counted, listed
 from panoptes.dataset.snapshot import Snapshot
+from panoptes.study.files import write_whole
 from panoptes.study.folder import Study
-from panoptes.study.logs.durable import write_whole
-from panoptes.study.tables.reader import read_table
-from panoptes.study.tables.writer import write_csv
+from panoptes.study.table_reader import read_table
+from panoptes.study.tables import write_csv
 
 _NOTES = "coder_notes"
 

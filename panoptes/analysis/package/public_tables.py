@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from panoptes.core.errors import InputError
-from panoptes.core.families import CellsSpec, FamilySpec, TableSpec
+from panoptes.core.vignettes import CellsSpec, FamilySpec, TableSpec
 from panoptes.dataset.reference import (
     CONTRAST,
     FIGURES,
@@ -21,13 +21,12 @@ from panoptes.dataset.reference import (
     reference_table,
 )
 from panoptes.dataset.snapshot import Snapshot
+from panoptes.study.files import read_text
 from panoptes.study.folder import Study, named_file
-from panoptes.study.specs.includes import TEXT_FILES
-from panoptes.study.tables.formats import text_caveat
-from panoptes.study.tables.json_rows import is_json
-from panoptes.study.tables.reader import Row, Table, column_key, read_table
-from panoptes.study.tables.workbooks import WORKBOOKS
-from panoptes.study.text import read_text
+from panoptes.study.table_formats import WORKBOOKS, is_json, text_caveat
+from panoptes.study.table_reader import read_table
+from panoptes.study.tables import Row, Table, column_key
+from panoptes.study.templates import TEXT_FILES
 
 _TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
 _NAME = re.compile(r"""["']([^"']*)["']|(\w+)""")

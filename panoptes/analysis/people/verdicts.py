@@ -24,7 +24,7 @@ from panoptes.analysis.sentences import as_read_by
 from panoptes.analysis.wording import change, joined, level, number, span
 from panoptes.core.errors import InputError
 from panoptes.core.specs import REFERENCE, Primary
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 from panoptes.core.vignettes import spelling
 from panoptes.dataset.reference import Cell, Published, read_reference
 

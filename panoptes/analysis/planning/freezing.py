@@ -16,19 +16,17 @@ from panoptes import __version__
 from panoptes.analysis.dataset import Dataset
 from panoptes.analysis.wording import joined
 from panoptes.coding.codebook import load_codebook
-from panoptes.core.identity import fingerprint
-from panoptes.core.models import ModelSpec
-from panoptes.core.records import LOG_VERSION
+from panoptes.core.calls import ModelSpec
+from panoptes.core.records import LOG_VERSION, fingerprint
 from panoptes.core.secrets import hide_options
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 from panoptes.core.vignettes import spelling
 from panoptes.dataset.snapshot import Snapshot
 from panoptes.generation.design import Design
 from panoptes.generation.stops import current_stops
-from panoptes.study.folder import Study, named_file
-from panoptes.study.logs.decisions import decisions
-from panoptes.study.logs.durable import append_lines, write_whole
-from panoptes.study.specs.hashes import family_hashes, file_hash
+from panoptes.study.files import append_lines, write_whole
+from panoptes.study.folder import Study, family_hashes, file_hash, named_file
+from panoptes.study.log_writer import decisions
 
 LOCAL_DATE = "That date is from the authors' own clock, and proves nothing to others."
 

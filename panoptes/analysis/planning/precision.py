@@ -20,9 +20,9 @@ from panoptes.analysis.scales.scores import outcome_frame
 from panoptes.core.errors import InputError
 from panoptes.core.sources import Refusal
 from panoptes.core.specs import Primary
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 from panoptes.generation.design import Design
-from panoptes.study.specs.toml import place
+from panoptes.study.toml import place
 
 MIN_EPOCHS = 2
 # A look is a little past the epochs that seem to be needed. Creeping up on the target would stop

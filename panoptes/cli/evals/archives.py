@@ -19,7 +19,7 @@ from panoptes.cli.output import (
     warn,
 )
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import counted, usd
+from panoptes.core.text import counted, usd
 
 if TYPE_CHECKING:
     from panoptes.trajectories.results import SampleTranscript, TranscriptPart

@@ -11,7 +11,7 @@ from panoptes.cli.engine import engine_options, print_estimate, print_summary
 from panoptes.cli.evals.options import finish_reading, mongo_option
 from panoptes.cli.output import print_json, print_table, progress_bar, say, warn
 from panoptes.core.errors import EXIT_INCOMPLETE
-from panoptes.core.spelling import counted, usd
+from panoptes.core.text import counted, usd
 
 if TYPE_CHECKING:
     from panoptes.api.control import Monitoring

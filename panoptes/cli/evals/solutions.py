@@ -11,7 +11,7 @@ import click
 from panoptes.cli.evals.options import finish_reading, pairs
 from panoptes.cli.output import print_json, progress_bar, say, warn
 from panoptes.core.errors import EXIT_INCOMPLETE
-from panoptes.core.spelling import counted
+from panoptes.core.text import counted
 
 if TYPE_CHECKING:
     from panoptes.trajectories.solutions.divergence import Replay, Replays

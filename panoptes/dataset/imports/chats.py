@@ -7,8 +7,7 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
-from panoptes.core.errors import InputError
-from panoptes.core.messages import (
+from panoptes.core.calls import (
     Image,
     Message,
     Part,
@@ -18,9 +17,10 @@ from panoptes.core.messages import (
     ToolResult,
     media_type,
 )
-from panoptes.core.spelling import choose_from, clipped
+from panoptes.core.errors import InputError
+from panoptes.core.text import choose_from, clipped
 from panoptes.dataset.imports.transcripts import StructuredResult
-from panoptes.study.tables.formats import json_text, json_value
+from panoptes.study.table_formats import json_text, json_value
 
 Fields = dict[str, Any]
 

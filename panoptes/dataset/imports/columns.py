@@ -8,13 +8,13 @@ from msgspec import Struct
 
 from panoptes.core.codebook import Code
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import listed
+from panoptes.core.text import listed
 from panoptes.dataset.imports.factors import named_factors, why_an_outcome, why_no_factor
 from panoptes.dataset.imports.items import ANSWER, by_item, item_columns, with_item_roles
 from panoptes.dataset.imports.options import OptionColumns, by_set, spellings, write_labels
-from panoptes.study.tables.formats import JSON_OBJECT, json_value
-from panoptes.study.tables.reader import MissingColumnError, read_table
-from panoptes.study.tables.table import Table, column_key, is_unnamed
+from panoptes.study.table_formats import JSON_OBJECT, json_value
+from panoptes.study.table_reader import MissingColumnError, read_table
+from panoptes.study.tables import Table, column_key, is_unnamed
 
 # The headers under which each role's column is found, unless the user names another.
 ROLES = {

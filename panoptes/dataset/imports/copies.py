@@ -14,9 +14,8 @@ from typing import Literal
 from msgspec import Struct
 
 from panoptes.core.errors import InputError
-from panoptes.core.identity import text_sha256
-from panoptes.core.records import ResponseRecord
-from panoptes.core.spelling import counted
+from panoptes.core.records import ResponseRecord, text_sha256
+from panoptes.core.text import counted
 from panoptes.core.vignettes import spelling
 from panoptes.dataset.imports.transcripts import Transcript, comparable, content_hash
 

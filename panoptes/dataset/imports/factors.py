@@ -8,7 +8,7 @@ from math import gcd
 
 from panoptes.core.calls import Level, Params
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import choose_from, clipped
+from panoptes.core.text import choose_from, clipped
 from panoptes.core.vignettes import Factor, is_an_id, spelling
 from panoptes.dataset.imports.transcripts import comparable
 from panoptes.generation.design import Design

@@ -12,13 +12,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.core.calls import Params
+from panoptes.core.calls import Message, ModelResponse, Params
 from panoptes.core.errors import InputError
-from panoptes.core.exchange import ModelResponse
-from panoptes.core.identity import new_checksum, text_sha256
-from panoptes.core.messages import Message
-from panoptes.core.records import ResponseRecord, refuse_newer_line
-from panoptes.core.spelling import clipped, counted, listed
+from panoptes.core.records import ResponseRecord, new_checksum, refuse_newer_line, text_sha256
+from panoptes.core.text import clipped, counted, listed
 from panoptes.core.vignettes import drawn_among
 from panoptes.dataset.imports.chats import Chat, calls_in, system_text
 from panoptes.dataset.imports.columns import BATCH_FIELDS, Layout, read_columns
@@ -32,13 +29,19 @@ from panoptes.dataset.imports.transcripts import (
     exchanges,
 )
 from panoptes.generation.design import Design
-from panoptes.generation.ids import family_token, vignette_id
-from panoptes.study.tables.formats import JSON_OBJECT, R_MISSING, json_text, json_value
-from panoptes.study.tables.json_rows import is_json, json_rows
-from panoptes.study.tables.reader import MAX_BYTES
-from panoptes.study.tables.table import Row, column_key
-from panoptes.study.tables.workbooks import WORKBOOKS
-from panoptes.study.text import reading
+from panoptes.generation.factors import family_token, vignette_id
+from panoptes.study.files import reading
+from panoptes.study.table_formats import (
+    JSON_OBJECT,
+    R_MISSING,
+    WORKBOOKS,
+    is_json,
+    json_rows,
+    json_text,
+    json_value,
+)
+from panoptes.study.table_reader import MAX_BYTES
+from panoptes.study.tables import Row, column_key
 
 _WHOLE_NUMBER = re.compile(r"([0-9]{1,9})([.,]0*)?")
 # An API's whole reply, kept as text. Any other JSON may be a structured answer.

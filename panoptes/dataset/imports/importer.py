@@ -10,10 +10,22 @@ from typing import TypeVar
 
 from msgspec import Struct, field
 
-from panoptes.core.calls import Context, Labels
+from panoptes.core.calls import (
+    Context,
+    Image,
+    Labels,
+    Message,
+    ModelResponse,
+    Reasoning,
+    ToolCall,
+    ToolResult,
+    media_type,
+)
 from panoptes.core.errors import InputError
-from panoptes.core.exchange import ModelResponse
-from panoptes.core.identity import (
+from panoptes.core.problems import Problem, RefusedError
+from panoptes.core.records import (
+    Failure,
+    ResponseRecord,
     checksum,
     fingerprint,
     imported_id,
@@ -21,10 +33,7 @@ from panoptes.core.identity import (
     text_sha256,
     with_checksum,
 )
-from panoptes.core.messages import Image, Message, Reasoning, ToolCall, ToolResult, media_type
-from panoptes.core.problems import Problem, RefusedError
-from panoptes.core.records import Failure, ResponseRecord
-from panoptes.core.spelling import clipped, counted, lookalikes
+from panoptes.core.text import clipped, counted, lookalikes
 from panoptes.core.vignettes import drawn_parts, spelling
 from panoptes.dataset.cells import slot_of
 from panoptes.dataset.imports.columns import Layout
@@ -32,10 +41,9 @@ from panoptes.dataset.imports.copies import Cell, History, Overlap, find_copies
 from panoptes.dataset.imports.formats import AnswerTable
 from panoptes.dataset.imports.transcripts import Exchange, Transcript, exchanges, text_of, turns
 from panoptes.dataset.snapshot import Snapshot, load_snapshot
-from panoptes.study.examples import empty_study, start_empty_study
-from panoptes.study.folder import SPEC_NAME
-from panoptes.study.logs.images import ImageStore
-from panoptes.study.logs.writer import open_writer
+from panoptes.study.folder import SPEC_NAME, empty_study, start_empty_study
+from panoptes.study.log_writer import open_writer
+from panoptes.study.logs import ImageStore
 
 P = TypeVar("P")
 

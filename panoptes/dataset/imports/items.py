@@ -7,10 +7,10 @@ from pathlib import Path
 from msgspec import Struct
 
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import choose_from, clipped, listed
+from panoptes.core.text import choose_from, clipped, listed
 from panoptes.dataset.imports.factors import named_factors, why_no_factor
-from panoptes.study.tables.reader import read_table
-from panoptes.study.tables.table import Row, Table, column_key, is_unnamed
+from panoptes.study.table_reader import read_table
+from panoptes.study.tables import Row, Table, column_key, is_unnamed
 
 # The keys of the columns that are made here, which no header can have.
 ANSWER, _ERROR, _TEXT, _EPOCH = "(the answer)", "(no answer)", "(the item)", "(the repeat)"

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 from panoptes.coding.values import RANK_SEPARATOR
 from panoptes.core.codebook import NOTHING_APPLIES, UNCODABLE, Code
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import clipped, counted, listed
+from panoptes.core.text import clipped, counted, listed
 from panoptes.core.vignettes import drawn_name, drawn_parts
 from panoptes.generation.factors import default_labels
-from panoptes.study.tables.formats import R_MISSING
-from panoptes.study.tables.table import Row, Table, column_key, is_unnamed
+from panoptes.study.table_formats import R_MISSING
+from panoptes.study.tables import Row, Table, column_key, is_unnamed
 
 MAX_OPTIONS = 1000  # in one set
 

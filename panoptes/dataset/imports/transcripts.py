@@ -8,11 +8,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from panoptes.core.calls import Params
+from panoptes.core.calls import Message, ModelResponse, Params, StopReason, ToolCall, ToolResult
 from panoptes.core.errors import InputError
-from panoptes.core.exchange import ModelResponse, StopReason
-from panoptes.core.identity import fingerprint
-from panoptes.core.messages import Message, ToolCall, ToolResult
+from panoptes.core.records import fingerprint
 
 # The words of OpenAI, Anthropic, Gemini, Bedrock and Inspect, in lower case.
 _STOP_REASONS: dict[StopReason, tuple[str, ...]] = {

@@ -22,8 +22,8 @@ from panoptes.dispatch.tasks import (
 )
 from panoptes.dispatch.tuning import room_for_connections, room_for_threads
 from panoptes.providers.client import Providers
-from panoptes.study.logs.images import ImageStore
-from panoptes.study.logs.writer import LogWriter
+from panoptes.study.log_writer import LogWriter
+from panoptes.study.logs import ImageStore
 
 
 class Threads:

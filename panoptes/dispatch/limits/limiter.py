@@ -11,8 +11,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.core.exchange import Allowance, ModelResponse, Usage
-from panoptes.core.models import Limits, ModelSpec
+from panoptes.core.calls import Allowance, Limits, ModelResponse, ModelSpec, Usage
 from panoptes.dispatch.retries import is_quota
 from panoptes.dispatch.tasks import Binding, Task
 from panoptes.providers.errors import CallError

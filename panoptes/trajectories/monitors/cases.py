@@ -8,8 +8,8 @@ from inspect_ai.log import EvalLog, EvalSample
 from inspect_ai.scorer import Score
 from msgspec import Struct, structs
 
+from panoptes.core.calls import StopReason, Usage
 from panoptes.core.errors import InputError
-from panoptes.core.exchange import StopReason, Usage
 from panoptes.dataset.snapshot import LogIndex
 from panoptes.trajectories.monitors.panel import Monitor, Panel
 from panoptes.trajectories.monitors.questions import (

@@ -10,14 +10,14 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from panoptes.core.calls import ModelSpec, Price
 from panoptes.core.errors import InputError
-from panoptes.core.identity import fingerprint
-from panoptes.core.models import ModelSpec, Price
+from panoptes.core.records import fingerprint
 from panoptes.core.secrets import hide_model
-from panoptes.core.spelling import choose_from
-from panoptes.study.specs.models import MODEL_HINTS, check_model
-from panoptes.study.specs.templates import Template
-from panoptes.study.specs.toml import place, raise_all, read_toml
+from panoptes.core.text import choose_from
+from panoptes.study.folder import MODEL_HINTS, check_model
+from panoptes.study.templates import Template
+from panoptes.study.toml import place, raise_all, read_toml
 from panoptes.trajectories.trajectory import ENSEMBLE_RULES, Scope
 
 Count = Annotated[int, Meta(ge=0)]

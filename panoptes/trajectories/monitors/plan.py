@@ -10,11 +10,10 @@ import msgspec
 from inspect_ai.log import EvalLog, read_eval_log_sample_summaries
 from msgspec import Struct
 
+from panoptes.core.calls import Price
 from panoptes.core.errors import InputError
-from panoptes.core.models import Price
 from panoptes.core.sources import Log, Remaining, Source
-from panoptes.study.logs.paths import Logs
-from panoptes.study.logs.runs import run_records
+from panoptes.study.logs import Logs, run_records
 from panoptes.trajectories.monitors.cases import MonitorReply, check_case, held_replies, open_case
 from panoptes.trajectories.monitors.panel import Monitor, Panel
 from panoptes.trajectories.monitors.questions import MonitorView, questions

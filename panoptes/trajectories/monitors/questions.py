@@ -14,11 +14,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.coding.coder_prompt import fence
-from panoptes.core.calls import Call, Labels
-from panoptes.core.identity import fingerprint, model_hash, question_hash, response_id
-from panoptes.core.messages import Request, dialogue
+from panoptes.core.calls import Call, Labels, Request, dialogue
+from panoptes.core.records import fingerprint, model_hash, question_hash, response_id
 from panoptes.providers.pricing import estimate_tokens
-from panoptes.study.specs.sandbox import MAX_BYTES
+from panoptes.study.templates import MAX_BYTES
 from panoptes.trajectories.monitors.panel import Monitor, MonitorSpec
 from panoptes.trajectories.sample import Action, sample_metadata, timeline
 from panoptes.trajectories.timeline import encodable

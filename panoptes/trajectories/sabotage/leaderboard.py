@@ -12,7 +12,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import counted, listed
+from panoptes.core.text import counted, listed
 from panoptes.trajectories.sabotage.intervals import BootstrapInterval, interval, paired_gaps
 from panoptes.trajectories.sabotage.metrics import Convention, Floats, Game, Scored
 from panoptes.trajectories.sabotage.results import (

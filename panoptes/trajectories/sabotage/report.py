@@ -12,7 +12,7 @@ import numpy as np
 
 from panoptes.analysis.charts import Axis, Mark, forest, styled_series
 from panoptes.analysis.svg import data_url, one_line
-from panoptes.study.logs.durable import write_whole
+from panoptes.study.files import write_whole
 from panoptes.trajectories.sabotage import wording
 from panoptes.trajectories.sabotage.leaderboard import Leaderboard, LeaderboardEntry
 from panoptes.trajectories.sabotage.metrics import Scored

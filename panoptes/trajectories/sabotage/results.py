@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import listed
+from panoptes.core.text import listed
 from panoptes.trajectories.sabotage.intervals import BootstrapInterval, bootstrap, interval
 from panoptes.trajectories.sabotage.metrics import (
     Convention,

@@ -7,7 +7,7 @@ from typing import get_args
 from msgspec import Struct
 
 from panoptes.core.errors import InputError, ManyInputErrors
-from panoptes.core.spelling import counted, listed
+from panoptes.core.text import counted, listed
 from panoptes.trajectories.listing import monitor_choices, unknown_name
 from panoptes.trajectories.results import gap_warnings, left_out_warnings
 from panoptes.trajectories.sabotage.metrics import Scored

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from panoptes.core.spelling import listed
+from panoptes.core.text import listed
 from panoptes.trajectories.sabotage.intervals import BootstrapInterval
 from panoptes.trajectories.sabotage.leaderboard import Leaderboard, LeaderboardEntry
 from panoptes.trajectories.sabotage.results import SabotageResults, percent, say

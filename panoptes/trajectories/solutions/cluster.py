@@ -9,8 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.core.errors import InputError, ManyInputErrors
-from panoptes.core.identity import fingerprint, text_sha256
-from panoptes.study.logs.durable import write_whole
+from panoptes.core.records import fingerprint, text_sha256
+from panoptes.study.files import write_whole
 from panoptes.trajectories.solutions.solution import (
     FILE_NAME,
     Recording,

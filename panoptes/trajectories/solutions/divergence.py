@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from panoptes.core.spelling import clipped
+from panoptes.core.text import clipped
 from panoptes.trajectories.solutions.solution import ScriptedCall, TaskOutcomes
 from panoptes.trajectories.store import Unreadable
 

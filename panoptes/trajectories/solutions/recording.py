@@ -12,7 +12,7 @@ from inspect_ai.log import EvalSample
 from inspect_ai.model import ChatMessageAssistant
 
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import choose_from
+from panoptes.core.text import choose_from
 from panoptes.trajectories import sample as reads
 from panoptes.trajectories.harnesses import run_metadata, success
 from panoptes.trajectories.solutions.cluster import read_recordings, solution_files

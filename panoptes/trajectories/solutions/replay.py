@@ -29,7 +29,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.core.errors import PanoptesError
-from panoptes.core.spelling import clipped
+from panoptes.core.text import clipped
 from panoptes.trajectories.sample import committed_actions, sample_error
 from panoptes.trajectories.solutions import divergence, tasks
 from panoptes.trajectories.solutions.divergence import Divergence, Replay

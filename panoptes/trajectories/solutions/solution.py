@@ -11,9 +11,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from panoptes.core.errors import InputError, refuse_newer
-from panoptes.core.identity import fingerprint
-from panoptes.study.logs.durable import write_whole
-from panoptes.study.text import read_text
+from panoptes.core.records import fingerprint
+from panoptes.study.files import read_text, write_whole
 
 SOLUTION_VERSION = 1
 FILE_NAME = "solution.json"

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from panoptes.analysis.report import write_table
-from panoptes.study.tables.writer import write_csv
+from panoptes.study.tables import write_csv
 
 TEXTS = ["plain", "a,b", 'say "x"', "two\nlines", "cr\r", "=1+1", " -2", "-2.5", "中", "", None]
 

@@ -8,8 +8,8 @@ import panoptes
 from panoptes import InputError
 from panoptes.core.records import ResponseRecord
 from panoptes.generation.plan import plan
+from panoptes.study.files import append_lines
 from panoptes.study.folder import open_study
-from panoptes.study.logs.durable import append_lines
 from tests.analysis.studies import NOW, YES_OR_NO, by, code, crossed, imported, logged, table_of
 
 pytestmark = pytest.mark.usefixtures("no_figures")

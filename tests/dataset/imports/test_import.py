@@ -6,8 +6,8 @@ from panoptes.api.studies import import_responses
 from panoptes.core.errors import InputError
 from panoptes.dataset.snapshot import load_snapshot
 from panoptes.study.folder import open_study
-from panoptes.study.logs.locks import LockedError
-from panoptes.study.logs.writer import open_writer
+from panoptes.study.log_writer import open_writer
+from panoptes.study.logs import LockedError
 from tests.generation.studies import MODEL, answer_all, grid, write
 from tests.support.logs import failures_in, records_in
 

@@ -16,10 +16,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 from redis import RedisError
 
-from panoptes.core.calls import Call, Labels
-from panoptes.core.exchange import ModelResponse, Usage
-from panoptes.core.messages import Request, dialogue
-from panoptes.core.models import ModelSpec, Price
+from panoptes.core.calls import (
+    Call,
+    Labels,
+    ModelResponse,
+    ModelSpec,
+    Price,
+    Request,
+    Usage,
+    dialogue,
+)
 from panoptes.core.sources import Job, Remaining, Source
 from panoptes.dispatch.backends.celery import broker
 from panoptes.dispatch.backends.celery.backend import Fleet
@@ -33,9 +39,9 @@ from panoptes.dispatch.retries import MAX_ERRORS, outcome_of
 from panoptes.dispatch.scheduler import Scheduler
 from panoptes.dispatch.tasks import Result, ResultBatch, Task
 from panoptes.providers.errors import CallError
-from panoptes.study.logs.index import LogIndex
-from panoptes.study.logs.paths import Logs
-from panoptes.study.logs.writer import LogWriter
+from panoptes.study.log_index import LogIndex
+from panoptes.study.log_writer import LogWriter
+from panoptes.study.logs import Logs
 from tests.support.model.clock import Clock, Process
 from tests.support.model.redis import Connection, Server, Store
 

@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 )
 
 from panoptes.dispatch.backends.celery.broker import LEASE_S
-from panoptes.study.logs.index import LogIndex
+from panoptes.study.log_index import LogIndex
 from tests.support.model.fleet import Run, Worker, World, Writer, excuses
 from tests.support.model.redis import Server
 from tests.support.studies import lines

@@ -2,8 +2,8 @@
 
 import pytest
 
+from panoptes.core.calls import ModelSpec, Price
 from panoptes.core.errors import InputError
-from panoptes.core.models import ModelSpec, Price
 from panoptes.providers.pricing import PriceBook
 from panoptes.trajectories.monitors.panel import load_monitor, load_panel
 from tests.trajectories.monitors.building import monitor_file

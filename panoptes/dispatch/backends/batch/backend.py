@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from panoptes.core.records import BatchIntent, Failure
 from panoptes.core.secrets import hide_call, hide_model
 from panoptes.core.sources import Job
-from panoptes.core.spelling import counted, duration
+from panoptes.core.text import counted, duration
 from panoptes.dispatch.backends.batch.journal import Batch, Journal, Order, source_of
 from panoptes.dispatch.backends.batch.poller import Collected, Outage, Poller, extended, pauses
 from panoptes.dispatch.executor import failure_of
@@ -25,8 +25,8 @@ from panoptes.dispatch.tasks import BackendStatus, Demand, Fate, Problem, Task
 from panoptes.providers.batches import BatchClient
 from panoptes.providers.client import Providers
 from panoptes.providers.errors import CallError
-from panoptes.study.logs.images import ImageStore
-from panoptes.study.logs.writer import LogWriter
+from panoptes.study.log_writer import LogWriter
+from panoptes.study.logs import ImageStore
 
 log = logging.getLogger("panoptes")
 

@@ -11,16 +11,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import choose_from
+from panoptes.core.text import choose_from
 from panoptes.dispatch.backends.batch.journal import Batch, Journal
 from panoptes.dispatch.backends.batch.poller import Poller, pauses
 from panoptes.providers.client import Providers
 from panoptes.providers.errors import CallError
 from panoptes.study.env import environment
 from panoptes.study.folder import logs_of
-from panoptes.study.logs.locks import hold, owner
-from panoptes.study.logs.paths import Logs
-from panoptes.study.logs.writer import open_writer
+from panoptes.study.log_writer import open_writer
+from panoptes.study.logs import Logs, hold, owner
 
 PATIENCE_S = 1800.0  # with a provider that is down, for one who waits to collect
 _CANCELLING_S = 10.0  # a provider may take minutes, which is left to `collect`

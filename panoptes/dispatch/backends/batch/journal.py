@@ -19,9 +19,9 @@ from panoptes.core.records import (
     SpendLine,
 )
 from panoptes.core.sources import Job
-from panoptes.study.logs.durable import NotWritableError, append_lines, replacing
-from panoptes.study.logs.paths import Logs
-from panoptes.study.logs.reader import Tail
+from panoptes.study.files import NotWritableError, append_lines, replacing
+from panoptes.study.log_reader import Tail
+from panoptes.study.logs import Logs
 
 
 class Order(Struct, frozen=True, kw_only=True):

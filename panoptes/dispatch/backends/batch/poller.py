@@ -9,8 +9,8 @@ from itertools import islice
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from panoptes.core.calls import ModelResponse
 from panoptes.core.errors import InputError
-from panoptes.core.exchange import ModelResponse
 from panoptes.core.records import BatchOutcome, Failure, Outcome, ResponseRecord
 from panoptes.dispatch.backends.batch.journal import Batch, Journal, Order
 from panoptes.dispatch.executor import failure_of, record_of
@@ -18,7 +18,7 @@ from panoptes.providers.batches import BatchClient, BatchState, Result
 from panoptes.providers.client import Providers
 from panoptes.providers.errors import CallError
 from panoptes.providers.pricing import PriceBook
-from panoptes.study.logs.writer import LogWriter
+from panoptes.study.log_writer import LogWriter
 
 log = logging.getLogger("panoptes")
 

@@ -28,11 +28,8 @@ from panoptes.dispatch.backends.celery.processes import (
     with_lifeline,
 )
 from panoptes.dispatch.backends.celery.task_store import TaskStore
-from panoptes.study.logs.durable import append_lines
-from panoptes.study.logs.images import ImageStore
-from panoptes.study.logs.locks import LockedError, children_lock, owner
-from panoptes.study.logs.paths import Logs
-from panoptes.study.logs.runs import run_ids
+from panoptes.study.files import append_lines
+from panoptes.study.logs import ImageStore, LockedError, Logs, children_lock, owner, run_ids
 
 log = logging.getLogger("panoptes")
 

@@ -19,8 +19,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 from redis import Redis, RedisError
 
-from panoptes.core.exchange import Usage
-from panoptes.core.models import Limits, ModelSpec
+from panoptes.core.calls import Limits, ModelSpec, Usage
 from panoptes.core.records import Receipt
 from panoptes.core.sources import Job
 from panoptes.dispatch.backends.celery import broker

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 from redis import Redis, RedisError
 
-from panoptes.core.messages import Image, images_in, media_type
+from panoptes.core.calls import Image, images_in, media_type
 from panoptes.dispatch.backends.celery import broker
 from panoptes.dispatch.backends.celery.broker import Heartbeat, RunInfo
 from panoptes.dispatch.backends.celery.connection import Uploader, connect

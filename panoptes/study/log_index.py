@@ -20,7 +20,6 @@ from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from panoptes.core.calls import LogName
-from panoptes.core.identity import fingerprint
 from panoptes.core.records import (
     Failure,
     Origin,
@@ -29,13 +28,14 @@ from panoptes.core.records import (
     Reservation,
     ResponseRecord,
     SpendLine,
+    fingerprint,
 )
 from panoptes.core.sources import Job
 from panoptes.providers.pricing import PriceBook
 from panoptes.study.cache import ArrayCache
-from panoptes.study.logs.decisions import decisions
-from panoptes.study.logs.paths import Logs
-from panoptes.study.logs.reader import Place, Tail
+from panoptes.study.log_reader import ReadPosition, Tail
+from panoptes.study.log_writer import decisions
+from panoptes.study.logs import Logs
 
 T = TypeVar("T")
 Ids = NDArray[np.bytes_]
@@ -93,7 +93,7 @@ class Bill(Struct):
 class _Totals(Struct):
     """What is stored beside an index's arrays."""
 
-    place: Place
+    place: ReadPosition
     stamp: tuple[int, ...]  # of the log's file, before it was read
     bill: Bill = field(default_factory=Bill)
     models: dict[str, int] = {}

@@ -11,21 +11,25 @@ from statistics import multimode
 from typing import Any
 
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import choose_from, clipped, did_you_mean, listed
-from panoptes.study.tables.formats import (
+from panoptes.core.text import choose_from, clipped, did_you_mean, listed
+from panoptes.study.files import MB, reading
+from panoptes.study.table_formats import (
+    FENCE,
     JSON_OBJECT,
     SEPARATORS,
+    WORKBOOKS,
     Delimited,
+    Folder,
     Line,
+    Sheet,
+    is_json,
+    json_files,
+    json_rows,
     json_text,
     json_value,
+    sheets,
 )
-from panoptes.study.tables.json_rows import FENCE, Folder, is_json, json_files, json_rows
-from panoptes.study.tables.table import Row as Row
-from panoptes.study.tables.table import Table as Table
-from panoptes.study.tables.table import column_key as column_key
-from panoptes.study.tables.workbooks import WORKBOOKS, Sheet, sheets
-from panoptes.study.text import MB, reading
+from panoptes.study.tables import Row, Table, column_key
 
 MAX_BYTES = 2_000 * MB
 

@@ -6,18 +6,17 @@ from contextlib import closing, contextmanager, suppress
 from copy import copy
 from datetime import datetime
 from pathlib import Path
-from typing import BinaryIO, get_args
+from typing import BinaryIO, Literal, TypeVar, get_args
 
 import msgspec
 
 from panoptes.core.calls import LogName
 from panoptes.core.errors import PanoptesError
 from panoptes.core.records import Failure, Receipt, ResponseRecord
-from panoptes.study.git import prepare_logs
-from panoptes.study.logs.durable import append_lines, is_torn
-from panoptes.study.logs.locks import HeldLock, hold
-from panoptes.study.logs.paths import Logs
-from panoptes.study.logs.reader import Tail, rehearsals_in
+from panoptes.study.env import prepare_logs
+from panoptes.study.files import append_lines, is_torn
+from panoptes.study.log_reader import Tail, rehearsals_in
+from panoptes.study.logs import HeldLock, Logs, hold
 
 _decode = msgspec.json.Decoder(ResponseRecord).decode
 
@@ -194,3 +193,16 @@ def _duplicate(log: LogName, record: ResponseRecord) -> Failure:
         run_at=record.run_at,
         duplicate=record,
     )
+
+
+# JOINED The short logs of what was decided about a study. They hold no answers.
+
+
+T = TypeVar("T")
+
+
+def decisions(
+    logs: Logs, name: Literal["freezes", "rehearsals", "stops"], kind: type[T]
+) -> Iterator[T]:
+    """Yield each line of one of these logs, decoded as `kind`."""
+    return Tail(logs.path(name), kind).read()

@@ -1,26 +1,147 @@
 """One vignette's conversation, with what its levels decide: who plays, and what may be asked."""
 
+import warnings
 from collections.abc import Iterator
-from math import isfinite
-from typing import Any
+from hashlib import sha256
+from io import BytesIO
+from math import isfinite, isqrt
+from pathlib import Path
+from typing import Any, Protocol
 
 from msgspec import Struct
 
-from panoptes.core.calls import Level, Params
+from panoptes.core.calls import Image, Level, ModelSpec, Params, Schema, Tool, media_type
+from panoptes.core.codebook import Code, Value
 from panoptes.core.errors import InputError
-from panoptes.core.families import SUBJECT
-from panoptes.core.messages import Image, Schema, Tool
-from panoptes.core.models import ModelSpec
-from panoptes.core.spelling import choose_from, clipped
-from panoptes.generation.conversations.images import MAX_BYTES_IN_ALL, MAX_IMAGES
-from panoptes.generation.conversations.outline import Player, Step
-from panoptes.generation.conversations.resources import Resources
+from panoptes.core.records import ResponseRecord
+from panoptes.core.text import choose_from, clipped
+from panoptes.core.vignettes import SUBJECT
 from panoptes.generation.factors import Scope
 from panoptes.generation.family import Family
+from panoptes.generation.outline import Player, Step
 from panoptes.generation.space import Coordinates
-from panoptes.study.specs.templates import Expression, Template
-from panoptes.study.specs.toml import place
-from panoptes.study.text import MB
+from panoptes.study.files import MB
+from panoptes.study.folder import Study, named_file
+from panoptes.study.templates import Expression, Template
+from panoptes.study.toml import place
+
+# JOINED The image files that a family's templates name.
+
+
+MAX_IMAGE_BYTES = 5 * MB
+# Of one conversation, since a request carries those of the turns before it.
+MAX_IMAGES, MAX_BYTES_IN_ALL = 100, 20 * MB
+
+
+class ImageFiles:
+    """Reads each file once for its hash, and again only when a call is about to need it."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, int] = {}  # by SHA-256
+        self.paths: dict[str, Path] = {}
+        self._images: dict[tuple[Path, str], Image] = {}
+
+    def named(self, folder: Path, name: str, where: object) -> Image:
+        """The image, without its bytes."""
+        if (folder, name) not in self._images:
+            path = named_file(folder, name)
+            data = _read(path, name, where)
+            if not (kind := media_type(data)):
+                cause = f'"{name}" is not a PNG, JPEG, GIF or WebP image'
+                raise InputError(cause, where=where, fix="The APIs take no other: convert it.")
+            digest = sha256(data).hexdigest()
+            self.sizes[digest], self.paths[digest] = len(data), path
+            self._images[folder, name] = Image(
+                kind, b"", digest, len(data), _longest_side(data), name
+            )
+        return self._images[folder, name]
+
+    def read(self, digest: str) -> bytes:
+        path = self.paths[digest]
+        if sha256(data := _read(path, path.name, path)).hexdigest() != digest:
+            raise InputError("this image changed during the run", where=path, fix="Run again.")
+        return data
+
+
+def _longest_side(data: bytes) -> int:
+    """Return it in pixels, or 0 if the file's header cannot be read."""
+    from PIL import Image as Pillow
+
+    try:
+        with warnings.catch_warnings(action="ignore", category=Pillow.DecompressionBombWarning):
+            return max(Pillow.open(BytesIO(data)).size)
+    except Pillow.DecompressionBombError:  # it has over twice this many pixels
+        return isqrt(2 * (Pillow.MAX_IMAGE_PIXELS or 0))
+    except (OSError, ValueError):
+        return 0
+
+
+def _read(path: Path, name: str, where: object) -> bytes:
+    try:
+        if not path.is_file():
+            fix = "The path starts at the family's folder. An address on the web is not fetched."
+            raise InputError(f'there is no image "{name}"', where=where, fix=fix)
+        if (size := path.stat().st_size) > MAX_IMAGE_BYTES:
+            cause = f'"{name}" has {size / MB:,.1f} MB, and the limit is {MAX_IMAGE_BYTES // MB} MB'
+            fix = "Scale it down: models see no more than about 2,000 pixels a side."
+            raise InputError(cause, where=where, fix=fix)
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f'cannot read "{name}" ({error.strerror})', where=where) from None
+
+
+# JOINED What conversations draw on in their study: other models, the rule coders, and image files.
+
+
+class RuleReader(Protocol):
+    """Reads codes off an answer at no cost, so that a later turn can depend on them."""
+
+    def codes(self) -> tuple[Code, ...]:
+        """Return the codebook's codes. Raises `InputError` if it or a rule has a fault."""
+
+    def read(self, record: ResponseRecord, follow_up: int, *, as_0_2: bool) -> dict[str, Value]:
+        """Return the codes that can be read in an answer, by name, or those that 0.2 read."""
+
+
+class Resources:
+    """The models, rules and images of one study. With no `rules`, no turn can read a code."""
+
+    def __init__(self, study: Study, rules: RuleReader | None) -> None:
+        self.study, self._rules = study, rules
+        self.models = study.spec.models | study.spec.partners
+        self.images = ImageFiles()
+
+    @property
+    def rules(self) -> RuleReader:
+        assert self._rules, "a design whose turns read codes must be loaded with a rule reader"
+        return self._rules
+
+    def check(self, family: Family) -> None:
+        """Refuse a code that no rule reads, and a name that could mean two players."""
+        ruled = list(dict.fromkeys(n for c in self.study.spec.coders.values() for n in c.rules))
+        for name, where in (read for t in family.templates for read in family.names.codes(t)):
+            if name not in ruled:
+                fix = f"Add rules.{name} to a [coders.NAME] in study.toml."
+                cause = f'no rule coder reads the code "{name}"'
+                raise InputError(cause, where=where, fix=choose_from(name, ruled) if ruled else fix)
+        if self._rules and any(map(family.names.reacts, family.templates)):
+            self.rules.codes()  # now, or a fault in them would pass for an unreadable answer
+        for name in family.spec.scripts.keys() & self.models.keys():
+            where = place(family.path, "scripts", name)
+            raise InputError("a model has this name too", where=where, fix="Rename one.")
+
+    def read_codes(self, record: ResponseRecord, follow_up: int, as_0_2: bool) -> dict[str, Value]:
+        """Return what the rules read in an answer, in the form that a template prints."""
+        read = self.rules.read(record, follow_up, as_0_2=as_0_2)
+        return {name: _whole(value) for name, value in read.items()}
+
+
+def _whole(value: Value) -> Value:
+    """So that an offer of 5 is printed as 5, and not as 5.0."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return str(value) if isinstance(value, str) else value
+
 
 MAX_TURNS = 1000
 

@@ -13,8 +13,8 @@ import msgspec
 from panoptes.core.errors import InputError, ManyInputErrors, refuse_newer
 from panoptes.core.problems import Problem
 from panoptes.core.specs import SPEC_FORMAT
-from panoptes.core.spelling import choose_from, clipped, did_you_mean
-from panoptes.study.text import lost_backslash, read_text
+from panoptes.core.text import choose_from, clipped, did_you_mean
+from panoptes.study.files import lost_backslash, read_text
 
 T = TypeVar("T")
 Keys = tuple[str | int, ...]

@@ -1,9 +1,7 @@
-"""A workbook's sheets as rows of text, with a caveat wherever a cell shows something else.
+"""Tables in text files: delimited text and JSON Lines, each read as rows of text."""
 
-Calamine reads values alone: 15% comes as 0.15, and #DIV/0! as an empty cell. Levels and ids are
-made from those values, so they stay as they are, and the file's XML is searched for what is shown.
-"""
-
+import csv
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, time
@@ -11,6 +9,7 @@ from decimal import ROUND_HALF_UP, Decimal, localcontext
 from io import BytesIO
 from itertools import repeat
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 from zipfile import BadZipFile, ZipFile
@@ -18,8 +17,211 @@ from zipfile import BadZipFile, ZipFile
 from msgspec import Struct
 
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import choose_from
-from panoptes.study.tables.formats import Caveat, Line, text_caveat
+from panoptes.core.text import choose_from
+from panoptes.study.files import text_lines
+from panoptes.study.tables import Caveat, Row, Table
+
+JSON_LINES = (".jsonl", ".ndjson")
+SEPARATORS = ",;\t|"
+
+_MAX_CELL_CHARACTERS = 50_000_000
+_MISSING = ("NA", "NaN", "nan")
+# What R or pandas write for no value, and a spreadsheet, in any language, for a failed formula.
+_PLACEHOLDER = re.compile(r"NA|NaN|nan|#[¡¿]?[A-Z][A-Z/0]{1,9}[!?]|#N/[AD]|#NV|Err:5\d\d")
+_ALL_QUOTED = re.compile(r'"[^"]*"(?:[,;\t|]"[^"]*")*\s*')
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+class Line(Struct, frozen=True, gc=False):
+    """A row before its columns have names. `caveats` go by the cell's index."""
+
+    number: int
+    cells: list[str]
+    caveats: dict[int, Caveat] | None = None
+
+
+R_MISSING = Caveat(
+    "missing",
+    "NA is R's mark for a missing value",
+    'Here it counts as the text "NA": fill it in, or save with na = "".',
+)
+JSON_OBJECT = Caveat("object", "this is a JSON object or list, and not text", "Name a field in it.")
+
+
+def text_caveat(text: str) -> Caveat | None:
+    """The caveat for a cell whose text looks like another program's placeholder."""
+    if not _PLACEHOLDER.fullmatch(text):
+        return None
+    if text in _MISSING:
+        fix = "If so, fill it in or remove it; if not, put it in double quotes."
+        return Caveat("maybe_missing", f"{text} is read as text, and may mean a missing value", fix)
+    return Caveat("error", f"{text} is a spreadsheet's error", "Restore the cell's value.")
+
+
+class Delimited(Struct, frozen=True):
+    """A text file, split at one separator."""
+
+    path: Path
+    encoding: str | None
+    separator: str
+    spaced: bool = False
+
+    def preview(self) -> Iterator[Line]:
+        """The rows, leniently: under the wrong separator, sound quotes look broken."""
+        try:
+            rows = self._split(text_lines(self.path, self.encoding, newline=""), strict=False)
+            yield from (Line(number, cells) for number, cells in enumerate(rows, 1))
+        except csv.Error:
+            return
+
+    def lines(self) -> Iterator[Line]:
+        typed: list[str] = []  # the current row as the file has it, with its quotes
+
+        def recorded() -> Iterator[str]:
+            for text in text_lines(self.path, self.encoding, newline=""):
+                typed.append(text)
+                yield text
+
+        number, from_r = 0, False
+        try:
+            for number, cells in enumerate(self._split(recorded(), strict=True), 1):
+                from_r = from_r or (number == 1 and bool(_ALL_QUOTED.fullmatch(typed[0])))
+                is_odd = any(map(_PLACEHOLDER.fullmatch, cells))
+                yield Line(number, cells, self._caveats(typed, from_r) if is_odd else None)
+                typed.clear()
+        except csv.Error as error:
+            cause = f"the double quotes in this row do not pair up ({error})"
+            fix = 'Put quotes around the whole cell, and write each one inside it as "".'
+            if "field limit" in str(error):
+                cause = f"a cell has more than {_MAX_CELL_CHARACTERS:,} characters"
+                fix = "Shorten it. If it is not that long, close the double quote that opens it."
+            raise InputError(cause, where=f"{self.path}, row {number + 1}", fix=fix) from None
+
+    def as_typed(self, rows: list[list[str]]) -> "Delimited":
+        """A table typed by hand may have a space after each separator, in all its `rows`."""
+        after = [*rows[0][1:], *(cell for cells in rows for cell in cells[1:2])]
+        spaced = bool(after) and all(cell.startswith(" ") for cell in after)
+        return Delimited(self.path, self.encoding, self.separator, spaced)
+
+    def _split(self, lines: Iterator[str], *, strict: bool) -> Iterator[list[str]]:
+        csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
+        options = {"delimiter": self.separator, "skipinitialspace": self.spaced, "strict": strict}
+        return csv.reader(lines, **options)  # type: ignore[arg-type]
+
+    def _caveats(self, typed: list[str], from_r: bool) -> dict[int, Caveat]:
+        """R quotes all text, so only a bare NA is missing. `csv` hides quotes: mask the others."""
+        masked = (re.sub('"(NA|NaN|nan)"', '"text"', text) for text in typed)
+        return {
+            index: R_MISSING if from_r and cell == "NA" else caveat
+            for index, cell in enumerate(next(self._split(masked, strict=False)))
+            if (caveat := text_caveat(cell))
+        }
+
+
+def json_text(value: object) -> str:
+    """A JSON value as a cell. Half of a character, which no log can hold, becomes U+FFFD."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if text.isascii() else _HALF_CHARACTER.sub("\ufffd", text)
+
+
+def json_value(text: str) -> Any:
+    """The object or list that a cell spells in JSON, or else `None`."""
+    try:
+        return json.loads(text) if text.lstrip().startswith(("{", "[")) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+FENCE = re.compile(r"\s*```\w*\s*")  # of Markdown, around what was pasted from a chat
+
+Fields = dict[str, Any]
+
+_SPACE = re.compile(r"\s*")
+_AS_TYPED = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+_AS_VALUES = json.JSONDecoder()
+
+
+class Folder(Table, frozen=True):
+    """A table whose rows came from several files. `places` says where each is, in order."""
+
+    places: tuple[str, ...] = ()
+
+    def where(self, row: Row, column: str | None = None) -> str:
+        return self.places[row.number - 1] + (f", {column}" if column else "")
+
+
+def is_json(path: Path) -> bool:
+    return path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+
+
+def json_files(folder: Path) -> list[Path]:
+    """Return the `.json` files below a folder, with `2.json` before `10.json`."""
+
+    def order(path: Path) -> list[str]:
+        return [part.zfill(30) for part in re.split(r"(\d+)", path.as_posix())]
+
+    found = folder.rglob("[!.]*.[jJ][sS][oO][nN]")
+    return sorted((path for path in found if path.is_file()), key=order)
+
+
+def json_rows(path: Path, encoding: str | None = None) -> Iterator[tuple[int, Fields]]:
+    """Yield each object with its number, which in JSON Lines is that of its line.
+
+    An object's own numbers keep their spelling, and `NaN` is null.
+    """
+    first = next((line.strip() for line in _unfenced(path, encoding) if not line.isspace()), "")
+    if first.startswith("[") or first == "{" or (path.suffix.lower() == ".json" and first):
+        yield from enumerate(_in_document("".join(_unfenced(path, encoding)), path), 1)
+        return
+    for number, line in enumerate(_unfenced(path, encoding), 1):
+        if line.isspace():
+            continue
+        try:
+            if not isinstance(typed := _AS_TYPED.decode(line), dict):
+                raise ValueError("it is a list or a lone value")
+            is_nested = any(isinstance(value, dict | list) for value in typed.values())
+            yield number, _merged(typed, json.loads(line)) if is_nested else typed
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"this is not a JSON object ({getattr(error, 'msg', error)})",
+                where=f"{path}, row {number}",
+                fix="Each line must hold one whole object.",
+            ) from None
+
+
+def _unfenced(path: Path, encoding: str | None) -> Iterator[str]:
+    return ("\n" if FENCE.fullmatch(line) else line for line in text_lines(path, encoding))
+
+
+def _in_document(text: str, path: Path) -> Iterator[Fields]:
+    """Yield the objects of a text that holds lists of them, or one after another."""
+    at = 0
+    while (space := _SPACE.match(text, at)) and space.end() < len(text):
+        try:
+            typed, at = _AS_TYPED.raw_decode(text, space.end())
+            values, _ = _AS_VALUES.raw_decode(text, space.end())
+        except (ValueError, RecursionError) as error:
+            where = f"{path}, line {getattr(error, 'lineno', 1)}"
+            cause = f"this is not JSON ({getattr(error, 'msg', 'it is nested too deeply')})"
+            raise InputError(cause, where=where, fix="Mend it, or save it again.") from None
+        pairs: Iterable[tuple[Any, Any]] = [(typed, values)]
+        for one, own in zip(typed, values, strict=True) if isinstance(typed, list) else pairs:
+            if not isinstance(one, dict) or _is_by_column(one):
+                fix = 'From pandas, save with to_json(FILE, orient="records").'
+                raise InputError("this does not list an object for each row", where=path, fix=fix)
+            yield _merged(one, own)
+
+
+def _is_by_column(fields: Fields) -> bool:
+    """Return whether this is a whole table, as pandas saves one by default."""
+    return bool(fields) and all(
+        isinstance(column, dict) and all(map(str.isdigit, column)) for column in fields.values()
+    )
+
+
+def _merged(typed: Fields, values: Fields) -> Fields:
+    return {k: values[k] if isinstance(cell, dict | list) else cell for k, cell in typed.items()}
+
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 

@@ -4,28 +4,305 @@ Follow-ups, games and tool loops are one loop: render what a seat is asked, and 
 call that the log cannot answer. Scripts' moves and the state are worked out anew, and never stored.
 """
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from copy import copy
 from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
 from typing import TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.core.calls import Call, Context
+from panoptes.core.calls import (
+    Call,
+    Context,
+    Image,
+    Labels,
+    Message,
+    ModelSpec,
+    Params,
+    Part,
+    Request,
+    Schema,
+    Tool,
+    ToolCall,
+    ToolResult,
+    dialogue,
+)
 from panoptes.core.errors import InputError
-from panoptes.core.messages import Schema, ToolCall, ToolResult
-from panoptes.core.models import ModelSpec
-from panoptes.core.records import Move, ResponseRecord
+from panoptes.core.records import (
+    Move,
+    ResponseRecord,
+    answer_hash,
+    checksum,
+    context_hash,
+    model_hash,
+    question_hash,
+    response_id,
+)
 from panoptes.core.sources import BROKEN_HISTORY, Bound, Log, Remaining
-from panoptes.generation.conversations.replies import ReadCodes, Reply, UnreadableError
-from panoptes.generation.conversations.scripted import EMPTY_ANSWER, ends_conversation
-from panoptes.generation.conversations.setup import Prompt, Seat, Setup, Turn
-from panoptes.generation.conversations.sizes import FRAMING, Size, size_of
-from panoptes.generation.conversations.views import View
 from panoptes.generation.factors import Scope
+from panoptes.generation.setup import Prompt, Seat, Setup, Turn
+from panoptes.generation.templates import ReadCodes, Reply, UnreadableError
+from panoptes.providers.pricing import max_input_tokens
 from panoptes.study.folder import partner_name
-from panoptes.study.specs.templates import Expression, Template
+from panoptes.study.templates import Expression, Template
+
+# JOINED A bound on the size of a conversation's requests, for the budget, before they are written.
+
+
+_ANY = ModelSpec("")
+_BYTES_PER_TOKEN = 4
+_LIKELY_UNWRITTEN = 200  # tokens, of a prompt or a tool's result that is yet to be rendered
+
+
+def size_of(*parts: Part) -> int:
+    """The most tokens that text can take as one message: its bytes, and a few to mark it."""
+    return max_input_tokens(Request(_ANY, (Message("user", parts),))) - max_input_tokens(
+        Request(_ANY, ())
+    )
+
+
+FRAMING = size_of("")
+
+
+class Size:
+    """The most and the likely tokens of a history, and its images."""
+
+    def __init__(
+        self,
+        model: ModelSpec,
+        system: str | None,
+        prelude: tuple[str, ...] = (),
+        tools: tuple[Tool, ...] = (),
+    ) -> None:
+        self._model, self._system, self._prelude, self._tools = model, system, prelude, tools
+        self.forget()
+
+    def forget(self) -> None:
+        self._most = sum(map(size_of, self._prelude))
+        self._likely = self._most // _BYTES_PER_TOKEN
+        self._images: tuple[Image, ...] = ()
+
+    def add(self, most: int, images: tuple[Image, ...] = ()) -> None:
+        self._most += most
+        self._likely += most // _BYTES_PER_TOKEN
+        self._images += images
+
+    def add_unwritten(self, max_bytes: int) -> None:
+        self._most += max_bytes + FRAMING
+        self._likely += min(max_bytes // _BYTES_PER_TOKEN, _LIKELY_UNWRITTEN)
+
+    def add_answer(self, message: Message | None = None) -> None:
+        """Sent back as input, an answer can take up to twice the tokens that it was written in."""
+        most = 2 * self._model.max_tokens + FRAMING
+        if message:
+            self.add(min(most, size_of(*message.parts)))
+        else:
+            self._most += most
+            self._likely += self._model.max_tokens // 2
+
+    def bound(self, schema: Schema | None) -> Bound:
+        messages = (Message("user", self._images),)
+        return Bound(
+            self._model,
+            messages,
+            self._system,
+            schema,
+            self._tools,
+            max_input_tokens=self._most,
+            likely_tokens=self._likely,
+        )
+
+
+# JOINED A sweep's cell: one vignette's turns, put to one model in one epoch.
+
+
+EMPTY_ANSWER = "an answer was empty"
+
+
+def ends_conversation(record: ResponseRecord) -> bool:
+    """Providers refuse a history with an empty message, and we invent no turn for a model."""
+    return not (record.response.strip() or record.tool_calls)
+
+
+class ScriptedTurn(Struct, frozen=True, gc=False):
+    """One prompt, and the id under which its answer is logged."""
+
+    response_id: str
+    prompt: str
+    schema: Schema | None = None
+
+
+class _History:
+    """The turns of a conversation that have been read from the log, so that each is read once."""
+
+    def __init__(self, model: ModelSpec, system: str | None) -> None:
+        self.ids: list[str] = []
+        self.messages: list[Message] = []
+        self.size = Size(model, system)
+        self.last: ResponseRecord | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.last is not None and not self.last.response.strip()
+
+    def add(self, turn: ScriptedTurn, record: ResponseRecord) -> None:
+        self.ids.append(turn.response_id)
+        self.messages += (*dialogue(turn.prompt), record.as_message())
+        self.size.add(size_of(turn.prompt))
+        self.size.add_answer(self.messages[-1])
+        self.last = record
+
+
+class ScriptedCell(Struct):
+    """Each turn is asked with the logged answers to those before it."""
+
+    model: ModelSpec
+    turns: tuple[ScriptedTurn, ...]
+    vignette_id: str
+    system: str | None = None
+    family: str = ""
+    params: Params = {}
+    epoch: int = 0
+    history: _History | None = None
+
+    @property
+    def id(self) -> str:
+        return self.turns[-1].response_id
+
+    def remaining(self, log: Log) -> Remaining:
+        if self.id in log:
+            return Remaining([turn.response_id for turn in self.turns if turn.response_id in log])
+        if len(self.turns) == 1:
+            return Remaining((), self._call(0, (), None))
+        if self.history is None:
+            logged = [turn.response_id for turn in self.turns if turn.response_id in log]
+            if logged and logged[-1] != self.turns[len(logged) - 1].response_id:
+                return Remaining(logged, ended_early=BROKEN_HISTORY)
+        history = self.history = self.history or _History(self.model, self.system)
+        while not history.has_ended and (turn := self.turns[len(history.ids)]).response_id in log:
+            history.add(turn, log[turn.response_id])
+        if history.has_ended:
+            return Remaining(history.ids, ended_early=EMPTY_ANSWER)
+        call = self._call(len(history.ids), history.messages, history.last)
+        later = partial(self._later, history)
+        following = self.turns[len(history.ids) + 1 : len(history.ids) + 2]
+        continues = any(turn.schema == call.schema for turn in following)
+        bound = next(self._bounds(history))
+        return Remaining(history.ids, call, later, bound=bound, continues=continues)
+
+    def _call(self, due: int, earlier: Sequence[Message], parent: ResponseRecord | None) -> Call:
+        turn = self.turns[due]
+        labels = Labels(
+            self.vignette_id,
+            self.family,
+            self.params,
+            self.epoch,
+            due,
+            parent.response_id if parent else None,
+            parent_sha256=checksum(parent) if parent else None,
+        )
+        return Call(
+            self.model,
+            (*earlier, *dialogue(turn.prompt)),
+            self.system,
+            turn.schema,
+            id=turn.response_id,
+            labels=labels,
+            last_id=None if turn.response_id == self.id else self.id,
+        )
+
+    def _later(self, history: _History) -> Iterator[Bound]:
+        return islice(self._bounds(history), 1, None)
+
+    def _bounds(self, history: _History) -> Iterator[Bound]:
+        size = copy(history.size)
+        for turn in self.turns[len(history.ids) :]:
+            size.add(size_of(turn.prompt))
+            yield size.bound(turn.schema)
+            size.add_answer()
+
+
+# JOINED One model's side of a conversation: the messages that it has seen, and the ids of its calls.
+
+
+class View:
+    """`ask` and `hear` take turns. A call's id covers all that it sends, and nothing else."""
+
+    def __init__(self, setup: Setup, seat: Seat, subject: ModelSpec, epoch: int) -> None:
+        self._setup, self._seat, self._epoch = setup, seat, epoch
+        self.model = seat.partner or subject
+        self._subject = model_hash(subject) if seat.partner else None
+        self._size = Size(self.model, seat.system, seat.prelude, seat.tools)
+        self._messages = list(dialogue(*seat.prelude))
+        self._parent: ResponseRecord | None = None
+        # While the conversation is one model's scripted text, it has the ids of any other such.
+        is_plain = not (seat.name or seat.prelude or seat.tools)
+        self._script: tuple[list[str], list[Schema | None]] | None = ([], []) if is_plain else None
+
+    @property
+    def size(self) -> Size:
+        return copy(self._size)
+
+    def forget(self) -> None:
+        del self._messages[len(self._seat.prelude) :]
+        self._parent = None
+        self._size.forget()
+
+    def leave_script(self) -> None:
+        """From now on, what is asked depends on an answer."""
+        self._script = None
+
+    def ask(
+        self,
+        turn: int,
+        prompt: str,
+        schema: Schema | None,
+        images: tuple[Image, ...] = (),
+        results: Sequence[ToolResult] = (),
+    ) -> Call:
+        setup, seat, parent = self._setup, self._seat, self._parent
+        self._messages.append(Message("user", (*results, *images, *([prompt] if prompt else ()))))
+        self._size.add(size_of(*results, prompt), images)
+        if images:
+            self.leave_script()
+        context = Context(
+            parent_sha256=answer_hash(parent) if parent else None,
+            prelude=() if parent else seat.prelude,
+            tools=seat.tools,
+            tool_results=tuple(results),
+            subject=self._subject,
+        )
+        labels = Labels(
+            setup.vignette_id,
+            setup.family.name,
+            setup.params,
+            self._epoch,
+            turn,
+            parent.response_id if parent else None,
+            seat.name or None,
+            tuple(image.sha256 for image in images),
+            None if self._script else context,
+            checksum(parent) if parent else None,
+        )
+        if self._script:
+            self._script[0].append(prompt)
+            self._script[1].append(schema)
+            question = question_hash(setup.vignette_id, seat.system, *self._script)
+        else:
+            question = context_hash(labels, seat.system, prompt, schema)
+        id_ = response_id(question, model_hash(self.model), self._epoch, turn)
+        messages = tuple(self._messages)
+        return Call(self.model, messages, seat.system, schema, seat.tools, id=id_, labels=labels)
+
+    def hear(self, record: ResponseRecord) -> None:
+        message = record.as_message()
+        self._messages.append(message)
+        self._size.add_answer(message)
+        self._parent = record
+
 
 T = TypeVar("T")
 Playing = Generator[Call, ResponseRecord, T]

@@ -1,16 +1,19 @@
 """A table that has been read: rows of text by column, and the caveats of their cells."""
 
+import csv
+import math
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 
 from panoptes.core.errors import InputError
-from panoptes.core.spelling import clipped, counted
-from panoptes.study.tables.formats import Caveat
+from panoptes.core.text import clipped, counted
+from panoptes.study.files import replacing
 
 _GAP = re.compile(r"[\s_-]+")
 _UNNAMED = re.compile(r"unnamed:_\d+(\.\d+)?|\.\.\.\d+")
@@ -26,6 +29,15 @@ def column_key(header: str) -> str:
 def is_unnamed(key: str) -> bool:
     """Whether pandas or readr made up this header, as they do for a saved row index."""
     return bool(_UNNAMED.fullmatch(key))
+
+
+class Caveat(Struct, frozen=True):
+    """Why a cell's text may not be what its author sees or means."""
+
+    kind: Literal["missing", "maybe_missing", "error", "formatted", "escape", "object"]
+    cause: str
+    fix: str
+    shown: str | None = None  # what a workbook shows for it, where that is plain
 
 
 class Row(Struct, frozen=True, gc=False):
@@ -84,3 +96,70 @@ class Table(Struct, frozen=True):
         for (key, _), ((row, caveat), *others) in found.items():
             more = f" (likewise in {counted(len(others), 'more row')})" if others else ""
             yield f"{self.where(row, key)}: {caveat.cause}{more}. {caveat.fix}"
+
+
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_POINTS_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+,\d+")
+_SMALL = re.compile(r"[+-]?\d(\.\d+)?")
+_PERCENT = re.compile(r"(%|pp)$")
+_TIDIED = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "'": None, "*": None})
+
+
+def read_numbers(texts: Iterable[str], *, groups: bool = True) -> list[float]:
+    """Return the number in each cell of one column, or NaN where it holds none.
+
+    A percentage becomes a share. A comma is a decimal one, unless the column may have `groups` of
+    thousands and the whole of it reads so.
+    """
+    cells = ["".join(text.split()).translate(_TIDIED) for text in texts]
+    groups &= all(_GROUPED.fullmatch(cell) for cell in cells if "," in cell)
+    groups &= not any(map(_SMALL.fullmatch, cells))
+    return [_number(cell, groups) for cell in cells]
+
+
+def is_percentage(text: str) -> bool:
+    """Return whether a cell says that it is in percent, or in percentage points."""
+    return _PERCENT.search(text.strip(" *")) is not None
+
+
+def _number(cell: str, groups: bool) -> float:
+    digits = _PERCENT.sub("", cell)
+    if _POINTS_GROUPED.fullmatch(digits):
+        digits = digits.replace(".", "")
+    has_both = "," in digits and "." in digits
+    try:
+        value = float(digits.replace(",", "" if groups or has_both else "."))
+    except ValueError:
+        return math.nan
+    return value / (100 if is_percentage(cell) else 1) if math.isfinite(value) else math.nan
+
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def inert(text: str) -> str:
+    """`text`, behind an apostrophe if a spreadsheet would take it for a formula."""
+    return f"'{text}" if _FORMULA.match(text) and not _PLAIN_NUMBER.fullmatch(text) else text
+
+
+def write_csv(
+    path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], *, bom: bool = False
+) -> None:
+    """Write a table whole. `None` and NaN are empty cells; booleans are `true` and `false`.
+
+    Excel needs the `bom` to read UTF-8, while some programs take it for part of the header.
+    """
+    encoding = "utf-8-sig" if bom else "utf-8"
+    with replacing(path) as scratch, scratch.open("w", encoding=encoding, newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(inert, header))
+        writer.writerows(map(_cell, row) for row in rows)
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str):
+        return inert(value)
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return None if isinstance(value, float) and value != value else value

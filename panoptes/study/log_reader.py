@@ -13,7 +13,7 @@ import msgspec
 from panoptes.core.calls import LogName
 from panoptes.core.errors import InputError, PanoptesError
 from panoptes.core.records import LOG_VERSION, Rehearsal, refuse_newer_line
-from panoptes.study.logs.paths import set_aside_path
+from panoptes.study.files import set_aside_path
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class DamagedLineError(InputError):
         )
 
 
-class Place(msgspec.Struct, frozen=True, gc=False):
+class ReadPosition(msgspec.Struct, frozen=True, gc=False):
     """How far a log has been read."""
 
     offset: int = 0
@@ -62,7 +62,7 @@ class Tail(Generic[T]):
     ) -> None:
         self.rehearsals = rehearsals_in(path, ending)
         self.path = path
-        self.place = Place()
+        self.place = ReadPosition()
         self._decode = msgspec.json.Decoder(kind).decode
         copies = set_aside_path(path, "line-*")
         self.set_aside = {
@@ -99,7 +99,7 @@ class Tail(Generic[T]):
                 before = self.place
                 *starts, offset = accumulate(map(len, lines), initial=before.offset)
                 crc = crc32(b"".join(lines), before.crc)
-                self.place = Place(offset, before.lines + len(lines), lines[-1], crc)
+                self.place = ReadPosition(offset, before.lines + len(lines), lines[-1], crc)
                 yield entries, starts
             else:
                 yield from (([entry], [self.start]) for entry in islice(self.read(), len(lines)))
@@ -115,13 +115,13 @@ class Tail(Generic[T]):
                     return
                 before = self.place
                 offset, crc = before.offset + len(line), crc32(line, before.crc)
-                self.place = Place(offset, before.lines + 1, line, crc)
+                self.place = ReadPosition(offset, before.lines + 1, line, crc)
                 is_filler = line.isspace() or line.startswith(_CONFLICT_MARKERS)
                 is_aside = self.set_aside.get(self.number) == line or self._is_rehearsal(line)
                 if not (is_filler or is_aside):
                     yield line
 
-    def leads_to(self, place: Place) -> bool:
+    def leads_to(self, place: ReadPosition) -> bool:
         """Whether the log still begins with the bytes that were read to reach `place`."""
         crc = 0
         for block in self._bytes_before(place.offset):
@@ -175,7 +175,7 @@ class Tail(Generic[T]):
             raise PanoptesError(cause, where=self.path, fix=fix)
         return size > place.offset
 
-    def _ends_with_last_line(self, place: Place) -> bool:
+    def _ends_with_last_line(self, place: ReadPosition) -> bool:
         with self.path.open("rb") as file:
             file.seek(place.offset - len(place.last))
             return file.read(len(place.last)) == place.last

@@ -2,26 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from hashlib import file_digest
 from pathlib import Path
 from typing import Any, get_args
 
 import msgspec
 
-from panoptes.core.calls import LogName
-from panoptes.core.identity import (
+from panoptes.core.calls import LogName, Schema
+from panoptes.core.records import (
+    Failure,
+    ResponseRecord,
+    SpendLine,
     context_hash,
     model_hash,
     new_checksum,
     question_hash,
+    refuse_newer_line,
     response_id,
     text_sha256,
 )
-from panoptes.core.messages import Schema
-from panoptes.core.records import Failure, ResponseRecord, SpendLine, refuse_newer_line
-from panoptes.study.logs.durable import write_whole
-from panoptes.study.logs.images import ImageStore
-from panoptes.study.logs.paths import Logs, set_aside_path
-from panoptes.study.logs.reader import Tail
+from panoptes.study.files import read_text, set_aside_path, write_whole
+from panoptes.study.log_reader import Tail
+from panoptes.study.logs import ImageStore, Logs
 
 _Script = tuple[list[str], list[Schema | None]]  # a conversation's prompts and schemas so far
 
@@ -133,3 +135,22 @@ def missing_images(logs: Logs) -> Iterator[str]:
     for digest in dict.fromkeys(each for record in records for each in record.images):
         if not store.path(digest):
             yield f"{store.folder}: the image {digest} is missing or damaged."
+
+
+# JOINED The checksums that come with a replication package.
+
+
+CHECKSUMS = "SHA256SUMS"
+
+
+def changed_files(root: Path) -> Iterator[str]:
+    """How a folder differs from the package that it was unpacked from, if it was."""
+    for line in read_text(root / CHECKSUMS).splitlines() if (root / CHECKSUMS).is_file() else ():
+        digest, _, name = line.partition("  ")
+        path = root / name
+        if not (path.resolve().is_relative_to(root.resolve()) and path.is_file()):
+            yield f"{path}: the package had this file, and it is missing."
+            continue
+        with path.open("rb") as file:
+            if file_digest(file, "sha256").hexdigest() != digest:
+                yield f"{path}: this is not as it was packaged. If so meant, delete {CHECKSUMS}."

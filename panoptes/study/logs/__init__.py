@@ -1,1 +1,0 @@
-"""The append-only logs: reading, writing, locking and checking them."""

@@ -1,1 +1,0 @@
-"""Reading specs: TOML files and the templates in them."""
