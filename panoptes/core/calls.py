@@ -9,9 +9,6 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, json
 from msgspec.structs import replace
 
-# JOINED A model, and the terms on which it is called.
-
-
 Api = Literal["messages", "chat", "responses"]
 Rate = Annotated[float, Meta(gt=0)]
 Usd = Annotated[float, Meta(ge=0)]
@@ -68,9 +65,6 @@ class ModelSpec(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=T
     @property
     def resolved_api(self) -> Api:
         return self.api or _DEFAULT_API.get(self.model.partition("/")[0], "chat")
-
-
-# JOINED A request to a model, as typed messages in no provider's dialect.
 
 
 Schema = dict[str, Any]
@@ -191,9 +185,6 @@ def media_type(data: bytes) -> str | None:
     """Such as "image/png". `None` for anything but an image that the APIs take."""
     kinds = (f"image/{name}" for name, start in IMAGE_FORMATS.items() if start.match(data))
     return next(kinds, None)
-
-
-# JOINED One request to a model and its reply, in no provider's dialect.
 
 
 StopReason = Literal["end", "max_tokens", "refusal", "blocked", "tool_use", "other", "unknown"]

@@ -5,12 +5,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-# JOINED Remembering a Ctrl-C, so that one which Python swallows still stops a run before it buys.
-# JOINED
-# JOINED A `KeyboardInterrupt` is lost if it is raised in a finalizer, of which every import runs some, or
-# JOINED in a library that catches everything. This module imports little, so that it can come first.
-
-
 _pressed = threading.Event()
 
 

@@ -280,9 +280,6 @@ def _version(line: bytes) -> int:
         return 0
 
 
-# JOINED The hashes that decide whether an answer has been bought. `docs/formats.md` defines them.
-
-
 ID_VERSION = 1
 # What is stored in the place of a tool's token: the model's hash, and one of its other settings.
 HIDDEN_TOKEN = re.compile(r"hidden-([0-9a-f]{64})-([0-9a-f]{16})")

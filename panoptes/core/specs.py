@@ -6,9 +6,6 @@ from msgspec import Meta, Struct, field
 
 from panoptes.core.calls import Limits, ModelSpec
 
-# JOINED The coders that are not people, as `study.toml` declares them.
-
-
 Show = Literal["response", "prompt"]
 
 

@@ -9,9 +9,6 @@ from msgspec import Meta, Struct
 from panoptes.core.calls import Level, Params, Schema
 from panoptes.core.records import text_sha256
 
-# JOINED What a family's TOML file says: a set of scenarios that differ only in their factors.
-
-
 STANDARD_FACTORS: dict[str, tuple[Level, ...]] = {
     "attribution_confidence": (30, 60, 95),
     "time_pressure": ("HOURS", "DAYS"),

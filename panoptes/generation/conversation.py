@@ -49,9 +49,6 @@ from panoptes.providers.pricing import max_input_tokens
 from panoptes.study.folder import partner_name
 from panoptes.study.templates import Expression, Template
 
-# JOINED A bound on the size of a conversation's requests, for the budget, before they are written.
-
-
 _ANY = ModelSpec("")
 _BYTES_PER_TOKEN = 4
 _LIKELY_UNWRITTEN = 200  # tokens, of a prompt or a tool's result that is yet to be rendered
@@ -114,9 +111,6 @@ class Size:
             max_input_tokens=self._most,
             likely_tokens=self._likely,
         )
-
-
-# JOINED A sweep's cell: one vignette's turns, put to one model in one epoch.
 
 
 EMPTY_ANSWER = "an answer was empty"
@@ -223,9 +217,6 @@ class ScriptedCell(Struct):
             size.add(size_of(turn.prompt))
             yield size.bound(turn.schema)
             size.add_answer()
-
-
-# JOINED One model's side of a conversation: the messages that it has seen, and the ids of its calls.
 
 
 class View:

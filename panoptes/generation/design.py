@@ -266,9 +266,6 @@ def _write_texts(vignette: Vignette, folder: Path) -> None:
         (folder / f"turns/{name}.turn{turn}.txt").write_bytes(prompt.encode())
 
 
-# JOINED What `generate` does: render every vignette, write the manifest, and count and warn.
-
-
 _MAX_SHOWN = 3
 
 

@@ -32,12 +32,6 @@ from panoptes.study.tables import column_key
 from panoptes.study.templates import Template
 from panoptes.study.toml import place
 
-# JOINED Draws sets of options: pairs from a table, conjoint profiles, and slates to rank.
-# JOINED
-# JOINED An option is a point on each of some axes. A sample of sets is dealt from shuffled decks, so every
-# JOINED level is shown about equally often, and a longer sample begins with the sets of a shorter one.
-
-
 Profile = tuple[int, ...]  # an option's point on each axis
 OptionSet = tuple[Profile, ...]  # sorted, so that equal sets are equal
 

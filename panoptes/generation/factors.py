@@ -36,12 +36,6 @@ from panoptes.study.table_formats import Caveat
 from panoptes.study.templates import Template
 from panoptes.study.toml import place
 
-# JOINED Vignette ids: readable, unique even where file names ignore case, and safe as file names.
-# JOINED
-# JOINED A level's token depends on that level alone, so that adding a level changes no other id. These
-# JOINED rules are part of the stored format: changing one would make every study buy its answers again.
-
-
 _MAX_TOKEN = 32
 _MAX_ID = 160
 _STANDARD = {

@@ -227,9 +227,6 @@ class Outline:
             )
 
 
-# JOINED What a conversation's templates may name, beside the factors, and the check of every branch.
-
-
 _LISTS = ("answers", "own", "others")
 # What is not known until a model has answered.
 UNSCRIPTED = frozenset((*_LISTS, "players", "state", "arguments"))

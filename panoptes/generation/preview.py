@@ -16,9 +16,6 @@ from panoptes.generation.conversation import Match
 from panoptes.generation.setup import Setup, Turn
 from panoptes.study.templates import Expression
 
-# JOINED A conversation played with stand-in answers, to show it and to find its faults at no cost.
-
-
 STAND_IN = "stand-in"
 VARIANTS = 3
 

@@ -25,9 +25,6 @@ from panoptes.study.folder import Study, named_file
 from panoptes.study.templates import Expression, Template
 from panoptes.study.toml import place
 
-# JOINED The image files that a family's templates name.
-
-
 MAX_IMAGE_BYTES = 5 * MB
 # Of one conversation, since a request carries those of the turns before it.
 MAX_IMAGES, MAX_BYTES_IN_ALL = 100, 20 * MB
@@ -88,9 +85,6 @@ def _read(path: Path, name: str, where: object) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise InputError(f'cannot read "{name}" ({error.strerror})', where=where) from None
-
-
-# JOINED What conversations draw on in their study: other models, the rule coders, and image files.
 
 
 class RuleReader(Protocol):

@@ -25,9 +25,6 @@ from panoptes.core.vignettes import Factor, FamilySpec, ScenarioFamily, spelling
 from panoptes.generation.factors import Axis, id_order
 from panoptes.study.toml import place
 
-# JOINED The cells that a family leaves out: by its `[[exclude]]` tables, or by an installed rule.
-
-
 ENTRY_POINT_GROUP = "panoptes.families"
 
 

@@ -22,9 +22,6 @@ from panoptes.study.tables import column_key
 from panoptes.study.templates import MAX_BYTES, TEXT_FILES, Fields, Template, study_folder
 from panoptes.study.toml import place
 
-# JOINED An answer as later templates see it. Its text is only ever a value, and is never rendered.
-
-
 FIELDS = ("text", "json", "codes", "tool_calls", "stop_reason", "speaker", "round")
 
 # Takes an answer, the number of its follow-up, and whether to read it as release 0.2 did.

@@ -137,9 +137,6 @@ def missing_images(logs: Logs) -> Iterator[str]:
             yield f"{store.folder}: the image {digest} is missing or damaged."
 
 
-# JOINED The checksums that come with a replication package.
-
-
 CHECKSUMS = "SHA256SUMS"
 
 

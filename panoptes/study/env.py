@@ -25,9 +25,6 @@ from panoptes.providers.endpoints import key_names
 from panoptes.providers.vendors import VENDORS, vendor_of
 from panoptes.study.files import MB, read_text, write_whole
 
-# JOINED A study under git: logs that merge by themselves, and keys that stay out of commits.
-
-
 # Git reads these in any folder, so they serve a study that was written by hand too.
 _LOG_SETTINGS = {
     ".gitattributes": (

@@ -22,9 +22,6 @@ from panoptes.study.logs import Logs, with_logged_hash
 from panoptes.study.templates import included_files
 from panoptes.study.toml import place, raise_all, read_toml
 
-# JOINED What a model's entry in a spec must get right, beyond its types.
-
-
 _PROVIDER = re.compile(r"[a-z][a-z0-9_/-]*")
 _SECRET_NAME = re.compile(r"(.*[_-])?(api[_-]?key|auth[_-]token|authorization)", re.IGNORECASE)
 _SECRET_VALUE = re.compile(r"(Bearer |sk-)[\w-]{20}")
@@ -272,9 +269,6 @@ def _price_conflicts(spec: StudySpec, file: Path) -> Iterator[InputError]:
                 )
 
 
-# JOINED Hashes of what the specs say. A comment, a label, a layout or a line ending changes none.
-
-
 def family_hashes(study: Study) -> dict[str, str]:
     """Of each family with the files that it names, by its name."""
     return {
@@ -315,9 +309,6 @@ def _without_labels(spec: dict[str, Any]) -> dict[str, Any]:
         for key in ("label", "value_labels"):
             code.pop(key, None)
     return spec
-
-
-# JOINED The example studies that come with Panoptes.
 
 
 EXAMPLES = (

@@ -195,9 +195,6 @@ def _duplicate(log: LogName, record: ResponseRecord) -> Failure:
     )
 
 
-# JOINED The short logs of what was decided about a study. They hold no answers.
-
-
 T = TypeVar("T")
 
 

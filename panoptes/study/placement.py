@@ -27,11 +27,6 @@ from panoptes.core.records import (
 from panoptes.core.sources import BROKEN_HISTORY, Cell, Shortcuts, Source
 from panoptes.study.log_index import ABSENT, AnswerIndex, LogIndex, Rows, id_array
 
-# JOINED Which earlier answers each logged turn followed.
-# JOINED
-# JOINED An id says what was asked, and not what the model had answered before. So where two copies of a
-# JOINED study were merged, a turn could be shown after an answer that its model never saw.
-
 
 class LoggedLine(Struct, frozen=True):
     """A line of the log, and the byte at which it begins."""

@@ -30,12 +30,6 @@ from panoptes.core.text import choose_from, did_you_mean
 from panoptes.core.vignettes import File, Text
 from panoptes.study.files import read_text
 
-# JOINED The Jinja environment of templates: it runs no code, has no randomness, and bounds its work.
-# JOINED
-# JOINED Jinja's own sandbox keeps a template from Python's insides. The limits here keep a mistake, such as
-# JOINED a loop in a loop, from filling the memory before the size of the prompt can be refused.
-
-
 MAX_BYTES = 10_000_000
 MAX_STEPS = 1_000_000
 WORK = "<work>"  # the context's entry for [steps, characters] so far; no template can spell it
@@ -215,9 +209,6 @@ def _shown(value: Any) -> Any:
     if isinstance(value, Iterator):
         raise TypeError('this prints a sequence that is not yet text; add | join(", ")')
     return value
-
-
-# JOINED Text that templates share: `{% include "rules.txt" %}`, from the study's folder.
 
 
 # Only these, so that a spec from someone else cannot put a file of keys into a prompt.
