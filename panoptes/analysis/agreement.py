@@ -18,8 +18,14 @@ from panoptes.analysis.dataset import DECLINED, INAPPLICABLE, PEOPLE, Judgements
 from panoptes.analysis.groups import Floats, Ints, combine, firsts, summing
 from panoptes.analysis.intervals import critical
 from panoptes.analysis.rates import wilson
-from panoptes.core.codebook import NOTHING_APPLIES, CodeKind
+from panoptes.core.codebook import NOTHING_APPLIES, UNCODABLE, CodeKind
 
+FLOOR = 0.7  # the alpha below which a code is flagged
+BETWEEN_PEOPLE = "people"
+UNDEFINED = "undefined: only one value was used"
+LOW = f"alpha is under {FLOOR}"
+
+_MAX_PAIRED = 6  # up to so many people are also compared two by two
 # With more patterns of ratings than this, the jackknife leaves out blocks and not single responses.
 _MAX_REPLICATES = 400
 
@@ -28,7 +34,10 @@ Disagreement = Callable[["_Patterns", Floats], tuple[Floats, Floats]]
 
 
 class Coefficient(Struct, frozen=True):
-    """NaN is undefined: with one value in use, there is no chance agreement to improve on."""
+    """One coefficient of agreement, with its interval.
+
+    NaN is undefined: with one value in use, there is no chance agreement to improve on.
+    """
 
     statistic: str
     value: float
@@ -40,7 +49,7 @@ class Coefficient(Struct, frozen=True):
 
 
 class _Patterns(Struct, frozen=True):
-    """The distinct rows of ratings."""
+    """The distinct rows of some ratings, each with its tallies."""
 
     ratings: Ints
     tallies: Floats  # how many coders chose each value
@@ -50,7 +59,11 @@ class _Patterns(Struct, frozen=True):
 
 
 def coefficients(ratings: Ints, values: int, *, ordinal: bool = False) -> list[Coefficient]:
-    """`ratings` has a row per response and a column per coder: an index below `values`, or -1."""
+    """Return alpha, kappa, AC1 and the share that agree, for ratings of categories.
+
+    `ratings` has a row per response and a column per coder: an index below `values`, or -1 for
+    none.
+    """
     two = ratings.shape[1] == 2
     ratings = ratings[(ratings >= 0).sum(axis=1) >= (2 if two else 1)]
     n = int(((ratings >= 0).sum(axis=1) >= 2).sum())
@@ -73,7 +86,10 @@ def coefficients(ratings: Ints, values: int, *, ordinal: bool = False) -> list[C
 
 
 def numeric_coefficients(ratings: Ints, numbers: Floats) -> list[Coefficient]:
-    """For indices into `numbers`. Kappa and AC1 would take a near miss for a plain disagreement."""
+    """Return interval alpha and the share that agree, for ratings that index into `numbers`.
+
+    Kappa and AC1 are left out, since they would take a near miss for a plain disagreement.
+    """
     ratings = ratings[(ratings >= 0).sum(axis=1) >= 2]
     kinds = combine(list(ratings.T))
     counts, repeats = _replicates(kinds)
@@ -95,6 +111,7 @@ def numeric_coefficients(ratings: Ints, numbers: Floats) -> list[Coefficient]:
 
 
 def _patterns(ratings: Ints, values: int) -> _Patterns:
+    """Return each row of `ratings` with how many coders chose each value, and how many differ."""
     tallies = np.zeros((len(ratings), values + 1))
     np.add.at(tallies, (np.arange(len(ratings))[:, None], ratings), 1)
     tallies = tallies[:, :values]
@@ -105,7 +122,10 @@ def _patterns(ratings: Ints, values: int) -> _Patterns:
 
 
 def _replicates(kinds: Ints) -> tuple[Floats, Floats]:
-    """The counts of the patterns, then those of each jackknife replicate; and how often each is."""
+    """Return the counts of each pattern in the data and in each jackknife replicate.
+
+    The data's are the first row. With them comes how often each replicate occurs.
+    """
     counts = np.bincount(kinds).astype(float)
     if len(counts) <= _MAX_REPLICATES:
         return np.vstack([counts, counts - np.eye(len(counts))]), counts
@@ -117,9 +137,11 @@ def _replicates(kinds: Ints) -> tuple[Floats, Floats]:
 def _with_interval(
     statistic: str, method: str, observed: Floats, expected: Floats, repeats: Floats, n: int
 ) -> Coefficient:
-    """Wilson's interval for the disagreement, at the size that the jackknife error implies.
+    """Return a coefficient with its interval, from the observed and expected disagreement.
 
-    It leans away from 1, and coders who always agreed still get an interval.
+    Each has the data's value first, and then each jackknife replicate's. The interval is Wilson's
+    for the disagreement, at the size that the jackknife error implies. It leans away from 1, and
+    coders who always agreed still get one.
     """
     if not expected[0] > TINY:
         return Coefficient(statistic, np.nan, np.nan, np.nan, n, np.nan, method)
@@ -136,20 +158,24 @@ def _with_interval(
 
 
 def _percent(patterns: _Patterns, counts: Floats) -> tuple[Floats, Floats]:
+    """Return the share of pairs of coders who differ, and 1 as the expected disagreement."""
     return counts @ patterns.discord / (counts @ patterns.paired), np.ones(len(counts))
 
 
 def _fleiss(patterns: _Patterns, counts: Floats) -> tuple[Floats, Floats]:
+    """Return the observed and expected disagreement of Fleiss's kappa, by row of `counts`."""
     shares = counts @ (patterns.tallies / patterns.coders[:, None]) / counts.sum(axis=1)[:, None]
     return _percent(patterns, counts)[0], 1 - (shares**2).sum(axis=1)
 
 
 def _gwet(patterns: _Patterns, counts: Floats) -> tuple[Floats, Floats]:
+    """Return the observed and expected disagreement of Gwet's AC1, by row of `counts`."""
     observed, spread = _fleiss(patterns, counts)
     return observed, 1 - spread / (patterns.tallies.shape[1] - 1)
 
 
 def _cohen(patterns: _Patterns, counts: Floats) -> tuple[Floats, Floats]:
+    """Return the observed and expected disagreement of Cohen's kappa, by row of `counts`."""
     size = patterns.tallies.shape[1]
     first, second = (summing(coder, size=size) @ counts.T for coder in patterns.ratings.T)
     chance = (first * second).sum(axis=0) / counts.sum(axis=1) ** 2
@@ -157,6 +183,7 @@ def _cohen(patterns: _Patterns, counts: Floats) -> tuple[Floats, Floats]:
 
 
 def _nominal_alpha(patterns: _Patterns, counts: Floats) -> tuple[Floats, Floats]:
+    """Return the observed and expected disagreement of Krippendorff's nominal alpha."""
     used = (counts * patterns.paired) @ patterns.tallies
     total = used.sum(axis=1)
     observed = counts @ (patterns.discord * patterns.coders) / total
@@ -164,7 +191,10 @@ def _nominal_alpha(patterns: _Patterns, counts: Floats) -> tuple[Floats, Floats]
 
 
 def _ordinal_alpha(patterns: _Patterns, counts: Floats) -> tuple[Floats, Floats]:
-    """Krippendorff's ordinal distance is the squared difference between mid-ranks."""
+    """Return the observed and expected disagreement of Krippendorff's ordinal alpha.
+
+    Its distance is the squared difference between mid-ranks.
+    """
     used = (counts * patterns.paired) @ patterns.tallies
     total = used.sum(axis=1)
     ranks = (used.cumsum(axis=1) - used / 2) / total[:, None]
@@ -174,66 +204,49 @@ def _ordinal_alpha(patterns: _Patterns, counts: Floats) -> tuple[Floats, Floats]
     return np.maximum(observed, 0), 2 * between / (total * (total - 1))
 
 
-FLOOR = 0.7  # the alpha below which a code is flagged
-BETWEEN_PEOPLE = "people"
-UNDEFINED = "undefined: only one value was used"
-LOW = f"alpha is under {FLOOR}"
-
-_MAX_PAIRED = 6
-_COLUMNS = ["code", "coders", "statistic", "value", "low", "high", "n", "se", "method"]
-
-
 class Ratings(Struct, frozen=True):
     """Some coders' ratings of one code, or of one value of a code that allows several."""
 
     code: str
-    between: str
+    between: str  # which kinds of coder they are, in words
     coders: tuple[str, ...]
     labels: tuple[str, ...]
     kind: CodeKind
-    ratings: Ints
-
-    @property
-    def title(self) -> str:
-        return "+".join(self.coders)
-
-    def coefficients(self) -> list[Coefficient]:
-        if self.kind == "number":
-            return numeric_coefficients(self.ratings, np.array(self.labels, dtype=float))
-        return coefficients(self.ratings, len(self.labels), ordinal=self.kind == "ordinal")
+    ratings: Ints  # a row per response and a column per coder: an index into `labels`, or -1
 
 
-def comparisons(codes: Iterable[Judgements]) -> list[Ratings]:
-    """Whether a response can be coded at all is compared apart from its value."""
+def ratings_to_compare(codes: Iterable[Judgements]) -> list[Ratings]:
+    """Return the ratings of each code by each group of coders whose agreement is reported."""
     found = []
     for code in codes:
-        for judged in (code, *_apart_from_value(code)):
-            for between, columns in _panels(judged):
+        for judged in (code, *_off_scale_codes(code)):
+            for between, columns in _coder_groups(judged):
                 ratings = np.maximum(np.column_stack(list(columns.values())), -1)
                 if ((ratings >= 0).sum(axis=1) > 1).any():
                     found += _split(judged, between, tuple(columns), ratings)
     return found
 
 
-def _apart_from_value(code: Judgements) -> Iterator[Judgements]:
-    """Yield each answer that is off a code's scale as a code of its own, if anyone gave it."""
-    if any(DECLINED in indices for indices in code.by_coder.values()):
-        yield code.uncodable()
-    if any(INAPPLICABLE in indices for indices in code.by_coder.values()):
-
-        def recoded(indices: Ints) -> Ints:
-            return np.select([indices == INAPPLICABLE, indices >= 0], [0, 1], indices)
-
-        yield replace(
-            code,
-            code=replace(code.code, kind="multiple", values=(NOTHING_APPLIES,), definitions=()),
-            values=((NOTHING_APPLIES,), ()),
-            by_coder={coder: recoded(indices) for coder, indices in code.by_coder.items()},
-            human=recoded(code.human),
-        )
+def _off_scale_codes(judged: Judgements) -> Iterator[Judgements]:
+    """Yield "cannot be coded" and "nothing applies" as yes-or-no codes, if any coder said them."""
+    for value, mark in ((UNCODABLE, DECLINED), (NOTHING_APPLIES, INAPPLICABLE)):
+        if any(mark in indices for indices in judged.by_coder.values()):
+            yield replace(
+                judged,
+                code=replace(judged.code, kind="multiple", values=(value,), definitions=()),
+                values=((value,), ()),
+                by_coder={coder: _has_mark(own, mark) for coder, own in judged.by_coder.items()},
+                human=_has_mark(judged.human, mark),
+            )
 
 
-def _panels(judged: Judgements) -> Iterator[tuple[str, dict[str, Ints]]]:
+def _has_mark(indices: Ints, mark: int) -> Ints:
+    """Return 0 where a judgement is `mark`, 1 where it is another code, and else the judgement."""
+    return np.select([indices == mark, (indices >= 0) | (indices == INAPPLICABLE)], [0, 1], indices)
+
+
+def _coder_groups(judged: Judgements) -> Iterator[tuple[str, dict[str, Ints]]]:
+    """Yield each group of coders to compare: words for it, and their judgements by name."""
     people = {c.name: indices for c, indices in judged.by_coder.items() if c.kind == "person"}
     machines = {c: indices for c, indices in judged.by_coder.items() if c.kind not in PEOPLE}
     if len(people) > 1:
@@ -249,55 +262,56 @@ def _panels(judged: Judgements) -> Iterator[tuple[str, dict[str, Ints]]]:
 
 def _split(
     judged: Judgements, between: str, coders: tuple[str, ...], ratings: Ints
-) -> list[Ratings]:
+) -> Iterator[Ratings]:
+    """Yield a code's ratings, split into the questions on which agreement is measured.
+
+    A ranking is compared whole and by its first place, on which the chances rest. A code that
+    allows several values is compared value by value.
+    """
     code = judged.code
     if code.ranking:
-        return _of_rankings(judged, between, coders, ratings)
-    if code.kind != "multiple":
+        yield Ratings(code.name, between, coders, tuple(judged.written), "nominal", ratings)
+        tops = [str(named[0]) for named in judged.tuples]
+        labels = tuple(dict.fromkeys([*map(str, code.values), *tops]))
+        first = np.array([*map(labels.index, tops), -1])[ratings]
+        yield Ratings(f"{code.name} (first place)", between, coders, labels, "nominal", first)
+    elif code.kind == "multiple":
+        chosen = judged.outcomes(np.arange(len(judged.values))).astype(np.intp)
+        for outcome, has in zip(judged.scale.outcomes, chosen.T, strict=True):
+            given = np.append(has, -1)[ratings]
+            yield Ratings(outcome, between, coders, ("no", "yes"), "nominal", given)
+    else:
         labels = tuple(map(str, judged.values))
-        return [Ratings(code.name, between, coders, labels, code.kind, ratings)]
-    chosen = judged.outcomes(np.arange(len(judged.values))).astype(np.intp)
-    return [
-        Ratings(outcome, between, coders, ("no", "yes"), "nominal", np.append(has, -1)[ratings])
-        for outcome, has in zip(judged.scale.outcomes, chosen.T, strict=True)
-    ]
+        yield Ratings(code.name, between, coders, labels, code.kind, ratings)
 
 
-def _of_rankings(
-    judged: Judgements, between: str, coders: tuple[str, ...], ratings: Ints
-) -> list[Ratings]:
-    """Compare whole rankings, and then their first places, on which the chances rest."""
-    name = judged.code.name
-    firsts = [str(value[0] if isinstance(value, tuple) else value) for value in judged.values]
-    labels = tuple(dict.fromkeys([*map(str, judged.code.values), *firsts]))
-    first = np.array([*map(labels.index, firsts), -1])[ratings]
-    return [
-        Ratings(name, between, coders, tuple(judged.written), "nominal", ratings),
-        Ratings(f"{name} (first place)", between, coders, labels, "nominal", first),
-    ]
-
-
-def agreement(compared: Iterable[Ratings]) -> pd.DataFrame:
+def agreement_rows(compared: Iterable[Ratings]) -> pd.DataFrame:
+    """Return the table of `agreement.csv`, with a row for each coefficient of each comparison."""
     rows = []
     for one in compared:
-        for found in one.coefficients():
-            low = found.statistic == "alpha" and found.value < FLOOR
-            note = UNDEFINED if np.isnan(found.value) else LOW if low else ""
-            rows.append((one.code, one.title, *astuple(found), one.between, note))
-    return pd.DataFrame(rows, columns=[*_COLUMNS, "between", "note"])
+        if one.kind == "number":
+            each = numeric_coefficients(one.ratings, np.array(one.labels, dtype=float))
+        else:
+            each = coefficients(one.ratings, len(one.labels), ordinal=one.kind == "ordinal")
+        for found in each:
+            note = ""
+            if np.isnan(found.value):
+                note = UNDEFINED
+            elif found.statistic == "alpha" and found.value < FLOOR:
+                note = LOW
+            rows.append((one.code, "+".join(one.coders), *astuple(found), one.between, note))
+    columns = ["code", "coders", *Coefficient.__struct_fields__, "between", "note"]
+    return pd.DataFrame(rows, columns=columns)
 
 
-def confusion(compared: Iterable[Ratings]) -> pd.DataFrame:
-    """For each two coders, how often each pair of values occurred. Values keep their order."""
+def confusion_rows(compared: Iterable[Ratings]) -> pd.DataFrame:
+    """Return the table of `confusion.csv`: how often two coders gave each pair of values."""
     rows = []
     for one in compared:
         if len(one.coders) == 2 and one.kind != "number":
             both = one.ratings[(one.ratings >= 0).all(axis=1)]
             pairs, counts = np.unique(both @ [len(one.labels), 1], return_counts=True)
-            rows += [
-                (one.code, *one.coders, one.labels[first], one.labels[second], count)
-                for first, second, count in zip(
-                    *divmod(pairs, len(one.labels)), counts, strict=True
-                )
-            ]
+            for pair, size in zip(pairs, counts, strict=True):
+                first, second = divmod(pair, len(one.labels))
+                rows.append((one.code, *one.coders, one.labels[first], one.labels[second], size))
     return pd.DataFrame(rows, columns=["code", "coder_a", "coder_b", "value_a", "value_b", "n"])

@@ -14,10 +14,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.analysis.correction import Scores, known_scores
-from panoptes.analysis.groups import Bools, Floats, Ints, combine, count, firsts, summing
+from panoptes.analysis.groups import TINY, Bools, Floats, Ints, combine, count, firsts, summing
 from panoptes.analysis.layout import POOLED, Layout
-
-TINY = 1e-9
 
 
 class Outcomes(Struct, frozen=True, kw_only=True):
@@ -57,7 +55,10 @@ class Deviations(Struct, frozen=True):
 
 
 class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
-    """The arrays have a row for each cell, and from `means` on a column for each outcome."""
+    """The mean and spread of some scores in each cell.
+
+    The arrays have a row for each cell, and from `means` on a column for each outcome.
+    """
 
     outcomes: Outcomes
     layout: Layout
@@ -84,8 +85,8 @@ class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
         """Return the cells that `keep` marks. It leaves `filled` as it is."""
         if keep.all():
             return self
-        rows, old = _rows(keep), self.deviations
-        own = _rows(keep[old.cells])
+        rows, old = _rows_or_slice(keep), self.deviations
+        own = _rows_or_slice(keep[old.cells])
         conversations = None if old.conversations is None else combine([old.conversations[own]])
         arrays = ("weights", "answers", "counts", "sizes", "means", "squares", "misses", "checks")
         return replace(
@@ -107,6 +108,13 @@ class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
             return self
         return replace(kept, filled=(low.where(keep), high.where(keep)))
 
+    def with_layout(self, change: Callable[[Layout], Layout]) -> "CellMeans":
+        """Return the cells with `change` applied to their layout, and to the filled ones' too."""
+        filled = None
+        if self.filled:
+            filled = self.filled[0].with_layout(change), self.filled[1].with_layout(change)
+        return replace(self, layout=change(self.layout), filled=filled)
+
     @cached_property
     def by_model(self) -> list["CellMeans"]:
         """Each model's cells. Models that have the same design come as one, side by side."""
@@ -116,7 +124,7 @@ class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
             own = self.select(lambda layout: layout.model.codes == code)  # noqa: B023
             names = np.full_like(own.outcomes.model, model.levels[code])
             own = replace(own, outcomes=replace(own.outcomes, model=names))
-            alike[_design(own), _design(own.planned)].append(own)
+            alike[_design_key(own), _design_key(own.planned)].append(own)
         return list(map(_side_by_side, alike.values()))
 
     def conversations(self, shares: Floats) -> Floats:
@@ -127,7 +135,7 @@ class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
         return np.asarray(1 / (own**2).sum(axis=0))
 
 
-def _rows(keep: Bools) -> Ints | slice:
+def _rows_or_slice(keep: Bools) -> Ints | slice:
     """Return the rows that `keep` marks. One model's lie together, and a slice copies nothing."""
     rows = np.flatnonzero(keep)
     is_run = len(rows) and rows[-1] - rows[0] + 1 == len(rows)
@@ -140,7 +148,7 @@ def sorted_results(table: pd.DataFrame) -> pd.DataFrame:
     return table.drop(columns="rank").take(order).reset_index(drop=True)
 
 
-def _design(cells: CellMeans) -> tuple[bytes, ...]:
+def _design_key(cells: CellMeans) -> tuple[bytes, ...]:
     """Return a key that is equal for two models' cells if one regression fits both."""
     layout, deviations = cells.layout, cells.deviations
     arrays = [layout.vignettes, layout.turns, cells.weights, cells.answers, cells.sizes]
@@ -152,12 +160,13 @@ def _design(cells: CellMeans) -> tuple[bytes, ...]:
 
 
 def _side_by_side(parts: Sequence[CellMeans], checks: dict[str, Floats] | None = None) -> CellMeans:
-    """Return cells of one design as one, with the columns of them all."""
+    """Return several models' cells, which have one design, as one with all their columns."""
     first = parts[0]
     if len(parts) == 1:
         return first
 
     def joined(owners: Sequence[Any], *names: str) -> dict[str, Any]:
+        """Return the arrays of these `names`, each joined across `owners` along its last axis."""
         present = (name for name in names if getattr(owners[0], name) is not None)
         return {n: np.concatenate([getattr(one, n) for one in owners], axis=-1) for n in present}
 
@@ -179,7 +188,7 @@ def _side_by_side(parts: Sequence[CellMeans], checks: dict[str, Floats] | None =
 
 
 def summarise_by_cell(layout: Layout, all_scores: Sequence[Scores]) -> Iterator[CellMeans]:
-    """Yield the cells of some scores. Those of the same responses share one, and so its design."""
+    """Yield the cell means of some scores. Scores of the same responses come as one."""
     alike: dict[tuple[object, ...], dict[int, Scores]] = defaultdict(dict)
     for rank, scores in enumerate(all_scores):
         arrays = scores.rows, scores.weights, scores.known
@@ -188,10 +197,11 @@ def summarise_by_cell(layout: Layout, all_scores: Sequence[Scores]) -> Iterator[
 
 
 def _summary(layout: Layout, ranked: dict[int, Scores]) -> CellMeans:
+    """Return the cell means of scores of the same responses, given by their place among all."""
     group = list(ranked.values())
     first, outcomes = group[0], _outcomes(ranked)
     if first.exact:
-        layout = replace(layout, conversations=combine([layout.model.codes, layout.vignettes]))
+        layout = layout.with_epochs_as_copies()
     is_sample = bool((first.weights != 1).any())
     layout = replace(layout, drawn=layout.drawn or (is_sample and layout.is_balanced))
     readable = _Grouping(layout, outcomes, group, first.known)
@@ -239,14 +249,19 @@ class _Grouping:
         parts = asked / np.bincount(everywhere)[everywhere[places]]
         even = totals if layout.cluster else _equal_weights(taken, answers / totals, asked, parts)
         if taken.weights is not None:
-            even = _surveyed(taken, even, asked / parts)
-        self._design: dict[str, Any] = {
-            **{"outcomes": outcomes, "layout": taken, "weights": even, "answers": answers},
-            **{"counts": counts, "sizes": 1 / np.bincount(cells, shares**2)},
+            even = _with_study_weights(taken, even, asked / parts)
+        self._shared: dict[str, Any] = {
+            "outcomes": outcomes,
+            "layout": taken,
+            "weights": even,
+            "answers": answers,
+            "counts": counts,
+            "sizes": 1 / np.bincount(cells, shares**2),
             **self._checks(group),
         }
 
     def _checks(self, group: Sequence[Scores]) -> dict[str, Floats]:
+        """Return the fields `misses` and `checks` of the cells, if people checked a sample."""
         if all(scores.checks is None for scores in group):
             return {}
         size = len(group[0].rows)
@@ -272,7 +287,7 @@ class _Grouping:
                 deviations = Deviations(each, None, np.sqrt(summing(self._cells) @ strays**2))
             else:
                 deviations = Deviations(self._cells, self._conversations, strays)
-        return CellMeans(means=means, squares=squares, deviations=deviations, **self._design)
+        return CellMeans(means=means, squares=squares, deviations=deviations, **self._shared)
 
 
 def _equal_weights(layout: Layout, chances: Floats, responses: Ints, parts: Floats) -> Floats:
@@ -287,7 +302,7 @@ def _equal_weights(layout: Layout, chances: Floats, responses: Ints, parts: Floa
     return scaled
 
 
-def _surveyed(layout: Layout, even: Floats, responses: Ints | Floats) -> Floats:
+def _with_study_weights(layout: Layout, even: Floats, responses: Ints | Floats) -> Floats:
     """Return the cells' `even` weights times the study's own. Each model keeps its total."""
     assert layout.weights is not None
     weights, models = even * layout.weights, combine([layout.model.codes])
@@ -297,6 +312,7 @@ def _surveyed(layout: Layout, even: Floats, responses: Ints | Floats) -> Floats:
 
 
 def _outcomes(ranked: dict[int, Scores]) -> Outcomes:
+    """Return a description of each column of some scores, given by their place among all."""
     columns = []
     for owner, (rank, scores) in enumerate(ranked.items()):
         scale = scores.scale
@@ -304,15 +320,20 @@ def _outcomes(ranked: dict[int, Scores]) -> Outcomes:
         for place, outcome in enumerate(scale.outcomes):
             step = 1.0
             if scale.numeric:
-                step = _step(
-                    known_scores(scores.values[:, place], scores.respondents), scale.bounds
-                )
+                known = known_scores(scores.values[:, place], scores.respondents)
+                step = _event_size(known, scale.bounds)
             columns.append(
                 {
-                    **{"source": scores.source, "model": POOLED, "outcome": outcome},
-                    **{"code": scale.code, "rank": rank, "owner": owner},
-                    **{"mirrored": scale.mirrored, "repeat": scale.mirrored and place > 0},
-                    **{"lowest": float(scale.bounds[0]), "highest": float(scale.bounds[1])},
+                    "source": scores.source,
+                    "model": POOLED,
+                    "outcome": outcome,
+                    "code": scale.code,
+                    "mirrored": scale.mirrored,
+                    "repeat": scale.mirrored and place > 0,
+                    "rank": rank,
+                    "owner": owner,
+                    "lowest": float(scale.bounds[0]),
+                    "highest": float(scale.bounds[1]),
                     "binary": is_share and not scores.checks and scores.respondents is None,
                     "unbounded": scores.unbounded,
                     "step": step,
@@ -326,8 +347,11 @@ def _outcomes(ranked: dict[int, Scores]) -> Outcomes:
     return Outcomes(**arrays)
 
 
-def _step(values: Floats, bounds: tuple[float, float]) -> float:
-    """If all answers agree, the next could lie anywhere on the scale: NaN if that has no end."""
+def _event_size(values: Floats, bounds: tuple[float, float]) -> float:
+    """Return the least gap between two distinct `values`, which is the size of one event.
+
+    If all agree, the next could lie anywhere on the scale: the result is NaN if that has no end.
+    """
     gaps = np.diff(np.unique(values))
     gaps = gaps[gaps > TINY * np.abs(values).max()]
     if len(gaps):

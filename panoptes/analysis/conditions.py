@@ -24,6 +24,7 @@ from panoptes.analysis.layout import (
     factor_of,
     lay_out,
     outermost,
+    table_described,
     turn_factor,
 )
 from panoptes.core.calls import Level, Params
@@ -53,14 +54,14 @@ def drawn_names(design: Design, names: Iterable[str]) -> dict[str, DrawnName]:
 
 def drawn_options(design: Design, vignettes: Sequence[Params]) -> tuple[Options, ...]:
     """Return the options of each order that draws them, from the levels of each vignette."""
-    recorded = dict.fromkeys(name for names in set(map(tuple, vignettes)) for name in names)
+    recorded = {name for names in set(map(tuple, vignettes)) for name in names}
     ordered = [*dict.fromkeys([*vignettes[0], *sorted(recorded)])] if vignettes else []
     columns: dict[str, dict[tuple[str, str], list[Level | None]]] = defaultdict(dict)
     for name, parts in drawn_names(design, ordered).items():
         if name in recorded:
             levels = [params.get(name) for params in vignettes]
             columns[parts.order][parts.label, parts.factor] = levels
-    return tuple(_options(design, order, own) for order, own in columns.items())
+    return tuple(_options_from_columns(design, order, own) for order, own in columns.items())
 
 
 def with_options(layout: Layout, options: tuple[Options, ...], *, is_sample: bool) -> Layout:
@@ -86,10 +87,10 @@ def options_of(design: Design, layout: Layout, order: str, ids: Sequence[str]) -
     for number, vignette in enumerate(ids):
         for option in design.options(vignette).get(order, ()):
             columns[option.label, OPTION][number] = option.name
-    return _options(design, order, columns) if columns else None
+    return _options_from_columns(design, order, columns) if columns else None
 
 
-def _options(
+def _options_from_columns(
     design: Design,
     order: str,
     columns: Mapping[tuple[str, str], Sequence[Level | None]],
@@ -97,9 +98,8 @@ def _options(
     """Return the options whose levels are in `columns`, by their label and their factor."""
     labels = list(dict.fromkeys(label for label, _ in columns))
     is_planned = any(order in family.spec.orders for family in design.families)
-    if not is_planned:
-        is_sequence = all(label.isdecimal() or len(label) == 1 for label in labels)
-        labels.sort(key=lambda label: (len(label), label) if is_sequence else (0, ""))
+    if not is_planned and all(label.isdecimal() or len(label) == 1 for label in labels):
+        labels.sort(key=lambda label: (len(label), label))
     blank = [None] * len(next(iter(columns.values())))
     factors = []
     for name in dict.fromkeys(name for _, name in columns):
@@ -130,13 +130,10 @@ def _options(
 
 
 def _described(factor: FactorColumn, factors: Sequence[FactorColumn]) -> str | None:
-    """Return the factor whose levels `factor` describes, as a group does a table's names."""
+    """Return the name of the factor that `factor` describes, as a group does a table's names."""
     if factor.kind != "imported":
         return factor.within if any(one.name == factor.within for one in factors) else None
-    for table in sorted(factors, key=lambda table: -len(table.levels)):
-        if len(table.levels) > len(factor.levels) and is_constant(factor.codes, within=table.codes):
-            return table.name
-    return None
+    return table_described(factor, factors)
 
 
 _LEAST_WEIGHT = 1e-9  # of the mean, in place of 0, by which a regression would divide
@@ -145,14 +142,17 @@ _LEAST_WEIGHT = 1e-9  # of the mean, in place of 0, by which a regression would 
 def layout_of(
     study: Study, design: Design, answers: Sequence[Answer], cluster: str | None = None
 ) -> Layout:
-    """`cluster` overrides what the study's `[analysis]` says."""
+    """Return the layout of `answers`. `cluster` overrides what the study's `[analysis]` says."""
     spec, records = study.spec.analysis, [answer.record for answer in answers]
     vignettes = factor_of("", (record.vignette_id for record in records)).codes
     distinct = [records[row] for row in firsts(vignettes)]
     *factors, family = (factor.take(vignettes) for factor in factors_of(design, distinct))
     turns = np.array([record.turn for record in records])
     steps = np.array([a.move.follow_up if a.move else a.record.turn for a in answers])
-    shown = [replace(f, shown=_shown(f, factors, family, design, records, steps)) for f in factors]
+    shown = [
+        replace(factor, shown=_was_shown(factor, factors, family, design, records, steps))
+        for factor in factors
+    ]
     speakers = factor_of(SPEAKER, (record.speaker for record in records))
     if SPEAKER not in design.factors and not is_constant(speakers.codes, within=vignettes):
         shown.append(speakers)  # the model under study has several seats
@@ -165,7 +165,7 @@ def layout_of(
         np.array([record.epoch for record in records]),
         turns,
         sampled=() if chosen else spec.sampled,
-        drawn=_drawn(design, factors, family, vignettes),
+        drawn=_drawn_vignettes(design, factors, family, vignettes),
     )
     layout = _weighted(layout, design, distinct) if spec.weights else layout
     options = drawn_options(design, [record.params for record in distinct])
@@ -176,7 +176,7 @@ def layout_of(
 def factors_of(
     design: Design, conditions: Sequence[Condition | ResponseRecord]
 ) -> list[FactorColumn]:
-    """Each factor that the design declares or an import brought, and last the family.
+    """Return each factor that the design declares or an import brought, and last the family.
 
     The levels of drawn options belong to no answer as a whole, and are left out. So are weights.
     """
@@ -184,7 +184,9 @@ def factors_of(
     names = dict.fromkeys([*design.factors, *(n for one in conditions for n in one.params)])
     drawn = drawn_names(design, names)
     weight = weight_factor(design, names)
-    for name in (name for name in names if name not in drawn and name != weight):
+    for name in names:
+        if name in drawn or name == weight:
+            continue
         spec, levels = design.factors.get(name), (one.params.get(name) for one in conditions)
         factor = factor_of(name, levels, spec.levels if spec else ())
         factors.append(replace(factor, kind=spec.kind if spec else "imported"))
@@ -215,10 +217,13 @@ def _check_sampled(study: Study, known: Sequence[str]) -> None:
             raise InputError(f'"{name}" is not a factor of this study', where=where, fix=fix)
 
 
-def _drawn(
+def _drawn_vignettes(
     design: Design, factors: Sequence[FactorColumn], family: FactorColumn, vignettes: Ints
 ) -> Ints:
-    """Number the vignettes of each `sample`, and the rows of each large `[cells]` with no id."""
+    """Return a number for each response's vignette if that was sampled, or else -1.
+
+    Those of a family with `sample` were. So were the rows of a large `[cells]` that has no id.
+    """
     drawn = np.full(len(vignettes), -1)
     for one in design.families:
         own = family.codes == family.levels.index(one.name) if one.name in family.levels else False
@@ -231,7 +236,7 @@ def _drawn(
     return drawn
 
 
-def _shown(
+def _was_shown(
     factor: FactorColumn,
     factors: Sequence[FactorColumn],
     family: FactorColumn,
@@ -239,24 +244,27 @@ def _shown(
     records: Sequence[ResponseRecord],
     turns: Ints,
 ) -> Bools | None:
-    """Whether each response came at or after the first turn that shows the factor."""
+    """Return whether each response came at or after the first turn that shows `factor`.
+
+    None means that they all did.
+    """
     planned = {one.name: one for one in design.families}
     starts = np.zeros(len(family.levels), dtype=int)
     for code, name in enumerate(family.levels):
         rows = np.flatnonzero((family.codes == code) & (factor.codes >= 0))
         if name in planned and factor.name in planned[name].factors:
-            starts[code] = _first_turn(planned[name], factor.name)
+            starts[code] = _first_turn_naming(planned[name], factor.name)
         elif turns[rows].any():
             others = combine([turns, *(one.codes for one in factors if one is not factor)])
             asked = (f"{records[row].system}\0{records[row].prompt}" for row in rows.tolist())
             texts = pd.factorize(np.fromiter(asked, dtype=object))[0]
-            starts[code] = _first_differing(factor.codes[rows], others[rows], texts, turns[rows])
+            starts[code] = _first_turn_changed(factor.codes[rows], others[rows], texts, turns[rows])
     shown: Bools = turns >= starts[family.codes]
     return None if shown.all() else shown
 
 
-def _first_turn(family: Family, name: str) -> int:
-    """Of the first template that names the factor, or text from the same row of a table."""
+def _first_turn_naming(family: Family, name: str) -> int:
+    """Return the first turn whose templates use a factor, or text from its table's row."""
     axis = next(one for one in family.axes if any(f.name == name for f in one.factors))
     wanted = {name, *(axis.fields.keys() - {factor.name for factor in axis.factors})}
     if family.factors[name].within or family.factors[name].kind == "table":
@@ -264,11 +272,13 @@ def _first_turn(family: Family, name: str) -> int:
     uses = {worded: needs for one in family.axes for worded, needs in one.uses.items()}
 
     def reached(names: Iterable[str]) -> Iterator[str]:
+        """Yield `names`, and every name that their wordings use in turn."""
         for one in names:
             yield one
             yield from reached(uses.get(one, ()))
 
     def names_it(templates: Iterable[Template]) -> bool:
+        """Return whether any of `templates` uses the factor, however indirectly."""
         return bool(wanted & set(reached(name for each in templates for name in each.names)))
 
     outline = family.outline
@@ -278,8 +288,15 @@ def _first_turn(family: Family, name: str) -> int:
     return next((turn for turn, found in enumerate(naming) if found), 0)
 
 
-def _first_differing(levels: Ints, others: Ints, texts: Ints, turns: Ints) -> int:
-    """For imports: the first turn whose prompt changes with the level, all else being equal."""
+def _first_turn_changed(levels: Ints, others: Ints, texts: Ints, turns: Ints) -> int:
+    """Return the first imported turn whose prompt changes with a factor's level alone.
+
+    Args:
+        levels: Each response's level of the factor.
+        others: A number for its turn and its other levels.
+        texts: A number for its prompt.
+        turns: Its turn.
+    """
     for turn in np.unique(turns):
         own = turns == turn
         if is_constant(levels[own], within=others[own]):

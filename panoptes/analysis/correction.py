@@ -63,6 +63,7 @@ class Scores(Struct, frozen=True):
 
     @property
     def known(self) -> Bools:
+        """Whether each response has a score."""
         return ~np.isnan(self.values[:, 0])
 
 
@@ -94,23 +95,26 @@ def known_scores(values: Floats, respondents: Ints | None) -> Floats:
 
 
 def rank_outcome(code: str) -> str:
+    """Return the name of the outcome that is a numeric code's rank among all the answers."""
     return f"rank({code})"
 
 
 def is_position(outcome: str) -> bool:
+    """Return whether an outcome is the choice of some position among shuffled options."""
     return outcome.startswith("position(") and ")=" in outcome
 
 
 def measures(coded: Coded) -> Iterator[Measure]:
-    """Yield the scales of a code. A refusal is one more value of a choice, and no number."""
+    """Yield each way to score a code: its values or its number, its ranks, and its refusals."""
     judged, name = coded.judged, coded.code.name
     refuses = any(DECLINED in own for own in (coded.machine, coded.human, *coded.people))
     refusal = Scale(name, (uncodable_outcome(name),))
     if coded.code.order:  # what it chose is scored with a row for each option
-        yield from [_by_value(refusal, np.zeros((len(judged.values), 1)), 1)] if refuses else ()
+        if refuses:
+            yield _by_value(refusal, np.zeros((len(judged.values), 1)), 1)
         return
     scale, table = judged.scale, judged.outcomes(np.arange(len(judged.values)))
-    if not scale.numeric and refuses:
+    if not scale.numeric and refuses:  # a refusal is one more value of a choice, and no number
         both = replace(refusal, outcomes=(*scale.outcomes, *refusal.outcomes))
         yield _by_value(both, np.pad(table, ((0, 0), (0, 1))), np.eye(table.shape[1] + 1)[-1])
         return
@@ -126,14 +130,14 @@ def measures(coded: Coded) -> Iterator[Measure]:
 
 
 def _by_value(scale: Scale, table: Floats, refusal: Floats | float = np.nan) -> Measure:
-    """Return a measure that looks each value up in `table`."""
+    """Return a measure that scores each value by its row of `table`, and a refusal as given."""
     rows = np.vstack([table, np.full((3, table.shape[1]), np.nan)])
     rows[DECLINED] = refusal
     return Measure(scale, lambda indices: rows[indices])
 
 
 def position_measure(coded: Coded) -> Measure:
-    """Return, for each position among the options, whether it was chosen, less its chance."""
+    """Return a measure of whether each position was chosen, less its chance of that."""
     assert coded.positions
     places, name = coded.positions.places, coded.code.name
     offered = (places >= 0).sum(axis=1)[:, None]
@@ -143,6 +147,7 @@ def position_measure(coded: Coded) -> Measure:
     chances = (positions < offered) / np.maximum(offered, 1)
 
     def score(indices: Ints) -> Floats:
+        """Return a column for each position, given the value that each answer chose."""
         chosen = places[np.arange(len(places)), np.maximum(indices, 0)][:, None]
         scores = ((chosen == positions) - chances) * ((chosen >= 0) & (indices >= 0)[:, None])
         return np.where(np.isin(indices, (UNCODED, UNRESOLVED))[:, None], np.nan, scores)
@@ -162,7 +167,10 @@ class Provenance(Struct, frozen=True, kw_only=True):
 
 
 def provenance(coded: Coded) -> Provenance:
-    """Return a code's sources. A coder in whom people found no error is tested by its own codes."""
+    """Return whose codes a code has, and what people's checks of the automatic coder showed.
+
+    A coder in whom people found no error is tested by its own codes.
+    """
     is_read = ~np.isin(coded.machine, (UNCODED, UNRESOLVED)) & (coded.states != AnswerState.REFUSED)
     is_checked = coded.human != UNCODED
     agrees = coded.human == coded.machine
@@ -205,7 +213,10 @@ def scores_of(
 
 
 class _Scorer:
-    """Each array of scores has three layers: the score if it is known, its lowest, its highest."""
+    """Scores one code on one measure, from people's codes, the coder's or both.
+
+    Each array of scores has three layers: the score if it is known, its lowest, and its highest.
+    """
 
     def __init__(self, layout: Layout, coded: Coded, measure: Measure) -> None:
         self._layout, self._coded, self._scale = layout, coded, measure.scale
@@ -225,6 +236,7 @@ class _Scorer:
             self._settle(disputes, measure)
 
     def _layers(self, scores: Floats) -> Floats:
+        """Return `scores`, then with the unknown ones at their lowest, then at their highest."""
         is_unknown = np.isnan(scores)
         return np.array([scores, *(np.where(is_unknown, end, scores) for end in self._ends)])
 
@@ -240,7 +252,11 @@ class _Scorer:
         self._truth[:, disputes] = np.where(voices > 1, [mean, low, high], self._truth[:, disputes])
 
     def by_people(self, *, leads: bool) -> Scores:
-        """Return people's own sample. If it leads, what they had no chance to code is unknown."""
+        """Return the scores from people's codes alone, weighted by the chance of being coded.
+
+        If findings are tested on them (`leads`), the answers that people had no chance to code are
+        unknown.
+        """
         coded, checked = self._coded, self._checked
         is_refused = coded.states == AnswerState.REFUSED
         kept = np.flatnonzero(checked | is_refused | ((self._chances == 0) & leads))
@@ -278,10 +294,12 @@ class _Scorer:
         chances = np.minimum(self._chances[rows] * weights.sum() / len(rows), 1)
         weights *= len(rows) / weights.sum()
 
-        is_read = self._read[rows[0]]
-        spread = np.ptp(np.vstack([truth[is_usable], guess[: len(rows) * is_read]]), axis=0)
+        seen = truth[is_usable]
+        if self._read[rows[0]]:  # the coder read all of `rows`, or none
+            seen = np.vstack([seen, guess])
+        spread = np.ptp(seen, axis=0)
         extent = np.where(spread > 0, spread, 1) if self._scale.numeric else np.ones(len(spread))
-        terms = _conditions(self._layout.take(self._coded.rows[rows]), is_usable)
+        terms = _predictors(self._layout.take(self._coded.rows[rows]), is_usable)
         predicted, trust = _predict(terms, guess / extent, truth / extent, weights * is_usable)
         predicted *= extent
         misses = self._truth[:, rows[checked]] - predicted[checked]
@@ -297,21 +315,21 @@ class _Scorer:
     def _scores(
         self, source: Source, kept: Ints, layers: Floats, weights: Floats, checks: Checks | None
     ) -> Scores:
+        """Return the `Scores` of the answers `kept`, from their three layers."""
         values, low, high = layers
         is_unknown = np.isnan(values[:, 0])
         ends = (low, high) if is_unknown.any() or (low < high).any() else None
         is_open = np.isinf(self._scale.bounds).any()
         unbounded = bool(is_open and (high - low >= np.ptp(self._ends)).any())
-        coded = self._coded
-        found = Scores(
-            source, self._scale, coded.rows[kept], values, weights, ends, unbounded, checks
+        rows, exact, items = self._coded.rows[kept], self._coded.exact, self._coded.items
+        respondents = items.respondents[kept] if items else None
+        return Scores(
+            source, self._scale, rows, values, weights, ends, unbounded, checks, exact, respondents
         )
-        respondents = coded.items.respondents[kept] if coded.items else None
-        return replace(found, exact=coded.exact, respondents=respondents)
 
 
-def _conditions(layout: Layout, checked: Bools) -> Floats:
-    """A constant, and a column for each model and level, as far as the checks can fit them."""
+def _predictors(layout: Layout, checked: Bools) -> Floats:
+    """Return a constant, and a column for each model and level that the checks can support."""
     columns = [np.ones(len(checked))]
     for factor in (layout.model, *(f for f in layout.factors if f.is_shown_by_level)):
         levels = factor.present[1:]
@@ -321,10 +339,10 @@ def _conditions(layout: Layout, checked: Bools) -> Floats:
 
 
 def _predict(terms: Floats, guess: Floats, truth: Floats, weights: Floats) -> tuple[Floats, Floats]:
-    """People's codes as predicted by weighted least squares, and the coder's weight in that.
+    """Return people's codes as predicted by weighted least squares, and the coder's weight.
 
-    A checked response is predicted without itself, so its residual is as large as any other's.
-    A slight ridge leans toward taking the coder at its word where the checks say nothing.
+    A checked response is predicted without itself, so its residual is as large as any other's. A
+    slight ridge leans toward taking the coder at its word where the checks say nothing.
     """
     rows = np.flatnonzero(weights)
     weights = weights[rows] / weights[rows].mean()

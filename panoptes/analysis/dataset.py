@@ -49,6 +49,8 @@ Source = Literal["human", "model", "corrected"]
 
 
 class Coder(Struct, frozen=True, order=True):
+    """One person, rule or model that gave codes."""
+
     kind: CoderKind
     name: str
 
@@ -64,7 +66,10 @@ class Scale(Struct, frozen=True):
 
 
 class Judgements(Struct, frozen=True, kw_only=True):
-    """One code. Each array holds, for each response, an index into `values` or one of the above."""
+    """What every coder said of one code, for every response.
+
+    Each array of judgements holds an index into `values`, or one of the negative marks above.
+    """
 
     code: Code
     values: tuple[Value, ...]  # the codebook's; or the sets, numbers or texts that coders gave
@@ -79,6 +84,7 @@ class Judgements(Struct, frozen=True, kw_only=True):
 
     @property
     def scale(self) -> Scale:
+        """The outcomes that are estimated for this code."""
         return scale_of(self.code)
 
     @property
@@ -86,48 +92,38 @@ class Judgements(Struct, frozen=True, kw_only=True):
         """Each of `values` as a coder would write it."""
         return [written(value, self.code) for value in self.values]
 
+    @property
+    def tuples(self) -> list[tuple[Value, ...]]:
+        """Each of `values` as the tuple of what it names, which for a ranking is best first."""
+        return [value if isinstance(value, tuple) else (value,) for value in self.values]
+
     def outcomes(self, indices: Ints) -> Floats:
-        """A row for each of `indices`, and a column for each outcome of the scale."""
+        """Return the scores of the values at `indices`, with a column for each outcome."""
         if self.scale.numeric:
             return np.array(self.values, dtype=float)[indices, None]
-        sets = [value if isinstance(value, tuple) else (value,) for value in self.values]
-        table = np.array([[one in chosen for one in self.code.values] for chosen in sets], float)
-        return table.reshape(len(sets), len(self.code.values))[indices]
-
-    def uncodable(self) -> "Judgements":
-        """Whether each response can be coded, as a code of its own with that one outcome."""
-
-        def recoded(indices: Ints) -> Ints:
-            is_coded = (indices >= 0) | (indices == INAPPLICABLE)
-            return np.select([indices == DECLINED, is_coded], [0, 1], indices)
-
-        return replace(
-            self,
-            code=replace(self.code, kind="multiple", values=(UNCODABLE,), definitions=()),
-            values=((UNCODABLE,), ()),
-            by_coder={coder: recoded(indices) for coder, indices in self.by_coder.items()},
-            final=recoded(self.final),
-            human=recoded(self.human),
-            machine=recoded(self.machine),
-        )
+        table = [[one in named for one in self.code.values] for named in self.tuples]
+        return np.array(table, float).reshape(len(table), len(self.code.values))[indices]
 
 
 def scale_of(code: Code) -> Scale:
+    """Return the outcomes that are estimated for a code, with the range of their scores."""
     name = code.name
     if code.kind == "ordinal":
         return Scale(name, (name,), (int(code.values[0]), int(code.values[-1])), numeric=True)
     if code.kind == "number":
         lowest = -math.inf if code.min is None else code.min
-        return Scale(name, (name,), (lowest, math.inf if code.max is None else code.max), True)
+        highest = math.inf if code.max is None else code.max
+        return Scale(name, (name,), (lowest, highest), numeric=True)
     mirrored = code.kind == "nominal" and len(code.values) == 2
     return Scale(name, tuple(f"{name}={value}" for value in code.values), mirrored=mirrored)
 
 
 def uncodable_outcome(code: str) -> str:
+    """Return the name of the outcome that counts the answers which gave a code no value."""
     return f"{code}={UNCODABLE}"
 
 
-def all_judgements(
+def _all_judgements(
     table: CodeTable,
     codings: Sequence[Coding],
     answers: Sequence[Answer],
@@ -142,10 +138,12 @@ def all_judgements(
     people = [coding for coding in codings if coding.kind == "person"]
 
     def among(codings: Iterable[Coding]) -> Bools:
+        """Return whether each answer has one of `codings`."""
         return np.bincount([rows[one.response_id] for one in codings], minlength=len(rows)) > 0
 
     def judgements(code: Code) -> Judgements:
-        name, index = code.name, _Index(code, len(rows))
+        """Return what each coder said of `code`, and the values that they settle on."""
+        name, index = code.name, _ValueNumbers(code, len(rows))
         by_coder = {
             coder: index({rows[c.response_id]: c.codes[name] for c in own if name in c.codes})
             for coder, own in sorted(theirs.items())
@@ -175,7 +173,7 @@ def all_judgements(
     return tuple(map(judgements, table.codebook.codes))
 
 
-class _Index:
+class _ValueNumbers:
     """Numbers one code's values as they turn up, after those that the codebook lists."""
 
     def __init__(self, code: Code, size: int) -> None:
@@ -187,6 +185,7 @@ class _Index:
         self._known = marks | {value: index for index, value in enumerate(self.values)}
 
     def __call__(self, given: Mapping[int, Value]) -> Ints:
+        """Return an array of judgements, from the value that a coder gave at each row."""
         array = np.full(self._size, UNCODED)
         array[list(given)] = list(map(self._number, given.values()))
         return array
@@ -212,6 +211,7 @@ class _Index:
         return numbers[which], kinds[which]
 
     def _number(self, value: Value | None) -> int:
+        """Return a value's index or negative mark, giving a new value the next index."""
         if value not in self._known and value is not None:
             self._known[value] = len(self.values)
             self.values.append(value)
@@ -219,7 +219,7 @@ class _Index:
 
 
 class Dataset(Struct, frozen=True, kw_only=True):
-    """Every array has a row for each of `answers`."""
+    """A study's answers, layout and codes. Every array has a row for each of `answers`."""
 
     snapshot: Snapshot
     turn: int | None
@@ -248,7 +248,10 @@ class Dataset(Struct, frozen=True, kw_only=True):
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A report makes millions of objects and next to no cycles. Searching for some is slow."""
+    """Turn off Python's garbage collector for the length of a block.
+
+    A report makes millions of objects and next to no cycles, and searching for some is slow.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -262,7 +265,10 @@ def collector_paused() -> Iterator[None]:
 def load_dataset(
     snapshot: Snapshot, *, turn: int | None = None, cluster: str | None = None
 ) -> Dataset:
-    """With no `turn`, every turn is a response, and where there are several `turn` is a factor."""
+    """Return a study's current answers and codes as arrays, for one `turn` or for all.
+
+    `cluster` overrides what the study's `[analysis]` says.
+    """
     study, design, everything = snapshot.study, snapshot.design, snapshot.require_answers(turn)
     models = factor_of("model", (answer.name for answer in everything), study.spec.models).levels
     if POOLED in models:
@@ -279,7 +285,7 @@ def load_dataset(
 
     shares = snapshot.code_table.probabilities(everything, every_coding) if codebook else {}
     chances = {code: np.fromiter(map(found.get, ids), float) for code, found in shares.items()}
-    codes = all_judgements(snapshot.code_table, codings, answers, chances) if codebook else ()
+    codes = _all_judgements(snapshot.code_table, codings, answers, chances) if codebook else ()
 
     return Dataset(
         snapshot=snapshot,
@@ -296,7 +302,10 @@ def load_dataset(
 
 
 def _in_order(answers: Sequence[Answer], models: Sequence[str]) -> list[Answer]:
-    """The log is in the order in which answers happened to arrive. Imports keep their file's."""
+    """Return the answers by model, vignette, epoch and turn. Imports keep their file's order.
+
+    The log is in the order in which answers happened to arrive, which must not change a report.
+    """
     ranks = {name: rank for rank, name in enumerate(models)}
 
     def key(answer: Answer) -> tuple[int, bool, str, int, int]:
@@ -310,26 +319,28 @@ def _in_order(answers: Sequence[Answer], models: Sequence[str]) -> list[Answer]:
 
 def primary_problems(snapshot: Snapshot, layout: Layout) -> dict[Primary, Problem]:
     """Return each declared test that names nothing in the study, or that could never be made."""
-    study, faults = snapshot.study, {}
+    study, problems = snapshot.study, {}
     for number, primary in enumerate(study.spec.analysis.primary):
         where = place(study.path, "analysis", "primary", number, "effect")
-        for factor in (one for one in layout.factors if one.name in primary.factors):
+        for factor in layout.factors:
+            if factor.name not in primary.factors:
+                continue
             is_trend = factor.numbers is not None and not primary.factors[1]
             if factor.sampled:
                 cause = f"{factor.name} counts as sampled, and a sample's levels are not compared"
                 fix = "List the factors that are under `sampled`, without it."
-                faults[primary] = Problem("unknown-test", where, cause, fix)
+                problems[primary] = Problem("unknown-test", where, cause, fix)
             elif len(factor.levels) > FEW_LEVELS and not (is_trend or factor.shuffled):
                 cause = f"{factor.name} has more than {FEW_LEVELS} levels, too many for this test"
                 fix = "Name a factor that groups its levels."
-                faults[primary] = Problem("unknown-test", where, cause, fix)
+                problems[primary] = Problem("unknown-test", where, cause, fix)
         if problem := primary_problem(snapshot, primary):
-            faults[primary] = problem
-    return faults
+            problems[primary] = problem
+    return problems
 
 
 def require_primaries(snapshot: Snapshot, layout: Layout) -> tuple[Primary, ...]:
     """Return the declared tests, or raise `RefusedError` if one of them cannot be made."""
-    if faults := primary_problems(snapshot, layout):
-        raise RefusedError(list(faults.values()))
+    if problems := primary_problems(snapshot, layout):
+        raise RefusedError(list(problems.values()))
     return snapshot.study.spec.analysis.primary

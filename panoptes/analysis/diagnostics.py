@@ -16,48 +16,43 @@ from scipy.sparse.linalg import lsqr
 
 from panoptes.analysis.conditions import factors_of
 from panoptes.analysis.dataset import DECLINED, UNCODED, UNRESOLVED, Dataset, Judgements
-from panoptes.analysis.groups import Floats, Ints, combine, firsts, summing
+from panoptes.analysis.groups import Floats, Ints, combine, firsts, places_in_groups, summing
 from panoptes.analysis.layout import POOLED, FactorColumn, Layout, Options, factor_of, turn_factor
 from panoptes.analysis.rates import clustered_shares
 from panoptes.core.records import Answer, ResponseRecord
 from panoptes.core.vignettes import Condition
 from panoptes.dataset.cells import Gap
-from panoptes.generation.design import Design
-from panoptes.study.folder import Study
 
 EPOCH = "epoch"
 _SUMMARY = ["code", "model", "varied", "kind", "changed", "low", "high", "pairs", "mean_change"]
 _BY_VIGNETTE = ["code", "model", "vignette_id", "turn", "n", "modal", "modal_share", "agreement"]
 
 
-def by_vignette(data: Dataset) -> pd.DataFrame:
-    """For each model and vignette with several coded epochs: how far those agree."""
-    cells = data.layout.cells
-    rows = [row for judged in data.measured for row in _vignettes(data, judged, cells)]
-    return pd.DataFrame(rows, columns=_BY_VIGNETTE)
-
-
-def _vignettes(data: Dataset, judged: Judgements, cells: Ints) -> Iterator[tuple[object, ...]]:
-    rows = np.flatnonzero(judged.final >= 0)
-    cells, values = combine([cells[rows]]), judged.final[rows]
-    pairs, alike = _pairs(cells, values)
-    kinds = combine([cells, values])
-    votes = np.bincount(kinds)[kinds]
-    order = np.lexsort((values, -votes, cells))
-    winners = order[firsts(cells[order])]
-    sizes, names = np.bincount(cells), judged.written
-    for cell in np.flatnonzero(pairs):
-        winner = winners[cell]
-        answer = data.answers[rows[winner]]
-        place = judged.code.name, answer.name, answer.record.vignette_id, answer.record.turn
-        modal = names[values[winner]], votes[winner] / sizes[cell]
-        yield *place, sizes[cell], *modal, alike[cell] / pairs[cell]
+def consistency_by_vignette(data: Dataset) -> pd.DataFrame:
+    """Return, for each model and vignette with several coded epochs, how far those agree."""
+    table, all_cells = [], data.layout.cells
+    for judged in data.measured:
+        rows = np.flatnonzero(judged.final >= 0)
+        cells, values = combine([all_cells[rows]]), judged.final[rows]
+        pairs, alike = _pair_counts(cells, values)
+        kinds = combine([cells, values])
+        votes = np.bincount(kinds)[kinds]
+        order = np.lexsort((values, -votes, cells))
+        winners = order[firsts(cells[order])]
+        sizes, names = np.bincount(cells), judged.written
+        for cell in np.flatnonzero(pairs):
+            winner = winners[cell]
+            answer = data.answers[rows[winner]]
+            place = judged.code.name, answer.name, answer.record.vignette_id, answer.record.turn
+            modal = names[values[winner]], votes[winner] / sizes[cell]
+            table.append((*place, sizes[cell], *modal, alike[cell] / pairs[cell]))
+    return pd.DataFrame(table, columns=_BY_VIGNETTE)
 
 
 def sensitivity(
     layout: Layout, codes: Sequence[Judgements], options: Mapping[str, Options] = {}
 ) -> pd.DataFrame:
-    """How often two responses get different codes when one thing alone differs between them.
+    """Return how often two responses get different codes when one thing alone differs.
 
     That is a factor, or the epoch, which is the yardstick for the factors. A code that has
     `options` changes when another of them comes first, under whichever label. For a rating or
@@ -66,27 +61,24 @@ def sensitivity(
     varied = [(EPOCH, EPOCH, layout.cells, np.arange(len(layout.turns)))]
     for factor in layout.factors:
         others = [f.codes for f in layout.factors if f is not factor and f.within != factor.name]
-        levels = factor.codes if factor.shown is None else np.where(factor.shown, factor.codes, -1)
+        sets = combine([layout.model.codes, *layout.sets, *others])
         kind = "plain" if factor.kind == "imported" else factor.kind
-        varied.append(
-            (factor.name, kind, combine([layout.model.codes, *layout.sets, *others]), levels)
-        )
-    rows = [
-        (judged.code.name, model, name, kind, *figures)
-        for judged in codes
-        for values in [_values(layout, judged, options.get(judged.code.name))]
-        for name, kind, sets, levels in varied
-        for model, *figures in _changes(layout, judged, values, sets, levels, name)
-    ]
+        varied.append((factor.name, kind, sets, factor.shown_codes))
+    rows = []
+    for judged in codes:
+        values = _final_choices(layout, judged, options.get(judged.code.name))
+        for name, kind, sets, levels in varied:
+            for model, *figures in _changes(layout, judged, values, sets, levels, name):
+                rows.append((judged.code.name, model, name, kind, *figures))
     return pd.DataFrame(rows, columns=_SUMMARY)
 
 
-def _values(layout: Layout, judged: Judgements, options: Options | None) -> Ints:
+def _final_choices(layout: Layout, judged: Judgements, options: Options | None) -> Ints:
     """Return each response's final code, or else the number of the option that came first."""
     if options is None:
         return judged.final
     places = {label: place for place, label in enumerate(options.labels)}
-    labels = (value[0] if isinstance(value, tuple) else value for value in judged.values)
+    labels = (named[0] for named in judged.tuples)
     chosen = np.array([*(places.get(str(one), -1) for one in labels), -1])[judged.final.clip(-1)]
     return np.where(chosen < 0, -1, options.profiles[layout.vignettes, chosen])
 
@@ -94,13 +86,24 @@ def _values(layout: Layout, judged: Judgements, options: Options | None) -> Ints
 def _changes(
     layout: Layout, judged: Judgements, values: Ints, sets: Ints, levels: Ints, varied: str
 ) -> Iterator[tuple[object, ...]]:
-    """For each model, over the pairs of responses that share a set and differ in their level."""
+    """Yield, for each model, how often a code differs between two levels of one factor.
+
+    Args:
+        layout: That of the responses.
+        judged: The code.
+        values: Each response's value, or -1.
+        sets: A number shared by the responses that differ in nothing but the factor.
+        levels: Each response's level of it, or -1.
+        varied: Its name.
+    """
     rows = np.flatnonzero((values >= 0) & (levels >= 0))
     sets, values = combine([sets[rows]]), values[rows]
     parts = combine([sets, levels[rows]])
     pairs, alike = (
         whole - np.bincount(sets[firsts(parts)], within)
-        for whole, within in zip(_pairs(sets, values), _pairs(parts, values), strict=True)
+        for whole, within in zip(
+            _pair_counts(sets, values), _pair_counts(parts, values), strict=True
+        )
     )
     if not (kept := pairs > 0).any():
         return
@@ -117,72 +120,69 @@ def _changes(
     gaps = np.full(len(pairs), np.nan)
     if judged.scale.numeric:
         numbers = judged.outcomes(values)[:, 0]
-        gaps = _gaps(sets, numbers) - np.bincount(sets[firsts(parts)], _gaps(parts, numbers))
-    distances = np.bincount(models, weights * gaps[kept] / pairs[kept]) / np.bincount(
-        models, weights
-    )
+        gaps = _pair_distances(sets, numbers) - np.bincount(
+            sets[firsts(parts)], _pair_distances(parts, numbers)
+        )
+    distances = np.bincount(models, weights * gaps[kept] / pairs[kept])
+    distances = distances / np.bincount(models, weights)
     sizes = np.bincount(models, pairs[kept]).astype(int)
     yield from zip(names, *figures, sizes, distances.round(10) + 0.0, strict=True)
 
 
-def _gaps(sets: Ints, numbers: Floats) -> Floats:
-    """For each set: the sum of the distances between its pairs of numbers."""
+def _pair_distances(sets: Ints, numbers: Floats) -> Floats:
+    """Return, for each set, the sum of the distances between all pairs of its numbers."""
     order, sizes = np.lexsort((numbers, sets)), np.bincount(sets)
     sets, numbers = sets[order], numbers[order]
-    below = np.arange(len(sets)) - (np.cumsum(sizes) - sizes)[sets]
+    below = places_in_groups(sizes)
     # A number is added once for each that lies below it, and taken away for each above.
     return np.asarray(np.bincount(sets, numbers * (2 * below + 1 - sizes[sets])))
 
 
-def _pairs(sets: Ints, values: Ints) -> tuple[Floats, Floats]:
-    """For each set: its pairs of responses, and those of them that have the same value."""
+def _pair_counts(sets: Ints, values: Ints) -> tuple[Floats, Floats]:
+    """Return how many pairs of responses each set has, and how many of those share a value."""
     sizes = np.bincount(sets)
     kinds = combine([sets, values])
     return sizes * (sizes - 1) / 2, np.bincount(sets, np.bincount(kinds)[kinds] - 1) / 2
 
 
 KINDS = ("failed", "refused", "truncated", "uncoded", "unresolved", "unrun", "ended", "uncodable")
-UNANSWERED = ("failed", "unrun", "ended")
+
 _MAX_LEVELS = 100
 
 
-def missing(
-    study: Study,
-    design: Design,
-    answers: Sequence[Answer],
-    gaps: Sequence[Gap],
-    codes: Sequence[Judgements],
-) -> pd.DataFrame:
-    """Counts for each model and level. Unanswered cells are beside the `responses`."""
+def missing_counts(data: Dataset) -> pd.DataFrame:
+    """Return the table of `missing.csv`: the responses and each kind of gap, by model and level."""
+    answers, gaps = data.answers, data.gaps
     records = [answer.record for answer in answers]
     places: list[Condition | ResponseRecord] = [*records, *(gap.condition for gap in gaps)]
     vignettes = factor_of("", (one.vignette_id for one in places)).codes
     names = [*(answer.name for answer in answers), *(gap.model for gap in gaps)]
-    model = factor_of("model", names, study.spec.models)
-    factors = [
-        f.take(vignettes) for f in factors_of(design, [places[r] for r in firsts(vignettes)])
-    ]
-    factors.append(
-        turn_factor(np.array([one.turn for one in records] + [gap.turn for gap in gaps]))
-    )
+    model = factor_of("model", names, data.study.spec.models)
+    distinct = [places[row] for row in firsts(vignettes)]
+    factors = [factor.take(vignettes) for factor in factors_of(data.design, distinct)]
+    factors.append(turn_factor(np.array([r.turn for r in records] + [gap.turn for gap in gaps])))
     listed = [factor for factor in factors if 1 < len(factor.levels) <= _MAX_LEVELS]
 
-    counts = _counts(answers, gaps, codes)
+    flags = _missing_flags(answers, gaps, data.codes)
     whole = FactorColumn("", ("",), np.zeros_like(model.codes))
     scopes = [(POOLED, whole.codes == 0)]
     scopes += [(name, model.codes == code) for code, name in enumerate(model.levels)]
-    rows = [
-        (name, factor.name, level, *totals)
-        for name, scope in scopes
-        for factor in (whole, *listed)
-        for summed in [summing(factor.codes + 1, scope * 1.0, len(factor.levels) + 1) @ counts]
-        for level, totals in zip(factor.levels, summed[1:].astype(int), strict=True)
-    ]
+    rows = []
+    for name, scope in scopes:
+        for factor in (whole, *listed):
+            summed = summing(factor.codes + 1, scope * 1.0, len(factor.levels) + 1) @ flags
+            for level, totals in zip(factor.levels, summed[1:].astype(int), strict=True):
+                rows.append((name, factor.name, level, *totals))
     return pd.DataFrame(rows, columns=["model", "factor", "level", "responses", *KINDS])
 
 
-def _counts(answers: Sequence[Answer], gaps: Sequence[Gap], codes: Sequence[Judgements]) -> Ints:
-    """A row for each answer and then each gap; a column for responses and then each of `KINDS`."""
+def _missing_flags(
+    answers: Sequence[Answer], gaps: Sequence[Gap], codes: Sequence[Judgements]
+) -> Ints:
+    """Return counts with a row for each answer and then each gap.
+
+    The first column counts responses, and the others each of `KINDS`.
+    """
     stops = np.array([answer.record.stop_reason for answer in answers], dtype=object)
     uncoded, unresolved, uncodable = np.zeros((3, len(stops)), dtype=bool)
     uncoded |= not codes
@@ -216,7 +216,10 @@ _TOKEN = re.compile(r"[^\W\u3040-\u9fff]+|[\u3040-\u9fff]|[^\w\s]+")
 
 
 class Blindness(Struct, frozen=True):
-    """`accuracy` gives each model the same weight, so guessing scores `chance`."""
+    """How well a classifier told the models apart by their words.
+
+    `accuracy` gives each model the same weight, so guessing scores `chance`.
+    """
 
     accuracy: float
     low: float
@@ -227,14 +230,18 @@ class Blindness(Struct, frozen=True):
 
     @property
     def leaks(self) -> bool:
+        """Whether the wording gives the model away more often than chance would."""
         return self.low > self.chance
 
 
 def blindness(
     model: FactorColumn, vignettes: Ints, seen: Ints, text: Callable[[int], str]
 ) -> Blindness | None:
-    """Guess the model from the `text` of the rows that were `seen`. None if there are too few."""
-    rows = _sample(model.codes, seen)
+    """Return how well the model can be guessed from the `text` of the rows that were `seen`.
+
+    It is None if there are too few of them, or only one model.
+    """
+    rows = _sample_by_model(model.codes, seen)
     present, labels = np.unique(model.codes[rows], return_inverse=True)
     texts = [text(row)[:_MAX_CHARACTERS] for row in rows]
     if len(present) < 2 or not any(map(str.strip, texts)):
@@ -266,7 +273,7 @@ def blindness(
 
 
 def tf_idf(texts: Sequence[str]) -> tuple[Any, np.ndarray]:
-    """A sparse row of unit length for each text, and the word of each column."""
+    """Return a sparse TF-IDF row of unit length for each text, and the word of each column."""
     tokens = [_TOKEN.findall(text.lower()) for text in texts]
     columns, words = pd.factorize(np.array([word for own in tokens for word in own], dtype=object))
     rows = np.repeat(np.arange(len(texts)), list(map(len, tokens)))
@@ -278,7 +285,7 @@ def tf_idf(texts: Sequence[str]) -> tuple[Any, np.ndarray]:
 
 
 def _ridge(features: Any, labels: Ints) -> Floats:
-    """A ridge classifier's slopes, with a row for each label. Labels have equal weight."""
+    """Return a ridge classifier's slopes, with a row for each label. Labels weigh the same."""
     counts = np.bincount(labels)
     roots = np.sqrt(counts.mean() / counts)[labels]
     weighted = sparse.diags_array(roots) @ features
@@ -286,7 +293,8 @@ def _ridge(features: Any, labels: Ints) -> Floats:
     return np.array([lsqr(weighted, target, damp=1, atol=1e-3)[0] for target in targets])
 
 
-def _sample(models: Ints, seen: Ints) -> Ints:
+def _sample_by_model(models: Ints, seen: Ints) -> Ints:
+    """Return a seeded sample of the rows `seen`, of equal size for each model with enough."""
     enough = np.flatnonzero(np.bincount(models[seen]) >= _FEWEST_PER_MODEL)
     share = max(MAX_RESPONSES // max(len(enough), 1), _FEWEST_PER_MODEL)
     shuffled = np.random.default_rng(0).permutation(seen)

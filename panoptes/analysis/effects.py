@@ -30,23 +30,23 @@ from panoptes.analysis.regression import (
     shared_levels,
 )
 
-_WORDING = re.compile(r"wording|phras|templat|prompt|variant|format|instruction", re.IGNORECASE)
-_MAX_FIGURES = 5_000_000  # levels times contrasts times outcomes
-
 
 def is_wording(factor: FactorColumn) -> bool:
     """Return whether a sampled factor's levels are ways to ask one thing, and no items."""
     return factor.kind in ("wording", "plain") or bool(_WORDING.search(factor.name))
 
 
-def _sample_for(layout: Layout, factor: FactorColumn) -> FactorColumn | None:
-    """Return the sampled factor to go through: the wordings if there are any, else the shortest."""
+def _sample_to_range_over(layout: Layout, factor: FactorColumn) -> FactorColumn | None:
+    """Return the sampled factor within whose levels the effects of `factor` are found.
+
+    That is the wordings if there are any, and else the one with fewest levels.
+    """
     sampled = (f for f in layout.factors if f.sampled and f.name != factor.within)
     varying = (one for one in sampled if len(one.present) > 1)
     return min(varying, key=lambda one: (not is_wording(one), len(one.levels)), default=None)
 
 
-def range_over_levels(fit: Fit, name: str, weights: Floats, estimates: Floats) -> dict[str, Any]:
+def _range_over_levels(fit: Fit, name: str, weights: Floats, estimates: Floats) -> dict[str, Any]:
     """Return the range of some effects over a sample's levels, and how many have their sign.
 
     One level's effect is the overall one, plus the same contrast of its own residuals. In a
@@ -60,7 +60,7 @@ def range_over_levels(fit: Fit, name: str, weights: Floats, estimates: Floats) -
     """
     cells = fit.cells
     factor = cells.layout.factor(name)
-    sample = _sample_for(cells.layout, factor)
+    sample = _sample_to_range_over(cells.layout, factor)
     if sample is None or len(sample.levels) * estimates.size > _MAX_FIGURES:
         return {}
     shape = len(sample.levels), len(factor.levels)
@@ -107,8 +107,14 @@ ONE_PLACE = "in doubt: one position never won, or never lost"
 # A "spread" is one level against the average, for a factor that has one test of them all.
 Kind = Literal["effect", "trend", "interaction", "mean", "test", "spread"]
 Pair = tuple[str, str]
+Levels = dict[str, list[int]]  # by factor, those that some model has
 Rows = dict[str, Any]  # columns that broadcast to a row for each contrast and outcome
 
+_WORDING = re.compile(r"wording|phras|templat|prompt|variant|format|instruction", re.IGNORECASE)
+_MAX_FIGURES = 5_000_000  # in a range over levels: those times contrasts times outcomes
+
+_ENDS = ("low", "high", "other_low", "other_high")
+_FIGURES = ("estimate", "se", "df", "p", "other_se", "added", *_ENDS)
 _LABELS = ("factor", "level", "baseline", "by", "by_level", "by_baseline")
 _COLUMNS: dict[str, type] = {
     **dict.fromkeys(("kind", "source", "model", "outcome", "code", *_LABELS), object),
@@ -157,13 +163,14 @@ def estimate_effects(
         crossings: The pairs of factors whose interaction is wanted.
         positions: Each shuffled order's name, with cells that score the position chosen.
     """
-    blocks = [rows for cells in summaries for rows in _estimate(cells, crossings)]
+    blocks = [rows for cells in summaries for rows in _estimate_all(cells, crossings)]
     for order, cells in positions:
         blocks += _each_model(cells, lambda own, _: _against_chance(own, order))  # noqa: B023
     return sorted_results(stacked(blocks, _COLUMNS))
 
 
-def _estimate(cells: CellMeans, crossings: Sequence[Pair]) -> Iterator[Rows]:
+def _estimate_all(cells: CellMeans, crossings: Sequence[Pair]) -> Iterator[Rows]:
+    """Yield the rows of every factor's effects, and of the interactions in `crossings`."""
     layout = cells.planned.layout
     alike = defaultdict(list)
     for factor in (*layout.factors, layout.model):
@@ -176,9 +183,6 @@ def _estimate(cells: CellMeans, crossings: Sequence[Pair]) -> Iterator[Rows]:
         yield from _where_shown(cells, pair, _interaction)
 
 
-Levels = dict[str, list[int]]  # by factor, those that some model has
-
-
 def _where_shown(
     cells: CellMeans,
     names: Sequence[str],
@@ -187,6 +191,7 @@ def _where_shown(
     """Yield what `fitted` gives for some factors, from the turns that have shown them all."""
 
     def shown(layout: Layout) -> Bools:
+        """Return whether each cell came after all the named factors had been shown."""
         masks = [mask for name in names if (mask := layout.factor(name).shown) is not None]
         return np.asarray(np.all([np.ones(len(layout.turns), dtype=bool), *masks], axis=0))
 
@@ -200,7 +205,7 @@ def _where_shown(
 def _each_model(
     cells: CellMeans, fitted: Callable[[CellMeans, bool], Iterator[Rows]], apart: bool = True
 ) -> Iterator[Rows]:
-    """Yield what `fitted` gives for the pooled cells, and then for each model's."""
+    """Yield what `fitted` gives for the pooled cells and, if `apart`, for each model's."""
     labels, model = cells.outcomes.labels, cells.planned.layout.model
     is_alone = len(model.present) == 1
     for rows in fitted(cells, True):
@@ -213,19 +218,21 @@ def _each_model(
 
 
 def _effects(cells: CellMeans, levels: Levels, is_pooled: bool) -> Iterator[Rows]:
+    """Yield the rows of the effects, trend and marginal means of each factor in `levels`."""
     layout, fits = cells.planned.layout, Fits(cells)
     table = layout.factor(next(iter(levels))).within
     compared = regressors(layout, RegressionPlan(table)).compared
     for factor in (*compared, layout.model) if is_pooled else compared:
         if len(present := levels.get(factor.name, [])) > 1:
             tried = plans(layout, [factor], table)
-            yield from _rows(fits, _effect_term(factor, present), tried)
+            yield from _term_rows(fits, _effect_term(factor, present), tried)
             if factor is not layout.model and len(present) > 2 and factor.numbers is not None:
-                yield from _rows(fits, _trend_term(factor, present), tried)
+                yield from _term_rows(fits, _trend_term(factor, present), tried)
             yield from _means(fits, [factor], [present], tried[0], table)
 
 
 def _interaction(cells: CellMeans, levels: Levels, is_pooled: bool) -> Iterator[Rows]:
+    """Yield the rows of the interaction of the two factors in `levels`, and its means."""
     layout, fits = cells.planned.layout, Fits(cells)
     first, second = factors = [layout.factor(name) for name in levels]
     # There are under three pairs of levels where the two belong to different families.
@@ -234,7 +241,7 @@ def _interaction(cells: CellMeans, levels: Levels, is_pooled: bool) -> Iterator[
     table = first.within or second.within
     tried = plans(layout, factors, first.within if first.within == second.within else None)
     tried = [replace(plan, clusters=table) for plan in tried]
-    yield from _rows(fits, _interaction_term(first, second, *levels.values()), tried)
+    yield from _term_rows(fits, _interaction_term(first, second, *levels.values()), tried)
     if is_pooled:
         yield from _means(fits, factors, [*levels.values()], tried[0], table)
 
@@ -243,11 +250,12 @@ def _against_chance(cells: CellMeans, order: str) -> Iterator[Rows]:
     """Yield the mean of scores that chance alone would leave at 0, as an effect of `order`."""
 
     def vectors(regression: Regression) -> Floats:
+        """Return the contrast that is the mean of all the cells."""
         return regression.margins({}, np.ones(len(regression.root), dtype=bool))
 
     term = Term("mean", [(order, "", CHANCE, "", "", "")], vectors)
     levels = np.array([outcome.rpartition("=")[2] for outcome in cells.outcomes.outcome], object)
-    for rows in _rows(Fits(cells), term, [RegressionPlan(lists=False, versions=False)]):
+    for rows in _term_rows(Fits(cells), term, [RegressionPlan(lists=False, versions=False)]):
         yield rows | {"kind": "effect", "level": levels}
 
 
@@ -261,10 +269,10 @@ def _comparisons(factor: FactorColumn, present: Sequence[int], paired: bool) -> 
 
 
 def _effect_term(factor: FactorColumn, present: Sequence[int]) -> Term:
-    """Return every pair of levels. A list's levels, which are not tested, go against the first."""
+    """Return the term that compares every pair of a factor's levels."""
     is_model = factor.name == "model"
     compared = _comparisons(factor, present, not is_model or len(present) <= MAX_PAIRED_MODELS)
-    if not (is_model or factor.is_shown_by_level):
+    if not (is_model or factor.is_shown_by_level):  # a list's levels go only against the first
         compared = dict([*compared.items()][: len(present) - 1])
     weights = np.array([*compared.values()])
     return Term(
@@ -277,7 +285,7 @@ def _effect_term(factor: FactorColumn, present: Sequence[int]) -> Term:
 
 
 def _trend_term(factor: FactorColumn, present: Sequence[int]) -> Term:
-    """Return the rise of the least-squares line through the levels, from lowest to highest."""
+    """Return the term for the rise of a line through numeric levels, from lowest to highest."""
     numbers, slope = np.asarray(factor.numbers)[present], np.zeros((1, len(factor.levels)))
     centred = numbers - numbers.mean()
     slope[0, present] = centred / (centred @ centred) * np.ptp(numbers)
@@ -291,7 +299,7 @@ def _trend_term(factor: FactorColumn, present: Sequence[int]) -> Term:
 def _interaction_term(
     first: FactorColumn, second: FactorColumn, ones: list[int], others: list[int]
 ) -> Term:
-    """Return how much each effect of `first` differs in each comparison of `second`'s levels."""
+    """Return the term for how much each effect of `first` differs between `second`'s levels."""
     sizes = len(ones), len(others)
     is_small = comb(sizes[0], 2) * comb(sizes[1], 2) <= MAX_JOINT
     keeps_first = sizes[0] < sizes[1] and comb(sizes[0], 2) <= FEW_LEVELS
@@ -333,15 +341,17 @@ def _means(
     shared = shared_levels(fits.cells.planned.layout, factors)
 
     def among(regression: Regression) -> Bools:
+        """Return which cells have only conditions that occur with every level of the factors."""
         own = [(one.codes, shared[n]) for n, one in regression.factors.items() if n in shared]
         has = np.all([levels[codes] for codes, levels in own], axis=0)
         return np.asarray(has if has.any() else ~has)
 
     def vectors(regression: Regression) -> Floats:
+        """Return the contrast for each of the marginal means."""
         return regression.margins(fixed, among(regression))
 
     def shift(cells: CellMeans) -> Floats:
-        """How far the blocks move each mean, measured from the mean of all."""
+        """Return how far adjusting for blocks moves each mean, measured from the mean of all."""
         values, own = [], among(fits.regression(plain, cells))
         for regression in (fits.regression(plan, cells) for plan in (blocked, plain)):
             away = regression.margins(fixed, own) - regression.margins({}, own)
@@ -351,20 +361,25 @@ def _means(
 
     plain = RegressionPlan(table, blocked.crossed, clusters=table, lists=False, versions=False)
     is_same = fits.regression(blocked) is fits.regression(plain)
-    yield from _rows(fits, Term("mean", labels, vectors), [plain], None if is_same else shift)
+    yield from _term_rows(fits, Term("mean", labels, vectors), [plain], None if is_same else shift)
 
 
-def _rows(
+def _term_rows(
     fits: Fits,
     term: Term,
     tried: Sequence[RegressionPlan],
     shift: Callable[[CellMeans], Floats] | None = None,
 ) -> Iterator[Rows]:
-    """Yield each contrast's rows from the first of the plans `tried` that can estimate it."""
+    """Yield each contrast's rows from the first of the plans `tried` that can estimate it.
+
+    A contrast that none can estimate gets a note of why. `shift` gives an amount to add to each.
+    """
     labels = np.array(term.labels, dtype=object)
+    factor, by = labels[0, 0], labels[0, 3]
     left, joint = np.ones(len(labels), dtype=bool), term.joint
 
     def labelled(chosen: Bools, plan: RegressionPlan) -> Rows:
+        """Return the columns that name the `chosen` contrasts, and say what they rest on."""
         common: Rows = {"kind": term.kind, "scope": "", "across": plan.across}
         common |= {"n": int(fits.cells.answers.sum()), "clusters": min(map(count, fits.ways(plan)))}
         return common | dict(zip(_LABELS, labels[chosen].T[:, :, None], strict=True))
@@ -379,52 +394,43 @@ def _rows(
         own = vectors if fit.regression is regression else term.vectors(fit.regression)
         is_read = fit.regression.is_estimable(own[chosen])
         found = fit.estimate(own[chosen][is_read]) if is_read.any() else None
-        rows = _scattered(_figures(fit, found) if found else {}, is_read, fit.cells.means.shape[1])
-        rows = _shifted(rows, shift(fit.cells)[chosen]) if shift else rows
+        rows = _with_blanks(
+            _figures(fit, found) if found else {}, is_read, fit.cells.means.shape[1]
+        )
+        if shift:
+            rows = _shifted(rows, shift(fit.cells)[chosen])
         rows |= {"readable_low": rows["low"], "readable_high": rows["high"]}
         if term.weights is not None and found:
-            rows |= range_over_levels(fit, labels[0, 0], term.weights[chosen], rows["estimate"])
+            rows |= _range_over_levels(fit, factor, term.weights[chosen], rows["estimate"])
         if fits.cells.filled:
             whole = fits.planned(plan)
             bounds = _figures(whole, whole.estimate(vectors[chosen], bounded=True))
-            bounds = _shifted(bounds, shift(whole.cells)[chosen]) if shift else bounds
-            rows = _bounded(rows, bounds, whole.cells)
+            if shift:
+                bounds = _shifted(bounds, shift(whole.cells)[chosen])
+            rows = _with_bounds(rows, bounds, whole.cells)
         yield labelled(chosen, plan) | _on_scale(rows, term.kind, fits.cells)
         if joint and found:
             test = fit.test(own[left], found)
-            names = dict.fromkeys(_LABELS, "") | {"factor": labels[0, 0], "by": labels[0, 3]}
+            names = dict.fromkeys(_LABELS, "") | {"kind": "test", "factor": factor, "by": by}
             figures = {"f": test.f, "df1": test.df1, "df": test.df2, "p": test.p, "note": ""}
-            scope = rows["scope"][is_read][0]
-            yield labelled(chosen, plan) | names | figures | {"kind": "test", "scope": scope}
+            yield labelled(chosen, plan) | names | figures | {"scope": rows["scope"][is_read][0]}
         left, joint = left & ~chosen, False
         if not left.any():
             return
-    names_tested = [labels[0, 0], labels[0, 3], f"{labels[0, 0]}:{labels[0, 3]}"]
-    notes = [
-        NO_RESPONSES
-        if regression.lacks_cells(vector)
-        else CONFOUNDED + (", ".join(regression.confounders(vector, names_tested)) or "the design")
-        for vector in vectors[left]
-    ]
+    notes = [_why_not_estimable(regression, vector, factor, by) for vector in vectors[left]]
     yield labelled(left, tried[0]) | {"note": np.array(notes, dtype=object)[:, None]}
 
 
-_FIGURES = (
-    "estimate",
-    "se",
-    "low",
-    "high",
-    "df",
-    "p",
-    "other_se",
-    "other_low",
-    "other_high",
-    "added",
-)
-_ENDS = ("low", "high", "other_low", "other_high")
+def _why_not_estimable(regression: Regression, vector: Floats, factor: str, by: str) -> str:
+    """Return the note for a contrast of `factor`, perhaps `by` another, that has no estimate."""
+    if regression.lacks_cells(vector):
+        return NO_RESPONSES
+    others = regression.confounders(vector, [factor, by, f"{factor}:{by}"])
+    return CONFOUNDED + (", ".join(others) or "the design")
 
 
 def _figures(fit: Fit, found: Estimates) -> Rows:
+    """Return the columns of figures for some estimates, with a note on any odd interval."""
     headline, other = found.headline, found.other
     by_cluster = found.population[:, None] | bool(fit.cells.layout.cluster)
     cases = {
@@ -443,7 +449,7 @@ def _figures(fit: Fit, found: Estimates) -> Rows:
     }
 
 
-def _scattered(figures: Rows, has: Bools, outcomes: int) -> Rows:
+def _with_blanks(figures: Rows, has: Bools, outcomes: int) -> Rows:
     """Return the figures of the contrasts that `has` marks, with blanks for the others."""
     if has.all():
         return figures
@@ -456,10 +462,11 @@ def _scattered(figures: Rows, has: Bools, outcomes: int) -> Rows:
 
 
 def _shifted(rows: Rows, shift: Floats) -> Rows:
+    """Return the rows with `shift` added to their estimates and their intervals' ends."""
     return rows | {n: rows[n] + shift for n in ("estimate", "greatest", *_ENDS) if n in rows}
 
 
-def _bounded(readable: Rows, bounds: Rows, cells: CellMeans) -> Rows:
+def _with_bounds(readable: Rows, bounds: Rows, cells: CellMeans) -> Rows:
     """Return the readable answers' estimates, with intervals that allow for the unknown ones."""
     least, greatest = bounds["estimate"], bounds["greatest"]
     is_bounded = greatest - least > TINY
@@ -479,7 +486,7 @@ def _bounded(readable: Rows, bounds: Rows, cells: CellMeans) -> Rows:
 
 
 def _on_scale(rows: Rows, kind: Kind, cells: CellMeans) -> Rows:
-    """Return the figures cut to what is possible. A line or a correction can stray past that."""
+    """Return the figures clipped to the outcome's scale, which a line or a correction can pass."""
     lowest, highest = cells.outcomes.lowest, cells.outcomes.highest
     reach = (highest - lowest) * (2 if kind == "interaction" else 1)
     least, most = (lowest, highest) if kind == "mean" else (-reach, reach)

@@ -25,8 +25,18 @@ from panoptes.analysis.dataset import (
     Judgements,
     load_dataset,
 )
-from panoptes.analysis.groups import Bools, Floats, Ints, combine, count, firsts, is_constant
-from panoptes.analysis.layout import VERSION, FactorColumn, Layout, Options
+from panoptes.analysis.groups import (
+    Bools,
+    Floats,
+    Ints,
+    combine,
+    count,
+    firsts,
+    greatest_in_group,
+    is_constant,
+    places_in_groups,
+)
+from panoptes.analysis.layout import VERSION, FactorColumn, Layout, Options, turn_factor
 from panoptes.core.codebook import Code
 from panoptes.core.records import Answer
 from panoptes.core.specs import Primary, StudySpec
@@ -63,6 +73,7 @@ class Items(Struct, frozen=True, kw_only=True):
     together: bool  # each respondent answered all the items at one sitting
 
     def take(self, answers: Bools | Ints) -> "Items":
+        """Return the same for only some of the answers."""
         arrays = ("columns", "respondents", "reversed")
         return replace(self, **{name: getattr(self, name)[answers] for name in arrays})
 
@@ -115,9 +126,17 @@ class Coded(Struct, frozen=True, kw_only=True):
             **{name: getattr(self, name)[answers] for name in arrays},
         )
 
+    def only(self, keep: Bools) -> "Coded":
+        """Return the code for a frame that is cut down to the rows which `keep` marks."""
+        own = self.take(keep[self.rows])
+        return replace(own, rows=(np.cumsum(keep) - 1)[own.rows])
+
 
 class Frame(Struct, frozen=True):
-    """What the estimates rest on. They need its arrays alone, so a simulation can make one."""
+    """Every planned answer of a study, with its place in the design and its codes.
+
+    The estimates need its arrays alone, so a simulation can make one.
+    """
 
     layout: Layout
     codes: tuple[Coded, ...]
@@ -138,7 +157,7 @@ class Frame(Struct, frozen=True):
 
     def only(self, keep: Bools) -> "Frame":
         """Return the frame of the answers that `keep` marks."""
-        codes = tuple(_only(coded, keep) for coded in self.codes)
+        codes = tuple(coded.only(keep) for coded in self.codes)
         return replace(self, layout=self.layout.only(keep), codes=codes)
 
     def limited_to(self, primaries: Sequence[Primary]) -> "Frame":
@@ -150,33 +169,33 @@ class Frame(Struct, frozen=True):
 def frame_of(data: Dataset) -> Frame:
     """Return the planned answers of a dataset, with each code that some coder has given."""
     whole = data if data.turn is None else load_dataset(data.snapshot, cluster=data.cluster)
-    answers, states, lost = _tried(whole)
+    answers, states, lost = _attempted_answers(whole)
     layout = whole.layout
     if len(answers) > len(whole.answers):
         layout = layout_of(data.study, data.design, answers, data.cluster)
     layout = _with_shuffles(whole, _with_versions(layout, answers))
     if data.turn is None and data.design.reacting:
-        layout = _at_turns(layout, _planned_turns(answers, layout))
+        layout = _with_turns(layout, _planned_turns(answers, layout))
     origins, turns, later = _unreached_turns(whole, answers, layout, lost)
     states = np.concatenate([states, later])
-    layout = _extended(layout, origins, turns)
+    layout = _with_added_turns(layout, origins, turns)
     origins = np.concatenate([np.arange(len(answers)), origins])
     codes = [_coded(whole, judged, layout, states) for judged in whole.measured]
     codes = [_with_positions(whole, coded, layout, answers, origins) for coded in codes]
 
-    units = _units(whole, answers, layout.conversations[: len(answers)])
+    units = _merge_copies(whole, answers, layout.conversations[: len(answers)])
     copies = len(answers) - count(combine([units, layout.cells[: len(answers)]]))
     layout = replace(layout, conversations=units[origins])
     if data.turn is not None:
         keep = layout.turns == data.turn
-        layout, codes = layout.only(keep), [_only(coded, keep) for coded in codes]
+        layout, codes = layout.only(keep), [coded.only(keep) for coded in codes]
         origins = origins[keep]
     has_values = (coded for coded in codes if (coded.final != UNCODED).any())
     each = [answers[row] for row in origins.tolist()]
     return Frame(layout, tuple(has_values), copies, fixed_models(data.study.spec), each)
 
 
-def _tried(data: Dataset) -> tuple[list[Answer], Ints, Ints]:
+def _attempted_answers(data: Dataset) -> tuple[list[Answer], Ints, Ints]:
     """Return the answers, then a blank one for each conversation that failed at its first turn.
 
     With them come each one's state, and that of any later turns which its conversation lost.
@@ -208,20 +227,14 @@ def _tried(data: Dataset) -> tuple[list[Answer], Ints, Ints]:
 
 
 def _families(layout: Layout) -> Ints:
+    """Return the number of each response's family."""
     named = (factor.codes for factor in layout.factors if factor.name == "family")
     return next(named, np.zeros_like(layout.turns))
 
 
-def _threads(layout: Layout) -> Ints:
-    """Number each seat of each conversation."""
+def _seat_numbers(layout: Layout) -> Ints:
+    """Return a number for each response, shared by one speaker's turns in one conversation."""
     return combine([layout.conversations, *layout.seats])
-
-
-def _greatest(values: Ints, groups: Ints) -> Ints:
-    """Return, for each row, the greatest of `values` in its group."""
-    found = np.full(groups.max(initial=0) + 1, -1)
-    np.maximum.at(found, groups, values)
-    return found[groups]
 
 
 def _planned_turns(answers: Sequence[Answer], layout: Layout) -> Ints:
@@ -237,10 +250,9 @@ def _planned_turns(answers: Sequence[Answer], layout: Layout) -> Ints:
     return np.asarray((most.cumsum(axis=1) - most)[families, follow_ups] + rounds - 1)
 
 
-def _at_turns(layout: Layout, turns: Ints) -> Layout:
-    numbers, codes = np.unique(turns, return_inverse=True)
-    own = FactorColumn("turn", tuple(map(str, numbers)), codes)
-    factors = tuple(own if factor.name == "turn" else factor for factor in layout.factors)
+def _with_turns(layout: Layout, turns: Ints) -> Layout:
+    """Return `layout` with other turn numbers, in its factor "turn" too."""
+    factors = tuple(turn_factor(turns) if one.name == "turn" else one for one in layout.factors)
     return replace(layout, turns=turns, factors=factors)
 
 
@@ -250,8 +262,8 @@ def _unreached_turns(
     """Return each turn that was skipped or lost: the answer before it, its number, its state."""
     if not layout.turns.any():
         return layout.turns[:0], layout.turns[:0], layout.turns[:0]
-    families, threads = _families(layout), _threads(layout)
-    last = _greatest(layout.turns, threads)
+    families, seats = _families(layout), _seat_numbers(layout)
+    last = greatest_in_group(layout.turns, seats)
     # An import does not say why a conversation stopped. If like ones differ, its answers did.
     fixed = (f.codes for f in layout.factors if f.is_shown_by_level and f.name != "turn")
     alike = combine([layout.model.codes, *fixed])
@@ -263,34 +275,45 @@ def _unreached_turns(
             stops[own] = any(step.when for step in planned[record.family].outline.steps)
         else:
             stops[own] = not is_constant(last[own], within=alike[own])
-    due = np.where(lost > 0, _greatest(last, alike), last)
-    due = np.where(stops, _greatest(last, families), due)
-    order, is_last = np.lexsort((layout.turns, threads)), layout.turns == last
+    due = np.where(lost > 0, greatest_in_group(last, alike), last)
+    due = np.where(stops, greatest_in_group(last, families), due)
+    order, is_last = np.lexsort((layout.turns, seats)), layout.turns == last
     following = np.empty_like(last)
     following[order] = np.roll(layout.turns[order], -1)
     extra = np.where(is_last, due - last, (following - layout.turns - 1) * stops).clip(0)
     origins = np.repeat(np.arange(len(extra)), extra)
-    steps = np.arange(len(origins)) - np.repeat(np.cumsum(extra) - extra, extra)
+
     states = np.where(is_last & (lost > 0), lost, AnswerState.CARRIED)
-    return origins, layout.turns[origins] + 1 + steps, states[origins]
+    return origins, layout.turns[origins] + 1 + places_in_groups(extra), states[origins]
 
 
-def _extended(layout: Layout, origins: Ints, turns: Ints) -> Layout:
+def _with_added_turns(layout: Layout, origins: Ints, turns: Ints) -> Layout:
     """Return `layout` with a copy of each row of `origins`, moved to its place in `turns`."""
     if not len(origins):
         return layout
     taken = layout.take(np.concatenate([np.arange(len(layout.turns)), origins]))
-    taken = _at_turns(taken, np.concatenate([layout.turns, turns]))
+    taken = _with_turns(taken, np.concatenate([layout.turns, turns]))
     places = combine([_families(taken), taken.turns])
     is_added = np.arange(len(places)) >= len(layout.turns)
 
     def moved(factor: FactorColumn) -> FactorColumn:
+        """Return a factor that is shown at an added turn if other conversations show it there."""
         if factor.shown is None:
             return factor
         elsewhere = np.bincount(places, factor.shown)[places] > 0
         return replace(factor, shown=np.where(is_added, elsewhere, factor.shown))
 
     return replace(taken, factors=tuple(map(moved, taken.factors)))
+
+
+def _latest_marked(layout: Layout, marked: Bools) -> Ints:
+    """Return, for each row, its speaker's latest `marked` row so far in the conversation, or -1."""
+    seats = _seat_numbers(layout)
+    order = np.lexsort((layout.turns, seats))
+    steps = np.where(marked[order], np.arange(len(order)), -1)
+    latest = np.empty_like(order)
+    latest[order] = np.append(order, -1)[np.maximum.accumulate(steps)]
+    return np.where(seats[latest] == seats, latest, -1)
 
 
 def _coded(data: Dataset, judged: Judgements, layout: Layout, states: Ints) -> Coded:
@@ -304,24 +327,23 @@ def _coded(data: Dataset, judged: Judgements, layout: Layout, states: Ints) -> C
     applies[:size] |= is_open[places[:size]] == 0
     survivors = bool((applies[:size] & ~judged.asked).any())
     applies[:size] &= judged.asked
+    # Each row takes its code from one of the dataset's answers, or from none.
     sources = np.concatenate([np.arange(size), np.full(len(states) - size, -1)])
     if is_carried.any():
-        threads = _threads(layout)
-        order = np.lexsort((layout.turns, threads))
-        steps = np.where((applies & (sources >= 0))[order], np.arange(len(order)), -1)
-        latest = np.empty_like(order)
-        latest[order] = np.append(order, -1)[np.maximum.accumulate(steps)]
-        is_own = (latest >= 0) & (threads[latest] == threads)
-        sources = np.where(is_carried & is_own, latest, sources)
-        survivors |= (applies & is_carried & ~is_own).any()
-        applies &= ~is_carried | is_own
+        latest = _latest_marked(layout, applies & (sources >= 0))
+        sources = np.where(is_carried & (latest >= 0), latest, sources)
+        survivors |= (applies & is_carried & (latest < 0)).any()
+        applies &= ~is_carried | (latest >= 0)
     applies &= np.append(judged.final, UNCODED)[sources] != INAPPLICABLE
     rows = np.flatnonzero(applies)
     sources, carried = sources[rows], AnswerState.CARRIED in states[rows]
     states = np.where(sources >= 0, states[sources], states[rows])
 
     def taken(indices: Ints, unknown: int) -> Ints:
-        """An answer that was cut off before it gave a value has not refused to give one."""
+        """Return one coder's judgements on the frame's rows.
+
+        An answer that was cut off before it gave a value has not refused to, and is `unknown`.
+        """
         own = np.append(np.where(indices == INAPPLICABLE, UNCODED, indices), UNCODED)[sources]
         return np.where((own == DECLINED) & (states == AnswerState.CUT_OFF), unknown, own)
 
@@ -344,13 +366,7 @@ def _coded(data: Dataset, judged: Judgements, layout: Layout, states: Ints) -> C
     )
 
 
-def _only(coded: Coded, keep: Bools) -> Coded:
-    """Return a code on the frame's rows that `keep` marks."""
-    own = coded.take(keep[coded.rows])
-    return replace(own, rows=(np.cumsum(keep) - 1)[own.rows])
-
-
-def _units(data: Dataset, answers: Sequence[Answer], conversations: Ints) -> Ints:
+def _merge_copies(data: Dataset, answers: Sequence[Answer], conversations: Ints) -> Ints:
     """Return `conversations`, with each copy under the number of the one that it repeats.
 
     The specs decide, and never the answers, since independent epochs often agree too.
@@ -373,8 +389,13 @@ def _units(data: Dataset, answers: Sequence[Answer], conversations: Ints) -> Int
         else:
             players = {move.played_by for move in answer.moves if move.records} - {SUBJECT}
             is_fixed = fixed >= {answer.name, *players}
-        key: tuple[object, ...] = (*text, reply if reply and len(reply) > _SHORT_ID else row)
-        key = prompt if is_fixed else text if record.stand_in == "cache" else key
+        key: tuple[object, ...]
+        if is_fixed:
+            key = prompt
+        elif record.stand_in == "cache":
+            key = text
+        else:
+            key = (*text, reply if reply and len(reply) > _SHORT_ID else row)
         own = int(conversations[row])
         units[own] = seen.setdefault(key, own)
         seen.setdefault(text, int(units[own]))
@@ -400,10 +421,10 @@ def _with_versions(layout: Layout, answers: Sequence[Answer]) -> Layout:
     served = attrgetter("record.model_version", "record.host", "record.stand_in")
     kinds: dict[tuple[str | None, ...], int] = {}
     found = np.array([kinds.setdefault(served(answer), len(kinds)) for answer in answers])
-    names = [
-        " at ".join(filter(None, (version, host))) + " (a fallback)" * (stand_in == "fallback")
-        for version, host, stand_in in kinds
-    ]
+    names = []
+    for version, host, stand_in in kinds:
+        name = " at ".join(filter(None, (version, host)))
+        names.append(f"{name} (a fallback)" if stand_in == "fallback" else name)
     codes, distinct = pd.factorize(np.array(names, dtype=object)[found])
     is_fallback = np.array([stand_in == "fallback" for *_, stand_in in kinds])[found]
     # An answer that names no version, as a lost one does not, counts with its model's commonest.
@@ -420,7 +441,7 @@ def _with_versions(layout: Layout, answers: Sequence[Answer]) -> Layout:
 
 
 def _with_shuffles(data: Dataset, layout: Layout) -> Layout:
-    """Mark each order of options that is shuffled afresh for every row of a table."""
+    """Return `layout` with each order marked that is shuffled afresh for every table row."""
     shuffled = {
         name
         for family in data.design.families
@@ -439,11 +460,12 @@ def _with_positions(
     if code.order:
         ids = [answers[row].record.vignette_id for row in origins[firsts(layout.vignettes)]]
         return replace(coded, options=options_of(data.design, layout, code.order, ids))
+    if code.kind not in ("nominal", "ordinal"):
+        return coded
     maps = (coder.rules[code.name].map for coder in coders if code.name in coder.rules)
     renamed = {name: str(value) for own in maps for name, value in own.items()}
     values = [str(value).casefold() for value in code.values]
-    orders = (factor.name for factor in layout.factors if factor.shuffled)
-    for order in orders if code.kind in ("nominal", "ordinal") else ():
+    for order in (factor.name for factor in layout.factors if factor.shuffled):
         vignettes = combine([layout.vignettes[coded.rows]])
         places = np.full((vignettes.max(initial=-1) + 1, len(values)), -1)
         for vignette, row in enumerate(origins[coded.rows[firsts(vignettes)]].tolist()):

@@ -13,9 +13,14 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 Bools = NDArray[np.bool_]
 
+TINY = 1e-9  # a smaller number is rounding error
+
 
 def combine(columns: Sequence[Ints]) -> Ints:
-    """Number the distinct combinations of `columns` from 0, in sorted order. None is under -1."""
+    """Return a group number for each row, shared by the rows that agree in all `columns`.
+
+    The numbers run from 0 with no gaps, in sorted order. No value in a column may be under -1.
+    """
     combined = np.zeros(len(columns[0]), dtype=np.intp)
     for column in columns:
         if combined.max(initial=0) > 1 << 31:  # the next product might not fit
@@ -34,24 +39,24 @@ def _renumbered(numbers: Ints) -> Ints:
 
 
 def count(groups: Ints) -> int:
-    """How many distinct groups there are."""
+    """Return how many distinct groups there are."""
     return int(_renumbered(groups + 1).max(initial=-1)) + 1
 
 
 def is_constant(column: Ints, *, within: Ints) -> bool:
-    """Whether rows that agree on `within` always agree on `column`."""
+    """Return whether rows that agree on `within` always agree on `column`."""
     return count(combine([within, column])) == count(within)
 
 
 def firsts(groups: Ints) -> Ints:
-    """The first row of each group. Groups are numbered from 0, with no gaps."""
+    """Return the first row of each group. Groups are numbered from 0, with no gaps."""
     rows = np.full(groups.max(initial=-1) + 1, len(groups))
     np.minimum.at(rows, groups, np.arange(len(groups)))
     return rows
 
 
 def kinds_of(groups: Ints, members: Ints) -> Ints:
-    """Number the groups so that those with the same `members`, in any order, share a number."""
+    """Return a number for each group, shared by groups that have the same `members`."""
     # Different sets of random 64-bit numbers as good as never have the same sum.
     marks = np.random.default_rng(0).integers(1 << 63, size=members.max(initial=0) + 1)
     sums = np.zeros(groups.max(initial=-1) + 1, dtype=np.int64)
@@ -59,15 +64,30 @@ def kinds_of(groups: Ints, members: Ints) -> Ints:
     return pd.factorize(sums)[0]
 
 
+def greatest_in_group(values: Ints, groups: Ints) -> Ints:
+    """Return, for each row, the greatest of `values` in its group."""
+    found = np.full(groups.max(initial=0) + 1, -1)
+    np.maximum.at(found, groups, values)
+    return found[groups]
+
+
+def places_in_groups(sizes: Ints) -> Ints:
+    """Return each row's place in its group, for consecutive groups of these `sizes`."""
+    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+
+
 def summing(groups: Ints, weights: Floats | None = None, size: int = 0) -> Any:
-    """The sparse matrix that sums rows by group, into at least `size` groups."""
+    """Return the sparse matrix that sums weighted rows by group, into at least `size` groups."""
     data = np.ones(len(groups)) if weights is None else np.ascontiguousarray(weights)
     shape = (max(size, groups.max(initial=-1) + 1), len(groups))
     return sparse.csc_array((data, groups, np.arange(len(groups) + 1)), shape=shape)
 
 
 def stacked(blocks: Iterable[Mapping[str, Any]], columns: Mapping[str, type]) -> pd.DataFrame:
-    """A table from blocks of rows, whose values broadcast. A column that a block lacks is NaN."""
+    """Return one table from blocks of rows, each a mapping of columns that broadcast.
+
+    A column that a block lacks is NaN there, or 0 if it holds integers.
+    """
     given = [{name: block[name] for name in columns if name in block} for block in blocks]
     shapes = [np.broadcast_shapes(*{np.shape(value) for value in one.values()}) for one in given]
     ends = np.cumsum([0, *map(math.prod, shapes)])

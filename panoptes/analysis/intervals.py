@@ -34,7 +34,7 @@ Scope = Literal["grid", "population"]
 
 
 class Interval(Struct, frozen=True):
-    """Each array has a row for each contrast, and a column for each outcome."""
+    """The 95% intervals and tests of some contrasts, by contrast (rows) and outcome."""
 
     se: Floats
     low: Floats
@@ -45,16 +45,21 @@ class Interval(Struct, frozen=True):
     rare: Bools
 
     def where(self, keep: Bools, other: "Interval") -> "Interval":
+        """Return these intervals where `keep` is true, and the `other` ones elsewhere."""
         pairs = zip(astuple(self), astuple(other), strict=True)
         return Interval(*(np.where(keep, ours, theirs) for ours, theirs in pairs))
 
     def blank(self) -> "Interval":
+        """Return intervals of the same shape that are all unknown."""
         nan = np.full_like(self.se, np.nan)
         return Interval(nan, nan, nan, nan, nan, np.zeros_like(nan), np.zeros_like(self.rare))
 
 
 class Estimates(Struct, frozen=True):
-    """Some contrasts. `least` and `greatest` differ only where unknown answers are bounded."""
+    """The estimates of some contrasts, with their intervals for both scopes.
+
+    `least` and `greatest` differ only where unknown answers are bounded.
+    """
 
     least: Floats
     greatest: Floats
@@ -83,6 +88,7 @@ class _Side(Struct, frozen=True):
     square: Floats  # the mean of the squared scores
 
     def filled(self, filling: Filling | None, kinds: Ints) -> "_Side":
+        """Return the side with the mean and mean square that it has under a `filling`."""
         if filling is None:
             return self
         shares, end = self.shares[kinds[filling.cells]].T, int(self.sign < 0)
@@ -90,7 +96,7 @@ class _Side(Struct, frozen=True):
         return replace(self, mean=self.mean + mean, square=self.square + square)
 
 
-class _End(Struct, frozen=True):
+class _Bound(Struct, frozen=True):
     """One filling's estimate, with its error. `centre` is where its interval is centred."""
 
     value: Floats
@@ -102,13 +108,14 @@ class _End(Struct, frozen=True):
 
 
 def headline_scope(layout: Layout) -> Scope:
+    """Return whether a report's main intervals are about these prompts or prompts like them."""
     if layout.cluster:
         return "grid" if layout.cluster.name == RESPONSE else "population"
     return "population" if layout.samples else "grid"
 
 
 def critical(df: Floats | float) -> Floats:
-    """How many standard errors an interval reaches to either side."""
+    """Return how many standard errors a 95% t interval reaches to either side."""
     distinct, places = np.unique(df, return_inverse=True)  # the quantile is slow, and df repeat
     return np.asarray(stdtrit(distinct, (1 + CONFIDENCE) / 2)[places]).reshape(np.shape(df))
 
@@ -137,6 +144,7 @@ class Fit:
 
     @cached_property
     def _fillings(self) -> tuple[Filling, Filling]:
+        """The values for the unknown answers that make any contrast least, and greatest."""
         assert self.cells.filled
         return fillings(self.cells, *self.cells.filled)
 
@@ -158,9 +166,10 @@ class Fit:
         values = [np.round(value, 12) + 0.0 for value in values]  # rounding error is no effect
 
         def interval(estimator: Estimator) -> Interval:
+            """Return the contrasts' intervals, with the variance that `estimator` gives."""
             variances = estimator.variances(directions, both)
             ends = [
-                self._end(value, variance, sides, filling, unseen)
+                self._with_error(value, variance, sides, filling, unseen)
                 for value, variance, filling in zip(values, variances, both, strict=True)
             ]
             return _interval(ends[0], ends[-1])
@@ -179,7 +188,10 @@ class Fit:
         return Estimates(values[0], values[-1], headline, other, leads)
 
     def test(self, vectors: Floats, found: Estimates) -> JointTest:
-        """Test all that is estimable among `vectors`, whose own estimates are `found`."""
+        """Return the joint F test that the contrasts in `vectors` are all 0.
+
+        Only what is estimable is tested. `found` has the contrasts' own estimates.
+        """
         directions = self.regression.span(vectors)
         size = directions.shape[1]
         if size == 1:
@@ -218,10 +230,14 @@ class Fit:
         return JointTest(f, size, df2s, np.where(np.isnan(tests[0][2]), np.nan, p))
 
     def _is_sampled(self, influence: Floats) -> Bools:
-        """A contrast within a family that samples nothing speaks of that family's grid."""
+        """Return whether each contrast rests on any cell of a sampled factor.
+
+        A contrast within a family that samples nothing speaks of that family's grid.
+        """
         return np.asarray((np.abs(influence[self._sampled]) > TINY).any(axis=0))
 
     def _sides(self, influence: Floats) -> Iterator[_Side]:
+        """Yield a summary of the cells that the contrasts add, and of those that they subtract."""
         repeats, kinds = self.regression.repeats.astype(float), self.regression.kinds
         whole = repeats @ np.abs(influence)
         for sign in (1, -1):
@@ -237,22 +253,25 @@ class Fit:
                 yield _Side(sign, total[:, None], shares, size[:, None], *means)
 
     def _unseen_misses(self, side: _Side) -> Floats | float:
+        """Return the variance that one more coding error would add to a side of each contrast."""
         if self.cells.checks is None:
             return 0
         checks, misses, noise = self._checks
         means, answers = (side.shares.T @ checks, side.shares.T @ misses), noise @ side.shares**2
         return side.total**2 * unseen_misses(self.cells.outcomes, *means, 1 / answers[:, None])
 
-    def _end(
+    def _with_error(
         self,
         value: Floats,
         variance: Variance,
         sides: Sequence[_Side],
         filling: Filling | None,
         unseen: Floats,
-    ) -> _End:
-        """Return the error of a t interval. Where events are rare it is Agresti and Caffo's, which
-        adds one success and one failure to each side.
+    ) -> _Bound:
+        """Return the estimates `value` with the standard error and centre of their t interval.
+
+        Where events are rare it is Agresti and Caffo's, which adds one success and one failure to
+        each side.
         """
         outcomes = self.cells.outcomes
         rare = np.isfinite(variance.outlier) | np.zeros(value.shape, dtype=bool)
@@ -274,12 +293,12 @@ class Fit:
         se = np.sqrt(variance.value * np.where(recentred, kept / precision, 1) + added)
         se = np.where(se > 0, se, np.nan)
         df = np.where(np.isnan(se), np.nan, variance.df)
-        return _End(value, centre, se, df, added, rare)
+        return _Bound(value, centre, se, df, added, rare)
 
     def _events(
         self, variance: Variance, sides: Sequence[_Side], filling: Filling | None
     ) -> Iterator[tuple[_Side, Floats, Floats]]:
-        """Each side's variation, counted in events, and how many independent answers it has."""
+        """Yield each side, its variation counted in events, and its independent answers."""
         step, kinds = self.cells.outcomes.step, self.regression.kinds
         sides = [side.filled(filling, kinds) for side in sides]
         if variance.members is None:
@@ -304,13 +323,16 @@ class Fit:
 
 
 def _between_answers(regression: Regression, cells: CellMeans, residuals: Floats) -> Estimator:
-    """Return the error for these very prompts. With one epoch, it is between conversations."""
+    """Return the estimator of the error for these very prompts.
+
+    It is between epochs or, with one epoch of several turns, between conversations.
+    """
     if cells.deviations.conversations is None or cells.counts.max() > 1:
         return BetweenEpochs(regression, cells, residuals)
     return BetweenClusters(regression, combine([cells.layout.conversations]), residuals)
 
 
-def _interval(least: _End, greatest: _End) -> Interval:
+def _interval(least: _Bound, greatest: _Bound) -> Interval:
     """Return Imbens and Manski's interval around two bounds. If they are equal, it is a t interval.
 
     The truth can be near only one of two distant bounds, so each needs only a one-sided margin.
@@ -329,7 +351,10 @@ def _interval(least: _End, greatest: _End) -> Interval:
 
 
 def _reach(df: Floats, gap: Floats, most: Floats) -> Floats:
-    """Return the errors to add to bounds that lie `gap` errors apart, by Newton's method."""
+    """Return how many standard errors to add to each end of bounds that lie `gap` apart.
+
+    This is Imbens and Manski's critical value, found by Newton's method from the two-sided `most`.
+    """
     reach = most
     for _ in range(_STEPS):
         excess = stdtr(df, -reach) + stdtr(df, -reach - gap) - (1 - CONFIDENCE)
@@ -340,10 +365,10 @@ def _reach(df: Floats, gap: Floats, most: Floats) -> Floats:
 
 
 def unseen_misses(outcomes: Outcomes, checks: Floats, misses: Floats, answers: Floats) -> Floats:
-    """Where people found hardly any errors in a mean of corrected scores: the variance of one more.
+    """Return the variance that one more coding error would add to means of corrected scores.
 
-    `checks` and `misses` are the means of the cells' own, with a row for each mean of the scores,
-    which rests on so many `answers`.
+    It is 0 unless people found hardly any errors. `checks` and `misses` are the means of the cells'
+    own, with a row for each mean of the scores, which rests on so many `answers`.
     """
     means = checks.reshape(len(answers), 4, -1)[:, :, outcomes.owner]
     sampled, expected, checked, gross = means.transpose(1, 0, 2)
@@ -354,7 +379,10 @@ def unseen_misses(outcomes: Outcomes, checks: Floats, misses: Floats, answers: F
 
 
 def _at_least(population: Interval, grid: Interval) -> Interval:
-    """Other prompts cannot be known better than these, though a few items may make it look so."""
+    """Return the `population` intervals, widened where need be to hold the `grid` ones.
+
+    Other prompts cannot be known better than these, though a few items may make it look so.
+    """
     narrower = population.high - population.low < grid.high - grid.low - TINY
     known = np.isfinite(population.se)
     return replace(
@@ -377,7 +405,7 @@ class Fits:
         self._fits: dict[tuple[object, ...], Fit] = {}
 
     def regression(self, plan: RegressionPlan, cells: CellMeans | None = None) -> Regression:
-        """Return a plan's design, by default for every planned answer."""
+        """Return the regression that `plan` gives on `cells`, by default every planned answer's."""
         cells = cells or self._planned
         layout, parts = cells.layout, regressors(cells.layout, plan)
         columns = [layout.model, *parts.compared, *parts.expanded]
@@ -391,6 +419,7 @@ class Fits:
         return self._regressions[key]
 
     def readable(self, plan: RegressionPlan) -> Fit:
+        """Return the fit of the answers whose code is known."""
         return self._fit(plan, self.cells)
 
     def planned(self, plan: RegressionPlan) -> Fit:
@@ -402,6 +431,7 @@ class Fits:
         return _ways(self.cells.layout, plan)
 
     def _fit(self, plan: RegressionPlan, cells: CellMeans) -> Fit:
+        """Return the fit of `plan` on `cells`, which is made only once."""
         regression = self.regression(plan, cells)
         if (key := (id(regression), plan.clusters)) not in self._fits:
             self._fits[key] = Fit(cells, regression, _ways(cells.layout, plan))
@@ -409,7 +439,11 @@ class Fits:
 
 
 def _ways(layout: Layout, plan: RegressionPlan) -> list[Ints]:
-    """What describes a table was assigned by its rows, so those are clusters unless larger are."""
+    """Return each grouping of the cells into the units of a population.
+
+    What describes a table was assigned by its rows, so those are the clusters unless larger ones
+    are.
+    """
     if layout.samples:
         return [sample.clusters(layout.vignettes) for sample in layout.samples]
     clusters = layout.cluster.codes if layout.cluster else layout.vignettes

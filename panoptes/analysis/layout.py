@@ -26,7 +26,10 @@ MIN_SAMPLED = 10  # a table with this many rows is taken for a sample, unless th
 
 
 class FactorColumn(Struct, frozen=True):
-    """`codes` holds each response's index into `levels`, or -1 where its family has none."""
+    """A factor's level in each response.
+
+    `codes` holds each response's index into `levels`, or -1 where its family lacks the factor.
+    """
 
     name: str
     levels: tuple[str, ...]
@@ -38,17 +41,19 @@ class FactorColumn(Struct, frozen=True):
     shuffled: bool = False  # an order of options, whose levels mean another one for each item
 
     def take(self, rows: Ints) -> "FactorColumn":
+        """Return the factor for the responses at `rows`, keeping all its levels."""
         shown = None if self.shown is None else self.shown[rows]
         return replace(self, codes=self.codes[rows], shown=shown)
 
     def trimmed(self) -> "FactorColumn":
+        """Return the factor without the levels that no response has."""
         present = self.present
         codes = np.where(self.codes < 0, -1, np.searchsorted(present, self.codes))
         return replace(self, levels=tuple(self.levels[code] for code in present), codes=codes)
 
     @property
     def present(self) -> list[int]:
-        """The levels that some response has."""
+        """The indices of the levels that some response has."""
         return [int(code) for code in np.flatnonzero(np.bincount(self.codes + 1)[1:])]
 
     @property
@@ -64,13 +69,21 @@ class FactorColumn(Struct, frozen=True):
         """Whether the report states and draws the comparisons of its levels."""
         return len(self.levels) <= FEW_LEVELS and not (self.sampled or self.shuffled)
 
+    @property
+    def shown_codes(self) -> Ints:
+        """`codes`, with -1 for the responses that were given before the factor was shown."""
+        return self.codes if self.shown is None else np.where(self.shown, self.codes, -1)
+
     def clusters(self, otherwise: Ints) -> Ints:
-        """A cluster for each level. Responses that have no level keep those of `otherwise`."""
+        """Return each response's cluster: its level, or else its group in `otherwise`."""
         return combine([self.codes, np.where(self.codes < 0, otherwise, 0)])
 
 
 class Options(Struct, frozen=True, kw_only=True):
-    """What one order showed. A factor has a row for each vignette and label, by vignette."""
+    """The options that one order showed in each vignette.
+
+    Each factor has a row for every label of the first vignette, then of the second, and so on.
+    """
 
     order: str
     labels: tuple[str, ...]
@@ -81,7 +94,7 @@ class Options(Struct, frozen=True, kw_only=True):
 
 
 class Layout(Struct, frozen=True, kw_only=True):
-    """Every array has a row for each response."""
+    """The place of each response in the design. Every array has a row for each response."""
 
     model: FactorColumn
     factors: tuple[FactorColumn, ...]  # those that vary
@@ -97,15 +110,14 @@ class Layout(Struct, frozen=True, kw_only=True):
         None  # the same, with a level only where another model answered
     )
     drawn: bool = False  # the responses are a random part of a balanced design
-    options: tuple[
-        Options, ...
-    ] = ()  # of each order that draws them, by the numbers in `vignettes`
+    options: tuple[Options, ...] = ()  # of each order that draws them, by vignette number
     # Where each row is an option shown: the only factors that have effects. Its means are plain.
     compared: frozenset[str] | None = None
     weights: Floats | None = None  # how much each one's vignette counts, if the study says
     weighs_answers: bool = False  # a weight is each answer's own, as in a survey's file
 
     def take(self, rows: Ints) -> "Layout":
+        """Return the layout of the responses at `rows`, keeping every factor and level."""
         return replace(
             self,
             model=self.model.take(rows),
@@ -121,7 +133,7 @@ class Layout(Struct, frozen=True, kw_only=True):
         )
 
     def only(self, keep: Bools) -> "Layout":
-        """These responses alone, without the levels and factors that they no longer have."""
+        """Return the layout of the responses that `keep` marks, less what no longer varies."""
         taken = self.take(np.flatnonzero(keep))
         factors = [factor.trimmed() for factor in taken.factors if len(factor.present) > 1]
         names = {factor.name for factor in factors}
@@ -133,11 +145,17 @@ class Layout(Struct, frozen=True, kw_only=True):
         )
 
     def factor(self, name: str) -> FactorColumn:
+        """Return the factor of this name, which may be "model"."""
         return next(factor for factor in (self.model, *self.factors) if factor.name == name)
 
     @property
+    def varying(self) -> set[str]:
+        """The names of the factors, "model" included, that have several levels."""
+        return {factor.name for factor in (self.model, *self.factors) if len(factor.levels) > 1}
+
+    @property
     def cells(self) -> Ints:
-        """The responses of one cell differ only in their epoch."""
+        """A number for each response's cell, whose responses differ only in their epoch."""
         return combine([self.model.codes, self.vignettes, self.turns, *self.seats])
 
     @property
@@ -149,6 +167,10 @@ class Layout(Struct, frozen=True, kw_only=True):
     def seats(self) -> list[Ints]:
         """The speaker of each response, if a model has several seats; else nothing."""
         return [factor.codes for factor in self.factors if factor.name == SPEAKER]
+
+    def with_epochs_as_copies(self) -> "Layout":
+        """Return the layout with all of a model's epochs of a vignette as one conversation."""
+        return replace(self, conversations=combine([self.model.codes, self.vignettes]))
 
     def effective_size(self, units: Ints) -> float:
         """Return how many `units` of equal weight would tell as much as these, by Kish's rule."""
@@ -171,7 +193,10 @@ class Layout(Struct, frozen=True, kw_only=True):
 def factor_of(
     name: str, values: Iterable[Level | None], declared: Iterable[Level] = ()
 ) -> FactorColumn:
-    """Levels keep their declared order. Others follow by size, or else as they first appear."""
+    """Return a factor from each response's level, which is None where it has none.
+
+    The `declared` levels come first, in order. Others follow by size, or else as they first appear.
+    """
     spelt = [one if one is None or isinstance(one, str) else spelling(one) for one in values]
     codes, seen = pd.factorize(np.array(spelt, dtype=object))
     sizes = pd.to_numeric(seen, errors="coerce")
@@ -183,6 +208,7 @@ def factor_of(
 
 
 def turn_factor(turns: Ints) -> FactorColumn:
+    """Return the factor "turn", from each response's turn number."""
     numbers, codes = np.unique(turns, return_inverse=True)
     return FactorColumn("turn", tuple(map(str, numbers)), codes)
 
@@ -197,25 +223,25 @@ def lay_out(
     sampled: Collection[str] | None = None,
     drawn: Ints | None = None,
 ) -> Layout:
-    """Decide what is a sample, and what merely describes a table's rows.
+    """Return a layout, deciding which factors are samples and which describe a table's rows.
 
     `sampled` names the factors that are one, or "vignette"; None leaves it to their kind and size.
     `drawn` numbers the vignettes that a family drew or listed in bulk, and is -1 for the others.
     """
     varying = [
-        replace(factor, sampled=_looks_sampled(factor) if sampled is None else name in sampled)
-        for factor in factors
-        for name in [factor.name]
-        if len(factor.levels) > 1
+        replace(one, sampled=_looks_sampled(one) if sampled is None else one.name in sampled)
+        for one in factors
+        if len(one.levels) > 1
     ]
     samples = [factor for factor in varying if factor.sampled]
     if sampled is None and drawn is not None and (drawn >= 0).any():
         samples.append(FactorColumn(VIGNETTE, (), drawn))
     elif sampled and VIGNETTE in sampled:
         samples.append(FactorColumn(VIGNETTE, (), vignettes))
+    tables = [factor for factor in varying if _is_like_a_table(factor)]
     return Layout(
         model=model,
-        factors=tuple(replace(factor, within=_table_of(factor, varying)) for factor in varying),
+        factors=tuple(replace(one, within=table_described(one, tables)) for one in varying),
         vignettes=vignettes,
         turns=turns,
         conversations=combine([model.codes, vignettes, epochs]),
@@ -225,24 +251,30 @@ def lay_out(
 
 
 def _looks_sampled(factor: FactorColumn) -> bool:
+    """Return whether a factor is a long list, and so counts as a sample by default."""
     is_list = factor.kind == "table" or (factor.kind == "imported" and factor.numbers is None)
     return is_list and len(factor.levels) >= MIN_SAMPLED
 
 
-def _table_of(factor: FactorColumn, factors: Sequence[FactorColumn]) -> str | None:
-    for table in sorted(factors, key=lambda table: -len(table.levels)):
-        is_long = table.kind == "imported" and len(table.levels) > FEW_LEVELS
-        if (
-            (table.kind == "table" or table.sampled or is_long)
-            and len(table.levels) > len(factor.levels)
-            and is_constant(factor.codes, within=table.codes)
-        ):
+def _is_like_a_table(factor: FactorColumn) -> bool:
+    """Return whether a factor's levels are items, which other factors may describe."""
+    is_long = factor.kind == "imported" and len(factor.levels) > FEW_LEVELS
+    return factor.kind == "table" or factor.sampled or is_long
+
+
+def table_described(factor: FactorColumn, tables: Sequence[FactorColumn]) -> str | None:
+    """Return the name of the longest of `tables` whose every row has one level of `factor`."""
+    for table in sorted(tables, key=lambda table: -len(table.levels)):
+        if len(table.levels) > len(factor.levels) and is_constant(factor.codes, within=table.codes):
             return table.name
     return None
 
 
 def outermost(samples: Sequence[FactorColumn], vignettes: Ints) -> tuple[FactorColumn, ...]:
-    """Of questions sampled within sampled topics, the topics carry the whole error."""
+    """Return the samples that are not nested in another.
+
+    Of questions sampled within sampled topics, the topics carry the whole error.
+    """
     kept: list[FactorColumn] = []
     for sample in sorted(samples, key=lambda sample: count(sample.clusters(vignettes))):
         own = sample.clusters(vignettes)
@@ -256,7 +288,7 @@ def outermost(samples: Sequence[FactorColumn], vignettes: Ints) -> tuple[FactorC
 
 
 def clustered(layout: Layout, name: str, where: object = None) -> Layout:
-    """`layout`, with errors clustered by a factor, by vignette or by response."""
+    """Return `layout` with errors clustered by a factor, by vignette, by set or by response."""
     groupings = {VIGNETTE: layout.vignettes, RESPONSE: layout.conversations}
     groupings |= {SET: combine(layout.sets)} if layout.options else {}
     groupings |= {f.name: f.clusters(layout.vignettes) for f in layout.factors if f.name == name}

@@ -24,7 +24,7 @@ _MAX_LEVELS = 2000
 
 
 class MeanError(Struct, frozen=True):
-    """A row for each group, and a column for each outcome."""
+    """The error of each group's mean, with a row for each group and a column for each outcome."""
 
     variance: Floats
     df: Floats
@@ -37,43 +37,44 @@ def rates(summaries: Sequence[CellMeans]) -> pd.DataFrame:
     An estimate is of the answers whose code is known, and its interval allows for the others.
     """
     return sorted_results(
-        stacked((part for cells in summaries for part in _parts(cells)), _COLUMNS)
+        stacked((part for cells in summaries for part in _rate_rows(cells)), _COLUMNS)
     )
 
 
-def _parts(summary: CellMeans) -> Iterator[dict[str, Any]]:
+def _rate_rows(summary: CellMeans) -> Iterator[dict[str, Any]]:
+    """Yield a block of rates for each factor: over all models, and then for each."""
     if summary.layout.fallbacks:
         summary = summary.select(lambda layout: (layout.fallbacks or layout.model).codes < 0)
     for cells in (summary, *summary.by_model):
         listed = (f.name for f in cells.layout.factors if len(f.levels) <= _MAX_LEVELS)
         for name in ("", *listed):
             present, rows = _by_level(cells, name)
-            if rows and cells.filled:
+            if not rows:
+                continue
+            if cells.filled:  # widen the interval by what the unknown answers could be
                 (among, least), (_, most) = (_by_level(end, name) for end in cells.filled)
                 own = np.searchsorted(among, present)
                 is_open = cells.outcomes.unbounded & (least["mean"] < most["mean"])[own]
-                rows["low"] = np.where(is_open, np.nan, np.minimum(least["low"][own], rows["low"]))
-                rows["high"] = np.where(
-                    is_open, np.nan, np.maximum(most["high"][own], rows["high"])
-                )
-            if rows:
-                levels = cells.layout.factor(name).levels if name else ("",)
-                names = {"factor": name, "level": np.array(levels, dtype=object)[present, None]}
-                yield cells.outcomes.labels | names | rows
+                low = np.minimum(least["low"][own], rows["low"])
+                high = np.maximum(most["high"][own], rows["high"])
+                rows["low"], rows["high"] = np.where(is_open, np.nan, [low, high])
+            levels = cells.layout.factor(name).levels if name else ("",)
+            names = {"factor": name, "level": np.array(levels, dtype=object)[present, None]}
+            yield cells.outcomes.labels | names | rows
 
 
 def _by_level(cells: CellMeans, name: str) -> tuple[Ints, dict[str, Any]]:
     """Return the levels of a factor that have cells, and their figures. "" is all the cells."""
-    codes = np.zeros_like(cells.counts)
-    if name:
-        factor = cells.layout.factor(name)
-        codes = factor.codes if factor.shown is None else np.where(factor.shown, factor.codes, -1)
+    codes = cells.layout.factor(name).shown_codes if name else np.zeros_like(cells.counts)
     present, groups = np.unique(codes[codes >= 0], return_inverse=True)
     return present, group_means(cells.where(codes >= 0), groups, name) if len(present) else {}
 
 
 def group_means(cells: CellMeans, groups: Ints, factor: str) -> dict[str, Any]:
-    """Return each group's mean with its interval. `factor` is fixed in each, so no sample."""
+    """Return the mean of each group of cells, with its interval, as columns of a table.
+
+    The `factor` of this name is fixed within each group, and so does not count as a sample.
+    """
     layout, outcomes = cells.layout, cells.outcomes
     shares = cells.weights / np.bincount(groups, cells.weights)[groups]
     average = summing(groups, shares)
@@ -105,7 +106,8 @@ def group_means(cells: CellMeans, groups: Ints, factor: str) -> dict[str, Any]:
     scope = headline_scope(layout) if ways else "grid"
     return {
         "mean": mean,
-        "estimate": _on_scale(mean, cells),
+        # A corrected mean can stray past the end of its scale.
+        "estimate": np.clip(np.round(mean, 13), outcomes.lowest, outcomes.highest) + 0.0,
         "se": np.where(known, np.fmax.reduce(ses), np.nan),
         "low": np.where(known, np.fmin.reduce(lows), np.nan),
         "high": np.where(known, np.fmax.reduce(highs), np.nan),
@@ -115,17 +117,16 @@ def group_means(cells: CellMeans, groups: Ints, factor: str) -> dict[str, Any]:
     }
 
 
-def _on_scale(mean: Floats, cells: CellMeans) -> Floats:
-    """A corrected mean can stray past the end of its scale."""
-    return np.clip(np.round(mean, 13), cells.outcomes.lowest, cells.outcomes.highest) + 0.0
-
-
 def _distinct(groups: Ints, clusters: Ints) -> Ints:
+    """Return how many distinct clusters each group has."""
     return np.bincount(groups[firsts(combine([groups, clusters]))])
 
 
 def _between_epochs(cells: CellMeans, groups: Ints, shares: Floats, residuals: Floats) -> MeanError:
-    """As in `BetweenEpochs`: a cell with one answer shows its distance from the group's mean."""
+    """Return the error of each group's mean for these very prompts, from its epochs.
+
+    As in `BetweenEpochs`, a cell with one answer shows its distance from the group's mean.
+    """
     deviations, lone = cells.deviations, cells.counts < 2
     left = np.where(shares < 1 - TINY, 1 - shares, np.nan)
     rows = deviations.cells
@@ -163,7 +164,10 @@ def multiway_error(groups: Ints, shares: Floats, residuals: Floats, ways: list[I
 
 
 def clustered_error(groups: Ints, shares: Floats, residuals: Floats, clusters: Ints) -> MeanError:
-    """CR2 for each group's mean, in which a cluster's leverage is its share of the group."""
+    """Return the cluster-robust (CR2) error of each group's mean.
+
+    A cluster's leverage is its share of the group.
+    """
     parts = combine([groups, clusters])
     owners = groups[firsts(parts)]
     units, leverage = np.bincount(owners), np.bincount(parts, shares)
@@ -177,7 +181,7 @@ def clustered_error(groups: Ints, shares: Floats, residuals: Floats, clusters: I
 def clustered_shares(
     values: Floats, weights: Floats, groups: Ints, clusters: Ints
 ) -> tuple[Floats, Floats, Floats]:
-    """Each group's weighted mean of `values`, which lie from 0 to 1, and its interval."""
+    """Return each group's weighted mean of `values`, from 0 to 1, and its interval's ends."""
     shares = weights / np.bincount(groups, weights)[groups]
     mean = summing(groups, shares) @ values[:, None]
     error = clustered_error(groups, shares, values[:, None] - mean[groups], clusters)
@@ -193,11 +197,11 @@ def mean_interval(
     unseen: Floats | float = 0,
     most: Floats | float = np.inf,
 ) -> tuple[Floats, Floats, Floats]:
-    """A mean's error, and an interval that stays on the scale and never has no width.
+    """Return a mean's standard error, and the ends of an interval that stays on its scale.
 
     It is Wilson's at the sample size that the error implies, which is at `most` so large, or a t
-    interval on a scale with an open end. If nothing varied, the share of answers that might have
-    is Wilson's limit for none, and those could lie at either end of the scale.
+    interval on a scale with an open end. If nothing varied, the share of answers that might have is
+    Wilson's limit for none, and those could lie at either end of the scale.
     """
     se, reach, span = np.sqrt(error.variance + unseen), critical(error.df), highest - lowest
     mean = np.clip(mean, lowest, highest)
@@ -217,7 +221,7 @@ def mean_interval(
 
 
 def wilson(rate: Floats, n: Floats | float, reach: Floats) -> tuple[Floats, Floats]:
-    """Wilson's interval, at an effective `n` and with `reach` in the place of 1.96."""
+    """Return Wilson's interval for a rate, at an effective `n` and with `reach` for 1.96."""
     pull = reach**2 / n
     centre = (rate + pull / 2) / (1 + pull)
     half = np.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)

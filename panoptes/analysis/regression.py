@@ -21,15 +21,19 @@ from numpy.typing import NDArray
 from panoptes.analysis.groups import Bools, Floats, Ints, combine, firsts, kinds_of, summing
 from panoptes.analysis.layout import VIGNETTE, FactorColumn, Layout
 
+MAX_LEVELS = 100  # a factor with more is adjusted for, but its levels are not compared
+MAX_COLUMNS = 250
+
 _NULL = 1e-12  # an eigenvalue under this share of the total weight is rounding error
 _UNSEEN = 1e-4
 
 
 class Regression:
-    """The design alone. It works on `basis`: orthonormal columns, in rows scaled by `root`.
+    """The design of a weighted regression, which any outcomes can then be fitted to.
 
-    A contrast becomes a direction in that basis. Cells that have the same row are of one kind, and
-    the basis has a row for each kind: a balanced design has few, however many items it has.
+    It works on `basis`: orthonormal columns, in rows scaled by `root`. A contrast becomes a
+    direction in that basis. Cells that have the same row are of one kind, and the basis has a row
+    for each kind: a balanced design has few, however many items it has.
     """
 
     def __init__(
@@ -72,13 +76,13 @@ class Regression:
         return np.asarray(self._sum @ values)
 
     def contrasts(self, factor: str, coefficients: Floats) -> Floats:
-        """A vector for each row of `coefficients`, which weighs the levels of `factor`."""
+        """Return a contrast vector for each row of `coefficients`, weights of the levels."""
         vectors = np.zeros((len(coefficients), len(self._used)))
         vectors[:, self._columns[factor]][:, 1:] = coefficients
         return vectors
 
     def margins(self, fixed: Mapping[str, Ints], among: Bools) -> Floats:
-        """Vectors for the mean of the cells `among`, had they all had each `fixed` level."""
+        """Return vectors for the mean of the cells `among`, had they all had each `fixed` level."""
         size = len(next(iter(fixed.values()), [0]))
         vectors = np.zeros((size, len(self._used)))
         weights = self.totals(self.root**2 * among)
@@ -87,22 +91,21 @@ class Regression:
             if name in fixed:
                 own[np.arange(size), np.add(fixed[name], 1)] = 1
             else:
-                own += (
-                    np.bincount(factor.codes[self._firsts] + 1, weights, own.shape[1])
-                    / weights.sum()
-                )
+                totals = np.bincount(factor.codes[self._firsts] + 1, weights, own.shape[1])
+                own += totals / weights.sum()
         return vectors
 
     def is_estimable(self, vectors: Floats) -> Bools:
+        """Return whether the design determines each of the contrasts in `vectors`."""
         unseen = np.abs(vectors @ self._null @ self._null.T)
-        estimable: Bools = unseen.max(axis=1, initial=0) < _UNSEEN
-        return estimable
+        return np.asarray(unseen.max(axis=1, initial=0) < _UNSEEN)
 
     def lacks_cells(self, vector: Floats) -> bool:
+        """Return whether a contrast needs a level that no cell has."""
         return bool(vector[~self._used].any())
 
     def confounders(self, vector: Floats, own: Sequence[str]) -> list[str]:
-        """The other factors whose levels can be traded against a contrast without a trace."""
+        """Return the factors, other than its `own`, that a contrast is confounded with."""
         unseen = self._null @ (vector @ self._null)
         names = [
             name
@@ -112,11 +115,11 @@ class Regression:
         return names or ([self.absorbed.name] if self.absorbed else [])
 
     def directions(self, vectors: Floats) -> Floats:
-        """A column for each vector."""
+        """Return each contrast vector as a column of coordinates in the basis."""
         return np.transpose(vectors @ self._to_basis)
 
     def span(self, vectors: Floats) -> Floats:
-        """Orthonormal directions for all that is estimable among the combinations of `vectors`."""
+        """Return orthonormal directions for every estimable combination of `vectors`."""
         left, sizes, _ = np.linalg.svd(vectors @ self._null)
         estimable = left[:, (sizes > _UNSEEN).sum() :].T @ vectors
         left, sizes, _ = np.linalg.svd(self.directions(estimable), full_matrices=False)
@@ -147,19 +150,15 @@ def _projection(matrix: Floats, groups: Ints, shares: Floats) -> Floats:
 
 
 def crossed(first: FactorColumn, second: FactorColumn) -> FactorColumn:
-    """A factor with a level for each pair of levels, which adds their interaction to a model."""
+    """Return a factor with a level for each pair of levels, which adds their interaction."""
     both = (first.codes >= 0) & (second.codes >= 0)
     codes = np.where(both, first.codes * len(second.levels) + second.codes, -1)
     levels = tuple(f"{one}:{other}" for one in first.levels for other in second.levels)
     return FactorColumn(f"{first.name}:{second.name}", levels, codes)
 
 
-MAX_LEVELS = 100  # a factor with more is adjusted for, but its levels are not compared
-MAX_COLUMNS = 250
-
-
 class RegressionPlan(Struct, frozen=True):
-    """One regression, in terms that hold for any cells of a study."""
+    """What one regression compares and adjusts for, in terms that hold for any cells."""
 
     table: str | None = None  # the one whose rows the compared factors describe
     crossed: tuple[str, str] | None = None  # the two factors whose interaction it has
@@ -204,10 +203,12 @@ def regressors(layout: Layout, plan: RegressionPlan) -> Regressors:
 
 
 def _is_list(factor: FactorColumn) -> bool:
+    """Return whether a factor is only adjusted for: it is sampled, or has too many levels."""
     return factor.sampled or len(factor.levels) > MAX_LEVELS
 
 
 def _prompts(layout: Layout) -> Ints:
+    """Return a number for each response's prompt: its vignette, turn and seat."""
     return combine([layout.vignettes, layout.turns, *layout.seats])
 
 
@@ -228,12 +229,16 @@ def plans(
     thin = (f.name for f in sampled if layout.drawn and not _mostly_shared(f.codes, tested[0]))
     # A version belongs to one model, so it cannot be held fixed between models.
     first = RegressionPlan(table, pair, table, frozenset(thin), versions=names != ["model"])
-    first = replace(first, across=table or "") if not pair else first
+    if not pair:
+        first = replace(first, across=table or "")
     found = [first]
     if names == ["model"] and not layout.cluster and _mostly_shared(_prompts(layout), tested[0]):
         found.insert(0, replace(first, paired=True))
     blocks = [factor.name for factor in sampled if factor.name not in first.without]
-    for dropped in [*([name] for name in blocks), *([blocks] if len(blocks) > 1 else [])]:
+    to_drop = [[name] for name in blocks]
+    if len(blocks) > 1:
+        to_drop.append(blocks)
+    for dropped in to_drop:
         without = first.without.union(dropped)
         found.append(replace(first, without=without, across=", ".join(dropped)))
     return found

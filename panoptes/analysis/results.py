@@ -7,7 +7,7 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.analysis import agreement
+from panoptes.analysis.agreement import agreement_rows, confusion_rows, ratings_to_compare
 from panoptes.analysis.cells import CellMeans, summarise_by_cell
 from panoptes.analysis.choices.descriptions import describe_choices, with_position_label
 from panoptes.analysis.choices.picks import Choices, estimate_choices
@@ -26,7 +26,13 @@ from panoptes.analysis.dataset import (
     primary_problems,
     uncodable_outcome,
 )
-from panoptes.analysis.diagnostics import Blindness, blindness, by_vignette, missing, sensitivity
+from panoptes.analysis.diagnostics import (
+    Blindness,
+    blindness,
+    consistency_by_vignette,
+    missing_counts,
+    sensitivity,
+)
 from panoptes.analysis.effects import Kind, estimate_effects, interaction_pairs
 from panoptes.analysis.evidence import Evidence, judge
 from panoptes.analysis.findings import Description, Finding, describe, worth_telling
@@ -49,7 +55,7 @@ from panoptes.core.specs import Primary
 
 
 class Estimation(Struct, frozen=True, kw_only=True):
-    """What the codes say of the design."""
+    """The rates, effects and verdicts of a frame."""
 
     frame: Frame
     evidence: dict[str, Evidence]  # by code
@@ -60,18 +66,22 @@ class Estimation(Struct, frozen=True, kw_only=True):
 
     @property
     def layout(self) -> Layout:
-        """The frame's, for its names and levels alone: the options' factors come before its own."""
+        """The frame's layout with the options' factors before its own, for names and levels."""
         return _with_attributes(self.frame.layout, self.choices)
 
     def leading(self, *kinds: Kind) -> pd.DataFrame:
+        """Return the estimates of these `kinds`, from the source that each verdict rests on."""
         table = self.estimates
         return table[table.leading & table.kind.isin(kinds)]
 
     def findings_for(self, primaries: Sequence[Primary], labels: ReportLabels) -> list[Finding]:
+        """Return a finding for each sentence that was tested, worded with `labels`."""
         return find(self.frame, self.evidence, self.estimates, self.rates, primaries, labels)
 
 
 class Results(Estimation, frozen=True, kw_only=True):
+    """Everything that a report states about a study."""
+
     data: Dataset
     labels: ReportLabels
     findings: list[Finding]  # one for every sentence that was tested, in the order to print
@@ -98,22 +108,27 @@ class Results(Estimation, frozen=True, kw_only=True):
 
     @property
     def coded(self) -> list[Judgements]:
+        """The measured codes that have rates, without the choices among options."""
         return [
             judged for judged in self.measured if self.sources_of(judged) and not judged.code.order
         ]
 
     def sources_of(self, judged: Judgements) -> list[Source]:
+        """Return whose codes a code has rates from. The report leads with the first."""
         fallback = self.sources.get(uncodable_outcome(judged.code.name), [])
         return self.sources.get(judged.scale.outcomes[0], fallback)
 
     def code(self, name: str) -> Code:
+        """Return the measured code of this name."""
         return next(judged.code for judged in self.measured if judged.code.name == name)
 
     def is_numeric(self, outcome: str) -> bool:
+        """Return whether an outcome is a rating or a number, and not a share."""
         return any(j.scale.numeric and outcome in j.scale.outcomes for j in self.measured)
 
 
 def analyse(data: Dataset) -> Results:
+    """Return every figure and finding of a study's report."""
     questionnaire = data.snapshot.questionnaire
     data = replace(data, layout=with_fixed_items(data.layout, questionnaire.describing))
     faults = primary_problems(data.snapshot, data.layout)
@@ -121,7 +136,7 @@ def analyse(data: Dataset) -> Results:
     questions = Questions(data, primaries)
     primaries = [one for one in primaries if one in data.study.spec.analysis.primary_effects]
     found = estimation(outcome_frame(data), primaries, others=questions.counts)
-    compared = agreement.comparisons(data.measured)
+    compared = ratings_to_compare(data.measured)
     labels = with_score_labels(load_labels(data.design), found.frame, questionnaire.spec)
     labels = with_position_label(labels, found.choices)
     findings = found.findings_for(primaries, labels)
@@ -136,12 +151,12 @@ def analyse(data: Dataset) -> Results:
             *describe(found.frame, found.rates, findings, labels),
             *describe_choices(found.choices, labels),
         ],
-        agreement=agreement.agreement(compared),
-        confusion=agreement.confusion(compared),
-        consistency=by_vignette(data),
+        agreement=agreement_rows(compared),
+        confusion=confusion_rows(compared),
+        consistency=consistency_by_vignette(data),
         sensitivity=_sensitivity(data, found.frame.by_item),
         scales=scales_table(found.frame),
-        missing=missing(data.study, data.design, data.answers, data.gaps, data.codes),
+        missing=missing_counts(data),
         blindness=_blindness(data),
         costs=costs(data),
         people=questions.answered(own, findings, labels),
@@ -155,7 +170,14 @@ def estimation(
     apart: bool = False,
     others: tuple[int, int] = (0, 0),
 ) -> Estimation:
-    """Return every rate and estimate of a frame, with the verdicts. The rest is as for `judge`."""
+    """Return every rate and estimate of a frame, with the verdicts.
+
+    Args:
+        frame: The planned answers and their codes.
+        primaries: The tests that the study declared.
+        apart: Whether each code has an error rate of its own, as the studies of a simulation do.
+        others: How many more sentences, exploratory and primary, are judged elsewhere.
+    """
     layout, evidence = frame.layout, {}
     all_scores: list[Scores] = []
     positions: list[tuple[str, CellMeans]] = []
@@ -176,8 +198,7 @@ def estimation(
             answers, margins[name] = choices[name].answers, MARGIN
         evidence[name] = Evidence(coded, whose, margins, answers)
 
-    varying = {f.name for f in (layout.model, *layout.factors) if len(f.levels) > 1}
-    wanted = [one.factors for one in primaries if set(one.factors) <= varying]
+    wanted = [one.factors for one in primaries if set(one.factors) <= layout.varying]
     summaries = list(summarise_by_cell(layout, all_scores))
     table = estimate_effects(summaries, interaction_pairs(layout, wanted), positions)
     table = _joined(table, *(one.estimates for one in choices.values()))
@@ -206,16 +227,18 @@ def estimation(
 
 
 def _joined(first: pd.DataFrame, *others: pd.DataFrame) -> pd.DataFrame:
+    """Return some tables one below the other."""
     return pd.concat([first, *others], ignore_index=True) if others else first
 
 
 def _with_attributes(layout: Layout, choices: Mapping[str, Choices]) -> Layout:
+    """Return `layout` with the factors of the options in `choices` before its own."""
     own = {factor.name: factor for one in choices.values() for factor in one.shown.own}
     return replace(layout, factors=(*own.values(), *layout.factors))
 
 
 def _by_shuffle(layout: Layout, order: str) -> Layout:
-    """Return a layout for the position chosen, whose luck lies in each item's shuffle."""
+    """Return the layout for testing the position chosen, clustered by each item's shuffle."""
     if layout.samples or layout.cluster:
         return layout
     shuffles = combine([f.codes for f in layout.factors if f.kind == "table" or f.name == order])
@@ -223,7 +246,10 @@ def _by_shuffle(layout: Layout, order: str) -> Layout:
 
 
 def _sensitivity(data: Dataset, frame: Frame) -> pd.DataFrame:
-    """Where a prompt holds several items, answers are compared by item, and not by place."""
+    """Return the table of `sensitivity.csv`.
+
+    Where a prompt holds several items, answers are compared by item, and not by place.
+    """
     plain = [judged for judged in data.measured if not judged.code.item]
     table = sensitivity(data.layout, plain, frame.options)
     names = {judged.code.item.code for judged in data.measured if judged.code.item}
@@ -233,12 +259,13 @@ def _sensitivity(data: Dataset, frame: Frame) -> pd.DataFrame:
 
 
 def _blindness(data: Dataset) -> Blindness | None:
-    """On what coders saw or, before any coding, on what they would see."""
+    """Return how well the model can be guessed from the text that coders saw, or would see."""
     mask = masker(data.codebook or Codebook("", ()), {a.record.model for a in data.answers})
     coded = {coding.response_id for coding in data.codings if coding.kind != "rule"}
     seen = np.flatnonzero([not coded or a.record.response_id in coded for a in data.answers])
 
     def text(row: int) -> str:
+        """Return an answer's text as a coder sees it, with the models' names masked."""
         return mask(read_answer(data.answers[row].record).text)
 
     return blindness(data.layout.model, data.layout.vignettes, seen, text)

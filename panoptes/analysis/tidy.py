@@ -31,10 +31,8 @@ def tidy_table(data: Dataset) -> pd.DataFrame:
     samples = [records[row] for row in firsts(vignettes).tolist()]  # one of each vignette
 
     def field(name: str) -> list[Any]:
+        """Return one field of every response's record."""
         return list(map(attrgetter(name), records))
-
-    def copied(*names: str) -> dict[str, Any]:
-        return {name: field(name) for name in names}
 
     ids = field("response_id")
     before = {
@@ -48,18 +46,19 @@ def tidy_table(data: Dataset) -> pd.DataFrame:
     after = {
         **({} if data.layout.weights is None else {WEIGHT: data.layout.weights}),
         "human_probability": data.probabilities,
-        **copied("stop_reason", "origin"),
+        "stop_reason": field("stop_reason"),
+        "origin": field("origin"),
         "model_id": field("model"),
-        **copied("model_version"),
-        **dict(_tokens(field("usage"))),
+        "model_version": field("model_version"),
+        **dict(_token_columns(field("usage"))),
         "cost_usd": _answer_costs(data, ids),
-        **copied("latency_s", "run_at", "prompt_sha256"),
+        **{name: field(name) for name in ("latency_s", "run_at", "prompt_sha256")},
         "response": pd.Series(field("response"), dtype=object),  # no copy
     }
     for role, columns in (
-        ("factor", _factors(data, samples, vignettes)),
-        ("move", _moves(data)),
-        ("code", _codes(data)),
+        ("factor", _factor_columns(data, samples, vignettes)),
+        ("move", _move_columns(data)),
+        ("code", _code_columns(data)),
     ):
         for name, column in columns:
             before[f"{role}.{name}" if name in before or name in after else name] = column
@@ -71,7 +70,8 @@ def _repeated(values: Any, indices: Ints, dtype: Any = None) -> Any:
     return pd.Series(values, dtype=dtype).take(indices).reset_index(drop=True)
 
 
-def _tokens(usages: Sequence[Usage | None]) -> Columns:
+def _token_columns(usages: Sequence[Usage | None]) -> Columns:
+    """Yield a column for each kind of token, blank where an answer's usage is unknown."""
     known = [usage or Usage() for usage in usages]
     is_unknown = np.array([usage is None for usage in usages])
     for name in Usage.__struct_fields__:
@@ -90,7 +90,11 @@ def _answer_costs(data: Dataset, ids: Sequence[str]) -> Floats:
     return found
 
 
-def _factors(data: Dataset, samples: Sequence[ResponseRecord], vignettes: Ints) -> Columns:
+def _factor_columns(data: Dataset, samples: Sequence[ResponseRecord], vignettes: Ints) -> Columns:
+    """Yield a column for each factor, and for the option under each label of each order.
+
+    `samples` has one record of each vignette, and `vignettes` each response's place among them.
+    """
     names = (factor.name for factor in data.layout.factors)
     present = dict.fromkeys(name for sample in samples for name in sample.params)
     for name in dict.fromkeys([*(name for name in names if name in present), *present]):
@@ -111,10 +115,12 @@ def _option_names(design: Design, family: Family | None, record: ResponseRecord)
     return {f"{order}.{one.label}": one.name for order, shown in orders for one in shown}
 
 
-def _moves(data: Dataset) -> Columns:
-    """Where conversations react: the seat, round and state, and what the others did that turn."""
+def _move_columns(data: Dataset) -> Columns:
+    """Yield the columns of reacting conversations: seat, round, state and others' moves."""
+    if not data.design.reacting:
+        return
     rows: list[dict[str, object]] = []
-    for answer in data.answers if data.design.reacting else ():
+    for answer in data.answers:
         record, row = answer.record, dict[str, object]()
         if move := answer.move:
             row = {"speaker": move.speaker, "follow_up": move.follow_up, "round": move.round}
@@ -127,10 +133,11 @@ def _moves(data: Dataset) -> Columns:
     yield from pd.DataFrame(rows).dropna(axis="columns", how="all").items()  # type: ignore[misc]
 
 
-def _codes(data: Dataset) -> Columns:
+def _code_columns(data: Dataset) -> Columns:
+    """Yield the columns of each code: its final value, who decided it, and each coder's."""
     for judged in data.codes:
         name = judged.code.name
-        yield from _values(name, judged, judged.final)
+        yield from _value_columns(name, judged, judged.final)
         if judged.code.kind == "multiple":
             chosen = np.vstack(
                 [judged.outcomes(np.arange(len(judged.values))), [np.nan] * len(judged.code.values)]
@@ -140,12 +147,15 @@ def _codes(data: Dataset) -> Columns:
         deciders = np.array(judged.decided_by, dtype=object)
         yield f"{name}.source", np.where(judged.final == UNRESOLVED, "unresolved", deciders)
         for coder, indices in judged.by_coder.items():
-            yield from _values(f"{name}.{coder.kind}.{coder.name}", judged, indices)
-    yield from _remarks(data)
+            yield from _value_columns(f"{name}.{coder.kind}.{coder.name}", judged, indices)
+    yield from _remark_columns(data)
 
 
-def _values(name: str, judged: Judgements, indices: Ints) -> Columns:
-    """A column of numbers stays numeric, so an answer with none is marked in one beside it."""
+def _value_columns(name: str, judged: Judgements, indices: Ints) -> Columns:
+    """Yield the column of the values at `indices`, under this `name`.
+
+    A column of numbers stays numeric, so an answer that has none is marked in a column beside it.
+    """
     if not judged.scale.numeric:
         places = np.where(indices == DECLINED, -2, np.maximum(indices, -1))
         yield name, _repeated([*judged.written, UNCODABLE, None], places)
@@ -157,8 +167,8 @@ def _values(name: str, judged: Judgements, indices: Ints) -> Columns:
             yield f"{name}.{column}", indices == mark
 
 
-def _remarks(data: Dataset) -> Columns:
-    """The anchors and the notes of the coders who gave any."""
+def _remark_columns(data: Dataset) -> Columns:
+    """Yield a column of the anchors, and one of the notes, of each coder who gave any."""
     anchors = {judged.code.name: judged.code.anchor for judged in data.codes}
     notes = data.snapshot.code_table.notes() if data.codebook else []
     rows = {answer.record.response_id: row for row, answer in enumerate(data.answers)}
@@ -176,7 +186,10 @@ def _remarks(data: Dataset) -> Columns:
 
 
 class Cost(Struct, frozen=True):
-    """`usd` is the sum over the calls that have a price, and `unpriced` counts the others."""
+    """What one model's calls cost in one role.
+
+    `usd` is the sum over the calls that have a price, and `unpriced` counts the others.
+    """
 
     name: str
     role: str
@@ -199,7 +212,7 @@ def costs(data: Dataset) -> list[Cost]:
                 groups[move.played_by, "partner"] += move.records
     coders = data.snapshot.index.answers["coders"].bill
     return [
-        *(_total(name, role, calls, data) for (name, role), calls in groups.items()),
+        *(_total_cost(name, role, calls, data) for (name, role), calls in groups.items()),
         *(
             Cost(model, "coder", **asdict(tally), unpriced=coders.unpriced.get(model, 0))
             for model, tally in coders.by_model.items()
@@ -207,11 +220,11 @@ def costs(data: Dataset) -> list[Cost]:
     ]
 
 
-def _total(name: str, role: str, calls: Sequence[ResponseRecord], data: Dataset) -> Cost:
+def _total_cost(name: str, role: str, calls: Sequence[ResponseRecord], data: Dataset) -> Cost:
+    """Return the tokens and dollars of some `calls`, summed."""
     usages = list(filter(None, map(attrgetter("usage"), calls)))
-    tokens = (sum(map(attrgetter(kind), usages)) for kind in ("input_tokens", "output_tokens"))
+    read = sum(map(attrgetter("input_tokens"), usages))
+    written = sum(map(attrgetter("output_tokens"), usages))
     prices = data.snapshot.costs(map(attrgetter("response_id"), calls))
     unpriced = int(np.isnan(prices).sum())
-    return Cost(
-        name, role, len(calls), next(tokens), next(tokens), float(np.nansum(prices)), unpriced
-    )
+    return Cost(name, role, len(calls), read, written, float(np.nansum(prices)), unpriced)

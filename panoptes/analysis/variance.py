@@ -27,7 +27,11 @@ _MAX_FLOATS = 2_000_000  # in the arrays of as many contrasts as are worked on a
 
 
 class Variance(Struct, frozen=True):
-    """A row for each contrast, and a column for each outcome. NaN where the design cannot tell."""
+    """The variance of some contrasts, with its degrees of freedom.
+
+    The arrays have a row for each contrast and a column for each outcome, and NaN where the design
+    cannot tell.
+    """
 
     value: Floats
     df: Floats
@@ -50,6 +54,7 @@ class Filling(Struct, frozen=True):
     deviations: Floats  # in place of theirs
 
     def opposite(self) -> "Filling":
+        """Return the filling that moves every contrast the other way."""
         means, squares, deviations = self.means[::-1], self.squares[::-1], self.deviations[::-1]
         return Filling(self.cells, means, squares, self.rows, deviations)
 
@@ -75,19 +80,21 @@ def by_sign(influence: Floats, weights: Floats, changes: Floats) -> Floats:
 
 
 def _picked(influence: Floats, changes: Floats) -> Floats:
-    """For one contrast: each cell's change, by the sign of its influence."""
+    """Return each cell's change for one contrast, chosen by the sign of its `influence`."""
     signs = np.sign(np.round(influence, 14))[:, None]
     return np.asarray(changes[0] * (signs > 0) + changes[1] * (signs < 0))
 
 
 class Estimator(Protocol):
+    """A way to estimate the variance of a regression's contrasts."""
+
     def variances(self, directions: Floats, fillings: Sequence[Filling | None]) -> list[Variance]:
         """Return the contrasts' variance under each filling. None leaves the cells as they are."""
 
     def covariances(self, directions: Floats) -> list[tuple[Floats, float]]:
-        """For orthonormal directions: a matrix for each outcome, with its degrees of freedom.
+        """Return the contrasts' covariance matrix for each outcome, with its degrees of freedom.
 
-        A joint test must hold under each entry of the list.
+        `directions` are orthonormal. A joint test must hold under each entry of the list.
         """
 
 
@@ -127,6 +134,7 @@ class BetweenEpochs:
         self._changes: dict[int, Floats] = {}  # by the id of a filling
 
     def variances(self, directions: Floats, fillings: Sequence[Filling | None]) -> list[Variance]:
+        """Return the contrasts' variance between epochs, under each filling."""
         influence = self._regression.influence(directions)
         parts = self._noise @ influence**2
         df = parts.sum(axis=0) ** 2 / ((1 / self._df) @ parts**2)
@@ -175,6 +183,7 @@ class BetweenEpochs:
         return self._changes[id(filling)]
 
     def covariances(self, directions: Floats) -> list[tuple[Floats, float]]:
+        """Return the contrasts' covariance between epochs, by outcome, with its df."""
         influence, size = self._regression.influence(directions), directions.shape[1]
         if self._conversations is None:
             matrices = np.array([(influence.T * v) @ influence for v in self._variances.T])
@@ -187,15 +196,17 @@ class BetweenEpochs:
         return [(matrices, np.nan if self._rests_on_unknown(influence).any() else df)]
 
     def _scores(self, influence: Floats) -> Floats:
+        """Return each conversation's part in one contrast's error, for each outcome."""
         assert self._conversations is not None
         weights = influence[self._regression.kinds[self._rows]]
         return np.asarray(summing(self._conversations, weights) @ self._values)
 
     def _rests_on_unknown(self, influence: Floats) -> np.ndarray:
+        """Return whether each contrast uses a lone answer that the fit leaves no residual."""
         return np.asarray((np.abs(influence[self._unknown]) > _EXACT).any(axis=0))
 
 
-class _Batch(Struct, frozen=True):
+class _EqualClusters(Struct, frozen=True):
     """The clusters of one size. In a balanced design all are of one kind: their rows are equal."""
 
     clusters: Ints
@@ -234,13 +245,16 @@ class BetweenClusters:
 
     @cached_property
     def _inflated(self) -> Floats:
+        """The basis rows of every kind of cluster, with CR2's adjustment, as one matrix."""
         return np.vstack([_flat(batch.inflated) for batch in self._batches])
 
     @cached_property
     def _visible(self) -> Floats:
+        """The basis rows of every kind of cluster, less what it fits exactly, as one matrix."""
         return np.vstack([_flat(batch.visible) for batch in self._batches])
 
     def variances(self, directions: Floats, fillings: Sequence[Filling | None]) -> list[Variance]:
+        """Return the contrasts' variance between clusters, under each filling."""
         shape = len(fillings), directions.shape[1], self._residuals[0].shape[2]
         value, outlier, df = np.empty(shape), np.empty(shape), np.empty((shape[1], 1))
         step = max(_MAX_FLOATS // (self._size * max(shape[2], len(directions))), 1)
@@ -255,7 +269,10 @@ class BetweenClusters:
         return [Variance(v, df, self._members, o) for v, o in zip(value, outlier, strict=True)]
 
     def _filled(self, scores: Floats, directions: Floats, filling: Filling) -> Floats:
-        """Return `scores` after a filling. The fit stays as it was, which errs on the wide side."""
+        """Return the clusters' `scores` once the unknown answers are filled in.
+
+        The fit stays as it was, which errs on the wide side.
+        """
         cells, regression = filling.cells, self._regression
         weights = self._inflated[self._places[cells]] @ directions
         weights *= regression.root[cells, None]
@@ -269,11 +286,12 @@ class BetweenClusters:
         return scores
 
     def covariances(self, directions: Floats) -> list[tuple[Floats, float]]:
+        """Return the contrasts' covariance between clusters, by outcome, with its df."""
         scaling, df = self._moments(directions)
         return [(_products(self._scores(directions).transpose(1, 0, 2)) * scaling, df)]
 
     def _scores(self, directions: Floats) -> Floats:
-        """Return a score for each cluster, direction and outcome."""
+        """Return each cluster's part in the error, for each direction and outcome."""
         scores = np.empty((self._size, directions.shape[1], self._residuals[0].shape[2]))
         for batch, residuals in zip(self._batches, self._residuals, strict=True):
             weights = (batch.inflated @ directions).mT
@@ -283,7 +301,10 @@ class BetweenClusters:
         return scores
 
     def _moments_of_each(self, directions: Floats) -> Floats:
-        """Return `_moments` for each direction alone: without `_pairs`, one sum over kinds."""
+        """Return the scaling and the degrees of freedom of each direction's variance alone.
+
+        Unless an absorbed group spans clusters, that takes only one sum over the kinds of cluster.
+        """
         if self._pairs is not None:
             return np.transpose([self._moments(one[:, None]) for one in directions.T])
         mean, spread = np.zeros((2, directions.shape[1]))
@@ -300,9 +321,10 @@ class BetweenClusters:
         return np.array([1 / mean, mean**2 / np.maximum(spread, TINY**2)])
 
     def _moments(self, directions: Floats) -> tuple[float, float]:
-        """From the estimator's mean and variance, were errors independent: a scaling, and its df.
+        """Return the scaling that makes the covariance unbiased, and its degrees of freedom.
 
-        The scaling is 1, but for the leverage of an absorbed factor, which it makes up for.
+        Both come from the estimator's mean and variance, were errors independent. The scaling is 1,
+        but for the leverage of an absorbed factor, which it makes up for.
         """
         size, visible = directions.shape[1], (self._visible @ directions)[self._places]
         traces = np.bincount(self._clusters, (visible**2).sum(axis=1))
@@ -355,6 +377,7 @@ class CrossedClusters:
         self._overlap = BetweenClusters(regression, combine(ways), residuals)
 
     def variances(self, directions: Floats, fillings: Sequence[Filling | None]) -> list[Variance]:
+        """Return the contrasts' variance over all the samples at once, under each filling."""
         each = [one.variances(directions, fillings) for one in (self._overlap, *self._ways)]
         found = []
         for overlap, *ways in zip(*each, strict=True):
@@ -365,6 +388,7 @@ class CrossedClusters:
         return found
 
     def covariances(self, directions: Floats) -> list[tuple[Floats, float]]:
+        """Return the contrasts' covariance for each sample alone, and last for all at once."""
         ways = [one for way in self._ways for one in way.covariances(directions)]
         [(overlap, _)] = self._overlap.covariances(directions)
         total = sum(matrices for matrices, _ in ways) - (len(ways) - 1) * overlap
@@ -372,30 +396,39 @@ class CrossedClusters:
 
 
 def crossed_variance(ways: Floats, df: Floats, overlap: Floats) -> tuple[Floats, Floats]:
-    """Combine the variances along the first axis of `ways`, and their degrees of freedom."""
+    """Return the multiway variance and its degrees of freedom, from those of each way.
+
+    The ways lie along the first axis. `overlap` is the variance between their intersections.
+    """
     value = np.maximum(ways.sum(axis=0) - (len(ways) - 1) * overlap, ways.max(axis=0))
     combined = value**2 / np.maximum((ways**2 / df).sum(axis=0), np.finfo(float).tiny)
     return value, np.maximum(combined, df.min(axis=0))
 
 
 def between_clusters(regression: Regression, ways: Sequence[Ints], residuals: Floats) -> Estimator:
+    """Return the estimator of the error between clusters, for one grouping or several."""
     if len(ways) == 1:
         return BetweenClusters(regression, ways[0], residuals)
     return CrossedClusters(regression, ways, residuals)
 
 
 def _flat(blocks: Floats) -> Floats:
+    """Return a stack of matrices as one tall matrix."""
     return blocks.reshape(blocks.shape[0] * blocks.shape[1], blocks.shape[2])
 
 
 def _products(scores: Sequence[Floats] | Floats) -> Floats:
-    """From each contrast's scores by cluster and outcome, a covariance matrix for each outcome."""
+    """Return a covariance matrix for each outcome, from scores by contrast and cluster."""
     stacked = np.array(scores).transpose(2, 0, 1)
     return stacked @ stacked.mT
 
 
 def _outlier(scores: Floats) -> Floats:
-    """If fewer than five clusters differ from the rest, the median of any nine is the rest."""
+    """Return how far the farthest cluster's score lies, where all but a few agree exactly.
+
+    Elsewhere it is NaN. If fewer than five differ from the rest, the median of any nine is the
+    rest.
+    """
     nine, few = np.sort(scores[: 2 * FEW_EVENTS - 1], axis=0), min(FEW_EVENTS, len(scores) / 2)
     rest = (nine[len(nine) // 2] + nine[(len(nine) - 1) // 2]) / 2
     found = np.full(rest.shape, np.nan)
@@ -405,10 +438,11 @@ def _outlier(scores: Floats) -> Floats:
     return found
 
 
-def _inflate(regression: Regression, clusters: Ints) -> Iterator[_Batch]:
-    """Multiply each cluster's rows by (I - H)^(-1/2), H being its block of the hat matrix.
+def _inflate(regression: Regression, clusters: Ints) -> Iterator[_EqualClusters]:
+    """Yield the clusters by size, with CR2's adjustment applied to their rows of the basis.
 
-    Clusters of one size are decomposed together, each kind once and on its shorter side.
+    That multiplies them by (I - H)^(-1/2), H being the cluster's block of the hat matrix. Clusters
+    of one size are decomposed together, each kind once and on its shorter side.
     """
     basis, sizes = regression.basis, np.bincount(clusters)
     order = np.argsort(clusters * len(basis) + regression.kinds, kind="stable")
@@ -422,8 +456,11 @@ def _inflate(regression: Regression, clusters: Ints) -> Iterator[_Batch]:
         free = 1 - leverages > _EXACT
 
         def scaled(scales: Floats) -> Floats:
+            """Return the clusters' rows, stretched by `scales` along each axis of leverage."""
             matrix = (vectors * scales[:, None, :]) @ vectors.mT  # noqa: B023
             return np.asarray(matrix @ blocks if wide else blocks @ matrix)  # noqa: B023
 
         inflated = scaled(free / np.sqrt(1 - leverages * free))
-        yield _Batch(own, rows, kinds, inflated, blocks if free.all() else scaled(free * 1.0))
+        yield _EqualClusters(
+            own, rows, kinds, inflated, blocks if free.all() else scaled(free * 1.0)
+        )

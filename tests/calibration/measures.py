@@ -170,7 +170,7 @@ def _trusting(self, source, whose, by_coder=correction._Scorer.by_coder):
 SWITCHES = {
     "bounds": [(correction._Scorer, "_scores", _unbounded)],
     "sources": [(correction._Scorer, "by_coder", _trusting)],
-    "units": [(frame, "_units", lambda data, answers, conversations: conversations)],
+    "units": [(frame, "_merge_copies", lambda data, answers, conversations: conversations)],
     "blocks": [
         (frame, "_with_versions", lambda layout, answers: layout),
         (effects, "plans", lambda layout, tested, table: [_unblocked(tested, table)]),

@@ -22,7 +22,7 @@ from scipy.special import chdtrc
 
 from panoptes.analysis.cells import TINY, CellMeans, summarise_by_cell
 from panoptes.analysis.choices.shown import Ranks, ShownOptions, clustered_by_set
-from panoptes.analysis.choices.worths import ModelWorths, null_scores, scopes, worths_table
+from panoptes.analysis.choices.worths import ModelWorths, null_scores, worths_by_model, worths_table
 from panoptes.analysis.correction import Measure, Provenance, Scores, scores_of
 from panoptes.analysis.dataset import Scale
 from panoptes.analysis.effects import (
@@ -43,7 +43,7 @@ from panoptes.analysis.regression import Regression, RegressionPlan, crossed, re
 from panoptes.core.codebook import Code
 
 
-def spreads(
+def _list_rows(
     shown: ShownOptions, scores: Sequence[Scores], means: pd.DataFrame
 ) -> Iterator[pd.DataFrame]:
     """Yield each long list's test, and each of its levels against the average, for every model.
@@ -63,7 +63,7 @@ def spreads(
         keep = np.ones(len(own.rows), dtype=bool)
         if model != POOLED:
             keep = models.codes[own.rows] == models.levels.index(str(model))
-        ratio, p, bounds = _test(shown, shown.layout.factor(str(name)), own, keep)
+        ratio, p, bounds = _list_test(shown, shown.layout.factor(str(name)), own, keep)
         repeat = model == POOLED and len(models.present) == 1
         average = np.average(rows.estimate, weights=rows.n)
         moved = {column: rows[column] - average for column in ("estimate", "low", "high")}
@@ -82,16 +82,19 @@ def spreads(
         yield rows.head(1).assign(kind="test", level="", **figures, **blank)
 
 
-def _test(
+def _list_test(
     shown: ShownOptions, factor: FactorColumn, scores: Scores, keep: Bools
 ) -> tuple[float, float, float]:
-    """Return the statistic over its mean, its p-value, and the share of unknown answers."""
+    """Return a joint test of a factor's levels, on the options that `keep` marks.
+
+    That is its statistic over the statistic's mean, its p-value, and the share of unknown answers.
+    """
     keep = keep & (factor.codes[scores.rows] >= 0)
     rows, weights = scores.rows[keep], scores.weights[keep]
     if shown.layout.weights is not None:
         weights = weights * shown.layout.weights[rows] / shown.layout.weights.mean()
     levels, values = combine([factor.codes[rows]]), np.nan_to_num(scores.values[keep, 0])
-    residuals = _adjusted(shown, factor, rows, values, weights)
+    residuals = _adjusted_scores(shown, factor, rows, values, weights)
     sizes = np.bincount(levels, weights)
     least = most = np.bincount(levels, weights * residuals)
     unknown = 0.0
@@ -110,7 +113,7 @@ def _test(
     return *max(tests, key=lambda test: test[1]), unknown
 
 
-def _adjusted(
+def _adjusted_scores(
     shown: ShownOptions, factor: FactorColumn, rows: Ints, values: Floats, weights: Floats
 ) -> Floats:
     """Return the scores less what position and the options' other factors explain."""
@@ -150,7 +153,7 @@ _MEAN |= dict.fromkeys(("baseline", "by", "by_level", "by_baseline", "note", "ac
 
 
 class Choices(Struct, frozen=True, kw_only=True):
-    """What one code says of the options that it chose among."""
+    """The estimates of one code that chooses among an order's options."""
 
     code: Code
     shown: ShownOptions
@@ -175,19 +178,19 @@ def estimate_choices(
     assert coded.options
     shown = ShownOptions(answers, coded.options, exact=coded.exact)
     ranks = Ranks(coded, shown)
-    scores = _scores(shown, coded, whose, _picked(coded, ranks))
+    scores = _scores(shown, coded, whose, _first_place_measure(coded, ranks))
     summaries = list(summarise_by_cell(shown.layout, scores))
     pairs = crossings(shown, wanted)
     shares = shares_by(summaries, lambda cells: cells.factors[: len(shown.own)])
-    fitted = list(scopes(shown, ranks, coded))
+    fitted = list(worths_by_model(shown, ranks, coded))
     means = shares.assign(**_MEAN)
     is_sorted = any(one.is_lopsided for one in fitted[:1]) and not shown.is_randomised
     apart = is_sorted or shown.is_position_idle(ranks.final.chosen)
     parts = [*comparisons(shown, summaries, pairs, apart=apart), means]
     parts += (_pair_means(shown, summaries, shares, pair) for pair in pairs)
     if shown.lists:
-        by_rank = _scores(shown, coded, whose, _placed(coded, ranks))
-        parts += spreads(shown, by_rank, means)
+        by_rank = _scores(shown, coded, whose, _log_rank_measure(coded, ranks))
+        parts += _list_rows(shown, by_rank, means)
     table = pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)
     table = table.astype(dict.fromkeys(("repeat", "mirrored"), bool))
     first = firsts(np.unique(shown.answers, return_inverse=True)[1])
@@ -198,33 +201,39 @@ def estimate_choices(
         shown=shown,
         answers=replace(clustered_by_set(answers, coded.options), factors=(*own, *answers.factors)),
         scores=scores,
-        estimates=_with_doubts(table, shown, fitted),
+        estimates=_with_position_notes(table, shown, fitted),
         rates=shares,
         worths=worths_table(coded.code.name, fitted, leading),
     )
 
 
 def _on_answers(factor: FactorColumn, answers: Ints, options: Ints, size: int) -> FactorColumn:
+    """Return a factor of the options as one of `size` answers, by each one's first option.
+
+    `options` has the row of that option for each of `answers`.
+    """
     codes = np.full(size, -1)
     codes[answers] = np.maximum(factor.codes[options], 0)
     return replace(factor, codes=codes)
 
 
-def _picked(coded: Coded, ranks: Ranks) -> Measure:
-    """Return whether each option came first."""
+def _first_place_measure(coded: Coded, ranks: Ranks) -> Measure:
+    """Return the measure of whether each option came first."""
 
     def score(indices: Ints) -> Floats:
+        """Return 1 for an option that came first, 0 for another, and NaN if unknown."""
         own = ranks.of(indices)
         return np.where(own.known, own.chosen, np.nan)[:, None]
 
     return Measure(Scale(coded.code.name, (coded.code.name,)), score)
 
 
-def _placed(coded: Coded, ranks: Ranks) -> Measure:
-    """Return each option's log-rank score, in which every place of a ranking counts."""
+def _log_rank_measure(coded: Coded, ranks: Ranks) -> Measure:
+    """Return the measure of each option's log-rank score, in which every place counts."""
     offered = ranks.offered
 
     def score(indices: Ints) -> Floats:
+        """Return each option's log-rank score, or NaN if its answer is unknown."""
         own = ranks.of(indices)
         return np.where(own.known, null_scores(own.places, offered, own.ranked), np.nan)[:, None]
 
@@ -236,9 +245,7 @@ def _placed(coded: Coded, ranks: Ranks) -> Measure:
 def _scores(shown: ShownOptions, coded: Coded, whose: Provenance, measure: Measure) -> list[Scores]:
     """Return each source's scores. What is known of an answer is known of each of its options."""
     rows = shown.answers
-    arrays = {n: getattr(coded, n)[rows] for n in ("states", "machine", "human", "chances")}
-    people = tuple(own[rows] for own in coded.people)
-    coded = replace(coded, rows=np.arange(len(rows)), people=people, exact=False, **arrays)
+    coded = replace(coded.take(rows), rows=np.arange(len(rows)), exact=False)
     whose = replace(whose, unchecked=whose.unchecked[rows], estimated=whose.estimated[rows])
     return list(scores_of(shown.layout, coded, measure, whose))
 
@@ -275,22 +282,16 @@ def comparisons(
     own, blocks = {factor.name for factor in shown.own}, shown.blocks()
     lines, position = shown.amounts, {shown.position.name}
     for names in filter(None, [own - position, position] if apart else [own]):
-        table = _fitted(summaries, names | blocks, names, [])
+        table = _adjusted_effects(summaries, names | blocks, names, [])
         yield _within_groups(table[(table.kind != "trend") | table.factor.isin(lines)], blocks)
     for pair in pairs:
         # Where both sides saw the same sets, the other attributes cancel in their difference.
         is_crossed = any(shown.is_crossed(shown.layout.factor(name)) for name in {*pair} - own)
         names = {*pair} if is_crossed else {*pair, *own, *blocks}
-        yield _within_groups(_fitted(summaries, names, (), [pair]), blocks)
+        yield _within_groups(_adjusted_effects(summaries, names, (), [pair]), blocks)
 
 
-def _with(cells: CellMeans, change: Callable[[Layout], Layout]) -> CellMeans:
-    """Return the cells under another layout, those of the unknown answers included."""
-    filled = cells.filled and (_with(cells.filled[0], change), _with(cells.filled[1], change))
-    return replace(cells, layout=change(cells.layout), filled=filled)
-
-
-def _fitted(
+def _adjusted_effects(
     summaries: Sequence[CellMeans],
     names: Collection[str],
     compared: Collection[str],
@@ -299,17 +300,21 @@ def _fitted(
     """Return the effects of `compared` and the interactions of `pairs`, adjusted for `names`."""
 
     def narrowed(layout: Layout) -> Layout:
+        """Return `layout` with only the factors in `names`."""
         kept = (factor for factor in layout.factors if factor.name in names)
         factors = tuple(f if f.within in names else replace(f, within=None) for f in kept)
         return replace(layout, factors=factors, compared=frozenset(compared))
 
-    return estimate_effects([_with(cells, narrowed) for cells in summaries], pairs).assign(
+    return estimate_effects([cells.with_layout(narrowed) for cells in summaries], pairs).assign(
         across=""
     )
 
 
 def _within_groups(table: pd.DataFrame, blocks: set[str]) -> pd.DataFrame:
-    """Drop the comparisons of levels that belong to different groups of sets, and so never meet."""
+    """Return `table` without comparisons of levels from different groups of sets.
+
+    Such levels never meet.
+    """
     causes = (note.removeprefix(CONFOUNDED).split(", ") for note in table.note)
     is_apart = np.array([not blocks.isdisjoint(names) for names in causes], dtype=bool)
     has_others = table.factor.isin(table.factor[table.estimate.notna()]).to_numpy(bool)
@@ -322,10 +327,11 @@ def shares_by(
     """Return the share of its showings in which each level of some factors was chosen."""
 
     def narrowed(layout: Layout) -> Layout:
+        """Return `layout` with only the wanted factors."""
         # A rate is clustered by `cluster` and by each sample, and the former is the last of those.
         return replace(layout, factors=tuple(factors(layout)), samples=layout.samples[:-1])
 
-    table = rates([_with(cells, narrowed) for cells in summaries])
+    table = rates([cells.with_layout(narrowed) for cells in summaries])
     return table[table.factor != ""].reset_index(drop=True)
 
 
@@ -345,10 +351,10 @@ def _pair_means(
     return own.assign(factor=pair[0], level=levels[0], by=pair[1], by_level=levels[1], model=POOLED)
 
 
-def _with_doubts(
+def _with_position_notes(
     table: pd.DataFrame, shown: ShownOptions, fitted: Sequence[ModelWorths]
 ) -> pd.DataFrame:
-    """Mark the comparisons that position could explain, or could have hidden.
+    """Return `table` with a note on each comparison that position could explain or hide.
 
     Where the order was randomised, a clear effect stands, but its absence does not.
     """

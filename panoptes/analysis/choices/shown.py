@@ -35,12 +35,11 @@ class ShownOptions:
     """
 
     def __init__(self, answers: Layout, options: Options, *, exact: bool = False) -> None:
-        """With `exact`, every epoch of a vignette is a copy of the first."""
+        """Lay out the options that `answers` were shown. With `exact`, all epochs are copies."""
         self.options = options
         self.answers, self.places = np.nonzero(options.profiles[answers.vignettes] >= 0)
         if exact:
-            copies = combine([answers.model.codes, answers.vignettes])
-            answers = replace(answers, conversations=copies)
+            answers = answers.with_epochs_as_copies()
         layout = clustered_by_set(answers, options).take(self.answers)
         rows = layout.vignettes * len(options.labels) + self.places
         self.sets = options.sets[layout.vignettes]
@@ -141,7 +140,7 @@ def clustered_by_set(answers: Layout, options: Options) -> Layout:
 
 
 class Places(Struct, frozen=True):
-    """Each array has a row for each option shown."""
+    """The place that each option was given by its answer, with a row for each option shown."""
 
     places: Ints  # from 0. Those that the answer left out share the place after its last
     ranked: Ints  # how many options its answer gave a place: none, if it refused
@@ -154,12 +153,12 @@ class Places(Struct, frozen=True):
 
 
 class Ranks:
-    """Reads a code's values, each a label or a tuple of them, as places."""
+    """Reads a code's values, each a label or a tuple of them, as the places of the options."""
 
     def __init__(self, coded: Coded, shown: ShownOptions) -> None:
         self._shown, self.offered = shown, shown.offered
         labels = {label: at for at, label in enumerate(shown.options.labels)}
-        values = [one if isinstance(one, tuple) else (one,) for one in coded.judged.values]
+        values = coded.judged.tuples
         # The last row is for an answer with no value.
         self._table = np.full((len(values) + 1, len(labels)), -1)
         self._named = np.zeros(len(values) + 1, dtype=np.intp)
@@ -172,7 +171,7 @@ class Ranks:
         self.final = self.of(coded.final[shown.answers])
 
     def of(self, indices: Ints) -> Places:
-        """Return the places under `indices`, which have the value of each option's answer."""
+        """Return each option's place, given the index of its answer's value for each option."""
         rows, answers = np.maximum(indices, -1), self._shown.answers
         places, ranked = self._table[rows, self._shown.places], self._named[rows]
         is_whole = np.bincount(answers, places >= 0)[answers] == ranked

@@ -36,7 +36,7 @@ _ABSENT = -1e9  # the worth of an empty place, in a set that has fewer options t
 
 
 class Rankings(Struct, frozen=True):
-    """Each array has a row for each answer. Its options are in the order ranked, best first."""
+    """Some rankings to fit, with a row for each answer and its options best first."""
 
     levels: Sequence[Ints]  # for each factor, a column for each option; -1 where it has none
     sizes: Sequence[int]  # how many levels each factor has
@@ -46,13 +46,13 @@ class Rankings(Struct, frozen=True):
 
 
 class Curvature(Struct, frozen=True):
-    """What the likelihood knows at one point. Its arrays have a row for each term."""
+    """The likelihood's curvature at one point. Its arrays have a row for each term."""
 
     covariance: Floats  # the inverse of the information, along the directions that have any
     flat: Floats  # a column for each of the other directions
 
     def classes(self, terms: slice) -> Ints:
-        """Number some terms so that two share a number if their difference has an estimate."""
+        """Return a number for each of `terms`, shared by two if their difference is estimable."""
         products = self.flat[terms] @ self.flat[terms].T
         lengths = np.diag(products)
         return np.asarray((lengths[:, None] + lengths - 2 * products < _SAME).argmax(axis=1))
@@ -113,6 +113,7 @@ def null_scores(ranks: Ints, offered: Ints, ranked: Ints) -> Floats:
 
 
 def _curvature(information: Floats) -> Curvature:
+    """Return an information matrix as its inverse and the directions in which it is flat."""
     values, vectors = np.linalg.eigh(information)
     known = values > _FLAT
     return Curvature((vectors[:, known] / values[known]) @ vectors[:, known].T, vectors[:, ~known])
@@ -128,7 +129,10 @@ class _Point(Struct, frozen=True):
 
 
 class _Likelihood:
-    """Works in logs throughout, since the worth of an item that never loses grows without end."""
+    """The Plackett-Luce log-likelihood of some rankings, with its derivatives.
+
+    It works in logs throughout, since the worth of an item that never loses grows without end.
+    """
 
     def __init__(self, rankings: Rankings) -> None:
         places = np.arange(rankings.levels[0].shape[1])
@@ -145,6 +149,7 @@ class _Likelihood:
         )
 
     def at(self, terms: Floats) -> _Point:
+        """Return the log-likelihood and its residuals at these values of the terms."""
         worths = (self.design @ terms).reshape(self._offered.shape)
         worths = np.where(self._offered, worths, _ABSENT)
         totals = np.logaddexp.accumulate(worths[:, ::-1], axis=1)[:, ::-1]
@@ -203,21 +208,21 @@ class ModelWorths(Struct, frozen=True, kw_only=True):
     is_lopsided: bool  # some place never won, or never lost
 
 
-def scopes(shown: ShownOptions, ranks: Ranks, coded: Coded) -> Iterator[ModelWorths]:
+def worths_by_model(shown: ShownOptions, ranks: Ranks, coded: Coded) -> Iterator[ModelWorths]:
     """Yield the worths of all the answers, and then of each model's, by their final codes."""
     places, model = ranks.final, shown.layout.model
     everything = np.ones(len(shown.answers), dtype=bool)
     if not (places.ranked > 0).any():
         return
-    pooled = _Answers(shown, places, everything, is_ranking=coded.code.ranking).scope(POOLED)
+    pooled = _WorthFitter(shown, places, everything, is_ranking=coded.code.ranking).table(POOLED)
     yield pooled
     for code in model.present:
         own = model.codes == code
         if own.all():
             yield replace(pooled, model=model.levels[code])
         elif (places.ranked[own] > 0).any():
-            answers = _Answers(shown, places, own, is_ranking=coded.code.ranking)
-            yield answers.scope(model.levels[code])
+            answers = _WorthFitter(shown, places, own, is_ranking=coded.code.ranking)
+            yield answers.table(model.levels[code])
 
 
 def worths_table(code: str, fitted: Sequence[ModelWorths], shares: pd.DataFrame) -> pd.DataFrame:
@@ -237,8 +242,8 @@ def all_worths(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
     return pd.concat(filled, ignore_index=True) if filled else pd.DataFrame(columns=list(COLUMNS))
 
 
-class _Answers:
-    """The options that `among` marks, as rankings. Copies of an answer share one weight."""
+class _WorthFitter:
+    """Fits worths to the options that `among` marks. Copies of an answer share one weight."""
 
     def __init__(
         self, shown: ShownOptions, places: Places, among: Bools, *, is_ranking: bool
@@ -260,6 +265,7 @@ class _Answers:
             self._weights = self._weights * own * own.sum() / (own @ own)
 
     def _fit(self, factors: Sequence[FactorColumn]) -> Worths:
+        """Return the maximum-likelihood worths of the levels of `factors`."""
         offered, levels = self._shown.offered[self._firsts], []
         for factor in factors:
             levels.append(np.full((len(offered), offered.max()), -1))
@@ -267,7 +273,8 @@ class _Answers:
         sizes, ranked = [len(one.levels) for one in factors], self._places.ranked[self._firsts]
         return fit(Rankings(levels, sizes, offered, ranked, self._weights))
 
-    def scope(self, model: str) -> ModelWorths:
+    def table(self, model: str) -> ModelWorths:
+        """Return the worths of every factor's levels, as those of `model`."""
         shown, position = self._shown, self._shown.position
         is_lopsided = any(self._extremes(position) != "")
         parts = {factor.name: self._counts(factor).assign(note=TOO_MANY) for factor in shown.own}
@@ -279,13 +286,15 @@ class _Answers:
                 continue
             fitted = None if is_lopsided else self._fit([*factors, position])
             if remark := self._position_fault(fitted):
-                confounded += _tied_to_last(fitted, factors) if fitted else ()
+                if fitted:
+                    confounded += _confounded_with_position(fitted, factors)
                 fitted = self._fit(factors) if factors else None
             if remark and table is None:
                 parts[position.name] = parts[position.name].assign(note=remark)
-            spans = fitted.spans if fitted else ()
-            for factor, span in zip((*factors, position), spans, strict=False):
-                if fitted and factor.within == table:
+            if fitted is None:
+                continue
+            for factor, span in zip((*factors, position), fitted.spans, strict=False):
+                if factor.within == table:
                     parts[factor.name] = self._worths(factor, fitted, span, remark)
         rows = pd.concat(parts.values()).query("shown > 0")
         return ModelWorths(model=model, table=rows, confounded=confounded, is_lopsided=is_lopsided)
@@ -300,15 +309,19 @@ class _Answers:
         return ""
 
     def _is_split(self, factor: FactorColumn, classes: Ints) -> bool:
+        """Return whether a factor's shown levels fall into classes that cannot be compared."""
         return count(classes[self._sizes(factor, self._rows) > 0]) > 1
 
     def _sizes(self, factor: FactorColumn, rows: Ints, weights: Floats | None = None) -> Floats:
-        return np.bincount(factor.codes[rows] + 1, weights, len(factor.levels) + 1)[1:].astype(
-            float
-        )
+        """Return how many of the options at `rows` have each level, or their total weight."""
+        sizes = np.bincount(factor.codes[rows] + 1, weights, len(factor.levels) + 1)
+        return sizes[1:].astype(float)
 
     def _counts(self, factor: FactorColumn) -> pd.DataFrame:
-        """Return what needs no fit. The options that a ranking left out share its other places."""
+        """Return each level's showings, chance and mean rank, which need no fit.
+
+        The options that a ranking left out share its other places.
+        """
         shown, places = self._shown, self._places
         rows = np.flatnonzero(self._among & places.known)
         sizes = self._sizes(factor, rows)
@@ -337,9 +350,8 @@ class _Answers:
             differs = codes != codes[edge][answers]
             nearest = np.full(len(starts), np.inf)
             np.minimum.at(nearest, answers[differs], sign * places[differs])
-            found |= (
-                np.where(differs, sign * places[edge][answers], nearest[answers]) < sign * places
-            )
+            rival = np.where(differs, sign * places[edge][answers], nearest[answers])
+            found |= rival < sign * places
         won, lost = (self._sizes(factor, rows, one * 1.0) > 0 for one in (beats, loses))
         notes = np.select([lost & ~won, won & ~lost], [NEVER_WON, NEVER_LOST], "")
         return notes.astype(object)
@@ -358,6 +370,7 @@ class _Answers:
         centring = (np.eye(len(sizes)) - together / members[:, None])[finite]
 
         def errors(covariance: Floats) -> Floats:
+            """Return the standard errors of the centred worths, from the terms' `covariance`."""
             variances = ((centring @ covariance[span, span]) * centring).sum(axis=1)
             return np.asarray(np.sqrt(np.maximum(variances, 0)))
 
@@ -385,8 +398,8 @@ class _Answers:
         return table.assign(note=np.where(finite, "; ".join(filter(None, remarks)), causes))
 
 
-def _tied_to_last(fitted: Worths, factors: Sequence[FactorColumn]) -> Iterator[str]:
-    """Yield the factors whose terms can be traded against position's without a trace."""
+def _confounded_with_position(fitted: Worths, factors: Sequence[FactorColumn]) -> Iterator[str]:
+    """Yield the names of the factors that are confounded with position, a fit's last factor."""
     flat = fitted.design.flat
     position = flat[fitted.spans[-1]] - flat[fitted.spans[-1]].mean(axis=0)
     for factor, span in zip(factors, fitted.spans, strict=False):

@@ -36,7 +36,7 @@ _OPTIONS = re.compile(r", options (\{.*\})")
 
 
 class Freeze(Struct, frozen=True, kw_only=True):
-    """A line of `logs/freezes.jsonl`."""
+    """One freezing of a study's plan, as a line of `logs/freezes.jsonl`."""
 
     v: int = LOG_VERSION
     at: datetime
@@ -46,12 +46,14 @@ class Freeze(Struct, frozen=True, kw_only=True):
 
     @property
     def sha256(self) -> str:
+        """The hash of the plan as it was frozen."""
         return self.frozen_as or fingerprint(self.terms)
 
     def without_secrets(self, *, addresses: bool = False) -> "Freeze":
         """Return the plan with the tokens in its models' options hidden. 0.2 wrote them out."""
 
         def hidden(found: re.Match[str]) -> str:
+            """Return one model's options, as written in a term, with their tokens hidden."""
             return _options(hide_options(json.loads(found[1]), addresses=addresses))
 
         terms = {name: _OPTIONS.sub(hidden, term) for name, term in self.terms.items()}
@@ -59,7 +61,7 @@ class Freeze(Struct, frozen=True, kw_only=True):
 
 
 class Frozen(Struct, frozen=True, kw_only=True):
-    """`changes` are since the study was first frozen."""
+    """A frozen plan and its preregistration. `changes` are since the study was first frozen."""
 
     preregistration: Path
     sha256: str
@@ -69,12 +71,13 @@ class Frozen(Struct, frozen=True, kw_only=True):
 
 
 def freezes(study: Study) -> list[Freeze]:
+    """Return each freezing of a study's plan, the earliest first."""
     logged = decisions(study.logs, "freezes", Freeze)
     return sorted((one.without_secrets() for one in logged), key=lambda one: one.at)
 
 
 def freeze_plan(snapshot: Snapshot, precision: float | None) -> Frozen:
-    """Freezing an unchanged plan again keeps its date."""
+    """Log the study's plan and write its preregistration. An unchanged plan keeps its date."""
     study, design = snapshot.study, snapshot.design
     terms = terms_of(design, precision)
     known = freezes(study)
@@ -84,7 +87,8 @@ def freeze_plan(snapshot: Snapshot, precision: float | None) -> Frozen:
         study.logs.folder.mkdir(exist_ok=True)
         append_lines(study.logs.path("freezes"), known[-1:])
     last = known[-1]
-    path = study.root / f"preregistration{f'-{len(known)}' * (len(known) > 1)}.md"
+    suffix = f"-{len(known)}" if len(known) > 1 else ""
+    path = study.root / f"preregistration{suffix}.md"
     if not path.exists():  # its authors may have added to it
         write_whole(path, _preregistration(design, last, precision).encode())
     changes = tuple(_changes(known[0].terms, terms))
@@ -94,6 +98,7 @@ def freeze_plan(snapshot: Snapshot, precision: float | None) -> Frozen:
 
 
 def terms_of(design: Design, precision: float | None) -> dict[str, str]:
+    """Return each part of a study's plan by name, in words or as a hash."""
     study, spec, analysis = design.study, design.study.spec, design.study.spec.analysis
     terms = {f"the family {name}": sha[:_SHOWN] for name, sha in family_hashes(study).items()}
     if images := sorted(design.images()):
@@ -126,15 +131,18 @@ def terms_of(design: Design, precision: float | None) -> dict[str, str]:
 
 
 def _settings(model: ModelSpec) -> str:
+    """Return a model's name, API, token limit and options, as a term of the plan."""
     given = _options(hide_options(model.options)) if model.options else ""
     return f"{model.model} on {model.resolved_api}, max_tokens {model.max_tokens}{given}"
 
 
 def _options(options: dict[str, Any]) -> str:
+    """Return a model's options as they are written in a term of the plan."""
     return f", options {msgspec.json.encode(options, order='sorted').decode()}"
 
 
 def _changes(then: dict[str, str], now: dict[str, str]) -> Iterator[str]:
+    """Yield a clause for each term of the plan that was added, removed or changed."""
     for name in then | now:
         if name not in then or name not in now:
             yield f"{name} was {'removed' if name in then else 'added'}"
@@ -143,7 +151,10 @@ def _changes(then: dict[str, str], now: dict[str, str]) -> Iterator[str]:
 
 
 def plan_deviations(data: Dataset) -> Iterator[str]:
-    """Sentences for the methods. The first freeze is the one that counts."""
+    """Yield the sentences for Methods on when the plan was frozen, and what changed since.
+
+    The first freeze is the one that counts.
+    """
     if not (known := freezes(data.study)):
         return
     first, stops = known[0], current_stops(data.study)
@@ -163,6 +174,7 @@ def plan_deviations(data: Dataset) -> Iterator[str]:
 
 
 def _preregistration(design: Design, freeze: Freeze, precision: float | None) -> str:
+    """Return the text of a frozen plan's preregistration, as Markdown."""
     study = design.study
     templates = Environment(
         loader=PackageLoader(__package__), undefined=StrictUndefined, trim_blocks=True

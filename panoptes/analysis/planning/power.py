@@ -38,6 +38,9 @@ KEYS = ["kind", "factor", "level", "baseline", "by", "by_level", "by_baseline"]
 # With no pilot: a rate of a half, whose effect has this standard deviation between items.
 RATE_VARIANCE, RATE_SPREAD = 0.25, 0.2
 
+_BETWEEN = 0.5  # the share of an answer's variance that is taken to lie between sampled personas
+_SHARED = 0.06  # the correlation between the sizes of two gaps that rest on the same personas
+_FEWEST_ANSWERS = 4000  # of the random choices, so that their errors are within about 2%
 _QUANTILES = (np.arange(200) + 0.5) / 200
 
 
@@ -54,14 +57,20 @@ class ErrorParts(Struct, frozen=True):
     evenness: float = 1  # the share of a sample's levels that its weights leave in effect
     copies: float = 0  # the share of the models whose epochs all repeat the first
 
+    def effective(self, epochs: float) -> float:
+        """Return how many independent epochs these are worth, when some models' are copies."""
+        return 1 / (self.copies + (1 - self.copies) / epochs)
+
     def power(self, effect: float, epochs: float, alpha: float, scale: float = 1) -> float:
         """Return the chance of a p under `alpha`, with `scale` times each sample's levels."""
-        epochs = 1 / (self.copies + (1 - self.copies) / epochs)
+        epochs = self.effective(epochs)
         growth = epochs * scale ** len(self.samples)
         noise = self.noise / growth
         se = np.sqrt(noise + self.spread / scale)
-        df = self.df * max(epochs - 1, 0.5)
-        df = max(min(self.samples.values()) * self.evenness * scale - 1, 1) if self.samples else df
+        if self.samples:
+            df = max(min(self.samples.values()) * self.evenness * scale - 1, 1)
+        else:
+            df = self.df * max(epochs - 1, 0.5)
         # Bounds that lie far apart need a margin on one side only.
         tail = alpha / 2
         for _ in range(3):
@@ -75,15 +84,16 @@ class ErrorParts(Struct, frozen=True):
 
 
 def smallest_sufficient(is_enough: Callable[[int], bool], low: int, high: int) -> int | None:
-    """The smallest number in a range that is enough, if any is."""
+    """Return the smallest number from `low` to `high` that is enough, or None if none is."""
     found = bisect_left(range(low, high + 1), True, key=is_enough)
     return low + found if low + found <= high else None
 
 
 def unit_errors(layout: Layout, rows: Ints, crossings: Sequence[Pair] = ()) -> pd.DataFrame:
-    """Each pooled estimate's `noise` and `df`, had each cell of `rows` one answer of variance 1.
+    """Return each pooled estimate's `noise` and `df`, were every answer's variance 1.
 
-    The report's own estimator finds them, from two epochs that lie 1 to either side of 0.
+    Each cell of `rows` is taken to have one answer. The report's own estimator finds the errors,
+    from two epochs that lie 1 to either side of 0.
     """
     once = rows[firsts(np.unique(layout.cells[rows], return_inverse=True)[1])]
     twice, epochs = layout.take(np.tile(once, 2)), np.repeat([0, 1], len(once))
@@ -103,26 +113,28 @@ def unit_errors(layout: Layout, rows: Ints, crossings: Sequence[Pair] = ()) -> p
 
 
 def _level_counts(layout: Layout) -> dict[str, int]:
+    """Return how many levels each sampled factor has."""
     return {sample.name: len(sample.present) for sample in layout.samples}
 
 
-def effective_sizes(layout: Layout) -> dict[str, float]:
+def _effective_sizes(layout: Layout) -> dict[str, float]:
     """Return how many levels of equal weight each sampled factor is worth."""
-    return {
-        sample.name: layout.take(rows).effective_size(sample.codes[rows])
-        for sample in layout.samples
-        for rows in [np.flatnonzero(sample.codes >= 0)]
-    }
+    sizes = {}
+    for sample in layout.samples:
+        rows = np.flatnonzero(sample.codes >= 0)
+        sizes[sample.name] = layout.take(rows).effective_size(sample.codes[rows])
+    return sizes
 
 
 def _evenness(layout: Layout) -> float:
+    """Return the share of the smallest sample's levels that its weights leave in effect."""
     fewest = min(_level_counts(layout).values(), default=1)
-    return min(effective_sizes(layout).values(), default=1) / fewest
+    return min(_effective_sizes(layout).values(), default=1) / fewest
 
 
 def assumed_errors(unit: "pd.Series[float]", layout: Layout) -> ErrorParts:
-    """For a rate, before there are any answers."""
-    spread = sum(RATE_SPREAD**2 / size for size in effective_sizes(layout).values())
+    """Return the errors to assume for a rate with no pilot, from a row of `unit_errors`."""
+    spread = sum(RATE_SPREAD**2 / size for size in _effective_sizes(layout).values())
     noise, sizes = RATE_VARIANCE * unit.noise, _level_counts(layout)
     return ErrorParts(noise, spread, unit.df, sizes, evenness=_evenness(layout))
 
@@ -141,12 +153,9 @@ def pilot_errors(
         span: From the lowest value of the outcome to the highest.
     """
     grid_se, cells = found.other_se if pilot.samples else found.se, pilot.cells
-    sizes, answers = (
-        _level_counts(planned),
-        np.bincount(cells[firsts(combine([cells, pilot.conversations]))]),
-    )
-    worth = effective_sizes(planned)
-    ratios = [size / worth.get(name, size) for name, size in effective_sizes(pilot).items()]
+    answers = np.bincount(cells[firsts(combine([cells, pilot.conversations]))])
+    worth = _effective_sizes(planned)
+    ratios = [size / worth.get(name, size) for name, size in _effective_sizes(pilot).items()]
     spread = max(found.se**2 - grid_se**2, 0) * min(ratios, default=1)
     allowance = min(found.added, grid_se**2) if found.source == "corrected" else 0
     to_one = growth / (1 / answers).mean()
@@ -156,7 +165,7 @@ def pilot_errors(
         (grid_se**2 - allowance) * to_one,
         spread,
         df,
-        sizes,
+        _level_counts(planned),
         allowance=allowance * to_one**2,
         bounds=bounds,
         evenness=_evenness(planned),
@@ -165,13 +174,13 @@ def pilot_errors(
 
 
 def narrowest(found: pd.DataFrame) -> float:
-    """A half-width that no number of epochs would get them all below, at a confidence of 95%."""
+    """Return a half-width that no number of epochs would get all these estimates below.
+
+    It is the part of their error that lies between items, at the low end of 95% confidence.
+    """
     spread = found.se**2 * found.df / chdtri(found.df, 0.05) - found.other_se**2
     spread = spread.clip(lower=0).where(found.scope == "population").fillna(0)
     return float((stdtrit(found.df, 0.975) * np.sqrt(spread)).max())
-
-
-_FEWEST_ANSWERS = 4000  # of the random choices, so that their errors are within about 2%
 
 
 class PlannedChoice(Struct, frozen=True):
@@ -196,10 +205,12 @@ def planned_choices(
 ) -> dict[str, PlannedChoice]:
     """Return, by name, each code that chooses among the options of the planned `answers`."""
     found = {}
-    for code in (code for code in codes if code.order):
+    for code in codes:
+        if not code.order:
+            continue
         ids = [answers[row].record.vignette_id for row in firsts(layout.vignettes)]
         asked = np.flatnonzero([code.applies_to(place_of(answer)) for answer in answers])
-        if len(asked) and (options := options_of(design, layout, code.order or "", ids)):
+        if len(asked) and (options := options_of(design, layout, code.order, ids)):
             found[code.name] = PlannedChoice(code.name, layout.take(asked), options)
     return found
 
@@ -213,12 +224,12 @@ def choice_errors(
     if lacking := {*test.factors} - {"", "model", *(f.name for f in shown.layout.factors)}:
         cause = f"{min(lacking)} does not vary in this design, or has too many levels"
         raise InputError(cause, fix="Add a level, or name a factor that groups them.")
-    noise = _at_random(test, planned, options)
+    noise = _variances_at_random(test, planned, options)
     if noise.empty:
         fix = "`panoptes generate` names the factors that are confounded."
         raise InputError(f"this design cannot estimate {test.effect}", fix=fix)
-    answers, units = count(shown.answers), _units(shown)
-    if pilot and (found := _measured(test, pilot, noise.index, answers, units)):
+    answers, units = count(shown.answers), _cluster_counts(shown)
+    if pilot and (found := _pilot_choice_errors(test, pilot, noise.index, answers, units)):
         return found, True
     # Each unit's own rates are taken to stray from the design's as far as an item's do.
     each = sum(answers / size for size in units.values()) * RATE_SPREAD**2 / RATE_VARIANCE
@@ -240,14 +251,14 @@ def with_errors_between_answers(found: Estimation, primaries: Sequence[Primary])
     return table.assign(other_se=table.other_se.mask(table.outcome.isin(found.choices), between))
 
 
-def _units(shown: ShownOptions) -> dict[str, int]:
+def _cluster_counts(shown: ShownOptions) -> dict[str, int]:
     """Return the size of each sample that the errors are clustered by."""
     layout = shown.layout
     units = layout.samples or (layout.cluster,)
     return {unit.name: count(unit.codes) for unit in units if unit and unit.name != RESPONSE}
 
 
-def _at_random(test: Primary, planned: Layout, options: Options) -> "pd.Series[float]":
+def _variances_at_random(test: Primary, planned: Layout, options: Options) -> "pd.Series[float]":
     """Return each comparison's variance in one epoch, were every choice made at random."""
     size = len(planned.turns)
     epochs = -(-_FEWEST_ANSWERS // size)
@@ -258,17 +269,20 @@ def _at_random(test: Primary, planned: Layout, options: Options) -> "pd.Series[f
     picks = (shown.position.codes == (draws * shown.offered).astype(int)).astype(float)
     rows, scale = np.arange(len(picks)), Scale(test.outcome, (test.outcome,))
     scores = Scores("model", scale, rows, picks[:, None], np.ones(len(rows)))
-    return _between_answers(test, shown, scores, shown.answers) * epochs
+    return _variances_between_answers(test, shown, scores, shown.answers) * epochs
 
 
-def _between_answers(
+def _variances_between_answers(
     test: Primary, shown: ShownOptions, scores: Scores, units: Ints
 ) -> "pd.Series[float]":
+    """Return the variance of each of a test's comparisons, with `units` as the clusters."""
     layout = replace(shown.layout, cluster=FactorColumn(RESPONSE, (), units), samples=())
-    return _rows(test, shown, layout, scores).se ** 2
+    return _choice_comparisons(test, shown, layout, scores).se ** 2
 
 
-def _rows(test: Primary, shown: ShownOptions, layout: Layout, scores: Scores) -> pd.DataFrame:
+def _choice_comparisons(
+    test: Primary, shown: ShownOptions, layout: Layout, scores: Scores
+) -> pd.DataFrame:
     """Return a test's pooled comparisons. Those of a long list are each level's share."""
     summaries, (name, by) = list(summarise_by_cell(layout, [scores])), test.factors
     if not by and any(factor.name == name for factor in shown.lists):
@@ -277,27 +291,29 @@ def _rows(test: Primary, shown: ShownOptions, layout: Layout, scores: Scores) ->
     else:
         *_, table = comparisons(shown, summaries, [test.factors] if by else [])
         is_line = name in shown.amounts and not shown.layout.factor(name).is_shown_by_level
-        kind = "interaction" if by else "trend" if is_line else "effect"
+        kind = "trend" if is_line else "effect"
+        if by:
+            kind = "interaction"
         table = table[(table.kind == kind) & (table.factor == name)]
     return table[table.model == POOLED].dropna(subset="se").set_index(KEYS)
 
 
-def _measured(
+def _pilot_choice_errors(
     test: Primary, pilot: Estimation, wanted: pd.Index, answers: int, units: dict[str, int]
 ) -> list[ErrorParts]:
     """Return the errors that a pilot shows, or none if it lacks a comparison or a sample."""
     choices = pilot.choices.get(test.outcome)
     if not (choices and choices.scores):
         return []
-    shown, scores, sizes = choices.shown, choices.scores[0], _units(choices.shown)
+    shown, scores, sizes = choices.shown, choices.scores[0], _cluster_counts(choices.shown)
     names = {"", "model", *(factor.name for factor in shown.layout.factors)}
     if sizes.keys() != units.keys() or not names.issuperset(test.factors):
         return []
-    found = _rows(test, shown, shown.layout, scores)
+    found = _choice_comparisons(test, shown, shown.layout, scores)
     if not wanted.isin(found.index).all():
         return []
     conversations = choices.answers.conversations[shown.answers]
-    noise = _between_answers(test, shown, scores, conversations).reindex(wanted)
+    noise = _variances_between_answers(test, shown, scores, conversations).reindex(wanted)
     found = found.loc[wanted]
     spread = (found.se**2 - noise).clip(lower=0)
     spread *= min((size / units[name] for name, size in sizes.items()), default=0)
@@ -310,10 +326,6 @@ def _measured(
     ]
 
 
-BETWEEN = 0.5  # the share of an answer's variance that is taken to lie between sampled personas
-_SHARED = 0.06  # the correlation between the sizes of two gaps that rest on the same personas
-
-
 class DistanceErrors(ErrorParts, frozen=True, kw_only=True):
     """The errors of the gaps that make up a mean distance. The arrays have an entry for each."""
 
@@ -323,7 +335,8 @@ class DistanceErrors(ErrorParts, frozen=True, kw_only=True):
     independent: float  # how many independent gaps they are worth
 
     def power(self, effect: float, epochs: float, alpha: float, scale: float = 1) -> float:
-        epochs = 1 / (self.copies + (1 - self.copies) / epochs)
+        """Return the chance of finding a distance of `effect` in every cell, at level `alpha`."""
+        epochs = self.effective(epochs)
         ours = self.noises / (epochs * scale ** len(self.samples)) + self.spreads / scale
         se, gap = np.sqrt(ours + self.theirs + TINY**2), effect * self.gain
         by_chance = se.mean() * np.sqrt(2 / np.pi)
@@ -351,12 +364,14 @@ def reference_errors(
         errors_of: Gives those of each comparison in a factor's test.
     """
     if published.is_effects:
-        return _of_effects(published, errors_of, len(planned.model.levels))
+        return _effect_gap_errors(published, errors_of, len(planned.model.levels))
     options = next((one for one in planned.options if one.order == code.order), None)
-    return _of_rates(published, ShownOptions(planned, options).layout if options else planned)
+    return _rate_gap_errors(
+        published, ShownOptions(planned, options).layout if options else planned
+    )
 
 
-def _of_rates(published: Published, planned: Layout) -> DistanceErrors:
+def _rate_gap_errors(published: Published, planned: Layout) -> DistanceErrors:
     """Return the errors of the gaps from people's rates or means, if answers vary as theirs."""
     entries = spelt_as(planned, published.shares or published.points)
     values, sds, errors, sizes = np.array([(e.estimate, e.sd, e.se, e.n) for e in entries]).T
@@ -373,10 +388,10 @@ def _of_rates(published: Published, planned: Layout) -> DistanceErrors:
     if np.isnan(variances).any():
         fix = "Give the reference a column `sd`, with the spread of people's answers."
         raise InputError(f"nothing is known of how much {published.code} varies", fix=fix)
-    prompts, units, samples = _sizes(planned, cells)
+    prompts, units, samples = _cell_sizes(planned, cells)
     if not (has := prompts > 0).any():
         raise InputError("the design has none of the reference's cells", fix="Check their levels.")
-    between = np.where(np.isfinite(units), BETWEEN, 0)
+    between = np.where(np.isfinite(units), _BETWEEN, 0)
     return DistanceErrors(
         noise=0,
         spread=0,
@@ -390,7 +405,7 @@ def _of_rates(published: Published, planned: Layout) -> DistanceErrors:
     )
 
 
-def _of_effects(
+def _effect_gap_errors(
     published: Published, errors_of: Callable[[Primary], Sequence[ErrorParts]], models: int
 ) -> DistanceErrors:
     """Return the errors of the gaps from people's effects, given those of each factor's test."""
@@ -416,11 +431,15 @@ def _of_effects(
 
 
 def _their_variances(errors: Floats, variances: Floats, sizes: Floats) -> Floats:
+    """Return the variance of people's estimates: from their `errors`, or else their `sizes`.
+
+    It is 0 where the reference gives neither.
+    """
     implied = variances / np.where(sizes > 0, sizes, np.inf)
     return np.asarray(np.nan_to_num(np.where(np.isnan(errors), implied, errors**2)))
 
 
-def _sizes(planned: Layout, cells: Sequence[Cell]) -> tuple[Floats, Floats, dict[str, int]]:
+def _cell_sizes(planned: Layout, cells: Sequence[Cell]) -> tuple[Floats, Floats, dict[str, int]]:
     """Return each cell's effective prompts and sampled units, and the size of each such sample.
 
     A factor that the plan lacks, as it does the items of one prompt, narrows nothing.

@@ -33,7 +33,7 @@ _EPOCHS_FOR_AN_INTERVAL = 8  # a model that has none by then is not given more
 
 
 class Width(Struct, frozen=True):
-    """Of one model's widest primary interval: half of it now, and the least that it could be."""
+    """The half-width of one model's widest primary interval, and the least that it could be."""
 
     half: float = inf
     floor: float = 0.0
@@ -41,6 +41,7 @@ class Width(Struct, frozen=True):
     copies: bool = False  # whether the model's epochs all repeat its first
 
     def next_look(self, epochs: int, precision: float) -> int:
+        """Return after how many epochs in all the model's intervals are next to be checked."""
         room = precision - self.unread  # more epochs narrow the error, and not the bounds
         needed = epochs * ((self.half - self.unread) / room) ** 2 if room > 0 else inf
         return ceil(min(_MARGIN * needed, _MAX_GROWTH * epochs))
@@ -72,7 +73,10 @@ class Width(Struct, frozen=True):
 
 
 def coders_needed(design: Design, precision: float) -> list[str]:
-    """The model coders to run before each look. Raises `InputError` if the rule cannot be used."""
+    """Return the model coders to run before each check of the intervals.
+
+    Raises `InputError` if `--precision` cannot be used with this study.
+    """
     study, spec = design.study, design.study.spec
     where, primaries = place(study.path, "analysis", "primary"), spec.analysis.primary_effects
     if not precision > 0:
@@ -102,6 +106,7 @@ def coders_needed(design: Design, precision: float) -> list[str]:
 
 
 def _check_rate(design: Design, precision: float) -> None:
+    """Raise `InputError` if a rate cannot reach `precision`, whatever the answers."""
     if precision >= 1:
         fix = f"For {precision:g} percentage points, write {precision / 100:g}."
         raise InputError("the precision of a rate is a share, under 1", fix=fix)
@@ -113,7 +118,7 @@ def _check_rate(design: Design, precision: float) -> None:
 
 
 def widths(data: Dataset) -> dict[str, Width]:
-    """Return each model's width, as the report would give it."""
+    """Return the width of each model's widest primary interval, as a report would give it."""
     require_primaries(data.snapshot, data.layout)
     primaries = data.study.spec.analysis.primary_effects
     frame = outcome_frame(data).limited_to(primaries)
@@ -128,6 +133,7 @@ def widths(data: Dataset) -> dict[str, Width]:
 def width_of(
     table: pd.DataFrame, layout: Layout, primaries: Sequence[Primary], model: str
 ) -> Width:
+    """Return the width of one model's widest primary interval, from a table of estimates."""
     own = table[table.leading & (table.model == model) & (table.kind != "test")]
     own = own[own.outcome != own.code.map(rank_outcome)]
     found = [own[declared(own, layout, primary)] for primary in primaries]

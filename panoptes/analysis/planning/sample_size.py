@@ -38,7 +38,7 @@ from panoptes.analysis.scales.scores import outcome_frame, planned_respondents
 from panoptes.core.codebook import Code, place_of
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer, ResponseRecord
-from panoptes.core.specs import REFERENCE, Primary, StudySpec
+from panoptes.core.specs import REFERENCE, Primary
 from panoptes.dataset.reference import Published, read_reference
 from panoptes.dataset.scales import merged_codes
 from panoptes.dataset.snapshot import Snapshot
@@ -50,7 +50,10 @@ MAX_ITEMS = 1_000_000
 
 
 class SampleSize(Struct, frozen=True, kw_only=True):
-    """`items` has the levels of each sampled factor, and `usd` is for all of the plan's cells."""
+    """One size of a study, with its power and its cost.
+
+    `items` has the levels of each sampled factor, and `usd` is for all of the plan's cells.
+    """
 
     epochs: int
     items: dict[str, int]
@@ -60,7 +63,7 @@ class SampleSize(Struct, frozen=True, kw_only=True):
 
 
 class EffectPower(Struct, frozen=True, kw_only=True):
-    """Of the comparison that is hardest to make, among those of one effect."""
+    """The power to find one effect, in the comparison of it that is hardest to make."""
 
     outcome: str | None  # None stands for any rate
     effect: str
@@ -72,6 +75,8 @@ class EffectPower(Struct, frozen=True, kw_only=True):
 
 
 class Power(Struct, frozen=True, kw_only=True):
+    """What it takes to find an effect of one size, in each of a study's tests."""
+
     effect: float
     target: float
     alpha: float  # the strictest that a comparison must meet: the sentences share 5% between them
@@ -81,70 +86,136 @@ class Power(Struct, frozen=True, kw_only=True):
 
 def sample_sizes(snapshot: Snapshot, effect: float, usd_per_epoch: float | None) -> Power:
     """Return what it takes to find an `effect` in each primary test, or else of each factor."""
-    study, design = snapshot.study, snapshot.design
-    answers = list(_one_of_each(design))
-    by_item, analysis = layout_of(study, design, answers), study.spec.analysis
-    layout = planned_respondents(by_item, snapshot.questionnaire, answers)
-    primaries = require_primaries(snapshot, layout)
-    pilot = (
-        estimation(outcome_frame(load_dataset(snapshot)), analysis.primary_effects)
-        if snapshot.has_answers
-        else None
-    )
+    study, plan = snapshot.study, _PlannedStudy(snapshot)
+    analysis, layout, primaries = study.spec.analysis, plan.layout, plan.primaries
     codes = snapshot.questionnaire.outcomes(snapshot.codebook.codes if study.spec.codebook else ())
     published = {one.code: one for one in read_reference(snapshot)}
-    against = [Primary(name, REFERENCE) for name in published]
-    choices = planned_choices(design, layout, answers, codes).values()
+    choices = planned_choices(snapshot.design, layout, plan.answers, codes).values()
     plain = max(sum(code.kind != "text" and not code.order for code in codes), not choices)
-    every_factor = [*_main_effects(layout, pilot)] if plain else []
+    every_factor = [*_main_effects(layout, plan.pilot)] if plain else []
     every_factor += (test for choice in choices for test in choice.tests())
-    if not (asked := primaries or every_factor or against):
+    asked = primaries or every_factor or [Primary(name, REFERENCE) for name in published]
+    if not asked:
         raise InputError("the design compares nothing", where=study.path, fix="Add a factor.")
     sentences = _sentences(layout) * plain + sum(choice.sentences() for choice in choices)
     sentences = len(primaries) or sentences + len(published)
+
     tests, alphas, every = [], [], []
-    for test in filter(analysis.is_comparison, asked):
-        own = _against(snapshot, published[test.outcome.partition("=")[0]], by_item, answers, pilot)
-        alphas.append(ALPHA / sentences / len(layout.model.levels))
-        tests.append(_Sizing(design, effect, alphas[-1], usd_per_epoch).of(test, [own], False))
-        every.append(own)
-    for test in (one for one in asked if not analysis.is_comparison(one)):
-        code = next((code for code in codes if test.outcome.partition("=")[0] == code.name), None)
-        if (code is None or code.kind not in ("ordinal", "number")) and effect >= 1:
-            fix = f"For {effect:g} percentage points, write {effect / 100:g}."
-            raise InputError("an effect on a rate is a share, under 1", fix=fix)
-        errors, from_pilot = _errors(test, code, design, layout, answers, pilot)
-        errors = [replace(one, copies=_copies(study.spec, code)) for one in errors]
-        picks = (1 if test.factors[1] else len(errors)) * _outcomes(
-            code, is_declared=bool(primaries)
-        )
+    for test in sorted(asked, key=lambda test: not analysis.is_comparison(test)):
+        name = test.outcome.partition("=")[0]
+        if analysis.is_comparison(test):
+            errors, from_pilot = [plan.distance_errors(published[name])], False
+            picks = len(layout.model.levels)
+        else:
+            code = next((code for code in codes if code.name == name), None)
+            if (code is None or code.kind not in ("ordinal", "number")) and effect >= 1:
+                fix = f"For {effect:g} percentage points, write {effect / 100:g}."
+                raise InputError("an effect on a rate is a share, under 1", fix=fix)
+            errors, from_pilot = plan.test_errors(test, code, layout)
+            errors = [replace(one, copies=plan.copies(code)) for one in errors]
+            picks = 1 if test.factors[1] else len(errors)
+            picks *= _outcomes(code, is_declared=bool(primaries))
         alphas.append(ALPHA / sentences / picks)
+        sizes = _sizes(snapshot.design, errors, effect, alphas[-1], usd_per_epoch)
+        outcome = test.outcome or None
         tests.append(
-            _Sizing(design, effect, alphas[-1], usd_per_epoch).of(test, errors, from_pilot)
+            EffectPower(outcome=outcome, effect=test.effect, from_pilot=from_pilot, **sizes)
         )
         every += errors
-    notes = tuple(_notes(tests, every, pilot, layout, has_primaries=bool(primaries)))
+    notes = tuple(_notes(tests, every, plan.pilot, layout, has_primaries=bool(primaries)))
     return Power(effect=effect, target=TARGET, alpha=min(alphas), tests=tuple(tests), notes=notes)
 
 
-def _against(
-    snapshot: Snapshot,
-    published: Published,
-    by_item: Layout,
-    answers: list[Answer],
-    pilot: Estimation | None,
-) -> ErrorParts:
-    """Return the errors of a model's distance from people on one code, or on a scale's score."""
-    codes = snapshot.codebook.codes
-    named = (*merged_codes(codes), *snapshot.questionnaire.outcomes(codes))
-    code, layout = next(one for one in named if one.name == published.code), by_item
-    if ":" in code.name:
-        layout = planned_respondents(by_item, snapshot.questionnaire, answers)
-    design = snapshot.design
-    errors = reference_errors(
-        published, code, layout, lambda test: _errors(test, code, design, layout, answers, pilot)[0]
-    )
-    return replace(errors, copies=_copies(snapshot.study.spec, code))
+class _PlannedStudy:
+    """One epoch of a study as blank answers, with its pilot if any answers are logged."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot, study = snapshot, snapshot.study
+        self.answers = list(_one_of_each(snapshot.design))
+        self._by_item = layout_of(study, snapshot.design, self.answers)
+        self.layout = planned_respondents(self._by_item, snapshot.questionnaire, self.answers)
+        self.primaries = require_primaries(snapshot, self.layout)
+        self.pilot = None
+        if snapshot.has_answers:
+            frame = outcome_frame(load_dataset(snapshot))
+            self.pilot = estimation(frame, study.spec.analysis.primary_effects)
+
+    def copies(self, code: Code | None) -> float:
+        """Return the share of the models whose epochs all give `code` one value."""
+        spec = self._snapshot.study.spec
+        if code and is_exact(spec, code.name.partition(":")[0]):
+            return 1
+        return len(fixed_models(spec) & spec.models.keys()) / len(spec.models)
+
+    def distance_errors(self, published: Published) -> ErrorParts:
+        """Return the errors of a model's distance from people, on one code or scale's score."""
+        codes = self._snapshot.codebook.codes
+        named = (*merged_codes(codes), *self._snapshot.questionnaire.outcomes(codes))
+        code = next(one for one in named if one.name == published.code)
+        layout = self.layout if ":" in code.name else self._by_item
+        errors = reference_errors(
+            published, code, layout, lambda test: self.test_errors(test, code, layout)[0]
+        )
+        return replace(errors, copies=self.copies(code))
+
+    def test_errors(
+        self, test: Primary, code: Code | None, layout: Layout
+    ) -> tuple[list[ErrorParts], bool]:
+        """Return the errors of each of a test's comparisons, and whether the pilot gave them."""
+        design, answers, pilot = self._snapshot.design, self.answers, self.pilot
+        if code and (choice := planned_choices(design, layout, answers, [code]).get(test.outcome)):
+            return choice_errors(test, choice, pilot)
+        if not layout.varying.issuperset(filter(None, test.factors)):
+            raise InputError(f"{test.effect} does not vary in this design", fix="Add a level.")
+        asked = [not code or code.applies_to(place_of(answer)) for answer in answers]
+        crossings = [test.factors] if test.factors[1] else []
+        units = unit_errors(layout, np.flatnonzero(asked), crossings)
+        table = units.reset_index().assign(outcome=test.outcome, code="", mirrored=False)
+        units = units[declared(table, layout, test)]
+        if units.empty:
+            fix = "`panoptes generate` names the factors that are confounded."
+            raise InputError(f"this design cannot estimate {test.effect}", fix=fix)
+        has_pilot = pilot and code and code.name in pilot.evidence
+        if pilot and has_pilot and (measured := _measured(test, units, layout, pilot)):
+            return measured, True
+        if code and code.kind in ("ordinal", "number"):
+            fix = "Run a pilot that covers each level twice, code it, and ask again."
+            raise InputError(f"nothing is known of how much {code.name} varies", fix=fix)
+        return [assumed_errors(unit, layout) for _, unit in units.iterrows()], False
+
+
+def _sizes(
+    design: Design,
+    comparisons: Sequence[ErrorParts],
+    effect: float,
+    alpha: float,
+    usd_per_epoch: float | None,
+) -> dict[str, Any]:
+    """Return the sizes and the ceiling of an `EffectPower`, for the hardest of `comparisons`."""
+    planned = design.study.spec.epochs
+    errors = min(comparisons, key=lambda each: each.power(effect, planned, alpha))
+    size = min(errors.samples.values(), default=1)
+
+    def plan(epochs: int, items: int) -> SampleSize:
+        """Return the power and cost with so many epochs, and levels of the smallest sample."""
+        scale = items / size
+        grown = epochs * prod(scale for _ in errors.samples)
+        return SampleSize(
+            epochs=epochs,
+            items={name: ceil(levels * scale - 1e-9) for name, levels in errors.samples.items()},
+            power=errors.power(effect, epochs, alpha, scale),
+            cells=round(len(design) * len(design.study.spec.models) * grown),
+            usd=None if usd_per_epoch is None else usd_per_epoch * grown,
+        )
+
+    epochs = smallest_sufficient(lambda n: plan(n, size).power >= TARGET, 1, MAX_EPOCHS)
+    items = smallest_sufficient(lambda n: plan(planned, n).power >= TARGET, 3, MAX_ITEMS)
+    return {
+        "planned": plan(planned, size),
+        "by_epochs": plan(epochs, size) if epochs else None,
+        "by_items": plan(planned, items) if items and errors.samples else None,
+        "ceiling": plan(MAX_EPOCHS, size).power,
+    }
 
 
 def _sentences(layout: Layout) -> int:
@@ -162,14 +233,8 @@ def _outcomes(code: Code | None, *, is_declared: bool) -> int:
     return 1 if is_declared or code.order or scale_of(code).mirrored else len(code.values)
 
 
-def _copies(spec: StudySpec, code: Code | None) -> float:
-    if code and is_exact(spec, code.name.partition(":")[0]):
-        return 1
-    return len(fixed_models(spec) & spec.models.keys()) / len(spec.models)
-
-
 def _one_of_each(design: Design) -> Iterator[Answer]:
-    """A blank answer for each model, vignette and turn."""
+    """Yield a blank answer for each model, vignette and turn of a design."""
     blank = {"prompt": "", "prompt_sha256": "", "response": "", "run_id": "", "response_id": ""}
     now = datetime.now(UTC)
     for family in filter(len, design.families):
@@ -185,37 +250,6 @@ def _main_effects(layout: Layout, pilot: Estimation | None) -> tuple[Primary, ..
     outcome = next((one for one in pilot.sources if one not in pilot.choices), "") if pilot else ""
     factors = (f for f in (*layout.factors, layout.model) if len(f.levels) > 1)
     return tuple(Primary(outcome, factor.name) for factor in factors if factor.is_shown_by_level)
-
-
-def _errors(
-    test: Primary,
-    code: Code | None,
-    design: Design,
-    layout: Layout,
-    answers: list[Answer],
-    pilot: Estimation | None,
-) -> tuple[list[ErrorParts], bool]:
-    """Return the errors of each of a test's comparisons, and whether they come from the pilot."""
-    if code and (choice := planned_choices(design, layout, answers, [code]).get(test.outcome)):
-        return choice_errors(test, choice, pilot)
-    asked = [not code or code.applies_to(place_of(a)) for a in answers]
-    crossings = [test.factors] if test.factors[1] else []
-    varying = {f.name for f in (layout.model, *layout.factors) if len(f.levels) > 1}
-    if not varying.issuperset(filter(None, test.factors)):
-        raise InputError(f"{test.effect} does not vary in this design", fix="Add a level.")
-    units = unit_errors(layout, np.flatnonzero(asked), crossings)
-    table = units.reset_index().assign(outcome=test.outcome, code="", mirrored=False)
-    units = units[declared(table, layout, test)]
-    if units.empty:
-        fix = "`panoptes generate` names the factors that are confounded."
-        raise InputError(f"this design cannot estimate {test.effect}", fix=fix)
-    has_pilot = pilot and code and code.name in pilot.evidence
-    if pilot and has_pilot and (measured := _measured(test, units, layout, pilot)):
-        return measured, True
-    if code and code.kind in ("ordinal", "number"):
-        fix = "Run a pilot that covers each level twice, code it, and ask again."
-        raise InputError(f"nothing is known of how much {code.name} varies", fix=fix)
-    return [assumed_errors(unit, layout) for _, unit in units.iterrows()], False
 
 
 def _measured(
@@ -246,43 +280,6 @@ def _measured(
     return [replace(one, gain=one.gain * gain) for one in found] if is_known else []
 
 
-class _Sizing(Struct, frozen=True):
-    design: Design
-    effect: float
-    alpha: float
-    usd_per_epoch: float | None
-
-    def of(self, test: Primary, comparisons: list[ErrorParts], from_pilot: bool) -> EffectPower:
-        planned = self.design.study.spec.epochs
-        errors = min(comparisons, key=lambda each: each.power(self.effect, planned, self.alpha))
-        size = min(errors.samples.values(), default=1)
-
-        def plan(epochs: int, items: int) -> SampleSize:
-            scale = items / size
-            grown = epochs * prod(scale for _ in errors.samples)
-            return SampleSize(
-                epochs=epochs,
-                items={
-                    name: ceil(levels * scale - 1e-9) for name, levels in errors.samples.items()
-                },
-                power=errors.power(self.effect, epochs, self.alpha, scale),
-                cells=round(len(self.design) * len(self.design.study.spec.models) * grown),
-                usd=None if self.usd_per_epoch is None else self.usd_per_epoch * grown,
-            )
-
-        epochs = smallest_sufficient(lambda n: plan(n, size).power >= TARGET, 1, MAX_EPOCHS)
-        items = smallest_sufficient(lambda n: plan(planned, n).power >= TARGET, 3, MAX_ITEMS)
-        return EffectPower(
-            outcome=test.outcome or None,
-            effect=test.effect,
-            from_pilot=from_pilot,
-            planned=plan(planned, size),
-            by_epochs=plan(epochs, size) if epochs else None,
-            by_items=plan(planned, items) if items and errors.samples else None,
-            ceiling=plan(MAX_EPOCHS, size).power,
-        )
-
-
 def _notes(
     tests: Sequence[EffectPower],
     errors: Sequence[ErrorParts],
@@ -291,11 +288,14 @@ def _notes(
     *,
     has_primaries: bool,
 ) -> Iterator[str]:
+    """Yield a sentence on each assumption that the figures of power rest on."""
     if not all(test.from_pilot or test.effect == REFERENCE for test in tests):
-        spread = f", and an effect that varies between items by {RATE_SPREAD:g}"
+        assumed = "rates near a half"
+        if layout.samples:
+            assumed += f", and an effect that varies between items by {RATE_SPREAD:g}"
         yield (
-            f"With no coded pilot of every level, this assumes rates near a half"
-            f"{spread * bool(layout.samples)}. A pilot (`run --limit N`) measures them."
+            f"With no coded pilot of every level, this assumes {assumed}. "
+            "A pilot (`run --limit N`) measures them."
         )
     elif pilot and layout.samples and np.median(np.bincount(pilot.frame.layout.cells)) < 2:
         yield "A pilot of one epoch cannot tell items' spread from noise: epochs may help less."
@@ -327,11 +327,8 @@ def small_sample_warnings(snapshot: Snapshot, sample: int) -> Iterator[str]:
     taken to be 20 points.
     """
     data, spec = load_dataset(snapshot), snapshot.study.spec
-    faults, frame, size = (
-        primary_problems(snapshot, data.layout),
-        outcome_frame(data),
-        len(data.answers),
-    )
+    faults = primary_problems(snapshot, data.layout)
+    frame, size = outcome_frame(data), len(data.answers)
     primaries = [one for one in spec.analysis.primary_effects if one not in faults]
     found = estimation(frame.limited_to(primaries), primaries)
     findings = found.findings_for(primaries, ReportLabels())
