@@ -13,9 +13,8 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from panoptes.analysis.cells import TINY
 from panoptes.analysis.dataset import DECLINED, INAPPLICABLE, PEOPLE, Judgements
-from panoptes.analysis.groups import Floats, Ints, combine, firsts, summing
+from panoptes.analysis.groups import TINY, Floats, Ints, combine, firsts, summing
 from panoptes.analysis.intervals import critical
 from panoptes.analysis.rates import wilson
 from panoptes.core.codebook import NOTHING_APPLIES, UNCODABLE, CodeKind
@@ -217,7 +216,7 @@ class Ratings(Struct, frozen=True):
 
 def ratings_to_compare(codes: Iterable[Judgements]) -> list[Ratings]:
     """Return the ratings of each code by each group of coders whose agreement is reported."""
-    found = []
+    found: list[Ratings] = []
     for code in codes:
         for judged in (code, *_off_scale_codes(code)):
             for between, columns in _coder_groups(judged):

@@ -62,7 +62,7 @@ def sensitivity(
     for factor in layout.factors:
         others = [f.codes for f in layout.factors if f is not factor and f.within != factor.name]
         sets = combine([layout.model.codes, *layout.sets, *others])
-        kind = "plain" if factor.kind == "imported" else factor.kind
+        kind: str = "plain" if factor.kind == "imported" else factor.kind
         varied.append((factor.name, kind, sets, factor.shown_codes))
     rows = []
     for judged in codes:
@@ -123,8 +123,8 @@ def _changes(
         gaps = _pair_distances(sets, numbers) - np.bincount(
             sets[firsts(parts)], _pair_distances(parts, numbers)
         )
-    distances = np.bincount(models, weights * gaps[kept] / pairs[kept])
-    distances = distances / np.bincount(models, weights)
+    totals = np.bincount(models, weights * gaps[kept] / pairs[kept])
+    distances = totals / np.bincount(models, weights)
     sizes = np.bincount(models, pairs[kept]).astype(int)
     yield from zip(names, *figures, sizes, distances.round(10) + 0.0, strict=True)
 

@@ -17,8 +17,8 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.analysis.cells import TINY, CellMeans, sorted_results
-from panoptes.analysis.groups import Bools, Floats, count, stacked, summing
+from panoptes.analysis.cells import CellMeans, sorted_results
+from panoptes.analysis.groups import TINY, Bools, Floats, count, stacked, summing
 from panoptes.analysis.intervals import Estimates, Fit, Fits
 from panoptes.analysis.layout import FEW_LEVELS, FactorColumn, Layout
 from panoptes.analysis.regression import (

@@ -9,8 +9,8 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 from scipy.special import beta, fdtrc, stdtr, stdtrit
 
-from panoptes.analysis.cells import TINY, CellMeans, Outcomes
-from panoptes.analysis.groups import Bools, Floats, Ints, combine, is_constant
+from panoptes.analysis.cells import CellMeans, Outcomes
+from panoptes.analysis.groups import TINY, Bools, Floats, Ints, combine, is_constant
 from panoptes.analysis.layout import RESPONSE, VIGNETTE, Layout
 from panoptes.analysis.regression import Regression, RegressionPlan, crossed, regressors
 from panoptes.analysis.variance import (

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from msgspec import Struct
 
-from panoptes.analysis.cells import TINY, CellMeans, sorted_results
-from panoptes.analysis.groups import Floats, Ints, combine, firsts, stacked, summing
+from panoptes.analysis.cells import CellMeans, sorted_results
+from panoptes.analysis.groups import TINY, Floats, Ints, combine, firsts, stacked, summing
 from panoptes.analysis.intervals import critical, headline_scope, unseen_misses
 from panoptes.analysis.variance import crossed_variance
 

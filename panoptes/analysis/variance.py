@@ -13,8 +13,8 @@ import numpy as np
 from msgspec import Struct
 from scipy import sparse
 
-from panoptes.analysis.cells import TINY, CellMeans
-from panoptes.analysis.groups import Floats, Ints, combine, firsts, kinds_of, summing
+from panoptes.analysis.cells import CellMeans
+from panoptes.analysis.groups import TINY, Floats, Ints, combine, firsts, kinds_of, summing
 from panoptes.analysis.regression import Regression
 
 FEW_EVENTS = 5

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from scipy import sparse
 from scipy.special import chdtrc
 
-from panoptes.analysis.cells import TINY, CellMeans, summarise_by_cell
+from panoptes.analysis.cells import CellMeans, summarise_by_cell
 from panoptes.analysis.choices.shown import Ranks, ShownOptions, clustered_by_set
 from panoptes.analysis.choices.worths import ModelWorths, null_scores, worths_by_model, worths_table
 from panoptes.analysis.correction import Measure, Provenance, Scores, scores_of
@@ -35,7 +35,7 @@ from panoptes.analysis.effects import (
     estimate_effects,
 )
 from panoptes.analysis.frame import Coded
-from panoptes.analysis.groups import Bools, Floats, Ints, combine, firsts
+from panoptes.analysis.groups import TINY, Bools, Floats, Ints, combine, firsts
 from panoptes.analysis.intervals import critical
 from panoptes.analysis.layout import POOLED, FactorColumn, Layout
 from panoptes.analysis.rates import rates

@@ -13,8 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from scipy.special import gammaincc, ndtri, rel_entr
 
-from panoptes.analysis.cells import TINY
-from panoptes.analysis.groups import Floats, Ints, combine, summing
+from panoptes.analysis.groups import TINY, Floats, Ints, combine, summing
 from panoptes.analysis.intervals import CONFIDENCE
 
 REACH = float(ndtri((1 + CONFIDENCE) / 2))

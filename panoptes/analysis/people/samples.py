@@ -9,8 +9,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 from scipy import sparse
 
-from panoptes.analysis.cells import TINY, CellMeans
-from panoptes.analysis.groups import Bools, Floats, Ints, combine, firsts, is_constant, summing
+from panoptes.analysis.cells import CellMeans
+from panoptes.analysis.groups import (
+    TINY,
+    Bools,
+    Floats,
+    Ints,
+    combine,
+    firsts,
+    is_constant,
+    summing,
+)
 from panoptes.analysis.layout import FactorColumn, Layout
 from panoptes.analysis.people.distances import REACH, Sample, exclusive_noise
 from panoptes.analysis.rates import group_means, wilson

@@ -16,14 +16,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 from scipy.special import chdtri, gammaincinv, ndtr, ndtri, stdtrit
 
-from panoptes.analysis.cells import TINY, summarise_by_cell
+from panoptes.analysis.cells import summarise_by_cell
 from panoptes.analysis.choices.picks import comparisons, crossings, shares_by
 from panoptes.analysis.choices.shown import ShownOptions
 from panoptes.analysis.conditions import options_of
 from panoptes.analysis.correction import Scores
 from panoptes.analysis.dataset import Scale
 from panoptes.analysis.effects import Pair, estimate_effects
-from panoptes.analysis.groups import Floats, Ints, combine, count, firsts
+from panoptes.analysis.groups import TINY, Floats, Ints, combine, count, firsts
 from panoptes.analysis.layout import POOLED, RESPONSE, FactorColumn, Layout, Options, clustered
 from panoptes.analysis.people.samples import by_factors, numbered, places_in, spelt_as
 from panoptes.analysis.results import Estimation, estimation

@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import fdtri
 
-from panoptes.analysis.cells import TINY
 from panoptes.analysis.frame import Coded, Frame
-from panoptes.analysis.groups import Floats, Ints, combine, count, firsts, summing
+from panoptes.analysis.groups import TINY, Floats, Ints, combine, count, firsts, summing
 from panoptes.analysis.intervals import CONFIDENCE, critical
 from panoptes.analysis.layout import Layout
 from panoptes.analysis.rates import mean_interval, multiway_error
