@@ -53,10 +53,10 @@ def estimate(
 
 def status(study: str | Path) -> Progress:
     """Cells planned, done and failed, and their cost; during a run, also its rates."""
-    return next(follow(study))
+    return next(follow_status(study))
 
 
-def follow(study: str | Path) -> Iterator[Progress]:
+def follow_status(study: str | Path) -> Iterator[Progress]:
     """The status, again and again, reading only what the logs have gained."""
     snapshot = load_snapshot(study)
     opened, stops = snapshot.study, stop_notices(snapshot.study)

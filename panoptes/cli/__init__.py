@@ -1,4 +1,8 @@
-"""One module per command. Each parses, calls the API and prints."""
+"""The commands, grouped by stage. Each parses its arguments, calls a public function and prints.
+
+`--help` imports every module here, so they import nothing heavy. The functions of `panoptes` are
+loaded only when they are first used.
+"""
 
 from panoptes.core.errors import remember_ctrl_c
 

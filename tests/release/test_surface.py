@@ -86,7 +86,7 @@ def test_help_imports_nothing_heavy():
         "main(['--help'], standalone_mode=False); print(*sys.modules)"
     ).split()
     heavy = {"anthropic", "openai", "celery", "redis", "pandas", "numpy", "inspect_ai", "rich"}
-    assert "panoptes.cli.sweeps" in loaded
+    assert "panoptes.cli.runs" in loaded
     assert not heavy.intersection(loaded)
 
 

@@ -1,24 +1,38 @@
+"""`panoptes code`: sheets out and back, model and rule coders, adjudication and progress."""
+
 import shlex
+import sys
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from panoptes.cli.engine import engine_options, finish, print_estimate
-from panoptes.cli.output import note, print_json, print_table, say, warn, working
+import panoptes
+from panoptes.cli.engine import engine_options, exit_code_of, print_estimate, print_summary
+from panoptes.cli.output import (
+    CommandResult,
+    OrderedGroup,
+    command,
+    note,
+    print_table,
+    say,
+    study_argument,
+    unless_closed,
+    warn,
+)
 from panoptes.core.text import clipped, counted, listed, usd
 
 if TYPE_CHECKING:
     from panoptes.coding.sending import Sheets
     from panoptes.coding.status import CoderStatus
-    from panoptes.dispatch.runner import Engine
+
 
 _MAX_MASKS_SHOWN = 8
 _MAX_NOTES_SHOWN = 20
 
-_study = click.argument("study", type=click.Path(path_type=Path))
-_format = click.option(
+_format_option = click.option(
     "--format",
     type=click.Choice(("xlsx", "csv", "html"), case_sensitive=False),
     default="xlsx",
@@ -27,18 +41,8 @@ _format = click.option(
 )
 
 
-class _InOrder(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
-
-
-@click.group("code", cls=_InOrder)
-def command() -> None:
-    """Code the answers blind, by people, models and rules."""
-
-
-@command.command()
-@_study
+@command(stage="Writing sheets")
+@study_argument
 @click.option("--coders", required=True, metavar="A,B", help="Who gets a sheet.")
 @click.option(
     "--sample",
@@ -46,7 +50,7 @@ def command() -> None:
     metavar="N",
     help="Draw N responses, stratified by model.  [default: all]",
 )
-@click.option("--seed", type=int, help="Of the sample.  [default: the study's]")
+@click.option("--seed", type=int, help="The sample's seed.  [default: the study's]")
 @click.option(
     "--overlap",
     type=float,
@@ -55,7 +59,7 @@ def command() -> None:
     metavar="SHARE",
     help="The share, from 0 to 1, that every coder gets. The rest go to one each.",
 )
-@_format
+@_format_option
 @click.option(
     "--show",
     type=click.Choice(("response", "prompt")),
@@ -84,135 +88,120 @@ def command() -> None:
     is_flag=True,
     help="A model will fill these in, elsewhere: do not count their codes as people's.",
 )
-def sheets(study: Path, coders: str, **options: Any) -> None:
+def sheets(study: Path, **options: Any) -> Iterator[CommandResult]:
     """Make a round of blind sheets, and its key.
 
     It asks each response for the codes that have not yet gone out as they are now defined. No
     sheet or key is ever overwritten.
     """
-    from panoptes.api.coding import make_sheets
-
-    with working("Writing sheets"):
-        made = make_sheets(study, coders.split(","), **options)
+    made = panoptes.make_sheets(study, **options)
+    yield CommandResult(warnings=made.warnings)
     _print_sheets(study, made)
 
 
-@command.command()
-@_study
+@command(stage="Checking the sheet")
+@study_argument
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--coder", required=True, metavar="NAME", help="Whose sheet this is.")
-@click.option("--encoding", metavar="NAME", help="Of a file that is not UTF-8, such as cp1252.")
-def load(study: Path, file: Path, coder: str, encoding: str | None) -> None:
+@click.option("--encoding", metavar="NAME", help="The file's encoding if not UTF-8, as in cp1252.")
+def load(study: Path, **options: Any) -> Iterator[CommandResult]:
     """Check a coded sheet, and keep it.
 
     FILE is xlsx, ods, CSV, TSV or JSON Lines. One with errors changes nothing. A later file adds
     to the coder's earlier ones, code by code, and all are kept. Uncoded rows are counted, and are
     not errors.
     """
-    from panoptes.api.coding import load_sheet
-
-    with working("Checking the sheet"):
-        loaded = load_sheet(study, file, coder, encoding=encoding)
+    loaded = panoptes.load_sheet(study, **options)
+    yield CommandResult(warnings=loaded.warnings)
     say(f"{loaded.coder}, {loaded.round}: {loaded.coded:,} coded, {loaded.uncoded:,} uncoded.")
-    if not loaded.is_new:
-        say(f"This file was already loaded, as {loaded.kept}.")
-    else:
+    if loaded.is_new:
         say(f"Kept as {loaded.kept}.")
+    else:
+        say(f"This file was already loaded, as {loaded.kept}.")
     if loaded.from_earlier:
         say(f"Earlier files give {loaded.from_earlier:,} of the coded rows.")
     if loaded.changed:
         say(f"It changes {counted(loaded.changed, 'code')} of an earlier file.")
     if loaded.notes:
         say(f"Notes on {counted(len(loaded.notes), 'uncoded response')}:")
-        for blind_id, text in islice(loaded.notes.items(), _MAX_NOTES_SHOWN):
-            say(f"  {blind_id}: {clipped(' '.join(text.split()), 200)}")
+    for blind_id, text in islice(loaded.notes.items(), _MAX_NOTES_SHOWN):
+        say(f"  {blind_id}: {clipped(' '.join(text.split()), 200)}")
     if len(loaded.notes) > _MAX_NOTES_SHOWN:
         say("  The rest are in that file.")
-    for warning in loaded.warnings:
-        warn(warning)
 
 
-@command.command()
-@_study
+@command(stage="Coding")
+@study_argument
 @click.option("--coder", metavar="NAME", help="A [coders.NAME] of study.toml, if it has several.")
 @click.option(
     "--recode",
     is_flag=True,
-    help="Buy again the replies that were shown a response otherwise than it is shown now.",
+    help="Buy new codes for the responses that are now shown to the model differently.",
 )
 @engine_options
-def auto(study: Path, coder: str | None, recode: bool, engine: "Engine", dry_run: bool) -> None:
+def auto(study: Path, dry_run: bool, **options: Any) -> Iterator[CommandResult]:
     """Have a model or a rule code every answer.
 
     A model sees what a person would. An invalid reply gets further tries, and then counts as
     uncoded. Running again resumes.
     """
-    from panoptes.api.coding import code_auto, estimate_coding
-
-    if dry_run and (estimate := estimate_coding(study, coder, recode=recode, engine=engine)):
+    if dry_run and (estimate := panoptes.estimate_coding(study, **options)):
+        yield CommandResult()
         print_estimate(estimate)
         return
-    result = code_auto(study, coder, recode=recode, engine=engine, on_warning=warn)
-    status = result.status
-    say(f"{status.coder} ({_kind(status)}): {status.coded:,} of {status.assigned:,} coded.")
-    for cause, count in status.unreadable.items():
+    result = panoptes.code_auto(study, on_warning=warn, **options)
+    coder, run = result.status, result.runs[-1] if result.runs else None
+    exit_code = exit_code_of(run) if run else 0
+    yield CommandResult(exit_code=exit_code)
+    say(f"{coder.coder} ({_kind_label(coder)}): {coder.coded:,} of {coder.assigned:,} coded.")
+    for cause, count in coder.unreadable.items():
         say(f"  {count:,} uncoded: {cause}.")
-    if status.kind == "rule" and status.unreadable:
-        these = f"{_quoted(study)} --uncoded-by {_quoted(status.coder)}"
+    if coder.kind == "rule" and coder.unreadable:
+        these = shlex.join([str(study), "--uncoded-by", coder.coder])
         say(f"To read them: panoptes show {these}")
         say(f"To have people code them: panoptes code sheets {these} --coders A,B")
     if result.shown_otherwise:
         these = counted(result.shown_otherwise, "response")
         say(f"It coded {these} as shown before, which still counts. --recode buys those again.")
-    if result.runs:
-        calls = sum(run.bought for run in result.runs)
-        say(f"Calls bought: {calls:,}. The study has cost {usd(result.runs[-1].cost_usd)} in all.")
-    for run in reversed(result.runs):
-        if run.ended not in ("complete", "limit"):
-            finish(run)
-    if not result.complete:
-        note(f"{status.remaining:,} to go. Run the command again to continue.")
+    if run:
+        say(f"Calls bought: {run.bought:,}. The study has cost {usd(run.cost_usd)} in all.")
+    if run and exit_code:
+        with unless_closed(sys.stdout):
+            print_summary(run)
+    elif not result.complete:
+        note(f"{coder.remaining:,} to go. Run the command again to continue.")
 
 
-@command.command()
-@_study
+@command(stage="Comparing coders")
+@study_argument
 @click.option(
     "--coder", default="adjudicator", show_default=True, metavar="NAME", help="Who settles them."
 )
-@_format
-def adjudicate(study: Path, **options: Any) -> None:
+@_format_option
+def adjudicate(study: Path, **options: Any) -> Iterator[CommandResult]:
     """Make a blind sheet of people's disagreements.
 
     It shows the values that were given, but not by whom. Load it like any other sheet: its codes
     are final.
     """
-    from panoptes.api import coding
-
-    with working("Comparing coders"):
-        made = coding.adjudicate(study, **options)
-    if made is None:
-        say("No disagreement is open, so no sheet was made.")
-    else:
+    made = panoptes.adjudicate(study, **options)
+    yield CommandResult(warnings=made.warnings if made else ())
+    if made:
         _print_sheets(study, made)
+    else:
+        say("No disagreement is open, so no sheet was made.")
 
 
-@command.command()
-@_study
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def status(study: Path, as_json: bool) -> None:
+@command(stage="Reading codes", json="Print JSON.")
+@study_argument
+def status(study: Path) -> Iterator[CommandResult]:
     """Show each coder's progress, and the open disagreements."""
-    from panoptes.api.coding import coding_status
-
-    with working("Reading codes"):
-        found = coding_status(study)
-    for warning in found.warnings:
-        warn(warning)
-    if as_json:
-        print_json(found)
-        return
+    found = panoptes.coding_status(study)
+    yield CommandResult(found, found.warnings)
+    folder = shlex.quote(str(study))
     say(f"Codebook {found.codebook_version}. Responses: {found.responses:,}.")
     if not found.coders:
-        say(f"Nobody is coding yet. Start with: panoptes code sheets {_quoted(study)} --coders A,B")
+        say(f"Nobody is coding yet. Start with: panoptes code sheets {folder} --coders A,B")
         return
     header = ("Coder", "Kind", "Round", "Codebook", "Assigned", "Coded", "Unreadable", "To do")
     print_table(header, map(_status_row, found.coders), left=4)
@@ -224,24 +213,32 @@ def status(study: Path, as_json: bool) -> None:
             say(f"{sheet}: notes on {counted(coder.notes, 'uncoded response')}.")
     if found.disagreements:
         out = [c for c in found.coders if c.kind == "adjudicator" and c.in_use and not c.coded]
-        step = f"adjudicate {_quoted(study)}"
+        step = f"adjudicate {folder}"
         if out and out[-1].assigned == found.disagreements:
-            step = f"load {_quoted(study)} FILE --coder {_quoted(out[-1].coder)}"
+            step = f"load {folder} FILE --coder {shlex.quote(out[-1].coder)}"
         say(f"Open disagreements: {found.disagreements:,}. To settle them: panoptes code {step}")
 
 
+@click.group(cls=OrderedGroup, commands=[sheets, load, auto, adjudicate, status])
+def code() -> None:
+    """Code the answers blind, by people, models and rules."""
+
+
 def _status_row(coder: "CoderStatus") -> tuple[str, ...]:
+    """Return a coder's row in the table of `code status`."""
     version = coder.codebook_version + ("" if coder.in_use else " (not used)")
     counts = (coder.assigned, coder.coded, sum(coder.unreadable.values()), coder.remaining)
-    return coder.coder, _kind(coder), coder.round or "-", version, *(f"{n:,}" for n in counts)
+    return coder.coder, _kind_label(coder), coder.round or "-", version, *(f"{n:,}" for n in counts)
 
 
-def _kind(coder: "CoderStatus") -> str:
+def _kind_label(coder: "CoderStatus") -> str:
+    """Return the words for a coder's kind, such as "model-labelled" or "person, simulated"."""
     kind = "model-labelled" if coder.kind == "model" else coder.kind
     return f"{kind}, simulated" if coder.simulated else kind
 
 
 def _print_sheets(study: Path, made: "Sheets") -> None:
+    """Print where a new round's sheets and key are, and how to load a sheet that comes back."""
     say(f"{made.round}: {counted(made.responses, 'response')}.")
     rows = ((coder, path, f"{made.rows[coder]:,}") for coder, path in made.sheets.items())
     print_table(("Coder", "Sheet", "Rows"), rows, left=2)
@@ -249,11 +246,5 @@ def _print_sheets(study: Path, made: "Sheets") -> None:
         names = [f"{name} ({count:,})" for name, count in made.masked.items()]
         say(f"Masked: {listed(names, _MAX_MASKS_SHOWN)}.")
     say(f"\nSend each coder their own sheet, and never the key: {made.key}")
-    coder = _quoted(next(iter(made.sheets)))
-    say(f"When a sheet is back: panoptes code load {_quoted(study)} FILE --coder {coder}")
-    for warning in made.warnings:
-        warn(warning)
-
-
-def _quoted(word: object) -> str:
-    return shlex.quote(str(word))
+    arguments = shlex.join([str(study), "FILE", "--coder", next(iter(made.sheets))])
+    say(f"When a sheet is back: panoptes code load {arguments}")
