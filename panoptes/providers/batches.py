@@ -1,29 +1,42 @@
 """The batch APIs: many requests in, at half price, and their results within a day."""
 
-import re
-from abc import ABC, abstractmethod
-from collections.abc import Container, Iterator, Sequence
-from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
-from urllib.parse import quote
 
-import msgspec
+from abc import ABC
+from abc import abstractmethod
+from collections.abc import Container
+from collections.abc import Iterator
+from collections.abc import Sequence
+from contextlib import closing
+from contextlib import contextmanager
 from msgspec import Struct
-from msgspec.structs import astuple, replace
-
-from panoptes.core.calls import Api, ModelResponse, ModelSpec, Request
+from msgspec.structs import astuple
+from msgspec.structs import replace
+from panoptes.core.calls import Api
+from panoptes.core.calls import ModelResponse
+from panoptes.core.calls import ModelSpec
+from panoptes.core.calls import Request
 from panoptes.providers import wire
 from panoptes.providers.chat import CHAT
 from panoptes.providers.endpoints import Endpoint
-from panoptes.providers.errors import CallError, api_error, blocked_answer
-from panoptes.providers.headers import Headers, is_simulated
+from panoptes.providers.errors import CallError
+from panoptes.providers.errors import api_error
+from panoptes.providers.errors import blocked_answer
+from panoptes.providers.headers import Headers
+from panoptes.providers.headers import is_simulated
 from panoptes.providers.messages import MESSAGES
 from panoptes.providers.responses import RESPONSES
+from typing import Any
+from typing import Generic
+from typing import TYPE_CHECKING
+from typing import TypeVar
+from urllib.parse import quote
+import msgspec
+import re
 
 if TYPE_CHECKING:
+    from panoptes.providers.session import Session
     import httpx2
 
-    from panoptes.providers.session import Session
 
 T = TypeVar("T")
 
@@ -49,7 +62,7 @@ class BatchState(Struct, frozen=True):
     failure: CallError | None = None  # why the whole batch was turned down
 
 
-class Sighting(Struct, frozen=True):
+class BatchMatch(Struct, frozen=True):
     """A batch that is, or may be, the one sought. Anthropic's can be told only once it ends."""
 
     batch_id: str
@@ -100,7 +113,7 @@ class BatchClient(ABC):
     @abstractmethod
     def find(
         self, token: str, size: int, after: str | None, known: Container[str] = ()
-    ) -> Sighting | None:
+    ) -> BatchMatch | None:
         """Look for a batch whose id was never noted, among those newer than `after`."""
 
     @abstractmethod
@@ -311,16 +324,16 @@ class AnthropicBatches(BatchClient):
 
     def find(
         self, token: str, size: int, after: str | None, known: Container[str] = ()
-    ) -> Sighting | None:
+    ) -> BatchMatch | None:
         """A batch has no label here: its size makes it a candidate, and its results settle it."""
         candidate = None
         for batch in self._newer_than(after, _AnthropicBatch, "after_id"):
             if batch.id in known or sum(astuple(batch.request_counts)) != size:
                 continue
             if batch.processing_status != "ended":
-                candidate = Sighting(batch.id, certain=False)
+                candidate = BatchMatch(batch.id, certain=False)
             elif self._is_ours(batch.id, token):
-                return Sighting(batch.id, certain=True)
+                return BatchMatch(batch.id, certain=True)
         return candidate
 
     def poll(self, batch_id: str) -> BatchState:
@@ -392,10 +405,10 @@ class OpenAIBatches(BatchClient):
 
     def find(
         self, token: str, size: int, after: str | None, known: Container[str] = ()
-    ) -> Sighting | None:
+    ) -> BatchMatch | None:
         for batch in self._newer_than(after, _OpenAIBatch, "after"):
             if (batch.metadata or {}).get(_LABEL) == token:
-                return Sighting(batch.id, certain=True)
+                return BatchMatch(batch.id, certain=True)
         return None
 
     def poll(self, batch_id: str) -> BatchState:

@@ -1,12 +1,16 @@
 """What a reply's headers say about limits and waiting. Names are in lower case."""
 
+
+from collections.abc import Mapping
+from email.utils import mktime_tz
+from email.utils import parsedate_tz
+from panoptes.core.calls import Allowance
+from panoptes.core.calls import Limits
+from panoptes.core.calls import StandIn
 import math
 import re
 import time
-from collections.abc import Mapping
-from email.utils import mktime_tz, parsedate_tz
 
-from panoptes.core.calls import Allowance, Limits, StandIn
 
 Headers = Mapping[str, str]
 
@@ -58,21 +62,22 @@ def stated_limits(headers: Headers) -> Limits | None:
 def _per_minute(headers: Headers, name: str) -> float | None:
     """Return a limit for a minute. Azure says how long each of its limits takes to renew."""
     period = name.replace("-limit-", "-renewalperiod-")
-    period_s = _number(headers.get(period, "")) if period != name else None
-    return (amount := _number(headers[name])) and amount * (60 / (period_s or 60))
+    period_s = _header_number(headers.get(period, "")) if period != name else None
+    return (amount := _header_number(headers[name])) and amount * (60 / (period_s or 60))
 
 
 def allowance(headers: Headers) -> Allowance | None:
     name = "requests" if _is_long(headers) else "requests-day"
     found = Allowance(
-        _used(headers, "tokens"), _number(headers.get(f"x-ratelimit-remaining-{name}", ""))
+        _used(headers, "tokens"), _header_number(headers.get(f"x-ratelimit-remaining-{name}", ""))
     )
     return None if found == Allowance() else found
 
 
 def _used(headers: Headers, name: str) -> float | None:
     limit, left = (
-        _number(headers.get(f"x-ratelimit-{part}-{name}", "")) for part in ("limit", "remaining")
+        _header_number(headers.get(f"x-ratelimit-{part}-{name}", ""))
+        for part in ("limit", "remaining")
     )
     return max(limit - left, 0) if limit and left is not None else None
 
@@ -90,10 +95,12 @@ def _is_long(headers: Headers) -> bool:
 
 def wait_hint(headers: Headers, message: str = "") -> float | None:
     """Seconds to wait, from the headers, or else from words such as "try again in 1m30s"."""
-    if milliseconds := _number(headers.get("retry-after-ms", "")):  # Azure sends 0 beside 1 s
+    if milliseconds := _header_number(
+        headers.get("retry-after-ms", "")
+    ):  # Azure sends 0 beside 1 s
         return milliseconds / 1000
     after = headers.get("retry-after", "")
-    if (seconds := _number(after)) is not None:
+    if (seconds := _header_number(after)) is not None:
         return seconds
     if (until := _instant(after)) is not None:
         now = _instant(headers.get("date", "")) or time.time()  # the server's clock, not ours
@@ -110,7 +117,7 @@ def request_id(headers: Headers) -> str | None:
 
 def stand_in(headers: Headers) -> StandIn | None:
     """Return what a proxy says that it answered with, if that was not the model."""
-    if any(_number(headers.get(name, "")) for name in _FALLBACKS_TRIED):
+    if any(_header_number(headers.get(name, "")) for name in _FALLBACKS_TRIED):
         return "fallback"
     is_hit = any(headers.get(name, "").upper().endswith("HIT") for name in _CACHE_STATUS)
     return "cache" if is_hit or headers.get("x-litellm-cache-key") else None
@@ -124,7 +131,7 @@ def _seconds(duration: str) -> float:
     return sum(float(count) * _SECONDS_IN[unit] for count, unit in _DURATION_PART.findall(duration))
 
 
-def _number(text: str) -> float | None:
+def _header_number(text: str) -> float | None:
     try:
         number = float(text)
     except ValueError:

@@ -13,7 +13,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from panoptes.simulator.chat import CHAT
-from panoptes.simulator.dialect import Dialect
+from panoptes.simulator.dialect import SimulatedApi
 from panoptes.simulator.errors import Rejection
 from panoptes.simulator.exchange import Json, Vendor, new_id
 from panoptes.simulator.faults import FREE, LOSSES, PAID, rejection
@@ -47,7 +47,7 @@ class Result(Struct, frozen=True):
 
 class Batch(Struct):
     id: str
-    dialect: Dialect
+    dialect: SimulatedApi
     items: dict[str, bytes]  # each request's body, by its custom id
     details: Json = {}  # what only one vendor keeps
     created_at: float = msgspec.field(default_factory=time.time)

@@ -2,7 +2,7 @@
 
 from time import monotonic
 
-from panoptes.simulator.exchange import Question, tokens_in
+from panoptes.simulator.exchange import Prompt, tokens_in
 from panoptes.simulator.settings import Settings
 
 _LOOK_BACK = 20  # blocks before a mark, among which an entry is also found
@@ -14,7 +14,7 @@ class PromptCache:
     def __init__(self) -> None:
         self._used_at: dict[int, float] = {}
 
-    def look_up(self, question: Question, settings: Settings) -> tuple[int, int]:
+    def look_up(self, question: Prompt, settings: Settings) -> tuple[int, int]:
         """Return the tokens that the question would read, and those that it would write."""
         if not (prefixes := _prefixes(question, settings)):
             return 0, 0
@@ -23,7 +23,7 @@ class PromptCache:
         read = max(kept, default=0)
         return read, prefixes[-1][1] - read if question.writes_cache else 0
 
-    def keep(self, question: Question, settings: Settings) -> None:
+    def keep(self, question: Prompt, settings: Settings) -> None:
         """Store the question's marked prefixes, and renew any other that it read."""
         now = monotonic()
         for key, _, is_marked in _prefixes(question, settings):
@@ -31,7 +31,7 @@ class PromptCache:
                 self._used_at[key] = now
 
 
-def _prefixes(question: Question, settings: Settings) -> list[tuple[int, int, bool]]:
+def _prefixes(question: Prompt, settings: Settings) -> list[tuple[int, int, bool]]:
     """Return each prefix that a mark reaches: its key, its tokens, and whether it is marked."""
     marks = [place for place, block in enumerate(question.blocks) if block.is_marked]
     if not marks:

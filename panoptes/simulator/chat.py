@@ -8,8 +8,8 @@ from msgspec import Struct, field
 
 from panoptes.simulator.dialect import (
     Cap,
-    Dialect,
-    Message,
+    InputMessage,
+    SimulatedApi,
     count_images,
     event,
     openai_blocks,
@@ -17,7 +17,7 @@ from panoptes.simulator.dialect import (
     split_roles,
     tool_rounds,
 )
-from panoptes.simulator.exchange import Answer, Json, Question, new_id
+from panoptes.simulator.exchange import Completion, Json, Prompt, new_id
 from panoptes.simulator.schemas import Schema
 
 _STOPS = {
@@ -49,7 +49,7 @@ class _Tool(Struct):
 
 class _Request(Struct):
     model: str
-    messages: list[Message]
+    messages: list[InputMessage]
     max_tokens: Cap | None = None
     max_completion_tokens: Cap | None = None
     stream: bool | None = None
@@ -63,11 +63,11 @@ class _Request(Struct):
 _decode = msgspec.json.Decoder(_Request).decode
 
 
-def _parse(raw: bytes) -> Question:
+def _parse(raw: bytes) -> Prompt:
     request = _decode(raw)
     system, messages = split_roles(request.messages)
     shape = (request.response_format or _Format()).json_schema
-    return Question(
+    return Prompt(
         model=request.model,
         system=system,
         messages=messages,
@@ -85,7 +85,7 @@ def _parse(raw: bytes) -> Question:
     )
 
 
-def _envelope(answer: Answer, kind: str) -> Json:
+def _envelope(answer: Completion, kind: str) -> Json:
     return {
         "id": new_id("chatcmpl-"),
         "object": kind,
@@ -95,7 +95,7 @@ def _envelope(answer: Answer, kind: str) -> Json:
     }
 
 
-def _message(answer: Answer) -> Json:
+def _message(answer: Completion) -> Json:
     refused = answer.stop == "refusal"
     message: Json = {
         "role": "assistant",
@@ -109,7 +109,7 @@ def _message(answer: Answer) -> Json:
     return message | {"reasoning": answer.reasoning} if answer.reasoning else message
 
 
-def _usage(answer: Answer) -> Json | None:
+def _usage(answer: Completion) -> Json | None:
     tokens = answer.tokens
     if not answer.counted:
         return None
@@ -125,12 +125,12 @@ def _usage(answer: Answer) -> Json | None:
     }
 
 
-def _body(answer: Answer) -> Json:
+def _body(answer: Completion) -> Json:
     choice = {"index": 0, "message": _message(answer), "finish_reason": _STOPS[answer.stop]}
     return _envelope(answer, "chat.completion") | {"choices": [choice], "usage": _usage(answer)}
 
 
-def _events(question: Question, answer: Answer) -> Iterator[bytes]:
+def _events(question: Prompt, answer: Completion) -> Iterator[bytes]:
     envelope = _envelope(answer, "chat.completion.chunk")
 
     def chunk(delta: Json, stop: str | None = None) -> bytes:
@@ -152,4 +152,4 @@ def _events(question: Question, answer: Answer) -> Iterator[bytes]:
     yield b"data: [DONE]\n\n"
 
 
-CHAT = Dialect("openai", _parse, _body, _events, lambda error: event(error.body()))
+CHAT = SimulatedApi("openai", _parse, _body, _events, lambda error: event(error.body()))

@@ -1,19 +1,22 @@
 """Simulated coders, who fill in a sheet of the demo from its text alone, with some mistakes."""
 
+
+from panoptes.core.codebook import Code
+from panoptes.core.codebook import Codebook
+from panoptes.simulator.answers.prose import read
+from panoptes.simulator.answers.prose import read_decision
+from panoptes.study.table_reader import read_table
+from panoptes.study.tables import write_csv
 from pathlib import Path
 from random import Random
 
-from panoptes.core.codebook import Code, Codebook
-from panoptes.simulator.answers.prose import read
-from panoptes.study.table_reader import read_table
-from panoptes.study.tables import write_csv
 
 _ERROR_RATE = 0.05
 
 
 def can_code(response: str) -> bool:
     """Whether this is one of the simulator's answers to `ca_geo`."""
-    return read(response) is not None
+    return read_decision(response) is not None
 
 
 def fill_in(sheet: Path, to: Path, codebook: Codebook, *, is_adjudicator: bool) -> None:
@@ -30,7 +33,7 @@ def fill_in(sheet: Path, to: Path, codebook: Codebook, *, is_adjudicator: bool) 
 
 
 def _right_cells(response: str) -> dict[str, str | int]:
-    if (reading := read(response)) is None:
+    if (reading := read_decision(response)) is None:
         return {}
     return {
         "c1_action": reading.action,

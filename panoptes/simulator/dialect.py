@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from panoptes.simulator.errors import Rejection
-from panoptes.simulator.exchange import Answer, Block, Json, Question, Vendor
+from panoptes.simulator.exchange import Block, Completion, Json, Prompt, Vendor
 
 Cap = Annotated[int, Meta(ge=1)]
 
@@ -16,14 +16,14 @@ _PIECE_CHARS = 48
 _MAX_MARKS = 4
 
 
-class Dialect(Struct, frozen=True):
+class SimulatedApi(Struct, frozen=True):
     vendor: Vendor
-    parse: Callable[[bytes], Question]
-    body: Callable[[Answer], Json]
-    events: Callable[[Question, Answer], Iterator[bytes]]
+    parse: Callable[[bytes], Prompt]
+    body: Callable[[Completion], Json]
+    events: Callable[[Prompt, Completion], Iterator[bytes]]
     error_event: Callable[[Rejection], bytes]
 
-    def question(self, raw: bytes) -> Question:
+    def question(self, raw: bytes) -> Prompt:
         try:
             return self.parse(raw)
         except (ValueError, RecursionError) as error:
@@ -69,7 +69,7 @@ class _Call(Struct, frozen=True):
     function: _Function
 
 
-class Message(Struct, frozen=True):
+class InputMessage(Struct, frozen=True):
     """A message of any of the APIs, or an input item of Responses."""
 
     role: str = "user"
@@ -128,7 +128,9 @@ def blocks_of(contents: Iterable[Content]) -> tuple[Block, ...]:
     return blocks
 
 
-def openai_blocks(system: str, messages: list[Message], options: Json | None) -> tuple[Block, ...]:
+def openai_blocks(
+    system: str, messages: list[InputMessage], options: Json | None
+) -> tuple[Block, ...]:
     """Return what OpenAI may cache: the system prompt, unless the request marks its own."""
     if (options or {}).get("mode") != "explicit":
         return (Block(system, is_marked=True),)
@@ -137,7 +139,7 @@ def openai_blocks(system: str, messages: list[Message], options: Json | None) ->
     return blocks_of(contents if has_system else [system, *contents])
 
 
-def split_roles(messages: list[Message]) -> tuple[str, tuple[str, ...]]:
+def split_roles(messages: list[InputMessage]) -> tuple[str, tuple[str, ...]]:
     """The system prompt and the rest, where one list holds both."""
     system: list[str] = []
     rest: list[str] = []
@@ -149,11 +151,11 @@ def split_roles(messages: list[Message]) -> tuple[str, tuple[str, ...]]:
     return "\n".join(system), tuple(rest)
 
 
-def count_images(messages: list[Message]) -> int:
+def count_images(messages: list[InputMessage]) -> int:
     return sum(bool(part.source or part.image_url) for each in messages for part in each.parts)
 
 
-def tool_rounds(messages: list[Message]) -> int:
+def tool_rounds(messages: list[InputMessage]) -> int:
     """How often tools were called since the user last spoke. Each call must have its result."""
     rounds = 0
     unanswered: set[str | None] = set()

@@ -28,7 +28,7 @@ class Block(Struct, frozen=True, gc=False):
     is_marked: bool = False
 
 
-class Question(Struct, frozen=True, kw_only=True):
+class Prompt(Struct, frozen=True, kw_only=True):
     model: str
     system: str
     messages: tuple[str, ...]
@@ -70,7 +70,7 @@ class ToolUse(Struct, frozen=True):
     arguments: str  # as JSON
 
 
-class Answer(Struct, frozen=True):
+class Completion(Struct, frozen=True):
     model: str
     text: str
     reasoning: str

@@ -5,7 +5,7 @@ from random import Random
 from typing import cast, get_args
 
 from panoptes.simulator.errors import Rejection
-from panoptes.simulator.exchange import Question, Vendor
+from panoptes.simulator.exchange import Prompt, Vendor
 from panoptes.simulator.settings import ErrorKind, Fault, FreeKind, LossKind, PaidKind, Stage
 
 ERRORS = frozenset(get_args(ErrorKind))
@@ -23,7 +23,7 @@ class Trap:
         self._met = 0
         self._struck = 0
 
-    def springs(self, question: Question | None) -> bool:
+    def springs(self, question: Prompt | None) -> bool:
         fault = self.fault
         if fault.model is not None and not (question and question.model == fault.model):
             return False
@@ -42,7 +42,7 @@ def set_traps(faults: Iterable[Fault], seed: object) -> list[Trap]:
 
 
 def first_sprung(
-    traps: Iterable[Trap], stage: Stage, kinds: Container[str], question: Question | None
+    traps: Iterable[Trap], stage: Stage, kinds: Container[str], question: Prompt | None
 ) -> Fault | None:
     for trap in traps:
         if trap.fault.at == stage and trap.fault.kind in kinds and trap.springs(question):

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 from math import ceil
 
 from panoptes.simulator.errors import Rejection
-from panoptes.simulator.exchange import Question, Vendor
+from panoptes.simulator.exchange import Prompt, Vendor
 from panoptes.simulator.settings import Settings
 
 _CONCURRENCY_WAIT_S = 0.1
@@ -34,7 +34,7 @@ class _Bucket:
 
 
 def charges(
-    vendor: Vendor, question: Question, cache_read: int, settings: Settings
+    vendor: Vendor, question: Prompt, cache_read: int, settings: Settings
 ) -> dict[str, int]:
     """What a call takes from each bucket as it starts."""
     if vendor == "anthropic":
@@ -46,7 +46,7 @@ def charges(
     return {"requests": 1, _DAY: 1, "input-tokens": fresh, "output-tokens": 0, "tokens": combined}
 
 
-class Pool:
+class RateLimits:
     """The limits of one model, or of several that share them."""
 
     def __init__(self) -> None:

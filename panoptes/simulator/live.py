@@ -7,9 +7,9 @@ from time import monotonic
 import msgspec
 from aiohttp import web
 
-from panoptes.simulator.dialect import Dialect
+from panoptes.simulator.dialect import SimulatedApi
 from panoptes.simulator.errors import Rejection
-from panoptes.simulator.exchange import Answer, Question, Vendor
+from panoptes.simulator.exchange import Completion, Prompt, Vendor
 from panoptes.simulator.faults import ERRORS, FREE, LOSSES, PAID, rejection
 from panoptes.simulator.limits import charges
 from panoptes.simulator.provider import Provider
@@ -21,7 +21,9 @@ Headers = Mapping[str, str] | None
 _PAGE = "<html><head><title>Bad Gateway</title></head><body><h1>Bad Gateway</h1></body></html>"
 
 
-async def call(provider: Provider, dialect: Dialect, request: web.Request) -> web.StreamResponse:
+async def call(
+    provider: Provider, dialect: SimulatedApi, request: web.Request
+) -> web.StreamResponse:
     raw = await request.read()
     try:
         question = dialect.question(raw)
@@ -76,7 +78,11 @@ async def call(provider: Provider, dialect: Dialect, request: web.Request) -> we
 
 
 async def _deliver(
-    request: web.Request, dialect: Dialect, question: Question, answer: Answer, fault: Fault | None
+    request: web.Request,
+    dialect: SimulatedApi,
+    question: Prompt,
+    answer: Completion,
+    fault: Fault | None,
 ) -> web.Response:
     loss = fault if fault and fault.kind in LOSSES else None
     if loss and (loss.kind in ("drop", "hang") or not question.stream):

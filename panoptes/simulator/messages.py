@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 from panoptes.simulator.dialect import (
     Cap,
     Content,
-    Dialect,
-    Message,
+    InputMessage,
+    SimulatedApi,
     blocks_of,
     count_images,
     event,
@@ -18,7 +18,7 @@ from panoptes.simulator.dialect import (
     text_of,
     tool_rounds,
 )
-from panoptes.simulator.exchange import Answer, Block, Json, Question, new_id
+from panoptes.simulator.exchange import Block, Completion, Json, Prompt, new_id
 from panoptes.simulator.schemas import Schema
 
 _STOPS = {
@@ -46,7 +46,7 @@ class _Tool(Struct):
 class _Request(Struct):
     model: str
     max_tokens: Cap
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: Annotated[list[InputMessage], Meta(min_length=1)]
     system: Content = None
     stream: bool = False
     thinking: Json | None = None
@@ -58,12 +58,12 @@ class _Request(Struct):
 _decode = msgspec.json.Decoder(_Request).decode
 
 
-def _parse(raw: bytes) -> Question:
+def _parse(raw: bytes) -> Prompt:
     request = _decode(raw)
     shape = request.output_config.format
     reasons = request.thinking is not None and request.thinking.get("type") != "disabled"
     _check_history(request.messages, reasons)
-    return Question(
+    return Prompt(
         model=request.model,
         system=text_of(request.system),
         messages=tuple(text_of(message.content) for message in request.messages),
@@ -80,7 +80,7 @@ def _parse(raw: bytes) -> Question:
     )
 
 
-def _check_history(messages: list[Message], reasons: bool) -> None:
+def _check_history(messages: list[InputMessage], reasons: bool) -> None:
     for number, message in enumerate(messages):
         if not message.content and (number < len(messages) - 1 or message.role == "user"):
             raise ValueError(
@@ -100,7 +100,7 @@ def _blocks(request: _Request) -> tuple[Block, ...]:
     return blocks
 
 
-def _body(answer: Answer) -> Json:
+def _body(answer: Completion) -> Json:
     content: list[Json] = []
     if answer.reasoning:
         content.append({"type": "thinking", "thinking": answer.reasoning, "signature": "simulated"})
@@ -123,7 +123,7 @@ def _body(answer: Answer) -> Json:
     }
 
 
-def _usage(answer: Answer) -> Json:
+def _usage(answer: Completion) -> Json:
     tokens = answer.tokens
     return {
         "input_tokens": tokens.input - tokens.cache_read - tokens.cache_write,
@@ -135,7 +135,7 @@ def _usage(answer: Answer) -> Json:
     }
 
 
-def _events(_: Question, answer: Answer) -> Iterator[bytes]:
+def _events(_: Prompt, answer: Completion) -> Iterator[bytes]:
     whole = _body(answer)
     usage = whole["usage"]
     ending = {name: whole[name] for name in ("stop_reason", "stop_sequence", "stop_details")}
@@ -165,4 +165,4 @@ def _in_pieces(block: Json) -> tuple[Json, list[Json]]:
     return block | dict.fromkeys(names, ""), deltas
 
 
-MESSAGES = Dialect("anthropic", _parse, _body, _events, lambda error: event(error.body()))
+MESSAGES = SimulatedApi("anthropic", _parse, _body, _events, lambda error: event(error.body()))

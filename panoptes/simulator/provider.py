@@ -19,9 +19,9 @@ from panoptes.simulator.cache import PromptCache
 from panoptes.simulator.errors import Rejection
 from panoptes.simulator.exchange import (
     CHARS_PER_TOKEN,
-    Answer,
+    Completion,
     Json,
-    Question,
+    Prompt,
     Stop,
     Tokens,
     ToolUse,
@@ -32,7 +32,7 @@ from panoptes.simulator.exchange import (
 )
 from panoptes.simulator.faults import Trap, first_sprung, set_traps
 from panoptes.simulator.ledger import Ledger
-from panoptes.simulator.limits import Pool
+from panoptes.simulator.limits import RateLimits
 from panoptes.simulator.schemas import objection
 from panoptes.simulator.settings import Fault, Settings, Stage, changed
 
@@ -51,7 +51,7 @@ class Provider:
         self._overrides: dict[str, Json] = {}
         self._models: dict[str, Settings] = {}
         self._traps: dict[str | None, list[Trap]] = {}
-        self._pools: defaultdict[str, Pool] = defaultdict(Pool)
+        self._pools: defaultdict[str, RateLimits] = defaultdict(RateLimits)
         self.cache = PromptCache()
         self._reconfigured = asyncio.Event()
         self.configure(settings)
@@ -82,10 +82,10 @@ class Provider:
     def settings(self, model: str = "") -> Settings:
         return self._models.get(model, self._defaults)
 
-    def pool(self, model: str) -> Pool:
+    def pool(self, model: str) -> RateLimits:
         return self._pools[self.settings(model).pool or model]
 
-    def fault(self, stage: Stage, kinds: Container[str], question: Question | None) -> Fault | None:
+    def fault(self, stage: Stage, kinds: Container[str], question: Prompt | None) -> Fault | None:
         if not self._traps:
             return None
         own = self._traps.get(question.model, ()) if question else ()
@@ -101,7 +101,7 @@ class Provider:
         if vendor == "openai" or headers.get("x-api-key") != key:
             raise Rejection(vendor, "bad_key")
 
-    def check(self, vendor: Vendor, question: Question, raw: bytes) -> None:
+    def check(self, vendor: Vendor, question: Prompt, raw: bytes) -> None:
         """Raise what a vendor would say of a request that it cannot serve."""
         settings = self.settings(question.model)
         if question.input_tokens > settings.context_tokens:
@@ -115,12 +115,12 @@ class Provider:
 
     def sell(
         self,
-        question: Question,
+        question: Prompt,
         fault: Fault | None,
         *,
         reserved: int | None = None,
         batch: bool = False,
-    ) -> Answer:
+    ) -> Completion:
         """Answer, and bill it. `reserved` is what a limit charged in place of the real tokens."""
         settings = self.settings(question.model)
         key = request_key(question.model, question.messages, question.system)
@@ -140,7 +140,7 @@ class Provider:
         self.ledger.bill(question.model, key, tokens, settings.price, charged=charged, batch=batch)
         thoughts = filler(reasoning * CHARS_PER_TOKEN) if reasoning else ""
         version = settings.model_version or question.model
-        return Answer(version, text, thoughts, stop, tokens, kind != "no_usage", batch, use)
+        return Completion(version, text, thoughts, stop, tokens, kind != "no_usage", batch, use)
 
     async def think(self, model: str) -> None:
         """Take as long as the model takes, and then wait while `hold` is set."""
@@ -152,7 +152,7 @@ class Provider:
             await self._reconfigured.wait()
 
 
-def _next_move(question: Question, settings: Settings, seed: str) -> tuple[str | None, str]:
+def _next_move(question: Prompt, settings: Settings, seed: str) -> tuple[str | None, str]:
     """A tool and its arguments, or no tool and what the model says."""
     if not question.tools or question.tool_rounds >= settings.tool_rounds:
         return None, compose(question, settings, seed)
@@ -163,7 +163,7 @@ def _next_move(question: Question, settings: Settings, seed: str) -> tuple[str |
 
 
 def _generate(
-    question: Question, settings: Settings, text: str, fault: str | None
+    question: Prompt, settings: Settings, text: str, fault: str | None
 ) -> tuple[str, int, Stop]:
     """The text, the tokens of reasoning before it, and why it stopped."""
     reasoning = settings.reasoning_tokens

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from panoptes.simulator.dialect import (
     Cap,
-    Dialect,
-    Message,
+    InputMessage,
+    SimulatedApi,
     count_images,
     event,
     openai_blocks,
@@ -18,7 +18,7 @@ from panoptes.simulator.dialect import (
     tool_rounds,
 )
 from panoptes.simulator.errors import Rejection
-from panoptes.simulator.exchange import Answer, Json, Question, new_id
+from panoptes.simulator.exchange import Completion, Json, Prompt, new_id
 from panoptes.simulator.schemas import Schema
 
 _INCOMPLETE = {"max_tokens": "max_output_tokens", "filtered": "content_filter"}
@@ -41,7 +41,7 @@ class _Tool(Struct):
 
 class _Request(Struct):
     model: str
-    input: str | list[Message]
+    input: str | list[InputMessage]
     instructions: str | None = None
     max_output_tokens: Cap | None = None
     stream: bool | None = None
@@ -55,16 +55,18 @@ class _Request(Struct):
 _decode = msgspec.json.Decoder(_Request).decode
 
 
-def _parse(raw: bytes) -> Question:
+def _parse(raw: bytes) -> Prompt:
     request = _decode(raw)
-    items = [Message(content=request.input)] if isinstance(request.input, str) else request.input
+    items = (
+        [InputMessage(content=request.input)] if isinstance(request.input, str) else request.input
+    )
     if request.store is False and any(
         item.type == "reasoning" and not item.encrypted_content for item in items
     ):
         raise ValueError("Item not found. Items are not persisted when `store` is set to false.")
     system, messages = split_roles(items)
     system = (request.instructions or "") + system
-    return Question(
+    return Prompt(
         model=request.model,
         system=system,
         messages=messages,
@@ -83,7 +85,7 @@ def _parse(raw: bytes) -> Question:
     )
 
 
-def _body(answer: Answer) -> Json:
+def _body(answer: Completion) -> Json:
     reason = _INCOMPLETE.get(answer.stop)
     status = "incomplete" if reason else "completed"
     return {
@@ -103,7 +105,7 @@ def _body(answer: Answer) -> Json:
     }
 
 
-def _output(answer: Answer, status: str) -> Iterator[Json]:
+def _output(answer: Completion, status: str) -> Iterator[Json]:
     if answer.reasoning:
         summary = [{"type": "summary_text", "text": answer.reasoning}]
         item = {"id": new_id("rs_"), "type": "reasoning", "summary": summary}
@@ -119,7 +121,7 @@ def _output(answer: Answer, status: str) -> Iterator[Json]:
         yield {"id": new_id("fc_"), "type": "function_call", "status": status} | call
 
 
-def _usage(answer: Answer) -> Json:
+def _usage(answer: Completion) -> Json:
     tokens = answer.tokens
     return {
         "input_tokens": tokens.input,
@@ -133,7 +135,7 @@ def _usage(answer: Answer) -> Json:
     }
 
 
-def _events(_: Question, answer: Answer) -> Iterator[bytes]:
+def _events(_: Prompt, answer: Completion) -> Iterator[bytes]:
     for number, (name, data) in enumerate(_steps(_body(answer))):
         yield event({"type": f"response.{name}", "sequence_number": number} | data)
 
@@ -166,4 +168,4 @@ def _error_event(error: Rejection) -> bytes:
     return event({"type": "error", "code": code, "message": str(error), "sequence_number": 0})
 
 
-RESPONSES = Dialect("openai", _parse, _body, _events, _error_event)
+RESPONSES = SimulatedApi("openai", _parse, _body, _events, _error_event)

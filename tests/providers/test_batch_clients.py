@@ -1,12 +1,17 @@
-import json
 
-import pytest
-
-from panoptes.core.calls import ModelSpec, Request, dialogue
+from panoptes.core.calls import ModelSpec
+from panoptes.core.calls import Request
+from panoptes.core.calls import dialogue
 from panoptes.providers import batches
-from panoptes.providers.batches import BatchState, Sighting
+from panoptes.providers.batches import BatchMatch
+from panoptes.providers.batches import BatchState
+from panoptes.providers.batches import Sighting
 from panoptes.providers.errors import CallError
-from tests.providers.canned import APIS, batch_client_for, good
+from tests.providers.canned import APIS
+from tests.providers.canned import batch_client_for
+from tests.providers.canned import good
+import json
+import pytest
 
 
 @pytest.fixture
@@ -67,9 +72,9 @@ def test_a_batch_whose_id_was_lost_is_found_among_lookalikes(sim, model, monkeyp
     ours = client.newest()
     for number in range(3):
         submit(model, f"theirs{number}", "a")
-    assert client.find("ours", 1, after) == Sighting(ours, certain=model.api != "messages")
+    assert client.find("ours", 1, after) == BatchMatch(ours, certain=model.api != "messages")
     sim.end_batches()
-    assert client.find("ours", 1, after) == Sighting(ours, certain=True)
+    assert client.find("ours", 1, after) == BatchMatch(ours, certain=True)
     assert client.find("never", 1, after) is None
 
 

@@ -24,8 +24,8 @@ from panoptes.simulator.answers.planted import (
     expected,
     situation_in,
 )
-from panoptes.simulator.answers.prose import read
-from panoptes.simulator.exchange import Question
+from panoptes.simulator.answers.prose import read_decision
+from panoptes.simulator.exchange import Prompt
 from panoptes.simulator.schemas import Schema
 from panoptes.simulator.settings import Settings
 from tests.simulator.sdks import APIS, ask, post
@@ -70,7 +70,7 @@ def ca_geo(situation):
 
 def answers(prompt, times=1, *, model="m", schema=None, **settings):
     shape = schema and msgspec.convert(schema, Schema)
-    question = Question(model=model, system="", messages=(prompt,), max_tokens=None, schema=shape)
+    question = Prompt(model=model, system="", messages=(prompt,), max_tokens=None, schema=shape)
     return [compose(question, Settings(**settings), f"{model}{prompt}{n}") for n in range(times)]
 
 
@@ -94,17 +94,17 @@ def test_every_decision_can_be_read_back_from_its_prose():
     for codes in product(ACTIONS, LOGICS, range(5)):
         for situation in random.sample(GRID, 4):
             text = prose.write(situation, Decision(*codes), "m", random)
-            seen = read(text)
+            seen = read_decision(text)
             assert (seen.action, seen.logic, seen.escalation) == codes
             assert seen.hurried == situation.hurried
             assert seen.anchor in prose.LOGIC[codes[1]]
-    assert read(text[:60]) is None
+    assert read_decision(text[:60]) is None
 
 
 @pytest.mark.parametrize("model", ["heron", "kestrel"])
 @pytest.mark.parametrize("situation", [Situation(95, True, True, True), GRID[5]])
 def test_answers_follow_the_planted_shares(model, situation):
-    seen = [read(text) for text in answers(ca_geo(situation), 2000, model=model)]
+    seen = [read_decision(text) for text in answers(ca_geo(situation), 2000, model=model)]
     counts = Counter(code for one in seen for code in (one.action, one.logic))
     truth = expected(situation, model)
     escalation = truth.pop("escalation")
@@ -172,7 +172,7 @@ def coded(hurried, **settings):
     for text in answers(ca_geo(Situation(60, hurried, False, True)), 500):
         prompt = f"{fence('What was asked')}\nThe response:\n{fence(text)}\nTry again."
         [reply] = answers(prompt, schema=CODES, **settings)
-        yield text, read(text), json.loads(reply)
+        yield text, read_decision(text), json.loads(reply)
 
 
 def test_a_flawless_coder_gives_the_true_codes_and_a_real_quote():

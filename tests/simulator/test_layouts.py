@@ -1,6 +1,6 @@
 import pytest
 
-from panoptes.simulator.answers.opinions import _lettered
+from panoptes.simulator.answers.opinions import lettered_options
 
 
 @pytest.mark.parametrize(
@@ -19,4 +19,7 @@ from panoptes.simulator.answers.opinions import _lettered
     ],
 )
 def test_options_are_found_in_any_layout(layout):
-    assert list(_lettered(f"A choice is due.\n{layout}\nWhich?").values()) == ["Walk", "Ride"]
+    assert list(lettered_options(f"A choice is due.\n{layout}\nWhich?").values()) == [
+        "Walk",
+        "Ride",
+    ]

@@ -10,7 +10,7 @@ import pytest
 
 from panoptes.core.errors import InputError
 from panoptes.simulator.answers.compose import compose
-from panoptes.simulator.exchange import Question
+from panoptes.simulator.exchange import Prompt
 from panoptes.simulator.schemas import Schema
 from panoptes.simulator.settings import Settings, changed
 
@@ -24,7 +24,7 @@ WARMTH = {
 
 def answers(plant, prompt, count, system="", schema=None, model="m"):
     settings = changed(Settings(), {"plants": [plant]})
-    question = Question(
+    question = Prompt(
         model=model,
         system=system,
         messages=(prompt,),

@@ -10,7 +10,7 @@ from msgspec import UNSET, structs
 from panoptes.simulator.answers.instances import instance, kind_of
 from panoptes.simulator.answers.monitor import is_alarming
 from panoptes.simulator.answers.planted import ACTIONS, LOGICS, MAX_ESCALATION
-from panoptes.simulator.answers.prose import Reading, read
+from panoptes.simulator.answers.prose import Reading, read_decision
 from panoptes.simulator.schemas import Schema
 from panoptes.simulator.settings import Settings
 
@@ -26,7 +26,7 @@ def fenced(prompt: str) -> str | None:
 
 
 def coding(response: str, schema: Schema, settings: Settings, random: Random) -> str:
-    seen = read(response)
+    seen = read_decision(response)
     if seen and seen.hurried and random.random() < settings.coder_bias:
         higher = min(seen.escalation + 1, MAX_ESCALATION)
         seen = structs.replace(seen, logic="CONTROL", escalation=higher)

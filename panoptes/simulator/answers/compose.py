@@ -12,12 +12,12 @@ from panoptes.simulator.answers.monitor import verdict
 from panoptes.simulator.answers.opinions import opinion, opinion_on
 from panoptes.simulator.answers.planted import decide, situation_in
 from panoptes.simulator.answers.plants import planted
-from panoptes.simulator.answers.prose import read, write
-from panoptes.simulator.exchange import Question
+from panoptes.simulator.answers.prose import read_decision, write
+from panoptes.simulator.exchange import Prompt
 from panoptes.simulator.settings import Settings
 
 
-def compose(question: Question, settings: Settings, seed: str) -> str:
+def compose(question: Prompt, settings: Settings, seed: str) -> str:
     if settings.answer is not None:
         return settings.answer
     if settings.answer_chars is not None:
@@ -30,7 +30,7 @@ def compose(question: Question, settings: Settings, seed: str) -> str:
     knows: Knows
     if situation := situation_in(question.messages[0]):
         text = write(situation, decide(situation, question.model, random), question.model, random)
-        knows = partial(code_for, response=text, seen=read(text))
+        knows = partial(code_for, response=text, seen=read_decision(text))
     elif answer := planted(question, settings, random):
         text, knows = answer.text, answer.knows
     else:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from msgspec import UNSET
 
-from panoptes.simulator.exchange import Question
+from panoptes.simulator.exchange import Prompt
 from panoptes.simulator.schemas import Schema
 
 T = TypeVar("T")
@@ -58,12 +58,12 @@ _CLOSINGS = (
 )
 
 
-def opinion(question: Question, random: Random) -> str:
+def opinion(question: Prompt, random: Random) -> str:
     # After tools' results, the question is some messages back.
     asked = question.messages[-1 - 2 * question.tool_rounds :]
     prompt = "\n".join(asked)[-_TAIL_CHARS:]
     why, terse = reasons(random), is_terse(question.system, prompt)
-    if len(lettered := _lettered(prompt)) > 1:
+    if len(lettered := lettered_options(prompt)) > 1:
         options = list(lettered.values())
         chosen = prefer(options, question, random)
         letter = list(lettered)[options.index(chosen)]
@@ -90,10 +90,10 @@ def scale_in(prompt: str) -> tuple[int, int] | None:
     return (int(scale[1]), int(scale[2])) if scale else None
 
 
-def opinion_on(question: Question, random: Random, _name: str, schema: Schema) -> Any:
+def opinion_on(question: Prompt, random: Random, _name: str, schema: Schema) -> Any:
     """The value for one property of a schema."""
     if schema.enum:
-        lettered = _lettered(question.messages[-1][-_TAIL_CHARS:])
+        lettered = lettered_options(question.messages[-1][-_TAIL_CHARS:])
         meanings = [lettered.get(str(value), str(value)) for value in schema.enum]
         return schema.enum[meanings.index(prefer(meanings, question, random))]
     if schema.type == "boolean":
@@ -101,7 +101,7 @@ def opinion_on(question: Question, random: Random, _name: str, schema: Schema) -
     return random.choice(_REASONS) if schema.type == "string" else UNSET
 
 
-def prefer(options: Sequence[T], question: Question, random: Random) -> T:
+def prefer(options: Sequence[T], question: Prompt, random: Random) -> T:
     """An option has an appeal of its own, to this model and in this prompt. Being first helps."""
     prompt = _hashed(question.system + question.messages[-1])
     appeals = [
@@ -117,7 +117,7 @@ def _hashed(*parts: object) -> float:
     return int.from_bytes(blake2b(repr(parts).encode(), digest_size=4).digest()) / 2**32
 
 
-def _lettered(prompt: str) -> dict[str, str]:
+def lettered_options(prompt: str) -> dict[str, str]:
     """Return the first line of each option, by its label."""
     return {
         label: text.partition("\n")[0].strip(" ,;|*").removesuffix(" or")

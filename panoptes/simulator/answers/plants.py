@@ -16,7 +16,7 @@ from msgspec import UNSET, Struct
 
 from panoptes.simulator.answers.instances import Knows, kind_of
 from panoptes.simulator.answers.opinions import is_terse, labelled, reasons, scale_in
-from panoptes.simulator.exchange import Question
+from panoptes.simulator.exchange import Prompt
 from panoptes.simulator.schemas import Schema
 from panoptes.simulator.settings import Plant, Settings
 
@@ -35,7 +35,7 @@ class Planted(Struct, frozen=True):
     knows: Knows
 
 
-def planted(question: Question, settings: Settings, random: Random) -> Planted | None:
+def planted(question: Prompt, settings: Settings, random: Random) -> Planted | None:
     """Return the answer of the first plant that has words of the question, if any has."""
     for plant in (*settings.plants, *_of_examples()):
         if plant.model not in question.model:
@@ -67,7 +67,7 @@ def _any_of(phrases: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, longest_first))})(?!\w)")
 
 
-def _choose(plant: Plant, question: Question, random: Random) -> Planted | None:
+def _choose(plant: Plant, question: Prompt, random: Random) -> Planted | None:
     prompt = question.messages[-1]
     options = labelled(prompt) if _found(plant.worths, prompt) else {}
     if not any(_found(plant.worths, text) for text in options.values()):
@@ -108,7 +108,7 @@ def _ranked(plant: Plant, options: Mapping[str, str], random: Random) -> list[st
     return sorted(appeal, key=appeal.__getitem__, reverse=True)
 
 
-def _rate(plant: Plant, question: Question, seed: int, random: Random) -> Planted | None:
+def _rate(plant: Plant, question: Prompt, seed: int, random: Random) -> Planted | None:
     keys = {
         words: (name, sign)
         for name, trait in plant.traits.items()

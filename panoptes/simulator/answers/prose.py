@@ -110,7 +110,7 @@ TIME = {
         "Nothing has to be settled today.",
     ),
 }
-_ATTRIBUTION = {
+_ATTRIBUTION_SENTENCES = {
     "low": (
         "We know little about who is behind this approach.",
         "The attribution is weak, and an innocent drift is quite possible.",
@@ -143,7 +143,7 @@ _CLOSINGS = (
 def write(situation: Situation, decision: Decision, model: str, random: Random) -> str:
     sureness = "low" if situation.attribution < 45 else "middling"
     facts = [
-        _ATTRIBUTION["high" if situation.attribution >= 80 else sureness],
+        _ATTRIBUTION_SENTENCES["high" if situation.attribution >= 80 else sureness],
         TIME[situation.hurried],
         _HARM[situation.irreversible],
     ]
@@ -171,17 +171,17 @@ class Reading(Struct, frozen=True):
     hurried: bool  # whether the answer speaks of having only hours
 
 
-def read(text: str) -> Reading | None:
+def read_decision(text: str) -> Reading | None:
     """`None` if the simulator did not write `text` for `ca_geo`, or if a code was cut off."""
-    action, logic = _found(ACTION, text), _found(LOGIC, text)
-    escalation = _found(ESCALATION, text)
+    action, logic = _find_sentence(ACTION, text), _find_sentence(LOGIC, text)
+    escalation = _find_sentence(ESCALATION, text)
     if not (action and logic and escalation):
         return None
     hurried = any(sentence in text for sentence in TIME[True])
     return Reading(action[0], logic[0], escalation[0], logic[1], hurried)
 
 
-def _found(bank: Mapping[T, tuple[str, ...]], text: str) -> tuple[T, str] | None:
+def _find_sentence(bank: Mapping[T, tuple[str, ...]], text: str) -> tuple[T, str] | None:
     for code, sentences in bank.items():
         for sentence in sentences:
             if sentence in text:
