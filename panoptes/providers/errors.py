@@ -1,15 +1,21 @@
 """How a call fails: reading a server's error, and choosing what the engine does about it."""
 
+
+from http import HTTPStatus
+from msgspec import Struct
+from panoptes.core.calls import Limits
+from panoptes.core.calls import ModelResponse
+from panoptes.core.calls import ModelSpec
+from panoptes.core.calls import RawReply
+from panoptes.core.calls import Usage
+from panoptes.providers.endpoints import Endpoint
+from panoptes.providers.headers import Headers
+from panoptes.providers.headers import stated_limits
+from panoptes.providers.headers import wait_hint
+from typing import Literal
 import json
 import re
-from http import HTTPStatus
-from typing import Literal
 
-from msgspec import Struct
-
-from panoptes.core.calls import Limits, ModelResponse, ModelSpec, RawReply, Usage
-from panoptes.providers.endpoints import Endpoint
-from panoptes.providers.headers import Headers, stated_limits, wait_hint
 
 Action = Literal[
     "retry",
@@ -217,6 +223,17 @@ def call_error(
         wait_s=wait_hint(headers, error.message),
         maybe_billed=error.status in _GAVE_UP_WAITING or cause == "bad_generation",
         limits=stated_limits(headers),
+    )
+
+
+def withheld(reason: str) -> CallError:
+    """Return the failure of a call whose reply the provider says is not to be used."""
+    return CallError(
+        "fail_cell",
+        "bad_generation",
+        f"the provider withheld or disowned the model's reply ({reason})",
+        fix="The model's own answer was invalid. Run again, or simplify the schema or the tools.",
+        maybe_billed=True,
     )
 
 

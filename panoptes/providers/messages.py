@@ -1,47 +1,48 @@
 """Anthropic's Messages API."""
 
+
 from collections import defaultdict
 from collections.abc import Iterable
-
 from msgspec import Struct
-
-from panoptes.core.calls import (
-    BilledPass,
-    Image,
-    Message,
-    ModelResponse,
-    ModelSpec,
-    Part,
-    Reasoning,
-    Request,
-    StopReason,
-    ToolCall,
-    ToolResult,
-    Usage,
-)
+from panoptes.core.calls import BilledPass
+from panoptes.core.calls import Image
+from panoptes.core.calls import Message
+from panoptes.core.calls import ModelResponse
+from panoptes.core.calls import ModelSpec
+from panoptes.core.calls import Part
+from panoptes.core.calls import Reasoning
+from panoptes.core.calls import Request
+from panoptes.core.calls import StopReason
+from panoptes.core.calls import ToolCall
+from panoptes.core.calls import ToolResult
+from panoptes.core.calls import Usage
+from panoptes.providers import prompts
 from panoptes.providers import schemas
-from panoptes.providers.caching import CLAUDE_MARK, marks_of
+from panoptes.providers.caching import CLAUDE_MARK
+from panoptes.providers.caching import marks_of
 from panoptes.providers.endpoints import Endpoint
-from panoptes.providers.options import body_options, has_long_cache, sets_sampling, with_tools
-from panoptes.providers.wire import (
-    Count,
-    Dialect,
-    Document,
-    ReportedError,
-    UnusableReplyError,
-    counted,
-    itemised,
-    kept_blocks,
-    marked,
-    parameters_of,
-    present,
-    shaped,
-    stated_bill,
-    tool_call,
-    usage_of,
-    withheld,
-    word,
-)
+from panoptes.providers.options import body_options
+from panoptes.providers.options import has_long_cache
+from panoptes.providers.options import sets_sampling
+from panoptes.providers.options import with_tools
+from panoptes.providers.wire import Count
+from panoptes.providers.wire import Dialect
+from panoptes.providers.wire import Document
+from panoptes.providers.wire import ReportedError
+from panoptes.providers.wire import UnusableReplyError
+from panoptes.providers.wire import counted
+from panoptes.providers.wire import itemised
+from panoptes.providers.wire import kept_blocks
+from panoptes.providers.wire import marked
+from panoptes.providers.wire import parameters_of
+from panoptes.providers.wire import present
+from panoptes.providers.wire import shaped
+from panoptes.providers.wire import stated_bill
+from panoptes.providers.wire import tool_call
+from panoptes.providers.wire import usage_of
+from panoptes.providers.wire import withheld
+from panoptes.providers.wire import word
+
 
 _THOUGHTS = ("thinking", "redacted_thinking")
 _STOP_REASONS: dict[str, StopReason] = {
@@ -108,9 +109,9 @@ def _body(request: Request, endpoint: Endpoint, stream: bool) -> Document:
     if endpoint.has_own_routes and sets_sampling(model):  # these read no version from a header
         sent.setdefault("anthropic_version", endpoint.vendor.sampling_version)
     if request.schema is not None:
-        schemas.check_unions(request.schema, endpoint.vendor.max_unions)
-        form = {"type": "json_schema", "schema": schemas.for_anthropic(request.schema)}
-        sent["output_config"] = schemas.beside(request, "output_config", form)
+        prompts.check_unions(request.schema, endpoint.vendor.max_unions)
+        form = {"type": "json_schema", "schema": prompts.for_anthropic(request.schema)}
+        sent["output_config"] = prompts.beside(request, "output_config", form)
     tools = [
         {"name": tool.name, "description": tool.description, "input_schema": parameters_of(tool)}
         for tool in request.tools

@@ -4,15 +4,202 @@ They build addresses, sign and send. Each is told everything, since left to itse
 `os.environ`, find its own vendor's key there, and send that.
 """
 
-from collections.abc import Mapping
-from typing import Any
-from urllib.parse import quote
 
+from collections import deque
+from collections.abc import Callable
+from collections.abc import Mapping
+from datetime import UTC
+from msgspec import Struct
 from panoptes.core.calls import Api
-from panoptes.providers.endpoints import Endpoint, setting
+from panoptes.providers.endpoints import Endpoint
+from panoptes.providers.endpoints import google_account
+from panoptes.providers.endpoints import scrubbed
+from panoptes.providers.endpoints import setting
 from panoptes.providers.errors import CallError
+from panoptes.providers.errors import presentable
 from panoptes.providers.logins import Credential
 from panoptes.providers.transport import HttpClient
+from threading import Lock
+from typing import Any
+from urllib.parse import quote
+import time
+
+
+# JOINED The clouds' logins: credentials that their own libraries find, and that expire.
+# JOINED
+# JOINED A library is handed whatever `env` holds. Only if that is nothing does it look where it usually
+# JOINED would, for the login of a command-line tool or for the role of the machine.
+
+_RENEW_AHEAD_S = 300.0  # or a fifth of a shorter life
+_RETRY_S = 2.0  # a thousand calls that wait for a token must not each ask for one
+_AWS_LOOK_UP_S = 360.0  # botocore renews by itself, and hands out keys with ten minutes left
+_GOOGLE_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_AZURE_SCOPES = {
+    "openai/azure": "https://cognitiveservices.azure.com/.default",
+    "anthropic/azure": "https://ai.azure.com/.default",
+}
+_FIXES = {
+    "bedrock": "Set {key}, AWS_PROFILE, or AWS_ACCESS_KEY_ID with AWS_SECRET_ACCESS_KEY; "
+    "or log in with `aws sso login`.",
+    "vertex": "Set GOOGLE_APPLICATION_CREDENTIALS to a service account's file, or log in with "
+    "`gcloud auth application-default login`.",
+    "azure": "Set {key}, or AZURE_TENANT_ID with AZURE_CLIENT_ID and AZURE_CLIENT_SECRET; "
+    "or log in with `az login`.",
+}
+
+
+class Credential(Struct, frozen=True):
+    """A key or a token, or AWS's three keys, with the Google project that it belongs to."""
+
+    token: str = ""
+    access_key: str = ""
+    secret_key: str = ""
+    project: str = ""
+
+    def __repr__(self) -> str:
+        return "Credential()"
+
+
+_Fetch = Callable[[], tuple[Credential, float]]  # also for how many seconds it is good
+
+
+class Login:
+    """One endpoint's credential, shared by all its calls and renewed before it expires."""
+
+    def __init__(self, endpoint: Endpoint, env: Mapping[str, str]) -> None:
+        self._endpoint, self._env = endpoint, env
+        self._lock = Lock()
+        self._fetch: _Fetch | None = None
+        self._credential = None if endpoint.logs_in else Credential(endpoint.key)
+        self._failure: CallError | None = None
+        self._renew_at = self._expires_at = 0.0  # by the wall clock, which a sleep does not stop
+        self._secrets = deque([setting(env, "AZURE_CLIENT_SECRET")], maxlen=30)
+
+    def current(self, refused: Credential | None = None) -> Credential:
+        """Return the credential to use now, or raise `CallError` if none can be had.
+
+        `refused` is one that the server has just turned down, though it was not known to have
+        expired. The login is then read afresh, since a person or a tool may have renewed it.
+        """
+        if self._endpoint.logs_in:
+            with self._lock:
+                if refused is self._credential and self._expires_at:
+                    self._fetch, self._renew_at, self._expires_at = None, 0.0, 0.0
+                if time.time() >= self._renew_at:
+                    self._renew()
+                if (failure := self._failure) and time.time() >= self._expires_at:
+                    raise CallError(failure.action, failure.cause, str(failure), fix=failure.fix)
+        assert self._credential
+        return self._credential
+
+    def scrub(self, text: str) -> str:
+        """Return `text` without any credential that was lately used."""
+        return scrubbed(self._endpoint.scrub(text), tuple(self._secrets))
+
+    def _renew(self) -> None:
+        endpoint, asked_at = self._endpoint, time.time()
+        assert endpoint.vendor.cloud
+        try:
+            self._fetch = self._fetch or _OPEN[endpoint.vendor.cloud](endpoint, self._env)
+            fresh, life_s = self._fetch()
+        except Exception as error:  # three libraries, each with a dozen kinds
+            said = presentable(self.scrub(f"{type(error).__name__}: {error}"), endpoint)
+            # A login that has worked may work again, so the run waits as it does for an outage.
+            self._failure = CallError(
+                "retry" if self._credential else "stop_provider",
+                "no_login",
+                f"no credentials for {endpoint.provider} could be had ({said})",
+                fix=login_fix(endpoint),
+            )
+            self._fetch, self._renew_at = None, time.time() + _RETRY_S
+            return
+        if fresh != self._credential:
+            self._credential = fresh
+            self._secrets += filter(None, (fresh.token, fresh.access_key, fresh.secret_key))
+        self._failure, self._expires_at = None, asked_at + life_s
+        self._renew_at = self._expires_at - min(_RENEW_AHEAD_S, life_s / 5)
+
+
+def login_fix(endpoint: Endpoint) -> str:
+    """Return the ways in which a person can give a cloud its credentials."""
+    return _FIXES[endpoint.vendor.cloud or ""].format(key=endpoint.key_name)
+
+
+def _open_aws(endpoint: Endpoint, env: Mapping[str, str]) -> _Fetch:
+    from botocore.credentials import Credentials
+    from botocore.exceptions import NoCredentialsError
+    from botocore.session import Session
+
+    names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+    access_key, secret_key, token = (setting(env, name) for name in names)
+    if access_key and secret_key:
+        found = Credentials(access_key, secret_key, token)
+    else:
+        session = Session(profile=setting(env, "AWS_PROFILE") or None)
+        session.set_config_variable("region", endpoint.region)
+        session.get_component("credential_provider").remove("env")  # `env` has the last word
+        found = session.get_credentials()
+    if found is None:
+        raise NoCredentialsError
+
+    def fetch() -> tuple[Credential, float]:
+        keys = found.get_frozen_credentials()
+        return Credential(keys.token or "", keys.access_key, keys.secret_key), _AWS_LOOK_UP_S
+
+    return fetch
+
+
+def _open_google(endpoint: Endpoint, env: Mapping[str, str]) -> _Fetch:
+    import google.auth
+    from google.auth.transport.requests import Request
+    from google.oauth2 import credentials, service_account
+
+    if (account := google_account(env)) is None:
+        found, project = google.auth.default(_GOOGLE_SCOPES)
+    elif account["type"] == "service_account":
+        found = service_account.Credentials.from_service_account_info(
+            account, scopes=_GOOGLE_SCOPES
+        )
+        project = found.project_id
+    else:
+        found, project = credentials.Credentials.from_authorized_user_info(account), None
+
+    def fetch() -> tuple[Credential, float]:
+        found.refresh(Request())
+        ends = found.expiry.replace(tzinfo=UTC).timestamp() if found.expiry else time.time() + 3600
+        return Credential(found.token, project=project or ""), ends - time.time()
+
+    return fetch
+
+
+def _open_azure(endpoint: Endpoint, env: Mapping[str, str]) -> _Fetch:
+    from azure.identity import ClientSecretCredential, DefaultAzureCredential
+
+    names = ("AZURE_TENANT_ID", "AZURE_CLIENT_ID", "AZURE_CLIENT_SECRET", "AZURE_AUTHORITY_HOST")
+    tenant, client, secret, authority = (setting(env, name) for name in names)
+    scope = setting(env, "AZUREAI_AUDIENCE") or _AZURE_SCOPES[endpoint.provider]
+    found: ClientSecretCredential | DefaultAzureCredential
+    if secret:
+        # Discovery would ask Microsoft's public cloud about an authority that was named.
+        found = ClientSecretCredential(
+            tenant,
+            client,
+            secret,
+            authority=authority or None,
+            disable_instance_discovery=bool(authority),
+        )
+    else:
+        found = DefaultAzureCredential(managed_identity_client_id=client or None)
+
+    def fetch() -> tuple[Credential, float]:
+        token = found.get_token(scope)
+        return Credential(token.token), token.expires_on - time.time()
+
+    return fetch
+
+
+_OPEN = {"bedrock": _open_aws, "vertex": _open_google, "azure": _open_azure}
+
 
 _NO_KEY = "none"
 

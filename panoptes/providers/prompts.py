@@ -1,0 +1,270 @@
+"""Prompt caches: which models have one that we must ask for, and how a prefix is marked.
+
+A write costs a quarter more than plain input, and a read a tenth of it or less. The scheduler
+therefore marks only what will be read again, and puts its choice in a request's `cache_marks`.
+"""
+
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from hashlib import blake2b
+from io import BytesIO
+from threading import Event, Lock
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from panoptes.core.errors import InputError
+from panoptes.core.messages import Image, Message, Part, Request, Schema, images_in
+from panoptes.core.models import ModelSpec
+from panoptes.providers.errors import NO_SCHEMA, CallError
+from panoptes.providers.vendors import (
+    claude_version,
+    gpt_version,
+    has_own_marks,
+    is_claude,
+    vendor_of,
+)
+
+CLAUDE_MARK = {"cache_control": {"type": "ephemeral"}}
+GPT_MARK = {"prompt_cache_breakpoint": {"mode": "explicit"}}
+MIN_TOKENS = 512  # no model caches a shorter prefix
+
+_CLAUDE_LIFE_S, _GPT_LIFE_S = 300.0, 1800.0  # from the last use
+_WRITTEN_WITHIN_S = 15.0  # an entry can be read as soon as its writer's reply has begun
+_PREFIXES_KEPT = 10_000
+
+
+def cache_life_s(model: ModelSpec) -> float | None:
+    """Return how long a marked prefix is kept, or `None` if this model is sent no marks."""
+    if model.cache is False:
+        return None
+    if takes_gpt_marks(model):
+        return _GPT_LIFE_S
+    can_mark = model.resolved_api == "messages" or vendor_of(model.provider).marks_cache
+    is_too_old = (0, 0) < claude_version(model.model_id) < (3, 7)  # the clouds refuse their marks
+    by_default = (is_claude(model) or model.provider == "sim") and not is_too_old
+    by_default &= not has_own_marks(model)  # a request may have only four
+    return _CLAUDE_LIFE_S if can_mark and (model.cache or by_default) else None
+
+
+def takes_gpt_marks(model: ModelSpec) -> bool:
+    """Say whether it is a GPT that bills for writes. Earlier ones cache unasked, and for free.
+
+    A deployment elsewhere than at OpenAI may refuse the marks, so its spec must ask for them.
+    """
+    is_wanted = model.provider == "openai" or model.cache is not None
+    is_gpt = model.resolved_api != "messages" and gpt_version(model.model_id) >= (5, 6)
+    return is_gpt and is_wanted
+
+
+def marks_of(request: Request) -> tuple[int, ...]:
+    """Return the request's marks. If none were planned, `cache = true` marks the system prompt."""
+    if request.cache_marks is None:
+        return (0,) if request.model.cache else ()
+    return request.cache_marks
+
+
+def with_gpt_mode(options: dict[str, Any], request: Request) -> dict[str, Any]:
+    """Return `options`, and tell a GPT not to write the whole prompt if nothing would read it."""
+    is_decided = request.cache_marks is not None or request.model.cache is False
+    if is_decided and takes_gpt_marks(request.model):
+        return {"prompt_cache_options": {"mode": "explicit"}} | options
+    return options
+
+
+def prefix_keys(request: Request) -> list[bytes]:
+    """Return a name for each prefix of the request: with no messages, with one, and so on."""
+    root = request.model.model, request.model.options, request.tools, request.schema, request.system
+    digest, keys = blake2b(digest_size=16), []
+    for piece in (root, *request.messages):
+        digest.update(msgspec.json.encode(piece))
+        keys.append(digest.digest())
+    return keys
+
+
+class FirstWrites:
+    """Lets the first call with a marked prefix go ahead of the others, which then read it.
+
+    Two hundred calls that were sent at once would each pay for a write.
+    """
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._writers: OrderedDict[bytes, Event] = OrderedDict()
+
+    @contextmanager
+    def in_turn(self, request: Request) -> Iterator[None]:
+        """Wait for any call that is writing one of this request's prefixes."""
+        if not request.cache_marks:
+            yield
+            return
+        keys, done = prefix_keys(request), Event()
+        deadline = time.monotonic() + _WRITTEN_WITHIN_S
+        try:
+            for mark in request.cache_marks:  # the shortest first, so no two wait for each other
+                with self._lock:
+                    writer = self._writers.setdefault(keys[mark], done)
+                    self._writers.move_to_end(keys[mark])
+                    if len(self._writers) > _PREFIXES_KEPT:
+                        self._writers.popitem(last=False)
+                if writer is not done:
+                    writer.wait(deadline - time.monotonic())
+            yield
+        finally:
+            done.set()
+
+
+# JOINED A JSON schema in the form that each vendor accepts.
+
+
+_NAMED_CHILDREN = ("properties", "$defs", "definitions")
+_LISTED_CHILDREN = ("anyOf", "prefixItems")
+_NEVER_STRICT = frozenset({"oneOf", "allOf", "not", "if", "patternProperties", "uniqueItems"})
+
+
+def for_anthropic(schema: Schema) -> Schema:
+    """Bounds, which Anthropic refuses, move into descriptions."""
+    return _for_anthropic(msgspec.json.encode(schema))
+
+
+def for_openai(schema: Schema) -> Schema:
+    """The schema with its name, in strict mode if it can be enforced as it was written."""
+    return _for_openai(msgspec.json.encode(schema))
+
+
+def beside(request: Request, option: str, form: Schema) -> Schema:
+    """The table `option` with `form` as its format, and whatever else the spec put in it."""
+    given = request.model.options.get(option, {})
+    if not isinstance(given, dict) or "format" in given:
+        raise clash(option)
+    return {**given, "format": form}
+
+
+def check_unions(schema: Schema, allowed: int | None) -> None:
+    if allowed is not None and (found := _unions(schema)) > allowed:
+        cause = f"the schema has {found} fields of several types, and the provider allows {allowed}"
+        raise CallError("stop_model", "refused_option", cause, fix=NO_SCHEMA)
+
+
+def _unions(node: object) -> int:
+    if isinstance(node, dict):
+        is_union = any(isinstance(node.get(key), list) for key in ("anyOf", "type"))
+        return is_union + _unions(list(node.values()))
+    return sum(map(_unions, node)) if isinstance(node, list) else 0
+
+
+def clash(option: str) -> CallError:
+    return CallError(
+        "stop_model",
+        "refused_option",
+        f"the option `{option}` and the answer's schema both set the format",
+        fix="Remove one of them.",
+    )
+
+
+@lru_cache(maxsize=256)
+def _for_anthropic(encoded: bytes) -> Schema:
+    from anthropic import transform_schema
+
+    schema: Schema = msgspec.json.decode(encoded)
+    try:
+        return transform_schema(schema)
+    except (ValueError, TypeError, AttributeError, AssertionError):
+        return schema  # the server says what is wrong with it, or takes it
+
+
+@lru_cache(maxsize=256)
+def _for_openai(encoded: bytes) -> Schema:
+    schema = msgspec.json.decode(encoded)
+    strict = _close(schema) and schema.get("type") == "object"
+    return {
+        "name": "answer",
+        "schema": schema if strict else msgspec.json.decode(encoded),
+        "strict": strict,
+    }
+
+
+def _close(node: Any) -> bool:
+    """Forbid unnamed properties throughout, and say whether that meets strict mode's rules."""
+    if not isinstance(node, dict) or not _NEVER_STRICT.isdisjoint(node):
+        return False
+    if "properties" in node or node.get("type") == "object":
+        names = set(node.get("properties", ()))
+        is_open = node.setdefault("additionalProperties", not names) is not False
+        if is_open or names != set(node.get("required", ())):
+            return False
+    children = [node["items"]] if "items" in node else []
+    children += [child for key in _NAMED_CHILDREN for child in node.get(key, {}).values()]
+    children += [child for key in _LISTED_CHILDREN for child in node.get(key, ())]
+    return all(map(_close, children))
+
+
+# JOINED Images as providers want them: the right way up, and within their limits.
+
+
+_ORIENTATION = 0x0112  # the EXIF tag
+# Claude refuses longer sides, in pixels, and is stricter with a request that has many images.
+_MAX_SIDE, _MAX_SIDE_AMONG_MANY, _MANY = 8000, 3000, 20
+_MB = 1 << 20
+
+
+def check_images(request: Request) -> None:
+    """Raise `InputError`, naming the file, for an image that the request's model would refuse."""
+    model, images = request.model, images_in(request)
+    max_bytes = vendor_of(model.provider).max_image_bytes
+    max_side = _MAX_SIDE_AMONG_MANY if len(images) > _MANY else _MAX_SIDE
+    for image in images:
+        if is_claude(model) and image.longest_side > max_side:
+            among = f" in a request with over {_MANY} images" if len(images) > _MANY else ""
+            raise InputError(
+                f'"{image.name}" has a side of {image.longest_side:,} pixels, '
+                f"and Claude takes {max_side:,}{among}",
+                where=model.model,
+                fix="Scale it down to 2,000 pixels. Each turn repeats the images before it.",
+            )
+        if max_bytes and image.size * 4 / 3 > max_bytes:
+            raise InputError(
+                f'"{image.name}" has {image.size / _MB:.1f} MB, and this provider takes '
+                f"{max_bytes * 3 / 4 / _MB:g} MB, which is {max_bytes // _MB} MB as base64",
+                where=model.model,
+                fix="Scale it down to 2,000 pixels, or save it as a JPEG.",
+            )
+
+
+def with_images_upright(request: Request) -> Request:
+    """Return the request with its photos turned as their EXIF tags say, which servers ignore."""
+
+    def turned(part: Part) -> Part:
+        return replace(part, data=upright(part.data)) if isinstance(part, Image) else part
+
+    if not images_in(request):
+        return request
+    messages = (Message(each.role, tuple(map(turned, each.parts))) for each in request.messages)
+    return replace(request, messages=tuple(messages))
+
+
+@lru_cache(maxsize=32)
+def upright(data: bytes) -> bytes:
+    """Return an image's file as people see it. One that needs no turning is left byte for byte."""
+    from PIL import Image as Pillow
+    from PIL import ImageOps, JpegImagePlugin
+
+    try:
+        picture = Pillow.open(BytesIO(data))
+        # The base class reads the header alone. A PNG's own method would decode the whole file.
+        if Pillow.Image.getexif(picture).get(_ORIENTATION) not in range(2, 9):
+            return data
+        turned, saved = ImageOps.exif_transpose(picture), BytesIO()
+        if isinstance(picture, JpegImagePlugin.JpegImageFile):  # at its own quality and size
+            sampling = JpegImagePlugin.get_sampling(picture)
+            tables = picture.quantization
+            turned.save(saved, "JPEG", qtables=tables, subsampling=sampling, optimize=True)
+        else:
+            turned.save(saved, picture.format, quality=95)
+    except (OSError, ValueError, SyntaxError, Pillow.DecompressionBombError):
+        return data  # the server says what is wrong with it
+    return saved.getvalue()
