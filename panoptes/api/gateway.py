@@ -1,50 +1,43 @@
 """A gateway: the engine's cap, limits and resume, for a program that calls models by itself."""
 
-
-from collections.abc import Callable
-from collections.abc import Collection
-from collections.abc import Mapping
-from collections.abc import Sequence
+import logging
+import os
+import shutil
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from msgspec import Struct
-from msgspec.structs import replace
-from panoptes.core.calls import ModelSpec
-from panoptes.core.errors import InputError
-from panoptes.core.sources import Job
-from panoptes.core.sources import Terms
-from panoptes.dispatch.events import Summary
-from panoptes.dispatch.runner import EMBEDDED
-from panoptes.dispatch.runner import Engine
-from panoptes.gateway.calls import Reader
-from panoptes.gateway.command import Command
-from panoptes.gateway.command import Shell
-from panoptes.gateway.command import client_variables
-from panoptes.gateway.command import command_environment
-from panoptes.gateway.command import google_login
-from panoptes.gateway.command import keys_to_withhold
-from panoptes.gateway.command import provider_of
-from panoptes.gateway.command import sort_addresses
-from panoptes.gateway.draws import Draws
-from panoptes.gateway.folder import open_gateway
-from panoptes.gateway.folder import with_budget
-from panoptes.gateway.server import Gateway
-from panoptes.gateway.server import listen
-from panoptes.gateway.server import serving
-from panoptes.providers.client import Providers
-from panoptes.providers.endpoints import url_names
-from panoptes.providers.pricing import context_window
-from panoptes.study.env import Environment
-from panoptes.study.env import environment
-from panoptes.study.folder import Study
-from panoptes.study.folder import open_study
 from pathlib import Path
 from secrets import token_urlsafe
 from tempfile import TemporaryDirectory
 from threading import Thread
-import logging
-import os
-import shutil
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from panoptes.core.calls import ModelSpec
+from panoptes.core.errors import InputError
+from panoptes.core.sources import Job, Terms
+from panoptes.dispatch.events import Summary
+from panoptes.dispatch.runner import EMBEDDED, Engine
+from panoptes.gateway.calls import Reader
+from panoptes.gateway.draws import Draws
+from panoptes.gateway.launch import (
+    Command,
+    Shell,
+    client_variables,
+    command_environment,
+    google_login,
+    keys_to_withhold,
+    open_gateway,
+    provider_of,
+    sort_addresses,
+    with_budget,
+)
+from panoptes.gateway.server import Gateway, listen, serving
+from panoptes.providers.client import Providers
+from panoptes.providers.endpoints import url_names
+from panoptes.providers.pricing import context_window
+from panoptes.study.env import Environment, environment
+from panoptes.study.folder import Study, open_study
 
 log = logging.getLogger("panoptes")
 

@@ -1,26 +1,23 @@
 """The budget. Each call's worst case is on disk before the call is made."""
 
-
 from collections.abc import Iterable
-from datetime import UTC
-from datetime import datetime
+from datetime import UTC, datetime
 from math import inf
-from panoptes.core.calls import Request
-from panoptes.core.calls import Usage
-from panoptes.core.calls import images_in
+
+from panoptes.core.calls import Request, Usage, images_in
 from panoptes.core.errors import InputError
 from panoptes.core.records import Reservation
-from panoptes.core.sources import Bound
-from panoptes.core.sources import Source
+from panoptes.core.sources import Bound, Source
 from panoptes.core.text import usd
-from panoptes.providers.options import uncapped_option
-from panoptes.providers.pricing import PriceBook
-from panoptes.providers.pricing import estimate_tokens
-from panoptes.providers.pricing import max_image_tokens
-from panoptes.providers.pricing import max_input_tokens
+from panoptes.providers.pricing import (
+    PriceBook,
+    estimate_tokens,
+    max_image_tokens,
+    max_input_tokens,
+)
+from panoptes.providers.vendors import uncapped_option
 from panoptes.study.files import append_lines
 from panoptes.study.log_index import LogIndex
-
 
 _SPARE = 0.25  # of what is in flight, reserved beyond it so that most steps need no write
 _LOWER_EVERY_S = 1.0

@@ -1,31 +1,20 @@
 """Which prefixes of a call to have the provider cache: those that a call soon after will read."""
 
-
-from collections import OrderedDict
-from collections import deque
-from collections.abc import Callable
-from collections.abc import Iterator
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
 from itertools import islice
 from math import inf
+from typing import TypeVar
+
 from msgspec import Struct
 from msgspec.structs import replace
-from panoptes.core.calls import Call
-from panoptes.core.calls import Request
-from panoptes.core.calls import Usage
-from panoptes.core.sources import Bound
-from panoptes.core.sources import Cell
-from panoptes.core.sources import Log
-from panoptes.core.sources import Remaining
-from panoptes.core.sources import Source
-from panoptes.dispatch.budget import likely_tokens
-from panoptes.providers.caching import MIN_TOKENS
-from panoptes.providers.caching import cache_life_s
-from panoptes.providers.caching import prefix_keys
-from panoptes.providers.caching import takes_gpt_marks
-from panoptes.providers.pricing import estimate_tokens
-from typing import TypeVar
-import time
 
+from panoptes.core.calls import Call, Request, Usage
+from panoptes.core.sources import Bound, Cell, Log, Remaining, Source
+from panoptes.dispatch.budget import likely_tokens
+from panoptes.providers.pricing import estimate_tokens
+from panoptes.providers.prompts import MIN_TOKENS, cache_life_s, prefix_keys, takes_gpt_marks
 
 T = TypeVar("T")
 

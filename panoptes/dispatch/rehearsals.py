@@ -4,38 +4,30 @@ They have the ids of the real calls. So they count only while the provider's add
 simulator, and are set aside as soon as it is not, or the model has real answers.
 """
 
-
+import logging
 from collections import defaultdict
-from collections.abc import Callable
-from collections.abc import Collection
-from collections.abc import Mapping
-from datetime import UTC
-from datetime import datetime
-from functools import cache
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
+from datetime import UTC, datetime
+from functools import cache, partial
 from http.client import HTTPException
 from math import isnan
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
+
+import numpy as np
 from msgspec.structs import replace
+
 from panoptes.core.calls import ModelSpec
 from panoptes.core.errors import InputError
-from panoptes.core.records import Receipt
-from panoptes.core.records import Rehearsal
+from panoptes.core.records import Receipt, Rehearsal
 from panoptes.core.sources import Job
 from panoptes.core.text import counted
 from panoptes.dispatch.tasks import Problem
 from panoptes.providers.endpoints import endpoint_for
-from panoptes.providers.headers import is_simulated
+from panoptes.providers.wire import is_simulated
 from panoptes.study.files import append_lines
-from panoptes.study.log_index import AnswerIndex
-from panoptes.study.log_index import LogIndex
-from panoptes.study.log_index import ORIGINS
+from panoptes.study.log_index import ORIGINS, AnswerIndex, LogIndex
 from panoptes.study.logs import Logs
-from urllib.error import HTTPError
-from urllib.request import ProxyHandler
-from urllib.request import build_opener
-import logging
-import numpy as np
-
 
 log = logging.getLogger("panoptes")
 

@@ -1,37 +1,29 @@
 """From a client's request to a call: its route, its model, and a bound on what it can cost."""
 
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from collections.abc import Iterator
-from collections.abc import Mapping
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
-from panoptes.core.calls import Api
-from panoptes.core.calls import Call
-from panoptes.core.calls import Labels
-from panoptes.core.calls import ModelSpec
-from panoptes.core.calls import Relay
-from panoptes.core.calls import Usage
-from panoptes.core.calls import dialogue
+
+from panoptes.core.calls import Api, Call, Labels, ModelSpec, Relay, Usage, dialogue
 from panoptes.core.errors import InputError
 from panoptes.core.records import fingerprint
 from panoptes.core.secrets import refuse_tokens_on_a_fleet
-from panoptes.core.sources import Bound
-from panoptes.core.sources import Source
-from panoptes.providers.options import HEADERS
-from panoptes.providers.options import LONG_CACHE
-from panoptes.providers.options import check_options
-from panoptes.providers.options import uncapped_option
-from panoptes.providers.pricing import PriceBook
-from panoptes.providers.pricing import context_window
-from panoptes.providers.pricing import max_image_tokens
-from panoptes.providers.vendors import vendor_of
+from panoptes.core.sources import Bound, Source
+from panoptes.providers.pricing import PriceBook, context_window, max_image_tokens
+from panoptes.providers.vendors import (
+    HEADERS,
+    LONG_CACHE,
+    check_options,
+    uncapped_option,
+    vendor_of,
+)
 from panoptes.study.files import read_text
 from panoptes.study.folder import Study
-from typing import Any
-import msgspec
-import re
-import tomllib
-
 
 MAX_DEPTH = 200
 

@@ -13,10 +13,9 @@ from msgspec import Struct
 from panoptes.core.errors import InputError
 from panoptes.providers.endpoints import key_names, setting, url_names
 from panoptes.providers.vendors import VENDORS
+from panoptes.study.files import append_lines, read_text, write_whole
 from panoptes.study.folder import SPEC_NAME, Study, open_study
-from panoptes.study.logs.durable import append_lines, write_whole
-from panoptes.study.logs.locks import hold
-from panoptes.study.text import read_text
+from panoptes.study.logs import hold
 
 _SPEC = """\
 # The gateway relays calls to any model. Name one here to give it limits, a price or a bound.

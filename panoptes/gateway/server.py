@@ -1,54 +1,35 @@
 """The HTTP side: each provider's routes, behind a token, on loopback."""
 
-
-from aiohttp import ClientError
-from aiohttp import ClientTimeout
-from aiohttp import request as client_request
-from aiohttp import web
-from aiohttp.typedefs import Handler
-from base64 import b64encode
-from collections import defaultdict
-from collections.abc import Collection
-from collections.abc import Iterator
-from collections.abc import Mapping
-from contextlib import contextmanager
-from contextlib import suppress
-from panoptes.core.calls import ModelSpec
-from panoptes.core.calls import RawReply
-from panoptes.core.errors import InputError
-from panoptes.core.records import Failure
-from panoptes.core.records import ResponseRecord
-from panoptes.core.sources import Refusal
-from panoptes.core.sources import Settlement
-from panoptes.gateway.calls import Asked
-from panoptes.gateway.calls import Reader
-from panoptes.gateway.calls import Route
-from panoptes.gateway.calls import passed_headers
-from panoptes.gateway.calls import route_of
-from panoptes.gateway.draws import Draw
-from panoptes.gateway.draws import Draws
-from panoptes.gateway.replies import FAILED
-from panoptes.gateway.replies import as_response
-from panoptes.gateway.replies import deliver
-from panoptes.gateway.replies import own_error
-from panoptes.providers.client import Providers
-from panoptes.providers.endpoints import key_names
-from panoptes.providers.endpoints import setting
-from panoptes.providers.endpoints import url_names
-from panoptes.providers.errors import CallError
-from panoptes.providers.options import check_options
-from panoptes.providers.wire import events
-from secrets import compare_digest
-from threading import Thread
-from yarl import URL
-from zlib import crc32
 import asyncio
 import json
-import msgspec
 import re
 import socket
 import struct
+from base64 import b64encode
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from secrets import compare_digest
+from threading import Thread
+from zlib import crc32
 
+import msgspec
+from aiohttp import ClientError, ClientTimeout, web
+from aiohttp import request as client_request
+from aiohttp.typedefs import Handler
+from yarl import URL
+
+from panoptes.core.calls import ModelSpec, RawReply
+from panoptes.core.errors import InputError
+from panoptes.core.records import Failure, ResponseRecord
+from panoptes.core.sources import Refusal, Settlement
+from panoptes.gateway.calls import Asked, Reader, Route, passed_headers, route_of
+from panoptes.gateway.draws import Draw, Draws
+from panoptes.providers.client import Providers
+from panoptes.providers.endpoints import key_names, setting, url_names
+from panoptes.providers.errors import CallError
+from panoptes.providers.vendors import check_options
+from panoptes.providers.wire import events
 
 # JOINED What a client is sent: the provider's reply as it came, or an error of the gateway's own.
 

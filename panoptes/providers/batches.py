@@ -1,41 +1,29 @@
 """The batch APIs: many requests in, at half price, and their results within a day."""
 
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Container, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from urllib.parse import quote
 
-from abc import ABC
-from abc import abstractmethod
-from collections.abc import Container
-from collections.abc import Iterator
-from collections.abc import Sequence
-from contextlib import closing
-from contextlib import contextmanager
+import msgspec
 from msgspec import Struct
-from msgspec.structs import astuple
-from msgspec.structs import replace
-from panoptes.core.calls import Api
-from panoptes.core.calls import ModelResponse
-from panoptes.core.calls import ModelSpec
-from panoptes.core.calls import Request
+from msgspec.structs import astuple, replace
+
+from panoptes.core.calls import Api, ModelResponse, ModelSpec, Request
 from panoptes.providers import wire
 from panoptes.providers.chat import CHAT
 from panoptes.providers.endpoints import Endpoint
-from panoptes.providers.errors import CallError
-from panoptes.providers.errors import api_error
-from panoptes.providers.errors import blocked_answer
-from panoptes.providers.headers import Headers
-from panoptes.providers.headers import is_simulated
+from panoptes.providers.errors import CallError, api_error, blocked_answer
 from panoptes.providers.messages import MESSAGES
 from panoptes.providers.responses import RESPONSES
-from typing import Any
-from typing import Generic
-from typing import TYPE_CHECKING
-from typing import TypeVar
-from urllib.parse import quote
-import msgspec
-import re
+from panoptes.providers.wire import Headers, is_simulated
 
 if TYPE_CHECKING:
-    from panoptes.providers.session import Session
     import httpx2
+
+    from panoptes.providers.session import Session
 
 
 T = TypeVar("T")

@@ -1,55 +1,54 @@
 """OpenAI's Chat Completions API, as OpenAI and the servers that imitate it speak it."""
 
-
-from collections import defaultdict
-from collections.abc import Iterable
-from collections.abc import Iterator
-from msgspec import Meta
-from msgspec import Struct
-from msgspec import json
-from panoptes.core.calls import BilledPass
-from panoptes.core.calls import Image
-from panoptes.core.calls import Message
-from panoptes.core.calls import ModelResponse
-from panoptes.core.calls import ModelSpec
-from panoptes.core.calls import Reasoning
-from panoptes.core.calls import Request
-from panoptes.core.calls import StopReason
-from panoptes.core.calls import ToolCall
-from panoptes.core.calls import ToolResult
-from panoptes.core.calls import Usage
-from panoptes.providers import prompts
-from panoptes.providers import schemas
-from panoptes.providers.caching import CLAUDE_MARK
-from panoptes.providers.caching import GPT_MARK
-from panoptes.providers.caching import marks_of
-from panoptes.providers.caching import takes_gpt_marks
-from panoptes.providers.caching import with_gpt_mode
-from panoptes.providers.endpoints import Endpoint
-from panoptes.providers.options import body_options
-from panoptes.providers.options import has_long_cache
-from panoptes.providers.options import with_tools
-from panoptes.providers.wire import Count
-from panoptes.providers.wire import Dialect
-from panoptes.providers.wire import Document
-from panoptes.providers.wire import ReportedError
-from panoptes.providers.wire import UnusableReplyError
-from panoptes.providers.wire import counted
-from panoptes.providers.wire import itemised
-from panoptes.providers.wire import kept_blocks
-from panoptes.providers.wire import marked
-from panoptes.providers.wire import parameters_of
-from panoptes.providers.wire import present
-from panoptes.providers.wire import shaped
-from panoptes.providers.wire import stated_bill
-from panoptes.providers.wire import tool_call
-from panoptes.providers.wire import usage_of
-from panoptes.providers.wire import withheld
-from panoptes.providers.wire import word
-from typing import Annotated
-from typing import Any
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any
 
+from msgspec import Meta, Struct, json
+
+from panoptes.core.calls import (
+    BilledPass,
+    Image,
+    Message,
+    ModelResponse,
+    ModelSpec,
+    Reasoning,
+    Request,
+    StopReason,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
+from panoptes.providers import prompts
+from panoptes.providers.endpoints import Endpoint
+from panoptes.providers.errors import withheld
+from panoptes.providers.prompts import (
+    CLAUDE_MARK,
+    GPT_MARK,
+    marks_of,
+    takes_gpt_marks,
+    with_gpt_mode,
+)
+from panoptes.providers.vendors import body_options, has_long_cache, with_tools
+from panoptes.providers.wire import (
+    Count,
+    Dialect,
+    Document,
+    ReportedError,
+    UnusableReplyError,
+    counted,
+    itemised,
+    kept_blocks,
+    marked,
+    parameters_of,
+    present,
+    shaped,
+    stated_bill,
+    tool_call,
+    usage_of,
+    word,
+)
 
 _STOP_REASONS: dict[str, StopReason] = {
     "stop": "end",

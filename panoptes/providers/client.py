@@ -1,41 +1,30 @@
 """The clients that call models: our own, and those that other packages register as plugins."""
 
-
-from collections.abc import Callable
-from collections.abc import Hashable
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import partial
-from panoptes.core.calls import Api
-from panoptes.core.calls import ModelRequest
-from panoptes.core.calls import ModelResponse
-from panoptes.core.calls import ModelSpec
-from panoptes.core.calls import Request
-from panoptes.core.calls import StreamListener
-from panoptes.core.errors import InputError
-from panoptes.providers.batches import AnthropicBatches
-from panoptes.providers.batches import BatchClient
-from panoptes.providers.batches import OpenAIBatches
-from panoptes.providers.caching import FirstWrites
-from panoptes.providers.chat import CHAT
-from panoptes.providers.endpoints import Endpoint
-from panoptes.providers.endpoints import check_environment
-from panoptes.providers.endpoints import check_provider
-from panoptes.providers.endpoints import endpoint_for
-from panoptes.providers.endpoints import plugin_for
-from panoptes.providers.errors import CallError
-from panoptes.providers.images import check_images
-from panoptes.providers.messages import MESSAGES
-from panoptes.providers.options import check_options
-from panoptes.providers.responses import RESPONSES
-from panoptes.providers.vendors import vendor_of
-from panoptes.providers.wire import Dialect
 from threading import RLock
-from typing import Any
-from typing import Protocol
-from typing import TYPE_CHECKING
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
 import msgspec
+
+from panoptes.core.calls import Api, ModelRequest, ModelResponse, ModelSpec, Request, StreamListener
+from panoptes.core.errors import InputError
+from panoptes.providers.batches import AnthropicBatches, BatchClient, OpenAIBatches
+from panoptes.providers.chat import CHAT
+from panoptes.providers.endpoints import (
+    Endpoint,
+    check_environment,
+    check_provider,
+    endpoint_for,
+    plugin_for,
+)
+from panoptes.providers.errors import CallError
+from panoptes.providers.messages import MESSAGES
+from panoptes.providers.prompts import FirstWrites, check_images
+from panoptes.providers.responses import RESPONSES
+from panoptes.providers.vendors import check_options, vendor_of
+from panoptes.providers.wire import Dialect
 
 if TYPE_CHECKING:
     from panoptes.providers.session import Session

@@ -1,21 +1,15 @@
 """How a call fails: reading a server's error, and choosing what the engine does about it."""
 
-
-from http import HTTPStatus
-from msgspec import Struct
-from panoptes.core.calls import Limits
-from panoptes.core.calls import ModelResponse
-from panoptes.core.calls import ModelSpec
-from panoptes.core.calls import RawReply
-from panoptes.core.calls import Usage
-from panoptes.providers.endpoints import Endpoint
-from panoptes.providers.headers import Headers
-from panoptes.providers.headers import stated_limits
-from panoptes.providers.headers import wait_hint
-from typing import Literal
 import json
 import re
+from http import HTTPStatus
+from typing import Literal
 
+from msgspec import Struct
+
+from panoptes.core.calls import Limits, ModelResponse, ModelSpec, RawReply, Usage
+from panoptes.providers.endpoints import Endpoint
+from panoptes.providers.wire import Headers, stated_limits, wait_hint
 
 Action = Literal[
     "retry",

@@ -1,48 +1,47 @@
 """Anthropic's Messages API."""
 
-
 from collections import defaultdict
 from collections.abc import Iterable
-from msgspec import Struct
-from panoptes.core.calls import BilledPass
-from panoptes.core.calls import Image
-from panoptes.core.calls import Message
-from panoptes.core.calls import ModelResponse
-from panoptes.core.calls import ModelSpec
-from panoptes.core.calls import Part
-from panoptes.core.calls import Reasoning
-from panoptes.core.calls import Request
-from panoptes.core.calls import StopReason
-from panoptes.core.calls import ToolCall
-from panoptes.core.calls import ToolResult
-from panoptes.core.calls import Usage
-from panoptes.providers import prompts
-from panoptes.providers import schemas
-from panoptes.providers.caching import CLAUDE_MARK
-from panoptes.providers.caching import marks_of
-from panoptes.providers.endpoints import Endpoint
-from panoptes.providers.options import body_options
-from panoptes.providers.options import has_long_cache
-from panoptes.providers.options import sets_sampling
-from panoptes.providers.options import with_tools
-from panoptes.providers.wire import Count
-from panoptes.providers.wire import Dialect
-from panoptes.providers.wire import Document
-from panoptes.providers.wire import ReportedError
-from panoptes.providers.wire import UnusableReplyError
-from panoptes.providers.wire import counted
-from panoptes.providers.wire import itemised
-from panoptes.providers.wire import kept_blocks
-from panoptes.providers.wire import marked
-from panoptes.providers.wire import parameters_of
-from panoptes.providers.wire import present
-from panoptes.providers.wire import shaped
-from panoptes.providers.wire import stated_bill
-from panoptes.providers.wire import tool_call
-from panoptes.providers.wire import usage_of
-from panoptes.providers.wire import withheld
-from panoptes.providers.wire import word
 
+from msgspec import Struct
+
+from panoptes.core.calls import (
+    BilledPass,
+    Image,
+    Message,
+    ModelResponse,
+    ModelSpec,
+    Part,
+    Reasoning,
+    Request,
+    StopReason,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
+from panoptes.providers import prompts
+from panoptes.providers.endpoints import Endpoint
+from panoptes.providers.errors import withheld
+from panoptes.providers.prompts import CLAUDE_MARK, marks_of
+from panoptes.providers.vendors import body_options, has_long_cache, sets_sampling, with_tools
+from panoptes.providers.wire import (
+    Count,
+    Dialect,
+    Document,
+    ReportedError,
+    UnusableReplyError,
+    counted,
+    itemised,
+    kept_blocks,
+    marked,
+    parameters_of,
+    present,
+    shaped,
+    stated_bill,
+    tool_call,
+    usage_of,
+    word,
+)
 
 _THOUGHTS = ("thinking", "redacted_thinking")
 _STOP_REASONS: dict[str, StopReason] = {

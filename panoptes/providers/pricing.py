@@ -1,42 +1,42 @@
 """What a call cost, will cost, and could cost at worst. `None` is unknown, and never free."""
 
-
-from collections.abc import Mapping
-from datetime import UTC
-from datetime import datetime
-from functools import cache
-from msgspec import Struct
-from panoptes.core.calls import BilledPass
-from panoptes.core.calls import Image
-from panoptes.core.calls import ModelSpec
-from panoptes.core.calls import Price
-from panoptes.core.calls import Request
-from panoptes.core.calls import ToolResult
-from panoptes.core.calls import Usage
-from panoptes.core.calls import images_in
-from panoptes.core.records import Receipt
-from panoptes.core.records import ResponseRecord
-from panoptes.providers.caching import MIN_TOKENS
-from panoptes.providers.caching import cache_life_s
-from panoptes.providers.options import choices
-from panoptes.providers.options import has_audio
-from panoptes.providers.options import has_long_cache
-from panoptes.providers.options import has_own_marks
-from panoptes.providers.options import may_compact
-from panoptes.providers.options import uncapped_option
-from panoptes.providers.vendors import PRICED_LIKE
-from panoptes.providers.vendors import claude_version
-from panoptes.providers.vendors import vendor_of
-from typing import Any
-from typing import TYPE_CHECKING
-from unicodedata import normalize
-import msgspec
 import re
 import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from functools import cache
+from typing import TYPE_CHECKING, Any
+from unicodedata import normalize
+
+import msgspec
+from msgspec import Struct
+
+from panoptes.core.calls import (
+    BilledPass,
+    Image,
+    ModelSpec,
+    Price,
+    Request,
+    ToolResult,
+    Usage,
+    images_in,
+)
+from panoptes.core.records import Receipt, ResponseRecord
+from panoptes.providers.prompts import MIN_TOKENS, cache_life_s
+from panoptes.providers.vendors import (
+    PRICED_LIKE,
+    choices,
+    claude_version,
+    has_audio,
+    has_long_cache,
+    has_own_marks,
+    may_compact,
+    uncapped_option,
+    vendor_of,
+)
 
 if TYPE_CHECKING:
-    from genai_prices.types import ModelInfo
-    from genai_prices.types import ModelPrice
+    from genai_prices.types import ModelInfo, ModelPrice
 
 
 _MILLION = 1e6

@@ -17,9 +17,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from panoptes.core.calls import Image, Message, ModelSpec, Part, Request, Schema, images_in
 from panoptes.core.errors import InputError
-from panoptes.core.messages import Image, Message, Part, Request, Schema, images_in
-from panoptes.core.models import ModelSpec
 from panoptes.providers.errors import NO_SCHEMA, CallError
 from panoptes.providers.vendors import (
     claude_version,

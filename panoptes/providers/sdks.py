@@ -4,31 +4,20 @@ They build addresses, sign and send. Each is told everything, since left to itse
 `os.environ`, find its own vendor's key there, and send that.
 """
 
-
+import time
 from collections import deque
-from collections.abc import Callable
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC
-from msgspec import Struct
-from panoptes.core.calls import Api
-from panoptes.providers.endpoints import Endpoint
-from panoptes.providers.endpoints import google_account
-from panoptes.providers.endpoints import scrubbed
-from panoptes.providers.endpoints import setting
-from panoptes.providers.errors import CallError
-from panoptes.providers.errors import presentable
-from panoptes.providers.logins import Credential
-from panoptes.providers.transport import HttpClient
 from threading import Lock
 from typing import Any
 from urllib.parse import quote
-import time
 
+from msgspec import Struct
 
-# JOINED The clouds' logins: credentials that their own libraries find, and that expire.
-# JOINED
-# JOINED A library is handed whatever `env` holds. Only if that is nothing does it look where it usually
-# JOINED would, for the login of a command-line tool or for the role of the machine.
+from panoptes.core.calls import Api
+from panoptes.providers.endpoints import Endpoint, google_account, scrubbed, setting
+from panoptes.providers.errors import CallError, presentable
+from panoptes.providers.transport import HttpClient
 
 _RENEW_AHEAD_S = 300.0  # or a fifth of a shorter life
 _RETRY_S = 2.0  # a thousand calls that wait for a token must not each ask for one

@@ -1,53 +1,52 @@
 """Calls to one API of one server: the SDK signs and sends them, and we read the replies."""
 
-
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Mapping
+import errno
+import json
+import math
+import ssl
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from importlib import import_module
+from typing import Any
+
+import httpx2
+import msgspec
 from msgspec.structs import replace
-from panoptes.core.calls import Api
-from panoptes.core.calls import BilledPass
-from panoptes.core.calls import ModelResponse
-from panoptes.core.calls import ModelSpec
-from panoptes.core.calls import RawReply
-from panoptes.core.calls import Request
-from panoptes.core.calls import StreamListener
+
+from panoptes.core.calls import (
+    Api,
+    BilledPass,
+    ModelResponse,
+    ModelSpec,
+    RawReply,
+    Request,
+    StreamListener,
+)
 from panoptes.core.errors import InputError
 from panoptes.providers import wire
-from panoptes.providers.endpoints import Endpoint
-from panoptes.providers.endpoints import require_extra
-from panoptes.providers.errors import ApiError
-from panoptes.providers.errors import CallError
-from panoptes.providers.errors import api_error
-from panoptes.providers.errors import blocked_answer
-from panoptes.providers.errors import call_error
-from panoptes.providers.errors import error_body
-from panoptes.providers.errors import presentable
-from panoptes.providers.headers import Headers
-from panoptes.providers.headers import allowance
-from panoptes.providers.headers import is_simulated
-from panoptes.providers.headers import request_id
-from panoptes.providers.headers import stand_in
-from panoptes.providers.headers import stated_limits
-from panoptes.providers.images import with_images_upright
-from panoptes.providers.logins import Credential
-from panoptes.providers.logins import Login
-from panoptes.providers.options import header_options
-from panoptes.providers.sdks import Credential
-from panoptes.providers.sdks import sdk_client
-from panoptes.providers.transport import HttpClient
-from panoptes.providers.transport import time_limit
-from typing import Any
-import errno
-import httpx2
-import json
-import math
-import msgspec
-import ssl
-
+from panoptes.providers.endpoints import Endpoint, require_extra
+from panoptes.providers.errors import (
+    ApiError,
+    CallError,
+    api_error,
+    blocked_answer,
+    call_error,
+    error_body,
+    presentable,
+)
+from panoptes.providers.prompts import with_images_upright
+from panoptes.providers.sdks import Credential, Login, sdk_client
+from panoptes.providers.transport import HttpClient, time_limit
+from panoptes.providers.vendors import header_options
+from panoptes.providers.wire import (
+    Headers,
+    allowance,
+    is_simulated,
+    request_id,
+    stand_in,
+    stated_limits,
+)
 
 # What Anthropic expects a model to write in ten minutes, the longest that a plain call may last.
 MAX_PLAIN_TOKENS = 21_333

@@ -1,17 +1,16 @@
 """Each vendor's quirks, in one table: where it is, what it takes, and how it counts."""
 
-
+import re
 from collections.abc import Iterator
 from functools import cache
+from typing import Any, Literal
+
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
+
 from panoptes.core.calls import ModelSpec
 from panoptes.core.errors import InputError
-from typing import Any
-from typing import Literal
-import msgspec
-import re
-
 
 Cloud = Literal["bedrock", "vertex", "azure"]
 

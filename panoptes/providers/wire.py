@@ -1,40 +1,35 @@
 """What the three APIs share: JSON documents and event streams, read within limits of size."""
 
-
-from collections.abc import Callable
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from contextlib import suppress
-from email.utils import mktime_tz
-from email.utils import parsedate_tz
-from itertools import chain
-from msgspec import Struct
-from panoptes.core.calls import Allowance
-from panoptes.core.calls import Api
-from panoptes.core.calls import BilledPass
-from panoptes.core.calls import Limits
-from panoptes.core.calls import Message
-from panoptes.core.calls import ModelResponse
-from panoptes.core.calls import ModelSpec
-from panoptes.core.calls import Reasoning
-from panoptes.core.calls import Request
-from panoptes.core.calls import Schema
-from panoptes.core.calls import StandIn
-from panoptes.core.calls import Tool
-from panoptes.core.calls import ToolCall
-from panoptes.core.calls import Usage
-from panoptes.providers.endpoints import Endpoint
-from panoptes.providers.errors import CallError
-from typing import Annotated
-from typing import Any
-from typing import TypeVar
 import json
 import math
-import msgspec
 import re
 import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
+from itertools import chain
+from typing import Annotated, Any, TypeVar
 
+import msgspec
+from msgspec import Struct
+
+from panoptes.core.calls import (
+    Allowance,
+    Api,
+    BilledPass,
+    Limits,
+    Message,
+    ModelResponse,
+    ModelSpec,
+    Reasoning,
+    Request,
+    Schema,
+    StandIn,
+    Tool,
+    ToolCall,
+    Usage,
+)
+from panoptes.providers.endpoints import Endpoint
 
 T = TypeVar("T")
 

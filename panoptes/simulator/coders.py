@@ -1,15 +1,12 @@
 """Simulated coders, who fill in a sheet of the demo from its text alone, with some mistakes."""
 
-
-from panoptes.core.codebook import Code
-from panoptes.core.codebook import Codebook
-from panoptes.simulator.answers.prose import read
-from panoptes.simulator.answers.prose import read_decision
-from panoptes.study.table_reader import read_table
-from panoptes.study.tables import write_csv
 from pathlib import Path
 from random import Random
 
+from panoptes.core.codebook import Code, Codebook
+from panoptes.simulator.answers.prose import read_decision
+from panoptes.study.table_reader import read_table
+from panoptes.study.tables import write_csv
 
 _ERROR_RATE = 0.05
 

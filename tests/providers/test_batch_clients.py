@@ -1,17 +1,12 @@
-
-from panoptes.core.calls import ModelSpec
-from panoptes.core.calls import Request
-from panoptes.core.calls import dialogue
-from panoptes.providers import batches
-from panoptes.providers.batches import BatchMatch
-from panoptes.providers.batches import BatchState
-from panoptes.providers.batches import Sighting
-from panoptes.providers.errors import CallError
-from tests.providers.canned import APIS
-from tests.providers.canned import batch_client_for
-from tests.providers.canned import good
 import json
+
 import pytest
+
+from panoptes.core.calls import ModelSpec, Request, dialogue
+from panoptes.providers import batches
+from panoptes.providers.batches import BatchMatch, BatchState
+from panoptes.providers.errors import CallError
+from tests.providers.canned import APIS, batch_client_for, good
 
 
 @pytest.fixture

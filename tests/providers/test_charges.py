@@ -5,21 +5,15 @@ writes at 2.5, or 4 for an hour. Opus 5.5 is 4 and 20. gpt-audio is 2.5 and 10, 
 sound. GPT-6.2 Sol is 2 and 10, with writes for twelve hours at twice its input rate.
 """
 
-
-from panoptes.core.calls import Call
-from panoptes.core.calls import Labels
-from panoptes.core.calls import ModelSpec
-from panoptes.core.calls import Usage
-from panoptes.core.calls import dialogue
-from panoptes.core.records import Receipt
-from panoptes.dispatch.executor import record_of
-from panoptes.providers.options import uncapped_option
-from panoptes.providers.pricing import PriceBook
-from tests.providers.canned import client_for
-from tests.providers.canned import good
 import msgspec
 import pytest
 
+from panoptes.core.calls import Call, Labels, ModelSpec, Usage, dialogue
+from panoptes.core.records import Receipt
+from panoptes.dispatch.executor import record_of
+from panoptes.providers.pricing import PriceBook
+from panoptes.providers.vendors import uncapped_option
+from tests.providers.canned import client_for, good
 
 SONNET = "anthropic/claude-sonnet-5-5"
 FULL = {"input_tokens": 10_000, "output_tokens": 1000}  # the whole of both bounds

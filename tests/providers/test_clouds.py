@@ -1,35 +1,24 @@
 """Claude, GPT and Gemini on the clouds, through the SDKs' own clients and the clouds' logins."""
 
-
-from concurrent.futures import ThreadPoolExecutor
-from panoptes.core.calls import Call
-from panoptes.core.calls import Labels
-from panoptes.core.calls import ModelSpec
-from panoptes.core.calls import Request
-from panoptes.core.calls import Usage
-from panoptes.core.calls import dialogue
-from panoptes.core.errors import InputError
-from panoptes.dispatch.executor import record_of
-from panoptes.dispatch.limits.limiter import charged
-from panoptes.providers import logins
-from panoptes.providers import sdks
-from panoptes.providers.client import Providers
-from panoptes.providers.client import check_model
-from panoptes.providers.endpoints import endpoint_for
-from panoptes.providers.pricing import PriceBook
-from tests.providers.canned import KEY
-from tests.providers.canned import ask
-from tests.providers.canned import failure
-from tests.providers.canned import serving
-from tests.providers.clouds import MODELS
-from tests.providers.clouds import three_clouds
 import os
-import pytest
 import ssl
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 import trustme
 
+from panoptes.core.calls import Call, Labels, ModelSpec, Request, Usage, dialogue
+from panoptes.core.errors import InputError
+from panoptes.dispatch.executor import record_of
+from panoptes.dispatch.limits.limiter import charged
+from panoptes.providers import sdks
+from panoptes.providers.client import Providers, check_model
+from panoptes.providers.endpoints import endpoint_for
+from panoptes.providers.pricing import PriceBook
+from tests.providers.canned import KEY, ask, failure, serving
+from tests.providers.clouds import MODELS, three_clouds
 
 MANTLE = "anthropic/bedrock/anthropic.claude-opus-5"
 VERTEX_ROOT = "/v1/projects/lab/locations/global"
