@@ -6,6 +6,8 @@ import pytest
 from tests.calibration.atlas import MAX_WIDTH_GAP, measure
 from tests.calibration.atlas_designs import DESIGNS
 
+pytestmark = pytest.mark.calibration
+
 STUDIES = 100
 
 

@@ -6,6 +6,8 @@ import pytest
 from tests.calibration.measures import findings_of, measure, shares, without
 from tests.calibration.studies import NUISANCES, answers_of, cells_of, draw
 
+pytestmark = pytest.mark.calibration
+
 NO_EFFECTS = dict.fromkeys(("tone", "form", "role", "model"), 0)
 PLAIN = {"effects": NO_EFFECTS, "models": 1, "families": 1, "turns": 1, "numeric": False}
 GRID = PLAIN | {"levels": {"tone": 2}, "items": 0}
