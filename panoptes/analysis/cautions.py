@@ -48,6 +48,8 @@ def warnings(results: Results) -> list[str]:
         *check(data.snapshot, "report"),
         *primary_problems(data.snapshot, data.layout).values(),
     ]
+    if data.layout.unit_problem:
+        problems.append(data.layout.unit_problem)
     return [
         *dict.fromkeys(map(str, problems)),
         *_incomplete(results.missing),

@@ -16,7 +16,6 @@ from panoptes.analysis.layout import (
     MIN_SAMPLED,
     SET,
     SPEAKER,
-    VIGNETTE,
     FactorColumn,
     Layout,
     Options,
@@ -26,11 +25,12 @@ from panoptes.analysis.layout import (
     outermost,
     table_described,
     turn_factor,
+    with_unknown_units,
 )
 from panoptes.core.calls import Level, Params
 from panoptes.core.errors import InputError
+from panoptes.core.problems import Problem
 from panoptes.core.records import Answer, ResponseRecord
-from panoptes.core.text import choose_from
 from panoptes.core.vignettes import (
     OPTION,
     Condition,
@@ -39,6 +39,7 @@ from panoptes.core.vignettes import (
     is_an_id,
     position_name,
 )
+from panoptes.dataset.checks import UNKNOWN_UNIT, unknown_unit_problems
 from panoptes.dataset.weights import is_in_a_table, read_weights, weight_factor
 from panoptes.generation.design import Design
 from panoptes.generation.family import Family
@@ -142,7 +143,10 @@ _LEAST_WEIGHT = 1e-9  # of the mean, in place of 0, by which a regression would 
 def layout_of(
     study: Study, design: Design, answers: Sequence[Answer], cluster: str | None = None
 ) -> Layout:
-    """Return the layout of `answers`. `cluster` overrides what the study's `[analysis]` says."""
+    """Return the layout of `answers`. `cluster` overrides what the study's `[analysis]` says.
+
+    A wrong `cluster` raises `InputError`. A wrong name in the study is the layout's `unit_problem`.
+    """
     spec, records = study.spec.analysis, [answer.record for answer in answers]
     vignettes = factor_of("", (record.vignette_id for record in records)).codes
     distinct = [records[row] for row in firsts(vignettes)]
@@ -156,7 +160,6 @@ def layout_of(
     speakers = factor_of(SPEAKER, (record.speaker for record in records))
     if SPEAKER not in design.factors and not is_constant(speakers.codes, within=vignettes):
         shown.append(speakers)  # the model under study has several seats
-    _check_sampled(study, [*(factor.name for factor in factors), family.name, VIGNETTE])
     chosen = cluster or spec.cluster
     layout = lay_out(
         factor_of("model", (answer.name for answer in answers), study.spec.models),
@@ -170,7 +173,22 @@ def layout_of(
     layout = _weighted(layout, design, distinct) if spec.weights else layout
     options = drawn_options(design, [record.params for record in distinct])
     layout = with_options(layout, options, is_sample=not chosen and spec.sampled is None)
-    return clustered(layout, chosen, None if cluster else study.path) if chosen else layout
+    if cluster:
+        return clustered(layout, cluster)
+    return _with_study_units(layout, study, [factor.name for factor in factors])
+
+
+def _with_study_units(layout: Layout, study: Study, factors: Sequence[str]) -> Layout:
+    """Return `layout` with the study's `cluster`, or with why that or `sampled` is unusable."""
+    if problem := next(unknown_unit_problems(study, factors), None):
+        return with_unknown_units(layout, problem)
+    if not (name := study.spec.analysis.cluster):
+        return layout
+    try:
+        return clustered(layout, name)
+    except InputError as error:  # the answers have only one level of it
+        where = place(study.path, "analysis", "cluster")
+        return with_unknown_units(layout, Problem(UNKNOWN_UNIT, where, error.cause, error.fix))
 
 
 def factors_of(
@@ -208,13 +226,6 @@ def _weighted(layout: Layout, design: Design, vignettes: Sequence[ResponseRecord
     named = (f for f in layout.factors if f.sampled or is_an_id(f.name))
     has_owner = is_in_a_table(design) or any(is_constant(sizes, within=f.codes) for f in named)
     return replace(layout, weights=weights, weighs_answers=not has_owner)
-
-
-def _check_sampled(study: Study, known: Sequence[str]) -> None:
-    for name in study.spec.analysis.sampled or ():
-        if name not in known:
-            where, fix = place(study.path, "analysis", "sampled"), choose_from(name, known)
-            raise InputError(f'"{name}" is not a factor of this study', where=where, fix=fix)
 
 
 def _drawn_vignettes(

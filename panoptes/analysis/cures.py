@@ -25,6 +25,7 @@ from panoptes.analysis.groups import Bools, count
 from panoptes.analysis.labels import ReportLabels
 from panoptes.analysis.layout import POOLED, RESPONSE, SET, VERSION, VIGNETTE, Layout
 from panoptes.analysis.wording import joined
+from panoptes.core.problems import Problem
 from panoptes.core.text import counted
 
 _POWER = float(ndtri(0.8))  # the standard errors by which to clear a threshold four times in five
@@ -65,6 +66,8 @@ class Question(Struct, frozen=True, kw_only=True):
 def cause_of(question: Question) -> Cause:
     """Return the first thing that stands between a sentence and a verdict."""
     rows = question.rows
+    if problem := question.layout.unit_problem:
+        return Cause(*unknown_units(problem), _largest(rows))
     if question.evidence.coded.survivors:
         remark = (
             "Only the conversations that `when` let through have this code, so it is described "
@@ -91,6 +94,12 @@ def cause_of(question: Question) -> Cause:
     if lacking := [row for row in rows if row.note in _NO_INTERVAL]:
         return _no_interval(question, _largest(lacking))
     return _too_few(question)
+
+
+def unknown_units(problem: Problem) -> tuple[str, str]:
+    """Return the cause and the remark for a study whose `sampled` or `cluster` cannot be used."""
+    remark = "A name in study.toml leaves it unknown which answers are independent: "
+    return "unknown units", f"{remark}{problem.cause}. {problem.fix}"
 
 
 def _largest(rows: Sequence[Any]) -> Any:

@@ -340,7 +340,9 @@ def primary_problems(snapshot: Snapshot, layout: Layout) -> dict[Primary, Proble
 
 
 def require_primaries(snapshot: Snapshot, layout: Layout) -> tuple[Primary, ...]:
-    """Return the declared tests, or raise `RefusedError` if one of them cannot be made."""
+    """Return the declared tests, or raise `RefusedError` if any test cannot be made."""
+    if layout.unit_problem:
+        raise RefusedError([layout.unit_problem])
     if problems := primary_problems(snapshot, layout):
         raise RefusedError(list(problems.values()))
     return snapshot.study.spec.analysis.primary

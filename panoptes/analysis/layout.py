@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from panoptes.analysis.groups import Bools, Floats, Ints, combine, count, is_constant
 from panoptes.core.calls import Level
 from panoptes.core.errors import InputError
+from panoptes.core.problems import Problem
 from panoptes.core.text import choose_from
 from panoptes.core.vignettes import FactorKind, is_an_id, spelling
 
@@ -20,6 +21,7 @@ RESPONSE = "response"
 SET = "set"  # of options, in whichever order they were shown
 SPEAKER = "speaker"
 VERSION = "the served version"
+_UNKNOWN_UNIT = "an unknown unit"
 
 FEW_LEVELS = 12  # a factor with more is a list, whose levels the report does not show one by one
 MIN_SAMPLED = 10  # a table with this many rows is taken for a sample, unless the study says not
@@ -115,6 +117,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     compared: frozenset[str] | None = None
     weights: Floats | None = None  # how much each one's vignette counts, if the study says
     weighs_answers: bool = False  # a weight is each answer's own, as in a survey's file
+    unit_problem: Problem | None = None  # why the study's `sampled` or `cluster` cannot be used
 
     def take(self, rows: Ints) -> "Layout":
         """Return the layout of the responses at `rows`, keeping every factor and level."""
@@ -287,7 +290,16 @@ def outermost(samples: Sequence[FactorColumn], vignettes: Ints) -> tuple[FactorC
     return tuple(kept)
 
 
-def clustered(layout: Layout, name: str, where: object = None) -> Layout:
+def with_unknown_units(layout: Layout, problem: Problem) -> Layout:
+    """Return `layout` as one cluster, since `problem` leaves its independent units unknown.
+
+    An estimate that rests on a single cluster has no interval, and so no sentence a verdict.
+    """
+    whole = FactorColumn(_UNKNOWN_UNIT, (), np.zeros_like(layout.turns))
+    return replace(layout, samples=(), cluster=whole, unit_problem=problem)
+
+
+def clustered(layout: Layout, name: str) -> Layout:
     """Return `layout` with errors clustered by a factor, by vignette, by set or by response."""
     groupings = {VIGNETTE: layout.vignettes, RESPONSE: layout.conversations}
     groupings |= {SET: combine(layout.sets)} if layout.options else {}
@@ -295,7 +307,6 @@ def clustered(layout: Layout, name: str, where: object = None) -> Layout:
     if name not in groupings:
         raise InputError(
             f'cannot cluster by "{name}": no factor of that name varies',
-            where=where,
             fix=choose_from(name, [*groupings, *(factor.name for factor in layout.factors)]),
         )
     return replace(layout, samples=(), cluster=FactorColumn(name, (), groupings[name]))

@@ -46,6 +46,8 @@ def scope_note(results: Results) -> Note:
     layout = results.data.layout
     alone = "Intervals speak of these prompts alone."
     alike = "Intervals speak of prompts like these."
+    if layout.unit_problem:
+        return Note("No interval can be trusted.", str(layout.unit_problem), "limit", "methods")
     if layout.cluster:
         lead = alone if layout.cluster.name == RESPONSE else alike
         clustered = f"Errors are clustered by {layout.cluster.name}, as you chose."

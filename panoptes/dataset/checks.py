@@ -5,7 +5,7 @@ the answers that are logged are what they are, and it hears of the error as a wa
 """
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Literal
 from zipfile import BadZipFile, ZipFile
 
@@ -21,15 +21,18 @@ from panoptes.core.text import choose_from, counted
 from panoptes.core.vignettes import OPTION, Condition, drawn_parts, position_name
 from panoptes.dataset.reference import read_reference, unplanned_levels
 from panoptes.dataset.snapshot import Snapshot
-from panoptes.dataset.weights import is_in_a_table, read_weights
+from panoptes.dataset.weights import is_in_a_table, read_weights, weight_factor
 from panoptes.generation.balance import factor_problems
 from panoptes.generation.lint import prompt_problems
+from panoptes.study.folder import Study
 from panoptes.study.toml import lost_backslashes, place
 
 log = logging.getLogger("panoptes")
 
 Action = Literal["generate", "run", "freeze", "code", "report", "status"]
 _Check = Callable[[Snapshot], Iterator[Problem]]
+
+UNKNOWN_UNIT = "unknown-unit"
 
 _READING: tuple[Action, ...] = ("report", "status")
 _SEALED_NAME = "*_" + "[0-9a-f]" * 8 + "_[0-9][0-9][0-9][0-9]*.eval"
@@ -160,6 +163,30 @@ def _missing_logprobs(snapshot: Snapshot) -> Iterator[Problem]:
                 cause = f"a rule reads log-probabilities, and {name} does not ask for them"
                 where, fix = place(study.path, "models", name), _LOGPROB_OPTIONS[model.resolved_api]
                 yield Problem("no-logprobs", where, cause, fix)
+
+
+def _unknown_units(snapshot: Snapshot) -> Iterator[Problem]:
+    """Yield each name under `sampled` or `cluster` that neither the design nor an import has."""
+    study, design = snapshot.study, snapshot.design
+    if any(unknown_unit_problems(study, design.factors)):
+        logged = {name: None for answer in snapshot.stream() for name in answer.record.params}
+        weight = weight_factor(design, logged)
+        others = (name for name in logged if name != weight and not drawn_parts(name))
+        yield from unknown_unit_problems(study, [*design.factors, *others])
+
+
+def unknown_unit_problems(study: Study, factors: Iterable[str]) -> Iterator[Problem]:
+    """Yield each name under `sampled` or `cluster` that is none of `factors`, nor built in."""
+    analysis = study.spec.analysis
+    known = dict.fromkeys([*factors, "family", "vignette"])
+    key, names = "sampled", analysis.sampled or ()
+    if analysis.cluster:
+        key, names = "cluster", (analysis.cluster,)
+        known |= dict.fromkeys(["response", "set", "turn", "speaker"])
+    for name in names:
+        if name not in known:
+            cause, fix = f'"{name}" is not a factor of this study', choose_from(name, known)
+            yield Problem(UNKNOWN_UNIT, place(study.path, "analysis", key), cause, fix)
 
 
 def _unknown_tests(snapshot: Snapshot) -> Iterator[Problem]:
@@ -320,6 +347,7 @@ _CHECKS: dict[_Check, tuple[Action, ...]] = {
     _fixed_seeds: _PLANNING,
     _missing_logprobs: _PLANNING,
     _unknown_tests: _PLANNING,  # a report names each test that it leaves out
+    _unknown_units: (*_PLANNING, "code"),  # a report gives it as the cause of "cannot tell"
     _bad_scales: (*_PLANNING, "report"),
     _bad_reference: (*_PLANNING, "report"),
     _bad_weights: (*_PLANNING, "report"),

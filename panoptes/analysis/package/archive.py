@@ -128,7 +128,7 @@ def _r(data: Dataset, effects: pd.DataFrame) -> tuple[str, dict[str, str]]:
         return "scales.R", _literals(chosen | settings | {"ends": ends, "equal": equal})
     weighing = {
         "equal": _weighed_by(layout),
-        "clustered": layout.cluster.name if layout.cluster else "",
+        "clustered": layout.cluster.name if layout.cluster and not layout.unit_problem else "",
     }
     return "analysis.R", _literals(chosen | settings | weighing)
 

@@ -173,6 +173,8 @@ def models_sample(
 def _sampled_within(cells: CellMeans, groups: Ints) -> CellMeans:
     """Return the cells without the samples of which a group has one level, as of its own item."""
     layout = cells.layout
+    if layout.unit_problem:
+        return cells
     samples = [one for one in layout.samples if not is_constant(one.codes, within=groups)]
     is_fixed = layout.cluster and is_constant(layout.cluster.codes, within=groups)
     layout = replace(layout, samples=tuple(samples), cluster=None if is_fixed else layout.cluster)

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from msgspec import Struct
 
-from panoptes.analysis.cures import rounded_up
+from panoptes.analysis.cures import rounded_up, unknown_units
 from panoptes.analysis.dataset import Dataset
 from panoptes.analysis.evidence import ALPHA, Verdict
 from panoptes.analysis.findings import Finding
@@ -23,6 +23,7 @@ from panoptes.analysis.people.distances import CORRELATION, GAP, WASSERSTEIN
 from panoptes.analysis.sentences import as_read_by
 from panoptes.analysis.wording import change, joined, level, number, span
 from panoptes.core.errors import InputError
+from panoptes.core.problems import Problem
 from panoptes.core.specs import REFERENCE, Primary
 from panoptes.core.text import counted
 from panoptes.core.vignettes import spelling
@@ -84,7 +85,7 @@ class Questions:
         levels = {"family": record.family, "turn": record.turn, **record.params}
         constants = {name: spelling(one) for name, one in levels.items() if name not in varying}
         tested = Counter(one.primary for one in others if one.p >= 0)
-        models = data.layout.model.levels
+        models, unit_problem = data.layout.model.levels, data.layout.unit_problem
         for published in self._published:
             primary = self._declared.get(published.code)
             compared = compare(published, found, constants, primary.margin if primary else None)
@@ -95,7 +96,7 @@ class Questions:
             codes.append(compared)
             tests = (tested[bool(primary)] + self.counts[bool(primary)]) * len(models)
             findings += (
-                _Sentence(compared, model, tests, bool(primary), labels).finding()
+                _Sentence(compared, model, tests, bool(primary), labels).finding(unit_problem)
                 if model in set(compared.distances.model)
                 else _uncompared(published.code, model, labels, bool(primary))
                 for model in models
@@ -198,10 +199,12 @@ class _Sentence:
         self._p = np.nan if compared.coded.survivors else float(np.minimum(2 * least * tests, 1))
         self._is_local = self._row.cells > 1 and 2 * self._row.p_cell * tests < ALPHA
 
-    def finding(self) -> Finding:
+    def finding(self, unit_problem: Problem | None) -> Finding:
         row, compared = self._row, self._compared
         differs = self._p < ALPHA and (self._p_mean < ALPHA or self._is_local)
         cause, cure = ("", "") if differs else self._doubt()
+        if unit_problem:
+            differs, (cause, cure) = False, unknown_units(unit_problem)
         verdict: Verdict = "moved" if differs else "cannot_tell" if cause else "no_clear_effect"
         code = self._labels.code(self._published.code)
         what = f"as to what moves {code}" if self._published.is_effects else f"on {code}"

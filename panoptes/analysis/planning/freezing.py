@@ -165,7 +165,7 @@ def plan_deviations(data: Dataset) -> Iterator[str]:
     now = terms_of(data.design, max((stop.precision for stop in stops.values()), default=None))
     if not stops and not any(gap.unrun for gap in data.gaps):  # it ran to the last epoch
         now["the precision to stop at"] = first.terms["the precision to stop at"]
-    now["the cluster"] = data.layout.cluster.name if data.layout.cluster else _FIXED
+    now["the cluster"] = data.cluster or now["the cluster"]
     now["the turn analysed"] = "all" if data.turn is None else str(data.turn)
     changes = "; ".join(_changes(first.terms, now))
     yield f"Since then, {changes}." if changes else "Nothing has deviated from it."

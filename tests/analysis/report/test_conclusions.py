@@ -158,14 +158,10 @@ def test_primary_tests_lead_are_adjusted_apart_and_can_show_equivalence(tmp_path
     assert tone.p_holm == pytest.approx(tone.p * 2 * 3, rel=1e-6, abs=0)
 
 
-@pytest.mark.parametrize(
-    ("analysis", "message"),
-    [('sampled = ["itme"]', 'Did you mean "item"'), ('sampled = []\ncluster = "item"', "keep one")],
-)
-def test_a_mistake_under_analysis_is_named_with_its_fix(tmp_path, analysis, message):
+def test_sampled_and_cluster_together_are_refused_with_the_fix(tmp_path):
     table = crossed(model="m", item="abcdefghij", a="xy")
-    with pytest.raises(InputError, match=message) as raised:
-        report(answered(tmp_path, table, table.a == "x", analysis))
+    with pytest.raises(InputError, match="keep one") as raised:
+        report(answered(tmp_path, table, table.a == "x", 'sampled = []\ncluster = "item"'))
     assert "study.toml" in str(raised.value)
 
 

@@ -82,7 +82,9 @@ def test_the_published_conjoint_effects_and_errors_come_out():
         factors=tuple(factor_of(name, table[name], [first]) for name, first in baselines.items()),
         cluster=FactorColumn("ID", (), pd.factorize(table.ID)[0]),
     )
-    found = module.estimate_effects(summarise_by_cell(layout, [scored(table.chose_plan)]), crossings=[])
+    found = module.estimate_effects(
+        summarise_by_cell(layout, [scored(table.chose_plan)]), crossings=[]
+    )
     found = found.query("kind == 'effect' and model == 'all'")
     found = found[found.baseline == found.factor.map(baselines)]
     both = right.merge(found, on=["factor", "level"])
