@@ -10,11 +10,9 @@ from benchmarks.meter import environment
 from benchmarks.rig import USUAL, Rig
 from benchmarks.rows import Row
 from benchmarks.size import answer_to
-from panoptes.dispatch.backends.celery import broker
-from panoptes.dispatch.backends.celery.broker import write_message
-from panoptes.dispatch.backends.celery.connection import connect
-from panoptes.dispatch.backends.celery.launch import start_redis
-from panoptes.dispatch.backends.celery.processes import processes, role_command
+from panoptes.dispatch.celery import broker
+from panoptes.dispatch.celery.broker import connect, write_message
+from panoptes.dispatch.celery.launch import processes, role_command, start_redis
 from panoptes.dispatch.outbox import LINGER_S
 from panoptes.dispatch.tasks import DEFAULT_SLOTS, Result, ResultBatch
 from panoptes.generation.plan import plan

@@ -9,7 +9,7 @@ from benchmarks.meter import Reading
 from benchmarks.peers.running import ASYNCIO, CURATOR, INSPECT, Peer
 from benchmarks.rig import Rig
 from benchmarks.rows import Row
-from panoptes.dispatch.backends.celery.launch import check_port
+from panoptes.dispatch.celery.launch import check_port
 
 _FLEET = ("--workers=1", "--concurrency=200")
 _SIZES = (1_000, 11_000)

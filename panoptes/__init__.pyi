@@ -57,10 +57,10 @@ from .core.records import ResponseRecord as ResponseRecord
 from .core.vignettes import FamilySpec as FamilySpec
 from .core.vignettes import ScenarioFamily as ScenarioFamily
 from .core.vignettes import Vignette as Vignette
-from .dispatch.backends.batch.commands import cancel_batches as cancel_batches
-from .dispatch.backends.batch.commands import collect_batches as collect_batches
-from .dispatch.backends.batch.commands import list_batches as list_batches
-from .dispatch.runner import Engine as Engine
+from .dispatch.batch.poller import cancel_batches as cancel_batches
+from .dispatch.batch.poller import collect_batches as collect_batches
+from .dispatch.batch.poller import list_batches as list_batches
+from .dispatch.engine import Engine as Engine
 from .providers.client import ModelClient as ModelClient
 from .providers.errors import CallError as CallError
 

@@ -14,8 +14,7 @@ import msgspec
 from celery import Celery
 from kombu.serialization import register
 
-from panoptes.dispatch.backends.celery.broker import CONTENT_TYPE, decode_body
-from panoptes.dispatch.backends.celery.connection import parse_address
+from panoptes.dispatch.celery.broker import CONTENT_TYPE, decode_body, parse_address
 from workers.celery_internals import install, on_remote_shutdown
 
 log = logging.getLogger("panoptes")

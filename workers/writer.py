@@ -8,18 +8,26 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from threading import Event, Lock
-from typing import Any
+from typing import Any, Literal
 
-from redis import RedisError
+import msgspec
+from msgspec import Struct
+from redis import Redis, RedisError
 
 from panoptes.core.errors import PanoptesError
-from panoptes.dispatch.backends.celery import broker
-from panoptes.dispatch.backends.celery.broker import WRITE_TASK, RunInfo, WriteRequest
-from panoptes.dispatch.backends.celery.connection import connect, shown
+from panoptes.dispatch.celery import broker
+from panoptes.dispatch.celery.broker import (
+    PROTOCOL,
+    WRITE_TASK,
+    RunInfo,
+    WriteRequest,
+    connect,
+    shown,
+)
 from panoptes.dispatch.outbox import Spool, deliver, deliver_spool, spool_deleted, study_key
 from panoptes.dispatch.tasks import ResultBatch, run_tag
 from panoptes.study.log_writer import LogWriter, open_writer
@@ -34,7 +42,88 @@ from workers.app import (
     watch_lifeline,
 )
 from workers.celery_internals import set_queues
-from workers.outcomes import outcomes_of, post_outcomes
+
+# JOINED How each task ended, which the writer tells Flower once the result is in a log.
+# JOINED
+# JOINED A worker cannot say: it may die before its answer is logged, or after and before it has told anyone.
+# JOINED Outcomes go through a Redis stream, where a busy Flower finds all that it has yet to read.
+
+
+_STREAM = f"panoptes:{PROTOCOL}:outcomes"
+_READER = f"panoptes:{PROTOCOL}:flower"  # with no Flower, nothing is kept
+_READER_LASTS_S = 600
+_MAX_BATCHES = 5000
+_POST = """
+local left_ms = redis.call("PTTL", KEYS[2])
+if left_ms > 0 then
+  redis.call("XADD", KEYS[1], "MAXLEN", "~", ARGV[1], "*", "outcomes", ARGV[2])
+  redis.call("PEXPIRE", KEYS[1], left_ms)
+end
+"""
+
+TaskEnding = Literal["succeeded", "failed", "retried", "revoked"]  # as Celery's events name them
+
+
+class TaskOutcome(Struct, frozen=True, array_like=True):
+    task_id: str
+    worker: str
+    model: str
+    state: TaskEnding
+    at: float
+    runtime: float | None = None
+    cause: str | None = None  # never the provider's message, which may quote the prompt
+
+
+def outcomes_of(batch: ResultBatch, duplicates: Container[str], writer: str) -> list[TaskOutcome]:
+    """A cell that its run set aside has no worker, and counts under the `writer`."""
+    outcomes = []
+    for result in batch.entries:
+        worker = result.worker or writer
+        if record := result.record:
+            is_second = record.response_id in duplicates
+            outcome = TaskOutcome(
+                result.task_id or record.response_id,
+                worker,
+                record.model,
+                "revoked" if is_second else "succeeded",
+                record.run_at.timestamp(),
+                record.latency_s,
+                "paid_twice" if is_second else None,
+            )
+            outcomes.append(outcome)
+        elif failure := result.failure:
+            outcome = TaskOutcome(
+                failure.ticket or failure.failure_id,
+                worker,
+                failure.model,
+                "failed" if failure.is_final else "retried",
+                failure.run_at.timestamp(),
+                cause=failure.cause + (f" (HTTP {failure.status})" if failure.status else ""),
+            )
+            outcomes.append(outcome)
+    return outcomes
+
+
+def post_outcomes(redis: Redis, outcomes: list[TaskOutcome]) -> None:
+    redis.eval(_POST, 2, _STREAM, _READER, _MAX_BATCHES, msgspec.json.encode(outcomes))
+
+
+class OutcomeReader:
+    """Gives the outcomes that were posted since it was made. Both methods raise `RedisError`."""
+
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+        newest: Any = redis.xrevrange(_STREAM, count=1)
+        self._position = newest[0][0] if newest else b"0"
+        redis.set(_READER, "", ex=_READER_LASTS_S)
+
+    def read(self) -> Iterator[TaskOutcome]:
+        """This waits up to a second for some."""
+        self._redis.set(_READER, "", ex=_READER_LASTS_S)
+        streams: Any = self._redis.xread({_STREAM: self._position}, count=100, block=1000)
+        for self._position, fields in streams[0][1] if streams else ():
+            yield from msgspec.json.decode(fields[b"outcomes"], type=list[TaskOutcome])
+
 
 log = logging.getLogger("panoptes")
 

@@ -30,10 +30,10 @@ from panoptes.core.specs import Show
 from panoptes.core.text import choose_from
 from panoptes.dataset.checks import require
 from panoptes.dataset.snapshot import Snapshot, load_snapshot
+from panoptes.dispatch.backlog import without_rehearsals
+from panoptes.dispatch.engine import EMBEDDED, Engine
 from panoptes.dispatch.estimate import Estimate
-from panoptes.dispatch.events import Summary
-from panoptes.dispatch.rehearsals import without_rehearsals
-from panoptes.dispatch.runner import EMBEDDED, Engine
+from panoptes.dispatch.progress import Summary
 
 
 class AutoCoding(Struct, frozen=True, kw_only=True):

@@ -12,9 +12,9 @@ from panoptes.api import require_evals
 from panoptes.core.errors import InputError, ManyInputErrors
 from panoptes.core.sources import Job
 from panoptes.dataset.snapshot import index_logs
+from panoptes.dispatch.engine import EMBEDDED, Engine
 from panoptes.dispatch.estimate import Estimate
-from panoptes.dispatch.events import Summary
-from panoptes.dispatch.runner import EMBEDDED, Engine
+from panoptes.dispatch.progress import Summary
 from panoptes.study.env import environment
 from panoptes.trajectories.monitors.panel import Panel, load_panel
 from panoptes.trajectories.results import VerdictTally, left_out_warnings

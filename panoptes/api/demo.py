@@ -15,8 +15,8 @@ from panoptes.coding.rounds import Round, RoundFiles, checked_rounds
 from panoptes.core.codebook import Codebook
 from panoptes.core.errors import InputError, PanoptesError
 from panoptes.dataset.snapshot import load_snapshot
-from panoptes.dispatch.events import Summary
-from panoptes.dispatch.runner import EMBEDDED, Engine
+from panoptes.dispatch.engine import EMBEDDED, Engine
+from panoptes.dispatch.progress import Summary
 from panoptes.simulator.coders import can_code, fill_in
 from panoptes.study.folder import SPEC_NAME, Study, open_study
 

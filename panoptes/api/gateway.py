@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from panoptes.core.calls import ModelSpec
 from panoptes.core.errors import InputError
 from panoptes.core.sources import Job, Terms
-from panoptes.dispatch.events import Summary
-from panoptes.dispatch.runner import EMBEDDED, Engine
+from panoptes.dispatch.engine import EMBEDDED, Engine
+from panoptes.dispatch.progress import Summary
 from panoptes.gateway.calls import Reader
 from panoptes.gateway.draws import Draws
 from panoptes.gateway.launch import (

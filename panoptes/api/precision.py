@@ -16,10 +16,10 @@ from panoptes.core.errors import InputError
 from panoptes.core.records import Answer
 from panoptes.core.sources import End, Job, Log, Refusal, Source
 from panoptes.dataset.snapshot import Snapshot
-from panoptes.dispatch.backends.batch.journal import Journal
-from panoptes.dispatch.events import Summary
-from panoptes.dispatch.rehearsals import without_rehearsals
-from panoptes.dispatch.runner import Engine
+from panoptes.dispatch.backlog import without_rehearsals
+from panoptes.dispatch.batch.journal import Journal
+from panoptes.dispatch.engine import Engine
+from panoptes.dispatch.progress import Summary
 from panoptes.generation.design import Design
 from panoptes.generation.plan import Plan
 from panoptes.generation.stops import Stops, stop_notices

@@ -16,7 +16,7 @@ from panoptes.analysis.planning.sample_size import Power, sample_sizes
 from panoptes.core.errors import InputError
 from panoptes.dataset.checks import require
 from panoptes.dataset.snapshot import load_snapshot
-from panoptes.dispatch.runner import EMBEDDED
+from panoptes.dispatch.engine import EMBEDDED
 from panoptes.generation.design import require_vignettes
 from panoptes.generation.plan import plan
 

@@ -12,12 +12,11 @@ from panoptes.dataset.cells import failed_imports
 from panoptes.dataset.checks import check, log_warnings, require
 from panoptes.dataset.snapshot import load_snapshot
 from panoptes.dataset.superseded import disclosure
+from panoptes.dispatch.backlog import FailureGroup, without_rehearsals
+from panoptes.dispatch.engine import EMBEDDED, Engine, failures_of, status_of
 from panoptes.dispatch.estimate import Estimate
-from panoptes.dispatch.events import Progress, Summary
-from panoptes.dispatch.failures import FailureGroup
-from panoptes.dispatch.rehearsals import without_rehearsals
-from panoptes.dispatch.runner import EMBEDDED, Engine, failures_of, status_of
-from panoptes.dispatch.steering import send_command
+from panoptes.dispatch.progress import Progress, Summary
+from panoptes.dispatch.run import send_command
 from panoptes.generation.design import Design, require_vignettes
 from panoptes.generation.plan import plan
 from panoptes.generation.stops import planned_epochs, stop_notices

@@ -15,10 +15,14 @@ from msgspec import Struct
 from redis import RedisError
 
 from panoptes.core.errors import PanoptesError
-from panoptes.dispatch.backends.celery.broker import Heartbeat, read_heartbeats
-from panoptes.dispatch.backends.celery.connection import check_broker, connect, shown
-from panoptes.dispatch.backends.celery.launch import check_port, flower_login
-from panoptes.dispatch.backends.celery.processes import WORKERS, Processes, role_command
+from panoptes.dispatch.celery.broker import Heartbeat, check_broker, connect, read_heartbeats, shown
+from panoptes.dispatch.celery.launch import (
+    STOP_FIRST,
+    Processes,
+    check_port,
+    flower_login,
+    role_command,
+)
 from panoptes.dispatch.tasks import DEFAULT_SLOTS, Activity
 from panoptes.dispatch.tuning import room_for_connections
 from panoptes.providers.client import Providers
@@ -120,7 +124,7 @@ def _become(broker: str, env: dict[str, str], *role: object) -> NoReturn:
     if role[0] == "provider" and "HONCHO_PROCESS_NAME" in env:
         # honcho kills after 5 s. So it gets this process, and the worker then finishes its calls.
         started = Processes(None)
-        started.start("the worker", WORKERS, [*command, "--lifeline"], env)
+        started.start("the worker", STOP_FIRST, [*command, "--lifeline"], env)
         sys.exit(started.wait())
     # In the environment, the password is no longer in a command line that any user can read.
     os.execve(command[0], command, env)

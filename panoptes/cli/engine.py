@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
     from panoptes.dispatch.estimate import Estimate, ModelEstimate
-    from panoptes.dispatch.events import ModelProgress, Progress, Summary
-    from panoptes.dispatch.tasks import Problem
+    from panoptes.dispatch.progress import ModelProgress, Progress, Summary
+    from panoptes.dispatch.tasks import ModelProblem
 
 
 _Returned = TypeVar("_Returned")
@@ -59,7 +59,7 @@ def _hide_password(_context: object, _option: object, url: str | None) -> str | 
         return hidden
     if not url or os.name != "posix":
         return url
-    from panoptes.dispatch.backends.celery.connection import parse_address
+    from panoptes.dispatch.celery.broker import parse_address
 
     address = parse_address(url)
     arguments = [argument.replace(url, repr(address)) for argument in sys.orig_argv[1:]]
@@ -312,7 +312,7 @@ def cost_line(run: "Progress") -> str:
 
 def state_line(run: "Progress") -> str:
     """Return the state of the run under way, or else of the last, as the Sweeps page words it."""
-    from panoptes.dispatch.events import STATES
+    from panoptes.dispatch.progress import STATES
 
     if run.state is None:
         return ""
@@ -360,7 +360,7 @@ def print_estimate(estimate: "Estimate", *, stderr: bool = False) -> None:
 
 def print_summary(summary: "Summary") -> None:
     """Print what a run bought, its problems grouped by cause, and what to do next."""
-    from panoptes.dispatch.events import STATES
+    from panoptes.dispatch.progress import STATES
 
     print_table(
         ("model", "planned", "done", "calls bought", "failed", "cost"),
@@ -373,7 +373,7 @@ def print_summary(summary: "Summary") -> None:
     say(f"{summary.done:,} of {summary.planned:,} cells are done{scope}. {cost_line(summary)}")
     for line in ended_early_lines(summary):
         say(line)
-    alike: defaultdict[tuple[str, str | None], list[Problem]] = defaultdict(list)
+    alike: defaultdict[tuple[str, str | None], list[ModelProblem]] = defaultdict(list)
     for problem in summary.problems:
         alike[problem.cause, problem.fix].append(problem)
     for (cause, fix), problems in alike.items():

@@ -40,9 +40,9 @@ from panoptes.core.text import counted, listed, usd
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from panoptes.dispatch.backends.batch.commands import BatchStatus
-    from panoptes.dispatch.events import ModelProgress, Progress
-    from panoptes.dispatch.failures import FailureGroup
+    from panoptes.dispatch.backlog import FailureGroup
+    from panoptes.dispatch.batch.poller import BatchStatus
+    from panoptes.dispatch.progress import ModelProgress, Progress
 
 _USUAL_FIX = "Run again. If the same cells fail again, the cause is probably in their prompts."
 

@@ -26,7 +26,7 @@ from panoptes.cli.output import CommandResult, command, note, print_table, say, 
 from panoptes.core.text import counted, usd
 
 if TYPE_CHECKING:
-    from panoptes.dispatch.events import Progress
+    from panoptes.dispatch.progress import Progress
 
 # The simulator's settings that are text even when they look like a number.
 _TEXT_SETTINGS = ("answer", "code", "key", "marker", "message", "model", "model_version", "pool")

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.core.calls import Call, Request, Usage
-from panoptes.core.sources import Bound, Cell, Log, Remaining, Source
+from panoptes.core.sources import Bound, Log, Remaining, Source
 from panoptes.dispatch.budget import likely_tokens
 from panoptes.providers.pricing import estimate_tokens
 from panoptes.providers.prompts import MIN_TOKENS, cache_life_s, prefix_keys, takes_gpt_marks
@@ -22,38 +22,6 @@ _USUAL_PER_MINUTE = 50  # cells, until a run has shown its own pace
 _MAX_AHEAD = 2000  # cells
 _MAX_SEATS = 16  # among a cell's first calls, every player has had a turn
 _PREFIXES_KEPT = 20_000
-
-
-class Upcoming:
-    """The cells that a run has yet to begin, in order. They can be looked at ahead of time."""
-
-    def __init__(self) -> None:
-        self.taken = 0
-        self.left = 0
-        self._sources: deque[Iterator[Cell]] = deque()
-        self._built: deque[Cell] = deque()
-
-    def add(self, cells: Iterator[Cell], count: int) -> None:
-        self._sources.append(islice(cells, count))
-        self.left += count
-
-    def at(self, offset: int) -> Cell | None:
-        """Return the cell that is so many after the next, or `None` if there are not so many."""
-        while len(self._built) <= offset:
-            if not self._sources:
-                self.left = len(self._built)
-                return None
-            if (cell := next(self._sources[0], None)) is None:
-                self._sources.popleft()
-            else:
-                self._built.append(cell)
-        return self._built[offset]
-
-    def take(self) -> Cell | None:
-        if self.at(0) is None:
-            return None
-        self.taken, self.left = self.taken + 1, self.left - 1
-        return self._built.popleft()
 
 
 class CachePlan(Struct, frozen=True):

@@ -9,11 +9,11 @@ from msgspec.structs import astuple, replace
 
 from panoptes.core.calls import ModelSpec, Usage
 from panoptes.core.sources import Cell, Job
+from panoptes.dispatch import limiter
+from panoptes.dispatch.backlog import Backlog, Upcoming
 from panoptes.dispatch.budget import worst_case
-from panoptes.dispatch.caching import CachePlanner, Upcoming
-from panoptes.dispatch.events import known
-from panoptes.dispatch.limits import limiter
-from panoptes.dispatch.log_index import Backlog
+from panoptes.dispatch.caching import CachePlanner
+from panoptes.dispatch.progress import known
 from panoptes.study.log_index import LogIndex
 
 _SAMPLE = 200

@@ -25,11 +25,10 @@ from panoptes.core.records import (
     with_checksum,
 )
 from panoptes.core.secrets import hide_call, hide_echoes
-from panoptes.dispatch.limits.limiter import POLL_S, Limiter, LimiterStore, Wait, WithdrawnError
+from panoptes.dispatch.limiter import POLL_S, Limiter, LimiterStore, Wait, WithdrawnError
 from panoptes.dispatch.outbox import Outbox
-from panoptes.dispatch.retries import FAILING_AT, Retries, outcome_of
+from panoptes.dispatch.retries import FAILING_AT, Retries, cut_prompt_error, outcome_of
 from panoptes.dispatch.tasks import Activity, Binding, ModelKey, Result, Task
-from panoptes.dispatch.truncation import cut_prompt_error
 from panoptes.providers.client import Complete, Providers, client_fault
 from panoptes.providers.errors import CallError
 from panoptes.providers.pricing import estimate_tokens
@@ -57,7 +56,7 @@ class Worker(Protocol):
         """Return the failure as it is if it counts, or else marked as this worker's own."""
 
 
-class _Held(Struct):
+class _HeldTask(Struct):
     task: Task
     state: Literal["waiting", "calling", "resting", "sent"] = "waiting"
     attempts: int = 0
@@ -109,7 +108,7 @@ class Executor:
         read_image: Callable[[Task, str], Image],
         worker: Worker | None = None,
     ) -> None:
-        self.held: dict[str, _Held] = {}
+        self.held: dict[str, _HeldTask] = {}
         self.closing = False
         self._providers = providers
         self._store = store
@@ -124,7 +123,7 @@ class Executor:
 
     def work(self, task: Task) -> Result | None:
         """Returns what was sent to the log, if anything was."""
-        held = _Held(task, attempts=task.attempts)
+        held = _HeldTask(task, attempts=task.attempts)
         if task.id in self._spent or self.held.setdefault(task.id, held) is not held:
             return None  # the same message twice
         try:
@@ -169,7 +168,7 @@ class Executor:
             self._spent.popitem(last=False)
         del self.held[task_id]
 
-    def _call(self, held: _Held) -> Result:
+    def _call(self, held: _HeldTask) -> Result:
         task, call = held.task, held.task.call
         try:
             with self._providers.first_writes.in_turn(call):
@@ -178,7 +177,7 @@ class Executor:
             return self._failure(held, error)
         return Result(call.log, record_of(call, response, task.run_id, latency_s, held.attempts))
 
-    def _answer(self, held: _Held) -> tuple[ModelResponse, float]:
+    def _answer(self, held: _HeldTask) -> tuple[ModelResponse, float]:
         """Make attempts until one is answered. Raises the `CallError` that is not to be retried."""
         retries, size = Retries(probe=held.task.probe), estimate_tokens(held.task.call)
         while True:
@@ -199,7 +198,7 @@ class Executor:
         calling = self.activity()[task.run_id, task.name].calling
         return calling <= 1 and self._worker.is_outdone(task)  # the one has just failed
 
-    def _failure(self, held: _Held, error: CallError) -> Result:
+    def _failure(self, held: _HeldTask, error: CallError) -> Result:
         task, provider = held.task, held.task.call.model.provider
         outcome = outcome_of(error, task.failures, reached=provider in self._reached)
         tally = self._tallies[task.run_id, task.name]
@@ -212,7 +211,7 @@ class Executor:
             tally.stopped_until = time.monotonic() + _BINDS_FOR_S
         return Result(task.call.log, failure=failure)
 
-    def _attempt(self, held: _Held, size: int) -> tuple[ModelResponse, float]:
+    def _attempt(self, held: _HeldTask, size: int) -> tuple[ModelResponse, float]:
         task, model = held.task, held.task.call.model
         held.state = "waiting"
         self._waited(task, None)
@@ -255,7 +254,7 @@ class Executor:
         if wait:
             tally.binds, tally.at = wait.binds, time.monotonic()
 
-    def _rest(self, held: _Held, seconds: float) -> None:
+    def _rest(self, held: _HeldTask, seconds: float) -> None:
         held.state = "resting"
         self._tallies[held.task.run_id, held.task.name].retries += 1
         until = time.monotonic() + seconds

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from panoptes.core.errors import InputError
 from panoptes.core.records import Receipt
-from panoptes.dispatch.events import STATES, Answered, Event, ModelProgress, Progress
+from panoptes.dispatch.progress import STATES, Answered, Event, ModelProgress, Progress
 
 _LATENCIES = (0.25, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 600)
 

@@ -13,11 +13,10 @@ from panoptes.core.calls import Limits
 from panoptes.core.records import Failure
 from panoptes.core.sources import Cell
 from panoptes.core.text import duration
-from panoptes.dispatch.caching import Upcoming
-from panoptes.dispatch.events import ModelProgress, at_rest
-from panoptes.dispatch.log_index import Backlog
+from panoptes.dispatch.backlog import Backlog, Upcoming
+from panoptes.dispatch.progress import ModelProgress, at_rest
 from panoptes.dispatch.retries import MAX_FIRST_PROBES, Outage
-from panoptes.dispatch.tasks import DEFAULT_SLOTS, Activity, Binding, Demand, Problem
+from panoptes.dispatch.tasks import DEFAULT_SLOTS, Activity, Binding, Demand, ModelProblem
 
 _ROUND_TRIP_S = 0.4  # from an answer to the task that replaces it, with room to spare
 # A rate is taken over a few seconds, or for a slow model over as long as a few answers took.
@@ -64,7 +63,7 @@ class ModelQueue:
         self.name, self.model = backlog.source.name, backlog.source.model
         self.more = backlog.source.more  # until it has ended
         self.fed: list[ModelQueue] = []  # the queues that `more` last gave cells to
-        self.shortfall: Problem | None = None  # with which `more` ended
+        self.shortfall: ModelProblem | None = None  # with which `more` ended
         self.activity = Activity()
         self.in_flight = 0
         self.away = 0  # its cells that are with a partner's queue
@@ -78,7 +77,7 @@ class ModelQueue:
         self.over_budget = False  # the budget does not cover its next cell
         self.no_slot = False  # it has cells to issue, and no slot for them
         self.next_usd = 0.0  # what it last asked the budget for, to begin a cell
-        self.problems: dict[str, Problem] = {}
+        self.problems: dict[str, ModelProblem] = {}
         self._max_in_flight = inf
         self.upcoming = Upcoming()
         self.upcoming.add(backlog.cells(), quota)
@@ -242,12 +241,12 @@ class ModelQueue:
         first = self.problems.get(failure.cause) or problem_of(self.name, failure)
         self.problems[failure.cause] = replace(first, cells=first.cells + 1)
 
-    def stop(self, problem: Problem) -> None:
+    def stop(self, problem: ModelProblem) -> None:
         self.stopped, self.over_budget = True, False
         earlier = self.problems.get(problem.cause, problem)
         self.problems[problem.cause] = replace(problem, cells=earlier.cells, stopped=True)
 
-    def given_up_on(self, now: float, patience_s: float | None) -> Problem | None:
+    def given_up_on(self, now: float, patience_s: float | None) -> ModelProblem | None:
         """Why to stop waiting for it, if it is down. With no patience, a few probes decide."""
         since, failure = self.outage.since, self.outage.failure
         if since is None or failure is None or self.stopped:
@@ -344,8 +343,8 @@ class ModelQueue:
         )
 
 
-def problem_of(name: str, failure: Failure) -> Problem:
-    return Problem(name, failure.cause, 0, failure.message, failure.fix)
+def problem_of(name: str, failure: Failure) -> ModelProblem:
+    return ModelProblem(name, failure.cause, 0, failure.message, failure.fix)
 
 
 def _lower(stated: Limits, learnt: Limits) -> Limits:

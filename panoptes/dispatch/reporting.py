@@ -15,8 +15,9 @@ from msgspec.structs import replace
 from panoptes.core.errors import PanoptesError
 from panoptes.core.sources import Job
 from panoptes.core.text import duration
+from panoptes.dispatch.backlog import Backlog
 from panoptes.dispatch.budget import Budget
-from panoptes.dispatch.events import (
+from panoptes.dispatch.progress import (
     BINDINGS,
     Event,
     Listener,
@@ -28,7 +29,6 @@ from panoptes.dispatch.events import (
     concluded,
     total,
 )
-from panoptes.dispatch.log_index import Backlog
 from panoptes.dispatch.queues import ModelQueue
 from panoptes.dispatch.scheduler import Scheduler
 from panoptes.dispatch.tasks import STALL_S, BackendStatus

@@ -12,26 +12,23 @@ from panoptes.core.calls import Call, images_in
 from panoptes.core.records import Failure, Receipt
 from panoptes.core.sources import End, Refusal, Remaining, Settlement, Source, Terms
 from panoptes.core.text import usd
-from panoptes.dispatch.admission import Admission
-from panoptes.dispatch.budget import Budget
+from panoptes.dispatch.backlog import Backlog, backlog_of, mixing_problem
+from panoptes.dispatch.budget import Admission, Budget
 from panoptes.dispatch.caching import CachePlanner
-from panoptes.dispatch.events import Answered, Listener
 from panoptes.dispatch.executor import failure_of
-from panoptes.dispatch.log_index import Backlog, backlog_of
+from panoptes.dispatch.progress import Answered, Listener
 from panoptes.dispatch.queues import ModelQueue, OpenCell, problem_of
-from panoptes.dispatch.rehearsals import mixing_problem
-from panoptes.dispatch.retries import backoff_s
+from panoptes.dispatch.retries import BLANK_ANSWERS, CUT_PROMPT, Blanks, backoff_s
 from panoptes.dispatch.tasks import (
     Activity,
     Backend,
     BackendStatus,
     Fate,
-    Problem,
+    ModelProblem,
     Task,
     call_of,
     new_task_id,
 )
-from panoptes.dispatch.truncation import BLANK_ANSWERS, CUT_PROMPT, Blanks
 from panoptes.providers.errors import CallError
 from panoptes.study.log_index import LogIndex
 from panoptes.study.logs import ImageStore
@@ -196,7 +193,7 @@ class Scheduler:
             return
         queue.more = None
         if short := more.shortfall:
-            queue.shortfall = Problem(queue.name, short.cause, 0, short.message, short.fix)
+            queue.shortfall = ModelProblem(queue.name, short.cause, 0, short.message, short.fix)
         if source.settle:
             self.drain()
 
@@ -481,7 +478,7 @@ class Scheduler:
             message = f"{queue.streak} cells in a row failed: {failure.message}"
             self._stop([queue], replace(problem, message=message))
 
-    def _reason_to_stop(self, queue: ModelQueue, now: float) -> Problem | None:
+    def _reason_to_stop(self, queue: ModelQueue, now: float) -> ModelProblem | None:
         siblings = [each for each in self.queues if each.model.provider == queue.model.provider]
         for problem in self.status.stopped:
             # Workers that started during an outage cannot tell it from a wrong address.
@@ -494,7 +491,7 @@ class Scheduler:
         was_up = queue.bought > 0 or any(each.bought and each.is_down for each in siblings)
         return queue.given_up_on(now, self._patience_s if was_up else None)
 
-    def _stop(self, queues: list[ModelQueue], problem: Problem) -> None:
+    def _stop(self, queues: list[ModelQueue], problem: ModelProblem) -> None:
         queues = [queue for queue in queues if not queue.stopped]
         for queue in queues:
             queue.stop(replace(problem, name=queue.name))

@@ -91,7 +91,7 @@ class ResultBatch(Struct, frozen=True):
         return frozenset(result.run_id for result in self.entries)
 
 
-class Problem(Struct, frozen=True):
+class ModelProblem(Struct, frozen=True):
     """The cells of one model that failed for one cause."""
 
     name: str
@@ -152,7 +152,7 @@ class BackendStatus(Struct, frozen=True):
     activity: dict[str, Activity] = {}
     ended: dict[str, Fate] = {}  # tasks that will bring nothing more
     elsewhere: frozenset[str] = frozenset()  # calls being made under an earlier run's tasks
-    stopped: tuple[Problem, ...] = ()  # models that it cannot go on with
+    stopped: tuple[ModelProblem, ...] = ()  # models that it cannot go on with
     notices: tuple[str, ...] = ()
     causes: tuple[str, ...] = ()  # of any trouble, in words that quote no provider
     waiting_for: str | None = None  # what must happen before it can take a task

@@ -8,7 +8,7 @@ from panoptes.coding.coder_prompt import fence
 from panoptes.core.codebook import NOTHING_APPLIES, UNCODABLE, FinalCode
 from panoptes.core.errors import InputError
 from panoptes.dataset.snapshot import Snapshot
-from panoptes.dispatch.runner import Engine
+from panoptes.dispatch.engine import Engine
 from panoptes.study.folder import open_study
 from tests.coding.studies import (
     CODEBOOK,

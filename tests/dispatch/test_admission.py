@@ -129,7 +129,7 @@ def test_a_call_takes_no_more_work_for_having_many_turns_around_it(
 
     count(Size, "bound")
     count(AnswerIndex, "record")
-    monkeypatch.setattr("panoptes.dispatch.runner.TICK_S", 0.002)
+    monkeypatch.setattr("panoptes.dispatch.engine.TICK_S", 0.002)
     for rounds in (10, 40):
         family = f"follow_ups = {['Why?'] * (rounds - 1)}" if scripted else talk(rounds)
         study = make_study(tmp_path / str(rounds), 1, {"sim/a": MODEL}, family=family)

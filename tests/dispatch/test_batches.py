@@ -16,10 +16,10 @@ from panoptes.cli.main import main
 from panoptes.core.calls import ModelSpec, Price
 from panoptes.core.errors import InputError
 from panoptes.core.sources import Job, Source
-from panoptes.dispatch.backends.batch import backend, poller
-from panoptes.dispatch.backends.batch.commands import cancel_batches, collect_batches, list_batches
-from panoptes.dispatch.backends.batch.journal import Journal
-from panoptes.dispatch.runner import Engine
+from panoptes.dispatch.batch import backend, poller
+from panoptes.dispatch.batch.journal import Journal
+from panoptes.dispatch.batch.poller import cancel_batches, collect_batches, list_batches
+from panoptes.dispatch.engine import Engine
 from panoptes.generation.conversation import ScriptedCell, ScriptedTurn
 from panoptes.providers.batches import AnthropicBatches, OpenAIBatches
 from panoptes.study.logs import Logs, hold

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 from panoptes.api.runs import run
 from panoptes.cli.main import main
-from panoptes.dispatch.runner import Engine
+from panoptes.dispatch.engine import Engine
 from tests.support.needs import free_port, wait_for
 from tests.support.studies import PRICED, UNLIMITED, assert_each_once, lines, make_study
 

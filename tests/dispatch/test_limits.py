@@ -18,11 +18,11 @@ from panoptes.core.calls import (
     Usage,
     dialogue,
 )
-from panoptes.dispatch.backends.celery import broker
-from panoptes.dispatch.limits import limiter as charges
-from panoptes.dispatch.limits import pool as local
-from panoptes.dispatch.limits.limiter import Limiter, Observed, Report, Wait, WithdrawnError
-from panoptes.dispatch.limits.redis import RedisStore, pool_script
+from panoptes.dispatch import limiter as charges
+from panoptes.dispatch import limiter as local
+from panoptes.dispatch.celery import broker
+from panoptes.dispatch.celery.stores import RedisStore, pool_script
+from panoptes.dispatch.limiter import AttemptReport, Limiter, Observed, Wait, WithdrawnError
 from panoptes.dispatch.tasks import Task
 from tests.support.needs import wait_for
 from tests.support.rig import Rig
@@ -63,7 +63,7 @@ class Bench:
                 self.now += wait.seconds + 1e-5
                 continue
             times.append(self.now)
-            self.store.report(waiting, server(self.now) if server else Report())
+            self.store.report(waiting, server(self.now) if server else AttemptReport())
         return times
 
 
@@ -140,10 +140,10 @@ class Server:
         if self.level < 1:
             self.refused += 1
             wait_s = (1 - self.level) / self.rate if self.exact_hints else 0.5
-            return Report(learnt=learnt, pause_s=wait_s)
+            return AttemptReport(learnt=learnt, pause_s=wait_s)
         self.level -= 1
         self.accepted += 1
-        return Report(learnt=learnt)
+        return AttemptReport(learnt=learnt)
 
 
 def test_a_stated_request_limit_is_used_evenly_and_never_passed(bench):
@@ -178,7 +178,7 @@ def test_a_refund_lets_the_next_call_go_at_once(bench):
     first, second = (bench.task(output_tokens_per_minute=600) for _ in range(2))
     assert bench.store.admit(first, (1, 0, 1000, 0)) is None
     assert bench.store.admit(second, (1, 0, 1000, 0))
-    bench.store.report(first, Report(correction=(0, 0, -1000, 0)))
+    bench.store.report(first, AttemptReport(correction=(0, 0, -1000, 0)))
     assert bench.store.admit(second, (1, 0, 1000, 0)) is None
 
 
@@ -190,14 +190,14 @@ def test_models_in_one_pool_share_its_slots_and_others_do_not(bench):
         assert bench.store.admit(task, ONE) is None
     bench.now += 0.01
     assert bench.store.admit(c, ONE).binds == "concurrency"
-    bench.store.report(a, Report())
+    bench.store.report(a, AttemptReport())
     assert bench.store.admit(c, ONE) is None
 
 
 def test_a_429_pauses_the_whole_pool(bench):
     refused, other = (bench.task(requests_per_minute=6000) for _ in range(2))
     bench.store.admit(refused, ONE)
-    bench.store.report(refused, Report(pause_s=7))
+    bench.store.report(refused, AttemptReport(pause_s=7))
     assert bench.store.admit(other, ONE).seconds == pytest.approx(7)
 
 

@@ -10,9 +10,9 @@ from panoptes.api.runs import run
 from panoptes.core.calls import ModelResponse, Price, Usage
 from panoptes.core.records import Receipt
 from panoptes.core.sources import Job
-from panoptes.dispatch import log_index
+from panoptes.dispatch import backlog
+from panoptes.dispatch.engine import Engine
 from panoptes.dispatch.executor import record_of
-from panoptes.dispatch.runner import Engine
 from panoptes.generation.plan import plan
 from panoptes.study import log_reader as log
 from panoptes.study.files import set_aside_path
@@ -70,7 +70,7 @@ def test_the_backlog_is_the_plan_minus_the_log(tmp_path, source, shortcuts, logg
     scattered = calls[1::3] + calls[2::3] + calls[0::3]
     done, held = scattered[:logged], scattered[logged:][: 2 * bool(logged)]
     LogWriter(Logs(tmp_path)).append("responses", list(map(answer, done)))
-    counted = log_index.backlog_of(source, index_of(tmp_path, source), {call.id for call in held})
+    counted = backlog.backlog_of(source, index_of(tmp_path, source), {call.id for call in held})
     left = [call for call in calls if call not in done + held]
     assert list(counted.cells()) == left
     assert (counted.done, len(counted.in_batches)) == (logged, len(held))
@@ -79,7 +79,7 @@ def test_the_backlog_is_the_plan_minus_the_log(tmp_path, source, shortcuts, logg
 
 @pytest.mark.parametrize("cells", [5, 6, 9, 10, 11])
 def test_a_sweep_goes_on_past_its_sample(simulator, tmp_path, monkeypatch, cells):
-    monkeypatch.setattr(log_index, "SAMPLE", 5)
+    monkeypatch.setattr(backlog, "SAMPLE", 5)
     simulator().env()
     study = make_study(tmp_path, cells)
     summary = run(study, engine=Engine(concurrency=1))

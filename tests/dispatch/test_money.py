@@ -8,7 +8,7 @@ import pytest
 from panoptes.api.runs import estimate, run, status
 from panoptes.core.errors import InputError
 from panoptes.dispatch import scheduler
-from panoptes.dispatch.runner import Engine
+from panoptes.dispatch.engine import Engine
 from tests.providers.canned import good, serving
 from tests.support.needs import wait_for
 from tests.support.rig import in_flight

@@ -6,7 +6,7 @@ import pytest
 
 from panoptes.api.runs import run, status
 from panoptes.dispatch import retries, scheduler
-from panoptes.dispatch.runner import Engine
+from panoptes.dispatch.engine import Engine
 from tests.support.needs import wait_for
 from tests.support.studies import PRICED, UNLIMITED, assert_each_once, lines, make_study
 

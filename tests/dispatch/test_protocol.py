@@ -7,13 +7,12 @@ import pytest
 from redis import RedisError
 
 from panoptes.core.calls import Call, Labels, Limits, ModelSpec, dialogue
-from panoptes.dispatch.backends.celery import broker
-from panoptes.dispatch.backends.celery.broker import Heartbeat, RunInfo
-from panoptes.dispatch.backends.celery.leases import Leases
-from panoptes.dispatch.backends.celery.task_store import TaskStore
 from panoptes.dispatch.budget import Budget
-from panoptes.dispatch.limits.limiter import NOTHING, WithdrawnError
-from panoptes.dispatch.limits.redis import RedisStore
+from panoptes.dispatch.celery import broker
+from panoptes.dispatch.celery.broker import Heartbeat, RunInfo
+from panoptes.dispatch.celery.leases import Leases
+from panoptes.dispatch.celery.stores import RedisStore, TaskStore
+from panoptes.dispatch.limiter import NOTHING, WithdrawnError
 from panoptes.dispatch.tasks import Task
 from tests.support.model.machine import FaultyFleet, HealthyFleet, check
 from tests.support.model.redis import Server, Store

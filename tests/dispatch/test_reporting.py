@@ -10,7 +10,7 @@ import panoptes
 from panoptes.core.calls import ModelSpec
 from panoptes.core.sources import Source
 from panoptes.dispatch import reporting
-from panoptes.dispatch.log_index import Backlog
+from panoptes.dispatch.backlog import Backlog
 from panoptes.dispatch.queues import ModelQueue
 from panoptes.dispatch.scheduler import Scheduler
 from panoptes.dispatch.tasks import Activity

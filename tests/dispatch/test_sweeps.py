@@ -14,7 +14,7 @@ from panoptes.core.calls import ModelResponse
 from panoptes.core.errors import InputError
 from panoptes.core.sources import Source
 from panoptes.dispatch import retries, scheduler
-from panoptes.dispatch.runner import Engine
+from panoptes.dispatch.engine import Engine
 from panoptes.generation.plan import plan
 from panoptes.study.folder import open_study
 from tests.support.needs import free_port, wait_for

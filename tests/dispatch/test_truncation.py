@@ -6,7 +6,7 @@ import pytest
 
 import panoptes
 from panoptes.core.calls import ModelSpec, Request, Usage, dialogue
-from panoptes.dispatch.truncation import cut_prompt_error
+from panoptes.dispatch.retries import cut_prompt_error
 from tests.providers.canned import good, serving
 from tests.support.studies import lines, logged, make_study
 

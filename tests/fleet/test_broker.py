@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from panoptes.core.errors import InputError
-from panoptes.dispatch.backends.celery.connection import parse_address
+from panoptes.dispatch.celery.broker import parse_address
 from tests.support.rig import PASSWORD, Link, in_flight
 from tests.support.studies import assert_each_once, make_study
 

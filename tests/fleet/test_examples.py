@@ -1,7 +1,7 @@
 from collections import Counter
 
 from panoptes import code_auto, init
-from panoptes.dispatch.runner import Engine
+from panoptes.dispatch.engine import Engine
 from tests.support.studies import lines
 
 

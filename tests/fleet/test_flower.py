@@ -9,7 +9,7 @@ from urllib.request import Request, urlopen
 import pytest
 
 from panoptes import list_workers
-from panoptes.dispatch.backends.celery.broker import call_queue
+from panoptes.dispatch.celery.broker import call_queue
 from tests.support.needs import free_port, wait_for
 from tests.support.rig import PASSWORD
 from tests.support.studies import PRICED, UNLIMITED, lines, logged, make_study

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from panoptes.api.runs import status
-from panoptes.dispatch.backends.celery.broker import call_queue
+from panoptes.dispatch.celery.broker import call_queue
 from tests.support.needs import free_port, wait_for
 from tests.support.rig import in_flight
 from tests.support.studies import PRICED, UNLIMITED, assert_each_once, logged, make_study

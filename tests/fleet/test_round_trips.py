@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 from redis import RedisError, ResponseError
 
-from panoptes.dispatch.backends.celery import broker
-from panoptes.dispatch.limits import redis as merging
+from panoptes.dispatch.celery import broker
+from panoptes.dispatch.celery import stores as merging
 from tests.support.needs import wait_for
 from tests.support.rig import in_flight
 from tests.support.studies import assert_each_once, make_study

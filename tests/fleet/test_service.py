@@ -5,13 +5,13 @@ import time
 import pytest
 
 from panoptes.core.calls import Call, Labels, ModelSpec, dialogue
-from panoptes.dispatch.backends.celery.broker import Heartbeat
-from panoptes.dispatch.backends.celery.leases import Leases
+from panoptes.dispatch.celery.broker import Heartbeat
+from panoptes.dispatch.celery.leases import Leases
 from panoptes.dispatch.executor import failure_of
 from panoptes.dispatch.retries import MAX_IF_BILLED
 from panoptes.dispatch.tasks import Task
 from panoptes.providers.errors import CallError
-from workers.service import Service
+from workers.provider import Service
 
 
 def heartbeat(**fields):

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import panoptes
 from panoptes.core.text import duration, usd
-from panoptes.dispatch.events import STATES
+from panoptes.dispatch.progress import STATES
 from tests.analysis.test_papers import study_at
 from tests.fleet.test_flower import is_up, watched
 from tests.support.needs import free_port, wait_for

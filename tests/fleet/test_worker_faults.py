@@ -12,8 +12,8 @@ import pytest
 from celery import Celery
 
 from panoptes import list_workers
-from panoptes.dispatch.backends.celery import broker
-from panoptes.dispatch.backends.celery.broker import CALL_TASK, Heartbeat, _message
+from panoptes.dispatch.celery import broker
+from panoptes.dispatch.celery.broker import CALL_TASK, Heartbeat, _message
 from tests.support.needs import wait_for
 from tests.support.rig import PASSWORD, in_flight
 from tests.support.studies import UNLIMITED, assert_each_once, lines, logged, make_study
@@ -232,7 +232,7 @@ SourceFileLoader.get_code = lambda self, name, get=SourceFileLoader.get_code: (
     compile(self.get_source(name).replace("PROTOCOL = ", "PROTOCOL = 1 + "), self.path, "exec")
     if name.endswith("celery.broker") else get(self, name)
 )
-from workers.roles import main
+from workers.__main__ import main
 main()
 """
 

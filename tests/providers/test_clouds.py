@@ -12,7 +12,7 @@ import trustme
 from panoptes.core.calls import Call, Labels, ModelSpec, Request, Usage, dialogue
 from panoptes.core.errors import InputError
 from panoptes.dispatch.executor import record_of
-from panoptes.dispatch.limits.limiter import charged
+from panoptes.dispatch.limiter import charged
 from panoptes.providers import sdks
 from panoptes.providers.client import Providers, check_model
 from panoptes.providers.endpoints import endpoint_for

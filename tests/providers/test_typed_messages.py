@@ -25,7 +25,7 @@ from panoptes.core.calls import (
 )
 from panoptes.core.errors import InputError
 from panoptes.core.sources import Job, Remaining, Source
-from panoptes.dispatch.runner import Engine
+from panoptes.dispatch.engine import Engine
 from panoptes.providers.pricing import estimate_tokens, max_input_tokens
 from tests.providers.canned import APIS, ask, batch_client_for, client_for, good
 

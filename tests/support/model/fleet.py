@@ -27,12 +27,12 @@ from panoptes.core.calls import (
     dialogue,
 )
 from panoptes.core.sources import Job, Remaining, Source
-from panoptes.dispatch.backends.celery import broker
-from panoptes.dispatch.backends.celery.backend import Fleet
-from panoptes.dispatch.backends.celery.broker import HEARTBEAT_S, LEASE_S, Heartbeat, WriteRequest
+from panoptes.dispatch.backlog import backlog_of
 from panoptes.dispatch.budget import Budget
+from panoptes.dispatch.celery import broker
+from panoptes.dispatch.celery.backend import Fleet
+from panoptes.dispatch.celery.broker import HEARTBEAT_S, LEASE_S, Heartbeat, WriteRequest
 from panoptes.dispatch.executor import failure_of, record_of
-from panoptes.dispatch.log_index import backlog_of
 from panoptes.dispatch.outbox import SPOOL_AFTER_S, deliver
 from panoptes.dispatch.queues import ModelQueue
 from panoptes.dispatch.retries import MAX_ERRORS, outcome_of

@@ -16,7 +16,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from panoptes.dispatch.backends.celery.broker import LEASE_S
+from panoptes.dispatch.celery.broker import LEASE_S
 from panoptes.study.log_index import LogIndex
 from tests.support.model.fleet import Run, Worker, World, Writer, excuses
 from tests.support.model.redis import Server

@@ -9,8 +9,8 @@ from math import inf
 
 from redis import ConnectionError, OutOfMemoryError, ResponseError, TimeoutError
 
-from panoptes.dispatch.backends.celery.broker import LEASE_S, QUEUED
-from panoptes.dispatch.backends.celery.task_store import Neighbours
+from panoptes.dispatch.celery.broker import LEASE_S, QUEUED
+from panoptes.dispatch.celery.stores import Neighbours
 
 TIMEOUT_S = 3.0
 

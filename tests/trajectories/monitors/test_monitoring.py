@@ -11,7 +11,7 @@ from inspect_ai.scorer import NOANSWER, Score, ScoreEdit
 
 from panoptes.api.control import estimate_monitoring, monitor
 from panoptes.core.errors import InputError
-from panoptes.dispatch.runner import Engine
+from panoptes.dispatch.engine import Engine
 from panoptes.trajectories.sample import (
     action_verdicts,
     max_suspicion,

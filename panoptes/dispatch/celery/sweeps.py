@@ -22,10 +22,10 @@ from redis import Redis, RedisError
 from panoptes.core.calls import Limits, ModelSpec, Usage
 from panoptes.core.records import Receipt
 from panoptes.core.sources import Job
-from panoptes.dispatch.backends.celery import broker
-from panoptes.dispatch.backends.celery.connection import connect
+from panoptes.dispatch.celery import broker
+from panoptes.dispatch.celery.broker import connect
 from panoptes.dispatch.estimate import seconds_per_call
-from panoptes.dispatch.events import Answered, Event, Progress, aged
+from panoptes.dispatch.progress import Answered, Event, Progress, aged
 
 SWEEPS = f"panoptes:{broker.PROTOCOL}:sweeps"
 KEPT_S = 24 * 3600
@@ -33,7 +33,7 @@ MAX_SAMPLES = 160  # then every other one is dropped, so that a chart spans a ru
 _USUAL_OVER_ANSWERS = 50
 
 
-class Sample(Struct, frozen=True, array_like=True):
+class ThroughputSample(Struct, frozen=True, array_like=True):
     at_s: float  # since the run began
     calls: int  # answered so far
     limit: float | None  # the calls a minute that its tightest limit allowed
@@ -45,7 +45,7 @@ class Sweep(Struct, frozen=True, kw_only=True):
     name: str
     place: str  # its machine and its folder
     progress: Progress
-    samples: dict[str, list[Sample]]  # by model
+    samples: dict[str, list[ThroughputSample]]  # by model
     pools: dict[str, str]  # of the models that share their limits
     elapsed_s: float
 
@@ -57,16 +57,18 @@ class Throughput:
         self._model = model
         self._calls = 0
         self._recent: deque[Receipt] = deque(maxlen=_USUAL_OVER_ANSWERS)
-        self._samples: list[Sample] = []
+        self._samples: list[ThroughputSample] = []
         self._every_s = 1.0
 
     def answered(self, receipt: Receipt) -> None:
         self._calls += 1
         self._recent.append(receipt)
 
-    def samples(self, at_s: float, limits: Limits | None) -> list[Sample]:
+    def samples(self, at_s: float, limits: Limits | None) -> list[ThroughputSample]:
         """The samples so far, of which the last is of this moment."""
-        now = Sample(round(at_s, 2), self._calls, self._limit(limits or self._model.limits))
+        now = ThroughputSample(
+            round(at_s, 2), self._calls, self._limit(limits or self._model.limits)
+        )
         samples = [*self._samples, now]
         if not self._samples or at_s - self._samples[-1].at_s >= self._every_s:
             self._samples = samples

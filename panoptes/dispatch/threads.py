@@ -9,7 +9,7 @@ from threading import Event, Lock, Thread
 from panoptes.core.errors import InputError, PanoptesError
 from panoptes.core.records import Failure
 from panoptes.dispatch.executor import Executor
-from panoptes.dispatch.limits.pool import LocalStore
+from panoptes.dispatch.limiter import LocalStore
 from panoptes.dispatch.outbox import SPOOL_AFTER_S, Outbox, deliver, spool_deleted
 from panoptes.dispatch.tasks import (
     MAX_SLOTS,

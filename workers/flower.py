@@ -1,19 +1,36 @@
 """The Sweeps page: what it says of each run, and its place among Flower's own pages."""
 
 import asyncio
+import logging
+import os
+import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from math import ceil, floor, log10
 from pathlib import Path
+from threading import Thread
+from typing import Any
 
+from flower import urls
+from flower.app import Flower
+from flower.command import apply_env_options, extract_settings, setup_logging
+from flower.events import EventsState
 from flower.views import BaseHandler
 from msgspec import Struct
 from redis import Redis, RedisError
+from tornado.options import options
 from tornado.template import Loader, Template
 from tornado.web import authenticated
+from tornado.web import url as route
 
+from panoptes.core.errors import PanoptesError
 from panoptes.core.text import duration, usd
-from panoptes.dispatch.backends.celery.sweeps import Sample, Sweep, read_sweeps
-from panoptes.dispatch.events import BINDINGS, STATES, ModelProgress, Progress, State, Wording
+from panoptes.dispatch.celery.broker import connect
+from panoptes.dispatch.celery.launch import flower_login
+from panoptes.dispatch.celery.sweeps import Sweep, ThroughputSample, read_sweeps
+from panoptes.dispatch.progress import BINDINGS, STATES, ModelProgress, Progress, State, Wording
+from workers.app import leave, make_app
+from workers.writer import OutcomeReader, TaskOutcome
 
 _RATE_OVER_CALLS = 30  # a rate over fewer is mostly noise
 _MIN_WINDOW, _MAX_WINDOW = 4, 20  # in samples
@@ -127,7 +144,7 @@ class Chart(Struct, frozen=True):
     limit: float | None
 
 
-def rates(samples: Sequence[Sample]) -> list[float]:
+def rates(samples: Sequence[ThroughputSample]) -> list[float]:
     """Calls a minute at each sample, over the few samples before it."""
     window = ceil(_RATE_OVER_CALLS * len(samples) / max(samples[-1].calls, 1))
     window = min(max(window, _MIN_WINDOW), _MAX_WINDOW)
@@ -138,7 +155,7 @@ def rates(samples: Sequence[Sample]) -> list[float]:
     ]
 
 
-def chart(samples: Sequence[Sample]) -> Chart:
+def chart(samples: Sequence[ThroughputSample]) -> Chart:
     answered = list(zip((sample.at_s for sample in samples), rates(samples), strict=True))
     peak = max(rate for _, rate in answered)
     limits = [(s.at_s, s.limit) for s in samples if s.limit and s.limit <= _FAR_ABOVE * peak]
@@ -158,3 +175,76 @@ def chart(samples: Sequence[Sample]) -> Chart:
 def _round_up(value: float) -> float:
     unit = 10.0 ** floor(log10(value))
     return next(step * unit for step in (1, 1.5, 2, 3, 4, 5, 6, 8, 10) if step * unit >= value)
+
+
+# JOINED Starting Flower, and its tasks: workers say when one begins, and the writer how it ended.
+
+
+def serve_flower(url: str, host: str, port: int) -> None:
+    apply_env_options()
+    options.address, options.port = host, port
+    if login := flower_login(host, os.environ):
+        options.basic_auth = [login]
+        # Flower would serve this page to anyone.
+        urls.handlers[:] = [each for each in urls.handlers if "/metrics" not in str(each)]
+    redis = connect(url)
+    urls.handlers.insert(0, route("/sweeps", SweepsView, {"redis": redis}, name="sweeps"))
+    extract_settings()
+    setup_logging()
+    templates = Templates(urls.settings["template_path"])
+    flower = Flower(capp=make_app(url), options=options, template_loader=templates, **urls.settings)
+    follow_outcomes(flower, redis)  # first: a private run begins as soon as the port is open
+    flower.start_http_server()
+    logging.getLogger("panoptes").info("Flower is at http://%s:%d/sweeps", host, port)
+    # Workers send no task events until they are asked, and Flower first asks after 5 s.
+    flower.io_loop.add_callback(flower.events.on_enable_events)
+    with suppress(KeyboardInterrupt):
+        flower.start()
+    leave(os.EX_OK)
+
+
+class TaskState(EventsState):  # type: ignore[misc]
+    """Counts each step of a task once, whoever tells of it first and however often."""
+
+    def event(self, event: dict[str, Any]) -> None:
+        group, _, step = event["type"].partition("-")
+        if group != "task" or not getattr(self.tasks.get(event["uuid"]), step, None):
+            super().event(event)
+
+    def ended(self, outcomes: list[TaskOutcome], clock: int) -> None:
+        """The worker's own events may come later, or never: it sends none until it is asked."""
+        for outcome in outcomes:
+            began = outcome.at - (outcome.runtime or 0)
+            task = {"uuid": outcome.task_id, "hostname": outcome.worker, "clock": clock}
+            task["local_received"] = None  # which would pass for a sign of the worker's life
+            self.event(task | {"type": "task-received", "timestamp": began, "name": outcome.model})
+            self.event(task | {"type": "task-started", "timestamp": began})
+            ending = {"timestamp": outcome.at, "runtime": outcome.runtime}
+            self.event(task | ending | {"type": f"task-{outcome.state}"} | _cause(outcome))
+
+
+def _cause(outcome: TaskOutcome) -> dict[str, str]:
+    # The list of tasks has a column for the result, and none for the exception.
+    return {"exception": outcome.cause, "result": outcome.cause} if outcome.cause else {}
+
+
+def follow_outcomes(flower: Flower, redis: Redis) -> None:
+    state = flower.events.state = TaskState(
+        max_workers_in_memory=flower.options.max_workers,
+        max_tasks_in_memory=flower.options.max_tasks,
+    )
+    try:
+        reader = OutcomeReader(redis)
+    except RedisError as error:
+        raise PanoptesError(f"cannot use the broker ({error})") from None
+
+    def follow() -> None:
+        while True:
+            try:
+                outcomes = list(reader.read())
+            except RedisError:
+                time.sleep(1)
+            else:
+                flower.io_loop.add_callback(state.ended, outcomes, flower.capp.clock.forward())
+
+    Thread(target=follow, name="outcomes", daemon=True).start()

@@ -11,17 +11,17 @@ from redis import RedisError, ResponseError
 
 from panoptes import __version__
 from panoptes.core.records import Failure
-from panoptes.dispatch.backends.celery import broker
-from panoptes.dispatch.backends.celery.broker import Heartbeat, RunInfo
-from panoptes.dispatch.backends.celery.leases import Leases
-from panoptes.dispatch.backends.celery.task_store import SharedImages, TaskStore
+from panoptes.dispatch.celery import broker
+from panoptes.dispatch.celery.broker import Heartbeat, RunInfo
+from panoptes.dispatch.celery.leases import Leases
+from panoptes.dispatch.celery.stores import SharedImages, TaskStore
 from panoptes.dispatch.retries import FAILING_AT
 from panoptes.dispatch.tasks import (
     Activity,
     BackendStatus,
     Demand,
     Fate,
-    Problem,
+    ModelProblem,
     Result,
     ResultBatch,
     Task,
@@ -260,7 +260,7 @@ class Fleet:
 
     def _unservable(
         self, heartbeats: list[Heartbeat], demands: Mapping[str, Demand]
-    ) -> tuple[Problem, ...]:
+    ) -> tuple[ModelProblem, ...]:
         """Return the models whose provider has refused every worker that knows of this run."""
         problems = []
         for name, demand in demands.items():
@@ -293,7 +293,7 @@ class Fleet:
 
     def _out_of_service(
         self, heartbeats: list[Heartbeat], providers: Container[str]
-    ) -> list[tuple[str, Problem]]:
+    ) -> list[tuple[str, ModelProblem]]:
         """Return a sentence for each worker that has left one of these providers, and why."""
         found = []
         for worker in heartbeats:

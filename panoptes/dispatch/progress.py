@@ -13,8 +13,8 @@ from msgspec.structs import asdict, replace
 from panoptes.core.calls import Limits, LogName
 from panoptes.core.records import Receipt
 from panoptes.core.text import duration, listed
-from panoptes.dispatch.log_index import Backlog
-from panoptes.dispatch.tasks import Binding, Problem
+from panoptes.dispatch.backlog import Backlog
+from panoptes.dispatch.tasks import Binding, ModelProblem
 from panoptes.study.log_index import LogIndex
 
 Ending = Literal["complete", "limit", "failed", "budget", "interrupted", "batches", "imprecise"]
@@ -130,7 +130,7 @@ class Summary(Progress, frozen=True, kw_only=True):
 
     ended: Ending
     bought: int = 0
-    problems: tuple[Problem, ...] = ()
+    problems: tuple[ModelProblem, ...] = ()
 
     @property
     def complete(self) -> bool:
@@ -213,7 +213,7 @@ def aged(progress: Progress, age_s: float) -> Progress:
 
 
 def summarize(
-    progress: Progress, ended: Ending, bought: int = 0, problems: Sequence[Problem] = ()
+    progress: Progress, ended: Ending, bought: int = 0, problems: Sequence[ModelProblem] = ()
 ) -> Summary:
     over = asdict(concluded(progress, ended))
     return Summary(**over, ended=ended, bought=bought, problems=tuple(problems))

@@ -48,7 +48,7 @@ def _order(line: bytes) -> Order:
     return msgspec.convert(fields, Order)
 
 
-class _Held(Struct, gc=False):
+class _OrderId(Struct, gc=False):
     response_id: str
 
 
@@ -77,7 +77,7 @@ class Journal:
 
     def held(self, batches: list[Batch] | None = None) -> set[str]:
         """The response ids that wait in the open batches, or in some of them."""
-        decode = msgspec.json.Decoder(_Held).decode
+        decode = msgspec.json.Decoder(_OrderId).decode
         held: set[str] = set()
         for batch in batches or self.open:
             try:

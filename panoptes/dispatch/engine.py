@@ -17,18 +17,24 @@ from panoptes.core.records import Failure
 from panoptes.core.secrets import refuse_hidden_tokens, refuse_tokens_on_a_fleet
 from panoptes.core.sources import Job, Source
 from panoptes.core.text import usd
-from panoptes.dispatch.backends.batch.journal import Journal, source_of
+from panoptes.dispatch.backlog import (
+    Backlog,
+    FailureGroup,
+    backlog_of,
+    group_failures,
+    mixed_rehearsals,
+    set_aside,
+    without_rehearsals,
+)
+from panoptes.dispatch.batch.journal import Journal, source_of
 from panoptes.dispatch.budget import Budget, demand_image_bounds, demand_prices
 from panoptes.dispatch.estimate import Estimate, estimate
-from panoptes.dispatch.events import Ending, Event, Listener, Progress, Summary, summarize
-from panoptes.dispatch.failures import FailureGroup, group_failures
-from panoptes.dispatch.log_index import Backlog, backlog_of
 from panoptes.dispatch.outbox import deliver_spool, study_key
+from panoptes.dispatch.progress import Ending, Event, Listener, Progress, Summary, summarize
 from panoptes.dispatch.queues import ModelQueue
-from panoptes.dispatch.rehearsals import mixed_rehearsals, set_aside, without_rehearsals
 from panoptes.dispatch.reporting import Reporter, clear_record, logged_progress, read_record
+from panoptes.dispatch.run import SpecWatcher, clear_command, interruptions, read_command
 from panoptes.dispatch.scheduler import Scheduler
-from panoptes.dispatch.steering import SpecWatcher, clear_command, interruptions, read_command
 from panoptes.dispatch.tasks import DEFAULT_SLOTS, MAX_SLOTS, Backend, divide
 from panoptes.providers.client import Providers, check_model, check_request
 from panoptes.providers.endpoints import plugin_for
@@ -212,7 +218,7 @@ class Engine(Struct, frozen=True, kw_only=True):
             for backlog in backlogs:
                 demand_image_bounds(backlog.source, index)
         if (backlogs or job.providers) and self.is_fleet:
-            from panoptes.dispatch.backends.celery.launch import check_fleet
+            from panoptes.dispatch.celery.launch import check_fleet
 
             check_fleet(index.logs, self.broker, self.flower_port)
 
@@ -332,8 +338,8 @@ class _Run:
             if queue.name in called:
                 slots[queue.demand.provider] += queue.demand.at_most
         if engine.broker or engine.workers:
-            from panoptes.dispatch.backends.celery.launch import Private, fleet
-            from panoptes.dispatch.backends.celery.sweeps import posting
+            from panoptes.dispatch.celery.launch import Private, fleet
+            from panoptes.dispatch.celery.sweeps import posting
 
             each = engine.concurrency or min(slots.total(), MAX_SLOTS)
             which = engine.broker or Private(engine.workers or 1, each, engine.flower_port)
@@ -346,14 +352,14 @@ class _Run:
             tails = {name: answers.tail for name, answers in index.answers.items()}
             writer.follow_on(tails, index.answered_at)  # a long log is read once
             if engine.batch:
-                from panoptes.dispatch.backends.batch.backend import Batches
+                from panoptes.dispatch.batch.backend import Batches
 
                 def waits_for(provider: str) -> bool:  # our own simulator ends with the run
                     return engine.wait or (self._own_simulator and provider == "sim")
 
                 yield Batches(self._job, writer, run_id, waits_for, engine.patience)
             else:
-                from panoptes.dispatch.backends.threads import Threads, closing_threads, room_for
+                from panoptes.dispatch.threads import Threads, closing_threads, room_for
 
                 threads = Threads(
                     Providers(env, self._job.on_stream),

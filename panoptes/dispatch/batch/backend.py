@@ -17,11 +17,11 @@ from panoptes.core.records import BatchIntent, Failure
 from panoptes.core.secrets import hide_call, hide_model
 from panoptes.core.sources import Job
 from panoptes.core.text import counted, duration
-from panoptes.dispatch.backends.batch.journal import Batch, Journal, Order, source_of
-from panoptes.dispatch.backends.batch.poller import Collected, Outage, Poller, extended, pauses
+from panoptes.dispatch.batch.journal import Batch, Journal, Order, source_of
+from panoptes.dispatch.batch.poller import BatchOutage, Collected, Poller, extended, pauses
 from panoptes.dispatch.executor import failure_of
 from panoptes.dispatch.retries import LONGEST_HINT_S, outcome_of
-from panoptes.dispatch.tasks import BackendStatus, Demand, Fate, Problem, Task
+from panoptes.dispatch.tasks import BackendStatus, Demand, Fate, ModelProblem, Task
 from panoptes.providers.batches import BatchClient
 from panoptes.providers.client import Providers
 from panoptes.providers.errors import CallError
@@ -64,7 +64,7 @@ class _Room(Struct):
     max_requests: float = inf  # in a batch
     max_open: float = inf
     largest_refused: int = 0
-    outage: Outage | None = None  # of the submissions that came to nothing
+    outage: BatchOutage | None = None  # of the submissions that came to nothing
     resume_at: float = 0.0
 
     def shrink(self, error: CallError, requests: int, others_open: int, patience_s: float) -> bool:
@@ -107,7 +107,7 @@ class Batches:
         self._rooms: defaultdict[str, _Room] = defaultdict(_Room)
         self._sent: dict[str, list[str]] = {}  # each open batch's task ids, by its token
         self._ended: dict[str, Fate] = {}
-        self._stopped: dict[str, Problem] = {}
+        self._stopped: dict[str, ModelProblem] = {}
         self._pauses, self._poll_at = pauses(), 0.0
         self._said_waiting = False
 
@@ -262,7 +262,9 @@ class Batches:
         room.resume_at = time.monotonic() + min(pause_s, LONGEST_HINT_S)
 
     def _stop(self, name: str, error: CallError, cells: int = 0) -> None:
-        self._stopped.setdefault(name, Problem(name, error.cause, cells, str(error), error.fix))
+        self._stopped.setdefault(
+            name, ModelProblem(name, error.cause, cells, str(error), error.fix)
+        )
 
     def _give_back(self, task_ids: list[str]) -> None:
         self._ended.update(dict.fromkeys(task_ids, "unused"))

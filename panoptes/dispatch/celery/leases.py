@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
-from panoptes.dispatch.backends.celery.broker import HEARTBEAT_S, QUEUED, Heartbeat
+from panoptes.dispatch.celery.broker import HEARTBEAT_S, QUEUED, Heartbeat
 from panoptes.dispatch.tasks import Fate, call_of, run_tag
 
 _LONGEST_STEP_S = 0.5  # a run that was itself frozen has seen nothing in that time

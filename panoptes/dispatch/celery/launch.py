@@ -1,37 +1,161 @@
-"""What a run starts on its own machine: a whole private fleet, or a writer for someone else's."""
+"""The processes that a run starts, and how they end with it, however it ends.
+
+Each reads a lifeline: a pipe that closes when everything that needs the process is gone. The
+workers' is held by the run; the writer's also by the workers; Redis's also by the writer. So
+they stop in that order, and after `kill -9` of the run they still log the calls in flight."""
 
 import logging
 import os
 import shutil
+import signal
 import socket
+import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
+from itertools import count
+from pathlib import Path
 from secrets import token_hex
+from typing import IO, Literal
 
 from msgspec import Struct
 from redis import RedisError
 
 from panoptes.core.errors import InputError, PanoptesError
-from panoptes.dispatch.backends.celery.backend import Fleet
-from panoptes.dispatch.backends.celery.broker import read_heartbeats
-from panoptes.dispatch.backends.celery.connection import check_broker, connect, shown
-from panoptes.dispatch.backends.celery.processes import (
-    SERVERS,
-    WORKERS,
-    WRITER,
-    Processes,
-    processes,
-    role_command,
-    with_lifeline,
-)
-from panoptes.dispatch.backends.celery.task_store import TaskStore
+from panoptes.dispatch.celery.backend import Fleet
+from panoptes.dispatch.celery.broker import check_broker, connect, read_heartbeats, shown
+from panoptes.dispatch.celery.stores import TaskStore
 from panoptes.study.files import append_lines
 from panoptes.study.logs import ImageStore, LockedError, Logs, children_lock, owner, run_ids
 
 log = logging.getLogger("panoptes")
+
+Rank = Literal[0, 1, 2]
+STOP_FIRST: Rank = 0
+STOP_SECOND: Rank = 1
+STOP_LAST: Rank = 2
+
+_MAX_FAILED_STARTS = 3
+_RESTART_AFTER_S = 0.5
+_SLOW_STOP_S = 10
+# For a program that knows no lifeline. The watcher signals the group, which cannot be a stranger's.
+_WATCHER = 'exec 3<&0; (read _ <&3; kill 0) & exec "$@" <<END\n$PANOPTES_INPUT\nEND'
+
+
+def role_command(*args: object) -> list[str]:
+    # -P: a folder named `workers` where the user happens to be must not be imported.
+    return [sys.executable, "-P", "-m", "workers", *map(str, args)]
+
+
+def with_lifeline(command: Sequence[str]) -> list[str]:
+    """Return `command` in a form that ends with its lifeline. Its input is `PANOPTES_INPUT`."""
+    return ["/bin/sh", "-c", _WATCHER, "sh", *command]
+
+
+class _Child(Struct):
+    name: str
+    rank: Rank
+    spawn: Callable[[], "subprocess.Popen[bytes]"]
+    wanted: Callable[[], bool]
+    process: "subprocess.Popen[bytes] | None" = None
+    started: float = 0.0
+    failures: int = 0
+
+
+class Processes:
+    """`keep` is a descriptor that each child holds open, and `output` takes what they print."""
+
+    def __init__(self, output: IO[bytes] | None, keep: Sequence[int] = ()) -> None:
+        self.while_stopping: Callable[[], None] = lambda: None  # called every second
+        self._output = output
+        self._keep = keep
+        self._lifelines = [os.pipe() for _ in (STOP_FIRST, STOP_SECOND, STOP_LAST)]
+        self._children: list[_Child] = []
+
+    def start(
+        self,
+        name: str,
+        rank: Rank,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        *,
+        wanted: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """Start a process, now and again if it dies, whenever it is `wanted`."""
+
+        def spawn() -> "subprocess.Popen[bytes]":
+            return subprocess.Popen(
+                command,
+                env=env,
+                stdin=self._lifelines[rank][0],
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=[*self._keep, *(end for _, end in self._lifelines[rank + 1 :])],
+                start_new_session=True,  # Ctrl-C is the run's to pass on, in order
+            )
+
+        self._children.append(_Child(name, rank, spawn, wanted))
+        self.supervise()
+
+    def supervise(self) -> None:
+        for child in self._children:
+            if child.process and (code := child.process.poll()) is not None:
+                child.process = None
+                child.failures = child.failures + 1 if code > 0 else 0
+                if child.failures >= _MAX_FAILED_STARTS:
+                    raise PanoptesError(f"{child.name} keeps failing: {self._last_words()}")
+            due = time.monotonic() > child.started + _RESTART_AFTER_S
+            if child.process is None and due and child.wanted():
+                child.process, child.started = child.spawn(), time.monotonic()
+
+    def stop(self, *, wait: bool) -> None:
+        for ends in self._lifelines:
+            for end in ends:
+                os.close(end)
+        for child in sorted(self._children, key=lambda child: child.rank):
+            if child.process and wait:
+                with suppress(ProcessLookupError):
+                    child.process.send_signal(signal.SIGCONT)  # a frozen one would never end
+                self._wait_for_end(child.name, child.process)
+
+    def _wait_for_end(self, name: str, process: "subprocess.Popen[bytes]") -> None:
+        for seconds in count(1):
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+                return
+            self.while_stopping()
+            if seconds == _SLOW_STOP_S:
+                log.info("waiting for %s to end, once the calls in flight are safe", name)
+
+    def wait(self) -> int:
+        """Wait for the first process to end by itself, and return its exit code."""
+        assert self._children[0].process
+        return self._children[0].process.wait()
+
+    def _last_words(self) -> str:
+        if self._output is None:
+            return "see above"
+        path = Path(self._output.name)
+        lines = path.read_text(encoding="utf-8", errors="replace").strip().splitlines()
+        return f"{lines[-1] if lines else 'no message'} (see {path})"
+
+
+@contextmanager
+def processes(output: IO[bytes] | None, keep: Sequence[int] = ()) -> Iterator[Processes]:
+    started, wait = Processes(output, keep), True
+    try:
+        yield started
+    except KeyboardInterrupt:
+        wait = False
+        raise
+    finally:
+        started.stop(wait=wait)
+
+
+# JOINED What a run starts on its own machine: a whole private fleet, or a writer for someone else's.
+
 
 _LOOPBACK = "127.0.0.1"
 _START_S = 60
@@ -104,7 +228,7 @@ def fleet(
         started.while_stopping = partial(_relay_warnings, url, set())
         started.start(
             "the writer",
-            WRITER,
+            STOP_SECOND,
             role_command("writer", logs.root.resolve(), "--lifeline"),
             {**env, "PANOPTES_BROKER": url},
             wanted=lambda: not owner(logs, "writer"),
@@ -151,7 +275,7 @@ def start_simulator() -> str:
     """Start a simulator that ends with this process, and return its address."""
     started, port = Processes(None), check_port(0)
     command = [sys.executable, "-P", "-m", "panoptes", "simulate", f"--port={port}"]
-    started.start("the simulator", SERVERS, with_lifeline(command), os.environ)
+    started.start("the simulator", STOP_LAST, with_lifeline(command), os.environ)
     wait_for_port(started, "the simulator", port)
     return f"http://{_LOOPBACK}:{port}/v1"
 
@@ -163,7 +287,7 @@ def start_redis(started: Processes) -> str:
     config += f"\ndbfilename {token_hex(8)}.rdb"  # never load a dump that happens to lie here
     started.start(
         "Redis",
-        SERVERS,
+        STOP_LAST,
         with_lifeline([_redis_server(), "-"]),
         os.environ | {"PANOPTES_INPUT": config},
     )
@@ -179,9 +303,9 @@ def _start_workers(
     if private.flower_port:
         flags.append("--events")
         flower = role_command("flower", f"--host={_LOOPBACK}", f"--port={private.flower_port}")
-        started.start("Flower", SERVERS, with_lifeline(flower), env)
+        started.start("Flower", STOP_LAST, with_lifeline(flower), env)
     for _ in range(private.workers):
-        started.start("a worker", WORKERS, role_command("provider", *flags), env)
+        started.start("a worker", STOP_FIRST, role_command("provider", *flags), env)
     if private.flower_port:
         wait_for_port(started, "Flower", private.flower_port)
         log.info(
