@@ -1,4 +1,7 @@
-"""The Sweeps page: what it says of each run, and its place among Flower's own pages."""
+"""Flower, with a Sweeps page and with task counts that follow the logs.
+
+Workers say when a task begins, and the writer says how it ended.
+"""
 
 import asyncio
 import logging
@@ -177,7 +180,6 @@ def _round_up(value: float) -> float:
     return next(step * unit for step in (1, 1.5, 2, 3, 4, 5, 6, 8, 10) if step * unit >= value)
 
 
-# JOINED Starting Flower, and its tasks: workers say when one begins, and the writer how it ended.
 
 
 def serve_flower(url: str, host: str, port: int) -> None:

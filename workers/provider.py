@@ -55,12 +55,6 @@ from workers.celery_internals import (
     stop_consuming,
 )
 
-# JOINED Telling a worker's own faults from a model's or a cell's, and leaving service for them.
-# JOINED
-# JOINED A worker with a wrong address, a broken proxy or an old SDK sees the same errors as one whose
-# JOINED model is down. So its failure counts only once no other worker might do better. Until then the
-# JOINED cell is tried again at no cost to it, and a worker that keeps failing leaves the tasks to the
-# JOINED others. It is named once one of them has had an answer to a call that it failed.
 
 
 _FIRST_BREAK_S, _LONGEST_BREAK_S = 5.0, 60.0
@@ -88,7 +82,15 @@ class _Break(Struct):
 
 
 class Service:
-    """Which providers a worker serves. `read_peers` returns the other workers' heartbeats."""
+    """Decides which providers a worker serves, by telling its own faults from a model's or a cell's.
+
+    A worker with a wrong address, a broken proxy or an old SDK sees the same errors as one whose
+    model is down. So its failure counts only once no other worker might do better. Until then the
+    cell is tried again at no cost to it, and a worker that keeps failing leaves the tasks to the
+    others. It is named once one of them has had an answer to a call that it failed.
+
+    `read_peers` returns the other workers' heartbeats.
+    """
 
     def __init__(self, name: str, read_peers: Callable[[], list[Heartbeat]]) -> None:
         self.name = name

@@ -1,7 +1,11 @@
 """The writer worker: the one process that appends to a study's logs.
 
-It serves whichever study lies at its path. When that folder is moved or replaced it lets go, and
-it stands by for as long as a run has a writer of its own.
+It serves whichever study lies at its path. When that folder is moved or replaced it lets go, and it
+stands by for as long as a run has a writer of its own.
+
+It also tells Flower how each task ended. A worker cannot: it may die before its answer is logged,
+or after and before it has told anyone. Outcomes go through a Redis stream, where a busy Flower
+finds all that it has yet to read.
 """
 
 import logging
@@ -43,10 +47,6 @@ from workers.app import (
 )
 from workers.celery_internals import set_queues
 
-# JOINED How each task ended, which the writer tells Flower once the result is in a log.
-# JOINED
-# JOINED A worker cannot say: it may die before its answer is logged, or after and before it has told anyone.
-# JOINED Outcomes go through a Redis stream, where a busy Flower finds all that it has yet to read.
 
 
 _STREAM = f"panoptes:{PROTOCOL}:outcomes"

@@ -1,4 +1,9 @@
-"""What each source still has to buy, as the engine counts it during a run."""
+"""A job compared with its logs: what it has still to buy, what has failed, and what is void.
+
+A rehearsal is the answers that the simulator gave in the name of a real provider's model. They have
+the ids of the real calls. So they count only while the provider's address is still the simulator,
+and are set aside as soon as it is not, or the model has real answers.
+"""
 
 import logging
 from collections import Counter, defaultdict, deque
@@ -122,7 +127,6 @@ class Upcoming:
         return self._built.popleft()
 
 
-# JOINED The failures that no answer has mended, grouped by model and cause.
 
 
 class FailureGroup(Struct, frozen=True, kw_only=True):
@@ -180,10 +184,6 @@ def _group(name: str, failures: list[Failure]) -> FailureGroup:
     )
 
 
-# JOINED Ending a rehearsal: answers that the simulator gave in the name of a real provider's model.
-# JOINED
-# JOINED They have the ids of the real calls. So they count only while the provider's address is still the
-# JOINED simulator, and are set aside as soon as it is not, or the model has real answers.
 
 
 log = logging.getLogger("panoptes")

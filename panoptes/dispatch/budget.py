@@ -1,4 +1,10 @@
-"""The budget. Each call's worst case is on disk before the call is made."""
+"""The budget: what a run may still spend, and which cell may spend it next.
+
+The cap is kept call by call: `Budget` has each call's worst case on disk before the call is made.
+`Admission` spends what is left well. A conversation begins only if its likely cost fits beside that
+of those already begun, so that the cap seldom cuts one, and no model runs ahead of what the others
+can match.
+"""
 
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -181,11 +187,6 @@ class Budget:
         self._ceiling = ceiling
 
 
-# JOINED Which cell may make its next call under a cap.
-# JOINED
-# JOINED The cap is kept call by call: `Budget` reserves each call's worst case. The rules here spend what
-# JOINED is left well. A conversation begins only if its likely cost fits beside that of those already
-# JOINED begun, so that the cap seldom cuts one, and no model runs ahead of what the others can match.
 
 
 _UNMEASURED_SCALE = 2.0  # a guess has each answer use half of `max_tokens`, and it may use all

@@ -1,4 +1,7 @@
-"""A caller's side of the rate limits: what a call is charged, and waiting for its turn."""
+"""The rate limits: what a call is charged, waiting for its turn, and the buckets of one process.
+
+`celery/pool.lua` keeps the same buckets for a fleet, and the same tests run on both.
+"""
 
 import time
 from collections import defaultdict, deque
@@ -246,7 +249,6 @@ class Limiter:
         return self._store.admit(task, charge)
 
 
-# JOINED A pool's buckets, in one process. `pool.lua` is the same for a fleet, and the same tests run.
 
 
 SHARE = 0.99  # of a limit; the rest absorbs jitter on the way to the provider

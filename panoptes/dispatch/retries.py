@@ -1,4 +1,6 @@
-"""When to try again, and when to wait for a provider that is down.
+"""When to try a call again, when to wait for a model that is down, and when to stop one.
+
+A model is also stopped if its prompts or answers are being cut off, as more calls would be waste.
 
 One task retries only what cannot have been billed, and only a few times. Anything further is the
 scheduler's to decide, since it alone sees whether other cells are failing too.
@@ -120,7 +122,6 @@ class Outage:
         self.probe_at = now + backoff_s(self.probes + 1)
 
 
-# JOINED Signs that a model's prompts or answers are being cut off, so that more calls would be waste.
 
 
 if TYPE_CHECKING:  # a worker needs neither, and so loads no numpy

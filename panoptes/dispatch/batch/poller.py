@@ -1,4 +1,4 @@
-"""Following open batches to their end: finding one whose id was lost, polling, collecting."""
+"""Following open batches to their end, for a run and for the `batches` commands."""
 
 import logging
 import time
@@ -226,7 +226,6 @@ def _one_each(results: Iterator[Result], size: int) -> Iterator[Result]:
         yield position, CallError("retry", "no_result", "the batch ended with no word of this cell")
 
 
-# JOINED The batches of a study, or of a monitor's work folder: listing, collecting and cancelling.
 
 
 PATIENCE_S = 1800.0  # with a provider that is down, for one who waits to collect

@@ -1,4 +1,7 @@
-"""The Redis that a fleet meets in: its keys and messages. All of them are disposable."""
+"""The Redis in which a fleet meets: its keys, its messages, and how to connect to it.
+
+Everything that it holds is disposable.
+"""
 
 import logging
 import os
@@ -198,7 +201,6 @@ def living(redis: Redis, members: str, key_of: Callable[[str], str]) -> dict[str
     return {name: value for name, value in values.items() if value is not None}
 
 
-# JOINED Reaching a fleet's Redis: its address, its clients, and sending much over a slow link.
 
 
 log = logging.getLogger("panoptes")

@@ -1,8 +1,9 @@
-"""The processes that a run starts, and how they end with it, however it ends.
+"""The processes that a run starts: a whole private fleet, or a writer for someone else's.
 
 Each reads a lifeline: a pipe that closes when everything that needs the process is gone. The
 workers' is held by the run; the writer's also by the workers; Redis's also by the writer. So
-they stop in that order, and after `kill -9` of the run they still log the calls in flight."""
+they stop in that order, and after `kill -9` of the run they still log the calls in flight.
+"""
 
 import logging
 import os
@@ -154,7 +155,6 @@ def processes(output: IO[bytes] | None, keep: Sequence[int] = ()) -> Iterator[Pr
         started.stop(wait=wait)
 
 
-# JOINED What a run starts on its own machine: a whole private fleet, or a writer for someone else's.
 
 
 _LOOPBACK = "127.0.0.1"

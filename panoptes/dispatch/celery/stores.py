@@ -1,4 +1,4 @@
-"""One run's tasks and their images in Redis: every command that the Celery backend sends.
+"""A run's tasks, their images and the rate limits in Redis, for the run and for its workers.
 
 Workers have none of a study's files. So a task names its images by hash, and Redis holds each
 once, and only while a task needs it.
@@ -245,7 +245,6 @@ class WorkerImages:
         return Image(media_type(data) or "", data, digest)
 
 
-# JOINED A fleet's limiter store: the rate limits and the claims on tasks that its workers share.
 
 
 _Invocation = tuple[list[str], list[bytes], "Future[Any]"]  # keys, arguments and the reply
