@@ -180,8 +180,6 @@ def _round_up(value: float) -> float:
     return next(step * unit for step in (1, 1.5, 2, 3, 4, 5, 6, 8, 10) if step * unit >= value)
 
 
-
-
 def serve_flower(url: str, host: str, port: int) -> None:
     apply_env_options()
     options.address, options.port = host, port

@@ -55,8 +55,6 @@ from workers.celery_internals import (
     stop_consuming,
 )
 
-
-
 _FIRST_BREAK_S, _LONGEST_BREAK_S = 5.0, 60.0
 _OF_THE_PROMPT = ("too_long", "bad_generation")  # causes that no other worker could mend
 
@@ -82,7 +80,7 @@ class _Break(Struct):
 
 
 class Service:
-    """Decides which providers a worker serves, by telling its own faults from a model's or a cell's.
+    """Decides which providers a worker serves, by telling its own faults from the model's.
 
     A worker with a wrong address, a broken proxy or an old SDK sees the same errors as one whose
     model is down. So its failure counts only once no other worker might do better. Until then the

@@ -47,8 +47,6 @@ from workers.app import (
 )
 from workers.celery_internals import set_queues
 
-
-
 _STREAM = f"panoptes:{PROTOCOL}:outcomes"
 _READER = f"panoptes:{PROTOCOL}:flower"  # with no Flower, nothing is kept
 _READER_LASTS_S = 600

@@ -127,8 +127,6 @@ class Upcoming:
         return self._built.popleft()
 
 
-
-
 class FailureGroup(Struct, frozen=True, kw_only=True):
     """The cells of one model that lack an answer for one cause. The wording is the latest one's."""
 
@@ -182,8 +180,6 @@ def _group(name: str, failures: list[Failure]) -> FailureGroup:
         last_at=latest.run_at,
         vignette_ids=tuple(sorted({failure.vignette_id for failure in failures})),
     )
-
-
 
 
 log = logging.getLogger("panoptes")

@@ -187,8 +187,6 @@ class Budget:
         self._ceiling = ceiling
 
 
-
-
 _UNMEASURED_SCALE = 2.0  # a guess has each answer use half of `max_tokens`, and it may use all
 _MARGIN = 2.0  # conversations that run side by side may all cost this many times the likely
 # A call must fit at its worst, which has a token for each byte: four times the likely count.

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from panoptes.core.calls import Call, Request, Usage
 from panoptes.core.sources import Bound, Log, Remaining, Source
+from panoptes.dispatch.backlog import Upcoming
 from panoptes.dispatch.budget import likely_tokens
 from panoptes.providers.pricing import estimate_tokens
 from panoptes.providers.prompts import MIN_TOKENS, cache_life_s, prefix_keys, takes_gpt_marks

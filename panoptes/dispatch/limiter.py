@@ -249,8 +249,6 @@ class Limiter:
         return self._store.admit(task, charge)
 
 
-
-
 SHARE = 0.99  # of a limit; the rest absorbs jitter on the way to the provider
 BURST_S = 0.1  # a per-minute limit may be enforced per second, so calls are spread evenly
 REFUND_S = 1.0

@@ -122,8 +122,6 @@ class Outage:
         self.probe_at = now + backoff_s(self.probes + 1)
 
 
-
-
 if TYPE_CHECKING:  # a worker needs neither, and so loads no numpy
     from panoptes.dispatch.backlog import Backlog
     from panoptes.study.log_index import AnswerIndex

@@ -226,8 +226,6 @@ def _one_each(results: Iterator[Result], size: int) -> Iterator[Result]:
         yield position, CallError("retry", "no_result", "the batch ended with no word of this cell")
 
 
-
-
 PATIENCE_S = 1800.0  # with a provider that is down, for one who waits to collect
 _CANCELLING_S = 10.0  # a provider may take minutes, which is left to `collect`
 

@@ -201,8 +201,6 @@ def living(redis: Redis, members: str, key_of: Callable[[str], str]) -> dict[str
     return {name: value for name, value in values.items() if value is not None}
 
 
-
-
 log = logging.getLogger("panoptes")
 T = TypeVar("T")
 

@@ -155,8 +155,6 @@ def processes(output: IO[bytes] | None, keep: Sequence[int] = ()) -> Iterator[Pr
         started.stop(wait=wait)
 
 
-
-
 _LOOPBACK = "127.0.0.1"
 _START_S = 60
 _LAST_LOOK_S = 2.5  # for a page that is open in Flower to learn how the run ended

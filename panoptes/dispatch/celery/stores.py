@@ -245,8 +245,6 @@ class WorkerImages:
         return Image(media_type(data) or "", data, digest)
 
 
-
-
 _Invocation = tuple[list[str], list[bytes], "Future[Any]"]  # keys, arguments and the reply
 
 
