@@ -14,7 +14,8 @@ test: lint docs servers ## Lint, types, layers, the manual and tests. ARGS go to
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 quick: .venv/.dev ## The quicker tests, which need no server or browser
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --quick $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 \
+		-m 'not (fleet or browser or store or reference or calibration or real_model or slow)' $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
