@@ -265,7 +265,7 @@ def test_a_task_that_no_worker_can_read_is_set_aside(fleet, sim, tmp_path):
 
 _DEADLY = """
 import os, signal
-from panoptes.core.exchange import ModelResponse
+from panoptes.core.calls import ModelResponse
 
 class Client:
     def __init__(self, model): ...

@@ -9,7 +9,7 @@ from panoptes.providers.endpoints import plugin_for
 from tests.providers.canned import KEY, ask, batch_client_for, client_for, providers
 
 PLUGIN = """
-from panoptes.core.exchange import ModelResponse
+from panoptes.core.calls import ModelResponse
 
 class Parrot:
     def __init__(self, model):
