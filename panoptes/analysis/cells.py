@@ -38,7 +38,7 @@ class Outcomes(Struct, frozen=True, kw_only=True):
 
     @property
     def labels(self) -> dict[str, np.ndarray]:
-        """The columns that name a row of the results."""
+        """Return the columns that name a row of the results."""
         names = "source", "model", "outcome", "code", "mirrored", "repeat", "rank"
         return {name: getattr(self, name) for name in names}
 
@@ -78,7 +78,7 @@ class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
 
     @property
     def planned(self) -> "CellMeans":
-        """Cells that have every planned answer, whether its code is known or not."""
+        """Return the cells of every planned answer, whether its code is known or not."""
         return self.filled[0] if self.filled else self
 
     def where(self, keep: Bools) -> "CellMeans":
@@ -117,7 +117,7 @@ class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
 
     @cached_property
     def by_model(self) -> list["CellMeans"]:
-        """Each model's cells. Models that have the same design come as one, side by side."""
+        """Return each model's cells. Models with the same design come as one, side by side."""
         model = self.layout.model
         alike = defaultdict(list)
         for code in model.present:
@@ -128,7 +128,10 @@ class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
         return list(map(_side_by_side, alike.values()))
 
     def conversations(self, shares: Floats) -> Floats:
-        """Return how many conversations of equal weight tell as much as each column of `shares`."""
+        """Return the effective number of conversations in means weighted by `shares`.
+
+        `shares` has a row for each cell, and a column for each mean.
+        """
         rows, conversations = self.deviations.cells, self.deviations.conversations
         assert conversations is not None
         own = summing(conversations, 1 / self.counts[rows]) @ shares[rows]
@@ -221,6 +224,7 @@ class _Grouping:
     def __init__(
         self, layout: Layout, outcomes: Outcomes, group: Sequence[Scores], kept: Bools
     ) -> None:
+        """Work out the cell and the weight of each response of `group` that `kept` marks."""
         self._kept = slice(None) if kept.all() else kept
         rows, weights = group[0].rows[kept], group[0].weights[kept]
         everywhere = layout.cells
@@ -231,6 +235,7 @@ class _Grouping:
         answers, totals = np.bincount(cells), np.bincount(cells, weights).astype(float)
         self._average = summing(cells, weights / totals[cells])
 
+        # From here on a row is one independent answer: the mean of its copies, if it has any.
         units = combine([cells, layout.conversations[rows]])
         self._copies = None
         if units.max() + 1 < len(units):
@@ -244,6 +249,7 @@ class _Grouping:
         self._cells = cells
         self._conversations = conversations if count(conversations) < len(rows) else None
 
+        # A cell that was split by version or cluster has its part of its vignette's weight.
         taken = layout.take(places)
         asked = np.bincount(split)[split[places]]
         parts = asked / np.bincount(everywhere)[everywhere[places]]
@@ -291,7 +297,7 @@ class _Grouping:
 
 
 def _equal_weights(layout: Layout, chances: Floats, responses: Ints, parts: Floats) -> Floats:
-    """Return weights by which vignettes count equally, and models too, whatever their answers.
+    """Return a weight for each cell, so that vignettes count equally, and models too.
 
     Where only a sample was coded, a cell also stands for those that the sample missed. Where
     several versions answered a vignette, each cell has its part of the weight.

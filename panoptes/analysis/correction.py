@@ -63,7 +63,7 @@ class Scores(Struct, frozen=True):
 
     @property
     def known(self) -> Bools:
-        """Whether each response has a score."""
+        """Return whether each response has a score."""
         return ~np.isnan(self.values[:, 0])
 
 
@@ -86,7 +86,7 @@ class Measure(Struct, frozen=True):
 
 
 def known_scores(values: Floats, respondents: Ints | None) -> Floats:
-    """Return the values that are known or, for a score on a scale, each respondent's mean."""
+    """Return the `values` that are not NaN, averaged by respondent if there are any."""
     is_known = ~np.isnan(values)
     if respondents is None:
         return values[is_known]
@@ -202,7 +202,7 @@ def scores_of(
     layout: Layout, coded: Coded, measure: Measure, whose: Provenance
 ) -> Iterator[Scores]:
     """Yield the scores of each source that has any on this measure."""
-    scorer = _Scorer(layout, coded, measure)
+    scorer = _SourceScorer(layout, coded, measure)
     for source in whose.sources:
         if source == "human":
             found = scorer.by_people(leads=source == whose.sources[0])
@@ -212,13 +212,14 @@ def scores_of(
             yield found
 
 
-class _Scorer:
+class _SourceScorer:
     """Scores one code on one measure, from people's codes, the coder's or both.
 
     Each array of scores has three layers: the score if it is known, its lowest, and its highest.
     """
 
     def __init__(self, layout: Layout, coded: Coded, measure: Measure) -> None:
+        """Score the coder's and people's codes on `measure`, before any correction."""
         self._layout, self._coded, self._scale = layout, coded, measure.scale
         self._checked = coded.human != UNCODED
         self._chances = np.where(self._checked & (coded.chances == 0), 1, coded.chances)
@@ -241,7 +242,7 @@ class _Scorer:
         return np.array([scores, *(np.where(is_unknown, end, scores) for end in self._ends)])
 
     def _settle(self, disputes: Ints, measure: Measure) -> None:
-        """Put each disputed answer between the codes that people gave it, at their mean."""
+        """Score each answer that people disputed at their mean, bounded by their extremes."""
         people = self._coded.people
         given = np.array([self._layers(measure.score(own)[disputes]) for own in people])
         spoke = np.array([own[disputes] != UNCODED for own in people])[:, :, None]
@@ -286,7 +287,11 @@ class _Scorer:
         return self._scores(source, np.arange(len(chances)), layers, np.ones(len(chances)), checks)
 
     def _correct(self, layers: Floats, checks: Checks, rows: Ints, is_usable: Bools) -> None:
-        """Replace the scores at `rows` by their corrected ones, and note the checks in `checks`."""
+        """Replace the scores in `layers` at `rows` by ones corrected with people's sample.
+
+        What the correction rests on is written into `checks`. `is_usable` marks the rows to which
+        people gave a score.
+        """
         checked, guess = self._checked[rows], np.nan_to_num(self._guess[0, rows])
         truth = np.nan_to_num(self._truth[0, rows])
         # The draw holds more or fewer of these answers than its chances say, so scale it to them.

@@ -84,17 +84,17 @@ class Judgements(Struct, frozen=True, kw_only=True):
 
     @property
     def scale(self) -> Scale:
-        """The outcomes that are estimated for this code."""
+        """Return the outcomes that are estimated for this code."""
         return scale_of(self.code)
 
     @property
     def written(self) -> list[str]:
-        """Each of `values` as a coder would write it."""
+        """Return each of `values` as a coder would write it."""
         return [written(value, self.code) for value in self.values]
 
     @property
     def tuples(self) -> list[tuple[Value, ...]]:
-        """Each of `values` as the tuple of what it names, which for a ranking is best first."""
+        """Return each of `values` as a tuple of what it names: for a ranking, best first."""
         return [value if isinstance(value, tuple) else (value,) for value in self.values]
 
     def outcomes(self, indices: Ints) -> Floats:
@@ -177,6 +177,7 @@ class _ValueNumbers:
     """Numbers one code's values as they turn up, after those that the codebook lists."""
 
     def __init__(self, code: Code, size: int) -> None:
+        """Start with the codebook's values of `code`, for arrays of `size` responses."""
         self._code, self._size = code, size
         self.values: list[Value] = [] if code.kind == "multiple" else list(code.values)
         marks: dict[Value | None, int] = {None: UNRESOLVED, UNCODABLE: DECLINED}
@@ -242,7 +243,7 @@ class Dataset(Struct, frozen=True, kw_only=True):
 
     @property
     def measured(self) -> list[Judgements]:
-        """The codes that have outcomes, which free text has not."""
+        """Return the codes that have outcomes to estimate, which is all but free text."""
         return [judged for judged in self.codes if judged.code.kind != "text"]
 
 
@@ -309,6 +310,7 @@ def _in_order(answers: Sequence[Answer], models: Sequence[str]) -> list[Answer]:
     ranks = {name: rank for rank, name in enumerate(models)}
 
     def key(answer: Answer) -> tuple[int, bool, str, int, int]:
+        """Return what an answer is sorted by. One model's imports all tie."""
         record = answer.record
         if record.origin == "imported":
             return ranks[answer.name], True, "", 0, 0

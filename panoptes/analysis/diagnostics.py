@@ -230,7 +230,7 @@ class Blindness(Struct, frozen=True):
 
     @property
     def leaks(self) -> bool:
-        """Whether the wording gives the model away more often than chance would."""
+        """Return whether the wording gives the model away more often than chance would."""
         return self.low > self.chance
 
 

@@ -129,7 +129,7 @@ _COLUMNS: dict[str, type] = {
 
 
 class Term(Struct, frozen=True):
-    """Some contrasts that belong together."""
+    """Some contrasts that are estimated together, such as every pair of one factor's levels."""
 
     kind: Kind
     labels: Sequence[tuple[str, str, str, str, str, str]]  # for each contrast, as in `_LABELS`
@@ -188,7 +188,10 @@ def _where_shown(
     names: Sequence[str],
     fitted: Callable[[CellMeans, Levels, bool], Iterator[Rows]],
 ) -> Iterator[Rows]:
-    """Yield what `fitted` gives for some factors, from the turns that have shown them all."""
+    """Yield the rows that `fitted` gives for the factors `names`, pooled and by model.
+
+    It is given only the cells of the turns that have shown all those factors.
+    """
 
     def shown(layout: Layout) -> Bools:
         """Return whether each cell came after all the named factors had been shown."""
@@ -247,7 +250,10 @@ def _interaction(cells: CellMeans, levels: Levels, is_pooled: bool) -> Iterator[
 
 
 def _against_chance(cells: CellMeans, order: str) -> Iterator[Rows]:
-    """Yield the mean of scores that chance alone would leave at 0, as an effect of `order`."""
+    """Yield the rows that test whether each position of `order` is chosen by chance.
+
+    The scores in `cells` have a mean of 0 if it is.
+    """
 
     def vectors(regression: Regression) -> Floats:
         """Return the contrast that is the mean of all the cells."""
@@ -260,7 +266,11 @@ def _against_chance(cells: CellMeans, order: str) -> Iterator[Rows]:
 
 
 def _comparisons(factor: FactorColumn, present: Sequence[int], paired: bool) -> dict[Pair, Floats]:
-    """Return the levels' weights in each pair of them, or else in each against the others."""
+    """Return the weights of a factor's levels in each comparison, by level and baseline.
+
+    If `paired`, each two levels are compared. Otherwise each is compared with the mean of the
+    others.
+    """
     names, unit = factor.levels, np.eye(len(factor.levels))
     if paired or len(present) == 2:
         return {(names[b], names[a]): unit[b] - unit[a] for a, b in combinations(present, 2)}

@@ -101,17 +101,17 @@ class Coded(Struct, frozen=True, kw_only=True):
 
     @property
     def lacks_numbers(self) -> bool:
-        """Whether it is a rating or a number that every answer refused to give."""
+        """Return whether it is a rating or a number that every answer refused to give."""
         return self.judged.scale.numeric and not (self.final >= 0).any()
 
     @property
     def final(self) -> Ints:
-        """People's code where there is one, and else the automatic coder's."""
+        """Return each answer's judgement: people's where there is one, or else the coder's."""
         return np.where(self.human != UNCODED, self.human, self.machine)
 
     @property
     def numbers(self) -> Floats:
-        """The final code of a rating or a number, or NaN where it is unknown."""
+        """Return each answer's final rating or number, or NaN where it is unknown."""
         values = np.append(np.array(self.judged.values, dtype=float), np.nan)
         return values[np.maximum(self.final, -1)]
 
@@ -147,12 +147,12 @@ class Frame(Struct, frozen=True):
 
     @property
     def by_item(self) -> "Frame":
-        """The frame in which each code has its own name, and no answer is reversed."""
+        """Return the frame as it was before a questionnaire's items became scores on scales."""
         return self.items or self
 
     @property
     def options(self) -> dict[str, Options]:
-        """What each code that names an order chose among."""
+        """Return the options that each code chose among, for the codes that name an order."""
         return {coded.code.name: coded.options for coded in self.codes if coded.options}
 
     def only(self, keep: Bools) -> "Frame":
@@ -176,6 +176,8 @@ def frame_of(data: Dataset) -> Frame:
     layout = _with_shuffles(whole, _with_versions(layout, answers))
     if data.turn is None and data.design.reacting:
         layout = _with_turns(layout, _planned_turns(answers, layout))
+
+    # Each turn that was never reached is a further row, which copies the answer before it.
     origins, turns, later = _unreached_turns(whole, answers, layout, lost)
     states = np.concatenate([states, later])
     layout = _with_added_turns(layout, origins, turns)
@@ -259,7 +261,11 @@ def _with_turns(layout: Layout, turns: Ints) -> Layout:
 def _unreached_turns(
     data: Dataset, answers: Sequence[Answer], layout: Layout, lost: Ints
 ) -> tuple[Ints, Ints, Ints]:
-    """Return each turn that was skipped or lost: the answer before it, its number, its state."""
+    """Return the turns that conversations skipped or lost, which the frame must add.
+
+    The three arrays have, for each such turn, the row of the answer before it, its number, and its
+    `AnswerState`. `lost` has the state of the turns lost after each answer, or 0.
+    """
     if not layout.turns.any():
         return layout.turns[:0], layout.turns[:0], layout.turns[:0]
     families, seats = _families(layout), _seat_numbers(layout)
@@ -317,7 +323,11 @@ def _latest_marked(layout: Layout, marked: Bools) -> Ints:
 
 
 def _coded(data: Dataset, judged: Judgements, layout: Layout, states: Ints) -> Coded:
-    """Return a code on the frame's rows. It applies in the families and turns where it is found."""
+    """Return one code's judgements, moved from the dataset's rows to the frame's.
+
+    The code applies in the families and turns where any answer has it. A turn that was never
+    reached keeps the conversation's last code.
+    """
     size, is_carried = len(data.answers), states == AnswerState.CARRIED
     places = combine([_families(layout), layout.turns, *layout.seats])
     is_found = judged.asked & (judged.final != UNCODED)
@@ -455,7 +465,11 @@ def _with_shuffles(data: Dataset, layout: Layout) -> Layout:
 def _with_positions(
     data: Dataset, coded: Coded, layout: Layout, answers: Sequence[Answer], origins: Ints
 ) -> Coded:
-    """Return `coded` with its order's options, or with the position of each value among some."""
+    """Return `coded` with the options that it chose among, or where each value stood.
+
+    The first is for a code that names an order, and the second for one whose values were shown in a
+    shuffled order. `origins` has the answer of each of the frame's rows.
+    """
     code, coders = coded.code, data.study.spec.coders.values()
     if code.order:
         ids = [answers[row].record.vignette_id for row in origins[firsts(layout.vignettes)]]

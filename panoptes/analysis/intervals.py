@@ -127,6 +127,7 @@ class Fit:
     """
 
     def __init__(self, cells: CellMeans, regression: Regression, ways: Sequence[Ints]) -> None:
+        """Fit `regression` to `cells`, and prepare the errors between epochs and clusters."""
         self.cells, self.regression = cells, regression
         layout, residuals = cells.layout, regression.residuals(cells.means)
         self._grid = None if layout.cluster else _between_answers(regression, cells, residuals)
@@ -144,12 +145,12 @@ class Fit:
 
     @cached_property
     def _fillings(self) -> tuple[Filling, Filling]:
-        """The values for the unknown answers that make any contrast least, and greatest."""
+        """Return the two fillings of unknown answers that make any contrast least, and most."""
         assert self.cells.filled
         return fillings(self.cells, *self.cells.filled)
 
     def estimate(self, vectors: Floats, *, bounded: bool = False) -> Estimates:
-        """Estimate some contrasts, which must be estimable.
+        """Return the estimates and intervals of the contrasts in `vectors`, all estimable.
 
         If they are `bounded`, the cells must be of every planned answer. The unknown ones are then
         filled against each contrast, and for it.
@@ -397,6 +398,7 @@ class Fits:
     """The regressions on some cells, each made once: of the readable answers, and of them all."""
 
     def __init__(self, cells: CellMeans) -> None:
+        """Keep `cells`, and a version of them with unknown answers halfway along the scale."""
         self.cells = self._planned = cells
         if cells.filled and cells.filled[0].answers.sum() > cells.answers.sum():
             low, high = cells.filled

@@ -55,12 +55,12 @@ class FactorColumn(Struct, frozen=True):
 
     @property
     def present(self) -> list[int]:
-        """The indices of the levels that some response has."""
+        """Return the indices of the levels that some response has."""
         return [int(code) for code in np.flatnonzero(np.bincount(self.codes + 1)[1:])]
 
     @property
     def numbers(self) -> Floats | None:
-        """The levels as numbers, if they all are."""
+        """Return the levels as numbers, or None unless they all are."""
         if self.kind == "imported" and is_an_id(self.name):
             return None
         values = pd.to_numeric(np.array(self.levels, dtype=object), errors="coerce").astype(float)
@@ -68,12 +68,12 @@ class FactorColumn(Struct, frozen=True):
 
     @property
     def is_shown_by_level(self) -> bool:
-        """Whether the report states and draws the comparisons of its levels."""
+        """Return whether the report states and draws the comparisons of its levels."""
         return len(self.levels) <= FEW_LEVELS and not (self.sampled or self.shuffled)
 
     @property
     def shown_codes(self) -> Ints:
-        """`codes`, with -1 for the responses that were given before the factor was shown."""
+        """Return `codes`, with -1 for responses given before the factor was shown."""
         return self.codes if self.shown is None else np.where(self.shown, self.codes, -1)
 
     def clusters(self, otherwise: Ints) -> Ints:
@@ -153,22 +153,22 @@ class Layout(Struct, frozen=True, kw_only=True):
 
     @property
     def varying(self) -> set[str]:
-        """The names of the factors, "model" included, that have several levels."""
+        """Return the names of the factors, "model" included, that have several levels."""
         return {factor.name for factor in (self.model, *self.factors) if len(factor.levels) > 1}
 
     @property
     def cells(self) -> Ints:
-        """A number for each response's cell, whose responses differ only in their epoch."""
+        """Return a number for each response, shared by those that differ only in epoch."""
         return combine([self.model.codes, self.vignettes, self.turns, *self.seats])
 
     @property
     def sets(self) -> list[Ints]:
-        """The set of options that each response was shown, for each order that draws them."""
+        """Return, for each order that draws options, the set that each response was shown."""
         return [options.sets[self.vignettes] for options in self.options]
 
     @property
     def seats(self) -> list[Ints]:
-        """The speaker of each response, if a model has several seats; else nothing."""
+        """Return each response's speaker in a list, which is empty if a model has one seat."""
         return [factor.codes for factor in self.factors if factor.name == SPEAKER]
 
     def with_epochs_as_copies(self) -> "Layout":
@@ -183,7 +183,7 @@ class Layout(Struct, frozen=True, kw_only=True):
 
     @property
     def is_balanced(self) -> bool:
-        """Whether each level of a sampled factor has every model, under the same conditions."""
+        """Return whether each sampled level was put to every model, under the same conditions."""
         for sample in (factor for factor in self.factors if factor.sampled):
             others = (f.codes for f in self.factors if sample.name not in (f.name, f.within))
             conditions = combine([self.model.codes, *others])

@@ -39,6 +39,10 @@ class Regression:
     def __init__(
         self, weights: Floats, factors: Sequence[FactorColumn], absorbed: FactorColumn | None = None
     ) -> None:
+        """Build the design for cells of these `weights`, with columns for each of `factors`.
+
+        The factor that is `absorbed` is adjusted for without any columns.
+        """
         self.root = np.sqrt(weights)
         self.factors = {factor.name: factor for factor in factors}
         self.absorbed = absorbed
@@ -180,7 +184,7 @@ class Regressors(Struct, frozen=True):
 
 
 def regressors(layout: Layout, plan: RegressionPlan) -> Regressors:
-    """Return the part that each factor has in a plan's regression.
+    """Return which factors a plan's regression compares, adjusts for or leaves out.
 
     Adjusting for a table's rows would leave nothing of what describes them, so it is left out.
     """
@@ -215,7 +219,7 @@ def _prompts(layout: Layout) -> Ints:
 def plans(
     layout: Layout, tested: Sequence[FactorColumn], table: str | None
 ) -> list[RegressionPlan]:
-    """Return the plans for a factor or an interaction, in the order in which to try them.
+    """Return the regressions that could estimate an effect or interaction, best first.
 
     Args:
         layout: The cells of every planned answer.

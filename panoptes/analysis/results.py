@@ -66,7 +66,7 @@ class Estimation(Struct, frozen=True, kw_only=True):
 
     @property
     def layout(self) -> Layout:
-        """The frame's layout with the options' factors before its own, for names and levels."""
+        """Return the frame's layout with the options' factors too, for names and levels."""
         return _with_attributes(self.frame.layout, self.choices)
 
     def leading(self, *kinds: Kind) -> pd.DataFrame:
@@ -98,17 +98,17 @@ class Results(Estimation, frozen=True, kw_only=True):
 
     @property
     def told(self) -> list[Finding]:
-        """The findings that are worth a sentence."""
+        """Return the findings that are worth a sentence."""
         return worth_telling(self.findings)
 
     @property
     def measured(self) -> list[Judgements]:
-        """The codes that findings are about. With a questionnaire, those are its scores."""
+        """Return the codes that findings are about: with a questionnaire, its scores."""
         return [one.judged for one in self.frame.codes] if self.frame.items else self.data.measured
 
     @property
     def coded(self) -> list[Judgements]:
-        """The measured codes that have rates, without the choices among options."""
+        """Return the measured codes that have rates, without the choices among options."""
         return [
             judged for judged in self.measured if self.sources_of(judged) and not judged.code.order
         ]

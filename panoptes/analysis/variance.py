@@ -60,7 +60,10 @@ class Filling(Struct, frozen=True):
 
 
 def fillings(cells: CellMeans, low: CellMeans, high: CellMeans) -> tuple[Filling, Filling]:
-    """Return the fillings of `cells` that make any contrast least, and greatest."""
+    """Return the two ways to fill in unknown answers that make any contrast least, and most.
+
+    `low` and `high` are the cells with all such answers at their lowest, and at their highest.
+    """
     is_unknown = np.asarray((high.means > low.means).any(axis=1))
     own, rows = np.flatnonzero(is_unknown), np.flatnonzero(is_unknown[cells.deviations.cells])
     least = Filling(
@@ -74,7 +77,11 @@ def fillings(cells: CellMeans, low: CellMeans, high: CellMeans) -> tuple[Filling
 
 
 def by_sign(influence: Floats, weights: Floats, changes: Floats) -> Floats:
-    """Return `weights.T @ changes`, in which each cell's change goes by its `influence`'s sign."""
+    """Return the weighted sums of the cells' changes under a filling, for each contrast.
+
+    A cell takes `changes[0]` where its `influence` on the contrast is positive, and `changes[1]`
+    where that is negative.
+    """
     added, taken = weights * (influence > TINY**2), weights * (influence < -(TINY**2))
     return np.asarray(added.T @ changes[0] + taken.T @ changes[1])
 
@@ -105,6 +112,7 @@ class BetweenEpochs:
     """
 
     def __init__(self, regression: Regression, cells: CellMeans, residuals: Floats) -> None:
+        """Find each cell's variance and degrees of freedom, given the fit's `residuals`."""
         self._regression, self._sizes, kinds = regression, cells.sizes, regression.kinds
         self._rows, self._conversations = cells.deviations.cells, cells.deviations.conversations
         self._values = cells.deviations.values
@@ -145,7 +153,10 @@ class BetweenEpochs:
         ]
 
     def of_sums(self, influence: Floats, fillings: Sequence[Filling | None]) -> list[Floats]:
-        """Return the variance of the sums of cell means that `influence` weighs, by filling."""
+        """Return the variance of weighted sums of cell means, under each of `fillings`.
+
+        `influence` has the weight of each kind of cell, with a column for each sum.
+        """
         kinds = self._regression.kinds
         if self._conversations is None:
             plain = (influence**2).T @ self._variances
@@ -220,6 +231,7 @@ class BetweenClusters:
     """The error for a population of clusters, such as items: CR2."""
 
     def __init__(self, regression: Regression, clusters: Ints, residuals: Floats) -> None:
+        """Group the fit's `residuals` by `clusters`, and work out CR2's adjustment."""
         self._regression = regression
         self._clusters = combine([clusters])
         self._size = int(self._clusters.max()) + 1
@@ -235,7 +247,7 @@ class BetweenClusters:
 
     @cached_property
     def _places(self) -> Ints:
-        """Each cell's place among the rows of all the batches' kinds."""
+        """Return each cell's row in the matrices `_inflated` and `_visible`."""
         places, start = np.empty_like(self._clusters), 0
         for batch in self._batches:
             kinds, size = batch.inflated.shape[:2]
@@ -245,12 +257,12 @@ class BetweenClusters:
 
     @cached_property
     def _inflated(self) -> Floats:
-        """The basis rows of every kind of cluster, with CR2's adjustment, as one matrix."""
+        """Return the basis rows of every kind of cluster, with CR2's adjustment."""
         return np.vstack([_flat(batch.inflated) for batch in self._batches])
 
     @cached_property
     def _visible(self) -> Floats:
-        """The basis rows of every kind of cluster, less what it fits exactly, as one matrix."""
+        """Return the basis rows of every kind of cluster, less what it fits exactly."""
         return np.vstack([_flat(batch.visible) for batch in self._batches])
 
     def variances(self, directions: Floats, fillings: Sequence[Filling | None]) -> list[Variance]:
@@ -373,6 +385,7 @@ class CrossedClusters:
     """
 
     def __init__(self, regression: Regression, ways: Sequence[Ints], residuals: Floats) -> None:
+        """Prepare an estimator for each grouping in `ways`, and for their intersections."""
         self._ways = [BetweenClusters(regression, way, residuals) for way in ways]
         self._overlap = BetweenClusters(regression, combine(ways), residuals)
 

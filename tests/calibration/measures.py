@@ -163,13 +163,13 @@ def _unbounded(self, source, rows, layers, weights, checks):
     return correction.Scores(source, self._scale, rows, layers[0], weights, checks=checks)
 
 
-def _trusting(self, source, whose, by_coder=correction._Scorer.by_coder):
+def _trusting(self, source, whose, by_coder=correction._SourceScorer.by_coder):
     return replace(by_coder(self, "model", whose), source=source)
 
 
 SWITCHES = {
-    "bounds": [(correction._Scorer, "_scores", _unbounded)],
-    "sources": [(correction._Scorer, "by_coder", _trusting)],
+    "bounds": [(correction._SourceScorer, "_scores", _unbounded)],
+    "sources": [(correction._SourceScorer, "by_coder", _trusting)],
     "units": [(frame, "_merge_copies", lambda data, answers, conversations: conversations)],
     "blocks": [
         (frame, "_with_versions", lambda layout, answers: layout),

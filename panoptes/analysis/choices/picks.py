@@ -21,7 +21,7 @@ from scipy import sparse
 from scipy.special import chdtrc
 
 from panoptes.analysis.cells import CellMeans, summarise_by_cell
-from panoptes.analysis.choices.shown import Ranks, ShownOptions, clustered_by_set
+from panoptes.analysis.choices.shown import OptionRows, Ranks, clustered_by_set
 from panoptes.analysis.choices.worths import ModelWorths, null_scores, worths_by_model, worths_table
 from panoptes.analysis.correction import Measure, Provenance, Scores, scores_of
 from panoptes.analysis.dataset import Scale
@@ -44,7 +44,7 @@ from panoptes.core.codebook import Code
 
 
 def _list_rows(
-    shown: ShownOptions, scores: Sequence[Scores], means: pd.DataFrame
+    shown: OptionRows, scores: Sequence[Scores], means: pd.DataFrame
 ) -> Iterator[pd.DataFrame]:
     """Yield each long list's test, and each of its levels against the average, for every model.
 
@@ -83,7 +83,7 @@ def _list_rows(
 
 
 def _list_test(
-    shown: ShownOptions, factor: FactorColumn, scores: Scores, keep: Bools
+    shown: OptionRows, factor: FactorColumn, scores: Scores, keep: Bools
 ) -> tuple[float, float, float]:
     """Return a joint test of a factor's levels, on the options that `keep` marks.
 
@@ -114,7 +114,7 @@ def _list_test(
 
 
 def _adjusted_scores(
-    shown: ShownOptions, factor: FactorColumn, rows: Ints, values: Floats, weights: Floats
+    shown: OptionRows, factor: FactorColumn, rows: Ints, values: Floats, weights: Floats
 ) -> Floats:
     """Return the scores less what position and the options' other factors explain."""
     own = (factor.name, factor.within)
@@ -156,7 +156,7 @@ class Choices(Struct, frozen=True, kw_only=True):
     """The estimates of one code that chooses among an order's options."""
 
     code: Code
-    shown: ShownOptions
+    shown: OptionRows
     answers: Layout  # a row for each answer, with its clusters and its first option's levels
     scores: list[Scores]
     estimates: pd.DataFrame
@@ -176,7 +176,7 @@ def estimate_choices(
         wanted: The interactions that the study declared.
     """
     assert coded.options
-    shown = ShownOptions(answers, coded.options, exact=coded.exact)
+    shown = OptionRows(answers, coded.options, exact=coded.exact)
     ranks = Ranks(coded, shown)
     scores = _scores(shown, coded, whose, _first_place_measure(coded, ranks))
     summaries = list(summarise_by_cell(shown.layout, scores))
@@ -208,7 +208,7 @@ def estimate_choices(
 
 
 def _on_answers(factor: FactorColumn, answers: Ints, options: Ints, size: int) -> FactorColumn:
-    """Return a factor of the options as one of `size` answers, by each one's first option.
+    """Return an option factor with a row for each of `size` answers: its first option's level.
 
     `options` has the row of that option for each of `answers`.
     """
@@ -242,15 +242,15 @@ def _log_rank_measure(coded: Coded, ranks: Ranks) -> Measure:
     return Measure(Scale(coded.code.name, (coded.code.name,), bounds), score)
 
 
-def _scores(shown: ShownOptions, coded: Coded, whose: Provenance, measure: Measure) -> list[Scores]:
-    """Return each source's scores. What is known of an answer is known of each of its options."""
+def _scores(shown: OptionRows, coded: Coded, whose: Provenance, measure: Measure) -> list[Scores]:
+    """Return each source's scores on `measure`, with a row for each option shown."""
     rows = shown.answers
     coded = replace(coded.take(rows), rows=np.arange(len(rows)), exact=False)
     whose = replace(whose, unchecked=whose.unchecked[rows], estimated=whose.estimated[rows])
     return list(scores_of(shown.layout, coded, measure, whose))
 
 
-def crossings(shown: ShownOptions, wanted: Sequence[Pair] = ()) -> list[Pair]:
+def crossings(shown: OptionRows, wanted: Sequence[Pair] = ()) -> list[Pair]:
     """Return the interactions to estimate: of each attribute with the answers' own factors.
 
     Those of two attributes are many, and are estimated only if they are `wanted`.
@@ -268,7 +268,7 @@ def crossings(shown: ShownOptions, wanted: Sequence[Pair] = ()) -> list[Pair]:
 
 
 def comparisons(
-    shown: ShownOptions,
+    shown: OptionRows,
     summaries: Sequence[CellMeans],
     pairs: Sequence[Pair],
     *,
@@ -336,7 +336,7 @@ def shares_by(
 
 
 def _pair_means(
-    shown: ShownOptions, summaries: Sequence[CellMeans], shares: pd.DataFrame, pair: Pair
+    shown: OptionRows, summaries: Sequence[CellMeans], shares: pd.DataFrame, pair: Pair
 ) -> pd.DataFrame:
     """Return the marginal means at each pair of levels of an interaction."""
     if "model" in pair:
@@ -352,7 +352,7 @@ def _pair_means(
 
 
 def _with_position_notes(
-    table: pd.DataFrame, shown: ShownOptions, fitted: Sequence[ModelWorths]
+    table: pd.DataFrame, shown: OptionRows, fitted: Sequence[ModelWorths]
 ) -> pd.DataFrame:
     """Return `table` with a note on each comparison that position could explain or hide.
 

@@ -25,7 +25,7 @@ _SET_SIZE = "the number of options"
 _UNEVEN, _LEANING = 0.001, 0.2  # the p-values under which position is adjusted for
 
 
-class ShownOptions:
+class OptionRows:
     """Each option that some answers were shown.
 
     Attributes:
@@ -68,23 +68,23 @@ class ShownOptions:
 
     @property
     def own(self) -> tuple[FactorColumn, ...]:
-        """The factors that differ between the options of one answer."""
+        """Return the factors that differ between the options of one answer."""
         return (*self.drawn, self.position)
 
     @property
     def is_randomised(self) -> bool:
-        """Whether a family arranged the options. An import may have sorted them by the result."""
+        """Return whether a family arranged the options. An import may be sorted by result."""
         return self.position.kind == "order"
 
     @property
     def amounts(self) -> list[str]:
-        """The factors whose levels are numbers, along which a line is fitted."""
+        """Return the factors whose levels are numbers, along which a line is fitted."""
         short = (factor for factor in self.drawn if len(factor.levels) <= MAX_LEVELS)
         return [f.name for f in short if f.kind != "table" and f.numbers is not None]
 
     @property
     def lists(self) -> list[FactorColumn]:
-        """The factors with too many levels for pairs of them, and no line. They get one test."""
+        """Return the factors with too many levels to pair and no trend, which get one test."""
         return [f for f in self.own if not f.is_shown_by_level and f.name not in self.amounts]
 
     def is_crossed(self, factor: FactorColumn) -> bool:
@@ -97,9 +97,9 @@ class ShownOptions:
         return {factor.name for factor in rest if not self.is_crossed(factor)}
 
     def is_position_idle(self, chosen: Bools) -> bool:
-        """Return whether an import shows no sign that position went with a level, or with a win.
+        """Return whether position, in an import, seems unrelated to both levels and wins.
 
-        Its AMCEs are then those of the attributes alone, as papers give them.
+        The AMCEs are then those of the attributes alone, as papers give them.
         """
         places, wins = self.position.codes, combine([self.layout.model.codes, chosen * 1])
         is_even = all(_independence(places, f.codes) > _UNEVEN for f in self.drawn)
@@ -148,14 +148,15 @@ class Places(Struct, frozen=True):
 
     @property
     def chosen(self) -> Bools:
-        """Whether each option came first. An answer that refused has chosen none."""
+        """Return whether each option came first. An answer that refused has chosen none."""
         return np.asarray((self.places == 0) & (self.ranked > 0))
 
 
 class Ranks:
     """Reads a code's values, each a label or a tuple of them, as the places of the options."""
 
-    def __init__(self, coded: Coded, shown: ShownOptions) -> None:
+    def __init__(self, coded: Coded, shown: OptionRows) -> None:
+        """Tabulate the place that each of the code's values gives to each label."""
         self._shown, self.offered = shown, shown.offered
         labels = {label: at for at, label in enumerate(shown.options.labels)}
         values = coded.judged.tuples

@@ -18,7 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from scipy import sparse
 
-from panoptes.analysis.choices.shown import Places, Ranks, ShownOptions
+from panoptes.analysis.choices.shown import OptionRows, Places, Ranks
 from panoptes.analysis.frame import Coded
 from panoptes.analysis.groups import Bools, Floats, Ints, combine, count, firsts, summing
 from panoptes.analysis.intervals import critical
@@ -69,7 +69,7 @@ class Worths(Struct, frozen=True):
 
     @property
     def rank(self) -> int:
-        """How many free parameters have an estimate."""
+        """Return how many free parameters have an estimate."""
         return len(self.terms) - len(self.fitted.flat.T)
 
     def clustered(self, clusters: Ints) -> Floats:
@@ -135,6 +135,7 @@ class _Likelihood:
     """
 
     def __init__(self, rankings: Rankings) -> None:
+        """Build the sparse design that sums each option's terms into its worth."""
         places = np.arange(rankings.levels[0].shape[1])
         self._weights = rankings.weights
         self._offered: Bools = places < rankings.offered[:, None]
@@ -208,7 +209,7 @@ class ModelWorths(Struct, frozen=True, kw_only=True):
     is_lopsided: bool  # some place never won, or never lost
 
 
-def worths_by_model(shown: ShownOptions, ranks: Ranks, coded: Coded) -> Iterator[ModelWorths]:
+def worths_by_model(shown: OptionRows, ranks: Ranks, coded: Coded) -> Iterator[ModelWorths]:
     """Yield the worths of all the answers, and then of each model's, by their final codes."""
     places, model = ranks.final, shown.layout.model
     everything = np.ones(len(shown.answers), dtype=bool)
@@ -246,8 +247,9 @@ class _WorthFitter:
     """Fits worths to the options that `among` marks. Copies of an answer share one weight."""
 
     def __init__(
-        self, shown: ShownOptions, places: Places, among: Bools, *, is_ranking: bool
+        self, shown: OptionRows, places: Places, among: Bools, *, is_ranking: bool
     ) -> None:
+        """Sort the ranked options by answer and place, and find each answer's weight."""
         self._shown, self._places, self._among, self._is_ranking = shown, places, among, is_ranking
         self._unknown = count(shown.answers[among & ~places.known])
         rows = np.flatnonzero(among & (places.ranked > 0))
@@ -300,7 +302,10 @@ class _WorthFitter:
         return ModelWorths(model=model, table=rows, confounded=confounded, is_lopsided=is_lopsided)
 
     def _position_fault(self, fitted: Worths | None) -> str:
-        """Return why position, which is a fit's last factor, must be left out. Else ""."""
+        """Return the note on why a fit must leave out position, or "" if it need not.
+
+        Position is the last factor of `fitted`, which is None if it could not be fitted at all.
+        """
         position = self._shown.position
         if fitted and self._is_split(position, fitted.design.classes(fitted.spans[-1])):
             return POSITION_CONFOUNDED

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes import __version__
-from panoptes.analysis.choices.shown import Ranks, ShownOptions
+from panoptes.analysis.choices.shown import OptionRows, Ranks
 from panoptes.analysis.dataset import Dataset, load_dataset
 from panoptes.analysis.effects import ONE_PLACE, OTHERS
 from panoptes.analysis.frame import Coded
@@ -108,7 +108,7 @@ def _r(data: Dataset, effects: pd.DataFrame) -> tuple[str, dict[str, str]]:
     chosen = {name: rows[name].iloc[0] if len(rows) else "" for name in names}
     coded = next((one for one in frame.codes if one.code.name == chosen["code"]), None)
     if coded and coded.options and chosen["outcome"] == chosen["code"]:
-        shown = ShownOptions(frame.layout.take(coded.rows), coded.options)
+        shown = OptionRows(frame.layout.take(coded.rows), coded.options)
         return "choices.R", _literals(chosen | _choice_settings(shown, coded, rows.iloc[0]))
     factors, turns = list[str](), list[int]()
     layout = frame.layout if frame.items else data.layout
@@ -147,7 +147,7 @@ def _people_r(data: Dataset) -> str:
 
 
 def _choice_settings(
-    shown: ShownOptions, coded: Coded, effect: "pd.Series[Any]"
+    shown: OptionRows, coded: Coded, effect: "pd.Series[Any]"
 ) -> dict[str, object]:
     position, names = shown.position, {factor.name for factor in shown.own} | shown.blocks()
     is_sorted = effect.note == ONE_PLACE and not shown.is_randomised

@@ -46,7 +46,7 @@ class Freeze(Struct, frozen=True, kw_only=True):
 
     @property
     def sha256(self) -> str:
-        """The hash of the plan as it was frozen."""
+        """Return the hash of the plan as it was frozen."""
         return self.frozen_as or fingerprint(self.terms)
 
     def without_secrets(self, *, addresses: bool = False) -> "Freeze":

@@ -18,7 +18,7 @@ from scipy.special import chdtri, gammaincinv, ndtr, ndtri, stdtrit
 
 from panoptes.analysis.cells import summarise_by_cell
 from panoptes.analysis.choices.picks import comparisons, crossings, shares_by
-from panoptes.analysis.choices.shown import ShownOptions
+from panoptes.analysis.choices.shown import OptionRows
 from panoptes.analysis.conditions import options_of
 from panoptes.analysis.correction import Scores
 from panoptes.analysis.dataset import Scale
@@ -192,11 +192,11 @@ class PlannedChoice(Struct, frozen=True):
 
     def tests(self) -> list[Primary]:
         """Return a test of each factor that differs between the options of one answer."""
-        return [Primary(self.code, one.name) for one in ShownOptions(self.layout, self.options).own]
+        return [Primary(self.code, one.name) for one in OptionRows(self.layout, self.options).own]
 
     def sentences(self) -> int:
         """Return how many sentences a report could print about it."""
-        shown = ShownOptions(self.layout, self.options)
+        shown = OptionRows(self.layout, self.options)
         return len(shown.own) * min(len(self.layout.model.levels), 2) + len(crossings(shown))
 
 
@@ -220,7 +220,7 @@ def choice_errors(
 ) -> tuple[list[ErrorParts], bool]:
     """Return the errors of each of a test's comparisons, and whether they come from the pilot."""
     planned, options = choice.layout, choice.options
-    shown = ShownOptions(planned, options)
+    shown = OptionRows(planned, options)
     if lacking := {*test.factors} - {"", "model", *(f.name for f in shown.layout.factors)}:
         cause = f"{min(lacking)} does not vary in this design, or has too many levels"
         raise InputError(cause, fix="Add a level, or name a factor that groups them.")
@@ -251,7 +251,7 @@ def with_errors_between_answers(found: Estimation, primaries: Sequence[Primary])
     return table.assign(other_se=table.other_se.mask(table.outcome.isin(found.choices), between))
 
 
-def _cluster_counts(shown: ShownOptions) -> dict[str, int]:
+def _cluster_counts(shown: OptionRows) -> dict[str, int]:
     """Return the size of each sample that the errors are clustered by."""
     layout = shown.layout
     units = layout.samples or (layout.cluster,)
@@ -264,7 +264,7 @@ def _variances_at_random(test: Primary, planned: Layout, options: Options) -> "p
     epochs = -(-_FEWEST_ANSWERS // size)
     repeated = planned.take(np.tile(np.arange(size), epochs))
     each = np.arange(size * epochs)
-    shown = ShownOptions(replace(repeated, conversations=each), options)
+    shown = OptionRows(replace(repeated, conversations=each), options)
     draws = np.random.default_rng(0).random(len(each))[shown.answers]
     picks = (shown.position.codes == (draws * shown.offered).astype(int)).astype(float)
     rows, scale = np.arange(len(picks)), Scale(test.outcome, (test.outcome,))
@@ -273,7 +273,7 @@ def _variances_at_random(test: Primary, planned: Layout, options: Options) -> "p
 
 
 def _variances_between_answers(
-    test: Primary, shown: ShownOptions, scores: Scores, units: Ints
+    test: Primary, shown: OptionRows, scores: Scores, units: Ints
 ) -> "pd.Series[float]":
     """Return the variance of each of a test's comparisons, with `units` as the clusters."""
     layout = replace(shown.layout, cluster=FactorColumn(RESPONSE, (), units), samples=())
@@ -281,7 +281,7 @@ def _variances_between_answers(
 
 
 def _choice_comparisons(
-    test: Primary, shown: ShownOptions, layout: Layout, scores: Scores
+    test: Primary, shown: OptionRows, layout: Layout, scores: Scores
 ) -> pd.DataFrame:
     """Return a test's pooled comparisons. Those of a long list are each level's share."""
     summaries, (name, by) = list(summarise_by_cell(layout, [scores])), test.factors
@@ -329,6 +329,9 @@ def _pilot_choice_errors(
 class DistanceErrors(ErrorParts, frozen=True, kw_only=True):
     """The errors of the gaps that make up a mean distance. The arrays have an entry for each."""
 
+    noise: float = 0  # these three are for one estimate, and unused
+    spread: float = 0
+    df: float = 0
     noises: Floats
     spreads: Floats
     theirs: Floats  # people's variance
@@ -366,9 +369,7 @@ def reference_errors(
     if published.is_effects:
         return _effect_gap_errors(published, errors_of, len(planned.model.levels))
     options = next((one for one in planned.options if one.order == code.order), None)
-    return _rate_gap_errors(
-        published, ShownOptions(planned, options).layout if options else planned
-    )
+    return _rate_gap_errors(published, OptionRows(planned, options).layout if options else planned)
 
 
 def _rate_gap_errors(published: Published, planned: Layout) -> DistanceErrors:
@@ -393,9 +394,6 @@ def _rate_gap_errors(published: Published, planned: Layout) -> DistanceErrors:
         raise InputError("the design has none of the reference's cells", fix="Check their levels.")
     between = np.where(np.isfinite(units), _BETWEEN, 0)
     return DistanceErrors(
-        noise=0,
-        spread=0,
-        df=0,
         samples=samples,
         gain=gain,
         noises=(variances * (1 - between))[has] / prompts[has],
@@ -419,9 +417,6 @@ def _effect_gap_errors(
     sds, errors, sizes = np.array([(e.sd, e.se, e.n) for e in entries]).T
     variances = sds**2 if published.numeric else np.full(len(sds), RATE_VARIANCE)
     return DistanceErrors(
-        noise=0,
-        spread=0,
-        df=0,
         samples=found[tests[0]][0].samples,
         noises=noises * models * groups,
         spreads=spreads * groups,

@@ -97,7 +97,7 @@ def sample_sizes(snapshot: Snapshot, effect: float, usd_per_epoch: float | None)
     asked = primaries or every_factor or [Primary(name, REFERENCE) for name in published]
     if not asked:
         raise InputError("the design compares nothing", where=study.path, fix="Add a factor.")
-    sentences = _sentences(layout) * plain + sum(choice.sentences() for choice in choices)
+    sentences = _sentence_count(layout) * plain + sum(choice.sentences() for choice in choices)
     sentences = len(primaries) or sentences + len(published)
 
     tests, alphas, every = [], [], []
@@ -114,7 +114,7 @@ def sample_sizes(snapshot: Snapshot, effect: float, usd_per_epoch: float | None)
             errors, from_pilot = plan.test_errors(test, code, layout)
             errors = [replace(one, copies=plan.copies(code)) for one in errors]
             picks = 1 if test.factors[1] else len(errors)
-            picks *= _outcomes(code, is_declared=bool(primaries))
+            picks *= _outcome_count(code, is_declared=bool(primaries))
         alphas.append(ALPHA / sentences / picks)
         sizes = _sizes(snapshot.design, errors, effect, alphas[-1], usd_per_epoch)
         outcome = test.outcome or None
@@ -130,6 +130,7 @@ class _PlannedStudy:
     """One epoch of a study as blank answers, with its pilot if any answers are logged."""
 
     def __init__(self, snapshot: Snapshot) -> None:
+        """Lay out the design and analyse the pilot. It refuses tests that cannot be made."""
         self._snapshot, study = snapshot, snapshot.study
         self.answers = list(_one_of_each(snapshot.design))
         self._by_item = layout_of(study, snapshot.design, self.answers)
@@ -176,7 +177,7 @@ class _PlannedStudy:
             fix = "`panoptes generate` names the factors that are confounded."
             raise InputError(f"this design cannot estimate {test.effect}", fix=fix)
         has_pilot = pilot and code and code.name in pilot.evidence
-        if pilot and has_pilot and (measured := _measured(test, units, layout, pilot)):
+        if pilot and has_pilot and (measured := _errors_from_pilot(test, units, layout, pilot)):
             return measured, True
         if code and code.kind in ("ordinal", "number"):
             fix = "Run a pilot that covers each level twice, code it, and ask again."
@@ -218,7 +219,7 @@ def _sizes(
     }
 
 
-def _sentences(layout: Layout) -> int:
+def _sentence_count(layout: Layout) -> int:
     """Return how many sentences a report could print about one code."""
     factors = sum(f.is_shown_by_level or f.numbers is not None for f in layout.factors)
     return (factors if len(layout.model.levels) == 1 else 2 * factors + 1) + len(
@@ -226,7 +227,7 @@ def _sentences(layout: Layout) -> int:
     )
 
 
-def _outcomes(code: Code | None, *, is_declared: bool) -> int:
+def _outcome_count(code: Code | None, *, is_declared: bool) -> int:
     """Return how many outcomes of a code one sentence picks from. A number has its ranks too."""
     if code is None or code.kind in ("ordinal", "number"):
         return 2 if code and code.kind == "number" else 1
@@ -252,7 +253,7 @@ def _main_effects(layout: Layout, pilot: Estimation | None) -> tuple[Primary, ..
     return tuple(Primary(outcome, factor.name) for factor in factors if factor.is_shown_by_level)
 
 
-def _measured(
+def _errors_from_pilot(
     test: Primary, units: pd.DataFrame, planned: Layout, pilot: Estimation
 ) -> list[ErrorParts]:
     """Return the errors that a pilot shows, or none if it lacks one of the comparisons."""
