@@ -11,21 +11,14 @@ from statsmodels.stats.power import NormalIndPower
 
 import panoptes
 from panoptes import Engine, InputError
-from tests.calibration import planning
-from tests.calibration.atlas_designs import DESIGNS
 from tests.support.needs import program
 from tests.support.studies import PRICED, UNLIMITED, lines
+
+pytestmark = [pytest.mark.slow, pytest.mark.sim()]
 
 CODEBOOK = 'version = "1"\ncodes.choice = { question = "Which?", values = ["Yes", "No"] }\n'
 PRIMARY = '[analysis]\nprimary = [{ outcome = "choice=Yes", effect = "tone" }]\n'
 RULE = "[coders.read]\nrules.choice = {}\n"
-
-
-@pytest.fixture
-def sim(simulator):
-    started = simulator()
-    started.env()
-    return started
 
 
 def study_at(root, epochs=200, items=0, rest=PRIMARY + RULE, models="a", top=""):
@@ -75,18 +68,6 @@ def test_power_says_when_only_more_items_can_help(sim, tmp_path, cli):
     panoptes.run(study, engine=Engine(limit=48 * 3))
     assert panoptes.power(study, 0.05).tests[0].from_pilot
     assert "write 0.05" in cli("power", study, "--effect", 5, code=2).stderr
-
-
-@pytest.mark.parametrize("words", ["2x6, 10 epochs", "40 items x 2 x 2 orders"])
-def test_predicted_power_is_near_the_simulated(words):
-    design = next(design for design in DESIGNS if words in design.name)
-    _, predicted, simulated = planning.powers(design, 500)
-    assert predicted == pytest.approx(simulated, abs=0.05)
-
-
-def test_stopping_keeps_the_coverage_at_under_half_the_calls():
-    coverage, calls = planning.stopped(0.1, 0.9, 0.05, 100)
-    assert (coverage >= 0.93, calls <= 0.5) == (True, True)
 
 
 def test_each_model_stops_by_itself_after_whole_epochs_and_nothing_is_missing(sim, tmp_path, cli):

@@ -15,6 +15,8 @@ from panoptes.core.codebook import Code
 from panoptes.generation.design import Design
 from tests.analysis.choices.made_up import pairs
 
+pytestmark = pytest.mark.calibration
+
 CODE = Code("pick", "Which?", "nominal", ("A", "B"), order="order")
 WORTHS = {"job": [0.7, 0, -0.7], "age": [0.3, 0.3, -0.1, -0.5]}
 BIAS = 0.4

@@ -16,6 +16,8 @@ from tests.analysis.choices.made_up import RANK, planned, tables
 from tests.analysis.report.test_rules import played
 from tests.support.needs import program
 
+pytestmark = pytest.mark.slow
+
 PRIMARY = 'analysis.primary = [{ outcome = "pick", effect = "job" }]\n'
 FAMILY = """sample = 200
 template = "{{ order }}"

@@ -48,7 +48,7 @@ STUDIES = {
 }
 
 
-def study(name):
+def simulated_study(name):
     """Unbalanced, but where items are sampled: there vignettes count equally, and in `lm` not."""
     rng = np.random.default_rng(list(name.encode()))
     table = grid(2, model="mn", a="xyz", b="pqr", item=[f"i{n:02}" for n in range(14)])
@@ -62,7 +62,7 @@ def study(name):
 def club_sandwich():
     tables = []
     for name, ((factor, by), options) in STUDIES.items():
-        table, values = study(name)
+        table, values = simulated_study(name)
         layout = laid_out(table, cluster=options.get("cluster", "item"))
         formula = "y ~ model + a + b + item" + f" + {factor}:{by}" * bool(by)
         columns = {"study": name, "formula": formula, "terms": ":" if by else f"^{factor}"}
@@ -78,7 +78,7 @@ def club_sandwich():
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_interactions_and_joint_tests_match_club_sandwich(name, club_sandwich):
-    (table, values), ((factor, by), options) = study(name), STUDIES[name]
+    (table, values), ((factor, by), options) = simulated_study(name), STUDIES[name]
     found = estimates(laid_out(table, **options), scored(values, NUMBER))
     found = found[(found.model == "all") & (found.factor == factor) & (found.by == by)]
     first = found[(found.baseline == "x") & found.by_baseline.isin(["", "p", "m"])]
