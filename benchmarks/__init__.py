@@ -1,1 +1,1 @@
-"""The figures of docs/performance.md. `python -m benchmarks --help` lists the parts."""
+"""The figures of docs/explanation/performance.md. `python -m benchmarks --help` lists the parts."""
