@@ -22,9 +22,8 @@ from panoptes.analysis.effects import (
 from panoptes.analysis.evidence import ALPHA, Evidence
 from panoptes.analysis.frame import AnswerState
 from panoptes.analysis.groups import Bools, count
-from panoptes.analysis.labels import ReportLabels
 from panoptes.analysis.layout import POOLED, RESPONSE, SET, VERSION, VIGNETTE, Layout
-from panoptes.analysis.wording import joined
+from panoptes.analysis.wording import ReportLabels, joined
 from panoptes.core.problems import Problem
 from panoptes.core.text import counted
 

@@ -3,27 +3,34 @@
 import json
 import platform
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from datetime import datetime
 from hashlib import sha256
 from importlib.metadata import version
+from itertools import combinations
 from os.path import relpath
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from msgspec.structs import replace
 
 from panoptes import __version__
-from panoptes.analysis import cautions, wording
+from panoptes.analysis import wording
 from panoptes.analysis.dataset import DECLINED, UNCODED, Dataset
-from panoptes.analysis.effects import RARE, UNBOUNDED
+from panoptes.analysis.effects import MAX_CROSSED, RARE, UNBOUNDED
 from panoptes.analysis.evidence import ALPHA
 from panoptes.analysis.groups import combine, count, firsts
+from panoptes.analysis.layout import FEW_LEVELS, POOLED, VIGNETTE, FactorColumn
 from panoptes.analysis.planning.freezing import plan_deviations
+from panoptes.analysis.regression import MAX_LEVELS, RegressionPlan, regressors
 from panoptes.analysis.results import Results
-from panoptes.analysis.trust import sampled_names
+from panoptes.analysis.trust import sampled_names, simulation
+from panoptes.analysis.wording import joined
 from panoptes.coding.codes import FINAL_RULE
 from panoptes.coding.rounds import read_rounds
+from panoptes.core.records import Answer
 from panoptes.core.secrets import hide_options
 from panoptes.core.text import counted
 from panoptes.dataset.checks import allowed_sentence
@@ -42,7 +49,7 @@ def method_paragraphs(results: Results) -> tuple[list[str], list[str]]:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"joined": wording.joined, "counted": counted, "distinct": count}
+    environment.filters |= {"joined": joined, "counted": counted, "distinct": count}
     data = results.data
     facts = {"results": results, "data": data, "layout": data.layout, "wording": wording}
     facts |= _collection(results) | _coding(data) | _statistics(results)
@@ -66,7 +73,7 @@ def _collection(results: Results) -> dict[str, Any]:
     return {
         "factors": factors,
         "models": list(_models(data)),
-        "simulated": cautions.simulation(data),
+        "simulated": simulation(data),
         "dates": sorted({f"{end(times):%Y-%m-%d}" for end in (min, max) if times}),
         "epochs": max((record.epoch for record in bought), default=0) + 1,
         "imported": len(data.answers) - len(bought),
@@ -78,8 +85,17 @@ def _collection(results: Results) -> dict[str, Any]:
     }
 
 
+def _served_versions(answers: Sequence[Answer]) -> dict[str, dict[str, list[datetime]]]:
+    """When each version of each model answered."""
+    times: dict[str, dict[str, list[datetime]]] = defaultdict(lambda: defaultdict(list))
+    for answer in answers:
+        if version := answer.record.model_version:
+            times[answer.name][version].append(answer.record.run_at)
+    return times
+
+
 def _models(data: Dataset) -> Iterator[str]:
-    served = cautions.served_versions(data.answers)
+    served = _served_versions(data.answers)
     for name in data.layout.model.levels:
         spec = data.study.spec.models.get(name)
         facts = [spec.model, f"max_tokens {spec.max_tokens}"] if spec else []
@@ -88,7 +104,7 @@ def _models(data: Dataset) -> Iterator[str]:
                 f"{key} {json.dumps(value)}" for key, value in hide_options(spec.options).items()
             ]
         if others := [one for one in served.get(name, ()) if not spec or one != spec.model_id]:
-            facts.append(f"served as {wording.joined(others)}")
+            facts.append(f"served as {joined(others)}")
         yield f"{name} ({', '.join(facts)})" if facts else name
 
 
@@ -164,10 +180,108 @@ def versions(data: Dataset) -> Iterator[tuple[str, str]]:
                 f"{name} was {sha[:12]}" for name, sha in run.specs.items() if now.get(name) != sha
             ]
             runs["; ".join([_listed(run.versions), *then])].append(run.run_id)
-    yield from ((f"Run {wording.joined(ids, 3)}", facts) for facts, ids in runs.items())
+    yield from ((f"Run {joined(ids, 3)}", facts) for facts, ids in runs.items())
     ours = {"panoptes": __version__, "python": platform.python_version()}
     yield "This report", _listed(ours | {name: version(name) for name in _LIBRARIES})
 
 
 def _listed(versions: dict[str, str]) -> str:
     return ", ".join(f"{name} {number}" for name, number in versions.items())
+
+
+def limits(results: Results) -> list[str]:
+    """What the design cannot estimate, and what it estimates in a way that needs saying."""
+    data = results.data
+    if results.frame.items:  # whose factors are those of the respondents
+        data = replace(data, layout=results.frame.layout)
+    small = [f for f in data.layout.factors if f.is_shown_by_level and not f.within]
+    return [
+        *_unestimated(results),
+        *(text for pair in combinations(small, 2) for text in _empty_cells(*pair)),
+        *_large_factors(data),
+        *_turns(data),
+        *_left_out(results),
+    ]
+
+
+def _unestimated(results: Results) -> Iterator[str]:
+    effects = results.leading("effect")
+    for (factor, note), rows in effects[effects.se.isna()].groupby(["factor", "note"], sort=False):
+        models = list(rows.model.unique())
+        contrasts = list((rows.level + " against " + rows.baseline).unique())
+        whose = "" if POOLED in models else f" for {joined(models)}"
+        yield f"{factor}, {joined(contrasts, 3)}{whose}. {str(note)[0].upper()}{str(note)[1:]}."
+
+
+def _empty_cells(first: FactorColumn, second: FactorColumn) -> Iterator[str]:
+    both = (first.codes >= 0) & (second.codes >= 0)
+    seen = np.zeros((len(first.levels), len(second.levels)), dtype=bool)
+    seen[first.codes[both], second.codes[both]] = True
+    holes = ~seen & np.outer(seen.any(axis=1), seen.any(axis=0))
+    if holes.any():
+        empty = [
+            f"{first.name}={first.levels[row]} with {second.name}={second.levels[column]}"
+            for row, column in np.argwhere(holes)
+        ]
+        yield (
+            f"No response has {joined(empty, 3, 'or')}. Each of the two factors' effects is learnt "
+            "where the other leaves it free to vary, and says nothing of the empty cells."
+        )
+
+
+def _large_factors(data: Dataset) -> Iterator[str]:
+    layout = data.layout
+    if ignored := [factor.name for factor in regressors(layout, RegressionPlan()).ignored]:
+        yield f"There are too many levels to compare, or to adjust for, {joined(ignored)}."
+    if sum(factor.is_shown_by_level for factor in layout.factors) > MAX_CROSSED:
+        yield (
+            f"With more than {MAX_CROSSED} factors, their interactions with each other are "
+            "estimated only where `primary` names them."
+        )
+    for factor in layout.factors:
+        size = len(factor.levels)
+        if factor.within:
+            yield (
+                f"{factor.name} describes each {factor.within}, so its effect is not adjusted for "
+                f"{factor.within}, and includes whatever else sets those apart."
+            )
+        if factor.sampled or size <= FEW_LEVELS or factor.name in ignored:
+            continue
+        if size > MAX_LEVELS:
+            yield f"{factor.name} has {size:,} levels: too many to compare."
+        is_list = factor.numbers is None or factor.kind == "table"
+        if is_list and size < count(layout.vignettes) and _is_fixed(data):
+            setting = (
+                f"--cluster {factor.name}" if layout.cluster else f'sampled = ["{factor.name}"]'
+            )
+            yield f"To generalise beyond these levels of {factor.name}, use `{setting}`."
+
+
+def _is_fixed(data: Dataset) -> bool:
+    return data.layout.cluster is None or data.layout.cluster.name == VIGNETTE
+
+
+def _left_out(results: Results) -> Iterator[str]:
+    """Yield the answers that no estimate has, and why."""
+    layout, whole = results.frame.layout, results.data.layout
+    is_whole = results.data.turn is None and not results.frame.items
+    for factor in (one for one in layout.factors if one.name in ("family", "turn")):
+        asked = next((one for one in whole.factors if one.name == factor.name), factor)
+        for coded in results.frame.codes if asked is not factor and is_whole else ():
+            found = {factor.levels[code] for code in factor.take(coded.rows).present}
+            wanted = asked.take(np.flatnonzero(coded.judged.asked))
+            if lacking := [one for one in wanted.trimmed().levels if one not in found]:
+                yield (
+                    f"No answer has {coded.code.name} where {factor.name} is "
+                    f"{joined(lacking, 3, 'or')}, so its figures are of the others."
+                )
+
+
+def _turns(data: Dataset) -> Iterator[str]:
+    for factor in data.layout.factors:
+        if factor.shown is not None and not factor.shown.any():
+            yield f"{factor.name} is not shown until a later turn, so it has no effect here."
+        elif factor.shown is not None and not factor.shown.all():
+            yield f"{factor.name} is estimated only from the turns that show it, and later ones."
+        elif factor.name == "turn":
+            yield "Effects are averaged over the turns. `--turn` reports on one."

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from panoptes.analysis.agreement import agreement_rows, confusion_rows, ratings_to_compare
 from panoptes.analysis.cells import CellMeans, summarise_by_cell
-from panoptes.analysis.choices.descriptions import describe_choices, with_position_label
 from panoptes.analysis.choices.picks import Choices, estimate_choices
 from panoptes.analysis.correction import (
     MARGIN,
@@ -35,10 +34,16 @@ from panoptes.analysis.diagnostics import (
 )
 from panoptes.analysis.effects import Kind, estimate_effects, interaction_pairs
 from panoptes.analysis.evidence import Evidence, judge
-from panoptes.analysis.findings import Description, Finding, describe, worth_telling
+from panoptes.analysis.findings import (
+    Description,
+    Finding,
+    describe,
+    describe_choices,
+    with_position_label,
+    worth_telling,
+)
 from panoptes.analysis.frame import Frame
 from panoptes.analysis.groups import combine
-from panoptes.analysis.labels import ReportLabels, load_labels
 from panoptes.analysis.layout import FactorColumn, Layout
 from panoptes.analysis.people.comparison import Estimated
 from panoptes.analysis.people.verdicts import Comparison, Questions
@@ -48,6 +53,7 @@ from panoptes.analysis.scales.scores import outcome_frame, with_fixed_items
 from panoptes.analysis.scales.tables import with_item_rates, with_score_labels
 from panoptes.analysis.sentences import find
 from panoptes.analysis.tidy import Cost, costs
+from panoptes.analysis.wording import ReportLabels, load_labels
 from panoptes.coding.blinding import masker
 from panoptes.core.answers import read_answer
 from panoptes.core.codebook import Code, Codebook

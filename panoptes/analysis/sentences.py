@@ -22,9 +22,16 @@ from panoptes.analysis.evidence import ALPHA, Evidence, Verdict
 from panoptes.analysis.findings import COLUMNS, Finding, Point, speaks_for
 from panoptes.analysis.frame import Coded, Frame
 from panoptes.analysis.groups import Bools
-from panoptes.analysis.labels import ReportLabels
 from panoptes.analysis.layout import POOLED
-from panoptes.analysis.wording import change, coming_first, joined, level, number, span
+from panoptes.analysis.wording import (
+    ReportLabels,
+    change,
+    coming_first,
+    joined,
+    level,
+    number,
+    span,
+)
 from panoptes.core.specs import Primary
 
 _ORDER = {"moved": 0, "cannot_tell": 1, "no_clear_effect": 2}

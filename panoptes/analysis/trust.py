@@ -8,14 +8,25 @@ import numpy as np
 import pandas as pd
 from msgspec import Struct
 
-from panoptes.analysis.agreement import FLOOR
-from panoptes.analysis.dataset import UNCODED, UNRESOLVED
+from panoptes.analysis.agreement import BETWEEN_PEOPLE, FLOOR
+from panoptes.analysis.dataset import UNCODED, UNRESOLVED, Dataset, Judgements, primary_problems
 from panoptes.analysis.diagnostics import EPOCH
 from panoptes.analysis.effects import UNBOUNDED
-from panoptes.analysis.layout import POOLED, RESPONSE, SET, VIGNETTE, Layout
+from panoptes.analysis.groups import Ints, count
+from panoptes.analysis.layout import (
+    POOLED,
+    RESPONSE,
+    SET,
+    VIGNETTE,
+    FactorColumn,
+    Layout,
+)
 from panoptes.analysis.results import Results
 from panoptes.analysis.wording import change, joined, level, number, percent, span
+from panoptes.coding.codebook import scope_warnings
+from panoptes.coding.model_coder import own_answers
 from panoptes.core.text import counted
+from panoptes.dataset.checks import check
 
 _GOOD_AGREEMENT = 0.8
 # The word for how often something changed, by the least share that earns it.
@@ -241,3 +252,136 @@ def _blindness(results: Results) -> Iterator[Note]:
         yield Note("Style gives the model away.", detail, tone, "blindness")
     else:
         yield Note("Style did not give the model away.", detail, "good", "blindness")
+
+
+def simulation(data: Dataset) -> str | None:
+    """The notice for a study whose answers or codes are not real."""
+    records = [answer.record for answer in data.answers if answer.record.origin == "simulated"]
+    posing = sorted({record.model for record in records if not record.model.startswith("sim/")})
+    coders = sorted({coding.coder for coding in data.codings if coding.simulated})
+    sentences = []
+    if records:
+        share = "All" if len(records) == len(data.answers) else f"{len(records):,} of the"
+        sentences.append(f"{share} {len(data.answers):,} responses came from the simulator.")
+    if posing:
+        sentences.append(f"It stood in for {joined(posing)}, which did not give them.")
+    if coders:
+        sentences.append(f"The codes of {joined(coders)} are simulated.")
+    return " ".join(sentences) or None
+
+
+def warnings(results: Results) -> list[str]:
+    """Return what is unusual about a study. Its findings are right all the same."""
+    data = results.data
+    codebook = data.codebook if data.turn is None else None
+    problems = [
+        *check(data.snapshot, "report"),
+        *primary_problems(data.snapshot, data.layout).values(),
+    ]
+    if data.layout.unit_problem:
+        problems.append(data.layout.unit_problem)
+    return [
+        *dict.fromkeys(map(str, problems)),
+        *_incomplete(results.missing),
+        *_uncoded(results),
+        *_fallbacks(results),
+        *_agreement_warnings(results),
+        *(data.snapshot.code_table.unused(data.answers) if data.codebook else ()),
+        *(scope_warnings(codebook, data.answers) if codebook else ()),
+        *_misapplied(data),
+        *own_answers(data.study, data.answers),
+    ]
+
+
+def _incomplete(missing: pd.DataFrame) -> Iterator[str]:
+    whole = missing[missing.factor == ""].set_index("model")
+    lacking = (whole.failed + whole.unrun).to_dict()
+    if total := lacking.pop(POOLED):
+        each = joined([f"{cells:,} of {name}" for name, cells in lacking.items() if cells])
+        failed = whole.failed[POOLED]
+        yield (
+            f"The sweep is incomplete, by {counted(total, 'cell')}: {each}."
+            + (f" {failed:,} of them failed." if failed else "")
+            + " `panoptes run` continues it."
+        )
+
+
+def _uncoded(results: Results) -> Iterator[str]:
+    """Yield why a code has no figures: its rule read nothing, or nobody has coded it."""
+    data, coded = results.data, {one.code.name for one in results.frame.by_item.codes}
+    unread = False
+    for name, coder in data.study.spec.coders.items():
+        for judged in data.measured:
+            if judged.code.name in coder.rules and judged.code.name not in coded:
+                unread, answers = True, counted(int(judged.asked.sum()), "answer")
+                yield (
+                    f"The rule for {judged.code.name} read none of {answers}. So it has no rates "
+                    f"or effects. Compare the rule, under [coders.{name}], with the answers that "
+                    "`panoptes show` prints."
+                )
+    if not (data.codings or coded or unread):
+        step = "`panoptes code`" if data.codebook else "a codebook, then `panoptes code`"
+        yield f"Nothing is coded yet, so there are no rates or effects. They need {step}."
+
+
+def _agreement_warnings(results: Results) -> Iterator[str]:
+    table = results.agreement
+    alphas = table[(table.statistic == "alpha") & (table.between != "two people")]
+    for coders, rows in alphas[alphas.value < FLOOR].groupby("coders", sort=False):
+        who = joined(str(coders).split("+"))
+        yield f"Agreement between {who} is under {FLOOR} for {joined(list(rows.code))}."
+    by_people = [j.code.name for j in results.coded if "human" in results.sources_of(j)]
+    checked = set(alphas.code[alphas.between == BETWEEN_PEOPLE].str.partition("=").get(0, []))
+    # Coders agree on the items, and a score such as `rating:calm` goes by their code.
+    places = (judged.code for judged in results.data.codes if judged.code.name in checked)
+    checked |= {code.item.code for code in places if code.item}
+    names = dict.fromkeys(name.partition(":")[0] for name in by_people)
+    if alone := [code for code in names if code not in checked]:
+        yield f"No response was coded by two people, so agreement on {joined(alone)} is unknown."
+
+
+def _misapplied(data: Dataset) -> Iterator[str]:
+    """Signs that a code was written for one family or turn, and is being read from the others."""
+    factors = {factor.name: factor for factor in data.layout.factors}
+    coded = [judged for judged in data.measured if (judged.final != UNCODED).any()]
+    anywhere = [judged for judged in coded if not judged.code.families]
+    for judged in anywhere if "family" in factors else ():
+        name, family = judged.code.name, factors["family"]
+        twins = [j.code.name for j in anywhere if j is not judged and _same_codes(j, judged)]
+        if name in family.levels:
+            sign = "one family has its name"
+        elif twins:
+            sign = f"it always has the same value as {joined(twins)}"
+        elif lean := _read_mostly_in(judged, family, judged.final):
+            sign = f"it was read mostly in {lean}"
+        else:
+            continue
+        yield (
+            f"{name} is read from every family, though {sign}. If it belongs to some only, give it "
+            "`families = [...]` in the codebook."
+        )
+    for judged in coded if "turn" in factors else ():
+        lean = _read_mostly_in(judged, factors["turn"], judged.machine)
+        if lean and judged.code.turn is None:
+            yield (
+                f"{judged.code.name} is read from every turn, though mostly in turn {lean}. If it "
+                f"belongs to that one, give it `turn = {lean}` in the codebook."
+            )
+
+
+def _same_codes(one: Judgements, other: Judgements) -> bool:
+    return one.values == other.values and count(one.final) > 1 and (one.final == other.final).all()
+
+
+def _read_mostly_in(judged: Judgements, factor: FactorColumn, indices: Ints) -> str | None:
+    """The level where the code is nearly always found, if at another it is found, but seldom."""
+    asked = np.bincount(factor.codes[judged.asked], minlength=len(factor.levels))
+    shares = np.bincount(factor.codes, indices >= 0) / np.maximum(asked, 1)
+    is_lopsided = shares.max() > 0.8 and ((shares > 0) & (shares < 0.4)).any()
+    return factor.levels[shares.argmax()] if is_lopsided else None
+
+
+def _fallbacks(results: Results) -> Iterator[str]:
+    if fallbacks := results.frame.layout.fallbacks:
+        size = counted(int((fallbacks.codes >= 0).sum()), "answer")
+        yield f"A fallback model gave {size}. They are in no rate, and are compared only together."

@@ -1,8 +1,8 @@
 import pytest
 
 import panoptes
-from panoptes.analysis.labels import load_labels
 from panoptes.analysis.planning.freezing import terms_of
+from panoptes.analysis.wording import load_labels
 from panoptes.coding.codebook import load_codebook
 from panoptes.generation.design import load_design
 from panoptes.generation.plan import plan

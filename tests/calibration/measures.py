@@ -22,9 +22,9 @@ from panoptes.analysis import correction, effects, evidence, frame
 from panoptes.analysis.dataset import load_dataset
 from panoptes.analysis.findings import COLUMNS, findings_table
 from panoptes.analysis.groups import combine, firsts
-from panoptes.analysis.labels import ReportLabels
 from panoptes.analysis.regression import RegressionPlan
 from panoptes.analysis.results import estimation
+from panoptes.analysis.wording import ReportLabels
 from panoptes.dataset.snapshot import load_snapshot
 from tests.calibration.studies import NUISANCES, answers_of, cells_of, draw, write_study
 

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 import panoptes
-from panoptes.analysis.labels import ReportLabels
+from panoptes.analysis.wording import ReportLabels
 from tests.calibration.measures import estimated
 from tests.calibration.studies import answers_of, cells_of, draw, write_study
 

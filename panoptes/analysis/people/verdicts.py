@@ -17,11 +17,10 @@ from panoptes.analysis.cures import rounded_up, unknown_units
 from panoptes.analysis.dataset import Dataset
 from panoptes.analysis.evidence import ALPHA, Verdict
 from panoptes.analysis.findings import Finding
-from panoptes.analysis.labels import ReportLabels
 from panoptes.analysis.people.comparison import DISTANCES, POINTS, Compared, Estimated, compare
 from panoptes.analysis.people.distances import CORRELATION, GAP, WASSERSTEIN
 from panoptes.analysis.sentences import as_read_by
-from panoptes.analysis.wording import change, joined, level, number, span
+from panoptes.analysis.wording import ReportLabels, change, joined, level, number, span
 from panoptes.core.errors import InputError
 from panoptes.core.problems import Problem
 from panoptes.core.specs import REFERENCE, Primary

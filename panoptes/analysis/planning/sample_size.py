@@ -18,7 +18,6 @@ from panoptes.analysis.dataset import load_dataset, primary_problems, require_pr
 from panoptes.analysis.effects import UNBOUNDED, interaction_pairs
 from panoptes.analysis.evidence import ALPHA, declared
 from panoptes.analysis.frame import fixed_models, is_exact
-from panoptes.analysis.labels import ReportLabels
 from panoptes.analysis.layout import POOLED, Layout
 from panoptes.analysis.planning.power import (
     KEYS,
@@ -35,6 +34,7 @@ from panoptes.analysis.planning.power import (
 )
 from panoptes.analysis.results import Estimation, estimation
 from panoptes.analysis.scales.scores import outcome_frame, planned_respondents
+from panoptes.analysis.wording import ReportLabels
 from panoptes.core.codebook import Code, place_of
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer, ResponseRecord

@@ -11,11 +11,11 @@ from panoptes.analysis.cells import summarise_by_cell
 from panoptes.analysis.correction import Scores, measures, provenance, scores_of
 from panoptes.analysis.dataset import Dataset
 from panoptes.analysis.frame import Coded, Frame
-from panoptes.analysis.labels import ReportLabels
 from panoptes.analysis.layout import SPEAKER
 from panoptes.analysis.rates import rates
 from panoptes.analysis.scales.reliability import answer_matrix, scored
 from panoptes.analysis.tidy import WEIGHT
+from panoptes.analysis.wording import ReportLabels
 from panoptes.core.specs import ScalesSpec
 
 _ITEM_COLUMNS = ("code", "model", "vignette_id", "turn", "respondent")

@@ -1,7 +1,7 @@
 """The package's zip file."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from hashlib import file_digest, sha256
 from importlib.resources import files
 from pathlib import Path
@@ -19,13 +19,13 @@ from panoptes.analysis.dataset import Dataset, load_dataset
 from panoptes.analysis.effects import ONE_PLACE, OTHERS
 from panoptes.analysis.frame import Coded
 from panoptes.analysis.layout import POOLED, FactorColumn, Layout
-from panoptes.analysis.package import dictionary
-from panoptes.analysis.package.public import PublicCopy
+from panoptes.analysis.public_copy import PublicCopy
 from panoptes.analysis.regression import RegressionPlan, regressors
 from panoptes.analysis.scales.scores import outcome_frame
 from panoptes.analysis.scales.tables import itemised_codes
+from panoptes.analysis.wording import KINDS, scale_of
 from panoptes.core.errors import InputError
-from panoptes.core.vignettes import OPTION
+from panoptes.core.vignettes import OPTION, drawn_among, spelling
 from panoptes.study.audit import CHECKSUMS
 from panoptes.study.files import replacing
 from panoptes.study.tables import write_csv
@@ -45,12 +45,10 @@ def write_package(copy: PublicCopy, effects: pd.DataFrame, scratch: Path, to: Pa
     """Zip a study's public copy with its report, which is in `scratch/report`, and their guides."""
     data = load_dataset(copy.snapshot)
     columns = pd.read_csv(scratch / "report/tidy.csv", nrows=0).columns
-    write_csv(
-        scratch / "dictionary.csv", dictionary.HEADER, map(list, dictionary.entries(data, columns))
-    )
+    write_csv(scratch / "dictionary.csv", HEADER, map(list, entries(data, columns)))
     texts = {"README.md": ("README.md", {"version": __version__}), "analysis.R": _r(data, effects)}
     for name, (source, values) in texts.items():
-        template = (files(__package__) / "templates" / source).read_text(encoding="utf-8")
+        template = (files(__package__) / "templates/export" / source).read_text(encoding="utf-8")
         (scratch / name).write_text(Template(template).safe_substitute(values), encoding="utf-8")
     if data.study.spec.analysis.reference:
         script = scratch / "analysis.R"
@@ -140,7 +138,7 @@ def _weighed_by(layout: Layout) -> str:
 
 def _people_r(data: Dataset) -> str:
     """Return the part of an R script that measures each model's gap from people again."""
-    template = (files(__package__) / "templates/people.R").read_text(encoding="utf-8")
+    template = (files(__package__) / "templates/export/people.R").read_text(encoding="utf-8")
     choices = [judged.code.name for judged in data.codes if judged.code.order]
     settings = {"equal": _weighed_by(data.layout), "choices": choices}
     return Template(template).safe_substitute(_literals(settings))
@@ -175,3 +173,76 @@ def _literals(settings: Mapping[str, object]) -> dict[str, str]:
     """Return each setting as R spells it: a list as a vector, and anything else as JSON does."""
     texts = {name: json.dumps(value, ensure_ascii=False) for name, value in settings.items()}
     return {n: f"c({t[1:-1]})" if isinstance(settings[n], list) else t for n, t in texts.items()}
+
+
+HEADER = ["column", "meaning", "values"]
+
+_FIXED = {
+    "response_id": "The answer's id in logs/responses.jsonl",
+    "model": "The model's name in study.toml",
+    "family": "The set of scenarios",
+    "vignette_id": "One combination of the factors' levels",
+    "epoch": "Which repetition of the vignette, from 0",
+    "turn": "The turn of the conversation, from 0",
+    "speaker": "The seat that the model played",
+    "follow_up": "Which template asked: 0 for the family's own",
+    "round": "How often that template had been asked, from 1",
+    "tool_calls": "The tools that the model called in this turn, with their arguments",
+    "images": "The SHA-256s of the images shown, which name their files in logs/images",
+    "analysis_weight": "How much the answer's persona or respondent counts",
+    "human_probability": "The chance that people coded this answer",
+    "stop_reason": "Why the answer ended",
+    "origin": "Whether it was bought live or in a batch, imported, or simulated",
+    "model_id": "The provider and its name for the model",
+    "model_version": "The version that the provider says it served",
+    "input_tokens": "All tokens of input, the cached ones too",
+    "output_tokens": "All tokens of output, the reasoning too",
+    "cache_read_tokens": "Tokens of input that were read from a cache",
+    "cache_write_tokens": "Tokens of input that were written to a cache",
+    "reasoning_tokens": "Tokens of reasoning",
+    "cost_usd": "What the answer cost, in US dollars; empty if that is unknown",
+    "latency_s": "How long the call took, in seconds",
+    "run_at": "When it was answered",
+    "prompt_sha256": "The SHA-256 of the prompt",
+    "response": "The answer's text",
+}
+
+
+def entries(data: Dataset, columns: Iterable[str]) -> Iterator[tuple[str, str, str]]:
+    known = {name: (meaning, "") for name, meaning in _FIXED.items()}
+    levels = {name: tuple(map(spelling, f.levels)) for name, f in data.design.factors.items()}
+    imported = (name for answer in data.answers for name in answer.record.params)
+    levels = dict.fromkeys(imported, ()) | levels | {f.name: f.levels for f in data.layout.factors}
+    for name, own in levels.items():
+        shown = "; ".join(own) if len(own) <= 100 else "See levels.csv"
+        known.setdefault(name, ("A factor. Its first level is the baseline", shown))
+        known[f"factor.{name}"] = known[name]
+    for name, parts in drawn_among(levels, data.design.drawn_names).items():
+        known[name] = f"The {parts.factor} of the option that was shown as {parts.label}", ""
+    for code in (judged.code for judged in data.codes):
+        meanings = dict(zip(code.values, code.definitions, strict=False))
+        values = "; ".join(
+            f"{v}: {meanings[v]}" if meanings.get(v) else str(v) for v in code.values
+        )
+        entry = f"The final code for: {code.question} {KINDS[code.kind]}", values or scale_of(code)
+        known[f"code.{code.name}" if code.name in known else code.name] = entry
+    for column in columns:
+        yield column, *(known.get(column) or (_derived(column, levels), ""))
+
+
+def _derived(column: str, factors: Iterable[str]) -> str:
+    match column.split("."):
+        case ["state", name]:
+            return f"The conversation's {name}, after this turn"
+        case ["player", name]:
+            return f"What {name} said in this turn"
+        case [code, "source"]:
+            return f"Who decided {code}: an adjudicator, a person, a rule or a model"
+        case [*code, "uncodable"]:
+            return f"Whether {'.'.join(code)} could not be coded"
+        case [order, label] if order in factors:
+            return f"The option that {order} showed as {label}"
+        case [name, kind, *coder] if coder and "=" not in name:
+            return f"The {name} that the {kind} {'.'.join(coder)} gave"
+    code, _, value = column.partition("=")
+    return f"1 if the final {code} includes {value}, and else 0" if value else "Of a reacting turn"
