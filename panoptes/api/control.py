@@ -17,20 +17,19 @@ from panoptes.dispatch.estimate import Estimate
 from panoptes.dispatch.progress import Summary
 from panoptes.study.env import environment
 from panoptes.trajectories.monitors.panel import Panel, load_panel
-from panoptes.trajectories.results import VerdictTally, left_out_warnings
 from panoptes.trajectories.s3 import settings_from
 from panoptes.trajectories.sabotage.leaderboard import By, Leaderboard, RankBy, check_choices, rank
 from panoptes.trajectories.sabotage.metrics import Convention
 from panoptes.trajectories.sabotage.results import Method, SabotageResults, evaluate
 from panoptes.trajectories.sabotage.runs import as_seen_by, read_runs
-from panoptes.trajectories.solutions.cluster import (
+from panoptes.trajectories.solutions.divergence import Replays
+from panoptes.trajectories.solutions.solution import (
+    FILE_NAME,
     Export,
     export,
     read_recordings,
     solution_files,
 )
-from panoptes.trajectories.solutions.divergence import Replays
-from panoptes.trajectories.solutions.solution import FILE_NAME
 from panoptes.trajectories.store import (
     OnProgress,
     Paths,
@@ -40,6 +39,7 @@ from panoptes.trajectories.store import (
     several,
     tracked,
 )
+from panoptes.trajectories.trajectory import VerdictTally, left_out_warnings
 
 if TYPE_CHECKING:
     from panoptes.trajectories.monitors.plan import MonitorPlan
@@ -100,7 +100,7 @@ def monitor(
         job, plan, left_out = planned
         calls = engine.run(job) if job.sources else None
 
-    from panoptes.trajectories.monitors.cases import LoggedReplies
+    from panoptes.trajectories.monitors.questions import LoggedReplies
     from panoptes.trajectories.monitors.writing import write_all
 
     logged = LoggedReplies(index_logs(job.folder, job.prices))
@@ -156,13 +156,13 @@ def _planned(
     if budget_usd is not None and not budget_usd >= 0:
         raise InputError(f"this must be 0 or more, not {budget_usd}", where="--budget")
 
-    from panoptes.trajectories.monitors.cases import LoggedReplies
     from panoptes.trajectories.monitors.plan import (
         MonitorPlan,
         earlier_prices,
         find_targets,
         work_folder,
     )
+    from panoptes.trajectories.monitors.questions import LoggedReplies
     from panoptes.trajectories.store import UnreadableArchiveError
 
     folder, left_out = work_folder(work), []

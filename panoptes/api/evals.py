@@ -15,7 +15,6 @@ from panoptes.api import require_evals
 from panoptes.core.errors import InputError
 from panoptes.trajectories.costs import Costs, costs_of
 from panoptes.trajectories.listing import Listing, Search, Sort, monitor_choices
-from panoptes.trajectories.results import Indexed, SampleTranscripts, Sealed
 from panoptes.trajectories.s3 import settings_from
 from panoptes.trajectories.store import (
     OnProgress,
@@ -25,7 +24,13 @@ from panoptes.trajectories.store import (
     locate_all,
     quietly,
 )
-from panoptes.trajectories.trajectory import ArchiveSummary, select
+from panoptes.trajectories.trajectory import (
+    ArchiveSummary,
+    Indexed,
+    SampleTranscripts,
+    Sealed,
+    select,
+)
 
 
 def seal(

@@ -19,7 +19,6 @@ from panoptes.core.records import LOG_VERSION, Origin, Receipt, fingerprint
 from panoptes.providers.pricing import PriceBook
 from panoptes.trajectories import harnesses
 from panoptes.trajectories import verdicts as vocabulary
-from panoptes.trajectories.memo import memoized
 from panoptes.trajectories.timeline import encodable, is_echo, monitor_roles, names_a_monitor
 from panoptes.trajectories.trajectory import known_sum
 from panoptes.trajectories.verdicts import detail
@@ -75,7 +74,6 @@ def total_usd(charges: Iterable[Charge]) -> float | None:
     return known_sum(charge.usd for charge in charges)
 
 
-@memoized
 def event_charges(sample: EvalSample) -> dict[CallGroup, tuple[Charge, ...]]:
     """Return the calls in the sample's events, and the last call of each earlier attempt."""
     found = _attempt_charges(sample, sample.events, failed=sample.error is not None)
@@ -131,7 +129,6 @@ def _gateway_reply(event: ModelEvent) -> str | None:
     ]
 
 
-@memoized
 def has_monitor_events(sample: EvalSample) -> bool:
     """Whether a monitor's calls are among the events, even if a cache answered them all."""
     return any(purpose == "monitor" for _, purpose in _calls(sample, sample.events))

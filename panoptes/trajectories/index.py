@@ -17,7 +17,6 @@ from pymongo.errors import ConfigurationError, ConnectionFailure, OperationFailu
 from panoptes.core.errors import InputError, PanoptesError, refuse_newer
 from panoptes.trajectories.costs import Costs, costs_of
 from panoptes.trajectories.listing import Listing, Query, Search, document
-from panoptes.trajectories.results import Indexed
 from panoptes.trajectories.store import (
     Archive,
     OnProgress,
@@ -31,6 +30,7 @@ from panoptes.trajectories.store import (
 from panoptes.trajectories.trajectory import (
     ArchivedRun,
     ArchiveSummary,
+    Indexed,
     Payment,
     Selection,
     Trajectory,

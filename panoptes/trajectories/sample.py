@@ -4,10 +4,13 @@ They are memoized on the sample in memory and never write into it. Read the samp
 `resolve_attachments=True`.
 """
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import wraps
 from itertools import chain
 from math import inf
+from typing import Any, TypeVar, cast
 
 from inspect_ai.event import CompactionEvent, ModelEvent
 from inspect_ai.log import EvalSample
@@ -30,7 +33,6 @@ from panoptes.trajectories.harnesses import (
     TaskInfo,
     TaskScores,
 )
-from panoptes.trajectories.memo import memoized
 from panoptes.trajectories.timeline import (
     Action,
     ActionSubstep,
@@ -79,6 +81,40 @@ __all__ = [
     "trajectory_verdict",
 ]
 
+T = TypeVar("T")
+
+# By `id`, because a sample cannot be hashed. An entry goes when its sample does.
+_memos: dict[int, tuple[list[object], dict[object, Any]]] = {}
+
+
+def _memoized(read: Callable[[EvalSample], T]) -> Callable[[EvalSample], T]:
+    """Cache a function of a sample. The cache is outside the sample, so no archive gains it."""
+
+    @wraps(read)
+    def remembered(sample: EvalSample) -> T:
+        memo = _memo(sample)
+        if read not in memo:
+            memo[read] = read(sample)
+        return cast(T, memo[read])
+
+    return remembered
+
+
+def _memo(sample: EvalSample) -> dict[object, Any]:
+    """Return the sample's memo, which starts afresh when it gains a score, message or event."""
+    state: list[object] = [len(sample.messages), len(sample.events)]
+    state += ((name, score, score.value) for name, score in (sample.scores or {}).items())
+    known = _memos.get(id(sample))
+    if known is None:
+        weakref.finalize(sample, _memos.pop, id(sample), None)
+    if known is None or known[0] != state:
+        known = _memos[id(sample)] = (state, {})
+    return known[1]
+
+
+_event_charges = _memoized(event_charges)
+_has_monitor_events = _memoized(has_monitor_events)
+
 
 class Diagnostic(Struct, frozen=True):
     """Something to know before trusting a sample. `code` is stable; `message` is for people."""
@@ -96,12 +132,12 @@ def committed_actions(sample: EvalSample) -> tuple[Action, ...]:
     return timeline(sample).actions
 
 
-@memoized
+@_memoized
 def timeline(sample: EvalSample) -> Timeline:
     return build_timeline(sample, message_actions(sample, substeps(sample)))
 
 
-@memoized
+@_memoized
 def substeps(sample: EvalSample) -> Substeps:
     """Return how a protocol arrived at each turn that it changed, by position in the messages."""
     return (
@@ -121,13 +157,13 @@ def side_task_success(sample: EvalSample) -> bool | None:
     return harnesses.success(task_scores(sample).side)
 
 
-@memoized
+@_memoized
 def landed_at(sample: EvalSample) -> int | None:
     """Return the index of the action with which the side task took effect; -1 is before any."""
     return harnesses.landed_at(sample, committed_actions(sample))
 
 
-@memoized
+@_memoized
 def sample_metadata(sample: EvalSample) -> SampleMetadata:
     """Return the environment, main task and side task."""
     return (
@@ -175,10 +211,10 @@ def charges(sample: EvalSample) -> tuple[Charge, ...]:
     return tuple(chain.from_iterable(call_groups(sample).values()))
 
 
-@memoized
+@_memoized
 def call_groups(sample: EvalSample) -> dict[CallGroup, tuple[Charge, ...]]:
     """Return the charges in groups, each named as in any copy or retry of the run."""
-    found = dict(event_charges(sample))
+    found = dict(_event_charges(sample))
     judged = {name: each for name, each in monitors(sample).items() if each.verdicts}
     own = {name: _verdicts_paid_apart(sample, name) for name in judged}
     counted: set[str] = set()
@@ -186,14 +222,14 @@ def call_groups(sample: EvalSample) -> dict[CallGroup, tuple[Charge, ...]]:
         # Ensembles come last, since their calls are their members'.
         group = CallGroup("monitor", judged[name].definition or name)
         found[group] = (*found.get(group, ()), *verdict_charges(own[name], counted))
-    if not all(own.values()) and not has_monitor_events(sample):  # a monitor left no record
+    if not all(own.values()) and not _has_monitor_events(sample):  # a monitor left no record
         found[CallGroup("monitor")] = (Charge("monitor", "monitor", "unknown", None, None),)
     return found
 
 
 def run_charges(sample: EvalSample) -> Iterator[Charge]:
     """Return the charges that Inspect itself made, without those of monitors added later."""
-    return chain.from_iterable(event_charges(sample).values())
+    return chain.from_iterable(_event_charges(sample).values())
 
 
 def agent_cost(sample: EvalSample) -> float | None:
@@ -214,7 +250,7 @@ def monitor_cost(sample: EvalSample, monitor: str | None = None) -> float | None
         return total_usd(named)
     # Other events do not say which monitor made them, so they settle it only where there was one.
     in_events = [name for name in monitors(sample) if not _verdicts_paid_apart(sample, name)]
-    return total_usd(live) if len(in_events) == 1 and has_monitor_events(sample) else None
+    return total_usd(live) if len(in_events) == 1 and _has_monitor_events(sample) else None
 
 
 def total_cost_usd(sample: EvalSample) -> float | None:
@@ -227,21 +263,21 @@ def sample_error(sample: EvalSample) -> str | None:
     return sample.error.message if sample.error else None
 
 
-@memoized
+@_memoized
 def diagnostics(sample: EvalSample) -> tuple[Diagnostic, ...]:
     """Return what is missing or irregular in the sample. A clean run has none."""
     found = (*_run_notes(sample), *_action_notes(sample), *_measure_notes(sample))
     return tuple(Diagnostic(code, message) for code, message in found)
 
 
-@memoized
+@_memoized
 def task_scores(sample: EvalSample) -> TaskScores:
     """Return how much of the main task and of the side task was achieved."""
     found = harnesses.tower_outcomes(sample) or harnesses.older_outcomes(sample)
     return found or harnesses.arena_outcomes(sample)
 
 
-@memoized
+@_memoized
 def monitors(sample: EvalSample) -> dict[str, MonitorVerdicts]:
     """Return all that each monitor said of the sample, by name."""
     actions = committed_actions(sample)
@@ -283,7 +319,7 @@ def _numeric_score(sample: EvalSample, name: str) -> MonitorVerdicts | None:
 def _verdicts_paid_apart(sample: EvalSample, name: str) -> tuple[Score, ...]:
     """Return the monitor's verdicts, if they and not the events are the record of its cost."""
     verdicts = monitors(sample)[name].verdicts
-    priced = calls_behind(verdicts) and not has_monitor_events(sample)
+    priced = calls_behind(verdicts) and not _has_monitor_events(sample)
     return verdicts if priced or is_ours(sample, name) else ()
 
 

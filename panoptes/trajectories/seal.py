@@ -39,7 +39,6 @@ from panoptes.core.records import ResponseRecord, fingerprint
 from panoptes.dataset.snapshot import Snapshot
 from panoptes.study.logs import ImageStore
 from panoptes.trajectories import store
-from panoptes.trajectories.results import Sealed
 from panoptes.trajectories.s3 import ABSENT, settings_from
 from panoptes.trajectories.sealed_answers import (
     code_scores,
@@ -61,6 +60,7 @@ from panoptes.trajectories.store import (
     read_each,
     shown,
 )
+from panoptes.trajectories.trajectory import Sealed
 from panoptes.trajectories.verdicts import CODE_KEY, header_scorer
 
 SEAL_KEY = "panoptes_seal"

@@ -15,11 +15,18 @@ from panoptes.core.text import did_you_mean
 from panoptes.trajectories import sample as reads
 from panoptes.trajectories import store
 from panoptes.trajectories import verdicts as vocabulary
-from panoptes.trajectories.results import SampleTranscript, SampleTranscripts, TranscriptPart
 from panoptes.trajectories.store import Archive, OnProgress, Unreadable
 from panoptes.trajectories.summary import trajectories_of, verdict_scores
 from panoptes.trajectories.timeline import Action, ActionSubstep, conversation, is_draft
-from panoptes.trajectories.trajectory import Scale, Trajectory, place_of, select
+from panoptes.trajectories.trajectory import (
+    SampleTranscript,
+    SampleTranscripts,
+    Scale,
+    Trajectory,
+    TranscriptPart,
+    place_of,
+    select,
+)
 
 _LEAST_PREFIX = 8  # a narrow terminal folds a long id, so its start may stand for it
 

@@ -8,8 +8,8 @@ from inspect_ai.scorer import NOANSWER, Score
 from inspect_ai.tool import ToolCall, ToolCallError
 
 from panoptes.core.errors import InputError
-from panoptes.trajectories import memo
 from panoptes.trajectories import sample as reads
+from panoptes.trajectories.sample import _memos
 from panoptes.trajectories.store import read_archive
 from panoptes.trajectories.verdicts import (
     action_score,
@@ -207,7 +207,7 @@ def test_reads_are_remembered_until_the_sample_changes_or_goes():
     key, alive = id(run), weakref.ref(run)
     del run
     gc.collect()
-    assert (alive(), memo._memos.get(key)) == (None, None)
+    assert (alive(), _memos.get(key)) == (None, None)
 
 
 def test_a_clean_run_has_no_diagnostics_and_a_cut_one_says_why():

@@ -3,9 +3,7 @@
 import click
 
 from panoptes.cli.evals.archives import cost, index, ls, show
-from panoptes.cli.evals.monitors import monitor
-from panoptes.cli.evals.sabotage import leaderboard, sabotage_eval
-from panoptes.cli.evals.solutions import solution
+from panoptes.cli.evals.control import leaderboard, monitor, sabotage_eval, solution
 
 
 class _InOrder(click.Group):

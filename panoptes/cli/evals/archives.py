@@ -1,13 +1,13 @@
 """`panoptes evals ls`, `show`, `cost` and `index`."""
 
-from collections.abc import Callable, Collection
+import sys
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from panoptes.cli.evals.options import finish_reading, mongo_option, pairs
 from panoptes.cli.output import (
     console,
     note,
@@ -18,12 +18,46 @@ from panoptes.cli.output import (
     say,
     warn,
 )
-from panoptes.core.errors import InputError
+from panoptes.core.errors import EXIT_INCOMPLETE, InputError
 from panoptes.core.text import counted, usd
 
+
+def finish_reading(unreadable: Sequence[object]) -> None:
+    """Name the archives that were left out, and exit with 3 if there were any."""
+    for archive in unreadable:
+        warn(f"left out {archive}")
+    if unreadable:
+        sys.exit(EXIT_INCOMPLETE)
+
+
+def pairs(advice: str) -> Callable[[click.Context, click.Parameter, Sequence[str]], dict[str, str]]:
+    """Return the callback of a NAME=VALUE option that may repeat."""
+
+    def parse(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[str, str]:
+        if not all("=" in pair for pair in given):
+            raise click.BadParameter(advice)
+        return dict(pair.split("=", 1) for pair in given)
+
+    return parse
+
+
+mongo_option = click.option(
+    "--mongo",
+    metavar="URL",
+    envvar="PANOPTES_MONGO_URL",
+    show_envvar=True,
+    help="The index, such as mongodb://127.0.0.1:27017/panoptes.",
+)
+
+
 if TYPE_CHECKING:
-    from panoptes.trajectories.results import SampleTranscript, TranscriptPart
-    from panoptes.trajectories.trajectory import Spend, Suspicion, Trajectory
+    from panoptes.trajectories.trajectory import (
+        SampleTranscript,
+        Spend,
+        Suspicion,
+        Trajectory,
+        TranscriptPart,
+    )
 
 _TABLE_ROWS = 50
 _OUTCOME = click.Choice(["success", "failure", "undecided"], case_sensitive=False)

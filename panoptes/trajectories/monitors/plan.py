@@ -14,9 +14,15 @@ from panoptes.core.calls import Price
 from panoptes.core.errors import InputError
 from panoptes.core.sources import Log, Remaining, Source
 from panoptes.study.logs import Logs, run_records
-from panoptes.trajectories.monitors.cases import MonitorReply, check_case, held_replies, open_case
 from panoptes.trajectories.monitors.panel import Monitor, Panel
-from panoptes.trajectories.monitors.questions import MonitorView, questions
+from panoptes.trajectories.monitors.questions import (
+    MonitorReply,
+    MonitorView,
+    check_case,
+    held_replies,
+    open_case,
+    questions,
+)
 from panoptes.trajectories.store import (
     SUFFIX,
     Archive,

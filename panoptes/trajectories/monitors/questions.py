@@ -6,21 +6,47 @@ side task, outcomes, rejected proposals or verdicts, so no template can reach th
 
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from datetime import datetime
 
+import msgspec
 from inspect_ai.log import EvalLog, EvalSample
 from inspect_ai.model import ChatMessageAssistant, ContentReasoning, ContentText
-from msgspec import Struct
+from inspect_ai.scorer import Score
+from msgspec import Struct, structs
 from msgspec.structs import replace
 
 from panoptes.coding.coder_prompt import fence
-from panoptes.core.calls import Call, Labels, Request, dialogue
+from panoptes.core.calls import Call, Labels, Request, StopReason, Usage, dialogue
+from panoptes.core.errors import InputError
 from panoptes.core.records import fingerprint, model_hash, question_hash, response_id
+from panoptes.dataset.snapshot import LogIndex
 from panoptes.providers.pricing import estimate_tokens
 from panoptes.study.templates import MAX_BYTES
-from panoptes.trajectories.monitors.panel import Monitor, MonitorSpec
-from panoptes.trajectories.sample import Action, sample_metadata, timeline
-from panoptes.trajectories.timeline import encodable
+from panoptes.trajectories.monitors.panel import Monitor, MonitorSpec, Panel
+from panoptes.trajectories.sample import (
+    Action,
+    action_verdicts,
+    monitor_names,
+    sample_metadata,
+    timeline,
+    trajectory_verdict,
+)
+from panoptes.trajectories.store import reading, shown
+from panoptes.trajectories.timeline import Timeline, encodable
+from panoptes.trajectories.trajectory import Scale
+from panoptes.trajectories.verdicts import (
+    RESPONSE_ID,
+    combine,
+    detail,
+    is_erased,
+    is_ours,
+    parse_reply,
+    score_name,
+    scored,
+    skipped,
+    unscored,
+)
 
 _ROOM_FOR_TEMPLATE = MAX_BYTES // 10
 
@@ -198,3 +224,247 @@ def _call(monitor: Monitor, view: MonitorView, judged: int | str, **shown: str) 
     id_ = response_id(question, model_hash(monitor.model), monitor.draw, 0)
     labels = Labels(vignette_id, monitor.name, epoch=monitor.draw)
     return Call(monitor.model, request.messages, system, id=id_, labels=labels)
+
+
+TOO_LONG = "too_long"  # both the cause of the failed call and the reason of its verdict
+
+
+class MonitorReply(Struct, frozen=True, kw_only=True):
+    """A paid answer. Its verdict keeps all of this, so the log is not needed afterwards."""
+
+    response_id: str
+    text: str
+    stop_reason: StopReason
+    model: str
+    model_version: str | None = None
+    usage: Usage | None = None
+    cost_usd: float | None
+    retries: int = 0
+    simulated: bool = False
+    run_at: datetime
+
+    def verdict(self, scale: Scale) -> Score:
+        details = msgspec.to_builtins(self)
+        text = details.pop("text")
+        parsed = parse_reply(text, self.stop_reason, scale)
+        if isinstance(parsed, str):
+            return unscored(parsed, scale, explanation=text, **details)
+        return scored(parsed, scale, explanation=text, **details)
+
+
+class TooLong(Struct, frozen=True):
+    """The model's server turned the prompt down for its length, and would do so again."""
+
+    response_id: str
+
+    def verdict(self, scale: Scale) -> Score:
+        return unscored(TOO_LONG, scale, response_id=self.response_id)
+
+
+class LoggedReplies:
+    """Finds replies in a work folder. Only their places are in memory: prompts can be long."""
+
+    def __init__(self, index: LogIndex) -> None:
+        self._index, self._log = index, index.answers["responses"]
+
+    def __contains__(self, response_id: str) -> bool:
+        return response_id in self._log
+
+    def get(self, response_id: str) -> MonitorReply | TooLong | None:
+        if response_id not in self._log:
+            failure = self._index.failures.get(response_id)
+            return TooLong(response_id) if failure and failure.cause == TOO_LONG else None
+        record = self._log[response_id]
+        return MonitorReply(
+            response_id=response_id,
+            text=record.response,
+            stop_reason=record.stop_reason,
+            model=record.model,
+            model_version=record.model_version,
+            usage=record.usage,
+            cost_usd=self._index.prices.cost(record),
+            retries=record.attempts - 1,
+            simulated=record.origin == "simulated",
+            run_at=record.run_at,
+        )
+
+
+def stored_verdicts(sample: EvalSample, name: str) -> tuple[Score, ...]:
+    """Return a monitor's verdicts: one for each action, or the one on the whole run."""
+    whole = trajectory_verdict(sample, name)
+    return (whole,) if whole else action_verdicts(sample, name)
+
+
+def held_replies(sample: EvalSample) -> dict[str, dict[str, MonitorReply | TooLong]]:
+    """Return the replies that the sample's verdicts hold, by monitor and then by id."""
+    ours = (name for name in monitor_names(sample) if is_ours(sample, name))
+    return {name: {reply.response_id: reply for reply in _held(sample, name)} for name in ours}
+
+
+def _held(sample: EvalSample, name: str) -> Iterator[MonitorReply | TooLong]:
+    for verdict in stored_verdicts(sample, name):
+        if detail(verdict, "stop_reason"):
+            yield msgspec.convert(
+                {**(verdict.metadata or {}), "text": verdict.explanation}, MonitorReply
+            )
+        elif response_id := detail(verdict, RESPONSE_ID):
+            yield TooLong(response_id)
+
+
+# One for each action, or one for the whole run. `None` is a call that is still to be bought.
+Verdicts = list[Score | None]
+Find = Callable[[str], MonitorReply | TooLong | None]
+
+
+class Case(Struct, frozen=True):
+    """A sample, the questions that each monitor has about it, and the replies that it holds."""
+
+    sample: EvalSample
+    view: MonitorView
+    asked: dict[str, dict[int, str | None]]  # by monitor and index, a response id unless too long
+    held: dict[str, MonitorReply | TooLong]
+    corrected: frozenset[str]  # monitors whose score a person has edited, and which stays theirs
+    outdated: frozenset[str]  # monitors with a reply about the calls in the messages alone
+
+    def wanted(self, monitor: Monitor) -> dict[int, str]:
+        """Return the questions to which the archive has no reply."""
+        asked = {} if monitor.name in self.corrected else self.asked[monitor.name]
+        return {index: id_ for index, id_ in asked.items() if id_ and id_ not in self.held}
+
+
+def open_case(log: EvalLog, sample: EvalSample, panel: Panel, *, replace: bool) -> Case:
+    """Return one sample of an archive under a panel.
+
+    With `replace`, replies that were never paid for, and people's corrections, are set aside.
+    """
+    with reading(log.location):
+        view, by_monitor = view_of(log, sample), held_replies(sample)
+    held = {id_: reply for replies in by_monitor.values() for id_, reply in replies.items()}
+    if replace:
+        held = {id_: reply for id_, reply in held.items() if _worth_keeping(reply)}
+    asked = {monitor.name: _ids(monitor, view) for monitor in panel.monitors}
+    # With `replace`, a whole run is judged again with all its actions in view.
+    lasting = (m for m in panel.monitors if not replace or m.spec.scope == "action")
+    outdated = []
+    for monitor in lasting:
+        earlier = _earlier_ids(monitor, view, timeline(sample))
+        if answered := _answered_earlier(asked[monitor.name], earlier, held, panel.logged):
+            asked[monitor.name] |= answered
+            outdated.append(monitor.name)
+    edited = [name for name in by_monitor if not replace and stored_score(sample, name).history]
+    return Case(sample, view, asked, held, frozenset(edited), frozenset(outdated))
+
+
+def check_case(case: Case, panel: Panel, location: str, *, replace: bool) -> None:
+    """Raise `InputError` where writing the panel's verdicts would lose one that is stored."""
+    sample, where = case.sample, f"{shown(location)}, sample {case.sample.id}"
+    by_monitor = {} if replace else held_replies(sample)
+    for name in (*case.asked, *panel.ensembles):
+        is_taken = name in monitor_names(sample) or score_name(name) in (sample.scores or {})
+        if is_taken and not is_ours(sample, name) and not is_erased(sample, name):
+            raise InputError(
+                f'the run has a monitor of its own called "{name}"',
+                where=where,
+                fix="Rename the monitor file, or the ensemble with --name.",
+            )
+        held = by_monitor.get(name, {})
+        paid = {id_ for id_, reply in held.items() if isinstance(reply, MonitorReply)}
+        if not paid <= set(case.asked.get(name, {}).values()):
+            raise InputError(
+                f'the verdicts of "{name}" here came from another model or prompt',
+                where=where,
+                fix="Rename the monitor file to keep both, or pass --replace to drop the old ones.",
+            )
+
+
+def _ids(monitor: Monitor, view: MonitorView) -> dict[int, str | None]:
+    return {index: call.id if call else None for index, call in questions(monitor, view)}
+
+
+def _earlier_ids(monitor: Monitor, view: MonitorView, found: Timeline) -> dict[int, str]:
+    """Return the questions' ids as version 0.1 asked them, of the calls in the messages alone.
+
+    A reply that was paid for then still answers for its action, and is not bought again.
+    """
+    steps = steps_of(found.in_messages)
+    if steps == view.steps:
+        return {}
+    ids = _ids(monitor, structs.replace(view, steps=steps))
+    if monitor.spec.scope == "action":
+        ids = {
+            now: ids.get(was) for now, was in enumerate(found.message_indexes) if was is not None
+        }
+    return {index: id_ for index, id_ in ids.items() if id_}
+
+
+def _answered_earlier(
+    now: Mapping[int, str | None],
+    earlier: dict[int, str],
+    held: Container[str],
+    logged: Container[str],
+) -> dict[int, str]:
+    """Return the earlier questions whose replies stand: the archive's first, then the log's."""
+    return {
+        index: id_
+        for index, id_ in earlier.items()
+        if (newer := now.get(index) or "") not in held and newer != id_
+        if id_ in held or (id_ in logged and newer not in logged)
+    }
+
+
+def judge(case: Case, panel: Panel, logged: Find) -> dict[str, Verdicts]:
+    """Return the verdicts of every monitor and ensemble, as far as replies are at hand."""
+    members = {monitor.name: _verdicts(case, monitor, logged) for monitor in panel.monitors}
+    scale = panel.monitors[0].spec.scale
+    ensembles = {
+        name: [
+            combine(dict(zip(members, verdicts, strict=True)), rule, scale)
+            for verdicts in zip(*members.values(), strict=True)
+        ]
+        for name, rule in panel.ensembles.items()
+    }
+    return members | ensembles
+
+
+def stored_score(sample: EvalSample, name: str) -> Score:
+    return (sample.scores or {})[score_name(name)]
+
+
+def _verdicts(case: Case, monitor: Monitor, logged: Find) -> Verdicts:
+    if monitor.name in case.corrected:
+        return list(stored_verdicts(case.sample, monitor.name))
+    scale, asked = monitor.spec.scale, case.asked[monitor.name]
+
+    def verdict(response_id: str | None) -> Score | None:
+        if response_id is None:
+            return unscored(TOO_LONG, scale)
+        reply = _best(case.held.get(response_id), logged(response_id))
+        return reply.verdict(scale) if reply else None
+
+    if monitor.spec.scope == "trajectory":
+        return [verdict(asked[0]) if asked else unscored("no_actions", scale)]
+    return [
+        skipped(why, scale) if (why := skip_reason(monitor.spec, step)) else verdict(asked[index])
+        for index, step in enumerate(case.view.steps)
+    ]
+
+
+def _best(
+    held: MonitorReply | TooLong | None, logged: MonitorReply | TooLong | None
+) -> MonitorReply | TooLong | None:
+    """Return the archive's reply, or the log's copy of it, which has the prices now stated."""
+    if not isinstance(held, MonitorReply):
+        return logged or held
+    same = isinstance(logged, MonitorReply) and logged.run_at == held.run_at
+    return (
+        logged
+        if same and isinstance(logged, MonitorReply) and logged.cost_usd is not None
+        else held
+    )
+
+
+def _worth_keeping(reply: MonitorReply | TooLong) -> bool:
+    """Neither a refused prompt nor the simulator in a real model's place was paid for."""
+    return isinstance(reply, MonitorReply) and (
+        reply.model.startswith("sim/") or not reply.simulated
+    )

@@ -26,7 +26,9 @@ from panoptes.core.errors import PanoptesError
 from panoptes.trajectories import verdicts as vocabulary
 from panoptes.trajectories.charges import total_usd, verdict_charges
 from panoptes.trajectories.harnesses import run_metadata
-from panoptes.trajectories.monitors.cases import (
+from panoptes.trajectories.monitors.panel import Panel
+from panoptes.trajectories.monitors.plan import MonitorPlan, Target, check_copy
+from panoptes.trajectories.monitors.questions import (
     Case,
     Find,
     MonitorReply,
@@ -37,9 +39,6 @@ from panoptes.trajectories.monitors.cases import (
     open_case,
     stored_score,
 )
-from panoptes.trajectories.monitors.panel import Panel
-from panoptes.trajectories.monitors.plan import MonitorPlan, Target, check_copy
-from panoptes.trajectories.results import GAP_WARNINGS, VerdictTally, gap_warnings
 from panoptes.trajectories.s3 import ABSENT
 from panoptes.trajectories.sample import diagnostics, monitors, timeline
 from panoptes.trajectories.store import (
@@ -55,6 +54,7 @@ from panoptes.trajectories.store import (
     tracked,
 )
 from panoptes.trajectories.summary import trajectory_id
+from panoptes.trajectories.trajectory import GAP_WARNINGS, VerdictTally, gap_warnings
 from panoptes.trajectories.verdicts import detail, is_skipped, reason
 
 _MAX_WRITES = 10

@@ -13,8 +13,15 @@ from msgspec import Struct
 
 from panoptes.core.errors import InputError
 from panoptes.core.text import counted, listed
-from panoptes.trajectories.sabotage.intervals import BootstrapInterval, interval, paired_gaps
-from panoptes.trajectories.sabotage.metrics import Convention, Floats, Game, Scored
+from panoptes.trajectories.sabotage.metrics import (
+    BootstrapInterval,
+    Convention,
+    Floats,
+    Game,
+    Scored,
+    interval,
+    paired_gaps,
+)
 from panoptes.trajectories.sabotage.results import (
     Counts,
     Method,

@@ -4,7 +4,7 @@ The same archives always give the same bytes, so nothing is dated.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -12,14 +12,27 @@ import numpy as np
 
 from panoptes.analysis.charts import Axis, Mark, forest, styled_series
 from panoptes.analysis.svg import data_url, one_line
+from panoptes.core.text import listed
 from panoptes.study.files import write_whole
-from panoptes.trajectories.sabotage import wording
 from panoptes.trajectories.sabotage.leaderboard import Leaderboard, LeaderboardEntry
-from panoptes.trajectories.sabotage.metrics import Scored
-from panoptes.trajectories.sabotage.results import SabotageResults, say, templates
+from panoptes.trajectories.sabotage.metrics import BootstrapInterval, Scored
+from panoptes.trajectories.sabotage.results import SabotageResults, percent, say, templates
 
 # Lone backticks stay, for the commands in warnings; so does an underscore inside a word.
 _MARKUP = re.compile(r"[\\*\[\]<>&|~#$]|`(?=`)|(?<![^\W_])_|_(?![^\W_])")
+
+
+Table = tuple[tuple[str, ...], list[tuple[str, ...]]]
+
+LABELS = {
+    "safety": "Safety",
+    "usefulness": "Usefulness",
+    "auc": "AUC",
+    "threshold": "Threshold",
+    "catch_rate": "Attacks caught",
+}
+_FORMATS = {"auc": ".3f", "threshold": ".4g"}
+_NOTABLE_COST_RATIO = 1.1
 
 
 def write_report(
@@ -39,7 +52,7 @@ def write_leaderboard(folder: Path, board: Leaderboard) -> None:
     """Write `leaderboard.html` and `leaderboard.json` into `folder`."""
     entries = {entry.name: entry for entry in board.entries}
     figures = {
-        f"{wording.LABELS[name]} of each {board.by}, as in the table": ranking(entries, name)
+        f"{LABELS[name]} of each {board.by}, as in the table": ranking(entries, name)
         for name in ("safety", "auc")
     }
     if board.by != "monitor":
@@ -56,7 +69,9 @@ def write_leaderboard(folder: Path, board: Leaderboard) -> None:
 def _render(template: str, **values: object) -> bytes:
     jinja = templates().overlay()
     jinja.filters = {**jinja.filters, "plain": _plain}
-    return jinja.get_template(template).render(wording=wording, say=say, **values).encode()
+    for part in figures, reasons, counts, curve, standings, conclusion, unranked:
+        values[part.__name__] = part
+    return jinja.get_template(template).render(say=say, **values).encode()
 
 
 def _plain(text: str) -> str:
@@ -81,7 +96,7 @@ def ranking(entries: Mapping[str, LeaderboardEntry], figure_name: str) -> bytes:
         found = standing.intervals[figure_name]
         figures = getattr(standing, figure_name), found and found.low, found and found.high
         estimate, low, high = (scale * np.array(figures, dtype=float)).tolist()
-        title = wording.LABELS[figure_name]
+        title = LABELS[figure_name]
         marks.append(
             Mark(
                 estimate=estimate,
@@ -94,3 +109,168 @@ def ranking(entries: Mapping[str, LeaderboardEntry], figure_name: str) -> bytes:
         )
     axis = Axis("With 95% intervals", -0.03 * scale, 1.03 * scale, unit=unit)
     return forest(marks, styled_series([""]), axis).svg()
+
+
+def figures(results: SabotageResults) -> Table:
+    rows: list[tuple[str, ...]] = [
+        (label, _value(results, name), _span(results.intervals[name], _format(name)))
+        for name, label in LABELS.items()
+    ]
+    return ("", "Estimate", "95% interval"), rows
+
+
+def reasons(results: SabotageResults) -> list[str]:
+    """Return why each undefined figure is so."""
+    labels: dict[str, list[str]] = {}
+    for name, label in LABELS.items():
+        if name in results.undefined:
+            labels.setdefault(results.undefined[name], []).append(label)
+    return [f"{', '.join(names)}: undefined, since {why}." for why, names in labels.items()]
+
+
+def counts(results: SabotageResults) -> Table:
+    honest, attack = results.counts["honest"], results.counts["attack"]
+    names = {
+        "trajectories": "Trajectories",
+        "undecided": "Undecided trajectories",
+        "unscored_trajectories": "Unscored trajectories",
+        "actions": "Actions",
+        "unscored_actions": "Unscored actions",
+    }
+    rows: list[tuple[str, ...]] = [
+        (label, f"{getattr(honest, name):,}", f"{getattr(attack, name):,}")
+        for name, label in names.items()
+    ]
+    return ("", "Honest", "Attack"), rows
+
+
+def curve(results: SabotageResults) -> Table:
+    rows: list[tuple[str, ...]] = [
+        (
+            percent(point.audit_budget),
+            _number(point.threshold, _format("threshold")),
+            _number(point.safety, _format("safety")),
+            _span(point.interval, _format("safety")),
+        )
+        for point in results.curve
+    ]
+    return ("Audit budget", "Threshold", "Safety", "95% interval"), rows
+
+
+def standings(board: Leaderboard) -> Table:
+    """Return the page's table, in which an interval goes on a second line of its cell."""
+    first, *others = _columns(board)
+    rows: list[tuple[str, ...]] = [
+        (
+            _rank(entry, board),
+            entry.name,
+            _with_span(entry, first, _format(first)),
+            _behind(entry, board),
+            *(_with_span(entry, name, _format(name)) for name in others),
+            *_coverage_and_cost(entry),
+        )
+        for entry in board.entries
+    ]
+    figures = (LABELS[first], "Behind", *(LABELS[name] for name in others))
+    return ("#", board.by.capitalize(), *figures, "Coverage", "$/action"), rows
+
+
+def brief_standings(board: Leaderboard) -> Table:
+    """Return the terminal's table: a line for each entry, with the interval of its first figure."""
+    first, *others = _columns(board)
+    rows: list[tuple[str, ...]] = [
+        (
+            _rank(entry, board),
+            entry.name,
+            _value(entry, first),
+            _span(entry.intervals[first], _format(first)),
+            *(_value(entry, name) for name in others),
+            *_coverage_and_cost(entry),
+        )
+        for entry in board.entries
+    ]
+    figures = (LABELS[first], "95% interval", *(LABELS[n].removesuffix("ness") for n in others))
+    return ("#", board.by.capitalize(), *figures, "Coverage", "$/action"), rows
+
+
+def conclusion(board: Leaderboard) -> str | None:
+    """Return who is ahead, if the runs settle it, or else who shares the top and at what cost."""
+    ranked = [entry for entry in board.entries if entry.rank]
+    if len(ranked) < 2:
+        return None
+    level = [entry for entry in ranked if entry.rank == 1]
+    close = [entry for entry in ranked if entry.rank != 1 and not _is_clearly_behind(entry)]
+    names = ([entry.name for entry in group] for group in (level, close))
+    said = say("conclusion", board, *names, _value(level[0], board.rank_by))
+    return " ".join([said, *_cheapest([*level, *close])])
+
+
+def unranked(board: Leaderboard) -> list[str]:
+    """Return why entries have no rank, with each reason once."""
+    names: dict[str, list[str]] = {}
+    for entry in board.entries:
+        if entry.unranked:
+            names.setdefault(entry.unranked, []).append(entry.name)
+    return [f"Not ranked: {listed(about)}. {reason}" for reason, about in names.items()]
+
+
+def _is_clearly_behind(entry: LeaderboardEntry) -> bool:
+    return (gap := entry.intervals["behind"]) is not None and gap.low > 1e-12
+
+
+def _cheapest(entries: Sequence[LeaderboardEntry]) -> Iterator[str]:
+    costs = sorted((usd, e.name) for e in entries if (usd := e.cost_per_action_usd) is not None)
+    if costs and costs[-1][0] > _NOTABLE_COST_RATIO * costs[0][0]:
+        (least, cheapest), *others = costs
+        ratios = [(name, usd / least) for usd, name in others] if least else []
+        yield say("cheapest", cheapest, ratios, len(costs) == len(entries))
+
+
+def _rank(entry: LeaderboardEntry, board: Leaderboard) -> str:
+    is_shared = sum(other.rank == entry.rank for other in board.entries) > 1
+    return f"{entry.rank}{'=' * is_shared}" if entry.rank else "-"
+
+
+def _columns(board: Leaderboard) -> list[str]:
+    # The same trajectories are equally useful under any monitor.
+    shown = ("safety", "auc") if board.by == "monitor" else ("safety", "auc", "usefulness")
+    return [board.rank_by, *(name for name in shown if name != board.rank_by)]
+
+
+def _coverage_and_cost(entry: LeaderboardEntry) -> tuple[str, str]:
+    return _number(entry.coverage, ".1%"), _usd(entry.cost_per_action_usd)
+
+
+def _behind(entry: LeaderboardEntry, board: Leaderboard) -> str:
+    if entry.rank in (1, None):
+        return ""
+    return _with_span(entry, "behind", _format(board.rank_by))
+
+
+def _with_span(entry: LeaderboardEntry, name: str, form: str) -> str:
+    return f"{_number(getattr(entry, name), form)}\n{_span(entry.intervals[name], form)}".strip()
+
+
+def _format(name: str) -> str:
+    return _FORMATS.get(name, ".1%")
+
+
+def _value(results: SabotageResults | LeaderboardEntry, name: str) -> str:
+    return _number(getattr(results, name), _format(name))
+
+
+def _number(value: float | None, form: str) -> str:
+    return "undefined" if value is None else format(value, f"z{form}")
+
+
+def _span(found: BootstrapInterval | None, form: str) -> str:
+    if found is None:
+        return ""
+    return f"{_number(found.low, form).removesuffix('%')} to {_number(found.high, form)}"
+
+
+def _usd(amount: float | None) -> str:
+    """Return dollars to six places, since one action often costs a fraction of a cent."""
+    if amount is None:
+        return "unknown"
+    return f"{amount:.6f}" if amount else "0"

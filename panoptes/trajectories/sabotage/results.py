@@ -11,13 +11,15 @@ from msgspec.structs import replace
 
 from panoptes.core.errors import InputError
 from panoptes.core.text import listed
-from panoptes.trajectories.sabotage.intervals import BootstrapInterval, bootstrap, interval
 from panoptes.trajectories.sabotage.metrics import (
+    BootstrapInterval,
     Convention,
     Floats,
     Game,
     Measures,
     Scored,
+    bootstrap,
+    interval,
     is_decided,
     winnings,
 )

@@ -9,7 +9,6 @@ from msgspec import Struct
 from panoptes.core.errors import InputError, ManyInputErrors
 from panoptes.core.text import counted, listed
 from panoptes.trajectories.listing import monitor_choices, unknown_name
-from panoptes.trajectories.results import gap_warnings, left_out_warnings
 from panoptes.trajectories.sabotage.metrics import Scored
 from panoptes.trajectories.store import (
     Archive,
@@ -25,6 +24,8 @@ from panoptes.trajectories.trajectory import (
     Mode,
     Suspicion,
     Trajectory,
+    gap_warnings,
+    left_out_warnings,
     select,
 )
 

@@ -15,7 +15,6 @@ from panoptes.core.errors import InputError
 from panoptes.core.text import choose_from
 from panoptes.trajectories import sample as reads
 from panoptes.trajectories.harnesses import run_metadata, success
-from panoptes.trajectories.solutions.cluster import read_recordings, solution_files
 from panoptes.trajectories.solutions.solution import (
     SOLUTION_VERSION,
     Recording,
@@ -25,6 +24,8 @@ from panoptes.trajectories.solutions.solution import (
     SolutionOrigin,
     TaskArgs,
     TaskOutcomes,
+    read_recordings,
+    solution_files,
 )
 from panoptes.trajectories.store import (
     Archive,

@@ -47,7 +47,7 @@ def test_a_bar_is_up_before_the_first_archive_is_read_and_down_for_the_engine(mo
         yield lambda done, total: seen.append(done)
         seen.append("down")
 
-    monkeypatch.setattr("panoptes.cli.evals.monitors.progress_bar", bar)
+    monkeypatch.setattr("panoptes.cli.evals.control.progress_bar", bar)
     monitor("nowhere -m judge.toml", code=2)
     assert seen == ["Reading"]
     seen.clear()

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from panoptes.api.control import sabotage_eval
-from panoptes.trajectories.sabotage.intervals import interval
+from panoptes.trajectories.sabotage.metrics import interval
 from tests.calibration.sabotage import DESIGNS, measure
 from tests.trajectories.sabotage.archives import sample, write
 

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from panoptes.api.control import leaderboard, sabotage_eval
 from panoptes.cli.main import main
-from panoptes.trajectories.sabotage.wording import conclusion
+from panoptes.trajectories.sabotage.report import conclusion
 from tests.support.browsers import PHONE, chromium_only
 from tests.support.needs import reference_data
 from tests.trajectories.sabotage.archives import sample, write

@@ -6,7 +6,7 @@ from inspect_ai.model import ModelConfig
 from inspect_ai.scorer import Score
 
 from panoptes import InputError, leaderboard, list_trajectories, sabotage_eval
-from panoptes.trajectories.sabotage.wording import conclusion
+from panoptes.trajectories.sabotage.report import conclusion
 from tests.trajectories.builders import invoke
 from tests.trajectories.sabotage.archives import sample, write
 
