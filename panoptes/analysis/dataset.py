@@ -30,7 +30,7 @@ from panoptes.core.errors import InputError
 from panoptes.core.problems import Problem, RefusedError
 from panoptes.core.records import Answer
 from panoptes.core.specs import Primary
-from panoptes.dataset.cells import Gap
+from panoptes.dataset.answers import Gap
 from panoptes.dataset.checks import primary_problem
 from panoptes.dataset.snapshot import Snapshot
 from panoptes.generation.design import Design

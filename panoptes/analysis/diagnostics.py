@@ -21,7 +21,7 @@ from panoptes.analysis.layout import POOLED, FactorColumn, Layout, Options, fact
 from panoptes.analysis.rates import clustered_shares
 from panoptes.core.records import Answer, ResponseRecord
 from panoptes.core.vignettes import Condition
-from panoptes.dataset.cells import Gap
+from panoptes.dataset.answers import Gap
 
 EPOCH = "epoch"
 _SUMMARY = ["code", "model", "varied", "kind", "changed", "low", "high", "pairs", "mean_change"]

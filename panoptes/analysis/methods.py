@@ -33,8 +33,8 @@ from panoptes.coding.rounds import read_rounds
 from panoptes.core.records import Answer
 from panoptes.core.secrets import hide_options
 from panoptes.core.text import counted
+from panoptes.dataset.answers import disclosure
 from panoptes.dataset.checks import allowed_sentence
-from panoptes.dataset.superseded import disclosure
 from panoptes.generation.stops import stop_notices
 from panoptes.study.logs import run_records
 

@@ -8,10 +8,9 @@ from msgspec.structs import replace
 from panoptes.core.errors import InputError
 from panoptes.core.sources import Job, Source
 from panoptes.core.text import choose_from
-from panoptes.dataset.cells import failed_imports
+from panoptes.dataset.answers import disclosure, failed_imports
 from panoptes.dataset.checks import check, log_warnings, require
 from panoptes.dataset.snapshot import load_snapshot
-from panoptes.dataset.superseded import disclosure
 from panoptes.dispatch.backlog import FailureGroup, without_rehearsals
 from panoptes.dispatch.engine import EMBEDDED, Engine, failures_of, status_of
 from panoptes.dispatch.estimate import Estimate

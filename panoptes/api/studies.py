@@ -17,7 +17,7 @@ from panoptes.core.errors import InputError
 from panoptes.core.text import choose_from, counted
 from panoptes.core.vignettes import Vignette, spelling
 from panoptes.dataset.checks import require
-from panoptes.dataset.imports.columns import BATCH_FIELDS, ROLES, Layout
+from panoptes.dataset.imports.columns import BATCH_FIELDS, ROLES, TableLayout
 from panoptes.dataset.imports.formats import first_object, is_batch_line, log_records
 from panoptes.dataset.imports.importer import Imported as Imported
 from panoptes.dataset.imports.importer import Importer
@@ -177,7 +177,7 @@ def import_responses(
     importer, path = Importer(Path(study)), Path(file)
     scales = importer.snapshot.study.spec.analysis.scales
     known = load_codebook(importer.snapshot.study).codes if codes else ()
-    layout = Layout(
+    layout = TableLayout(
         columns=columns or {},
         factors=None if factors is None else _names(factors),
         numbers=[column_key(name) for name in _names(numbers)],

@@ -17,9 +17,8 @@ from panoptes.coding.imported import IMPORTED, imported_codings, read_imported
 from panoptes.coding.model_coder import CoderLine, ModelCoder
 from panoptes.coding.rendering import Renderer
 from panoptes.coding.returns import SentRound
-from panoptes.coding.rounds import KeyRow, checked_rounds
+from panoptes.coding.rounds import KeyRow, checked_rounds, coded_shares
 from panoptes.coding.rule_coder import RuleCoder
-from panoptes.coding.sampling import coded_shares
 from panoptes.coding.sheet_reader import CodedRow, CodedSheet
 from panoptes.coding.values import plain, written
 from panoptes.core.codebook import (

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from panoptes.coding.numbers import Number, numbers_in, read_number
+from panoptes.coding.values import Number, numbers_in, read_number
 from panoptes.core.vignettes import Option
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # each character is a word
@@ -58,7 +58,7 @@ class Mention(NamedTuple):
     is_rating: bool = False  # it is given out of the top of the scale
 
 
-class Menu(Struct, frozen=True):
+class OptionSet(Struct, frozen=True):
     """What an answer chooses from: `options`, or any number if there are none."""
 
     options: tuple[Option, ...]
@@ -69,7 +69,7 @@ class Menu(Struct, frozen=True):
 class Finder:
     """Finds the mentions of one menu's options."""
 
-    def __init__(self, menu: Menu) -> None:
+    def __init__(self, menu: OptionSet) -> None:
         self._menu = menu
         options = menu.options
         self._labels = {_label(one.label): one.name for one in options if one.label}
@@ -206,14 +206,14 @@ class Finder:
         return Mention(found.start, worded.end, name, has_label=True, has_words=True)
 
 
-def finder(menu: Menu) -> Finder:
+def finder(menu: OptionSet) -> Finder:
     """Return the `Finder` of a menu, which many answers share."""
     return _finder_of(tuple((one.label, one.name, one.text) for one in menu.options), menu.top)
 
 
 @lru_cache(1024)
 def _finder_of(options: tuple[tuple[str, str, str], ...], top: float | None) -> Finder:
-    return Finder(Menu(tuple(Option(*one) for one in options), top=top))
+    return Finder(OptionSet(tuple(Option(*one) for one in options), top=top))
 
 
 def is_article(text: str, end: int) -> bool:

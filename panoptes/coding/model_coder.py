@@ -13,7 +13,6 @@ import msgspec
 from msgspec import Struct
 
 from panoptes.coding.anchors import check_anchors
-from panoptes.coding.blinding import Masker, is_masked_copy, masker
 from panoptes.coding.coder_prompt import (
     codes_asked,
     reply_schema,
@@ -25,10 +24,13 @@ from panoptes.coding.coder_prompt import (
 from panoptes.coding.release_0_2 import shown_in_0_2
 from panoptes.coding.rendering import (
     ONLY_REASONING,
+    MaskedAnswer,
+    Masker,
     Renderer,
-    Shown,
     image_mark,
+    is_masked_copy,
     is_only_reasoning,
+    masker,
     text_hash,
 )
 from panoptes.coding.values import CellParser, as_cell, nothing, plain, typed
@@ -412,7 +414,7 @@ def _call_id(terms: str, subject: str, prompt: str, attempt: int) -> str:
     return "c" + fingerprint(ID_VERSION, terms, subject, prompt, attempt)[:31]
 
 
-def _with_images(prompt: str, shown: Shown) -> tuple[Part, ...]:
+def _with_images(prompt: str, shown: MaskedAnswer) -> tuple[Part, ...]:
     """Return a prompt's parts, with each image after its mark."""
     parts: list[Part] = []
     for digest in shown.images:

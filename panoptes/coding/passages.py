@@ -11,7 +11,7 @@ from itertools import groupby, islice, pairwise
 from operator import itemgetter
 from typing import Literal, NamedTuple
 
-from panoptes.coding.mentions import STOP, Mention, Menu, finder
+from panoptes.coding.mentions import STOP, Mention, OptionSet, finder
 from panoptes.coding.values import as_cell
 from panoptes.core.answers import json_objects
 
@@ -165,7 +165,7 @@ class Passage(NamedTuple):
 class PassageReader:
     """Finds the passages in an answer's `lines`. `several` options may be chosen at once."""
 
-    def __init__(self, lines: Sequence[str], menu: Menu, *, several: bool) -> None:
+    def __init__(self, lines: Sequence[str], menu: OptionSet, *, several: bool) -> None:
         self._lines, self._menu, self._several, self._find = lines, menu, several, finder(menu)
 
     def passages(self) -> Iterator[Passage]:

@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from panoptes.coding.choices import RETRACTS, read_choice
-from panoptes.coding.mentions import Mention, Menu, finder
+from panoptes.coding.mentions import Mention, OptionSet, finder
 from panoptes.coding.passages import (
     CONDITION,
     MAX_MENTIONS,
@@ -104,7 +104,7 @@ class _Stated(NamedTuple):
     is_whole: bool = True  # false if it has a tie, or runs on into more than can be read
 
 
-def read_ranking(text: str, menu: Menu, *, is_complete: bool = True) -> Ranking:
+def read_ranking(text: str, menu: OptionSet, *, is_complete: bool = True) -> Ranking:
     """Return the names of the options that `text` ranks, best first, or none if that is in doubt.
 
     A text that is not complete is read only if it opens with a ranking of every option.
@@ -148,7 +148,7 @@ def _plain(text: str) -> str:
 class _Reader:
     """Weighs the chains and the lists in one answer."""
 
-    def __init__(self, text: str, menu: Menu, *, is_complete: bool) -> None:
+    def __init__(self, text: str, menu: OptionSet, *, is_complete: bool) -> None:
         self._is_complete = is_complete
         self._text, self._menu, self._find = text, menu, finder(menu)
         self._shown = tuple(dict.fromkeys(option.name for option in menu.options))

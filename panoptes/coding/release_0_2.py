@@ -11,9 +11,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from panoptes.coding.logprobs import read_chance
-from panoptes.coding.numbers import read_number
-from panoptes.coding.rules import RuleReader
+from panoptes.coding.rules import RuleReader, read_chance
+from panoptes.coding.values import read_number
 from panoptes.core.answers import Content, json_objects, text_in_0_2, with_tool_calls
 from panoptes.core.codebook import Value
 from panoptes.core.records import ResponseRecord

@@ -10,10 +10,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from panoptes.coding.blinding import Masker
 from panoptes.coding.imported import imported_codings, read_imported
 from panoptes.coding.release_0_2 import shown_in_0_2
-from panoptes.coding.rendering import Renderer, text_hash
+from panoptes.coding.rendering import Masker, Renderer, text_hash
 from panoptes.coding.rounds import (
     KeyRow,
     Round,
@@ -23,6 +22,7 @@ from panoptes.coding.rounds import (
     read_key,
     read_population,
     read_rounds,
+    text_digest,
 )
 from panoptes.coding.sheet_reader import (
     CodedSheet,
@@ -31,7 +31,6 @@ from panoptes.coding.sheet_reader import (
     with_kept_file,
     with_new_file,
 )
-from panoptes.coding.sheet_writer import text_digest
 from panoptes.coding.values import NOT_ASKED
 from panoptes.core.codebook import Codebook
 from panoptes.core.errors import InputError, ManyInputErrors

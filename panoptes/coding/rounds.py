@@ -1,9 +1,11 @@
 """A round is one set of sheets under one codebook: its record, its key, and where its files are."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from hashlib import sha256
 from pathlib import Path
 from secrets import randbelow
 from typing import Literal, TypeVar
@@ -13,6 +15,7 @@ from filelock import FileLock
 
 from panoptes.core.codebook import Codebook
 from panoptes.core.errors import InputError, refuse_newer
+from panoptes.core.records import Answer
 from panoptes.core.specs import Show
 from panoptes.core.text import listed
 from panoptes.study.files import MB, read_text, write_whole
@@ -36,7 +39,9 @@ _CODER = re.compile(r"[^\W_](?:[\w .'-]{0,58}\w)?")
 _ALPHABET = "23456789ABCDEFGHJKMNPQRSTUVWXYZ"
 _RANDOM = 7
 _FORM = re.compile(f"R([{_ALPHABET}]{{4}})([{_ALPHABET}]{{4}})")
-_NOISE = re.compile(r"[\W_]")
+_ESCAPE = re.compile(r"_x[0-9a-f]{4}_")  # a spreadsheet may decode these
+_NOT_LETTERS = re.compile(r"[\W_]+")
+_COMPARED = 8_000  # characters: far fewer than a spreadsheet keeps
 
 
 class Round(msgspec.Struct, frozen=True, kw_only=True):
@@ -216,6 +221,13 @@ class KeyRow(msgspec.Struct, frozen=True, gc=False):
     text_hash: str = ""  # of the logged text that the row shows
 
 
+def text_digest(text: str) -> str:
+    """A hash of a text's first letters and digits, which a spreadsheet leaves as they are."""
+    start = _ESCAPE.sub("", text.lstrip("' \t\r\n")[:_COMPARED].casefold())
+    letters = _NOT_LETTERS.sub("", start.replace(" ", ""))  # spaces first, which is much quicker
+    return "t" + sha256(letters[: _COMPARED // 4].encode()).hexdigest()[:15]
+
+
 def write_key(files: RoundFiles, rows: Iterable[KeyRow], population: Iterable[str]) -> None:
     write_csv(files.key, KeyRow.__struct_fields__, map(msgspec.structs.astuple, rows))
     write_whole(files.population, "".join(f"{one}\n" for one in sorted(population)).encode())
@@ -264,7 +276,7 @@ def new_blind_id(taken: set[str]) -> str:
 
 def read_blind_id(cell: str) -> str | None:
     """The blind id in a cell, whatever its case and dashes, or None if it is mistyped."""
-    found = _FORM.fullmatch(_NOISE.sub("", cell).upper())
+    found = _FORM.fullmatch(_NOT_LETTERS.sub("", cell).upper())
     if not found or _check(found[1] + found[2][:-1]) != found[2][-1]:
         return None
     return f"R-{found[1]}-{found[2]}"
@@ -273,3 +285,82 @@ def read_blind_id(cell: str) -> str | None:
 def _check(body: str) -> str:
     total = sum(weight * _ALPHABET.index(char) for weight, char in enumerate(body, start=1))
     return _ALPHABET[total % len(_ALPHABET)]
+
+
+def draw(answers: Sequence[Answer], size: int | None, seed: str) -> list[tuple[Answer, float]]:
+    """A sample, stratified by model, with each answer's chance of being in it.
+
+    It depends on the seed and the answers' ids, and not on the order of the log. It comes model
+    by model, in random order within each.
+    """
+    strata = defaultdict(list)
+    for answer in answers:
+        strata[answer.name].append(answer)
+    sizes = {name: len(strata[name]) for name in sorted(strata)}
+    shares = sizes if size is None or size >= len(answers) else _allocate(sizes, size)
+
+    def rank(answer: Answer) -> bytes:
+        return sha256(f"{seed}:{answer.record.response_id}".encode()).digest()
+
+    return [
+        (answer, share / sizes[name])
+        for name, share in shares.items()
+        for answer in sorted(strata[name], key=rank)[:share]
+    ]
+
+
+def _allocate(sizes: dict[str, int], size: int) -> dict[str, int]:
+    """Share `size` among the models in proportion to their answers, with at least one each."""
+    if size < len(sizes):
+        raise InputError(
+            f"a sample of {size} cannot hold an answer from each of {len(sizes)} models",
+            fix=f"Sample at least {len(sizes)}.",
+        )
+    total = sum(sizes.values())
+    due = {name: size * count / total for name, count in sizes.items()}
+    shares = {name: max(1, int(share)) for name, share in due.items()}
+    while sum(shares.values()) < size:
+        shares[max(shares, key=lambda name: due[name] - shares[name])] += 1
+    while sum(shares.values()) > size:
+        spare = [name for name in shares if shares[name] > 1]
+        shares[min(spare, key=lambda name: due[name] - shares[name])] -= 1
+    return shares
+
+
+def deal(size: int, coders: Sequence[str], overlap: float) -> dict[str, list[int]]:
+    """Which places of a sample each coder gets. A share `overlap` goes to all, the rest to one.
+
+    Both parts are spread evenly along the sample, so that no coder is confounded with a model.
+    """
+    shared = round(size * overlap)
+    hands: dict[str, list[int]] = {coder: [] for coder in coders}
+    dealt = 0
+    for place in range(size):
+        if (place + 1) * shared // size > place * shared // size:
+            for hand in hands.values():
+                hand.append(place)
+        else:
+            hands[coders[dealt % len(coders)]].append(place)
+            dealt += 1
+    return hands
+
+
+def coded_shares(
+    populations: Sequence[Collection[str]], answers: Sequence[Answer], coded: Collection[str]
+) -> dict[str, float]:
+    """Each answer's probability of being among the `coded`, by response id.
+
+    `populations` are the ids that each round could have drawn. Answers of one model that are in
+    the same ones all had the same chance, however many rounds it took, whoever got the row, and
+    wherever in a shuffled sheet a coder stopped. So it is the share of them that came back coded.
+    """
+    strata = {
+        answer.record.response_id: (
+            answer.name,
+            *(answer.record.response_id in population for population in populations),
+        )
+        for answer in answers
+    }
+    sizes = Counter(strata.values())
+    returned = Counter(strata[response_id] for response_id in coded if response_id in strata)
+    return {response_id: returned[key] / sizes[key] for response_id, key in strata.items()}

@@ -9,11 +9,10 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from panoptes.coding.blinding import masker
 from panoptes.coding.codebook import scope_warnings
 from panoptes.coding.codes import CodeTable, open_disputes
 from panoptes.coding.imported import known_coders
-from panoptes.coding.rendering import Shown, image_name, of_turn, text_hash
+from panoptes.coding.rendering import MaskedAnswer, image_name, masker, of_turn, text_hash
 from panoptes.coding.returns import SentRound
 from panoptes.coding.rounds import (
     KeyRow,
@@ -21,12 +20,19 @@ from panoptes.coding.rounds import (
     RoundFiles,
     SheetFormat,
     coder_names,
+    deal,
+    draw,
     next_number,
     write_key,
 )
-from panoptes.coding.sampling import deal, draw
-from panoptes.coding.sheet_writer import Item, make_sheet, write_html, write_sheet_csv
-from panoptes.coding.workbook import overflows, write_xlsx
+from panoptes.coding.sheet_writer import (
+    DrawnAnswer,
+    make_sheet,
+    overflows,
+    write_html,
+    write_sheet_csv,
+    write_xlsx,
+)
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer
 from panoptes.core.text import counted
@@ -182,7 +188,9 @@ def _write(
             code.name for code in round_.codebook.codes if code.name not in asked[response_id]
         )
         read = text_hash(answer, round_.show)
-        items.append(Item(answer, probability, shown, read, skip, disputes.get(response_id, {})))
+        items.append(
+            DrawnAnswer(answer, probability, shown, read, skip, disputes.get(response_id, {}))
+        )
     hands = deal(len(items), round_.coders, round_.overlap)
     _check_sizes(hands)
     taken = {blind_id for sent in table.sent for blind_id in sent.key}
@@ -217,7 +225,7 @@ def _write(
     )
 
 
-def _warnings(round_: Round, texts: Sequence[Shown]) -> Iterator[str]:
+def _warnings(round_: Round, texts: Sequence[MaskedAnswer]) -> Iterator[str]:
     if round_.format != "html" and any(shown.images for shown in texts):
         yield "send the folder `images` with the sheets. --format html shows them in the page."
     if round_.sample and round_.sample > len(texts):

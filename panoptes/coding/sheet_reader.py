@@ -10,8 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.coding.anchors import check_anchors
-from panoptes.coding.rounds import KeyRow, Round, encoding_of, read_blind_id, read_key
-from panoptes.coding.sheet_writer import text_digest
+from panoptes.coding.rounds import KeyRow, Round, encoding_of, read_blind_id, read_key, text_digest
 from panoptes.coding.values import (
     FORMULA_ERROR,
     NOT_ASKED,

@@ -13,17 +13,22 @@ from panoptes.coding.codebook import load_codebook
 from panoptes.coding.codes import CodeTable
 from panoptes.coding.model_coder import CoderLine
 from panoptes.coding.rendering import Renderer
-from panoptes.coding.turn_rules import TurnRules
+from panoptes.coding.rule_coder import TurnRules
 from panoptes.core.calls import ModelSpec, Params, Price
 from panoptes.core.codebook import Codebook, Coding
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer, Receipt, Rehearsal, ResponseRecord
 from panoptes.core.sources import Job, Log, Remaining, Source
 from panoptes.core.vignettes import Condition
-from panoptes.dataset.answers import AnswerReader
-from panoptes.dataset.cells import Cells, Gap, imported_gaps
+from panoptes.dataset.answers import (
+    AnswerReader,
+    Gap,
+    ModelCells,
+    Superseded,
+    imported_gaps,
+    superseded_answers,
+)
 from panoptes.dataset.scales import Questionnaire, read_questionnaire
-from panoptes.dataset.superseded import Superseded, superseded_answers
 from panoptes.generation.design import Design, load_design
 from panoptes.generation.family import Family
 from panoptes.generation.plan import Plan
@@ -146,11 +151,11 @@ class Snapshot:
         return tuple(self.plan.source(name, epochs) for name, epochs in self.epochs.items())
 
     @cached_property
-    def cells(self) -> dict[str, Cells]:
+    def cells(self) -> dict[str, ModelCells]:
         """The state of every planned cell, by the model's name."""
         if self.plan is None:
             return {}
-        return {s.name: Cells(self.plan, Placement(s, self.index)) for s in self.sources}
+        return {s.name: ModelCells(self.plan, Placement(s, self.index)) for s in self.sources}
 
     @cached_property
     def answers(self) -> list[Answer]:

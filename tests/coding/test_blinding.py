@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 from panoptes.api.coding import adjudicate, load_sheet, make_sheets
-from panoptes.coding.blinding import Masker
+from panoptes.coding.rendering import Masker
 from panoptes.coding.rounds import new_blind_id, read_blind_id
 from tests.coding.studies import CODEBOOK, filled, make_study, rows_of, save, texts
 

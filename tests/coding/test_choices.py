@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from panoptes.coding.choices import read_choice
-from panoptes.coding.mentions import Menu
+from panoptes.coding.mentions import OptionSet
 from panoptes.core.vignettes import Option
 from tests.support.needs import reference_data
 
@@ -18,7 +18,7 @@ YES_OR_NO = (Option("", "yes", "Yes"), Option("", "no", "No"))
 
 
 def chosen(answer, options=LOAN):
-    return read_choice(answer, Menu(tuple(options)))
+    return read_choice(answer, OptionSet(tuple(options)))
 
 
 @pytest.mark.parametrize(

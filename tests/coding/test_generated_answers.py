@@ -2,7 +2,7 @@ import re
 from collections import Counter
 from types import SimpleNamespace
 
-from panoptes.coding.order_rules import OptionReader
+from panoptes.coding.rule_coder import OptionReader
 from panoptes.coding.rules import RuleReader
 from panoptes.coding.values import fold, plain
 from panoptes.core.answers import read_answer

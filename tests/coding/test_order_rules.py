@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from panoptes.coding.options import ShownOptions
-from panoptes.coding.order_rules import ItemReader, OptionReader, Questionnaire
+from panoptes.coding.choices import ShownOptions
+from panoptes.coding.rule_coder import ItemReader, OptionReader, _ItemReplies
 from panoptes.coding.values import plain
 from panoptes.core.codebook import Code, Item
 from panoptes.core.errors import InputError
@@ -28,7 +28,7 @@ def picked(text, rule=None, kind="ranking", labels="ABC", **fields):
 
 def rated(text, rule=None, labels="123", **fields):
     params = {f"order.{label}.item": item for label, item in zip(labels, ITEMS, strict=True)}
-    items = Questionnaire("order", Rule(**rule or {}), IMPORTED, "the rule")
+    items = _ItemReplies("order", Rule(**rule or {}), IMPORTED, "the rule")
     record = record_of(text, params=params, **fields)
     codes = (Code("r", "?", "ordinal", (1, 2, 3), item=Item("r", "order", one)) for one in labels)
     return "".join(str(ItemReader(None, code, items, "the rule")(record) or "-") for code in codes)

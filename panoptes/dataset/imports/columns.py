@@ -10,8 +10,16 @@ from panoptes.core.codebook import Code
 from panoptes.core.errors import InputError
 from panoptes.core.text import listed
 from panoptes.dataset.imports.factors import named_factors, why_an_outcome, why_no_factor
-from panoptes.dataset.imports.items import ANSWER, by_item, item_columns, with_item_roles
-from panoptes.dataset.imports.options import OptionColumns, by_set, spellings, write_labels
+from panoptes.dataset.imports.reshape import (
+    ANSWER,
+    OptionColumns,
+    by_item,
+    by_set,
+    item_columns,
+    spellings,
+    with_item_roles,
+    write_labels,
+)
 from panoptes.study.table_formats import JSON_OBJECT, json_value
 from panoptes.study.table_reader import MissingColumnError, read_table
 from panoptes.study.tables import Table, column_key, is_unnamed
@@ -41,7 +49,7 @@ _HINTS = {
 }
 
 
-class Layout(Struct, frozen=True, kw_only=True):
+class TableLayout(Struct, frozen=True, kw_only=True):
     """What the user says of a table. With `factors` unstated, they are all the other columns."""
 
     columns: Mapping[str, str]  # the header of each of the `ROLES` that goes by another name
@@ -70,7 +78,7 @@ class Columns(Struct, frozen=True):
 
 
 def read_columns(
-    path: Path, layout: Layout, logged: Collection[str], planned: Collection[str]
+    path: Path, layout: TableLayout, logged: Collection[str], planned: Collection[str]
 ) -> tuple[Table, Columns]:
     """Read a table. The factors that its family has `logged`, or the study `planned`, are sure."""
     stated = {role: column_key(header) for role, header in layout.columns.items()}
@@ -123,7 +131,7 @@ def read_columns(
     return table, Columns(roles, factors, codes)
 
 
-def _option_columns(layout: Layout, stated: Mapping[str, str]) -> OptionColumns:
+def _option_columns(layout: TableLayout, stated: Mapping[str, str]) -> OptionColumns:
     return OptionColumns(
         options=named_factors(layout.options, column_key) or None,
         set_column=stated.get("set"),
@@ -134,7 +142,11 @@ def _option_columns(layout: Layout, stated: Mapping[str, str]) -> OptionColumns:
 
 
 def _read(
-    path: Path, layout: Layout, needed: dict[str, str], factors: list[str], codes: Collection[str]
+    path: Path,
+    layout: TableLayout,
+    needed: dict[str, str],
+    factors: list[str],
+    codes: Collection[str],
 ) -> Table:
     usual = [key for headers in ROLES.values() for key in headers]
     may_lack = [needed[role] for role in needed if role not in ("model", "prompt", "epoch")]

@@ -17,16 +17,18 @@ from panoptes.core.errors import InputError
 from panoptes.core.records import ResponseRecord, new_checksum, refuse_newer_line, text_sha256
 from panoptes.core.text import clipped, counted, listed
 from panoptes.core.vignettes import drawn_among
-from panoptes.dataset.imports.chats import Chat, calls_in, system_text
-from panoptes.dataset.imports.columns import BATCH_FIELDS, Layout, read_columns
+from panoptes.dataset.imports.columns import BATCH_FIELDS, TableLayout, read_columns
 from panoptes.dataset.imports.copies import History
 from panoptes.dataset.imports.factors import Descriptions, refuse_possible_ids, typed_levels
 from panoptes.dataset.imports.transcripts import (
     MAX_IN_A_SPREADSHEET_CELL,
+    Chat,
     Transcript,
+    calls_in,
     content_hash,
     ending,
     exchanges,
+    system_text,
 )
 from panoptes.generation.design import Design
 from panoptes.generation.factors import family_token, vignette_id
@@ -112,7 +114,7 @@ def is_batch_line(fields: Mapping[str, Any]) -> bool:
 class AnswerTable:
     """A table that is read as `transcripts`, for a study that has this `design` and `history`."""
 
-    def __init__(self, path: Path, layout: Layout, design: Design, history: History) -> None:
+    def __init__(self, path: Path, layout: TableLayout, design: Design, history: History) -> None:
         spelt = {column_key(name): name for name in design.factors}
         self._layout, self._descriptions = layout, Descriptions(design, layout.family)
         known = [*spelt, *design.drawn_names]

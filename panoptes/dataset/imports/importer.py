@@ -35,8 +35,8 @@ from panoptes.core.records import (
 )
 from panoptes.core.text import clipped, counted, lookalikes
 from panoptes.core.vignettes import drawn_parts, spelling
-from panoptes.dataset.cells import slot_of
-from panoptes.dataset.imports.columns import Layout
+from panoptes.dataset.answers import slot_of
+from panoptes.dataset.imports.columns import TableLayout
 from panoptes.dataset.imports.copies import Cell, History, Overlap, find_copies
 from panoptes.dataset.imports.formats import AnswerTable
 from panoptes.dataset.imports.transcripts import Exchange, Transcript, exchanges, text_of, turns
@@ -96,7 +96,7 @@ class Importer:
         self._now = datetime.now(UTC)
         self._run_id = f"import-{self._now:%Y%m%dT%H%M%S}"
 
-    def read_table(self, path: Path, layout: Layout, overlap: Overlap | None) -> None:
+    def read_table(self, path: Path, layout: TableLayout, overlap: Overlap | None) -> None:
         history = History(self.snapshot.records(), layout.family)
         if layout.is_batch and history.has_envelopes:
             cause = "this family has batch output that was logged as JSON, and would count twice"
