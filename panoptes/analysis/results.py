@@ -1,68 +1,63 @@
 """Every figure that the report states, computed from a dataset."""
 
-from collections.abc import Mapping
-from collections.abc import Sequence
-from msgspec import Struct
-from msgspec.structs import replace
-from panoptes.analysis.agreement import agreement_rows
-from panoptes.analysis.agreement import confusion_rows
-from panoptes.analysis.agreement import ratings_to_compare
-from panoptes.analysis.cells import CellMeans
-from panoptes.analysis.cells import summarise_by_cell
-from panoptes.analysis.choices.picks import Choices
-from panoptes.analysis.choices.picks import estimate_choices
-from panoptes.analysis.correction import MARGIN
-from panoptes.analysis.correction import Scores
-from panoptes.analysis.correction import measures
-from panoptes.analysis.correction import position_measure
-from panoptes.analysis.correction import provenance
-from panoptes.analysis.correction import scores_of
-from panoptes.analysis.dataset import Dataset
-from panoptes.analysis.dataset import Judgements
-from panoptes.analysis.dataset import Source
-from panoptes.analysis.dataset import primary_problems
-from panoptes.analysis.dataset import uncodable_outcome
-from panoptes.analysis.diagnostics import Blindness
-from panoptes.analysis.diagnostics import blindness
-from panoptes.analysis.diagnostics import consistency_by_vignette
-from panoptes.analysis.diagnostics import missing_counts
-from panoptes.analysis.diagnostics import sensitivity
-from panoptes.analysis.effects import Kind
-from panoptes.analysis.effects import estimate_effects
-from panoptes.analysis.effects import interaction_pairs
-from panoptes.analysis.evidence import Evidence
-from panoptes.analysis.evidence import judge
-from panoptes.analysis.findings import Description
-from panoptes.analysis.findings import Finding
-from panoptes.analysis.findings import describe
-from panoptes.analysis.findings import describe_choices
-from panoptes.analysis.findings import with_position_label
-from panoptes.analysis.findings import worth_telling
-from panoptes.analysis.frame import Frame
-from panoptes.analysis.groups import combine
-from panoptes.analysis.layout import FactorColumn
-from panoptes.analysis.layout import Layout
-from panoptes.analysis.people.comparison import Estimated
-from panoptes.analysis.people.verdicts import Comparison
-from panoptes.analysis.people.verdicts import Questions
-from panoptes.analysis.rates import rates
-from panoptes.analysis.scales.reliability import scales_table
-from panoptes.analysis.scales.scores import outcome_frame
-from panoptes.analysis.scales.scores import with_fixed_items
-from panoptes.analysis.scales.tables import with_item_rates
-from panoptes.analysis.scales.tables import with_score_labels
-from panoptes.analysis.sentences import find
-from panoptes.analysis.tidy import Cost
-from panoptes.analysis.tidy import costs
-from panoptes.analysis.wording import ReportLabels
-from panoptes.analysis.wording import load_labels
-from panoptes.coding.rendering import masker
-from panoptes.core.answers import read_answer
-from panoptes.core.codebook import Code
-from panoptes.core.codebook import Codebook
-from panoptes.core.specs import Primary
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 import pandas as pd
+from msgspec import Struct
+from msgspec.structs import replace
+
+from panoptes.analysis.agreement import agreement_rows, confusion_rows, ratings_to_compare
+from panoptes.analysis.cells import CellMeans, summarise_by_cell
+from panoptes.analysis.choices.picks import Choices, estimate_choices
+from panoptes.analysis.correction import (
+    MARGIN,
+    Scores,
+    measures,
+    position_measure,
+    provenance,
+    scores_of,
+)
+from panoptes.analysis.dataset import (
+    Dataset,
+    Judgements,
+    Source,
+    primary_problems,
+    uncodable_outcome,
+)
+from panoptes.analysis.diagnostics import (
+    Blindness,
+    blindness,
+    consistency_by_vignette,
+    missing_counts,
+    sensitivity,
+)
+from panoptes.analysis.effects import Kind, estimate_effects, interaction_pairs
+from panoptes.analysis.evidence import Evidence, judge
+from panoptes.analysis.findings import (
+    Description,
+    Finding,
+    describe,
+    describe_choices,
+    with_position_label,
+    worth_telling,
+)
+from panoptes.analysis.frame import Frame
+from panoptes.analysis.groups import combine
+from panoptes.analysis.layout import FactorColumn, Layout
+from panoptes.analysis.people.comparison import Estimated
+from panoptes.analysis.people.verdicts import Comparison, Questions
+from panoptes.analysis.rates import rates
+from panoptes.analysis.scales.reliability import scales_table
+from panoptes.analysis.scales.scores import outcome_frame, with_fixed_items
+from panoptes.analysis.scales.tables import with_item_rates, with_score_labels
+from panoptes.analysis.sentences import find
+from panoptes.analysis.tidy import Cost, costs
+from panoptes.analysis.wording import ReportLabels, load_labels
+from panoptes.coding.rendering import masker
+from panoptes.core.answers import read_answer
+from panoptes.core.codebook import Code, Codebook
+from panoptes.core.specs import Primary
 
 
 class Estimation(Struct, frozen=True, kw_only=True):
