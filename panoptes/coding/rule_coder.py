@@ -220,6 +220,13 @@ class OptionReader(RuleReader):
         return self._named(named.pop()) if len(named) == 1 else None
 
 
+class ItemReply(NamedTuple):
+    """What stands after one label of an answer, without the item's own words."""
+
+    label: str
+    text: str
+
+
 class _ItemReplies:
     """Splits an answer into its replies to the items, once for all of those."""
 
@@ -285,13 +292,6 @@ class ItemReader(RuleReader):
         around = replies[start : start + len(steps)] if start >= 0 else []
         is_the_key = [reply.label for reply in around] == steps
         return all(map(names_itself, around if is_the_key else replies))
-
-
-class ItemReply(NamedTuple):
-    """What stands after one label of an answer, without the item's own words."""
-
-    label: str
-    text: str
 
 
 def replies_in(content: Content, items: Sequence[Option]) -> list[ItemReply]:
