@@ -65,13 +65,34 @@ def make_sheets(
     simulated: bool = False,
     uncoded_by: str | None = None,
 ) -> Sheets:
-    """Start a round: a blind sheet for each of `coders`, and a key.
+    """Start a round of coding: write a blind sheet for each coder, and the round's key.
 
-    It asks each response for the codes that have not gone out as they are now defined, or repeats
-    the round `recode`. A `sample` of those is stratified by model. The share `overlap` goes
-    to every coder, and the rest to one each. `show="prompt"` adds the question. `turn` counts
-    from 0. Say so if the sheets will be `model_labelled`, or filled in by `simulated` people.
-    `uncoded_by` names a rule coder, and asks only for the codes that it could not read.
+    Each response is sent with the codes that have not yet gone out as they are now defined.
+
+    Args:
+        study: The study's folder.
+        coders: The names of those who get a sheet.
+        sample: How many responses to draw, stratified by model. By default, all are sent.
+        seed: The sample's seed. By default, the study's.
+        overlap: The share of the responses that goes to every coder. The rest go to one each.
+        format: `xlsx` for a workbook with dropdowns, `csv`, or `html` for a page that works
+            offline.
+        show: With `prompt`, coders also see the question, and so the condition.
+        turn: Sends only the answers to this turn, counting from 0.
+        recode: An earlier round, whose responses are sent again.
+        model_labelled: Whether a model will fill in the sheets, so that they are not people's.
+        simulated: Whether simulated people will fill them in.
+        uncoded_by: A rule coder. Only the codes that it could not read are asked for.
+
+    Returns:
+        The paths of the sheets and the key, with their counts and any warnings.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> panoptes.make_sheets("study", ["ann", "bo"], sample=10).rows
+        ?
     """
     _check_choice("format", format, get_args(SheetFormat))
     _check_choice("show", show, get_args(Show))
@@ -116,9 +137,23 @@ def adjudicate(
     coder: str = "adjudicator",
     format: SheetFormat = "xlsx",
 ) -> Sheets | None:
-    """Make a blind sheet of people's open disagreements, or return None if there are none.
+    """Write a blind sheet of people's open disagreements, whose codes will be final.
 
-    Load it with `load_sheet`, as `coder`. Its codes are final.
+    Args:
+        study: The study's folder.
+        coder: Who settles them. Give the same name to `load_sheet`.
+        format: `xlsx` for a workbook with dropdowns, `csv`, or `html` for a page that works
+            offline.
+
+    Returns:
+        The sheet and its key, or None if no disagreement is open.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> panoptes.adjudicate("study") is None
+        True
     """
     _check_choice("format", format, get_args(SheetFormat))
     snapshot = load_snapshot(study)
@@ -129,10 +164,27 @@ def adjudicate(
 def load_sheet(
     study: str | Path, file: str | Path, coder: str, *, encoding: str | None = None
 ) -> Loaded:
-    """Check a file that `coder` sent back, and add it to their earlier ones, code by code.
+    """Check a sheet that a coder sent back, and add it to their earlier ones, code by code.
 
-    A file with errors changes nothing: `InputError` lists them all. `encoding` is for text that
-    is not UTF-8.
+    A file with errors changes nothing: `InputError` lists them all.
+
+    Args:
+        study: The study's folder.
+        file: The coded sheet, as xlsx, ods, CSV, TSV or JSON Lines.
+        coder: Whose sheet it is.
+        encoding: The file's encoding, if it is not UTF-8.
+
+    Returns:
+        How many rows are coded and uncoded, where the file was kept, and any warnings.
+
+    Examples:
+        >>> import pandas, panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> sheet = panoptes.make_sheets("study", ["ann"], format="csv").sheets["ann"]
+        >>> pandas.read_csv(sheet).assign(choice="A").to_csv("ann.csv", index=False)
+        >>> panoptes.load_sheet("study", "ann.csv", "ann").coded
+        20
     """
     snapshot = load_snapshot(study)
     opened, codebook = snapshot.study, snapshot.codebook
@@ -151,11 +203,26 @@ def code_auto(
     engine: Engine = EMBEDDED,
     on_warning: Callable[[str], None] = lambda warning: None,
 ) -> AutoCoding:
-    """Have a model or rule coder of `study.toml` code every answer. Running again resumes.
+    """Have a model or a rule code every answer. Running again resumes.
 
-    `coder` may be left out if there is only one. A model's invalid reply gets further tries, and
-    then counts as uncoded. `recode` buys again the replies that were shown a response otherwise
-    than it is shown now. `on_warning` hears the result's warnings before anything is bought.
+    A model's invalid reply gets further tries, and then counts as uncoded.
+
+    Args:
+        study: The study's folder.
+        coder: A coder of `study.toml`. It may be left out if there is only one.
+        recode: Whether to buy new codes for responses that are now shown to the model differently.
+        engine: How the calls are made. By default, on threads of this process.
+        on_warning: Is told each of the result's warnings, before anything is bought.
+
+    Returns:
+        How many answers the coder has coded, and the summary of any run that it took.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> panoptes.code_auto("study", "letter").status.assigned
+        20
     """
     snapshot, name = _automatic(study, coder)
     opened, table, answers = snapshot.study, snapshot.code_table, snapshot.answers
@@ -183,7 +250,24 @@ def estimate_coding(
     recode: bool = False,
     engine: Engine = EMBEDDED,
 ) -> Estimate | None:
-    """What `code_auto` would buy, short of further tries. None for a rule coder, which is free."""
+    """Work out what `code_auto` would buy, leaving out further tries. This calls nothing.
+
+    Args:
+        study: The study's folder.
+        coder: A coder of `study.toml`. It may be left out if there is only one.
+        recode: Whether to buy new codes for responses that are now shown to the model differently.
+        engine: The engine that `code_auto` would use.
+
+    Returns:
+        The calls and their cost, or None for a rule coder, which is free.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> panoptes.estimate_coding("study", "judge").to_do
+        20
+    """
     snapshot, name = _automatic(study, coder)
     if not snapshot.study.spec.coders[name].model:
         return None
@@ -191,7 +275,21 @@ def estimate_coding(
 
 
 def coding_status(study: str | Path) -> CodingStatus:
-    """Each coder's progress, in each round, and how many disagreements are open."""
+    """Find how far each coder has got.
+
+    Args:
+        study: The study's folder.
+
+    Returns:
+        Each coder's progress in each round, and how many disagreements are open.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> [coder.coder for coder in panoptes.coding_status("study").coders]
+        ?
+    """
     snapshot = load_snapshot(study)
     return study_status(snapshot.code_table, snapshot.answers)
 

@@ -29,10 +29,23 @@ def demo(
     engine: Engine = EMBEDDED,
     on_progress: Callable[[str], None] = lambda step: None,
 ) -> Report:
-    """Write the `ca_geo` study into `folder`, run it, code it and report, with no key.
+    """Write the `ca_geo` study, run it, code it and report on it, with no key.
 
     The models and the two coders are simulated, and give the same figures every time. Running
     again resumes.
+
+    Args:
+        folder: Where to put the study.
+        engine: How the calls are made. By default, on threads of this process.
+        on_progress: Is told of each step as it starts.
+
+    Returns:
+        The study's report.
+
+    Examples:
+        >>> import panoptes
+        >>> any("moved" in finding for finding in panoptes.demo("demo").findings)
+        True
     """
     if not Path(folder, SPEC_NAME).exists():
         init(folder)

@@ -62,17 +62,29 @@ def serve_gateway(
     engine: Engine = EMBEDDED,
     on_ready: Callable[[Mapping[str, str]], None] = lambda variables: None,
 ) -> Served:
-    """Relay the calls of `command` until it ends, or with none, until `stop` or Ctrl-C.
+    """Relay the calls of a program until it ends, or with none, until `stop` or Ctrl-C.
 
     Args:
-        folder: keeps the calls, and replays those that it has. It is made if it is absent.
-        command: the program and its arguments.
-        budget_usd: a cap on all that the folder has bought. Later runs keep it.
-        port: on loopback. By default, any free one.
-        name: starts fresh draws, and replays only those of this name.
-        keep: variables that the command is to have as they are, though it could spend with them.
-        engine: makes the calls.
-        on_ready: is given the environment variables that point a client at the gateway.
+        folder: Keeps the calls, and replays those that it has. It is made if it is absent.
+        command: The program and its arguments.
+        budget_usd: A cap on all that the folder has bought. Later runs keep it.
+        port: The loopback port. By default, any free one.
+        name: Starts fresh draws, and replays only those of this name.
+        keep: Variables that the program is to have as they are, though it could spend with them.
+        engine: How the calls are made. By default, on threads of this process.
+        on_ready: Is given the environment variables that point a client at the gateway.
+
+    Returns:
+        The program's exit code, and how many calls were bought, replayed and refused.
+
+    Examples:
+        >>> import os, sys, panoptes
+        >>> ask = "import openai; openai.responses.create(model='any', input='Hello?')"
+        >>> with panoptes.simulate() as simulator:
+        ...     os.environ.update(OPENAI_BASE_URL=f"{simulator.url}/v1", OPENAI_API_KEY="unused")
+        ...     served = panoptes.serve_gateway("calls", [sys.executable, "-c", ask])
+        >>> served.exit_code, served.summary.bought
+        (0, 1)
     """
     if engine.batch or engine.limit:
         raise InputError(

@@ -49,12 +49,28 @@ def report(
     out: str | Path | None = None,
     on_progress: Callable[[str], None] = lambda step: None,
 ) -> Report:
-    """Analyse a study, and write `index.html`, its tables and its figures to `derived/report/`.
+    """Analyse a study, and write `index.html` with its tables and figures.
 
-    `turn` keeps one turn of each conversation, counting from 0; without it, `turn` is a factor.
-    `cluster` is a factor, "vignette" or "response", and overrides `cluster` and `sampled` in
-    `study.toml`. `out` is another folder to write to. `on_progress` is told of each step as it
-    starts. A partial or uncoded study gets the parts that exist.
+    A partial or uncoded study gets the parts that exist.
+
+    Args:
+        study: The study's folder.
+        turn: Keeps one turn of each conversation, counting from 0. Without it, `turn` is a factor.
+        cluster: What to cluster errors by: a factor, `vignette` or `response`. It overrides
+            `cluster` and `sampled` in `study.toml`.
+        out: The folder to write to. By default, the study's `derived/report`.
+        on_progress: Is told of each step as it starts.
+
+    Returns:
+        The page's path, the findings and the main tables.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> made = panoptes.report("study")
+        >>> made.page.name, made.responses
+        ?
     """
     snapshot = load_snapshot(study)
     on_progress("Reading the answers and their codes")
@@ -75,9 +91,22 @@ def report(
 
 
 def tidy(study: str | Path, *, turn: int | None = None) -> "DataFrame":
-    """A row per response, with its factors, usage, cost, each coder's codes and the final code.
+    """Build the table of `tidy.csv`, with its types, and write nothing.
 
-    This is `tidy.csv`, with its types. Nothing is written.
+    Args:
+        study: The study's folder.
+        turn: Keeps one turn of each conversation, counting from 0. Without it, `turn` is a factor.
+
+    Returns:
+        A row for each response, with its factors, usage, cost, each coder's codes and the final
+        code.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> panoptes.tidy("study").groupby("model").size().to_dict()
+        ?
     """
     from panoptes.analysis.dataset import load_dataset
     from panoptes.analysis.tidy import tidy_table
@@ -89,10 +118,23 @@ def tidy(study: str | Path, *, turn: int | None = None) -> "DataFrame":
 
 
 def power(study: str | Path, effect: float) -> Power:
-    """The epochs, items and dollars that give an 80% chance of finding an `effect` of this size.
+    """Find the epochs, items and dollars that give an 80% chance of finding an effect.
 
-    It is in the outcome's units: 0.1 is ten points of a rate. The tests are the study's primary
-    ones, or else each factor's. Coded answers in the log serve as the pilot. This calls nothing.
+    The tests are the study's primary ones, or else each factor's. Coded answers in the log serve as
+    the pilot. This calls nothing.
+
+    Args:
+        study: The study's folder.
+        effect: The effect's size, in the outcome's units: 0.1 is ten points of a rate.
+
+    Returns:
+        For each test, its power as planned and the smallest designs that reach the target.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> 0 < panoptes.power("study", 0.2).tests[0].planned.power < 1
+        True
     """
     if not effect > 0:
         raise InputError(f"the effect is {effect}", fix="Give its size, more than 0.")
@@ -110,7 +152,20 @@ def power(study: str | Path, effect: float) -> Power:
 def freeze(study: str | Path, *, precision: float | None = None) -> Frozen:
     """Record the design, codebook and declared analysis, and write `preregistration.md`.
 
-    `precision` declares that the run will stop at it. The report then lists every deviation.
+    The report then lists every deviation from them.
+
+    Args:
+        study: The study's folder.
+        precision: Declares that the run will stop at intervals of this half-width.
+
+    Returns:
+        When the plan was frozen, how many answers there were, and the path of the text to register.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> panoptes.freeze("study").preregistration.name
+        ?
     """
     snapshot = load_snapshot(study)
     opened, design = snapshot.study, snapshot.design
@@ -139,6 +194,16 @@ def export(
         to: The zip file to write.
         unblind: Whether to export although some people have not finished their sheets.
         on_progress: Is told of each step as it starts.
+
+    Returns:
+        The package's path, counts and SHA-256, and each person's pseudonym.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> panoptes.export("study", "package.zip").responses
+        20
     """
     snapshot = load_snapshot(study)
     if Path(to).suffix.lower() != ".zip" or Path(to).is_dir():

@@ -29,10 +29,24 @@ def run(
     engine: Engine = EMBEDDED,
     precision: float | None = None,
 ) -> Summary:
-    """Buy and log every answer that the study lacks, or only those of the named `models`.
+    """Buy and log every answer that a study lacks. Running again resumes.
 
-    Running again resumes. Failed cells do not raise: see the summary's `complete` and `problems`.
-    With a `precision`, each model stops once its primary effects have intervals of that half-width.
+    Args:
+        study: The study's folder.
+        models: Only these models, by their names in `study.toml`. By default, all.
+        engine: How the calls are made. By default, on threads of this process.
+        precision: Stops each model once its primary effects have intervals of this half-width.
+
+    Returns:
+        What was bought and how the run ended. Failed cells raise nothing: see its `complete` and
+        `problems`.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> summary.bought, summary.ended
+        ?
     """
     design, job = _sweep(study, models, may_add_epochs=precision is not None)
     if precision is None:
@@ -45,12 +59,42 @@ def run(
 def estimate(
     study: str | Path, *, models: Collection[str] = (), engine: Engine = EMBEDDED
 ) -> Estimate:
-    """What `run` would buy, cost and take. This calls nothing and needs no key."""
+    """Work out what `run` would buy, cost and take. This calls nothing and needs no key.
+
+    Args:
+        study: The study's folder.
+        models: Only these models, by their names in `study.toml`. By default, all.
+        engine: The engine that the run would use. Its `limit` and `batch` change the cost.
+
+    Returns:
+        The cells to do, their expected and worst cost and their duration, by model and in all.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> panoptes.estimate("study", models=["heron"]).to_do
+        ?
+    """
     return engine.estimate(_sweep(study, models)[1])
 
 
 def status(study: str | Path) -> Progress:
-    """Cells planned, done and failed, and their cost; during a run, also its rates."""
+    """Count a study's cells that are planned, done and failed, and their cost.
+
+    Args:
+        study: The study's folder.
+
+    Returns:
+        Those figures, by model and in all, and how the last run ended. During a run, also its
+        rates.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> found = panoptes.status("study")
+        >>> found.done, found.planned
+        ?
+    """
     return next(follow_status(study))
 
 
@@ -73,9 +117,20 @@ def follow_status(study: str | Path) -> Iterator[Progress]:
 
 
 def failures(study: str | Path) -> list[FailureGroup]:
-    """What has failed and still has no answer, by model and cause, the largest group first.
+    """Find what has failed and still has no answer.
 
-    `study` may also be a monitor's work folder.
+    Args:
+        study: The study's folder, or a monitor's work folder.
+
+    Returns:
+        A group for each model and cause, the largest first.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> panoptes.failures("study")
+        []
     """
     root = logs_of(study).root
     if not (root / SPEC_NAME).exists():
@@ -86,17 +141,60 @@ def failures(study: str | Path) -> list[FailureGroup]:
 
 
 def pause(study: str | Path) -> None:
-    """Have the study's run begin no new call until `resume`. Calls in flight are still logged."""
+    """Have a study's run begin no new call until `resume`. Calls in flight are still logged.
+
+    Args:
+        study: The folder of a study that is being run, by this process or another.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study")
+        >>> def watch(progress):
+        ...     if progress.state == "paused":
+        ...         panoptes.stop("study")
+        ...     elif progress.state == "running":
+        ...         panoptes.pause("study")
+        >>> panoptes.run("study", engine=panoptes.Engine(concurrency=1, watch=watch)).ended
+        ?
+    """
     send_command(logs_of(study), "pause")
 
 
 def resume(study: str | Path) -> None:
-    """Let a paused run go on."""
+    """Let a study's paused run go on.
+
+    Args:
+        study: The folder of a study that is being run, by this process or another.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> def watch(progress):
+        ...     if progress.state == "paused":
+        ...         panoptes.resume("study")
+        ...     elif progress.running and not progress.done:
+        ...         panoptes.pause("study")
+        >>> panoptes.run("study", engine=panoptes.Engine(limit=20, watch=watch)).done
+        20
+    """
     send_command(logs_of(study), "resume")
 
 
 def stop(study: str | Path) -> None:
-    """Have the study's run end as it would at Ctrl-C. This does not wait for it."""
+    """Have a study's run end as it would at Ctrl-C. This does not wait for it.
+
+    Args:
+        study: The folder of a study that is being run, by this process or another.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study")
+        >>> def watch(progress):
+        ...     if progress.running:
+        ...         panoptes.stop("study")
+        >>> panoptes.run("study", engine=panoptes.Engine(concurrency=1, watch=watch)).ended
+        ?
+    """
     send_command(logs_of(study), "stop")
 
 

@@ -59,7 +59,27 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
 def serve_worker(
     broker: str, providers: Sequence[str], concurrency: int = DEFAULT_SLOTS
 ) -> NoReturn:
-    """Become a worker for `providers`, with keys from the environment or `./.env`."""
+    """Replace this process with a worker of a fleet, which serves until Ctrl-C or SIGTERM.
+
+    Args:
+        broker: The URL of the fleet's Redis.
+        providers: The providers to call, whose keys are in the environment or in `./.env`.
+        concurrency: The most calls to make at once.
+
+    Examples:
+        >>> import multiprocessing, os, time, panoptes
+        >>> broker = os.environ["PANOPTES_BROKER"]
+        >>> with panoptes.simulate() as simulator:
+        ...     os.environ["SIM_BASE_URL"] = f"{simulator.url}/v1"
+        ...     server = multiprocessing.Process(target=panoptes.serve_worker, args=(broker, ["sim"]))
+        ...     server.start()
+        ...     while server.is_alive() and not panoptes.list_workers(broker):
+        ...         time.sleep(0.1)
+        >>> panoptes.list_workers(broker)[0].providers
+        ('sim',)
+        >>> server.terminate()
+        >>> server.join()
+    """
     env = environment(Path())
     for provider in providers:
         Providers(env).check(provider)
@@ -69,20 +89,74 @@ def serve_worker(
 
 
 def serve_writer(study: str | Path, broker: str) -> NoReturn:
-    """Become the one writer of the study's logs."""
+    """Replace this process with the one writer of a study's logs, until Ctrl-C or SIGTERM.
+
+    Args:
+        study: The study's folder.
+        broker: The URL of the fleet's Redis.
+
+    Examples:
+        >>> import multiprocessing, os, time, panoptes
+        >>> broker = os.environ["PANOPTES_BROKER"]
+        >>> files = panoptes.init("study")
+        >>> server = multiprocessing.Process(target=panoptes.serve_writer, args=("study", broker))
+        >>> server.start()
+        >>> while server.is_alive() and not os.path.exists("study/logs"):
+        ...     time.sleep(0.1)
+        >>> server.is_alive()
+        True
+        >>> server.terminate()
+        >>> server.join()
+    """
     root = open_study(study).root
     _become(broker, environment(root), "writer", root.absolute())
 
 
 def serve_flower(broker: str, host: str = "127.0.0.1", port: int = 5555) -> NoReturn:
-    """Become Flower. Beyond loopback, PANOPTES_FLOWER_LOGIN must hold USER:PASSWORD."""
+    """Replace this process with Flower, which shows a fleet in a browser.
+
+    Args:
+        broker: The URL of the fleet's Redis.
+        host: The address to listen on. Beyond loopback, `PANOPTES_FLOWER_LOGIN` must hold
+            `USER:PASSWORD`.
+        port: The port to listen on.
+
+    Examples:
+        >>> import multiprocessing, os, socket, time, panoptes
+        >>> broker = os.environ["PANOPTES_BROKER"]
+        >>> with socket.create_server(("127.0.0.1", 0)) as free:
+        ...     address = free.getsockname()
+        >>> server = multiprocessing.Process(target=panoptes.serve_flower, args=(broker, *address))
+        >>> server.start()
+        >>> def is_up():
+        ...     with socket.socket() as client:
+        ...         return client.connect_ex(address) == 0
+        >>> while server.is_alive() and not is_up():
+        ...     time.sleep(0.1)
+        >>> is_up()
+        True
+        >>> server.terminate()
+        >>> server.join()
+    """
     env = environment(Path())
     flower_login(host, env)
     _become(broker, env, "flower", f"--host={host}", f"--port={check_port(port, host)}")
 
 
 def list_workers(broker: str) -> list[WorkerStatus]:
-    """Return each living worker of the fleet at the URL `broker`, with its load and any trouble."""
+    """List a fleet's living workers.
+
+    Args:
+        broker: The URL of the fleet's Redis.
+
+    Returns:
+        Each worker's load and any trouble, in order of name.
+
+    Examples:
+        >>> import os, panoptes
+        >>> panoptes.list_workers(os.environ["PANOPTES_BROKER"])
+        []
+    """
     check_broker(broker)
     try:
         with connect(broker) as redis:
@@ -135,10 +209,22 @@ def _become(broker: str, env: dict[str, str], *role: object) -> NoReturn:
 
 @contextmanager
 def simulate(*, host: str = "127.0.0.1", port: int = 0, **settings: Any) -> Iterator[Simulator]:
-    """Serve the simulator while the block runs, by default on a free loopback port.
+    """Serve the simulator, a stand-in provider that costs nothing, while a `with` block runs.
 
-    `settings` give its latency, limits, price and faults; `models={"name": {...}}` gives them
-    for one model. The handle has its `url`, changes its settings and reads its ledger.
+    Args:
+        host: The address to listen on.
+        port: The port. By default, any free one.
+        **settings: Its latency, limits, price and faults. `models={"name": {...}}` gives them for
+            one model.
+
+    Yields:
+        A handle that has the simulator's `url`, changes its settings and reads its ledger.
+
+    Examples:
+        >>> import panoptes
+        >>> with panoptes.simulate(latency=0.1) as simulator:
+        ...     simulator.stats()["requests"]
+        0
     """
     from panoptes.simulator.server import running
 

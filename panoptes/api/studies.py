@@ -36,10 +36,20 @@ from panoptes.trajectories.store import OnProgress, holds_archives, list_archive
 
 
 def init(folder: str | Path, example: str = "ca_geo") -> tuple[Path, ...]:
-    """Copy an example into `folder`, to edit. Returns the files; none is ever overwritten.
+    """Copy an example study into a folder, to edit. No file is ever overwritten.
 
-    The examples are `ca_geo`, `table`, `two_turn`, `sycophancy`, `game`, `image_and_tool`,
-    `conjoint`, `ranking`, `questionnaire` and `control`.
+    Args:
+        folder: Where to put the study. It is made if it is absent.
+        example: `ca_geo`, `table`, `two_turn`, `sycophancy`, `game`, `image_and_tool`, `conjoint`,
+            `ranking`, `questionnaire` or `control`.
+
+    Returns:
+        The files that were written.
+
+    Examples:
+        >>> import panoptes
+        >>> "study.toml" in [file.name for file in panoptes.init("study", "table")]
+        True
     """
     return tuple(copy_example(example, Path(folder)))
 
@@ -50,7 +60,21 @@ def generate(
     """Check a study's design, and write `derived/manifest.csv` and `derived/prompts/`.
 
     A design that `run` would refuse raises `InputError`. Past 100,000 vignettes there are no
-    prompt files. `on_progress` is told the vignettes done and their total.
+    prompt files.
+
+    Args:
+        study: The study's folder.
+        on_progress: Is told how many vignettes are done, and their total.
+
+    Returns:
+        The design's counts and warnings, and the paths that were written.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> made = panoptes.generate("study")
+        >>> made.vignettes, made.models, made.epochs
+        ?
     """
     snapshot = load_snapshot(study)
     require_vignettes(snapshot.study, snapshot.design)
@@ -58,12 +82,38 @@ def generate(
 
 
 def vignettes(study: str | Path) -> Iterator[Vignette]:
-    """Every vignette of a study's design, rendered one at a time. Nothing is written."""
+    """Render a study's vignettes one at a time, and write nothing.
+
+    Args:
+        study: The study's folder.
+
+    Returns:
+        Every vignette of the design, after exclusions and sampling.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> next(panoptes.vignettes("study")).family
+        ?
+    """
     return load_snapshot(study).design.vignettes()
 
 
 def all_params(study: str | Path) -> Iterator[Params]:
-    """The levels of every cell in each family's grid, before exclusions and sampling."""
+    """List the factors' levels in every cell of each family's grid.
+
+    Args:
+        study: The study's folder.
+
+    Returns:
+        The levels of each cell, before exclusions and sampling.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> sorted(next(panoptes.all_params("study")))
+        ?
+    """
     families = load_snapshot(study).design.families
     return (params for family in families for params in family.all_params())
 
@@ -77,12 +127,26 @@ def show(
     limit: int | None = None,
     uncoded_by: str | None = None,
 ) -> Iterator[Conversation]:
-    """A study's current conversations, by vignette, model and epoch.
+    """Read a study's current conversations, with their answers.
 
-    `where` keeps those with a level, or one of several, of each factor that it names; it may also
-    name `family`, `vignette` and `epoch`. Without `answers`, or before the study has any, these are
-    the design's prompts alone. `uncoded_by` keeps those with an answer that this rule coder could
-    not read.
+    Args:
+        study: The study's folder.
+        models: Keeps only these models' conversations.
+        where: Keeps those with a level, or one of several, of each factor that it names. It may
+            also name `family`, `vignette` and `epoch`.
+        answers: If false, or before the study has answers, gives the design's prompts alone.
+        limit: The most conversations to give.
+        uncoded_by: Keeps those with an answer that this rule coder could not read.
+
+    Returns:
+        The conversations, in order of vignette, model and epoch.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> [cell.model for cell in panoptes.show("study", models=["heron"], limit=2)]
+        ?
     """
     snapshot = load_snapshot(study)
     given = {**(where or {}), **({"model": models} if models else {})}
@@ -125,7 +189,7 @@ def import_responses(
     set_size: int | None = None,
     items: str | Path | Sequence[str] = (),
 ) -> Imported:
-    """Add the responses in `file` to a study's log, making the study if there is none.
+    r"""Add the responses in a file to a study's log, making the study if there is none.
 
     Importing twice adds nothing, and a bad file changes nothing. Where a file could be read in two
     ways, this raises `InputError`, which names the argument for each.
@@ -136,7 +200,8 @@ def import_responses(
             `model`, `response` and optionally `prompt` and `epoch`. It may also be OpenAI's or
             Anthropic's batch output, another study's log, or `.eval` archives: a file, a folder or
             `s3://...`.
-        factors: Columns, or `name=column`. By default, all the others.
+        factors: The columns that are factors, each as `column` or `name=column`. By default, all
+            the others.
         columns: Headers that differ from the usual ones, as in `{"response": "reply.text"}`.
             `{"messages": "chat"}` names a column of whole conversations.
         model: The model, for a table that has no such column.
@@ -145,19 +210,29 @@ def import_responses(
         dry_run: Whether only to say what would be added.
         codes: The column of each code that `coder` has already assigned.
         coder: Who assigned those codes.
-        encoding: Of text that is not UTF-8.
-        all_new: Rows with the same words as an earlier file's are new answers.
-        skip_known: Such rows are copies.
+        encoding: The file's encoding, if it is not UTF-8.
+        all_new: Whether rows with the same words as an earlier file's are new answers.
+        skip_known: Whether such rows are copies.
         empty: Whether an empty response stands for a failed call, or is an answer.
         numbers: Factors whose many whole numbers are amounts, and not the ids of items.
-        model_labelled: The `codes` were made by a model or a script.
+        model_labelled: Whether the `codes` were made by a model or a script.
         options: The columns that describe an option, in a table with a row for each one shown.
             `{"set": "task"}` among `columns` says which rows make one set, and `"position"` in
             which order they were shown.
         set_size: How many consecutive rows make one set.
-        items: For a table with a row for each respondent and a column for each item: those
-            columns, of which `"A1:A5"` is a run; or the path of a table of the items, which may
-            give each one's scale, key and text.
+        items: For a table with a row for each respondent and a column for each item: those columns,
+            of which `"A1:A5"` is a run; or the path of a table of the items, which may give each
+            one's scale, key and text.
+
+    Returns:
+        How many answers were added or already there, by model, with the factors and any warnings.
+
+    Examples:
+        >>> import pathlib, panoptes
+        >>> rows = ["model,tone,response", "gpt,warm,Yes.", "gpt,cold,No."]
+        >>> size = pathlib.Path("old.csv").write_text("\n".join(rows))
+        >>> panoptes.import_responses("study", "old.csv").added
+        2
     """
     for role in columns or ():
         if role not in ROLES:
@@ -287,9 +362,23 @@ def verify(
 ) -> Verified:
     """Check every line, hash, key, coded sheet and sealed archive of a study.
 
-    With `set_aside`, bad lines are copied to `logs/set-aside/` and from then on passed over,
-    so that the next run buys their cells again. `archives` are by default the study's own.
-    `on_progress` is told how many archives have been compared with the log, and of how many.
+    Args:
+        study: The study's folder.
+        archives: Where the study was sealed, if not in its `derived/evals`.
+        set_aside: Whether to copy bad lines to `logs/set-aside/` and pass over them from then on,
+            so that the next run buys their cells again.
+        on_progress: Is told how many archives have been compared with the log, and their total.
+
+    Returns:
+        The problems that were found, and counts of the answers.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> found = panoptes.verify("study")
+        >>> found.problems, found.answers
+        ?
     """
     snapshot = load_snapshot(study)
     logs = snapshot.study.logs
