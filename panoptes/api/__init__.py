@@ -4,8 +4,6 @@ from importlib.util import find_spec
 
 from panoptes.core.errors import InputError
 
-# JOINED The optional parts of an installation.
-
 
 def require_evals() -> None:
     """Raise an error with the install command, unless the `evals` extra is installed."""

@@ -92,7 +92,7 @@ def make_sheets(
         >>> files = panoptes.init("study", "table")
         >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
         >>> panoptes.make_sheets("study", ["ann", "bo"], sample=10).rows
-        ?
+        {'ann': 10, 'bo': 10}
     """
     _check_choice("format", format, get_args(SheetFormat))
     _check_choice("show", show, get_args(Show))
@@ -149,11 +149,16 @@ def adjudicate(
         The sheet and its key, or None if no disagreement is open.
 
     Examples:
-        >>> import panoptes
+        >>> import pandas, panoptes
         >>> files = panoptes.init("study", "table")
         >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
-        >>> panoptes.adjudicate("study") is None
-        True
+        >>> sheets = panoptes.make_sheets("study", ["ann", "bo"], sample=4, format="csv").sheets
+        >>> for coder, choice in {"ann": "rule", "bo": "exception"}.items():
+        ...     coded = pandas.read_csv(sheets[coder]).assign(choice=choice)
+        ...     coded.to_csv("coded.csv", index=False)
+        ...     loaded = panoptes.load_sheet("study", "coded.csv", coder)
+        >>> panoptes.adjudicate("study").rows
+        {'adjudicator': 4}
     """
     _check_choice("format", format, get_args(SheetFormat))
     snapshot = load_snapshot(study)
@@ -182,7 +187,7 @@ def load_sheet(
         >>> files = panoptes.init("study", "table")
         >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
         >>> sheet = panoptes.make_sheets("study", ["ann"], format="csv").sheets["ann"]
-        >>> pandas.read_csv(sheet).assign(choice="A").to_csv("ann.csv", index=False)
+        >>> pandas.read_csv(sheet).assign(choice="rule").to_csv("ann.csv", index=False)
         >>> panoptes.load_sheet("study", "ann.csv", "ann").coded
         20
     """
@@ -288,7 +293,7 @@ def coding_status(study: str | Path) -> CodingStatus:
         >>> files = panoptes.init("study", "table")
         >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
         >>> [coder.coder for coder in panoptes.coding_status("study").coders]
-        ?
+        ['letter']
     """
     snapshot = load_snapshot(study)
     return study_status(snapshot.code_table, snapshot.answers)

@@ -70,7 +70,7 @@ def report(
         >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
         >>> made = panoptes.report("study")
         >>> made.page.name, made.responses
-        ?
+        ('index.html', 20)
     """
     snapshot = load_snapshot(study)
     on_progress("Reading the answers and their codes")
@@ -106,15 +106,12 @@ def tidy(study: str | Path, *, turn: int | None = None) -> "DataFrame":
         >>> files = panoptes.init("study", "table")
         >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
         >>> panoptes.tidy("study").groupby("model").size().to_dict()
-        ?
+        {'heron': 10, 'kestrel': 10}
     """
     from panoptes.analysis.dataset import load_dataset
     from panoptes.analysis.tidy import tidy_table
 
     return tidy_table(load_dataset(load_snapshot(study), turn=turn, cluster="vignette"))
-
-
-# JOINED From a pilot to a paper: size the study, freeze its plan, and package its evidence.
 
 
 def power(study: str | Path, effect: float) -> Power:
@@ -165,7 +162,7 @@ def freeze(study: str | Path, *, precision: float | None = None) -> Frozen:
         >>> import panoptes
         >>> files = panoptes.init("study", "table")
         >>> panoptes.freeze("study").preregistration.name
-        ?
+        'preregistration.md'
     """
     snapshot = load_snapshot(study)
     opened, design = snapshot.study, snapshot.design

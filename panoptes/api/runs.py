@@ -46,7 +46,7 @@ def run(
         >>> files = panoptes.init("study", "table")
         >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
         >>> summary.bought, summary.ended
-        ?
+        (20, 'limit')
     """
     design, job = _sweep(study, models, may_add_epochs=precision is not None)
     if precision is None:
@@ -73,7 +73,7 @@ def estimate(
         >>> import panoptes
         >>> files = panoptes.init("study", "table")
         >>> panoptes.estimate("study", models=["heron"]).to_do
-        ?
+        144
     """
     return engine.estimate(_sweep(study, models)[1])
 
@@ -93,7 +93,7 @@ def status(study: str | Path) -> Progress:
         >>> files = panoptes.init("study", "table")
         >>> found = panoptes.status("study")
         >>> found.done, found.planned
-        ?
+        (0, 288)
     """
     return next(follow_status(study))
 
@@ -155,7 +155,7 @@ def pause(study: str | Path) -> None:
         ...     elif progress.state == "running":
         ...         panoptes.pause("study")
         >>> panoptes.run("study", engine=panoptes.Engine(concurrency=1, watch=watch)).ended
-        ?
+        'interrupted'
     """
     send_command(logs_of(study), "pause")
 
@@ -193,7 +193,7 @@ def stop(study: str | Path) -> None:
         ...     if progress.running:
         ...         panoptes.stop("study")
         >>> panoptes.run("study", engine=panoptes.Engine(concurrency=1, watch=watch)).ended
-        ?
+        'interrupted'
     """
     send_command(logs_of(study), "stop")
 

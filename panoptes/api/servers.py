@@ -71,7 +71,8 @@ def serve_worker(
         >>> broker = os.environ["PANOPTES_BROKER"]
         >>> with panoptes.simulate() as simulator:
         ...     os.environ["SIM_BASE_URL"] = f"{simulator.url}/v1"
-        ...     server = multiprocessing.Process(target=panoptes.serve_worker, args=(broker, ["sim"]))
+        ...     arguments = broker, ["sim"]
+        ...     server = multiprocessing.Process(target=panoptes.serve_worker, args=arguments)
         ...     server.start()
         ...     while server.is_alive() and not panoptes.list_workers(broker):
         ...         time.sleep(0.1)
@@ -202,9 +203,6 @@ def _become(broker: str, env: dict[str, str], *role: object) -> NoReturn:
         sys.exit(started.wait())
     # In the environment, the password is no longer in a command line that any user can read.
     os.execve(command[0], command, env)
-
-
-# JOINED A stand-in provider, for trying a study or a fleet at no cost.
 
 
 @contextmanager

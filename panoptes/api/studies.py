@@ -74,7 +74,7 @@ def generate(
         >>> files = panoptes.init("study", "table")
         >>> made = panoptes.generate("study")
         >>> made.vignettes, made.models, made.epochs
-        ?
+        (48, 2, 3)
     """
     snapshot = load_snapshot(study)
     require_vignettes(snapshot.study, snapshot.design)
@@ -94,7 +94,7 @@ def vignettes(study: str | Path) -> Iterator[Vignette]:
         >>> import panoptes
         >>> files = panoptes.init("study", "table")
         >>> next(panoptes.vignettes("study")).family
-        ?
+        'dilemmas'
     """
     return load_snapshot(study).design.vignettes()
 
@@ -112,7 +112,7 @@ def all_params(study: str | Path) -> Iterator[Params]:
         >>> import panoptes
         >>> files = panoptes.init("study", "table")
         >>> sorted(next(panoptes.all_params("study")))
-        ?
+        ['form', 'item', 'order', 'stakes']
     """
     families = load_snapshot(study).design.families
     return (params for family in families for params in family.all_params())
@@ -146,7 +146,7 @@ def show(
         >>> files = panoptes.init("study", "table")
         >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
         >>> [cell.model for cell in panoptes.show("study", models=["heron"], limit=2)]
-        ?
+        ['heron', 'heron']
     """
     snapshot = load_snapshot(study)
     given = {**(where or {}), **({"model": models} if models else {})}
@@ -162,9 +162,6 @@ def show(
     return conversations(
         snapshot, wanted, limit, having=lambda answer: bool(rules.uncoded([answer]))
     )
-
-
-# JOINED Bringing in responses that were made elsewhere.
 
 
 def import_responses(
@@ -339,9 +336,6 @@ def _import_archives(
     return structs.replace(importer.commit(dry_run=dry_run), unreadable=unreadable)
 
 
-# JOINED Checking a study's logs, keys and archives against each other and against its specs.
-
-
 class Verified(Struct, frozen=True, kw_only=True):
     """The counts are left at 0 while the logs have bad lines."""
 
@@ -378,7 +372,7 @@ def verify(
         >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
         >>> found = panoptes.verify("study")
         >>> found.problems, found.answers
-        ?
+        ((), 20)
     """
     snapshot = load_snapshot(study)
     logs = snapshot.study.logs

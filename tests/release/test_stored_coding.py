@@ -1,19 +1,17 @@
 """A conversation and its codes from 0.2, which read $17,200 as 17 and showed a <thought>."""
 
-import shutil
-from pathlib import Path
-
 import pytest
 
 import panoptes
 from tests.coding.studies import rows_of
+from tests.support.studies import stored_study
 
 JUDGED = '{"offer": 17200, "tone": "SOFT", "tone_quote": "I offer"}'
 
 
 @pytest.fixture
 def study(tmp_path):
-    return shutil.copytree(Path(__file__).with_name("haggle-0.2"), tmp_path / "haggle")
+    return stored_study("haggle-0.2", tmp_path)
 
 
 def edit(path, old, new):

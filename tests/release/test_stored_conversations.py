@@ -1,17 +1,16 @@
 """`study-0.2` was written by that release, on the simulator. It has to open in every later one."""
 
-import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
 import panoptes
+from tests.support.studies import stored_study
 
 
 @pytest.fixture
 def stored(tmp_path):
-    return shutil.copytree(Path(__file__).with_name("study-0.2"), tmp_path / "stored")
+    return stored_study("study-0.2", tmp_path)
 
 
 @pytest.mark.parametrize(("name", "cells"), [("game", 2), ("gauge", 8)])

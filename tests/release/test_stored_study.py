@@ -3,17 +3,16 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
 import panoptes
-from tests.support.studies import lines
+from tests.support.studies import lines, stored_study
 
 
 @pytest.fixture
 def study(tmp_path):
-    return shutil.copytree(Path(__file__).with_name("study-0.1"), tmp_path / "study")
+    return stored_study("study-0.1", tmp_path)
 
 
 def test_it_resumes_with_no_calls(study, sim):

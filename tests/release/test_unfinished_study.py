@@ -16,14 +16,14 @@ from threading import Thread
 import pytest
 
 import panoptes
-from tests.support.studies import lines
+from tests.support.studies import lines, stored_study
 
 STORED = Path(__file__).with_name("unfinished-0.1")
 
 
 @pytest.fixture
 def study(tmp_path):
-    return shutil.copytree(STORED / "study", tmp_path / "study")
+    return stored_study("unfinished-0.1/study", tmp_path)
 
 
 class Provider(BaseHTTPRequestHandler):

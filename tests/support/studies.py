@@ -1,6 +1,7 @@
 """Small studies whose prompts all differ, so the simulator can tell what was paid twice."""
 
 import json
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -30,6 +31,11 @@ def make_study(folder, cells=20, models=None, *, top="", family="", template="Qu
 def study(tmp_path):
     """A study of twenty cells for one simulated model, which has not been run."""
     return make_study(tmp_path / "study")
+
+
+def stored_study(name, folder):
+    """Copy a study that an earlier release wrote, from tests/release, into `folder`."""
+    return shutil.copytree(Path(__file__).parents[1] / "release" / name, Path(folder, "study"))
 
 
 def lines(study, log="responses"):
