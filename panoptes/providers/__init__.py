@@ -1,1 +1,1 @@
-"""One client per API, the classes of failure, and prices."""
+"""The clients for model APIs: requests, replies, failures, batches and prices."""

@@ -15,7 +15,7 @@ from panoptes.core.calls import Api, ModelResponse, ModelSpec, Request
 from panoptes.providers import wire
 from panoptes.providers.chat import CHAT
 from panoptes.providers.endpoints import Endpoint
-from panoptes.providers.errors import CallError, api_error, blocked_answer
+from panoptes.providers.errors import ApiError, CallError, api_error, blocked_answer
 from panoptes.providers.messages import MESSAGES
 from panoptes.providers.responses import RESPONSES
 from panoptes.providers.wire import Headers, is_simulated
@@ -41,6 +41,8 @@ _TOO_LARGE = re.compile(r"request_limit_exceeded|at most [\d,]+ (requests|items)
 
 
 class BatchState(Struct, frozen=True):
+    """How far a batch has come, as the provider last reported it."""
+
     id: str
     status: str  # in the provider's word
     ended: bool
@@ -66,10 +68,14 @@ class LineReply(Struct, frozen=True):
 
 
 class Identified(Struct):
+    """Any object of a batch API, of which only the id is read."""
+
     id: str
 
 
 class _Page(Struct, Generic[T]):
+    """One page of a list of batches."""
+
     data: list[T]
     has_more: bool = False
     paging: wire.Document | None = None  # Groq's, in place of `has_more`
@@ -92,11 +98,11 @@ class BatchClient(ABC):
 
     @abstractmethod
     def line(self, token: str, position: int, request: Request) -> bytes:
-        """One request as `submit` takes it. Its length counts against `max_bytes`."""
+        """Return one request as `submit` takes it. Its length counts against `max_bytes`."""
 
     @abstractmethod
     def submit(self, token: str, lines: Sequence[bytes]) -> str:
-        """The new batch's id. After an error with `maybe_billed`, the batch may exist."""
+        """Create a batch and return its id. After an error with `maybe_billed`, it may exist."""
 
     @abstractmethod
     def find(
@@ -108,15 +114,15 @@ class BatchClient(ABC):
     def poll(self, batch_id: str) -> BatchState: ...
 
     def newest(self) -> str | None:
-        """The id of the account's latest batch. Note it before submitting, for `find`."""
+        """Return the id of the account's latest batch. Note it before submitting, for `find`."""
         page = self._get(self.route, _Page[Identified], limit=1)
         return page.data[0].id if page.data else None
 
     def results(self, state: BatchState, token: str) -> Iterator[Result]:
-        """The outcomes of an ended batch, in any order. Raises if an answer is missing."""
+        """Yield the outcomes of an ended batch, in any order, and raise if an answer is missing."""
         paid = set()
         for route in state.downloads:
-            for line, headers in self._lines(route):
+            for line, headers in self._download_lines(route):
                 position, reply = position_of(line, token), reply_in(line)
                 if position is not None and reply is not None:
                     outcome = self._outcome(reply, headers)
@@ -132,6 +138,7 @@ class BatchClient(ABC):
         self._post(self._route(batch_id, "/cancel"), Identified, b"{}")
 
     def _outcome(self, reply: LineReply | str, headers: Headers) -> ModelResponse | CallError:
+        """Return the answer or the failure in one line of a batch's results."""
         if isinstance(reply, str):
             return CallError("retry", reply, f"the batch was {reply} before this request's turn")
         session, model = self._session, self._model
@@ -148,34 +155,42 @@ class BatchClient(ABC):
         return outcome
 
     def _route(self, batch_id: str, rest: str = "") -> str:
+        """Return the path of one batch, followed by `rest`."""
         return f"{self.route}/{quote(batch_id, safe='')}{rest}"
 
+    def _as_call_error(self, error: Exception | ApiError) -> CallError:
+        """Return the failure that an error about a whole batch means, even if a filter sent it."""
+        outcome = self._session.outcome_of(error, self._model, {})
+        if isinstance(outcome, ModelResponse):
+            return CallError("stop_model", "blocked", outcome.extra["message"])
+        return outcome
+
     @contextmanager
-    def _translating(self, *, may_bill: bool = False) -> Iterator[None]:
+    def _raising_call_errors(self, *, may_bill: bool = False) -> Iterator[None]:
+        """Turn any exception into a `CallError`. `may_bill` says that a batch is being created."""
         try:
             yield
         except Exception as error:  # a server can send anything, and only CallError may leave
-            outcome = self._session.outcome_of(error, self._model, {})
-            if isinstance(outcome, ModelResponse):
-                outcome = CallError("stop_model", "blocked", outcome.extra["message"])
+            outcome = self._as_call_error(error)
             # A gateway may give up on a large batch that the provider goes on to create.
             is_unsure = outcome.maybe_billed or (outcome.status or 0) >= 500
             outcome.maybe_billed = may_bill and is_unsure
             raise for_whole_batch(outcome) from None
 
     def _get(self, route: str, kind: type[T], **query: object) -> T:
+        """Send a GET request, and return its JSON reply as a `kind`."""
         limit = self._session.time_limit(self._model.timeout, self._model.timeout)
-        with self._translating():
-            return _read(self._session.send(route, self._model, limit, query=query), kind)
+        with self._raising_call_errors():
+            return _read_json(self._session.send(route, self._model, limit, query=query), kind)
 
     def _post(self, route: str, kind: type[T], content: bytes, *, may_bill: bool = False) -> T:
-        with self._translating(may_bill=may_bill):
-            return _read(
-                self._session.send(route, self._model, self._transfer_limit, content), kind
-            )
+        """Send a POST request, and return its JSON reply as a `kind`."""
+        with self._raising_call_errors(may_bill=may_bill):
+            response = self._session.send(route, self._model, self._transfer_limit, content)
+            return _read_json(response, kind)
 
     def _newer_than(self, after: str | None, kind: type[T], cursor: str) -> Iterator[T]:
-        """The account's batches, newest first, down to the one with the id `after`."""
+        """Yield the account's batches, newest first, down to the one with the id `after`."""
         query: dict[str, object] = {"limit": _PAGE}
         for _ in range(_MAX_PAGES):
             page: _Page[Any] = self._get(self.route, _Page[kind], **query)  # type: ignore[valid-type]
@@ -194,10 +209,10 @@ class BatchClient(ABC):
         message = f"the account that this key opens does not list the earlier batch {after}"
         raise CallError("stop_model", "not_found", message)
 
-    def _lines(self, route: str) -> Iterator[tuple[wire.Document, Headers]]:
-        """Each line of a download, and the headers that hold for its answer."""
+    def _download_lines(self, route: str) -> Iterator[tuple[wire.Document, Headers]]:
+        """Yield each JSON line of a file of results, with the headers that hold for its answer."""
         with (
-            self._translating(),
+            self._raising_call_errors(),
             closing(self._session.send(route, self._model, self._transfer_limit)) as response,
         ):
             headers = {"x-panoptes-simulator": "1"} if is_simulated(response.headers) else {}
@@ -209,17 +224,18 @@ class BatchClient(ABC):
 
 
 def custom_id(token: str, position: int) -> str:
+    """Return the id by which a batch's results name the request at this position."""
     return f"{token}-{position}"
 
 
 def position_of(line: wire.Document, token: str) -> int | None:
-    """Which of the batch `token`'s requests a line of results is about, if any."""
+    """Return the position of the request that a line of results is about, if it is this batch's."""
     found = re.fullmatch(rf"{re.escape(token)}-([0-9]{{1,9}})", str(line.get("custom_id")))
     return int(found[1]) if found else None
 
 
 def reply_in(line: wire.Document) -> LineReply | str | None:
-    """What a line of either vendor's results holds: a reply, "expired" or "cancelled"."""
+    """Return the reply in a line of either vendor's results, or "expired" or "cancelled"."""
     match line:
         case {"result": {"type": "succeeded", "message": message}}:
             return LineReply(200, message)
@@ -242,24 +258,23 @@ def read_batch_line(line: wire.Document) -> tuple[Api, ModelResponse] | str:
     reply = reply_in(line)
     if reply is None or isinstance(reply, str):
         return reply or "unreadable"
-    api: Api
-    api, dialect = ("messages", MESSAGES) if line.get("result") else ("chat", CHAT)
+    dialect = MESSAGES if line.get("result") else CHAT
     if isinstance(reply.body, dict) and "output" in reply.body:
-        api, dialect = "responses", RESPONSES
+        dialect = RESPONSES
     try:
         if reply.status != 200:
             raise wire.ReportedError(reply.body)
         answer = dialect.answer(reply.body, ModelSpec("batch/", max_tokens=10_000_000))
     except wire.ReportedError as error:
         blocked = blocked_answer(api_error(error.document, None), Endpoint("batch"))
-        return (api, blocked) if blocked else "errored"
+        return (dialect.api, blocked) if blocked else "errored"
     except CallError:  # the provider disowned it
         return "errored"
     except Exception:  # a file can hold anything
         return "unreadable"
     if isinstance(reply.request_id, str):
         answer = replace(answer, request_id=reply.request_id)
-    return api, answer
+    return dialect.api, answer
 
 
 def for_whole_batch(error: CallError, said: str = "") -> CallError:
@@ -274,11 +289,14 @@ def for_whole_batch(error: CallError, said: str = "") -> CallError:
     return error
 
 
-def _read(response: "httpx2.Response", kind: type[T]) -> T:
-    """Checked, as the SDK would not: an error inside a 200 must not read as "no batches"."""
+def _read_json(response: "httpx2.Response", kind: type[T]) -> T:
+    """Return a response's JSON as a `kind`, or raise if it has another shape.
+
+    The SDK would not check, and an error inside a 200 must not read as "no batches".
+    """
     with closing(response):
         chunks = wire.bounded(response.iter_bytes(), wire.MAX_REPLY_BYTES)
-        return wire.shaped(wire.parse(b"".join(chunks)), kind)
+        return wire.convert_reply(wire.parse(b"".join(chunks)), kind)
 
 
 class _AnthropicCounts(Struct):
@@ -313,7 +331,7 @@ class AnthropicBatches(BatchClient):
     def find(
         self, token: str, size: int, after: str | None, known: Container[str] = ()
     ) -> BatchMatch | None:
-        """A batch has no label here: its size makes it a candidate, and its results settle it."""
+        """Look for a lost batch by its size, and confirm it by its results: it has no label."""
         candidate = None
         for batch in self._newer_than(after, _AnthropicBatch, "after_id"):
             if batch.id in known or sum(astuple(batch.request_counts)) != size:
@@ -338,7 +356,8 @@ class AnthropicBatches(BatchClient):
         )
 
     def _is_ours(self, batch_id: str, token: str) -> bool:
-        for line, _ in self._lines(self._route(batch_id, "/results")):
+        """Say whether an ended batch's results carry our `token` in their ids."""
+        for line, _ in self._download_lines(self._route(batch_id, "/results")):
             if "custom_id" in line:
                 return position_of(line, token) is not None
         raise CallError("retry", "bad_reply", f"the results of {batch_id} cannot be read")
@@ -349,7 +368,7 @@ class _OpenAICounts(Struct):
     failed: int = 0
 
 
-class _Errors(Struct):
+class _BatchErrors(Struct):
     data: list[wire.Document] | None = None
 
 
@@ -360,7 +379,7 @@ class _OpenAIBatch(Struct):
     request_counts: _OpenAICounts | None = None
     output_file_id: str | None = None
     error_file_id: str | None = None
-    errors: _Errors | None = None
+    errors: _BatchErrors | None = None
 
 
 class OpenAIBatches(BatchClient):
@@ -372,20 +391,24 @@ class OpenAIBatches(BatchClient):
 
     def line(self, token: str, position: int, request: Request) -> bytes:
         body = msgspec.Raw(self._session.encode(request))
-        line = {"custom_id": custom_id(token, position), "method": "POST", "url": self._url}
+        line = {
+            "custom_id": custom_id(token, position),
+            "method": "POST",
+            "url": self._request_route,
+        }
         return msgspec.json.encode(line | {"body": body}) + b"\n"
 
     def submit(self, token: str, lines: Sequence[bytes]) -> str:
-        with self._translating():
+        with self._raising_call_errors():
             reply = self._session.sdk.files.with_raw_response.create(
                 file=(f"panoptes-{token}.jsonl", b"".join(lines)),
                 purpose="batch",
                 timeout=self._transfer_limit,
             )
-            upload = wire.shaped(wire.parse(reply.content), Identified)
+            upload = wire.convert_reply(wire.parse(reply.content), Identified)
         order = {
             "input_file_id": upload.id,
-            "endpoint": self._url,
+            "endpoint": self._request_route,
             "completion_window": "24h",
             "metadata": {_LABEL: token},
         }
@@ -414,14 +437,13 @@ class OpenAIBatches(BatchClient):
         )
 
     def _failure(self, batch: _OpenAIBatch) -> CallError:
-        problem = next(
-            iter((batch.errors or _Errors()).data or ()), {"message": "the batch failed"}
-        )
-        outcome = self._session.outcome_of(api_error(problem, 400), self._model, {})
-        if not isinstance(outcome, CallError):
-            outcome = CallError("stop_model", "blocked", outcome.extra["message"])
-        return for_whole_batch(outcome, str(problem.get("code")))
+        """Return the error for which a whole batch was turned down."""
+        problems = (batch.errors or _BatchErrors()).data
+        problem = problems[0] if problems else {"message": "the batch failed"}
+        error = self._as_call_error(api_error(problem, 400))
+        return for_whole_batch(error, str(problem.get("code")))
 
     @property
-    def _url(self) -> str:
+    def _request_route(self) -> str:
+        """The route that each request in the batch is addressed to."""
         return "/v1" + self._session.dialect.route

@@ -64,6 +64,7 @@ class Providers:
         self._making = RLock()
 
     def endpoint(self, provider: str, model_id: str = "") -> Endpoint:
+        """Return the provider's address and key, or raise `InputError` if one is missing."""
         find = partial(endpoint_for, provider, self.env, model_id)
         return self._shared(("endpoint", provider, model_id), find)
 
@@ -72,13 +73,14 @@ class Providers:
         check_environment(provider, self.env)
 
     def client(self, model: ModelSpec) -> Complete:
-        """The function that makes one attempt at a request. It raises only `CallError`."""
+        """Return the function that makes one attempt at a request, and raises only `CallError`."""
         check_model(model)
         if plugin_for(model.provider):
             return self._shared(msgspec.json.encode(model), lambda: _Plugin(model).complete)
         return self.session(model).complete
 
     def batch_client(self, model: ModelSpec) -> BatchClient:
+        """Return a client for the model's batch API, or raise `InputError` if it has none."""
         check_model(model, batch=True)
         kind = AnthropicBatches if model.resolved_api == "messages" else OpenAIBatches
         return kind(self.session(model), model)
@@ -105,11 +107,12 @@ class Providers:
             if endpoint.origin not in self._http:
                 self._http[endpoint.origin] = HttpClient(endpoint.origin, self.env)
             http = self._http[endpoint.origin]
-            return Session(endpoint, api, DIALECTS[api], http, self.env, self._on_stream)
+            return Session(endpoint, DIALECTS[api], http, self.env, self._on_stream)
 
         return self._shared((endpoint, api), make)
 
     def _shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return the object cached under `key`, calling `make` only once across all threads."""
         if key not in self._made:
             with self._making:  # a thousand first calls must not build a thousand clients
                 if key not in self._made:
@@ -149,7 +152,7 @@ def check_request(request: Request) -> None:
 
 
 class _Plugin:
-    """Puts a `ModelClient` behind the same promises as our own clients."""
+    """Wraps a plugin's `ModelClient`, so that it too gives a valid answer or a `CallError`."""
 
     def __init__(self, model: ModelSpec) -> None:
         plugin = plugin_for(model.provider)
@@ -163,6 +166,7 @@ class _Plugin:
         self._client = make(model)
 
     def complete(self, request: Request) -> ModelResponse:
+        """Make one call through the plugin, and check what it returns."""
         try:
             check_request(request)
         except InputError as error:
@@ -180,5 +184,5 @@ class _Plugin:
 
 
 def client_fault(model: ModelSpec, error: Exception) -> str:
-    """Names only the type: the text of an exception from a plugin may hold a key."""
+    """Return a message for a client's crash. It names only the type: the text may hold a key."""
     return f"the client for {model.provider} failed with {type(error).__name__}"

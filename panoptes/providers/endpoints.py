@@ -24,7 +24,7 @@ _PASTED_ROUTE = re.compile(r"/(chat/completions|responses|messages)$")
 _VERSIONED = re.compile(r"/v\d")
 _HEADER_SAFE = re.compile(r"[!-~]*")
 _WORD_LIKE = 12  # a shorter key, such as "test", may also be part of an innocent word
-_PLACE = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]*")  # it becomes part of a host's name
+_HOST_PART = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]*")  # it becomes part of a host's name
 _MANTLE_URL = "ANTHROPIC_BEDROCK_MANTLE_BASE_URL"
 # On bedrock-runtime an id has a region's prefix or a version, or is an ARN.
 _MANTLE_ID = re.compile(r"anthropic\.claude-(?!.*-v\d)[\w.-]+")
@@ -72,7 +72,7 @@ class Endpoint(Struct, frozen=True):
         return self.provider == "anthropic/vertex" and self.region != "global"
 
     def base_url(self, api: Api) -> str:
-        """Return what the API's SDK wants, whether or not the address was given with `/v1`."""
+        """Return the base URL as the API's SDK wants it, whether or not it was given with `/v1`."""
         path = self.path
         if self.has_own_routes:
             return self.origin + path
@@ -140,7 +140,7 @@ def endpoint_for(provider: str, env: Mapping[str, str], model_id: str = "") -> E
             f"{key_name} is not set, and {provider}/ models need it",
             fix=f"Add {key_name}=... to the study's .env, or export it.",
         )
-    return _at(endpoint, address or vendor.address)
+    return _with_address(endpoint, address or vendor.address)
 
 
 def check_provider(provider: str) -> None:
@@ -175,11 +175,13 @@ def plugin_for(provider: str) -> EntryPoint | None:
 
 
 def key_names(provider: str) -> tuple[str, ...]:
-    return vendor_of(provider).key_names or (_variable(provider, "API_KEY"),)
+    """Return the environment variables that may hold the provider's key, in order of precedence."""
+    return vendor_of(provider).key_names or (_variable_name(provider, "API_KEY"),)
 
 
 def url_names(provider: str) -> tuple[str, ...]:
-    return vendor_of(provider).url_names or (_variable(provider, "BASE_URL"),)
+    """Return the environment variables that may hold its address, in order of precedence."""
+    return vendor_of(provider).url_names or (_variable_name(provider, "BASE_URL"),)
 
 
 def setting(env: Mapping[str, str], *names: str) -> str:
@@ -188,14 +190,17 @@ def setting(env: Mapping[str, str], *names: str) -> str:
 
 
 def _first_set(env: Mapping[str, str], names: tuple[str, ...]) -> str:
+    """Return the name of the first of these variables that has a value, or else the first name."""
     return next((name for name in names if env.get(name, "").strip()), names[0])
 
 
-def _variable(provider: str, suffix: str) -> str:
+def _variable_name(provider: str, suffix: str) -> str:
+    """Return a provider's environment variable, such as `MY_LAB_API_KEY` for `my-lab`."""
     return f"{re.sub('[^A-Z0-9]', '_', provider.upper())}_{suffix}"
 
 
-def _at(endpoint: Endpoint, address: str) -> Endpoint:
+def _with_address(endpoint: Endpoint, address: str) -> Endpoint:
+    """Return the endpoint at `address`, or raise `InputError` if that is no HTTP address."""
     try:
         url = urlsplit(address)
         is_http = url.scheme in ("http", "https") and _HEADER_SAFE.fullmatch(address)
@@ -217,9 +222,9 @@ def _at(endpoint: Endpoint, address: str) -> Endpoint:
     )
 
 
-def _place(value: str, name: str, provider: str, example: str) -> str:
-    """Return a region or a resource, once it is known to be one."""
-    if not _PLACE.fullmatch(value):
+def _checked_host_part(value: str, name: str, provider: str, example: str) -> str:
+    """Return a region or resource name, or raise `InputError` if it cannot be part of a host."""
+    if not _HOST_PART.fullmatch(value):
         fault = "holds more than letters, digits and dashes" if value else "is not set"
         raise InputError(
             f"{name} {fault}, and {provider}/ models need it",
@@ -229,6 +234,7 @@ def _place(value: str, name: str, provider: str, example: str) -> str:
 
 
 def _on_bedrock(endpoint: Endpoint, env: Mapping[str, str], model_id: str) -> Endpoint:
+    """Return the endpoint with the Bedrock region and address that serve this model."""
     address = setting(env, endpoint.url_name)
     is_claude = endpoint.provider == "anthropic/bedrock"
     # An address that was set is never passed over for AWS's own.
@@ -238,17 +244,20 @@ def _on_bedrock(endpoint: Endpoint, env: Mapping[str, str], model_id: str) -> En
     if is_claude and is_mantle:
         address, endpoint = setting(env, _MANTLE_URL), replace(endpoint, url_name=_MANTLE_URL)
     region = setting(env, "AWS_REGION", "AWS_DEFAULT_REGION")
+    if endpoint.logs_in and not region:
+        region = _profile_region(env)
     if endpoint.logs_in or not address:
-        region = region or (_profile_region(env) if endpoint.logs_in else "")
-        region = _place(region, "AWS_REGION", endpoint.provider, "us-east-1")
+        region = _checked_host_part(region, "AWS_REGION", endpoint.provider, "us-east-1")
     usual = f"https://bedrock-runtime.{region}.amazonaws.com"
     if is_mantle:
-        route = "anthropic" if is_claude else "v1" if "gpt-oss" in model_id else "openai/v1"
+        gpt_route = "v1" if "gpt-oss" in model_id else "openai/v1"
+        route = "anthropic" if is_claude else gpt_route
         usual = f"https://bedrock-mantle.{region}.api.aws/{route}"
-    return _at(replace(endpoint, region=region, is_mantle=is_mantle), address or usual)
+    return _with_address(replace(endpoint, region=region, is_mantle=is_mantle), address or usual)
 
 
 def _profile_region(env: Mapping[str, str]) -> str:
+    """Return the region in the AWS profile's configuration, or ""."""
     from botocore.exceptions import BotoCoreError
     from botocore.session import Session
 
@@ -260,17 +269,20 @@ def _profile_region(env: Mapping[str, str]) -> str:
 
 
 def _on_vertex(endpoint: Endpoint, env: Mapping[str, str], model_id: str) -> Endpoint:
+    """Return the endpoint with its Vertex region and address."""
     names = ("ANTHROPIC_VERTEX_REGION", "CLOUD_ML_REGION", "GOOGLE_CLOUD_LOCATION")
     if endpoint.provider == "google/vertex":
         names = names[::-1]
-    region = _place(setting(env, *names), _first_set(env, names), endpoint.provider, "global")
+    region = _checked_host_part(
+        setting(env, *names), _first_set(env, names), endpoint.provider, "global"
+    )
     if endpoint.logs_in:
         google_account(env)
     host = "aiplatform" if region == "global" else f"{region}-aiplatform"
     if region in ("us", "eu"):
         host = f"aiplatform.{region}.rep"
     address = setting(env, endpoint.url_name) or f"https://{host}.googleapis.com"
-    endpoint = _at(replace(endpoint, region=region), address)
+    endpoint = _with_address(replace(endpoint, region=region), address)
     return replace(endpoint, path=endpoint.path or "/v1")
 
 
@@ -295,17 +307,19 @@ def google_account(env: Mapping[str, str]) -> dict[str, Any] | None:
 
 
 def _on_azure(endpoint: Endpoint, env: Mapping[str, str], model_id: str) -> Endpoint:
+    """Return the endpoint with the address of its Azure resource."""
     name, provider = "ANTHROPIC_FOUNDRY_RESOURCE", endpoint.provider
     address = setting(env, endpoint.url_name)
     if not address and provider == "anthropic/azure" and (resource := setting(env, name)):
-        address = f"https://{_place(resource, name, provider, 'my-lab')}.services.ai.azure.com"
+        resource = _checked_host_part(resource, name, provider, "my-lab")
+        address = f"https://{resource}.services.ai.azure.com"
     if not address:
         raise InputError(
             f"{endpoint.url_name} is not set, and {provider}/ models need their resource's address",
             fix=f"Add {endpoint.url_name}=https://RESOURCE.services.ai.azure.com to the study's "
             ".env, or export it.",
         )
-    return _at(endpoint, address)
+    return _with_address(endpoint, address)
 
 
 _ON_CLOUD = {"bedrock": _on_bedrock, "vertex": _on_vertex, "azure": _on_azure}

@@ -149,7 +149,7 @@ class ApiError(Struct, frozen=True):
 
 
 def api_error(body: object, status: int | None) -> ApiError:
-    """Read an error's body. With no `status`, the error's own code stands in for one."""
+    """Return any server's error body as an `ApiError`. With no `status`, its code implies one."""
     error = body[0] if isinstance(body, list) and body else body  # Gemini sends a list
     while isinstance(error, dict) and isinstance(error.get("error"), dict):
         error = error["error"]
@@ -175,7 +175,7 @@ def api_error(body: object, status: int | None) -> ApiError:
 
 
 def error_body(text: object) -> object:
-    """An error as JSON, if it is that."""
+    """Return an error's text parsed as JSON, or as it is if it is not JSON."""
     try:
         return json.loads(text) if isinstance(text, str) else text
     except (ValueError, RecursionError):
@@ -183,7 +183,7 @@ def error_body(text: object) -> object:
 
 
 def blocked_answer(error: ApiError, endpoint: Endpoint) -> ModelResponse | None:
-    """The `blocked` answer, if the error says that a content filter stopped the prompt."""
+    """Return a `blocked` answer if the error says that a content filter stopped the prompt."""
     codes = sorted(error.codes & _BLOCKED_CODES)
     if not codes and not (error.status in (400, 403) and _BLOCKED.search(error.message)):
         return None
@@ -192,26 +192,27 @@ def blocked_answer(error: ApiError, endpoint: Endpoint) -> ModelResponse | None:
         stop_reason="blocked",
         usage=Usage(),
         raw_stop_reason=codes[0] if codes else "content_filter",
-        extra={"message": presentable(error.message, endpoint)},
+        extra={"message": safe_message(error.message, endpoint)},
     )
 
 
 def call_error(
     error: ApiError, model: ModelSpec, endpoint: Endpoint, headers: Headers
 ) -> CallError:
+    """Return the `CallError` for a server's error, with the action to take and the fix."""
     action, cause, fix = _diagnose(error, model, endpoint)
     advice = headers.get("x-should-retry")
     if advice == "false" and action in ("retry", "slow_down"):
         action = "fail_cell"
     elif advice == "true" and cause == "bad_request":
         action = "retry"
-    said = error.message or _phrase(error.status)
+    said = error.message or _status_phrase(error.status)
     if cause == "redirect":
         said = f"moved to {headers.get('location', 'nowhere').partition('?')[0]}"
     return CallError(
         action,
         cause,
-        presentable(f"{endpoint.provider} answered {error.status}: {said}", endpoint),
+        safe_message(f"{endpoint.provider} answered {error.status}: {said}", endpoint),
         fix=fix,
         status=error.status,
         wait_s=wait_hint(headers, error.message),
@@ -220,7 +221,7 @@ def call_error(
     )
 
 
-def withheld(reason: str) -> CallError:
+def withheld_error(reason: str) -> CallError:
     """Return the failure of a call whose reply the provider says is not to be used."""
     return CallError(
         "fail_cell",
@@ -231,8 +232,8 @@ def withheld(reason: str) -> CallError:
     )
 
 
-def presentable(text: str, endpoint: Endpoint) -> str:
-    """One short line with no key. It is scrubbed first, so that no half of a key survives."""
+def safe_message(text: str, endpoint: Endpoint) -> str:
+    """Return `text` as one short line with no key, scrubbed first so that no half survives."""
     text = endpoint.scrub(text)
     if "<html" in text.lower():
         text = _MARKUP.sub(" ", text)
@@ -241,6 +242,7 @@ def presentable(text: str, endpoint: Endpoint) -> str:
 
 
 def _diagnose(error: ApiError, model: ModelSpec, endpoint: Endpoint) -> _Diagnosis:
+    """Return the action, cause and fix for a server's error."""
     status, codes, message = error.status, error.codes, error.message
     if "in_flight_budget_exhausted" in codes:  # OpenRouter's one 402 that passes
         return "slow_down", "rate_limit", None
@@ -248,7 +250,7 @@ def _diagnose(error: ApiError, model: ModelSpec, endpoint: Endpoint) -> _Diagnos
         fix = f"Add credit or raise the spending limit at {endpoint.provider}, then run again."
         return "stop_provider", "no_credit", fix
     if status == 429 or (status == 413 and "rate_limit_exceeded" in codes):
-        return _rate_limit(error)
+        return _diagnose_rate_limit(error)
     if codes & _BAD_GENERATION_CODES or _CUT_OFF.search(message):
         fix = "The model's own answer was cut off or invalid. Run again, or raise max_tokens."
         return "fail_cell", "bad_generation", fix
@@ -258,10 +260,11 @@ def _diagnose(error: ApiError, model: ModelSpec, endpoint: Endpoint) -> _Diagnos
         return "slow_down", "overloaded", None
     if status in (408, 409, 425, 499) or (status >= 500 and status != 501):
         return "retry", "server_error", None
-    return _wrong_address(error, model, endpoint) or _wrong_request(error, model)
+    return _diagnose_access(error, model, endpoint) or _diagnose_request(error, model)
 
 
-def _rate_limit(error: ApiError) -> _Diagnosis:
+def _diagnose_rate_limit(error: ApiError) -> _Diagnosis:
+    """Return the action, cause and fix for a 429, which waiting does not always cure."""
     sizes = _OVERSIZED.search(error.message)
     if sizes and int(sizes[2]) > int(sizes[1]):
         fix = "One call needs more than the whole limit: lower max_tokens, or shorten the prompt."
@@ -273,7 +276,8 @@ def _rate_limit(error: ApiError) -> _Diagnosis:
     return "slow_down", "rate_limit", None
 
 
-def _wrong_address(error: ApiError, model: ModelSpec, endpoint: Endpoint) -> _Diagnosis | None:
+def _diagnose_access(error: ApiError, model: ModelSpec, endpoint: Endpoint) -> _Diagnosis | None:
+    """Return the action, cause and fix if the address, key or model's name is at fault."""
     status, message = error.status, error.message
     url_name, api = endpoint.url_name, model.resolved_api
     key = "the cloud's login" if endpoint.logs_in else endpoint.key_name
@@ -302,8 +306,11 @@ def _wrong_address(error: ApiError, model: ModelSpec, endpoint: Endpoint) -> _Di
     return None
 
 
-def _wrong_request(error: ApiError, model: ModelSpec) -> _Diagnosis:
-    """What every cell would meet stops the model. Anything else may be this prompt's fault."""
+def _diagnose_request(error: ApiError, model: ModelSpec) -> _Diagnosis:
+    """Return the action, cause and fix for a request that the server found invalid.
+
+    What every cell would meet stops the model. Anything else may be this prompt's fault.
+    """
     fix = f"Change the options or max_tokens used with {model.model}."
     fix = NO_SCHEMA if _SCHEMA.search(f"{error.param} {error.message}") else fix
     if error.param.endswith(".role"):
@@ -317,5 +324,6 @@ def _wrong_request(error: ApiError, model: ModelSpec) -> _Diagnosis:
     return "fail_cell", "bad_request", None
 
 
-def _phrase(status: int) -> str:
+def _status_phrase(status: int) -> str:
+    """Return an HTTP status's standard phrase, such as "Not Found"."""
     return next((known.phrase for known in HTTPStatus if known == status), "no reason given")

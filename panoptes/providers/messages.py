@@ -19,28 +19,16 @@ from panoptes.core.calls import (
     ToolResult,
     Usage,
 )
-from panoptes.providers import prompts
+from panoptes.providers import prompts, wire
 from panoptes.providers.endpoints import Endpoint
-from panoptes.providers.errors import withheld
-from panoptes.providers.prompts import CLAUDE_MARK, marks_of
-from panoptes.providers.vendors import body_options, has_long_cache, sets_sampling, with_tools
+from panoptes.providers.errors import withheld_error
+from panoptes.providers.prompts import CLAUDE_MARK
+from panoptes.providers.vendors import body_options, has_long_cache, sets_sampling
 from panoptes.providers.wire import (
     Count,
-    Dialect,
     Document,
     ReportedError,
-    UnusableReplyError,
-    counted,
-    itemised,
-    kept_blocks,
-    marked,
-    parameters_of,
-    present,
-    shaped,
-    stated_bill,
-    tool_call,
-    usage_of,
-    word,
+    non_empty,
 )
 
 _THOUGHTS = ("thinking", "redacted_thinking")
@@ -54,14 +42,18 @@ _STOP_REASONS: dict[str, StopReason] = {
 }
 
 
-class _Block(Struct):
+class _ContentBlock(Struct):
+    """One block of a reply's content, as far as it is read."""
+
     type: str
     text: str = ""
     thinking: str = ""
 
 
-class _Message(Struct):
-    content: list[_Block]
+class _MessagesReply(Struct):
+    """A whole reply, as far as it must be valid."""
+
+    content: list[_ContentBlock]
     stop_reason: str
 
 
@@ -73,7 +65,7 @@ class _CacheWrites(Struct):
     ephemeral_1h_input_tokens: Count | None = None
 
 
-class _Usage(Struct):
+class _MessagesUsage(Struct):
     """The counts of a reply, or of one of its `iterations`, which alone have a type and a model."""
 
     input_tokens: Count
@@ -86,17 +78,30 @@ class _Usage(Struct):
     speed: str | None = None
     cache_creation: _CacheWrites | None = None
     inference_geo: str | None = None
-    iterations: "list[_Usage] | None" = None
+    iterations: "list[_MessagesUsage] | None" = None
     type: str = "message"
     model: str | None = None
 
+    @property
+    def tier(self) -> str | None:
+        """The service tier that the call is priced at. Fast mode counts as one."""
+        return "fast" if self.speed == "fast" else self.service_tier
 
-def _body(request: Request, endpoint: Endpoint, stream: bool) -> Document:
+    def totals(self) -> Usage | None:
+        """Return these counts as a `Usage`, or `None` if they are all zero."""
+        read, written = self.cache_read_input_tokens or 0, self.cache_creation_input_tokens or 0
+        thinking = (self.output_tokens_details or _OutputDetails()).thinking_tokens
+        inputs = self.input_tokens + read + written  # this API alone leaves the cached ones out
+        return wire.usage_of(inputs, self.output_tokens, read, written, thinking)
+
+
+def _request_body(request: Request, endpoint: Endpoint, stream: bool) -> Document:
+    """Return the JSON body of the request, which asks for a stream if `stream` is set."""
     model = request.model
-    marks, messages = marks_of(request), list(map(_message, request.messages))
+    marks, messages = prompts.marks_of(request), list(map(_write_message, request.messages))
     for number, message in enumerate(messages, 1):
         if number in marks:
-            message["content"] = marked(message["content"], CLAUDE_MARK)
+            message["content"] = prompts.with_mark(message["content"], CLAUDE_MARK)
     sent = {
         "model": model.model_id,
         "max_tokens": model.max_tokens,
@@ -104,33 +109,40 @@ def _body(request: Request, endpoint: Endpoint, stream: bool) -> Document:
         **body_options(model),
     }
     if request.system:
-        sent["system"] = marked(request.system, CLAUDE_MARK) if 0 in marks else request.system
+        sent["system"] = (
+            prompts.with_mark(request.system, CLAUDE_MARK) if 0 in marks else request.system
+        )
     if endpoint.has_own_routes and sets_sampling(model):  # these read no version from a header
         sent.setdefault("anthropic_version", endpoint.vendor.sampling_version)
     if request.schema is not None:
-        prompts.check_unions(request.schema, endpoint.vendor.max_unions)
-        form = {"type": "json_schema", "schema": prompts.for_anthropic(request.schema)}
-        sent["output_config"] = prompts.beside(request, "output_config", form)
+        form = prompts.anthropic_format(request.schema, endpoint.vendor.max_unions)
+        sent = prompts.with_format(sent, "output_config", form, "format")
     tools = [
-        {"name": tool.name, "description": tool.description, "input_schema": parameters_of(tool)}
+        {
+            "name": tool.name,
+            "description": tool.description,
+            "input_schema": prompts.parameters_of(tool),
+        }
         for tool in request.tools
     ]
     if tools and 0 in marks and not request.system:
-        tools = marked(tools, CLAUDE_MARK)
-    return with_tools(sent, tools) | present(stream=stream)
+        tools = prompts.with_mark(tools, CLAUDE_MARK)
+    return prompts.with_tools(sent, tools) | non_empty(stream=stream)
 
 
-def _message(message: Message) -> Document:
+def _write_message(message: Message) -> Document:
+    """Return one turn of a conversation as the API's message."""
     if message.is_text:
         return {"role": message.role, "content": message.text}
-    kept = kept_blocks(message, "messages")
+    kept = prompts.kept_blocks(message, "messages")
     if any(block.get("type") not in _THOUGHTS for block in kept):  # the whole turn, as it came
         return {"role": message.role, "content": kept}
     results_first = sorted(message.parts, key=lambda part: not isinstance(part, ToolResult))
-    return {"role": message.role, "content": list(filter(None, map(_block, results_first)))}
+    return {"role": message.role, "content": list(filter(None, map(_write_block, results_first)))}
 
 
-def _block(part: Part) -> Document | None:
+def _write_block(part: Part) -> Document | None:
+    """Return one part of a turn as a content block, or `None` if it is not to be sent."""
     match part:
         case str() if part.strip():  # a blank block is refused
             return {"type": "text", "text": part}
@@ -147,14 +159,15 @@ def _block(part: Part) -> Document | None:
     return None
 
 
-def _read(document: Document, model: ModelSpec) -> ModelResponse:
-    message = shaped(document, _Message)
+def _read_answer(document: Document, model: ModelSpec) -> ModelResponse:
+    """Return the answer in a whole reply, or raise if it holds no usable one."""
+    message = wire.convert_reply(document, _MessagesReply)
     if message.stop_reason == "schema_enforcement_failed":
-        raise withheld(message.stop_reason)
-    usage = counted(document.get("usage"), _Usage)
+        raise withheld_error(message.stop_reason)
+    usage = wire.convert_or_none(document.get("usage"), _MessagesUsage)
     blocks = document["content"]
     calls = tuple(
-        tool_call(
+        wire.tool_call(
             block.get("id"), block.get("name"), block.get("partial_json") or block.get("input")
         )
         for block in blocks
@@ -166,28 +179,27 @@ def _read(document: Document, model: ModelSpec) -> ModelResponse:
     return ModelResponse(
         text="".join(block.text for block in message.content if block.type == "text"),
         stop_reason=_STOP_REASONS.get(message.stop_reason, "other"),
-        usage=_totals(usage) if usage else None,
+        usage=usage.totals() if usage else None,
         raw_stop_reason=message.stop_reason,
         reasoning="\n\n".join(filter(None, (block.thinking for block in message.content))) or None,
-        billed_usd=stated_bill(document.get("usage")),
-        model_version=word(document.get("model")),
-        service_tier=("fast" if usage.speed == "fast" else usage.service_tier) if usage else None,
-        request_id=word(document.get("id")),
+        service_tier=usage.tier if usage else None,
         tool_calls=calls,
-        reasoning_blocks=_to_send_back(blocks, calls),
+        reasoning_blocks=_blocks_to_send_back(blocks, calls),
         stand_in="fallback" if fell_back else None,
         charges=_charges(usage, model) if usage else (),
-        extra=present(
+        extra=non_empty(
             stop_details=document.get("stop_details"),
             stop_sequence=document.get("stop_sequence"),
             blocks=[block for block in blocks if block["type"] not in ("text", "thinking")],
             citations=[cited for block in blocks for cited in block.get("citations") or ()],
-            server_tool_use=usage and present(**usage.server_tool_use or {}),
+            server_tool_use=usage and non_empty(**usage.server_tool_use or {}),
         ),
     )
 
 
-def _to_send_back(blocks: list[Document], calls: tuple[ToolCall, ...]) -> tuple[Reasoning, ...]:
+def _blocks_to_send_back(
+    blocks: list[Document], calls: tuple[ToolCall, ...]
+) -> tuple[Reasoning, ...]:
     """Return the thinking of a turn that calls tools, which must go back in its place.
 
     Thinking that comes first needs nothing else. If any comes later, every block is kept.
@@ -197,34 +209,39 @@ def _to_send_back(blocks: list[Document], calls: tuple[ToolCall, ...]) -> tuple[
     kept = [block for block in blocks if block["type"] in _THOUGHTS]
     if kept != blocks[: len(kept)]:
         written = iter(calls)  # in a stream, a call's arguments came in pieces
-        whole = (_block(next(written)) if b["type"] == "tool_use" else b for b in blocks)
+        whole = (_write_block(next(written)) if b["type"] == "tool_use" else b for b in blocks)
         kept = [block for block in whole if block and block.get("text", "-").strip()]
     return tuple(Reasoning("messages", block) for block in kept)
 
 
-def _charges(usage: _Usage, model: ModelSpec) -> tuple[BilledPass, ...]:
-    """Return the bill. The top-level counts leave out compaction, and other models' passes."""
+def _charges(usage: _MessagesUsage, model: ModelSpec) -> tuple[BilledPass, ...]:
+    """Return a reply's billed passes, or none if its top-level token counts tell the whole bill.
+
+    Those counts leave out compaction, and other models' passes.
+    """
     passes = usage.iterations or []
     kinds = {each.type for each in passes}
     has_other_models = bool(kinds - {"message", "compaction"})
+    if not kinds - {"message"}:
+        passes = [usage]
     charges = []
-    for each in passes if kinds - {"message"} else [usage]:
+    for each in passes:
         long_writes = (each.cache_creation or _CacheWrites()).ephemeral_1h_input_tokens
         if long_writes is None and has_long_cache(model):
             long_writes = each.cache_creation_input_tokens
         is_other = has_other_models and each.model not in (None, model.model_id)
         charge = BilledPass(
-            _totals(each) or Usage(),
+            each.totals() or Usage(),
             model=f"{model.provider}/{each.model}" if is_other else None,
             long_cache_tokens=long_writes or 0,
             regional=usage.inference_geo == "us",
         )
         charges.append(charge)
-    return itemised(*charges)
+    return wire.itemised(*charges)
 
 
-def _assemble(events: Iterable[Document]) -> Document:
-    """The message that a stream spells out."""
+def _assemble_stream(events: Iterable[Document]) -> Document:
+    """Return the whole reply that a stream's events spell out, or raise if it broke off."""
     message: Document = {}
     blocks: dict[int, Document] = {}
     pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
@@ -238,32 +255,20 @@ def _assemble(events: Iterable[Document]) -> Document:
                 blocks[index] = block
             case {"type": "content_block_delta", "index": int(index), "delta": dict(delta)}:
                 if "citation" in delta:
-                    blocks[index]["citations"] = [
-                        *(blocks[index].get("citations") or ()),
-                        delta["citation"],
-                    ]
+                    earlier = blocks[index].get("citations") or ()
+                    blocks[index]["citations"] = [*earlier, delta["citation"]]
                 for field in delta.keys() & {"text", "thinking", "signature", "partial_json"}:
                     pieces[index, field].append(delta[field])
             case {"type": "message_delta", "delta": dict(delta)}:
-                usage = (message.get("usage") or {}) | present(**event.get("usage") or {})
+                usage = (message.get("usage") or {}) | non_empty(**event.get("usage") or {})
                 message |= delta | {"usage": usage}
             case {"type": "message_stop"}:
                 for (index, field), parts in pieces.items():
                     blocks[index][field] = (blocks[index].get(field) or "") + "".join(parts)
                 return message | {"content": list(blocks.values())}
-    raise UnusableReplyError("stream_cut", "the stream ended before the answer did")
+    raise wire.cut_stream_error()
 
 
-def _totals(usage: _Usage) -> Usage | None:
-    read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
-    thinking = (usage.output_tokens_details or _OutputDetails()).thinking_tokens
-    inputs = usage.input_tokens + read + written  # this API alone leaves the cached ones out
-    return usage_of(inputs, usage.output_tokens, read, written, thinking)
-
-
-def _usage(counts: object) -> Usage | None:
-    usage = counted(counts, _Usage)
-    return _totals(usage) if usage else None
-
-
-MESSAGES = Dialect("/v1/messages", _body, _read, _assemble, _usage)
+MESSAGES = wire.Dialect(
+    "messages", "/v1/messages", _request_body, _read_answer, _assemble_stream, _MessagesUsage
+)

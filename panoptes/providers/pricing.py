@@ -1,4 +1,4 @@
-"""What a call cost, will cost, and could cost at worst. `None` is unknown, and never free."""
+"""What a call cost, will cost and could cost at worst. `None` means unknown, and never free."""
 
 import re
 import time
@@ -24,7 +24,6 @@ from panoptes.core.calls import (
 from panoptes.core.records import Receipt, ResponseRecord
 from panoptes.providers.prompts import MIN_TOKENS, cache_life_s
 from panoptes.providers.vendors import (
-    PRICED_LIKE,
     choices,
     claude_version,
     has_audio,
@@ -42,6 +41,26 @@ if TYPE_CHECKING:
 _MILLION = 1e6
 _PREMIUM_TIERS = ("priority", "fast", "ultrafast")
 _LONG_CACHE_RATE = 2  # times the input rate, at Anthropic and at OpenAI
+# Models that the price table lacks, each with the one whose published rates it shares.
+_PRICED_LIKE = {
+    "claude-opus-5-6": "claude-opus-5-5",
+    "claude-mythos-5": "claude-fable-5",
+    "claude-mythos-5-1": "claude-fable-5-1",
+}
+
+# Listed prices change at midnight UTC, or on the half hour where nights are cheaper.
+_SLOT_S = 1800
+_SLOTS_AHEAD = 24 * 3600 // _SLOT_S + 1  # a batch may be charged a day after it was reserved
+
+_PriceKey = tuple[str, int, str | None, bool]  # model, slot, service tier, batch
+
+_BYTES_PER_TOKEN = 4
+_LIKELY_PER_MESSAGE = 4
+LIKELY_PER_IMAGE = 1600
+
+_MAX_PER_MESSAGE = 16  # role markers
+_MAX_PER_REQUEST = 128  # a chat template's own preamble
+_MAX_PER_DEFINITION = 800  # the instructions that providers wrap around a schema or tools
 
 
 class Band(Struct, frozen=True, gc=False):
@@ -65,6 +84,7 @@ FREE: Rates = (Band(-1, *[0.0] * 8),)
 
 
 def stated_rates(price: Price, batch: bool) -> Rates:
+    """Return the rates per token of a price that a study states, discounted for a batch."""
     scale = (1 - price.batch_discount if batch else 1) / _MILLION
     read = price.input if price.cache_read is None else price.cache_read
     write = price.input if price.cache_write is None else price.cache_write
@@ -75,7 +95,7 @@ def stated_rates(price: Price, batch: bool) -> Rates:
 
 
 def listed_rates(model: str, when: datetime, tier: str | None, batch: bool) -> Rates | None:
-    """What the table says for `provider/id`, or `None` where it does not know."""
+    """Return the price table's rates for `provider/id` at that time, or `None` if it has none."""
     listing = _listing(model)
     if listing is None:
         return None
@@ -85,19 +105,21 @@ def listed_rates(model: str, when: datetime, tier: str | None, batch: bool) -> R
     prices = listing.get_prices(when, context)
     if prices.input_mtok is None:
         return FREE if model.endswith(":free") else None
-    if not batch and _costs_more(model, tier) and prices == listing.get_prices(when):
+    if not batch and _is_premium_tier(model, tier) and prices == listing.get_prices(when):
         return None  # the table has no such tier, and falls back to the standard price
     starts = {step.start for rate in vars(prices).values() for step in getattr(rate, "tiers", ())}
     return tuple(_band(prices, above) for above in sorted({-1, *starts}, reverse=True))
 
 
-def _costs_more(model: str, tier: str | None) -> bool:
+def _is_premium_tier(model: str, tier: str | None) -> bool:
+    """Say whether the service tier costs more per token than the standard one."""
     prepaid = tier == "priority" and ModelSpec(model).provider == "anthropic"
     return tier in _PREMIUM_TIERS and not prepaid
 
 
 @cache
 def _listing(model: str) -> "ModelInfo | None":
+    """Return the price table's entry for `provider/id`, or `None` if it has none."""
     from genai_prices.data_snapshot import get_snapshot  # takes a second
 
     spec = ModelSpec(model.lower())
@@ -112,16 +134,19 @@ def _listing(model: str) -> "ModelInfo | None":
     host = next((provider for provider in providers if provider.id == name), None)
     if host is None:
         return None
-    alike = re.sub(r"claude-[a-z]+(-\d\b)+", lambda m: PRICED_LIKE.get(m[0], m[0]), model_id)
+    alike = re.sub(r"claude-[a-z]+(-\d\b)+", lambda m: _PRICED_LIKE.get(m[0], m[0]), model_id)
     found = (host.find_model(each, all_providers=providers) for each in (model_id, alike))
     return next(filter(None, found), None)
 
 
 def context_window(model: ModelSpec) -> int | None:
+    """Return how many tokens the model's context holds, if the price table says."""
     return getattr(_listing(model.model), "context_window", None)
 
 
 def _band(prices: "ModelPrice", above: int) -> Band:
+    """Return the rates per token, from the table, of a call with over `above` input tokens."""
+
     def rate(key: str, otherwise: float) -> float:
         listed: Any = getattr(prices, key)
         if listed is None:
@@ -144,20 +169,13 @@ def _band(prices: "ModelPrice", above: int) -> Band:
     )
 
 
-# Listed prices change at midnight UTC, or on the half hour where nights are cheaper.
-_SLOT_S = 1800
-_SLOTS_AHEAD = 24 * 3600 // _SLOT_S + 1  # a batch may be charged a day after it was reserved
-
-_Terms = tuple[str, int, str | None, bool]  # model, slot, service tier, batch
-
-
 class PriceBook:
-    """Prices in USD. `overrides`, by `provider/id`, come before the price table."""
+    """Works out costs in USD. `overrides`, by `provider/id`, come before the price table."""
 
     def __init__(self, overrides: Mapping[str, Price] = {}) -> None:
         self._overrides = overrides
-        self._rates: dict[_Terms, Rates | None] = {}
-        self._possible: dict[_Terms, frozenset[Band] | None] = {}
+        self._rates: dict[_PriceKey, Rates | None] = {}
+        self._possible: dict[_PriceKey, frozenset[Band] | None] = {}
 
     def terms(self) -> tuple[object, ...]:
         """Return all that decides what a logged answer cost, besides this program's version."""
@@ -166,7 +184,7 @@ class PriceBook:
         return dict(self._overrides), version("genai-prices")
 
     def cost(self, record: Receipt | ResponseRecord) -> float | None:
-        """What an answer was billed, or cost on its date. An import cost this study nothing."""
+        """Return what a logged answer was billed, or else cost on its date. An import is free."""
         if record.origin == "imported":
             return 0.0
         if record.billed_usd is not None:
@@ -180,26 +198,30 @@ class PriceBook:
             model = charge.model or record.model
             if (cost := _itemised_cost(self._rates_for((model, *terms)), charge)) is None:
                 return None
-            total += cost * (self._premium(ModelSpec(model)) if charge.regional else 1)
+            total += cost * (self._regional_premium(ModelSpec(model)) if charge.regional else 1)
         return total
 
     def quote(self, model: ModelSpec, usage: Usage, *, batch: bool = False) -> float | None:
-        """What a call with this usage would cost now."""
-        if price := self._stated(model):
+        """Return what a call with this usage would cost now, or `None` if that is unknown."""
+        if price := self._stated_price(model):
             return _cost(stated_rates(price, batch), usage)
-        cost = _cost(self._rates_for(_terms_now(model, batch)), usage)
+        cost = _cost(self._rates_for(_price_key_now(model, batch)), usage)
         is_regional = model.options.get("inference_geo") == "us"
-        return cost and cost * (self._premium(model) if is_regional else 1)
+        return cost and cost * (self._regional_premium(model) if is_regional else 1)
 
     def worst_case(
         self, model: ModelSpec, input_tokens: int, *, batch: bool = False
     ) -> float | None:
-        """The most that one call of up to `input_tokens` can cost, if made within a day.
+        """Return the most that one call of up to `input_tokens` can cost within the next day.
 
-        Also `None` where an option lifts the cap: `options.uncapped_option` names it.
+        Also `None` where an option lifts the cap: `vendors.uncapped_option` names it.
         """
-        price = self._stated(model)
-        bands = stated_rates(price, batch) if price else self._bands(_terms_now(model, batch))
+        price = self._stated_price(model)
+        bands = (
+            stated_rates(price, batch)
+            if price
+            else self._possible_bands(_price_key_now(model, batch))
+        )
         if bands is None:
             return None
         output_tokens = model.max_tokens * choices(model)
@@ -218,46 +240,53 @@ class PriceBook:
         )
         # A workspace, a deployment or a worker's settings may keep any call within a region.
         if model.options.get("inference_geo") != "global":
-            worst *= self._premium(model)
+            worst *= self._regional_premium(model)
         return None if worst and uncapped_option(model) else worst
 
-    def _premium(self, model: ModelSpec) -> float:
+    def _regional_premium(self, model: ModelSpec) -> float:
         """Return what a region multiplies the price by. A stated price is taken to include it."""
-        if self._stated(model) or claude_version(model.model_id) < (4, 5):
+        if self._stated_price(model) or claude_version(model.model_id) < (4, 5):
             return 1.0
         return vendor_of(model.provider).regional_premium
 
-    def _stated(self, model: ModelSpec) -> Price | None:
+    def _stated_price(self, model: ModelSpec) -> Price | None:
+        """Return the price that the study gives for the model, if it gives one."""
         return self._overrides.get(model.model) or model.price
 
-    def _rates_for(self, terms: _Terms) -> Rates | None:
+    def _rates_for(self, key: _PriceKey) -> Rates | None:
+        """Return the rates for a model, time slot, tier and batch flag, from a cache."""
         try:
-            return self._rates[terms]
+            return self._rates[key]
         except KeyError:
-            return self._rates.setdefault(terms, self._look_up(*terms))
+            return self._rates.setdefault(key, self._look_up(*key))
 
     def _look_up(self, model: str, slot: int, tier: str | None, batch: bool) -> Rates | None:
+        """Return a model's rates in one half-hour slot: the study's own, or the price table's."""
         if price := self._overrides.get(model):
             return stated_rates(price, batch)
         if model.startswith("sim/"):
             return FREE
         return listed_rates(model, datetime.fromtimestamp(slot * _SLOT_S, UTC), tier, batch)
 
-    def _bands(self, terms: _Terms) -> frozenset[Band] | None:
-        """Every band that may apply in the next day. A provider may serve the standard tier."""
-        if terms not in self._possible:
-            model, now, asked, batch = terms
+    def _possible_bands(self, key: _PriceKey) -> frozenset[Band] | None:
+        """Return every band of rates that may apply in the next day, or `None` if one is unknown.
+
+        A provider may serve the standard tier in place of the one that was asked for.
+        """
+        if key not in self._possible:
+            model, now, asked, batch = key
             found = {
                 self._rates_for((model, slot, tier, batch))
                 for slot in range(now, now + _SLOTS_AHEAD)
                 for tier in {asked, None}
             }
             bands = frozenset(band for rates in found for band in rates or ())
-            self._possible[terms] = None if None in found else bands
-        return self._possible[terms]
+            self._possible[key] = None if None in found else bands
+        return self._possible[key]
 
 
-def _terms_now(model: ModelSpec, batch: bool) -> _Terms:
+def _price_key_now(model: ModelSpec, batch: bool) -> _PriceKey:
+    """Return what decides the rates of a call made now: model, time slot, tier and batch."""
     options = model.options
     tier = "fast" if options.get("speed") == "fast" else options.get("service_tier")
     return model.model, int(time.time()) // _SLOT_S, str(tier) if tier else None, batch
@@ -266,6 +295,7 @@ def _terms_now(model: ModelSpec, batch: bool) -> _Terms:
 def _worst_cost(
     band: Band, model: ModelSpec, input_tokens: int, output_tokens: int, *, may_write: bool
 ) -> float:
+    """Return what these tokens cost if each is billed at the highest rate that could apply."""
     inputs, outputs = [band.input, band.cache_read], [band.output, band.reasoning]
     if may_write:
         inputs.append(band.cache_write)
@@ -278,6 +308,7 @@ def _worst_cost(
 
 
 def _band_for(rates: Rates, usage: Usage) -> Band:
+    """Return the band of rates that applies to a call with this many input tokens."""
     for band in rates:
         if usage.input_tokens > band.above:
             break
@@ -285,6 +316,7 @@ def _band_for(rates: Rates, usage: Usage) -> Band:
 
 
 def _cost(rates: Rates | None, usage: Usage | None) -> float | None:
+    """Return the cost of `usage` in USD, or `None` if the rates or the counts are unknown."""
     if rates is None or usage is None:
         return 0.0 if rates is FREE else None
     band, read, written = _band_for(rates, usage), usage.cache_read_tokens, usage.cache_write_tokens
@@ -299,7 +331,7 @@ def _cost(rates: Rates | None, usage: Usage | None) -> float | None:
 
 
 def _itemised_cost(rates: Rates | None, charge: BilledPass) -> float | None:
-    """Return the plain cost, and what long caches and audio cost beyond the plain rates."""
+    """Return the cost of one billed pass, with the surcharges for long caches and audio."""
     if rates is None or (plain := _cost(rates, charge.usage)) is None:
         return None
     band = _band_for(rates, charge.usage)
@@ -311,40 +343,31 @@ def _itemised_cost(rates: Rates | None, charge: BilledPass) -> float | None:
     )
 
 
-_BYTES_PER_TOKEN = 4
-_LIKELY_PER_MESSAGE = 4
-_LIKELY_PER_IMAGE = 1600
-
-_MAX_PER_MESSAGE = 16  # role markers
-_MAX_PER_REQUEST = 128  # a chat template's own preamble
-_MAX_PER_DEFINITION = 800  # the instructions that providers wrap around a schema or tools
-
-
 def estimate_tokens(request: Request) -> int:
-    """A likely count, for estimates and for reserving against a rate limit."""
+    """Return a request's likely input tokens, for estimates and for reserving a rate limit."""
     if request.relay:
         return request.relay.likely_tokens
     texts = _texts(request)
-    size = sum(map(_size, texts)) + sum(map(len, _definitions(request)))
+    size = sum(map(_utf8_size, texts)) + sum(map(len, _definitions(request)))
     framing = _LIKELY_PER_MESSAGE * len(texts)
-    return -(-size // _BYTES_PER_TOKEN) + framing + _LIKELY_PER_IMAGE * len(images_in(request))
+    return -(-size // _BYTES_PER_TOKEN) + framing + LIKELY_PER_IMAGE * len(images_in(request))
 
 
 def max_input_tokens(request: Request) -> int:
-    """A count that the bill cannot pass: no token is shorter than a byte."""
+    """Return the most input tokens that a request can be billed: no token is under a byte."""
     # Some tokenizers normalise first, which can turn one character into eighteen.
     said = sum(
-        max(_size(text), _size(normalize("NFKC", text))) + _MAX_PER_MESSAGE
+        max(_utf8_size(text), _utf8_size(normalize("NFKC", text))) + _MAX_PER_MESSAGE
         for text in _texts(request)
     )
     # A definition reaches the model spaced out, or rewritten as a type declaration.
     defined = sum(2 * len(json) + _MAX_PER_DEFINITION for json in _definitions(request))
-    shown = len(images_in(request)) * (max_image_tokens(request.model) or _LIKELY_PER_IMAGE)
+    shown = len(images_in(request)) * (max_image_tokens(request.model) or LIKELY_PER_IMAGE)
     return said + defined + shown + _MAX_PER_REQUEST
 
 
 def _texts(request: Request) -> list[str]:
-    """Everything in the messages but images. Tool calls and reasoning count as their JSON."""
+    """Return all that a request's messages hold but images. Calls and reasoning count as JSON."""
     texts = [request.system] if request.system else []
     for message in request.messages:
         texts.append(message.text)
@@ -357,11 +380,12 @@ def _texts(request: Request) -> list[str]:
 
 
 def max_image_tokens(model: ModelSpec) -> int | None:
+    """Return the most tokens that the model counts for one image, if that is known."""
     return model.image_tokens or vendor_of(model.provider).max_image_tokens
 
 
 def _definitions(request: Request) -> list[bytes]:
-    """The schema, the tools, and the options that are written into the prompt, as JSON."""
+    """Return, as JSON, the schema, tools and options that a provider writes into the prompt."""
     options = request.model.options
     names = ("tools", "functions", "response_format", "documents", "chat_template_kwargs")
     found = [request.schema, request.tools, *map(options.get, names)]
@@ -371,5 +395,5 @@ def _definitions(request: Request) -> list[bytes]:
     return [msgspec.json.encode(definition) for definition in found if definition]
 
 
-def _size(text: str) -> int:
+def _utf8_size(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))

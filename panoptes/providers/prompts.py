@@ -1,7 +1,8 @@
-"""Prompt caches: which models have one that we must ask for, and how a prefix is marked.
+"""The parts of a request that all three APIs share: cache marks, schemas, tools and images.
 
-A write costs a quarter more than plain input, and a read a tenth of it or less. The scheduler
-therefore marks only what will be read again, and puts its choice in a request's `cache_marks`.
+A cache mark asks the provider to keep the prompt up to that point. A write costs a quarter more
+than plain input, and a read a tenth of it or less. The scheduler therefore marks only what will be
+read again, and puts its choice in a request's `cache_marks`.
 """
 
 import time
@@ -17,7 +18,18 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from panoptes.core.calls import Image, Message, ModelSpec, Part, Request, Schema, images_in
+from panoptes.core.calls import (
+    Api,
+    Image,
+    Message,
+    ModelSpec,
+    Part,
+    Reasoning,
+    Request,
+    Schema,
+    Tool,
+    images_in,
+)
 from panoptes.core.errors import InputError
 from panoptes.providers.errors import NO_SCHEMA, CallError
 from panoptes.providers.vendors import (
@@ -27,6 +39,7 @@ from panoptes.providers.vendors import (
     is_claude,
     vendor_of,
 )
+from panoptes.providers.wire import Document
 
 CLAUDE_MARK = {"cache_control": {"type": "ephemeral"}}
 GPT_MARK = {"prompt_cache_breakpoint": {"mode": "explicit"}}
@@ -36,9 +49,18 @@ _CLAUDE_LIFE_S, _GPT_LIFE_S = 300.0, 1800.0  # from the last use
 _WRITTEN_WITHIN_S = 15.0  # an entry can be read as soon as its writer's reply has begun
 _PREFIXES_KEPT = 10_000
 
+_NAMED_CHILDREN = ("properties", "$defs", "definitions")
+_LISTED_CHILDREN = ("anyOf", "prefixItems")
+_NEVER_STRICT = frozenset({"oneOf", "allOf", "not", "if", "patternProperties", "uniqueItems"})
+
+_ORIENTATION = 0x0112  # the EXIF tag
+# Claude refuses longer sides, in pixels, and is stricter with a request that has many images.
+_MAX_SIDE, _MAX_SIDE_AMONG_MANY, _MANY = 8000, 3000, 20
+_MB = 1 << 20
+
 
 def cache_life_s(model: ModelSpec) -> float | None:
-    """Return how long a marked prefix is kept, or `None` if this model is sent no marks."""
+    """Return how long the model's cache keeps a marked prefix, or `None` if it gets no marks."""
     if model.cache is False:
         return None
     if takes_gpt_marks(model):
@@ -51,9 +73,10 @@ def cache_life_s(model: ModelSpec) -> float | None:
 
 
 def takes_gpt_marks(model: ModelSpec) -> bool:
-    """Say whether it is a GPT that bills for writes. Earlier ones cache unasked, and for free.
+    """Say whether the model is a GPT that takes cache marks, and bills for cache writes.
 
-    A deployment elsewhere than at OpenAI may refuse the marks, so its spec must ask for them.
+    Earlier ones cache unasked, and for free. A deployment elsewhere than at OpenAI may refuse the
+    marks, so its spec must ask for them.
     """
     is_wanted = model.provider == "openai" or model.cache is not None
     is_gpt = model.resolved_api != "messages" and gpt_version(model.model_id) >= (5, 6)
@@ -61,14 +84,17 @@ def takes_gpt_marks(model: ModelSpec) -> bool:
 
 
 def marks_of(request: Request) -> tuple[int, ...]:
-    """Return the request's marks. If none were planned, `cache = true` marks the system prompt."""
+    """Return the numbers of the messages to mark for the cache, where 0 is the system prompt.
+
+    If the scheduler planned none, `cache = true` marks the system prompt.
+    """
     if request.cache_marks is None:
         return (0,) if request.model.cache else ()
     return request.cache_marks
 
 
-def with_gpt_mode(options: dict[str, Any], request: Request) -> dict[str, Any]:
-    """Return `options`, and tell a GPT not to write the whole prompt if nothing would read it."""
+def with_gpt_mode(options: Document, request: Request) -> Document:
+    """Return `options`, telling a GPT to cache only what is marked if the marks are decided."""
     is_decided = request.cache_marks is not None or request.model.cache is False
     if is_decided and takes_gpt_marks(request.model):
         return {"prompt_cache_options": {"mode": "explicit"}} | options
@@ -76,7 +102,7 @@ def with_gpt_mode(options: dict[str, Any], request: Request) -> dict[str, Any]:
 
 
 def prefix_keys(request: Request) -> list[bytes]:
-    """Return a name for each prefix of the request: with no messages, with one, and so on."""
+    """Return a hash of each prefix of the request: with no messages, with one, and so on."""
     root = request.model.model, request.model.options, request.tools, request.schema, request.system
     digest, keys = blake2b(digest_size=16), []
     for piece in (root, *request.messages):
@@ -97,7 +123,7 @@ class FirstWrites:
 
     @contextmanager
     def in_turn(self, request: Request) -> Iterator[None]:
-        """Wait for any call that is writing one of this request's prefixes."""
+        """Enter once no other call is writing one of this request's prefixes to the cache."""
         if not request.cache_marks:
             yield
             return
@@ -117,56 +143,47 @@ class FirstWrites:
             done.set()
 
 
-# JOINED A JSON schema in the form that each vendor accepts.
+def anthropic_format(schema: Schema, max_unions: int | None) -> Document:
+    """Return the schema as Anthropic's output format, with its bounds moved into descriptions.
+
+    Raises `CallError` if more than `max_unions` of its fields have several types.
+    """
+    if max_unions is not None and (found := _count_unions(schema)) > max_unions:
+        cause = f"the schema has {found} fields of several types, and the provider allows"
+        raise CallError("stop_model", "refused_option", f"{cause} {max_unions}", fix=NO_SCHEMA)
+    return {"type": "json_schema", "schema": _anthropic_schema(msgspec.json.encode(schema))}
 
 
-_NAMED_CHILDREN = ("properties", "$defs", "definitions")
-_LISTED_CHILDREN = ("anyOf", "prefixItems")
-_NEVER_STRICT = frozenset({"oneOf", "allOf", "not", "if", "patternProperties", "uniqueItems"})
+def openai_format(schema: Schema) -> Schema:
+    """Return the schema as OpenAI's output format, strict if it can be enforced as written."""
+    return _openai_format(msgspec.json.encode(schema))
 
 
-def for_anthropic(schema: Schema) -> Schema:
-    """Bounds, which Anthropic refuses, move into descriptions."""
-    return _for_anthropic(msgspec.json.encode(schema))
+def with_format(body: Document, option: str, form: Document, key: str | None = None) -> Document:
+    """Return `body` with the answer's format `form` as its field `option`, or as `key` within it.
+
+    Raises `CallError` if the model's options have already set that place.
+    """
+    if key is None and option not in body:
+        return body | {option: form}
+    given = body.get(option, {})
+    if key is not None and isinstance(given, dict) and key not in given:
+        return body | {option: {**given, key: form}}
+    cause = f"the option `{option}` and the answer's schema both set the format"
+    raise CallError("stop_model", "refused_option", cause, fix="Remove one of them.")
 
 
-def for_openai(schema: Schema) -> Schema:
-    """The schema with its name, in strict mode if it can be enforced as it was written."""
-    return _for_openai(msgspec.json.encode(schema))
-
-
-def beside(request: Request, option: str, form: Schema) -> Schema:
-    """The table `option` with `form` as its format, and whatever else the spec put in it."""
-    given = request.model.options.get(option, {})
-    if not isinstance(given, dict) or "format" in given:
-        raise clash(option)
-    return {**given, "format": form}
-
-
-def check_unions(schema: Schema, allowed: int | None) -> None:
-    if allowed is not None and (found := _unions(schema)) > allowed:
-        cause = f"the schema has {found} fields of several types, and the provider allows {allowed}"
-        raise CallError("stop_model", "refused_option", cause, fix=NO_SCHEMA)
-
-
-def _unions(node: object) -> int:
+def _count_unions(node: object) -> int:
+    """Count the fields in a JSON schema that allow several types."""
     if isinstance(node, dict):
         is_union = any(isinstance(node.get(key), list) for key in ("anyOf", "type"))
-        return is_union + _unions(list(node.values()))
-    return sum(map(_unions, node)) if isinstance(node, list) else 0
-
-
-def clash(option: str) -> CallError:
-    return CallError(
-        "stop_model",
-        "refused_option",
-        f"the option `{option}` and the answer's schema both set the format",
-        fix="Remove one of them.",
-    )
+        return is_union + _count_unions(list(node.values()))
+    return sum(map(_count_unions, node)) if isinstance(node, list) else 0
 
 
 @lru_cache(maxsize=256)
-def _for_anthropic(encoded: bytes) -> Schema:
+def _anthropic_schema(encoded: bytes) -> Schema:
+    """Return the JSON-encoded schema as Anthropic's SDK rewrites it, or as it is if that fails."""
     from anthropic import transform_schema
 
     schema: Schema = msgspec.json.decode(encoded)
@@ -177,9 +194,10 @@ def _for_anthropic(encoded: bytes) -> Schema:
 
 
 @lru_cache(maxsize=256)
-def _for_openai(encoded: bytes) -> Schema:
+def _openai_format(encoded: bytes) -> Schema:
+    """Do the work of `openai_format`, on a schema that is JSON-encoded so that it can be cached."""
     schema = msgspec.json.decode(encoded)
-    strict = _close(schema) and schema.get("type") == "object"
+    strict = _make_strict(schema) and schema.get("type") == "object"
     return {
         "name": "answer",
         "schema": schema if strict else msgspec.json.decode(encoded),
@@ -187,8 +205,8 @@ def _for_openai(encoded: bytes) -> Schema:
     }
 
 
-def _close(node: Any) -> bool:
-    """Forbid unnamed properties throughout, and say whether that meets strict mode's rules."""
+def _make_strict(node: Any) -> bool:
+    """Forbid unnamed properties throughout a schema, and say whether strict mode then takes it."""
     if not isinstance(node, dict) or not _NEVER_STRICT.isdisjoint(node):
         return False
     if "properties" in node or node.get("type") == "object":
@@ -199,22 +217,34 @@ def _close(node: Any) -> bool:
     children = [node["items"]] if "items" in node else []
     children += [child for key in _NAMED_CHILDREN for child in node.get(key, {}).values()]
     children += [child for key in _LISTED_CHILDREN for child in node.get(key, ())]
-    return all(map(_close, children))
+    return all(map(_make_strict, children))
 
 
-# JOINED Images as providers want them: the right way up, and within their limits.
+def kept_blocks(message: Message, api: Api) -> list[Document]:
+    """Return the blocks, such as signed reasoning, that `api` wants sent back with this turn."""
+    return [p.block for p in message.parts if isinstance(p, Reasoning) and p.api == api]
 
 
-_ORIENTATION = 0x0112  # the EXIF tag
-# Claude refuses longer sides, in pixels, and is stricter with a request that has many images.
-_MAX_SIDE, _MAX_SIDE_AMONG_MANY, _MANY = 8000, 3000, 20
-_MB = 1 << 20
+def with_mark(content: str | list[Document], mark: Document, kind: str = "text") -> list[Document]:
+    """Return a message's content as a list of parts, with the cache mark on the last."""
+    *before, last = [{"type": kind, "text": content}] if isinstance(content, str) else content
+    return [*before, last | mark]
+
+
+def parameters_of(tool: Tool) -> Schema:
+    """Return the schema of a tool's arguments, which is an empty object if it takes none."""
+    return tool.parameters or {"type": "object", "properties": {}}
+
+
+def with_tools(body: Document, declared: list[Document]) -> Document:
+    """Return `body` with the request's tools after any that its options name."""
+    return body | {"tools": [*body.get("tools", ()), *declared]} if declared else body
 
 
 def check_images(request: Request) -> None:
     """Raise `InputError`, naming the file, for an image that the request's model would refuse."""
     model, images = request.model, images_in(request)
-    max_bytes = vendor_of(model.provider).max_image_bytes
+    max_mb = vendor_of(model.provider).max_image_mb
     max_side = _MAX_SIDE_AMONG_MANY if len(images) > _MANY else _MAX_SIDE
     for image in images:
         if is_claude(model) and image.longest_side > max_side:
@@ -225,30 +255,31 @@ def check_images(request: Request) -> None:
                 where=model.model,
                 fix="Scale it down to 2,000 pixels. Each turn repeats the images before it.",
             )
-        if max_bytes and image.size * 4 / 3 > max_bytes:
+        if max_mb and image.size * 4 / 3 > max_mb * _MB:
             raise InputError(
                 f'"{image.name}" has {image.size / _MB:.1f} MB, and this provider takes '
-                f"{max_bytes * 3 / 4 / _MB:g} MB, which is {max_bytes // _MB} MB as base64",
+                f"{max_mb * 3 / 4:g} MB, which is {max_mb} MB as base64",
                 where=model.model,
                 fix="Scale it down to 2,000 pixels, or save it as a JPEG.",
             )
 
 
 def with_images_upright(request: Request) -> Request:
-    """Return the request with its photos turned as their EXIF tags say, which servers ignore."""
+    """Return the request with its photos rotated as their EXIF tags say, which servers ignore."""
 
-    def turned(part: Part) -> Part:
+    def rotated(part: Part) -> Part:
+        """Return an image the right way up, and any other part as it is."""
         return replace(part, data=upright(part.data)) if isinstance(part, Image) else part
 
     if not images_in(request):
         return request
-    messages = (Message(each.role, tuple(map(turned, each.parts))) for each in request.messages)
+    messages = (Message(each.role, tuple(map(rotated, each.parts))) for each in request.messages)
     return replace(request, messages=tuple(messages))
 
 
 @lru_cache(maxsize=32)
 def upright(data: bytes) -> bytes:
-    """Return an image's file as people see it. One that needs no turning is left byte for byte."""
+    """Return an image's file, turned as its EXIF tag says. If it needs no turn, it is unchanged."""
     from PIL import Image as Pillow
     from PIL import ImageOps, JpegImagePlugin
 
@@ -257,13 +288,13 @@ def upright(data: bytes) -> bytes:
         # The base class reads the header alone. A PNG's own method would decode the whole file.
         if Pillow.Image.getexif(picture).get(_ORIENTATION) not in range(2, 9):
             return data
-        turned, saved = ImageOps.exif_transpose(picture), BytesIO()
+        rotated, saved = ImageOps.exif_transpose(picture), BytesIO()
         if isinstance(picture, JpegImagePlugin.JpegImageFile):  # at its own quality and size
             sampling = JpegImagePlugin.get_sampling(picture)
             tables = picture.quantization
-            turned.save(saved, "JPEG", qtables=tables, subsampling=sampling, optimize=True)
+            rotated.save(saved, "JPEG", qtables=tables, subsampling=sampling, optimize=True)
         else:
-            turned.save(saved, picture.format, quality=95)
+            rotated.save(saved, picture.format, quality=95)
     except (OSError, ValueError, SyntaxError, Pillow.DecompressionBombError):
         return data  # the server says what is wrong with it
     return saved.getvalue()

@@ -18,27 +18,17 @@ from panoptes.core.calls import (
     ToolResult,
     Usage,
 )
-from panoptes.providers import prompts
+from panoptes.providers import prompts, wire
 from panoptes.providers.endpoints import Endpoint
-from panoptes.providers.prompts import GPT_MARK, marks_of, takes_gpt_marks, with_gpt_mode
-from panoptes.providers.vendors import body_options, has_long_cache, with_tools
+from panoptes.providers.prompts import GPT_MARK
+from panoptes.providers.vendors import body_options, has_long_cache
 from panoptes.providers.wire import (
     Count,
-    Dialect,
     Document,
     ReportedError,
+    TokenDetails,
     UnusableReplyError,
-    counted,
-    itemised,
-    kept_blocks,
-    marked,
-    parameters_of,
-    present,
-    shaped,
-    stated_bill,
-    tool_call,
-    usage_of,
-    word,
+    non_empty,
 )
 
 _INCOMPLETE: dict[str, StopReason] = {
@@ -50,7 +40,7 @@ _SENT_BACK = ("type", "id", "summary", "content", "encrypted_content")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
-class _Part(Struct):
+class _ItemPart(Struct):
     type: str = ""
     text: str = ""
     refusal: str = ""
@@ -58,65 +48,74 @@ class _Part(Struct):
     annotations: list[Document] | None = None
 
 
-class _Item(Struct):
+class _OutputItem(Struct):
     type: str
-    content: list[_Part] | None = None
-    summary: list[_Part] | None = None
+    content: list[_ItemPart] | None = None
+    summary: list[_ItemPart] | None = None
     phase: str | None = None
 
 
-class _Incomplete(Struct):
+class _IncompleteDetails(Struct):
     reason: str | None = None
 
 
-class _Response(Struct):
+class _ResponsesReply(Struct):
+    """A whole reply, as far as it must be valid."""
+
     status: str
-    output: list[_Item]
-    incomplete_details: _Incomplete | None = None
+    output: list[_OutputItem]
+    incomplete_details: _IncompleteDetails | None = None
 
 
-class _Details(Struct):
-    cached_tokens: Count | None = None
-    cache_write_tokens: Count | None = None
-    reasoning_tokens: Count | None = None
+class _ResponsesUsage(Struct):
+    """A reply's token counts, as this API gives them."""
 
-
-class _Usage(Struct):
     input_tokens: Count
     output_tokens: Count
     total_tokens: Count | None = None
-    input_tokens_details: _Details | None = None
-    output_tokens_details: _Details | None = None
+    input_tokens_details: TokenDetails | None = None
+    output_tokens_details: TokenDetails | None = None
+
+    def totals(self) -> Usage | None:
+        """Return these counts as a `Usage`, or `None` if they are all zero."""
+        cache = self.input_tokens_details or TokenDetails()
+        reasoning = (self.output_tokens_details or TokenDetails()).reasoning_tokens
+        outputs = max(self.output_tokens, (self.total_tokens or 0) - self.input_tokens)
+        read, written = cache.cached_tokens, cache.cache_write_tokens
+        return wire.usage_of(self.input_tokens, outputs, read, written, reasoning)
 
 
-def _body(request: Request, endpoint: Endpoint, stream: bool) -> Document:
+def _request_body(request: Request, endpoint: Endpoint, stream: bool) -> Document:
+    """Return the JSON body of the request, which asks for a stream if `stream` is set."""
     model = request.model
-    marks = marks_of(request) if takes_gpt_marks(model) else ()
+    marks = prompts.marks_of(request) if prompts.takes_gpt_marks(model) else ()
     items: list[Document] = []
     if request.system and 0 in marks:  # `instructions` is a plain string, and can bear no mark
-        items.append(_marked({"type": "message", "role": "developer", "content": request.system}))
+        items.append(
+            _marked_item({"type": "message", "role": "developer", "content": request.system})
+        )
     instructions = None if items else request.system
     for number, message in enumerate(request.messages, 1):
-        items += _items(message)
+        items += _turn_items(message)
         if number in marks and message.role == "user":
-            items[-1] = _marked(items[-1])
+            items[-1] = _marked_item(items[-1])
     sent = {
         "model": endpoint.id_of(model),
         "input": items,
         "max_output_tokens": model.max_tokens,
         "store": False,  # or OpenAI keeps every answer for a month
-        **with_gpt_mode(body_options(model), request),
-        **present(instructions=instructions),
+        **prompts.with_gpt_mode(body_options(model), request),
+        **non_empty(instructions=instructions),
     }
     if request.schema is not None:
-        form = {"type": "json_schema", **prompts.for_openai(request.schema)}
-        sent["text"] = prompts.beside(request, "text", form)
+        form = {"type": "json_schema", **prompts.openai_format(request.schema)}
+        sent = prompts.with_format(sent, "text", form, "format")
     tools = [
         {
             "type": "function",
             "name": tool.name,
             "description": tool.description,
-            "parameters": parameters_of(tool),
+            "parameters": prompts.parameters_of(tool),
             "strict": False,  # as in the other APIs; here the default makes every argument required
         }
         for tool in request.tools
@@ -126,17 +125,18 @@ def _body(request: Request, endpoint: Endpoint, stream: bool) -> Document:
         include.add("reasoning.encrypted_content")  # nothing is stored, so only this can go back
     if "top_logprobs" in sent:
         include.add("message.output_text.logprobs")  # or they are paid for, and left out
-    return with_tools(sent, tools) | present(include=sorted(include), stream=stream)
+    return prompts.with_tools(sent, tools) | non_empty(include=sorted(include), stream=stream)
 
 
-def _marked(item: Document) -> Document:
+def _marked_item(item: Document) -> Document:
+    """Return an input item with a cache mark at the end of its content."""
     field = "content" if item["type"] == "message" else "output"
-    return item | {field: marked(item[field], GPT_MARK, "input_text")}
+    return item | {field: prompts.with_mark(item[field], GPT_MARK, "input_text")}
 
 
-def _items(message: Message) -> Iterator[Document]:
-    """Reasoning and tools' results come before what was said, and tool calls after it."""
-    kept = kept_blocks(message, "responses")
+def _turn_items(message: Message) -> Iterator[Document]:
+    """Yield the API's input items for one turn: reasoning, tool results, text, then calls."""
+    kept = prompts.kept_blocks(message, "responses")
     if any(item.get("type") in ("message", "function_call") for item in kept):  # the whole turn
         yield from kept
         return
@@ -162,14 +162,16 @@ def _items(message: Message) -> Iterator[Document]:
 
 
 def _call_item(call: ToolCall) -> Document:
+    """Return a tool call as an input item, for sending back in a later request."""
     written = {"call_id": call.id, "name": call.name, "arguments": call.arguments_text}
     return {"type": "function_call", **written}
 
 
-def _read(document: Document, model: ModelSpec) -> ModelResponse:
+def _read_answer(document: Document, model: ModelSpec) -> ModelResponse:
+    """Return the answer in a whole reply, or raise if it holds no usable one."""
     if document.get("object") == "response.compaction":  # a gateway's client asked for it
         document = {"status": "completed", **document}
-    response = shaped(document, _Response)
+    response = wire.convert_reply(document, _ResponsesReply)
     if response.status not in ("completed", "incomplete"):
         raise UnusableReplyError("bad_reply", f"the response is {response.status}")
     messages = [item for item in response.output if item.type == "message"]
@@ -184,11 +186,11 @@ def _read(document: Document, model: ModelSpec) -> ModelResponse:
     ]
     text = "".join(part.text for part in said)
     refusal = "".join(part.refusal for item in messages for part in item.content or ())
-    usage = _usage(document.get("usage"))
-    raw_reason = (response.incomplete_details or _Incomplete()).reason or response.status
+    usage = RESPONSES.usage(document.get("usage"))
+    raw_reason = (response.incomplete_details or _IncompleteDetails()).reason or response.status
     items = document["output"]
     calls = tuple(
-        tool_call(item.get("call_id"), item.get("name"), item.get("arguments"))
+        wire.tool_call(item.get("call_id"), item.get("name"), item.get("arguments"))
         for item in items
         if item["type"] == "function_call"
     )
@@ -199,14 +201,11 @@ def _read(document: Document, model: ModelSpec) -> ModelResponse:
         usage=usage,
         raw_stop_reason=raw_reason,
         reasoning="\n\n".join(thought) or None,
-        billed_usd=stated_bill(document.get("usage")),
-        model_version=word(document.get("model")),
-        service_tier=word(document.get("service_tier")),
-        request_id=word(document.get("id")),
+        service_tier=wire.as_text(document.get("service_tier")),
         tool_calls=calls,
-        reasoning_blocks=_to_send_back(response, items, calls),
-        charges=itemised(BilledPass(usage, long_cache_tokens=long_writes)) if usage else (),
-        extra=present(
+        reasoning_blocks=_items_to_send_back(response, items, calls),
+        charges=wire.itemised(BilledPass(usage, long_cache_tokens=long_writes)) if usage else (),
+        extra=non_empty(
             commentary=commentary,
             refusal=text and refusal,
             logprobs=[entry for part in said for entry in part.logprobs or ()],
@@ -216,12 +215,12 @@ def _read(document: Document, model: ModelSpec) -> ModelResponse:
     )
 
 
-def _text_of(item: _Item) -> str:
+def _text_of(item: _OutputItem) -> str:
     return "".join(part.text for part in item.content or ())
 
 
-def _to_send_back(
-    response: _Response, items: list[Document], calls: tuple[ToolCall, ...]
+def _items_to_send_back(
+    response: _ResponsesReply, items: list[Document], calls: tuple[ToolCall, ...]
 ) -> tuple[Reasoning, ...]:
     """Return what a later request must say of this turn, besides its answer and its calls.
 
@@ -235,7 +234,7 @@ def _to_send_back(
             turn.append(_call_item(next(written)))
         elif item.type == "message" and (text := _text_of(item)):
             said = {"type": "message", "role": "assistant", "content": text}
-            turn.append(said | present(phase=item.phase))
+            turn.append(said | non_empty(phase=item.phase))
         # An item that is only an id would be looked for in a store that does not have it.
         elif item.type == "reasoning" and calls and (raw.get("encrypted_content") or item.content):
             turn.append({name: raw[name] for name in _SENT_BACK if raw.get(name) is not None})
@@ -246,19 +245,20 @@ def _to_send_back(
     return tuple(Reasoning("responses", item) for item in turn)
 
 
-def _assemble(events: Iterable[Document]) -> Document:
-    """A stream's last event holds the whole response."""
+def _assemble_stream(events: Iterable[Document]) -> Document:
+    """Return the whole reply, which a stream's last event holds, or raise if there is none."""
     for event in events:
         if event.get("type") in _LAST_EVENTS:
             return dict(event["response"])
         if event.get("type") == "error" or event.get("error"):
             raise ReportedError(event)
-    raise UnusableReplyError("stream_cut", "the stream ended before the answer did")
+    raise wire.cut_stream_error()
 
 
 def _stop_reason(
-    response: _Response, raw_reason: str, usage: Usage | None, model: ModelSpec
+    response: _ResponsesReply, raw_reason: str, usage: Usage | None, model: ModelSpec
 ) -> StopReason:
+    """Return why the model stopped writing, in the terms that all three APIs share."""
     if response.status == "incomplete":
         return _INCOMPLETE.get(raw_reason, "other")
     if usage and usage.output_tokens == model.max_tokens:
@@ -266,17 +266,6 @@ def _stop_reason(
     return "tool_use" if any(item.type == "function_call" for item in response.output) else "end"
 
 
-def _totals(usage: _Usage) -> Usage | None:
-    cache = usage.input_tokens_details or _Details()
-    reasoning = (usage.output_tokens_details or _Details()).reasoning_tokens
-    outputs = max(usage.output_tokens, (usage.total_tokens or 0) - usage.input_tokens)
-    read, written = cache.cached_tokens, cache.cache_write_tokens
-    return usage_of(usage.input_tokens, outputs, read, written, reasoning)
-
-
-def _usage(counts: object) -> Usage | None:
-    usage = counted(counts, _Usage)
-    return _totals(usage) if usage else None
-
-
-RESPONSES = Dialect("/responses", _body, _read, _assemble, _usage)
+RESPONSES = wire.Dialect(
+    "responses", "/responses", _request_body, _read_answer, _assemble_stream, _ResponsesUsage
+)

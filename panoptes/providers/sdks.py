@@ -1,4 +1,4 @@
-"""The official SDKs' clients: one for each API, and for each cloud.
+"""The official SDKs' clients for each API and cloud, and the cloud logins that they sign with.
 
 They build addresses, sign and send. Each is told everything, since left to itself it would read
 `os.environ`, find its own vendor's key there, and send that.
@@ -16,9 +16,10 @@ from msgspec import Struct
 
 from panoptes.core.calls import Api
 from panoptes.providers.endpoints import Endpoint, google_account, scrubbed, setting
-from panoptes.providers.errors import CallError, presentable
+from panoptes.providers.errors import CallError, safe_message
 from panoptes.providers.transport import HttpClient
 
+_NO_KEY = "none"  # the SDKs refuse to start without one
 _RENEW_AHEAD_S = 300.0  # or a fifth of a shorter life
 _RETRY_S = 2.0  # a thousand calls that wait for a token must not each ask for one
 _AWS_LOOK_UP_S = 360.0  # botocore renews by itself, and hands out keys with ten minutes left
@@ -86,13 +87,14 @@ class Login:
         return scrubbed(self._endpoint.scrub(text), tuple(self._secrets))
 
     def _renew(self) -> None:
+        """Fetch a fresh credential and schedule the next renewal, or record why that failed."""
         endpoint, asked_at = self._endpoint, time.time()
         assert endpoint.vendor.cloud
         try:
             self._fetch = self._fetch or _OPEN[endpoint.vendor.cloud](endpoint, self._env)
             fresh, life_s = self._fetch()
         except Exception as error:  # three libraries, each with a dozen kinds
-            said = presentable(self.scrub(f"{type(error).__name__}: {error}"), endpoint)
+            said = safe_message(self.scrub(f"{type(error).__name__}: {error}"), endpoint)
             # A login that has worked may work again, so the run waits as it does for an outage.
             self._failure = CallError(
                 "retry" if self._credential else "stop_provider",
@@ -115,6 +117,7 @@ def login_fix(endpoint: Endpoint) -> str:
 
 
 def _open_aws(endpoint: Endpoint, env: Mapping[str, str]) -> _Fetch:
+    """Find the AWS login, and return a function that gives its keys and their life in seconds."""
     from botocore.credentials import Credentials
     from botocore.exceptions import NoCredentialsError
     from botocore.session import Session
@@ -139,6 +142,7 @@ def _open_aws(endpoint: Endpoint, env: Mapping[str, str]) -> _Fetch:
 
 
 def _open_google(endpoint: Endpoint, env: Mapping[str, str]) -> _Fetch:
+    """Find the Google login, and return a function that gives a token and its life in seconds."""
     import google.auth
     from google.auth.transport.requests import Request
     from google.oauth2 import credentials, service_account
@@ -162,6 +166,7 @@ def _open_google(endpoint: Endpoint, env: Mapping[str, str]) -> _Fetch:
 
 
 def _open_azure(endpoint: Endpoint, env: Mapping[str, str]) -> _Fetch:
+    """Find the Azure login, and return a function that gives a token and its life in seconds."""
     from azure.identity import ClientSecretCredential, DefaultAzureCredential
 
     names = ("AZURE_TENANT_ID", "AZURE_CLIENT_ID", "AZURE_CLIENT_SECRET", "AZURE_AUTHORITY_HOST")
@@ -190,9 +195,6 @@ def _open_azure(endpoint: Endpoint, env: Mapping[str, str]) -> _Fetch:
 _OPEN = {"bedrock": _open_aws, "vertex": _open_google, "azure": _open_azure}
 
 
-_NO_KEY = "none"
-
-
 def sdk_client(
     endpoint: Endpoint, api: Api, credential: Credential, http: HttpClient, env: Mapping[str, str]
 ) -> Any:
@@ -209,9 +211,9 @@ def sdk_client(
     pairs = (line.split(":", 1) for line in lines if ":" in line)
     headers = {name.strip(): value.strip() for name, value in pairs}
     if api == "messages":
-        sdk = _anthropic(endpoint, credential, env, settings)
+        sdk = _anthropic_client(endpoint, credential, env, settings)
     else:
-        sdk = _openai(endpoint, credential, env, settings)
+        sdk = _openai_client(endpoint, credential, env, settings)
         sdk.organization, sdk.project = own.get("OPENAI_ORG_ID"), own.get("OPENAI_PROJECT_ID")
         sdk.admin_api_key = None
     if endpoint.key and (key_header := _second_key_header(endpoint, api)):
@@ -230,9 +232,10 @@ def _second_key_header(endpoint: Endpoint, api: Api) -> str | None:
     return None if is_known else "x-api-key"
 
 
-def _anthropic(
+def _anthropic_client(
     endpoint: Endpoint, credential: Credential, env: Mapping[str, str], settings: dict[str, Any]
 ) -> Any:
+    """Return Anthropic's SDK client for the endpoint, whether direct or on a cloud."""
     import anthropic
 
     token = credential.token
@@ -240,7 +243,7 @@ def _anthropic(
         case "bedrock":
             return _anthropic_on_bedrock(endpoint, credential, settings)
         case "vertex":
-            project = _project(endpoint, credential, env)
+            project = _google_project(endpoint, credential, env)
             return anthropic.AnthropicVertex(
                 region=endpoint.region, project_id=project, access_token=token, **settings
             )
@@ -254,6 +257,7 @@ def _anthropic(
 def _anthropic_on_bedrock(
     endpoint: Endpoint, credential: Credential, settings: dict[str, Any]
 ) -> Any:
+    """Return Anthropic's SDK client for whichever of Bedrock's two endpoints is used."""
     import anthropic
 
     settings = settings | {"aws_region": endpoint.region}
@@ -274,9 +278,10 @@ def _anthropic_on_bedrock(
     return sdk
 
 
-def _openai(
+def _openai_client(
     endpoint: Endpoint, credential: Credential, env: Mapping[str, str], settings: dict[str, Any]
 ) -> Any:
+    """Return OpenAI's SDK client for the endpoint, whether direct or on a cloud."""
     import openai
 
     if endpoint.vendor.cloud == "bedrock" and endpoint.logs_in:
@@ -292,12 +297,13 @@ def _openai(
         )
         return openai.OpenAI(provider=signing, **settings)
     if endpoint.vendor.cloud == "vertex" and "/projects/" not in endpoint.path:
-        project = quote(_project(endpoint, credential, env), safe=":")
+        project = quote(_google_project(endpoint, credential, env), safe=":")
         settings["base_url"] += f"/projects/{project}/locations/{endpoint.region}/endpoints/openapi"
     return openai.OpenAI(api_key=credential.token or _NO_KEY, **settings)
 
 
-def _project(endpoint: Endpoint, credential: Credential, env: Mapping[str, str]) -> str:
+def _google_project(endpoint: Endpoint, credential: Credential, env: Mapping[str, str]) -> str:
+    """Return the Google Cloud project that `env` or the credential names, or raise."""
     names = ("ANTHROPIC_VERTEX_PROJECT_ID", "GOOGLE_CLOUD_PROJECT")
     if endpoint.provider == "google/vertex":
         names = names[::-1]

@@ -15,7 +15,6 @@ import msgspec
 from msgspec.structs import replace
 
 from panoptes.core.calls import (
-    Api,
     BilledPass,
     ModelResponse,
     ModelSpec,
@@ -33,20 +32,13 @@ from panoptes.providers.errors import (
     blocked_answer,
     call_error,
     error_body,
-    presentable,
+    safe_message,
 )
 from panoptes.providers.prompts import with_images_upright
 from panoptes.providers.sdks import Credential, Login, sdk_client
 from panoptes.providers.transport import HttpClient, time_limit
 from panoptes.providers.vendors import header_options
-from panoptes.providers.wire import (
-    Headers,
-    allowance,
-    is_simulated,
-    request_id,
-    stand_in,
-    stated_limits,
-)
+from panoptes.providers.wire import Headers
 
 # What Anthropic expects a model to write in ten minutes, the longest that a plain call may last.
 MAX_PLAIN_TOKENS = 21_333
@@ -63,16 +55,15 @@ class Session:
     def __init__(
         self,
         endpoint: Endpoint,
-        api: Api,
         dialect: wire.Dialect,
         http: HttpClient,
         env: Mapping[str, str],
         on_stream: StreamListener | None = None,
     ) -> None:
-        self.endpoint, self.dialect = endpoint, dialect
+        self.endpoint, self.dialect, api = endpoint, dialect, dialect.api
         self._login, self._on_stream = Login(endpoint, env), on_stream
         self._make_sdk = partial(sdk_client, endpoint, api, http=http, env=env)
-        self._signed_in: tuple[Credential, Any] | None = None
+        self._cached_sdk: tuple[Credential, Any] | None = None
         import_module("anthropic" if api == "messages" else "openai")  # too slow for a timed call
         # Given a whole address, an SDK has less to work out. A cloud's must work it out itself.
         self._root = "" if endpoint.vendor.cloud else endpoint.base_url(api)
@@ -94,7 +85,9 @@ class Session:
                 most = wire.MAX_STREAM_BYTES if is_stream else wire.MAX_REPLY_BYTES
                 chunks: Iterable[bytes] = wire.bounded(response.iter_bytes(), most)
                 if request.relay:
-                    chunks = kept = list(self._passed_on(request, chunks, is_stream=is_stream))
+                    chunks = kept = list(
+                        self._echo_to_listener(request, chunks, is_stream=is_stream)
+                    )
                 if is_stream:
                     document = self.dialect.assemble(wire.events(chunks))
                 else:
@@ -102,10 +95,10 @@ class Session:
             outcome = self.answer(document, model, headers)
         except Exception as error:  # a server can send anything, and only CallError may leave
             outcome = self.outcome_of(error, model, headers)
-            if (refusal := _refusal_in(error)) is not None:
+            if (refusal := _error_response(error)) is not None:
                 response, kept = refusal, [self._login.scrub(refusal.text).encode()]
         if request.relay and kept:
-            outcome = _relayed(outcome, response, b"".join(kept))
+            outcome = _with_raw_reply(outcome, response, b"".join(kept))
         if isinstance(outcome, CallError):
             if request.relay and self._on_stream:
                 self._on_stream(request, None)
@@ -120,13 +113,14 @@ class Session:
                 body = b"".join(wire.bounded(response.iter_bytes(), wire.MAX_REPLY_BYTES))
             return _raw_reply(response, body)
         except Exception as error:
-            outcome, refusal = self.outcome_of(error, model, {}), _refusal_in(error)
+            outcome, refusal = self.outcome_of(error, model, {}), _error_response(error)
         if isinstance(outcome, CallError) and (not refusal or outcome.action == "stop_provider"):
             raise outcome
         assert refusal
         return _raw_reply(refusal, self._login.scrub(refusal.text).encode())
 
     def encode(self, request: Request, *, stream: bool = False) -> bytes:
+        """Return the body to send for a request. A relayed one goes as its client wrote it."""
         if request.relay:
             return request.messages[0].text.encode()
         request = with_images_upright(request)
@@ -142,9 +136,10 @@ class Session:
         return self._sdk_with(self._login.current())
 
     def _sdk_with(self, credential: Credential) -> Any:
-        if (signed_in := self._signed_in) is None or signed_in[0] is not credential:
-            signed_in = self._signed_in = credential, self._make_sdk(credential)
-        return signed_in[1]
+        """Return the SDK's client for this credential, reusing the last one if it is the same."""
+        if (cached := self._cached_sdk) is None or cached[0] is not credential:
+            cached = self._cached_sdk = credential, self._make_sdk(credential)
+        return cached[1]
 
     def send(
         self,
@@ -172,6 +167,7 @@ class Session:
     def _send(
         self, sdk: Any, route: str, options: dict[str, Any], content: bytes | None
     ) -> httpx2.Response:
+        """Send one request through the SDK, and return the HTTP response with its body unread."""
         method = sdk.get if content is None else partial(sdk.post, content=content)
         leaves_unread = True
         if content is not None and self.endpoint.has_own_routes:  # the SDK cannot rewrite bytes
@@ -187,9 +183,10 @@ class Session:
         )
         return response
 
-    def _passed_on(
+    def _echo_to_listener(
         self, request: Request, chunks: Iterable[bytes], *, is_stream: bool
     ) -> Iterator[bytes]:
+        """Yield a relayed reply's chunks, handing each of a stream's to `on_stream` first."""
         listener = self._on_stream if is_stream else None
         for chunk in wire.bounded(chunks, wire.MAX_REPLY_BYTES):  # it must fit a line of the log
             if listener and chunk:
@@ -197,12 +194,16 @@ class Session:
             yield chunk
 
     def answer(self, document: wire.Document, model: ModelSpec, headers: Headers) -> ModelResponse:
+        """Return the answer in a successful reply, with what its headers add."""
         return self._with_headers(self.dialect.answer(document, model), headers)
 
     def outcome_of(
         self, error: Exception | ApiError, model: ModelSpec, headers: Headers
     ) -> ModelResponse | CallError:
-        """What `error` means. `headers` are those of the reply, if one had begun."""
+        """Return the `CallError` that an error means, or a `blocked` answer if a filter sent it.
+
+        `headers` are those of the reply, if one had begun.
+        """
         if isinstance(error, CallError):
             return error
         if isinstance(error, InputError):
@@ -211,12 +212,12 @@ class Session:
             if answer := blocked_answer(error, self.endpoint):
                 return self._with_headers(answer, headers)
             return call_error(error, model, self.endpoint, headers)
-        if (response := _refusal_in(error)) is not None:
+        if (response := _error_response(error)) is not None:
             body = error_body(self._login.scrub(response.content.decode(errors="replace")))
             stated = api_error(body, response.status_code)
             return self.outcome_of(stated, model, response.headers)
         if isinstance(error, wire.ReportedError):
-            return self._reported(error.document, model, headers)
+            return self._outcome_of_reported_error(error.document, model, headers)
         for link in (error, error.__cause__):
             if isinstance(link, httpx2.TransportError | httpx2.DecodingError):
                 return _network_error(link, model, self.endpoint)
@@ -226,13 +227,13 @@ class Session:
         return CallError(
             "retry",
             cause,
-            presentable(self._login.scrub(f"{self.endpoint.provider}: {said}"), self.endpoint),
+            safe_message(self._login.scrub(f"{self.endpoint.provider}: {said}"), self.endpoint),
             fix=f"If this lasts, check that {self.endpoint.url_name} is a model's API.",
             maybe_billed=True,
-            limits=stated_limits(headers),
+            limits=wire.stated_limits(headers),
         )
 
-    def _reported(
+    def _outcome_of_reported_error(
         self, document: wire.Document, model: ModelSpec, headers: Headers
     ) -> ModelResponse | CallError:
         """Return what an error means that came inside a reply with a success status."""
@@ -249,6 +250,7 @@ class Session:
         return outcome
 
     def _with_headers(self, answer: ModelResponse, headers: Headers) -> ModelResponse:
+        """Return the answer with its host, request id, rate limits and any regional premium."""
         charges = answer.charges
         if answer.usage and self.endpoint.has_regional_premium:
             charges = tuple(
@@ -258,28 +260,31 @@ class Session:
             answer,
             charges=charges,
             host=self.endpoint.origin.partition("://")[2],
-            request_id=request_id(headers) or answer.request_id,
+            request_id=wire.request_id(headers) or answer.request_id,
             reply_id=answer.request_id,
-            stand_in=answer.stand_in or stand_in(headers),
-            simulated=is_simulated(headers),
-            limits=stated_limits(headers),
-            allowance=allowance(headers),
+            stand_in=answer.stand_in or wire.stand_in(headers),
+            simulated=wire.is_simulated(headers),
+            limits=wire.stated_limits(headers),
+            allowance=wire.allowance(headers),
         )
 
 
-def _refusal_in(error: Exception) -> httpx2.Response | None:
+def _error_response(error: Exception) -> httpx2.Response | None:
+    """Return the HTTP response inside an SDK's exception, if it has an error status."""
     response = getattr(error, "response", None)  # both SDKs' APIStatusError
     return response if isinstance(response, httpx2.Response) and not response.is_success else None
 
 
 def _raw_reply(response: httpx2.Response, body: bytes) -> RawReply:
+    """Return a response's status, content type and body, for the gateway to pass on."""
     kind = response.headers.get("content-type", "application/json")
     return RawReply(response.status_code, kind, body.decode(errors="replace"))
 
 
-def _relayed(
+def _with_raw_reply(
     outcome: ModelResponse | CallError, response: httpx2.Response, body: bytes
 ) -> ModelResponse | CallError:
+    """Return a relayed call's outcome, with the provider's reply if its client may see that."""
     reply = _raw_reply(response, body)
     if isinstance(outcome, ModelResponse):
         return replace(outcome, extra={"reply": msgspec.to_builtins(reply)})
@@ -292,8 +297,9 @@ def _relayed(
 
 
 def _network_error(error: httpx2.RequestError, model: ModelSpec, endpoint: Endpoint) -> CallError:
+    """Return the `CallError` for a failed connection, saying whether the call may be billed."""
     where, url_name = endpoint.origin, endpoint.url_name
-    detail = presentable(str(error), endpoint)
+    detail = safe_message(str(error), endpoint)
     if isinstance(error.__cause__, ssl.SSLCertVerificationError):
         fix = (
             "If the certificate is self-signed or your own authority's, "

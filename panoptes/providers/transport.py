@@ -41,7 +41,10 @@ _KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
 
 
 def time_limit(whole_s: float, silence_s: float) -> httpx2.Timeout:
-    """A request's `timeout`. No request waits for the pool, so that field holds the whole limit."""
+    """Return a timeout of `whole_s` for a whole request, and `silence_s` for any one read.
+
+    No request waits for the pool, so that field carries the whole limit.
+    """
     return httpx2.Timeout(silence_s, connect=CONNECT_S, pool=whole_s)
 
 
@@ -57,11 +60,11 @@ class HttpClient(httpx2.Client):
         headers = {"accept-encoding": "gzip"}
         super().__init__(transport=httpx2.BaseTransport(), trust_env=False, headers=headers)
         self._origin = _core_url(httpx2.URL(origin)).origin
-        self._route = _route_to(httpx2.URL(origin), env)
+        self._pool_options = _pool_options(httpx2.URL(origin), env)
         self._idle: deque[_Connection] = deque()  # the longest idle on the left
 
     def send(self, request: httpx2.Request, *, stream: bool = False, **_: Any) -> httpx2.Response:
-        """Unlike httpx's own, this follows no redirect, keeps no cookie and logs no address."""
+        """Send a request. Unlike httpx, follow no redirect, keep no cookie and log no address."""
         url = _core_url(request.url)
         if url.origin != self._origin:
             raise httpx2.ConnectError(
@@ -77,36 +80,40 @@ class HttpClient(httpx2.Client):
         return response
 
     def close(self) -> None:
+        """Close the idle connections."""
         with suppress(IndexError):
             while True:
                 self._idle.pop().http.close()
 
     def _connection(self) -> "_Connection":
+        """Return the connection that was last idle, or a new one, closing any that are stale."""
         with suppress(IndexError):
             # A server that closes just as we send looks like a lost reply, so we close first.
             while self._idle[0].idle_since < monotonic() - _IDLE_S:
                 self._idle.popleft().http.close()
             return self._idle.pop()
-        return _Connection(self._origin, self._route, self._idle)
+        return _Connection(self._origin, self._pool_options, self._idle)
 
 
 class _Connection(httpcore2.SyncBackend):
     """One connection, and the state of the request that is on it."""
 
     def __init__(
-        self, origin: httpcore2.Origin, route: dict[str, Any], idle: deque["_Connection"]
+        self, origin: httpcore2.Origin, options: dict[str, Any], idle: deque["_Connection"]
     ) -> None:
-        pool = httpcore2.ConnectionPool(network_backend=self, **route)
+        pool = httpcore2.ConnectionPool(network_backend=self, **options)
         self.http = pool.create_connection(origin)
         self.deadline = self.idle_since = 0.0
         self._idle = idle
-        self._proxy: httpcore2.Proxy | None = route["proxy"]
+        self._proxy: httpcore2.Proxy | None = options["proxy"]
         self._sent = False
 
     def connect_tcp(self, host: str, port: int, *_: Any, **__: Any) -> httpcore2.NetworkStream:
+        """Open a socket that has keep-alive probes and obeys this connection's deadline."""
         return _TimedStream(super().connect_tcp(host, port, CONNECT_S, None, _KEEP_ALIVE), self)
 
     def send(self, request: httpx2.Request, url: httpcore2.URL) -> httpx2.Response:
+        """Start the request's deadline, send it, and return the response with its body unread."""
         self.deadline, self._sent = monotonic() + request.extensions["timeout"]["pool"], False
         outgoing = httpcore2.Request(
             request.method,
@@ -115,18 +122,19 @@ class _Connection(httpcore2.SyncBackend):
             content=self._upload(request),
             extensions=request.extensions,
         )
-        with self.translating():
+        with self.as_httpx_errors():
             reply = self.http.handle_request(outgoing)
-        body = _Body(reply, self)
+        body = _ResponseBody(reply, self)
         return httpx2.Response(reply.status, headers=reply.headers, stream=body, request=request)
 
     def release(self) -> None:
+        """Put the connection back among the idle ones, if it can take another request."""
         if self.http.is_available():
             self.idle_since = monotonic()
             self._idle.append(self)
 
     @contextmanager
-    def translating(self) -> Iterator[None]:
+    def as_httpx_errors(self) -> Iterator[None]:
         """Raise httpx's errors for httpcore's, with the system's own error as the cause."""
         try:
             yield
@@ -149,20 +157,25 @@ class _Connection(httpcore2.SyncBackend):
             raise kind(said) from cause
 
     def _upload(self, request: httpx2.Request) -> Iterator[bytes]:
-        """In pieces, so that the deadline is checked while a slow server takes a large body."""
+        """Yield the request's body in pieces, and then note that all of it has gone out.
+
+        Between pieces the deadline is checked, while a slow server takes a large body.
+        """
         content = request.read()
         for start in range(0, len(content), _WRITE_BYTES):
             yield content[start : start + _WRITE_BYTES]
         self._sent = True
 
 
-class _Body(httpx2.SyncByteStream):
+class _ResponseBody(httpx2.SyncByteStream):
+    """A response's body, which frees its connection when it is closed."""
+
     def __init__(self, reply: httpcore2.Response, connection: _Connection) -> None:
         self._reply, self._connection = reply, connection
 
     def __iter__(self) -> Iterator[bytes]:
         if self._reply.status < 300:
-            with self._connection.translating():
+            with self._connection.as_httpx_errors():
                 yield from self._reply.iter_stream()
             return
         # The SDK reads all of an error's body, and its status stands even without it.
@@ -187,6 +200,7 @@ class _TimedStream(httpcore2.NetworkStream):
         self._grace_ends: float | None = None
 
     def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        """Read before the deadline, with a short grace period if this process was itself late."""
         now = monotonic()
         due = min(self._connection.deadline, now + (timeout or CONNECT_S))
         if now < due:
@@ -219,15 +233,16 @@ class _TimedStream(httpcore2.NetworkStream):
 
 
 def _core_url(url: httpx2.URL) -> httpcore2.URL:
+    """Convert httpx's URL to httpcore's."""
     return httpcore2.URL(
         scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
     )
 
 
-def _route_to(server: httpx2.URL, env: Mapping[str, str]) -> dict[str, Any]:
-    """The proxy and the authorities that `env` names, as a connection pool's arguments."""
+def _pool_options(server: httpx2.URL, env: Mapping[str, str]) -> dict[str, Any]:
+    """Return the proxy and the certificates that `env` names, as a connection pool's arguments."""
     url = _proxy_for(server, env)
-    trust = _trust(env) if "https" in (server.scheme, url and url.scheme) else None
+    trust = _ssl_context(env) if "https" in (server.scheme, url and url.scheme) else None
     proxy = url and httpcore2.Proxy(
         _core_url(url),
         auth=(url.username.encode(), url.password.encode()) if url.userinfo else None,
@@ -237,6 +252,8 @@ def _route_to(server: httpx2.URL, env: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _proxy_for(server: httpx2.URL, env: Mapping[str, str]) -> httpx2.URL | None:
+    """Return the proxy that `env` sets for this server, or `None` if it is reached directly."""
+
     def setting(kind: str) -> str:
         return env.get(f"{kind}_proxy", env.get(f"{kind.upper()}_PROXY", "")).strip()
 
@@ -257,8 +274,8 @@ def _proxy_for(server: httpx2.URL, env: Mapping[str, str]) -> httpx2.URL | None:
     )
 
 
-def _trust(env: Mapping[str, str]) -> ssl.SSLContext:
-    """The authorities that `env` names, or else the system's and Mozilla's."""
+def _ssl_context(env: Mapping[str, str]) -> ssl.SSLContext:
+    """Return a TLS context that trusts the authorities in `env`, or the system's and Mozilla's."""
     folder = env.get("SSL_CERT_DIR") or None
     for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
         if bundle := env.get(name):
