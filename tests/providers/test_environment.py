@@ -76,7 +76,7 @@ def test_hosted_servers_addresses_are_completed_only_where_that_is_safe(monkeypa
 def test_checking_a_model_imports_no_sdk_and_no_price_table():
     script = (
         "import sys\n"
-        "from panoptes.core.models import ModelSpec\n"
+        "from panoptes.core.calls import ModelSpec\n"
         "from panoptes.providers import client, pricing\n"
         "client.Providers({}).check('sim')\n"
         "assert pricing.PriceBook().worst_case(ModelSpec('sim/a'), 9) == 0\n"
