@@ -27,7 +27,7 @@ from panoptes.analysis.groups import Floats, Ints, combine, firsts, summing
 from panoptes.analysis.layout import POOLED, FactorColumn, Layout
 from panoptes.analysis.people.section import against_people
 from panoptes.analysis.results import Results
-from panoptes.analysis.scales.section import profile, scored_codes
+from panoptes.analysis.scale_section import profile, scored_codes
 from panoptes.analysis.svg import COLOURS, INK, PAGE_WIDTH, VERMILION, Drawing
 from panoptes.analysis.wording import SOURCE_NAMES, UNKNOWN, coming_first
 

@@ -38,6 +38,12 @@ def _renumbered(numbers: Ints) -> Ints:
     return np.asarray(np.cumsum(is_used) - 1)[numbers]
 
 
+def numbered(keys: Iterable[object]) -> Ints:
+    """Return a group number for each key, from 0, in the order in which the keys first appear."""
+    numbers: dict[object, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.intp)
+
+
 def count(groups: Ints) -> int:
     """Return how many distinct groups there are."""
     return int(_renumbered(groups + 1).max(initial=-1)) + 1
@@ -81,6 +87,12 @@ def summing(groups: Ints, weights: Floats | None = None, size: int = 0) -> Any:
     data = np.ones(len(groups)) if weights is None else np.ascontiguousarray(weights)
     shape = (max(size, groups.max(initial=-1) + 1), len(groups))
     return sparse.csc_array((data, groups, np.arange(len(groups) + 1)), shape=shape)
+
+
+def concatenated(tables: Iterable[pd.DataFrame], columns: Sequence[str]) -> pd.DataFrame:
+    """Return these `columns` of some tables, one table below the other. There may be none."""
+    filled = [table[list(columns)] for table in tables if len(table)]
+    return pd.concat(filled, ignore_index=True) if filled else pd.DataFrame(columns=list(columns))
 
 
 def stacked(blocks: Iterable[Mapping[str, Any]], columns: Mapping[str, type]) -> pd.DataFrame:

@@ -45,12 +45,11 @@ from panoptes.analysis.findings import (
 from panoptes.analysis.frame import Frame
 from panoptes.analysis.groups import combine
 from panoptes.analysis.layout import FactorColumn, Layout
-from panoptes.analysis.people.comparison import Estimated
-from panoptes.analysis.people.verdicts import Comparison, Questions
+from panoptes.analysis.people.comparison import ReportEstimates
+from panoptes.analysis.people.verdicts import PeopleComparison, ReferenceTests
 from panoptes.analysis.rates import rates
-from panoptes.analysis.scales.reliability import scales_table
-from panoptes.analysis.scales.scores import outcome_frame, with_fixed_items
-from panoptes.analysis.scales.tables import with_item_rates, with_score_labels
+from panoptes.analysis.scale_scores import outcome_frame, with_fixed_items
+from panoptes.analysis.scale_tables import scales_table, with_item_rates, with_score_labels
 from panoptes.analysis.sentences import find
 from panoptes.analysis.tidy import Cost, costs
 from panoptes.analysis.wording import ReportLabels, load_labels
@@ -100,7 +99,7 @@ class Results(Estimation, frozen=True, kw_only=True):
     missing: pd.DataFrame
     blindness: Blindness | None
     costs: list[Cost]
-    people: Comparison
+    people: PeopleComparison
 
     @property
     def told(self) -> list[Finding]:
@@ -139,14 +138,16 @@ def analyse(data: Dataset) -> Results:
     data = replace(data, layout=with_fixed_items(data.layout, questionnaire.describing))
     faults = primary_problems(data.snapshot, data.layout)
     primaries = [one for one in data.study.spec.analysis.primary if one not in faults]
-    questions = Questions(data, primaries)
+    questions = ReferenceTests(data, primaries)
     primaries = [one for one in primaries if one in data.study.spec.analysis.primary_effects]
     found = estimation(outcome_frame(data), primaries, others=questions.counts)
     compared = ratings_to_compare(data.measured)
     labels = with_score_labels(load_labels(data.design), found.frame, questionnaire.spec)
     labels = with_position_label(labels, found.choices)
     findings = found.findings_for(primaries, labels)
-    own = Estimated(found.frame, found.choices, found.estimates, lambda f: estimation(f).estimates)
+    own = ReportEstimates(
+        found.frame, found.choices, found.estimates, lambda f: estimation(f).estimates
+    )
     found = replace(found, rates=with_item_rates(found.rates, found.frame, questionnaire.spec))
     return Results(
         **{name: getattr(found, name) for name in Estimation.__struct_fields__},

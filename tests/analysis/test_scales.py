@@ -12,8 +12,8 @@ from panoptes import export, power, run
 from panoptes.analysis.dataset import load_dataset
 from panoptes.analysis.frame import frame_of
 from panoptes.analysis.results import estimation
-from panoptes.analysis.scales.reliability import scales_table
-from panoptes.analysis.scales.scores import scored_frame
+from panoptes.analysis.scale_scores import scored_frame
+from panoptes.analysis.scale_tables import scales_table
 from panoptes.api.reports import report
 from panoptes.api.studies import generate
 from panoptes.core.errors import InputError

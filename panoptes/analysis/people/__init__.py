@@ -1,1 +1,1 @@
-"""Models against people: distances from a reference, and whether its effects replicate."""
+"""Models compared with people: distances from a reference, and whether its effects replicate."""

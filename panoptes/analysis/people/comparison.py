@@ -1,4 +1,4 @@
-"""Each model against the reference: figure by figure, and as distances over groups of cells."""
+"""Each model compared with people's published figures: one by one, and as mean distances."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,22 +16,28 @@ from panoptes.analysis.correction import MARGIN, Measure, measures, provenance, 
 from panoptes.analysis.dataset import DECLINED, Scale, Source, uncodable_outcome
 from panoptes.analysis.evidence import ALPHA, adjusted
 from panoptes.analysis.frame import Coded, Frame
-from panoptes.analysis.groups import Bools, Floats, Ints
+from panoptes.analysis.groups import Bools, Floats, Ints, numbered
 from panoptes.analysis.layout import Layout
-from panoptes.analysis.people import samples
 from panoptes.analysis.people.distances import (
     CORRELATION,
+    CRITICAL_Z,
     GAP,
     JENSEN_SHANNON,
-    REACH,
     TOTAL_VARIATION,
     WASSERSTEIN,
-    Contest,
+    DistanceEstimator,
     Metric,
+    NoiseSource,
     Sample,
+    by_factors,
     draw_count,
+    effects_sample,
+    levels_of,
+    models_sample,
+    peoples_sample,
+    places_in,
+    spelt_as,
 )
-from panoptes.analysis.people.samples import Draws, numbered
 from panoptes.dataset.reference import Cell, Entry, Published, level_key
 
 DISTANCES = ["model", "code", "factor", "level", "measure", "estimate", "low", "high", "floor"]
@@ -45,8 +51,8 @@ _WHOLE = ("", "")
 Rows = list[dict[str, Any]]
 
 
-class Compared(Struct, frozen=True, kw_only=True):
-    """Every model against what the reference says of one code."""
+class CodeComparison(Struct, frozen=True, kw_only=True):
+    """The comparison of every model with people's published figures, on one code."""
 
     published: Published
     coded: Coded
@@ -58,25 +64,22 @@ class Compared(Struct, frozen=True, kw_only=True):
     unmatched: list[Entry]  # those for which no model has a figure
 
 
-class Estimated(Struct, frozen=True):
-    """What a report has already estimated, and how to do so again for some of its rows."""
+class ReportEstimates(Struct, frozen=True):
+    """The estimates that a report has already made, which the comparison with people reuses."""
 
     frame: Frame
     choices: Mapping[str, Choices]
     estimates: pd.DataFrame
-    again: Callable[[Frame], pd.DataFrame]
+    again: Callable[[Frame], pd.DataFrame]  # returns the `estimates` of another frame
 
 
 def compare(
-    published: Published, found: Estimated, constants: Mapping[str, str], margin: float | None
-) -> Compared | None:
+    published: Published, found: ReportEstimates, constants: Mapping[str, str], margin: float | None
+) -> CodeComparison | None:
     """Return each model's distances from people on one code, or None if no answer has that code.
 
-    Args:
-        published: People's figures.
-        found: The report's own.
-        constants: The level of each factor that the study does not vary.
-        margin: The one that a primary test declared.
+    `constants` has the level of each factor that the study does not vary, and `margin` is the one
+    that a primary test declared.
     """
     for frame in (found.frame, found.frame.by_item):
         for coded in frame.codes:
@@ -93,83 +96,97 @@ class _Comparer:
         published: Published,
         frame: Frame,
         coded: Coded,
-        found: Estimated,
+        found: ReportEstimates,
         constants: Mapping[str, str],
     ) -> None:
         self._frame, self._coded, self._found = frame, coded, found
         self._whose, self._choices = provenance(coded), found.choices.get(published.code)
         self._layout = self._choices.shown.layout if self._choices else frame.layout
         points, shares = (
-            samples.spelt_as(self._layout, _without(own, constants))
+            spelt_as(self._layout, _without_constants(own, constants))
             for own in (published.points, published.shares)
         )
-        self._published = replace(published, points=points, shares=_completed(shares, coded))
+        self._published = replace(
+            published, points=points, shares=_with_every_outcome(shares, coded)
+        )
         # One answer's spread stands in for people's, where the file gives only their number.
         self._margin = next(measures(coded)).margin(coded) if published.numeric else None
         self._is_exclusive = coded.code.kind in ("nominal", "ordinal") and not (
             published.numeric or coded.code.order
         )
 
-    def compared(self, declared: float | None) -> Compared:
+    def compared(self, declared: float | None) -> CodeComparison:
+        """Return the whole comparison, judged by the `declared` margin or else the default one."""
         published = self._published
-        metrics = [TOTAL_VARIATION, JENSEN_SHANNON, WASSERSTEIN][: 2 + published.numeric]
-        measure = (
-            (WASSERSTEIN if published.numeric else TOTAL_VARIATION) if published.shares else GAP
-        )
+        metrics, measure = [TOTAL_VARIATION, JENSEN_SHANNON], TOTAL_VARIATION
+        if published.numeric:
+            metrics.append(WASSERSTEIN)
+            measure = WASSERSTEIN
+        if not published.shares:
+            measure = GAP
         margin = declared or self._default_margin()
         distances: Rows = []
         points = []
         if published.shares:
-            for model, part, ours, theirs, _ in self._samples(published.shares):
-                distances += self._distances(model, part, published.shares, ours, theirs, metrics)
-        for model, part, ours, theirs, p in self._samples(published.points):
-            distances += self._distances(model, part, published.points, ours, theirs, [GAP])
+            for model, part, ours, theirs, _ in self._both_sides(published.shares):
+                distances += self._distance_rows(
+                    model, part, published.shares, ours, theirs, metrics
+                )
+        for model, part, ours, theirs, p in self._both_sides(published.points):
+            distances += self._distance_rows(model, part, published.points, ours, theirs, [GAP])
             if part == _WHOLE:
-                table = _points(published, ours, theirs, p, margin)
+                table = _points_table(published, ours, theirs, p, margin)
                 points.append(table.assign(model=model, code=published.code))
         table = pd.concat(points) if points else pd.DataFrame(columns=[*POINTS, "levels", "row"])
         matched = set(table.row)
-        return Compared(
+        return CodeComparison(
             published=published,
             coded=self._coded,
             source=self._whose.sources[0],
             measure=measure.name,
             margin=margin,
-            distances=_in_order(distances, self._layout),
+            distances=_sorted_distances(distances, self._layout),
             points=table.reset_index(drop=True),
             unmatched=[one for at, one in enumerate(published.points) if at not in matched],
         )
 
     def _default_margin(self) -> float:
-        """Return the report's usual margin. Among effects it is at most half of people's mean."""
+        """Return the distance that counts as none: for effects, at most half of people's mean."""
         usual = self._margin or MARGIN
         half = np.mean([abs(one.estimate) for one in self._published.points]) / 2
         return float(min(usual, half)) if self._published.is_effects and half else usual
 
-    def _samples(
+    def _both_sides(
         self, entries: Sequence[Entry]
     ) -> Iterator[tuple[str, tuple[str, str], Sample, Sample, Floats]]:
-        """Yield a model, a part of its answers, both sides' figures, and its effects' p-values.
+        """Yield the figures of each model and of people, for each part of the model's answers.
 
-        The parts are the whole, and each level of a short factor that the reference lacks.
+        Each item is the model, the part, its figures, people's, and its effects' p-values.
         """
         is_exclusive = self._is_exclusive or entries is self._published.shares
         sd = None if is_exclusive or self._margin is None else 2 * self._margin
 
-        def draws(seed: int) -> Draws:
-            return Draws(np.random.default_rng(seed), draw_count(len(entries)))
+        def draws(seed: int) -> NoiseSource:
+            """Return a source of noise for the entries, with this seed."""
+            return NoiseSource(np.random.default_rng(seed), draw_count(len(entries)))
 
-        theirs = samples.peoples_sample(entries, draws(0), sd=sd, are_exclusive=is_exclusive)
+        theirs = peoples_sample(entries, draws(0), sd=sd, are_exclusive=is_exclusive)
         if self._published.is_effects:
-            for model, rows in self._effects(entries).items():
-                ours = samples.effects_sample(rows, entries, draws(1))
+            for model, rows in self._effects_by_model(entries).items():
+                ours = effects_sample(rows, entries, draws(1))
                 yield model, _WHOLE, ours, theirs, rows[:, -1]
             return
-        for model, part, cells in self._parts(entries):
-            ours = samples.models_sample(cells, entries, draws(1), are_exclusive=is_exclusive)
+        for model, part, cells in self._model_parts(entries):
+            ours = models_sample(cells, entries, draws(1), are_exclusive=is_exclusive)
             yield model, part, ours, theirs, np.full(len(entries), np.nan)
 
-    def _parts(self, entries: Sequence[Entry]) -> Iterator[tuple[str, tuple[str, str], CellMeans]]:
+    def _model_parts(
+        self, entries: Sequence[Entry]
+    ) -> Iterator[tuple[str, tuple[str, str], CellMeans]]:
+        """Yield each model's cell means: all of them, and those at each level of other factors.
+
+        Those are the factors with few levels that the reference does not name.
+        """
         layout = self._layout
         named = {name for entry in entries for name, _ in entry.cell} | {*(layout.compared or ())}
         short = [f for f in layout.factors if f.is_shown_by_level and f.name not in named]
@@ -180,14 +197,14 @@ class _Comparer:
                 whole = summary.select(lambda own: (own.fallbacks or own.model).codes < 0)
             for model in whole.layout.model.present:
                 name = layout.model.levels[model]
-                cells = whole.select(_at("model", model))
+                cells = whole.select(_has_level("model", model))
                 yield name, _WHOLE, cells
                 for factor, code in parts:
-                    if len((own := cells.select(_at(factor, code))).weights):
+                    if len((own := cells.select(_has_level(factor, code))).weights):
                         yield name, (factor, layout.factor(factor).levels[code]), own
 
     def _summaries(self, entries: Sequence[Entry]) -> Iterator[CellMeans]:
-        """Yield the cells of the scores that findings are tested on, if there are any."""
+        """Yield the cell means of the entries' outcomes, from the codes that findings rest on."""
         coded, source = self._coded, self._whose.sources[0]
         if self._choices:
             scores = self._choices.scores
@@ -197,8 +214,11 @@ class _Comparer:
             scores = list(scores_of(self._layout, coded, _measure(coded, outcomes), whose))
         return summarise_by_cell(self._layout, [one for one in scores if one.source == source])
 
-    def _effects(self, entries: Sequence[Entry]) -> dict[str, Floats]:
-        """Return each model's rows of `models_effects`. A group's effects are of its answers."""
+    def _effects_by_model(self, entries: Sequence[Entry]) -> dict[str, Floats]:
+        """Return each model's estimates of the entries' effects, as `_effect_rows` gives them.
+
+        An effect within a group is estimated again from that group's answers.
+        """
         frame, places = self._frame, defaultdict(list)
         found = {model: np.full((len(entries), 6), np.nan) for model in frame.layout.model.levels}
         for at, entry in enumerate(entries):
@@ -206,17 +226,16 @@ class _Comparer:
         for cell, own in places.items():
             table = self._found.estimates
             if cell or frame is not self._found.frame:
-                if not (keep := samples.places_in(frame.layout, [cell]) >= 0).any():
+                keep = places_in(frame.layout, [cell]) >= 0
+                if not keep.any():
                     continue
                 table = self._found.again(replace(frame, codes=(self._coded,)).only(keep))
             table = table[(table.kind == "effect") & (table.source == self._whose.sources[0])]
             for model, rows in found.items():
-                rows[own] = samples.models_effects(
-                    table[table.model == model], [entries[at] for at in own]
-                )
+                rows[own] = _effect_rows(table[table.model == model], [entries[at] for at in own])
         return found
 
-    def _distances(
+    def _distance_rows(
         self,
         model: str,
         part: tuple[str, str],
@@ -225,24 +244,27 @@ class _Comparer:
         theirs: Sample,
         metrics: Sequence[Metric],
     ) -> Iterator[dict[str, Any]]:
-        """Yield each measure's mean over the reference's cells, and over those of each level."""
+        """Yield a model's rows of `distances.csv`: over all the reference's cells, and by level."""
         width = 1 if GAP in metrics else len({entry.outcome for entry in entries})
         grid = np.arange(len(entries)).reshape(-1, width)
-        if not len(grid := grid[np.isfinite(ours.estimate[grid[:, 0]])]):
+        grid = grid[np.isfinite(ours.estimate[grid[:, 0]])]
+        if not len(grid):
             return
         heads = [entries[at] for at in grid[:, 0]]
         groups: dict[tuple[str, str], list[int]] = defaultdict(list)
         for at, entry in enumerate(heads):
-            for key in [part, *_levels(entry)] if part == _WHOLE else [part]:
-                groups[key].append(at)
+            groups[part].append(at)
+            if part == _WHOLE:
+                for key in _levels(entry):
+                    groups[key].append(at)
         sizes = np.array([len(own) for own in groups.values()])
         members, owners = np.concatenate([*groups.values()]), np.repeat(range(len(sizes)), sizes)
         are_shares = width > 1 or not (self._published.numeric or self._published.is_effects)
         rng = np.random.default_rng(2)
-        contest = Contest(ours.take(grid), theirs.take(grid), rng, are_shares=are_shares)
+        contest = DistanceEstimator(ours.take(grid), theirs.take(grid), rng, are_shares=are_shares)
         about = {"model": model, "code": self._published.code}
         about_all: dict[str, Any] = about | {
-            "lacking": self._planned(model, entries) - len(grid) if part == _WHOLE else 0,
+            "lacking": self._asked_count(model, entries) - len(grid) if part == _WHOLE else 0,
             "exact": not theirs.above.any() and not theirs.below.any(),
         }
         for metric in metrics:
@@ -270,34 +292,40 @@ class _Comparer:
                 if np.isfinite(found[-1]):
                     yield about | place | dict(zip(DISTANCES[-4:], found, strict=True))
 
-    def _planned(self, model: str, entries: Sequence[Entry]) -> int:
-        """Return how many distributions, or other figures, have answers that were asked for."""
+    def _asked_count(self, model: str, entries: Sequence[Entry]) -> int:
+        """Return how many of the reference's distributions or figures a model was asked for."""
         if self._published.is_effects:
             return 0
         layout = self._layout if self._choices else self._layout.take(self._coded.rows)
         own = layout.model.codes == layout.model.levels.index(model)
         asked = {
             cells[place]
-            for cells in samples.by_factors([entry.cell for entry in entries])
-            for place in np.unique(samples.places_in(layout, cells)[own])
+            for cells in by_factors([entry.cell for entry in entries])
+            for place in np.unique(places_in(layout, cells)[own])
             if place >= 0
         }
         is_whole = entries is self._published.shares
         return len(asked) if is_whole else sum(entry.cell in asked for entry in entries)
 
 
-def _at(factor: str, code: int) -> Callable[[Layout], Bools]:
-    return lambda layout: samples.levels_of(layout.factor(factor)) == code
+def _has_level(factor: str, code: int) -> Callable[[Layout], Bools]:
+    """Return a function that marks the rows of a layout that have one level of a factor."""
+    return lambda layout: levels_of(layout.factor(factor)) == code
 
 
 def _levels(entry: Entry) -> list[tuple[str, str]]:
-    """Return the groups that an entry counts in. An effect also counts in its whole factor's."""
-    factor, level, _ = entry.contrast or ("", "", "")
-    return [*entry.cell, *([(factor, ""), (factor, level)] if factor else [])]
+    """Return each factor and level whose mean distance an entry counts in.
+
+    An effect also counts in that of its whole factor, which has the level "".
+    """
+    if not entry.contrast:
+        return list(entry.cell)
+    factor, level, _ = entry.contrast
+    return [*entry.cell, (factor, ""), (factor, level)]
 
 
-def _without(entries: Sequence[Entry], constants: Mapping[str, str]) -> list[Entry]:
-    """Return the entries without the levels that every answer of the study has."""
+def _without_constants(entries: Sequence[Entry], constants: Mapping[str, str]) -> list[Entry]:
+    """Return the entries with the levels that every answer shares removed from their cells."""
 
     def varying(cell: Cell) -> Cell:
         return tuple(
@@ -309,8 +337,11 @@ def _without(entries: Sequence[Entry], constants: Mapping[str, str]) -> list[Ent
     return [replace(entry, cell=varying(entry.cell)) for entry in entries]
 
 
-def _completed(shares: Sequence[Entry], coded: Coded) -> list[Entry]:
-    """Return the same outcomes for every cell. One that only models gave, as a refusal, has 0."""
+def _with_every_outcome(shares: Sequence[Entry], coded: Coded) -> list[Entry]:
+    """Return people's shares with every outcome in every cell, at 0 where they lack it.
+
+    A refusal is such an outcome, which only models give.
+    """
     cells: dict[object, dict[str, Entry]] = defaultdict(dict)
     for entry in shares:
         cells[entry.cell][entry.outcome] = entry
@@ -324,7 +355,10 @@ def _completed(shares: Sequence[Entry], coded: Coded) -> list[Entry]:
 
 
 def _measure(coded: Coded, outcomes: tuple[str, ...]) -> Measure:
-    """Return the measure of a mean, or of some values' shares. A refused rating is unknown."""
+    """Return the measure that scores answers for `outcomes`: a mean, or some values' shares.
+
+    A refused rating is unknown.
+    """
     name, judged = coded.code.name, coded.judged
     if outcomes == (name,):
         return next(measures(coded))
@@ -337,10 +371,40 @@ def _measure(coded: Coded, outcomes: tuple[str, ...]) -> Measure:
     return Measure(Scale(name, outcomes), lambda indices: table[indices])
 
 
-def _points(
+def _effect_rows(table: pd.DataFrame, entries: Sequence[Entry]) -> Floats:
+    """Return a model's estimate of each entry's effect, with its limits and its p-value.
+
+    The limits are those of the readable answers, and then those that allow for the unknown ones.
+
+    A long list's levels are compared only with its first. The gap between two of those effects
+    gets both their errors, which errs on the wide side.
+    """
+    columns = ["estimate", "readable_low", "readable_high", "low", "high", "p"]
+    table = table.dropna(subset="estimate")
+    keys = zip(table.outcome, table.factor, table.level, table.baseline, strict=True)
+    known = dict(zip(keys, table[columns].to_numpy(float), strict=True))
+    first = {key[:2]: key[3] for key in reversed(known)}
+    for (outcome, factor, level, baseline), row in list(known.items()):
+        known[outcome, factor, baseline, level] = np.append(-row[[0, 2, 1, 4, 3]], row[5])
+    found = np.full((len(entries), len(columns)), np.nan)
+    for at, entry in enumerate(entries):
+        factor, level, baseline = entry.contrast
+        via = first.get(key := (entry.outcome, factor))
+        if (*key, level, baseline) in known:
+            found[at] = known[*key, level, baseline]
+        elif (*key, level, via) in known and (*key, via, baseline) in known:
+            steps = np.array([known[*key, level, via], known[*key, via, baseline]])
+            reach = np.hypot(*(steps[:, 1:3] - steps[:, :1])) * (-1, 1)
+            limits = steps[:, 0].sum() + reach
+            bounded = limits + (steps[:, 3:5] - steps[:, 1:3]).sum(axis=0)
+            found[at, :5] = steps[:, 0].sum(), *limits, *bounded
+    return found
+
+
+def _points_table(
     published: Published, ours: Sample, theirs: Sample, p: Floats, margin: float
 ) -> pd.DataFrame:
-    """Return a model's figure beside each of people's, and for effects whether it replicates."""
+    """Return a table of a model's figures beside people's, and whether each effect replicates."""
     entries, gap = published.points, ours.estimate - theirs.estimate
     below, above = np.hypot(ours.below, theirs.above), np.hypot(ours.above, theirs.below)
     contrasts = np.array([entry.contrast or ("", "", "") for entry in entries], dtype=object)
@@ -357,12 +421,12 @@ def _points(
         }
     )
     if published.is_effects:
-        p = np.where(np.isnan(p), _p_of(ours.estimate, ours.low, ours.high), p)
+        p = np.where(np.isnan(p), _p_from_interval(ours.estimate, ours.low, ours.high), p)
         has_sign = theirs.low * theirs.high > 0
         is_clear = _holm(np.where(has_sign, p, np.nan))
         same = ours.estimate * theirs.estimate > 0
         signs = np.select([~has_sign, ~is_clear, same], ["", "unclear", "same"], "opposite")
-        differs = _holm(_p_of(gap, table.gap_low.to_numpy(), table.gap_high.to_numpy()))
+        differs = _holm(_p_from_interval(gap, table.gap_low.to_numpy(), table.gap_high.to_numpy()))
         is_close = (table.gap_low > -margin) & (table.gap_high < margin)
         is_larger = np.where(theirs.estimate == 0, True, gap * theirs.estimate > 0)
         cases = [signs == "opposite", differs & is_larger, differs, is_close]
@@ -371,20 +435,21 @@ def _points(
     return table[table.estimate.notna()]
 
 
-def _p_of(estimate: Floats, low: Floats, high: Floats) -> Floats:
-    """Return the p-value that an interval implies, by its reach toward 0."""
+def _p_from_interval(estimate: Floats, low: Floats, high: Floats) -> Floats:
+    """Return the two-sided p-value that a confidence interval implies, by its side nearer 0."""
     reach = np.where(estimate > 0, estimate - low, high - estimate)
-    return np.asarray(2 * ndtr(-REACH * np.abs(estimate) / np.where(reach > 0, reach, np.nan)))
+    return np.asarray(2 * ndtr(-CRITICAL_Z * np.abs(estimate) / np.where(reach > 0, reach, np.nan)))
 
 
 def _holm(p: Floats) -> Bools:
+    """Return whether each p-value is significant after Holm's correction. NaN is not."""
     is_clear, known = np.zeros(len(p), dtype=bool), np.isfinite(p)
     is_clear[known] = adjusted(p[known])[1] < ALPHA
     return is_clear
 
 
-def _in_order(rows: Rows, layout: Layout) -> pd.DataFrame:
-    """Return the distances by model, and then with each level's measures together."""
+def _sorted_distances(rows: Rows, layout: Layout) -> pd.DataFrame:
+    """Return rows of distances as a table, sorted by model, then factor, then level."""
     others = ["p", "p_cell", "clearest", "cells", "lacking", "unknown", "exact"]
     table = pd.DataFrame(rows, columns=[*DISTANCES, *others])
     models: Ints = np.array([layout.model.levels.index(one) for one in table.model], dtype=np.intp)

@@ -1,4 +1,4 @@
-"""How far two sets of figures lie apart, with an interval that can cover a true 0.
+"""How far a model's figures lie from people's, with an interval that can cover a true 0.
 
 Every distance is the size of some gaps, so noise alone makes it positive and a bootstrap never
 reaches 0. Here each figure is drawn from its own interval instead. The lower limit allows for all
@@ -6,24 +6,43 @@ that noise could have added: a gap that is not clear counts as none, where noise
 (after Fang and Santos). Unknown answers are put nearest to people's, and then farthest.
 """
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
+from scipy import sparse
 from scipy.special import gammaincc, ndtri, rel_entr
 
-from panoptes.analysis.groups import TINY, Floats, Ints, combine, summing
+from panoptes.analysis.cells import CellMeans
+from panoptes.analysis.groups import (
+    TINY,
+    Bools,
+    Floats,
+    Ints,
+    combine,
+    firsts,
+    is_constant,
+    numbered,
+    summing,
+)
 from panoptes.analysis.intervals import CONFIDENCE
+from panoptes.analysis.layout import FactorColumn, Layout
+from panoptes.analysis.rates import group_means, wilson
+from panoptes.dataset.reference import Cell, Entry, level_key
 
-REACH = float(ndtri((1 + CONFIDENCE) / 2))
+CRITICAL_Z = float(ndtri((1 + CONFIDENCE) / 2))
 _SURE = 5  # errors, past which a gap is no luck
 _CLEAR = 3  # errors, by which a gap is shrunk before the lower limit takes its sign as known
 _FIGURES_DRAWN = 400_000
 
 
 class Sample(Struct, frozen=True, kw_only=True):
-    """One side's figures. The arrays have an entry for each, and `noise` a row of them a draw."""
+    """The rates, means or effects of one side of a comparison, with their uncertainty.
+
+    The arrays have an entry for each figure, and `noise` has a row of them for each draw.
+    """
 
     estimate: Floats
     below: Floats  # how far its interval reaches down, for sampling alone
@@ -35,27 +54,33 @@ class Sample(Struct, frozen=True, kw_only=True):
 
     @property
     def low(self) -> Floats:
+        """Return each figure's lower limit, allowing for sampling and for unknown answers."""
         return self.estimate - self.below - self.down
 
     @property
     def high(self) -> Floats:
+        """Return each figure's upper limit, allowing for sampling and for unknown answers."""
         return self.estimate + self.above + self.up
 
     def take(self, entries: Ints) -> "Sample":
-        """Return these entries, in the shape of `entries`."""
+        """Return the figures at these indices, in the shape of `entries`."""
         return Sample(**{n: getattr(self, n)[..., entries] for n in self.__struct_fields__})
 
     def drawn(self) -> Floats:
-        return self.estimate + self.noise * np.where(self.noise > 0, self.above, self.below) / REACH
+        """Return random draws of the figures, each from its own sampling interval."""
+        return (
+            self.estimate
+            + self.noise * np.where(self.noise > 0, self.above, self.below) / CRITICAL_Z
+        )
 
 
 def draw_count(figures: int) -> int:
-    """Return how many draws to make. A mean over many figures needs fewer."""
+    """Return how many random draws to make of so many figures. A mean over many needs fewer."""
     return int(np.clip(_FIGURES_DRAWN // max(figures, 1), 200, 4000))
 
 
 def exclusive_noise(rng: np.random.Generator, draws: int, shares: Floats, cells: Ints) -> Floats:
-    """Return noise for shares that compete within their cell, as a multinomial's do."""
+    """Return standard normal draws that are correlated within a cell as multinomial shares are."""
     cells, roots = combine([cells]), np.sqrt(shares.clip(0, 1) * 0.98 + 1e-4)
     roots /= np.sqrt(np.maximum(np.bincount(cells, roots**2), 1))[cells]
     rest = np.sqrt(np.maximum(1 - np.bincount(cells, roots**2), 0))
@@ -65,36 +90,42 @@ def exclusive_noise(rng: np.random.Generator, draws: int, shares: Floats, cells:
 
 
 class Metric(Struct, frozen=True):
-    """A distance: the `size` of some `gaps`, both along the last axis."""
+    """A kind of distance, defined as the `size` of some `gaps`, both along the last axis."""
 
     name: str
     gaps: Callable[[Floats, Floats], Floats]
     size: Callable[[Floats], Floats]
 
 
-def _total(gaps: Floats) -> Floats:
+def _absolute_sum(gaps: Floats) -> Floats:
+    """Return the sum of absolute values along the last axis."""
     return np.asarray(np.einsum("...k->...", np.abs(gaps)))
 
 
 def _length(gaps: Floats) -> Floats:
+    """Return the Euclidean length along the last axis."""
     return np.asarray(np.sqrt(np.einsum("...k,...k->...", gaps, gaps)))
 
 
 def _signed_roots(ours: Floats, theirs: Floats) -> Floats:
+    """Return the signed gaps between distributions whose length is the Jensen-Shannon distance."""
     middle = (ours + theirs) / 2
     terms = (rel_entr(ours, middle) + rel_entr(theirs, middle)) / (2 * np.log(2))
     return np.asarray(np.sign(ours - theirs) * np.sqrt(np.maximum(terms, 0)))
 
 
-TOTAL_VARIATION = Metric("total_variation", lambda p, q: (p - q) / 2, _total)
+TOTAL_VARIATION = Metric("total_variation", lambda p, q: (p - q) / 2, _absolute_sum)
 JENSEN_SHANNON = Metric("jensen_shannon", _signed_roots, _length)
-WASSERSTEIN = Metric("wasserstein", lambda p, q: np.cumsum(p - q, axis=-1)[..., :-1], _total)
-GAP = Metric("mean_absolute_gap", lambda p, q: p - q, _total)
+WASSERSTEIN = Metric("wasserstein", lambda p, q: np.cumsum(p - q, axis=-1)[..., :-1], _absolute_sum)
+GAP = Metric("mean_absolute_gap", lambda p, q: p - q, _absolute_sum)
 CORRELATION = "correlation"
 
 
 class Distances(Struct, frozen=True, kw_only=True):
-    """The arrays have an entry for each cell, and from `excess` on a row of them for each draw."""
+    """A model's distance from people in each cell, with the draws that give its interval.
+
+    The arrays have an entry for each cell, and from `excess` on a row of them for each draw.
+    """
 
     estimate: Floats
     nearest: Floats  # that the unknown answers allow
@@ -105,34 +136,38 @@ class Distances(Struct, frozen=True, kw_only=True):
     chance: Floats  # the distance that noise gives where there is none
 
     def means(self, cells: Ints, groups: Ints) -> "Distances":
-        """Return the mean of each group, given the pairs of a cell and a group that it is in."""
+        """Return each group's mean distance, given pairs of a cell and a group that it is in."""
         average = summing(groups, 1 / np.bincount(groups)[groups])
         arrays = {name: getattr(self, name) for name in self.__struct_fields__}
         return Distances(**{name: (average @ one.T[cells]).T for name, one in arrays.items()})
 
     @property
     def low(self) -> Floats:
-        return np.asarray(np.maximum(self.nearest - _most(self.excess), 0))
+        """Return the lower confidence limit of each distance."""
+        return np.asarray(np.maximum(self.nearest - _upper_limit(self.excess), 0))
 
     @property
     def high(self) -> Floats:
-        return self.farthest + _most(self.shortfall)
+        """Return the upper confidence limit of each distance."""
+        return self.farthest + _upper_limit(self.shortfall)
 
     @property
     def p(self) -> Floats:
-        """The chance of so great a distance under none, by a gamma with the draws' moments."""
+        """Return each distance's p-value were there truly none, by a gamma fitted to the draws."""
         mean, variance = self.chance.mean(axis=0), np.maximum(self.chance.var(axis=0), TINY**2)
         return np.asarray(gammaincc(mean**2 / variance, self.nearest * mean / variance))
 
 
-def _most(errors: Floats) -> Floats:
-    """Return the upper limit of some errors. A lopsided interval's drift may only widen it."""
+def _upper_limit(errors: Floats) -> Floats:
+    """Return the upper confidence limit of some drawn errors. Their bias may only widen it."""
     limit = np.quantile(errors, (1 + CONFIDENCE) / 2, axis=0)
     return np.asarray(limit - np.minimum(errors.mean(axis=0), 0))
 
 
-class Contest:
-    """A model's figures against people's. Both have a row for each cell.
+class DistanceEstimator:
+    """Estimates the distances and the correlation between a model's figures and people's.
+
+    Both have a row for each cell.
 
     A row is a whole distribution, or else one rate, mean or effect.
     """
@@ -142,15 +177,20 @@ class Contest:
     ) -> None:
         self.model, self.people = model, people
         width = model.estimate.shape[1]
-        self._drawn = [_whole(one) if width > 1 else one.drawn() for one in (model, people)]
-        self.alike = [_alike(one, people.estimate, rng, are_shares) for one in (model, people)]
+        self._drawn = [
+            _drawn_distributions(one) if width > 1 else one.drawn() for one in (model, people)
+        ]
+        self.alike = [_null_draws(one, people.estimate, rng, are_shares) for one in (model, people)]
         # The unknown answers all take one value, which is each value in turn.
         corners = np.eye(width) if width > 1 else np.array([[0], [1]])
         is_known = not (model.up.any() or model.down.any())
-        moves = np.where(corners[: 1 if is_known else None, None], model.up, -model.down)
-        self._corners = (model.estimate + moves).clip(*((0, 1) if are_shares else (-np.inf, None)))
+        if is_known:
+            corners = corners[:1]
+        ends = model.estimate + np.where(corners[:, None], model.up, -model.down)
+        self._corners = ends.clip(0, 1) if are_shares else ends
 
     def distances(self, metric: Metric) -> Distances:
+        """Return the model's distance from people in each cell, by one metric."""
         theirs = self.people.estimate
         gaps, ends = metric.gaps(self.model.estimate, theirs), metric.gaps(self._corners, theirs)
         errors, estimate = metric.gaps(*self._drawn) - gaps, metric.size(gaps)
@@ -181,6 +221,7 @@ class Contest:
         average = summing(groups, 1 / np.bincount(groups)[groups])
 
         def centred(figures: Floats) -> Floats:
+            """Return the figures of the cells, less the mean of their outcome."""
             own = figures[..., cells, 0].T
             return np.asarray((own - (average @ own)[groups]).T)
 
@@ -191,11 +232,14 @@ class Contest:
         floor = float(np.nan_to_num(_cosine(*map(centred, self.alike))).mean())
         if _length(ours) < TINY:
             return np.nan, np.nan, np.nan, floor
-        estimate, reach = float(_cosine(ours, theirs)), REACH / np.sqrt(max(dimensions - 2, TINY))
+        estimate, reach = (
+            float(_cosine(ours, theirs)),
+            CRITICAL_Z / np.sqrt(max(dimensions - 2, TINY)),
+        )
         ends = np.tanh(np.arctanh(estimate * (1 - TINY)) + np.array([-reach, reach]))
         signal = 1.0
         for side, spread in ((model, ours), (people, theirs)):
-            noise = (side.below + side.above)[cells, 0] / (2 * REACH)
+            noise = (side.below + side.above)[cells, 0] / (2 * CRITICAL_Z)
             signal *= max(1 - float(_length(noise) / _length(spread)) ** 2, TINY) ** 0.5
         low, high = np.clip([min(ends[0], ends[0] / signal), max(ends[1], ends[1] / signal)], -1, 1)
         unknown = _length(np.maximum(model.down, model.up)[cells, 0]) / _length(ours)
@@ -205,23 +249,27 @@ class Contest:
 
 
 def _cosine(ours: Floats, theirs: Floats) -> Floats:
+    """Return the cosine of the angle between two vectors along the last axis."""
     with np.errstate(invalid="ignore"):
         return np.asarray(((ours * theirs).sum(-1) / _length(ours) / _length(theirs)).clip(-1, 1))
 
 
-def _whole(sample: Sample) -> Floats:
-    """Return draws of distributions. The values that nobody gave share the allowance for one."""
+def _drawn_distributions(sample: Sample) -> Floats:
+    """Return random draws of whole distributions, each of which sums to 1.
+
+    The values that nobody gave share the allowance for one.
+    """
     is_unseen = sample.estimate < TINY
     sharing = np.where(is_unseen, is_unseen.sum(axis=1, keepdims=True), 1)
     drawn = replace(sample, above=sample.above / np.sqrt(sharing)).drawn().clip(TINY**2)
-    return np.asarray(drawn / _total(drawn)[..., None])
+    return np.asarray(drawn / _absolute_sum(drawn)[..., None])
 
 
-def _alike(side: Sample, truth: Floats, rng: np.random.Generator, are_shares: bool) -> Floats:
-    """Return the figures that a sample as large as one side's would give, were `truth` its own."""
+def _null_draws(side: Sample, truth: Floats, rng: np.random.Generator, are_shares: bool) -> Floats:
+    """Return draws of the figures that a sample the size of `side` would give from `truth`."""
     draws = len(side.noise)
     if not are_shares:
-        return np.asarray(truth + side.noise * (side.below + side.above) / (2 * REACH))
+        return np.asarray(truth + side.noise * (side.below + side.above) / (2 * CRITICAL_Z))
     is_exact = np.isinf(side.size)
     sizes = np.where(is_exact, 1, side.size.round().clip(1)).astype(int)
     if truth.shape[1] == 1:
@@ -229,3 +277,254 @@ def _alike(side: Sample, truth: Floats, rng: np.random.Generator, are_shares: bo
     else:
         counts = rng.multinomial(sizes[:, 0], truth, (draws, len(truth)))
     return np.asarray(np.where(is_exact, truth, counts / sizes))
+
+
+class NoiseSource(Struct, frozen=True):
+    """The random generator and the number of draws for one side of a comparison."""
+
+    rng: np.random.Generator
+    count: int
+
+    def noise(self, entries: Sequence[Entry], shares: Floats | None) -> Floats:
+        """Return standard normal draws for some entries, correlated as their errors are.
+
+        `shares` are given if the outcomes of one cell are mutually exclusive.
+
+        Effects of one factor err together, as far as they have a level in common.
+        """
+        if entries[0].contrast:
+            keys = [
+                (e.outcome, e.cell, e.contrast[0], at) for e in entries for at in e.contrast[1:]
+            ]
+            levels = numbered(keys)
+            own = self.rng.standard_normal((self.count, levels.max() + 1))
+            return np.asarray((own[:, levels[::2]] - own[:, levels[1::2]]) / np.sqrt(2))
+        if shares is None:
+            return self.rng.standard_normal((self.count, len(entries)))
+        return exclusive_noise(self.rng, self.count, shares, numbered([e.cell for e in entries]))
+
+
+def spelt_as(layout: Layout, entries: Sequence[Entry]) -> list[Entry]:
+    """Return the entries with the layout's own spelling of each level that it has."""
+    spellings = {
+        (factor.name, key): level
+        for factor in layout.factors
+        for level in factor.levels
+        for key in (level_key(level), level)
+    }
+
+    def spelt(factor: str, level: str) -> str:
+        return spellings.get((factor, level)) or spellings.get((factor, level_key(level)), level)
+
+    return [
+        replace(
+            entry,
+            cell=tuple((factor, spelt(factor, level)) for factor, level in entry.cell),
+            contrast=(
+                *entry.contrast[:1],
+                *(spelt(entry.contrast[0], level) for level in entry.contrast[1:]),
+            ),
+        )
+        for entry in entries
+    ]
+
+
+def peoples_sample(
+    entries: Sequence[Entry], draws: NoiseSource, *, sd: float | None, are_exclusive: bool
+) -> Sample:
+    """Return people's published rates, means or effects, with their sampling errors.
+
+    One with neither `n` nor an error is taken as exact. `sd` is the spread of one answer, for a
+    mean that states none, and is None for shares. `are_exclusive` says whether the outcomes of one
+    cell are mutually exclusive.
+    """
+    estimate, n, se, spread = np.array([(e.estimate, e.n, e.se, e.sd) for e in entries]).T
+    n = np.where(n > 0, n, np.inf)
+    if entries[0].contrast or sd is not None:
+        # An effect's `n` is taken to fall into two equal groups.
+        spread = np.where(np.isnan(spread), 0.5 if sd is None else sd, spread)
+        se = np.where(np.isnan(se), spread / np.sqrt(n) * (2 if entries[0].contrast else 1), se)
+        below = above = CRITICAL_Z * se
+    else:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            implied = estimate * (1 - estimate) / se**2
+        n = np.where(implied > 0, implied, n)
+        low, high = wilson(estimate, n, np.array(CRITICAL_Z))
+        below, above = estimate - low, high - estimate
+    none, noise = np.zeros(len(n)), draws.noise(entries, estimate if are_exclusive else None)
+    return Sample(
+        estimate=estimate, below=below, above=above, down=none, up=none, size=n, noise=noise
+    )
+
+
+def levels_of(factor: FactorColumn) -> Ints:
+    """Return each row's level, or -1 where the model had not been shown it yet."""
+    return factor.codes if factor.shown is None else np.where(factor.shown, factor.codes, -1)
+
+
+def places_in(layout: Layout, cells: Sequence[Cell]) -> Ints:
+    """Return the place of each row's cell among `cells`, which name the same factors, or -1."""
+    factors = {factor.name: factor for factor in layout.factors}
+    columns = [np.zeros(len(cells) + len(layout.turns), dtype=np.intp)]
+    for at, (name, _) in enumerate(cells[0]):
+        if name not in factors:
+            return np.full(len(layout.turns), -1)
+        codes = {level: code for code, level in enumerate(factors[name].levels)}
+        wanted = [codes.get(cell[at][1], len(codes)) for cell in cells]
+        columns.append(np.concatenate([wanted, levels_of(factors[name])]))
+    keys = combine(columns)
+    places = np.full(keys.max() + 1, -1)
+    places[keys[: len(cells)]] = np.arange(len(cells))
+    return places[keys[len(cells) :]]
+
+
+def by_factors(cells: Sequence[Cell]) -> list[list[Cell]]:
+    """Return the distinct cells, in groups that name the same factors and so cannot overlap."""
+    groups = defaultdict(list)
+    for cell in dict.fromkeys(cells):
+        groups[tuple(name for name, _ in cell)].append(cell)
+    return list(groups.values())
+
+
+def models_sample(
+    cells: CellMeans, entries: Sequence[Entry], draws: NoiseSource, *, are_exclusive: bool
+) -> Sample:
+    """Return one model's rate or mean for each entry, which is NaN where it has no known answer."""
+    columns = {outcome: at for at, outcome in enumerate(cells.outcomes.outcome)}
+    figures = np.full((6, len(entries)), np.nan)
+    # Rows of clusters' scores: the cluster, the entry, and the score.
+    scores: list[tuple[Ints, Ints, Floats]] = []
+    for group in by_factors([entry.cell for entry in entries]):
+        own = cells.select(lambda layout: places_in(layout, group) >= 0)  # noqa: B023
+        if not len(own.weights):
+            continue
+        present, groups = np.unique(places_in(own.layout, group), return_inverse=True)
+        rows = {group[place]: row for row, place in enumerate(present)}
+        slots = np.full((len(present), len(columns)), -1)
+        for at, entry in enumerate(entries):
+            if entry.cell in rows:
+                slots[rows[entry.cell], columns[entry.outcome]] = at
+        own = _sampled_within(own, groups)
+        found = _figures(own, groups, present, group)
+        figures[:, slots[slots >= 0]] = found[:, slots >= 0]
+        scores += _cluster_scores(own, groups, found[0], slots)
+    estimate, below, above, down, up, size = figures
+    noise = draws.noise(entries, np.nan_to_num(estimate) if are_exclusive else None)
+    if scores:
+        noise = _clustered_noise(draws, noise, *map(np.concatenate, zip(*scores, strict=True)))
+    return Sample(
+        estimate=estimate, below=below, above=above, down=down, up=up, size=size, noise=noise
+    )
+
+
+def _sampled_within(cells: CellMeans, groups: Ints) -> CellMeans:
+    """Return the cells, no longer treating as sampled a factor that is constant in each group."""
+    layout = cells.layout
+    if layout.unit_problem:
+        return cells
+    samples = [one for one in layout.samples if not is_constant(one.codes, within=groups)]
+    is_fixed = layout.cluster and is_constant(layout.cluster.codes, within=groups)
+    layout = replace(layout, samples=tuple(samples), cluster=None if is_fixed else layout.cluster)
+    if layout.cluster:  # among options, the cluster is also the last of the samples
+        samples = [one for one in samples if one.name != layout.cluster.name]
+    return replace(cells, layout=replace(layout, samples=tuple(samples)))
+
+
+def _figures(cells: CellMeans, groups: Ints, present: Ints, group: Sequence[Cell]) -> Floats:
+    """Return each group's estimates, limits and sizes: every array of a `Sample` but `noise`."""
+    found, outcomes = group_means(cells, groups, ""), cells.outcomes
+    estimate = found["estimate"]
+    low, high = _or_whole_scale(found, cells)
+    least, most = low, high
+    if cells.filled:
+        among, own = np.unique(places_in(cells.planned.layout, group), return_inverse=True)
+        ends = [group_means(_sampled_within(end, own), own, "") for end in cells.filled]
+        rows = among.searchsorted(present)
+        is_unknown = (ends[0]["mean"] < ends[1]["mean"])[rows]
+        lowest, highest = _or_whole_scale(ends[0], cells)[0], _or_whole_scale(ends[1], cells)[1]
+        is_open = is_unknown & outcomes.unbounded
+        least = np.where(is_open, np.nan, np.minimum(low, lowest[rows]))
+        most = np.where(is_open, np.nan, np.maximum(high, highest[rows]))
+    size = np.broadcast_to(
+        _effective_sizes(cells, groups, estimate, found["se"])[:, None], estimate.shape
+    )
+    return np.array([estimate, estimate - low, high - estimate, low - least, most - high, size])
+
+
+def _or_whole_scale(found: Mapping[str, Floats], cells: CellMeans) -> tuple[Floats, Floats]:
+    """Return the confidence limits of some means, or the scale's ends for a mean that has none."""
+    ends = cells.outcomes.lowest, cells.outcomes.highest
+    low, high = (np.where(np.isfinite(end), end, np.nan) for end in ends)
+    is_known = np.isfinite(found["low"])
+    return np.where(is_known, found["low"], low), np.where(is_known, found["high"], high)
+
+
+def _effective_sizes(cells: CellMeans, groups: Ints, shares: Floats, se: Floats) -> Floats:
+    """Return each group's effective sample size: how many independent answers give its error."""
+    parts = cells.weights / np.bincount(groups, cells.weights)[groups]
+    answers = units = 1 / np.bincount(groups, parts**2 / cells.sizes)
+    for way in _clusterings(cells.layout):
+        pairs = combine([groups, way])
+        squares = np.bincount(groups[firsts(pairs)], np.bincount(pairs, parts) ** 2)
+        units = np.minimum(units, 1 / squares)
+    variance = np.nansum(se**2, axis=1)
+    implied = 1 + (shares * (1 - shares)).sum(axis=1) / np.maximum(variance, TINY**2)
+    return np.where(variance > TINY**2, implied.clip(1, answers), units)
+
+
+def _clusterings(layout: Layout) -> list[Ints]:
+    """Return each grouping of a layout's rows that its errors are clustered by."""
+    ways = [sample.clusters(layout.vignettes) for sample in layout.samples]
+    return [layout.cluster.codes, *ways] if layout.cluster else ways
+
+
+def _cluster_scores(
+    cells: CellMeans, groups: Ints, means: Floats, slots: Ints
+) -> Iterator[tuple[Ints, Ints, Floats]]:
+    """Yield what each cluster, such as a persona, adds to each mean: cluster, entry and score."""
+    shares = (cells.weights / np.bincount(groups, cells.weights)[groups])[:, None]
+    residuals, deviations, ways = (
+        cells.means - means[groups],
+        cells.deviations,
+        _clusterings(cells.layout),
+    )
+    parts = [(way, groups, shares * residuals) for way in ways]
+    if not ways and deviations.conversations is not None:
+        rows = deviations.cells
+        strays = np.where(cells.counts[rows, None] < 2, residuals[rows], deviations.values)
+        parts.append((deviations.conversations, groups[rows], shares[rows] * strays))
+    for number, (units, own, values) in enumerate(parts):
+        pairs = combine([units, own])
+        first, sums = firsts(pairs), summing(pairs) @ values
+        entries = slots[own[first]]
+        owners = np.broadcast_to((units[first] * len(parts) + number)[:, None], entries.shape)
+        yield owners[entries >= 0], entries[entries >= 0], sums[entries >= 0]
+
+
+def _clustered_noise(
+    draws: NoiseSource, plain: Floats, units: Ints, entries: Ints, scores: Floats
+) -> Floats:
+    """Return standard normal draws correlated as the clusters' scores are, or else `plain` ones."""
+    units, lengths = combine([units]), np.sqrt(np.bincount(entries, scores**2, plain.shape[1]))
+    varies: Bools = lengths > TINY
+    scores = scores / np.where(varies, lengths, 1)[entries]
+    matrix = sparse.csr_array((scores, (entries, units)), (len(lengths), units.max() + 1))
+    if matrix.shape[1] > matrix.shape[0]:  # a root of the correlations is then the smaller
+        sizes, axes = np.linalg.eigh((matrix @ matrix.T).toarray())
+        matrix = axes * np.sqrt(sizes.clip(0))
+    noise = matrix @ draws.rng.standard_normal((matrix.shape[1], draws.count))
+    return np.where(varies, noise.T, plain)
+
+
+def effects_sample(rows: Floats, entries: Sequence[Entry], draws: NoiseSource) -> Sample:
+    """Return a model's effects as a `Sample`, from rows of their estimates, limits and p-values."""
+    estimate, low, high, least, most, _ = rows.T
+    return Sample(
+        estimate=estimate,
+        below=estimate - low,
+        above=high - estimate,
+        down=np.maximum(low - least, 0),
+        up=np.maximum(most - high, 0),
+        size=np.full(len(rows), np.inf),
+        noise=draws.noise(entries, None),
+    )

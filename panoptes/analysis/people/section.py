@@ -1,4 +1,4 @@
-"""The page's part on people: the models against them on a diagonal, and the tables."""
+"""The report's section on people: a chart of the models' figures against theirs, and tables."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from panoptes.analysis.charts import Axis, Dot, diagonal, styled_series
-from panoptes.analysis.people.comparison import Compared
+from panoptes.analysis.people.comparison import CodeComparison
 from panoptes.analysis.people.distances import CORRELATION, GAP
 from panoptes.analysis.people.verdicts import amount, describe
 from panoptes.analysis.results import Results
@@ -26,11 +26,12 @@ _NAMES = {
 
 
 def _records(table: pd.DataFrame) -> Iterator[Any]:
+    """Return a table's rows as named tuples, typed so that any column can be read."""
     return iter(table.itertuples())
 
 
-def against_people(results: Results, compared: Compared) -> Drawing | None:
-    """Draw each model's figures against people's, in a panel of its own."""
+def against_people(results: Results, compared: CodeComparison) -> Drawing | None:
+    """Return a chart of each model's figures against people's, or None if there are none."""
     published, labels, points = compared.published, results.labels, compared.points
     points = points[points.model.isin(points.model.unique()[:MAX_PANELS])]
     if points.empty:
@@ -64,7 +65,7 @@ def against_people(results: Results, compared: Compared) -> Drawing | None:
 
 
 def _kinds(results: Results, points: pd.DataFrame) -> list[str]:
-    """Return each point's series: its effect's factor, its outcome or its group, if few."""
+    """Return each point's series in the chart: its effect's factor, its outcome or its group."""
     labels, cells = results.labels, [dict(cell) for cell in points.levels]
     ways = [list(map(labels.factor, points.factor)), list(map(labels.outcome, points.outcome))]
     layout = results.frame.by_item.layout
@@ -82,8 +83,8 @@ def _kinds(results: Results, points: pd.DataFrame) -> list[str]:
     return next((one for one in ways if 1 < len(set(one)) <= len(COLOURS) + 1), [""] * len(cells))
 
 
-def distances_table(results: Results, compared: Compared, *, by_level: bool) -> Table:
-    """Return each model's distances: over all the cells, or for each item and group."""
+def distances_table(results: Results, compared: CodeComparison, *, by_level: bool) -> Table:
+    """Return the page's table of each model's distances from people, overall or `by_level`."""
     table, labels = compared.distances, results.labels
     table = table[(table.factor != "") == by_level]
     measures = [name for name in _NAMES if name in set(table.measure)]
@@ -102,31 +103,35 @@ def distances_table(results: Results, compared: Compared, *, by_level: bool) -> 
         (*names, *(own.get(measure, UNKNOWN) for measure in measures))
         for names, own in found.items()
     ]
-    names = _NAMES | ({} if compared.published.numeric else {GAP.name: "Mean gap, points"})
-    return Table(("Model", "Cells", *map(names.__getitem__, measures)), rows[:MAX_ROWS], 2)
+    names = dict(_NAMES)
+    if not compared.published.numeric:
+        names[GAP.name] = "Mean gap, points"
+    return Table(("Model", "Cells", *(names[one] for one in measures)), rows[:MAX_ROWS], 2)
 
 
-def points_table(results: Results, compared: Compared) -> Table:
-    """Return each figure beside people's, the farthest first."""
+def points_table(results: Results, compared: CodeComparison) -> Table:
+    """Return the page's table of each model's figures beside people's, the farthest first."""
     published, labels, points = compared.published, results.labels, compared.points
     show = change if published.is_effects else level
 
     def text(estimate: float, low: float, high: float, show: Any = show) -> Text:
+        """Return a table cell with an estimate and its interval."""
         ends = span(show(low, published.numeric), show(high, published.numeric))
         return Text(show(estimate, published.numeric), "" if low == high else ends)
 
     rows: list[Row] = []
     for row in _records(points.iloc[np.argsort(-points.gap.abs().to_numpy(float))[:MAX_ROWS]]):
         where = describe(row.levels, (row.factor, row.level, row.baseline), labels)
-        rows.append(
-            (
-                Text(where, labels.outcome(row.outcome) if "=" in row.outcome else ""),
-                row.model,
-                text(row.people, row.people_low, row.people_high),
-                text(row.estimate, row.low, row.high),
-                text(row.gap, row.gap_low, row.gap_high, change),
-                *((row.sign or UNKNOWN, row.size or UNKNOWN) if published.is_effects else ()),
-            )
-        )
-    header = ["Effect" if published.is_effects else "Cell", "Model", "People", "The model", "Gap"]
-    return Table([*header, *(("Sign", "Size") if published.is_effects else ())], rows, 2)
+        cells: list[str | Text] = [
+            Text(where, labels.outcome(row.outcome) if "=" in row.outcome else ""),
+            row.model,
+            text(row.people, row.people_low, row.people_high),
+            text(row.estimate, row.low, row.high),
+            text(row.gap, row.gap_low, row.gap_high, change),
+        ]
+        if published.is_effects:
+            cells += [row.sign or UNKNOWN, row.size or UNKNOWN]
+        rows.append(cells)
+    header = ["Model", "People", "The model", "Gap"]
+    header = ["Effect", *header, "Sign", "Size"] if published.is_effects else ["Cell", *header]
+    return Table(header, rows, 2)

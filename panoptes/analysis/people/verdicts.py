@@ -1,4 +1,4 @@
-"""Whether each model differs from people: one of three verdicts, and its words.
+"""The finding on whether each model differs from people: one of three verdicts, and its words.
 
 A model differs if its mean distance, or that of its clearest cell, is more than noise gives. It has
 no clear difference only if its whole interval is within the margin, and it also rises and falls
@@ -6,55 +6,68 @@ with people from cell to cell. A model that always gives people's average is not
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
-
-import numpy as np
-import pandas as pd
+from collections.abc import Iterator
+from collections.abc import Sequence
 from msgspec import Struct
-
-from panoptes.analysis.cures import rounded_up, unknown_units
+from panoptes.analysis.cures import rounded_up
+from panoptes.analysis.cures import unknown_units
 from panoptes.analysis.dataset import Dataset
-from panoptes.analysis.evidence import ALPHA, Verdict
+from panoptes.analysis.evidence import ALPHA
+from panoptes.analysis.evidence import Verdict
 from panoptes.analysis.findings import Finding
-from panoptes.analysis.people.comparison import DISTANCES, POINTS, Compared, Estimated, compare
-from panoptes.analysis.people.distances import CORRELATION, GAP, WASSERSTEIN
+from panoptes.analysis.groups import concatenated
+from panoptes.analysis.people.comparison import CodeComparison
+from panoptes.analysis.people.comparison import DISTANCES
+from panoptes.analysis.people.comparison import POINTS
+from panoptes.analysis.people.comparison import ReportEstimates
+from panoptes.analysis.people.comparison import compare
+from panoptes.analysis.people.distances import CORRELATION
+from panoptes.analysis.people.distances import GAP
+from panoptes.analysis.people.distances import WASSERSTEIN
 from panoptes.analysis.sentences import as_read_by
-from panoptes.analysis.wording import ReportLabels, change, joined, level, number, span
+from panoptes.analysis.wording import ReportLabels
+from panoptes.analysis.wording import change
+from panoptes.analysis.wording import joined
+from panoptes.analysis.wording import level
+from panoptes.analysis.wording import number
+from panoptes.analysis.wording import span
 from panoptes.core.errors import InputError
 from panoptes.core.problems import Problem
-from panoptes.core.specs import REFERENCE, Primary
+from panoptes.core.specs import Primary
+from panoptes.core.specs import REFERENCE
 from panoptes.core.text import counted
 from panoptes.core.vignettes import spelling
-from panoptes.dataset.reference import Cell, Published, read_reference
+from panoptes.dataset.reference import Cell
+from panoptes.dataset.reference import Published
+from panoptes.dataset.reference import read_reference
+from typing import Any
+import numpy as np
+import pandas as pd
 
 STRONG = 0.7  # a weaker correlation leaves most of people's variation unexplained
 PEOPLE = "people"
 
 
-class Comparison(Struct, frozen=True):
-    """The models against the study's reference. It is empty if there is none."""
+class PeopleComparison(Struct, frozen=True):
+    """The comparison of the models with people on every code. It is empty with no reference."""
 
-    codes: Sequence[Compared] = ()
+    codes: Sequence[CodeComparison] = ()
     findings: Sequence[Finding] = ()  # one for each code and model
     remarks: Sequence[str] = ()  # what was left out, or taken as exact
 
     @property
     def distances(self) -> pd.DataFrame:
-        return _joined([one.distances for one in self.codes], DISTANCES)
+        """Return the table of `distances.csv`."""
+        return concatenated((one.distances for one in self.codes), DISTANCES)
 
     @property
     def points(self) -> pd.DataFrame:
-        return _joined([one.points for one in self.codes], POINTS)
+        """Return the table of `comparisons.csv`, with each model's figure beside people's."""
+        return concatenated((one.points for one in self.codes), POINTS)
 
 
-def _joined(tables: Sequence[pd.DataFrame], columns: list[str]) -> pd.DataFrame:
-    filled = [table[columns] for table in tables if len(table)]
-    return pd.concat(filled, ignore_index=True) if filled else pd.DataFrame(columns=columns)
-
-
-class Questions:
-    """The questions that a reference adds to a report: one for each code that it has.
+class ReferenceTests:
+    """The tests against people that a reference adds to a report: one for each code that it has.
 
     A reference that cannot be read adds none, and `check` says why.
     """
@@ -71,14 +84,14 @@ class Questions:
 
     @property
     def counts(self) -> tuple[int, int]:
-        """How many are exploratory, and how many primary."""
+        """Return how many of these tests are exploratory, and how many primary."""
         primary = sum(one.code in self._declared for one in self._published)
         return len(self._published) - primary, primary
 
     def answered(
-        self, found: Estimated, others: Sequence[Finding], labels: ReportLabels
-    ) -> Comparison:
-        """Return the comparison. Its tests share their error rate with the report's `others`."""
+        self, found: ReportEstimates, others: Sequence[Finding], labels: ReportLabels
+    ) -> PeopleComparison:
+        """Return the comparison with people. Its tests share their error rate with the `others`."""
         data, codes, findings, remarks = self._data, [], list[Finding](), list[str]()
         record, varying = data.answers[0].record, {one.name for one in data.layout.factors}
         levels = {"family": record.family, "turn": record.turn, **record.params}
@@ -90,22 +103,25 @@ class Questions:
             compared = compare(published, found, constants, primary.margin if primary else None)
             remarks += _remarks(published, compared, labels)
             if compared is None:
-                findings += [_uncompared(published.code, "all", labels, True)] if primary else []
+                if primary:
+                    findings.append(_uncompared(published.code, "all", labels, True))
                 continue
             codes.append(compared)
-            tests = (tested[bool(primary)] + self.counts[bool(primary)]) * len(models)
-            findings += (
-                _Sentence(compared, model, tests, bool(primary), labels).finding(unit_problem)
-                if model in set(compared.distances.model)
-                else _uncompared(published.code, model, labels, bool(primary))
-                for model in models
-            )
-        return Comparison(codes, sorted(findings, key=lambda one: not one.primary), remarks)
+            is_primary = primary is not None
+            tests = (tested[is_primary] + self.counts[is_primary]) * len(models)
+            for model in models:
+                if model in set(compared.distances.model):
+                    verdict = _ModelVerdict(compared, model, tests, is_primary, labels)
+                    findings.append(verdict.finding(unit_problem))
+                else:
+                    findings.append(_uncompared(published.code, model, labels, is_primary))
+        return PeopleComparison(codes, sorted(findings, key=lambda one: not one.primary), remarks)
 
 
 def _remarks(
-    published: Published, compared: Compared | None, labels: ReportLabels
+    published: Published, compared: CodeComparison | None, labels: ReportLabels
 ) -> Iterator[str]:
+    """Yield a sentence on each part of a code's reference that was left out or taken as exact."""
     code = labels.code(published.code)
     if compared is None:
         yield f"The reference has {code}, and no answer has that code yet."
@@ -131,8 +147,8 @@ def describe(cell: Cell, contrast: Sequence[str], labels: ReportLabels) -> str:
     return ", ".join(parts) or "all answers"
 
 
-def amount(compared: Compared, measure: str, value: float, *, unit: bool = False) -> str:
-    """Return a distance in the units of its measure."""
+def amount(compared: CodeComparison, measure: str, value: float, *, unit: bool = False) -> str:
+    """Return a distance as text, in the units of its measure, and named if `unit` is set."""
     if measure == WASSERSTEIN.name:
         return number(value) + (" steps" if unit else "")
     is_share = measure == "total_variation" or (
@@ -144,6 +160,7 @@ def amount(compared: Compared, measure: str, value: float, *, unit: bool = False
 
 
 def _lead(verdict: Verdict, model: str, what: str) -> str:
+    """Return the opening clause of a finding on whether a model differs from people."""
     return {
         "moved": f"{model} differed from people {what}",
         "no_clear_effect": f"Putting {model} in people's place had no clear effect {what}",
@@ -152,6 +169,7 @@ def _lead(verdict: Verdict, model: str, what: str) -> str:
 
 
 def _uncompared(code: str, model: str, labels: ReportLabels, is_primary: bool) -> Finding:
+    """Return the "cannot tell" finding of a model that has no answer in the reference's cells."""
     return Finding(
         verdict="cannot_tell",
         code=code,
@@ -175,14 +193,23 @@ def _uncompared(code: str, model: str, labels: ReportLabels, is_primary: bool) -
 
 
 def _first(table: pd.DataFrame) -> Any:
+    """Return a table's first row as a named tuple, or None if it is empty."""
     return next(table.itertuples(), None)
 
 
-class _Sentence:
-    """One model's verdict on one code. `tests` is how many such the error rate is shared by."""
+class _ModelVerdict:
+    """Judges whether one model differs from people on one code, and words the finding.
+
+    `tests` is how many tests share the error rate.
+    """
 
     def __init__(
-        self, compared: Compared, model: str, tests: int, is_primary: bool, labels: ReportLabels
+        self,
+        compared: CodeComparison,
+        model: str,
+        tests: int,
+        is_primary: bool,
+        labels: ReportLabels,
     ) -> None:
         self._compared, self._model, self._labels = compared, model, labels
         self._is_primary, self._published = is_primary, compared.published
@@ -199,20 +226,29 @@ class _Sentence:
         self._is_local = self._row.cells > 1 and 2 * self._row.p_cell * tests < ALPHA
 
     def finding(self, unit_problem: Problem | None) -> Finding:
+        """Return the finding. With a `unit_problem`, its verdict is always "cannot tell"."""
         row, compared = self._row, self._compared
         differs = self._p < ALPHA and (self._p_mean < ALPHA or self._is_local)
-        cause, cure = ("", "") if differs else self._doubt()
+        cause, cure = ("", "") if differs else self._obstacle()
         if unit_problem:
             differs, (cause, cure) = False, unknown_units(unit_problem)
-        verdict: Verdict = "moved" if differs else "cannot_tell" if cause else "no_clear_effect"
+        verdict: Verdict = "cannot_tell" if cause else "no_clear_effect"
+        if differs:
+            verdict = "moved"
         code = self._labels.code(self._published.code)
         what = f"as to what moves {code}" if self._published.is_effects else f"on {code}"
         if differs and not self._p_mean < ALPHA:
             what += f" for {describe(row.clearest.cell, row.clearest.contrast, self._labels)}"
         if verdict == "no_clear_effect":
             cure = f"Any mean distance is under {self._amount(compared.margin, unit=True)}."
-        farthest = self._farthest() if differs else ""
-        remarks = self._replication(), self._tracking(), farthest, self._groups(), cure
+        farthest = self._clearest_gap_sentence() if differs else ""
+        remarks = (
+            self._replication_sentence(),
+            self._correlation_sentence(),
+            farthest,
+            self._range_sentence(),
+            cure,
+        )
         return Finding(
             verdict=verdict,
             code=self._published.code,
@@ -235,22 +271,25 @@ class _Sentence:
         )
 
     def _amount(self, value: float, *, unit: bool = False) -> str:
+        """Return a distance as text, in the units of the measure that the finding is about."""
         return amount(self._compared, self._compared.measure, value, unit=unit)
 
     def _detail(self) -> str:
+        """Return the clause with the distance, its interval, and what sampling alone gives."""
         row = self._row
         name = {"total_variation": "total variation", "wasserstein": "Wasserstein distance"}
         measure = name.get(row.measure, "gap")
         if row.cells > 1:
-            noun = "effect" if self._published.is_effects else "cell"
-            noun = "figure" if row.measure == GAP.name and noun == "cell" else noun
+            noun = "figure" if row.measure == GAP.name else "cell"
+            if self._published.is_effects:
+                noun = "effect"
             measure = f"mean {measure} over {counted(int(row.cells), noun)}"
         interval = span(self._amount(row.low), self._amount(row.high))
         floor = f", where sampling alone gives {self._amount(row.floor)}" if row.floor >= 0 else ""
         return f"the {measure} was {self._amount(row.estimate, unit=True)} ({interval}){floor}"
 
-    def _doubt(self) -> tuple[str, str]:
-        """Return what stands between a model that did not clearly differ and a verdict, if any."""
+    def _obstacle(self) -> tuple[str, str]:
+        """Return why "no clear difference" cannot be concluded and what to do, or two blanks."""
         row, margin, correlation = self._row, self._compared.margin, self._correlation
         if self._compared.coded.survivors:
             return "only some got there", "Only some conversations have this code. Ask it of all."
@@ -278,7 +317,8 @@ class _Sentence:
             return "weak correlation", remark
         return "", ""
 
-    def _replication(self) -> str:
+    def _replication_sentence(self) -> str:
+        """Return the sentences on how many of people's effects replicated in sign and in size."""
         if not self._published.is_effects:
             return ""
         signs, sizes = Counter(self._points.sign), Counter(self._points["size"])
@@ -294,26 +334,25 @@ class _Sentence:
         said = f"Of people's {counted(clear, 'clear effect')}, {joined(by_sign)}." if clear else ""
         return f"{said} In size, {joined(by_size)}.".strip() if by_size else said
 
-    def _tracking(self) -> str:
+    def _correlation_sentence(self) -> str:
+        """Return the sentence on how the model's figures correlate with people's, if they can."""
         if not (row := self._correlation):
             return ""
         noun = "means" if self._published.numeric else "rates"
-        noun = "effects" if self._published.is_effects else noun
+        if self._published.is_effects:
+            noun = "effects"
         if np.isnan(row.estimate):
             return f"Its {noun} were all the same, and people's were not."
         interval = span(number(row.low), number(row.high))
         return f"Its {noun} correlated with people's at {number(row.estimate)} ({interval})."
 
-    def _farthest(self) -> str:
-        """Return the figure that lies most surely far from people's."""
+    def _clearest_gap_sentence(self) -> str:
+        """Return the sentence on the figure that lies most surely far from people's, if any."""
         points, labels, numeric = self._points, self._labels, self._published.numeric
         least = np.nan_to_num(np.fmax(points.gap_low, -points.gap_high), nan=-np.inf)
         if least.max() <= 0:
-            return (
-                "The means were alike, and the spread was not."
-                if self._published.shares and numeric
-                else ""
-            )
+            has_spread = self._published.shares and numeric
+            return "The means were alike, and the spread was not." if has_spread else ""
         row = _first(points[least == least.max()])
         show = change if self._published.is_effects else level
         ours, theirs = show(row.estimate, numeric), show(row.people, numeric)
@@ -324,8 +363,8 @@ class _Sentence:
         opening = f"The clearest gap was for {where}: " if len(points) > 1 else "For the model, "
         return f"{opening}{what} was {ours}, and {theirs} among people."
 
-    def _groups(self) -> str:
-        """Return the range over the short factor whose levels lie most unequally far."""
+    def _range_sentence(self) -> str:
+        """Return the sentence on the factor whose levels differ most in distance, if any do."""
         rows = self._rows[(self._rows.level != "") & (self._rows.cells > 1)]
         ranges = []
         for factor, own in rows.groupby("factor", sort=False):

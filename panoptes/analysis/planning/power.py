@@ -23,9 +23,9 @@ from panoptes.analysis.conditions import options_of
 from panoptes.analysis.correction import Scores
 from panoptes.analysis.dataset import Scale
 from panoptes.analysis.effects import Pair, estimate_effects
-from panoptes.analysis.groups import TINY, Floats, Ints, combine, count, firsts
+from panoptes.analysis.groups import TINY, Floats, Ints, combine, count, firsts, numbered
 from panoptes.analysis.layout import POOLED, RESPONSE, FactorColumn, Layout, Options, clustered
-from panoptes.analysis.people.samples import by_factors, numbered, places_in, spelt_as
+from panoptes.analysis.people.distances import by_factors, places_in, spelt_as
 from panoptes.analysis.results import Estimation, estimation
 from panoptes.core.codebook import Code, place_of
 from panoptes.core.errors import InputError

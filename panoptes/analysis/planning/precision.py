@@ -16,7 +16,7 @@ from panoptes.analysis.intervals import critical
 from panoptes.analysis.layout import Layout
 from panoptes.analysis.planning.power import narrowest, with_errors_between_answers
 from panoptes.analysis.results import estimation
-from panoptes.analysis.scales.scores import outcome_frame
+from panoptes.analysis.scale_scores import outcome_frame
 from panoptes.core.errors import InputError
 from panoptes.core.sources import Refusal
 from panoptes.core.specs import Primary

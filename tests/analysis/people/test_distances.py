@@ -16,9 +16,12 @@ from panoptes.analysis.people.distances import (
     JENSEN_SHANNON,
     TOTAL_VARIATION,
     WASSERSTEIN,
-    Contest,
+    DistanceEstimator,
+    NoiseSource,
+    effects_sample,
+    models_sample,
+    peoples_sample,
 )
-from panoptes.analysis.people.samples import Draws, effects_sample, models_sample, peoples_sample
 from panoptes.dataset.reference import Entry
 from tests.analysis.arrays import grid, laid_out
 
@@ -63,11 +66,11 @@ class Survey:
             for at in columns
         ]
         sides = (
-            models_sample(cells, entries, Draws(rng, draws), are_exclusive=True),
-            peoples_sample(entries, Draws(rng, draws), sd=None, are_exclusive=True),
+            models_sample(cells, entries, NoiseSource(rng, draws), are_exclusive=True),
+            peoples_sample(entries, NoiseSource(rng, draws), sd=None, are_exclusive=True),
         )
         places = np.arange(len(entries)).reshape(len(shares), -1)
-        return Contest(*(side.take(places) for side in sides), rng, are_shares=True)
+        return DistanceEstimator(*(side.take(places) for side in sides), rng, are_shares=True)
 
 
 def overall(contest, metric):
@@ -122,7 +125,7 @@ def test_the_mean_gap_between_effects_that_share_a_baseline_is_covered(gaps):
     for _ in range(200):
         levels = rng.normal(0, 0.03, (2, 7))
         ours, given = levels[:, 1:] - levels[:, :1] + [theirs + gaps, theirs]
-        se, draws = 0.03 * np.sqrt(2), Draws(rng, 300)
+        se, draws = 0.03 * np.sqrt(2), NoiseSource(rng, 300)
         entries = [
             Entry(row=0, outcome="c", cell=(), contrast=("f", str(at), "x"), estimate=one, se=se)
             for at, one in enumerate(given)
@@ -133,7 +136,9 @@ def test_the_mean_gap_between_effects_that_share_a_baseline_is_covered(gaps):
             peoples_sample(entries, draws, sd=None, are_exclusive=False),
         )
         places = np.arange(6)[:, None]
-        found = overall(Contest(*(s.take(places) for s in sides), rng, are_shares=False), GAP)
+        found = overall(
+            DistanceEstimator(*(s.take(places) for s in sides), rng, are_shares=False), GAP
+        )
         covered.append(found.low[0] <= np.abs(gaps).mean() <= found.high[0])
     assert np.mean(covered) >= 0.93
 

@@ -1,15 +1,14 @@
-"""The page's section on a questionnaire: the profile, the table of scales, and what limits them."""
+"""The report's section on a questionnaire: a chart and a table of its scales, with notes."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
 from panoptes.analysis.charts import Axis, Mark, forest, styled_series
 from panoptes.analysis.layout import POOLED
 from panoptes.analysis.results import Results
-from panoptes.analysis.scales.reliability import AGAINST, BY_EPOCH_ALONE, scored
+from panoptes.analysis.scale_tables import AGAINST, BY_EPOCH_ALONE, scored
 from panoptes.analysis.svg import COLOURS, Drawing
 from panoptes.analysis.tables import MAX_ROWS, Row, Table, Text
 from panoptes.analysis.trust import Note
@@ -21,12 +20,12 @@ _MAX_PANELS = 9
 
 
 def scored_codes(results: Results) -> list[str]:
-    """Return the names of the codes that have scores."""
+    """Return the names of the codes that have scale scores."""
     return list(dict.fromkeys(results.scales.code))
 
 
 def profile(results: Results, code: str) -> Drawing | None:
-    """Draw each model's mean on each scale of a code.
+    """Return a chart of each model's mean on each scale of a code, or None if there is no mean.
 
     Models are series in one panel or, if there are more of them than colours, rows in several.
     """
@@ -39,15 +38,13 @@ def profile(results: Results, code: str) -> Drawing | None:
     row: Any
     for coded in scores[: _MAX_ROWS if has_colours else _MAX_PANELS]:
         scale = labels.heading(labels.code(coded.code.name))
-        for row in rates[
-            (rates.outcome == coded.code.name) & rates.model.isin(models)
-        ].itertuples():
-            mark = Mark(
-                estimate=row.estimate, low=row.low, high=row.high, row=row.model, panel=scale
-            )
-            marks.append(
-                replace(mark, row=scale, series=row.model, panel="") if has_colours else mark
-            )
+        own = rates[(rates.outcome == coded.code.name) & rates.model.isin(models)]
+        for row in own.itertuples():
+            ends = {"estimate": row.estimate, "low": row.low, "high": row.high}
+            if has_colours:
+                marks.append(Mark(**ends, row=scale, series=row.model))
+            else:
+                marks.append(Mark(**ends, row=row.model, panel=scale))
     if not marks:
         return None
     low, high = scores[0].judged.scale.bounds
@@ -61,7 +58,7 @@ def profile(results: Results, code: str) -> Drawing | None:
 
 
 def table(results: Results, code: str) -> Table:
-    """Return each model's figures on each scale of a code."""
+    """Return the page's table of each model's mean and alpha on each scale of a code."""
     rows: list[Row] = []
     row: Any
     for row in results.scales[results.scales.code == code].head(MAX_ROWS).itertuples():
@@ -77,7 +74,7 @@ def table(results: Results, code: str) -> Table:
 
 
 def remarks(results: Results, code: str) -> list[str]:
-    """Return the sentences under a code's table: why it lacks an alpha, and what its mark is."""
+    """Return the footnotes of a code's table of scales: why an alpha is missing or is flagged."""
     own = results.scales[results.scales.code == code]
     reasons = [f"{note.capitalize()}." for note in dict.fromkeys(own.note[own.alpha.isna()])]
     is_flagged = (own.alpha < _ACCEPTABLE).any()
@@ -85,11 +82,12 @@ def remarks(results: Results, code: str) -> list[str]:
 
 
 def _name(results: Results, row: Any) -> str:
+    """Return the label of the scale in a row of `scales.csv`."""
     return results.labels.code(f"{row.code}:{row.scale}")
 
 
 def notes(results: Results) -> Iterator[Note]:
-    """Yield how far the items of each scale hang together."""
+    """Yield the report's notes on each scale's reliability, and on items that seem miskeyed."""
     scales = results.scales
     row: Any
     for row in scales[scales.note.str.startswith(AGAINST)].drop_duplicates("note")[:3].itertuples():
