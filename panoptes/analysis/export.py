@@ -1,45 +1,34 @@
 """The package's zip file."""
 
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from hashlib import file_digest
-from hashlib import sha256
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from hashlib import file_digest, sha256
 from importlib.resources import files
-from msgspec import Struct
-from msgspec.structs import replace
-from panoptes import __version__
-from panoptes.analysis.choices.shown import OptionRows
-from panoptes.analysis.choices.shown import Ranks
-from panoptes.analysis.dataset import Dataset
-from panoptes.analysis.dataset import load_dataset
-from panoptes.analysis.effects import ONE_PLACE
-from panoptes.analysis.effects import OTHERS
-from panoptes.analysis.frame import Coded
-from panoptes.analysis.layout import FactorColumn
-from panoptes.analysis.layout import Layout
-from panoptes.analysis.layout import POOLED
-from panoptes.analysis.public_copy import PublicCopy
-from panoptes.analysis.regression import RegressionPlan
-from panoptes.analysis.regression import regressors
-from panoptes.analysis.scale_scores import outcome_frame
-from panoptes.analysis.scale_tables import itemised_codes
-from panoptes.analysis.wording import KINDS
-from panoptes.analysis.wording import scale_of
-from panoptes.core.errors import InputError
-from panoptes.core.vignettes import OPTION
-from panoptes.core.vignettes import drawn_among
-from panoptes.core.vignettes import spelling
-from panoptes.study.audit import CHECKSUMS
-from panoptes.study.files import replacing
-from panoptes.study.tables import write_csv
 from pathlib import Path
 from string import Template
 from typing import Any
-from zipfile import ZIP_DEFLATED
-from zipfile import ZipFile
-import json
+from zipfile import ZIP_DEFLATED, ZipFile
+
 import pandas as pd
+from msgspec import Struct
+from msgspec.structs import replace
+
+from panoptes import __version__
+from panoptes.analysis.choices.shown import OptionRows, Ranks
+from panoptes.analysis.dataset import Dataset, load_dataset
+from panoptes.analysis.effects import ONE_PLACE, OTHERS
+from panoptes.analysis.frame import Coded
+from panoptes.analysis.layout import POOLED, FactorColumn, Layout
+from panoptes.analysis.public_copy import PublicCopy
+from panoptes.analysis.regression import RegressionPlan, regressors
+from panoptes.analysis.scale_scores import outcome_frame
+from panoptes.analysis.scale_tables import itemised_codes
+from panoptes.analysis.wording import KINDS, scale_of
+from panoptes.core.errors import InputError
+from panoptes.core.vignettes import OPTION, drawn_among, spelling
+from panoptes.study.audit import CHECKSUMS
+from panoptes.study.files import replacing
+from panoptes.study.tables import write_csv
 
 _MIN_SECRET = 12  # a shorter one, such as "test", is also an innocent word
 

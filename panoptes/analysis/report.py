@@ -1,61 +1,48 @@
 """A report's folder: its tables as CSV, its figures as SVG, and its page."""
 
+import re
 from base64 import b64encode
-from collections.abc import Callable
-from collections.abc import Iterable
-from collections.abc import Mapping
-from datetime import UTC
-from datetime import datetime
+from collections.abc import Callable, Iterable, Mapping
+from datetime import UTC, datetime
 from hashlib import sha256
 from importlib.resources import files
 from itertools import islice
-from jinja2 import Environment
-from jinja2 import PackageLoader
-from jinja2 import StrictUndefined
-from markupsafe import Markup
-from markupsafe import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 from msgspec import Struct
-from panoptes.analysis import figures
-from panoptes.analysis import methods
-from panoptes.analysis import overview
-from panoptes.analysis import tables
-from panoptes.analysis import wording
+
+from panoptes.analysis import figures, methods, overview, tables, wording
+from panoptes.analysis import scale_section as scales
 from panoptes.analysis.agreement import FLOOR
 from panoptes.analysis.browser import browsable
 from panoptes.analysis.choices.worths import all_worths
-from panoptes.analysis.dataset import collector_paused
-from panoptes.analysis.dataset import load_dataset
-from panoptes.analysis.figures import Figures
-from panoptes.analysis.figures import KINDS
-from panoptes.analysis.figures import draw
-from panoptes.analysis.findings import Finding
-from panoptes.analysis.findings import findings_table
+from panoptes.analysis.dataset import collector_paused, load_dataset
+from panoptes.analysis.figures import KINDS, Figures, draw
+from panoptes.analysis.findings import Finding, findings_table
 from panoptes.analysis.groups import count
 from panoptes.analysis.intervals import headline_scope
 from panoptes.analysis.people import section as people
-from panoptes.analysis.results import Results
-from panoptes.analysis.results import analyse
+from panoptes.analysis.results import Results, analyse
 from panoptes.analysis.scale_tables import items_table
-from panoptes.analysis.scales import section as scales
 from panoptes.analysis.svg import data_url
 from panoptes.analysis.tidy import tidy_table
-from panoptes.analysis.trust import Note
-from panoptes.analysis.trust import scope_note
-from panoptes.analysis.trust import simulation
-from panoptes.analysis.trust import trust_notes
-from panoptes.analysis.trust import warning_note
-from panoptes.analysis.trust import warnings
+from panoptes.analysis.trust import (
+    Note,
+    scope_note,
+    simulation,
+    trust_notes,
+    warning_note,
+    warnings,
+)
 from panoptes.core.text import counted
 from panoptes.dataset.snapshot import Snapshot
-from panoptes.study.files import NotWritableError
-from panoptes.study.files import replacing
-from panoptes.study.files import write_whole
+from panoptes.study.files import NotWritableError, replacing, write_whole
 from panoptes.study.tables import inert
-from pathlib import Path
-from typing import Any
-import numpy as np
-import pandas as pd
-import re
 
 PAGE = "index.html"
 _CHUNK = 200  # rows

@@ -14,11 +14,10 @@ from panoptes.analysis.dataset import Dataset
 from panoptes.analysis.frame import Coded, Frame
 from panoptes.analysis.groups import TINY, Floats, Ints, combine, count, firsts, summing
 from panoptes.analysis.intervals import CONFIDENCE, critical
-from panoptes.analysis.labels import ReportLabels
 from panoptes.analysis.layout import SPEAKER, Layout
 from panoptes.analysis.rates import mean_interval, multiway_error, rates
 from panoptes.analysis.tidy import WEIGHT
-from panoptes.analysis.wording import joined
+from panoptes.analysis.wording import ReportLabels, joined
 from panoptes.core.specs import ScalesSpec
 
 COLUMNS = (

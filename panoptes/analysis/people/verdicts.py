@@ -6,43 +6,34 @@ with people from cell to cell. A model that always gives people's average is not
 """
 
 from collections import Counter
-from collections.abc import Iterator
-from collections.abc import Sequence
-from msgspec import Struct
-from panoptes.analysis.cures import rounded_up
-from panoptes.analysis.cures import unknown_units
-from panoptes.analysis.dataset import Dataset
-from panoptes.analysis.evidence import ALPHA
-from panoptes.analysis.evidence import Verdict
-from panoptes.analysis.findings import Finding
-from panoptes.analysis.groups import concatenated
-from panoptes.analysis.people.comparison import CodeComparison
-from panoptes.analysis.people.comparison import DISTANCES
-from panoptes.analysis.people.comparison import POINTS
-from panoptes.analysis.people.comparison import ReportEstimates
-from panoptes.analysis.people.comparison import compare
-from panoptes.analysis.people.distances import CORRELATION
-from panoptes.analysis.people.distances import GAP
-from panoptes.analysis.people.distances import WASSERSTEIN
-from panoptes.analysis.sentences import as_read_by
-from panoptes.analysis.wording import ReportLabels
-from panoptes.analysis.wording import change
-from panoptes.analysis.wording import joined
-from panoptes.analysis.wording import level
-from panoptes.analysis.wording import number
-from panoptes.analysis.wording import span
-from panoptes.core.errors import InputError
-from panoptes.core.problems import Problem
-from panoptes.core.specs import Primary
-from panoptes.core.specs import REFERENCE
-from panoptes.core.text import counted
-from panoptes.core.vignettes import spelling
-from panoptes.dataset.reference import Cell
-from panoptes.dataset.reference import Published
-from panoptes.dataset.reference import read_reference
+from collections.abc import Iterator, Sequence
 from typing import Any
+
 import numpy as np
 import pandas as pd
+from msgspec import Struct
+
+from panoptes.analysis.cures import rounded_up, unknown_units
+from panoptes.analysis.dataset import Dataset
+from panoptes.analysis.evidence import ALPHA, Verdict
+from panoptes.analysis.findings import Finding
+from panoptes.analysis.groups import concatenated
+from panoptes.analysis.people.comparison import (
+    DISTANCES,
+    POINTS,
+    CodeComparison,
+    ReportEstimates,
+    compare,
+)
+from panoptes.analysis.people.distances import CORRELATION, GAP, WASSERSTEIN
+from panoptes.analysis.sentences import as_read_by
+from panoptes.analysis.wording import ReportLabels, change, joined, level, number, span
+from panoptes.core.errors import InputError
+from panoptes.core.problems import Problem
+from panoptes.core.specs import REFERENCE, Primary
+from panoptes.core.text import counted
+from panoptes.core.vignettes import spelling
+from panoptes.dataset.reference import Cell, Published, read_reference
 
 STRONG = 0.7  # a weaker correlation leaves most of people's variation unexplained
 PEOPLE = "people"

@@ -1,61 +1,48 @@
 """The epochs, items and dollars that it takes to find an effect, and the checks to confirm it."""
 
-from collections.abc import Iterator
-from collections.abc import Sequence
-from datetime import UTC
-from datetime import datetime
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from itertools import product
-from math import ceil
-from math import prod
+from math import ceil, prod
+from typing import Any
+
+import numpy as np
+import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
+
 from panoptes.analysis.conditions import layout_of
-from panoptes.analysis.correction import MARGIN
-from panoptes.analysis.correction import rank_outcome
+from panoptes.analysis.correction import MARGIN, rank_outcome
 from panoptes.analysis.cures import checks_to_confirm
-from panoptes.analysis.dataset import load_dataset
-from panoptes.analysis.dataset import primary_problems
-from panoptes.analysis.dataset import require_primaries
-from panoptes.analysis.dataset import scale_of
-from panoptes.analysis.effects import UNBOUNDED
-from panoptes.analysis.effects import interaction_pairs
-from panoptes.analysis.evidence import ALPHA
-from panoptes.analysis.evidence import declared
-from panoptes.analysis.frame import fixed_models
-from panoptes.analysis.frame import is_exact
-from panoptes.analysis.layout import Layout
-from panoptes.analysis.layout import POOLED
-from panoptes.analysis.planning.power import DistanceErrors
-from panoptes.analysis.planning.power import ErrorParts
-from panoptes.analysis.planning.power import KEYS
-from panoptes.analysis.planning.power import RATE_SPREAD
-from panoptes.analysis.planning.power import assumed_errors
-from panoptes.analysis.planning.power import choice_errors
-from panoptes.analysis.planning.power import pilot_errors
-from panoptes.analysis.planning.power import planned_choices
-from panoptes.analysis.planning.power import reference_errors
-from panoptes.analysis.planning.power import smallest_sufficient
-from panoptes.analysis.planning.power import unit_errors
-from panoptes.analysis.results import Estimation
-from panoptes.analysis.results import estimation
-from panoptes.analysis.scale_scores import outcome_frame
-from panoptes.analysis.scale_scores import planned_respondents
+from panoptes.analysis.dataset import load_dataset, primary_problems, require_primaries, scale_of
+from panoptes.analysis.effects import UNBOUNDED, interaction_pairs
+from panoptes.analysis.evidence import ALPHA, declared
+from panoptes.analysis.frame import fixed_models, is_exact
+from panoptes.analysis.layout import POOLED, Layout
+from panoptes.analysis.planning.power import (
+    KEYS,
+    RATE_SPREAD,
+    DistanceErrors,
+    ErrorParts,
+    assumed_errors,
+    choice_errors,
+    pilot_errors,
+    planned_choices,
+    reference_errors,
+    smallest_sufficient,
+    unit_errors,
+)
+from panoptes.analysis.results import Estimation, estimation
+from panoptes.analysis.scale_scores import outcome_frame, planned_respondents
 from panoptes.analysis.wording import ReportLabels
-from panoptes.core.codebook import Code
-from panoptes.core.codebook import place_of
+from panoptes.core.codebook import Code, place_of
 from panoptes.core.errors import InputError
-from panoptes.core.records import Answer
-from panoptes.core.records import ResponseRecord
-from panoptes.core.specs import Primary
-from panoptes.core.specs import REFERENCE
-from panoptes.dataset.reference import Published
-from panoptes.dataset.reference import read_reference
+from panoptes.core.records import Answer, ResponseRecord
+from panoptes.core.specs import REFERENCE, Primary
+from panoptes.dataset.reference import Published, read_reference
 from panoptes.dataset.scales import merged_codes
 from panoptes.dataset.snapshot import Snapshot
 from panoptes.generation.design import Design
-from typing import Any
-import numpy as np
-import pandas as pd
 
 TARGET = 0.8
 MAX_EPOCHS = 100_000
