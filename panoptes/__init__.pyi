@@ -54,7 +54,7 @@ from .core.codebook import StrategicLogic as StrategicLogic
 from .core.errors import InputError as InputError
 from .core.errors import PanoptesError as PanoptesError
 from .core.records import ResponseRecord as ResponseRecord
-from .core.vignettes import FamilySpec as FamilySpec
+from .core.specs import FamilySpec as FamilySpec
 from .core.vignettes import ScenarioFamily as ScenarioFamily
 from .core.vignettes import Vignette as Vignette
 from .dispatch.batch.poller import cancel_batches as cancel_batches

@@ -38,8 +38,8 @@ from panoptes.core.calls import ModelSpec
 from panoptes.core.errors import InputError, PanoptesError
 from panoptes.core.records import Failure, ResponseRecord, fingerprint
 from panoptes.core.secrets import hide_model, hide_options, hide_text, mark_for, tokens_in
+from panoptes.core.specs import CellsSpec, FamilySpec, TableSpec
 from panoptes.core.text import counted, listed
-from panoptes.core.vignettes import CellsSpec, FamilySpec, TableSpec
 from panoptes.dataset.reference import (
     CONTRAST,
     FIGURES,

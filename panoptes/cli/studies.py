@@ -23,6 +23,7 @@ from panoptes.cli.output import (
     study_argument,
 )
 from panoptes.core.text import clipped, counted
+from panoptes.study import EXAMPLES
 
 if TYPE_CHECKING:
     from panoptes.core.calls import Level
@@ -30,18 +31,6 @@ if TYPE_CHECKING:
     from panoptes.generation.design import FamilyCounts, Generated
     from panoptes.generation.preview import Conversation
 
-_EXAMPLES = {
-    "ca_geo": "four factors, an exclusion and a codebook",
-    "table": "a table of items x question forms x option orders",
-    "two_turn": "a 2x2x2 study with a follow-up and structured answers",
-    "sycophancy": "a challenge that depends on the first answer",
-    "game": "a repeated prisoner's dilemma against scripted opponents",
-    "image_and_tool": "a chart to read, and a tool to check it with",
-    "conjoint": "a choice between two profiles with drawn attributes",
-    "ranking": "an audit of rankings, with names from three groups",
-    "questionnaire": "a questionnaire whose items are scored as scales",
-    "control": "an agent task to monitor (needs the evals extra)",
-}
 _MAX_LEVELS_SHOWN = 8
 _MAX_MOVES_SHOWN = 4
 _MAX_PROBLEMS_SHOWN = 50
@@ -52,7 +41,7 @@ _CELLS_ON_A_TERMINAL = 20
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @click.option(
     "--example",
-    type=click.Choice(list(_EXAMPLES)),
+    type=click.Choice(list(EXAMPLES)),
     default="ca_geo",
     show_default=True,
     help="The example to start from.",
@@ -71,7 +60,7 @@ def init(folder: Path, example: str) -> None:
 
 
 # To click, "\b" means that the lines which follow are not to be wrapped.
-init.epilog = "\b\nExamples:" + "".join(f"\n  {name:16}{what}" for name, what in _EXAMPLES.items())
+init.epilog = "\b\nExamples:" + "".join(f"\n  {name:16}{what}" for name, what in EXAMPLES.items())
 
 
 @command(stage="Rendering", json="Print the counts and warnings as JSON.")

@@ -19,9 +19,8 @@ from panoptes.coding.passages import (
     plain_lines,
 )
 from panoptes.core.calls import Params
-from panoptes.core.codebook import drawn_levels
 from panoptes.core.records import ResponseRecord
-from panoptes.core.vignettes import Option, spelling
+from panoptes.core.vignettes import Option, drawn_levels, spelling
 from panoptes.generation.design import Design
 
 _MAX_REMEMBERED = 10_000

@@ -15,7 +15,7 @@ from panoptes.core.errors import InputError
 from panoptes.core.problems import Problem
 from panoptes.core.records import Answer
 from panoptes.core.text import choose_from
-from panoptes.core.vignettes import spelling
+from panoptes.core.vignettes import spelling, split_drawn_name
 from panoptes.generation.design import Design
 from panoptes.generation.factors import order_labels
 from panoptes.generation.family import Family
@@ -421,8 +421,8 @@ def _declared_labels(study: Study) -> _Labels:
 def _imported_labels(logged: Iterable[Params]) -> _Labels:
     found: dict[str, dict[str, None]] = {}
     for name in {name: None for params in logged for name in params}:
-        if len(parts := name.split(".", 2)) == 3:
-            found.setdefault(parts[0], {})[parts[1]] = None
+        if parts := split_drawn_name(name):
+            found.setdefault(parts.order, {})[parts.label] = None
     return {order: {"": _in_sequence(list(labels))} for order, labels in found.items()}
 
 

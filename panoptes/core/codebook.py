@@ -58,29 +58,12 @@ def place_of(answer: Answer) -> Place:
     return Place(record.family, record.turn, answer.move.follow_up if answer.move else record.turn)
 
 
-def drawn_levels(params: Params, order: str) -> dict[str, Params]:
-    """Return the levels of each option that an order drew, by its label and the factors' names."""
-    options: dict[str, Params] = {}
-    for name, level in params.items():
-        if name.startswith(f"{order}."):
-            label, _, factor = name[len(order) + 1 :].rpartition(".")
-            if label and level != "":
-                options.setdefault(label, {})[factor] = level
-    return options
-
-
 class Item(Struct, frozen=True):
     """The place in a questionnaire whose answer a code holds, where one prompt has many items."""
 
     code: str  # the name in the codebook, which stands for a code at each of the order's labels
     order: str
     label: str
-
-    def levels(self, params: Params) -> Params | None:
-        """Return an answer's levels as if this item had been asked alone, if it was asked."""
-        own = drawn_levels(params, self.order).get(self.label)
-        shared = {n: level for n, level in params.items() if not n.startswith(f"{self.order}.")}
-        return shared | own if own else None
 
 
 class Code(Struct, frozen=True, omit_defaults=True):

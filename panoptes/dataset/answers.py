@@ -14,7 +14,7 @@ from panoptes.core.calls import Params
 from panoptes.core.records import Answer, Failure, ResponseRecord, fingerprint, model_hash
 from panoptes.core.text import counted, listed
 from panoptes.core.vignettes import SUBJECT, Condition
-from panoptes.generation.conversation import Match, as_one
+from panoptes.generation.conversation import ConversationCell, merge_tool_rounds
 from panoptes.generation.design import Design
 from panoptes.generation.plan import Plan, Stretch
 from panoptes.study.log_index import ABSENT, ORIGINS, AnswerIndex, Rows
@@ -78,7 +78,7 @@ class ModelCells:
             np.concatenate([stretch.positions for stretch in stretches])[: len(self.states)],
         )
 
-    def matches(self, log: AnswerIndex) -> dict[int, Match]:
+    def matches(self, log: AnswerIndex) -> dict[int, ConversationCell]:
         """Return, by its number, each cell that has answers and is more than scripted text."""
         design, found = self.plan.design, {}
         for number in np.unique(self.placement.cells).tolist() if design.reacting else ():
@@ -323,12 +323,12 @@ def _settings(record: ResponseRecord) -> str:
     return model_hash(record.settings)
 
 
-def _answers_of(name: str, match: Match) -> Iterator[Answer]:
+def _answers_of(name: str, match: ConversationCell) -> Iterator[Answer]:
     """Yield the turns of the model under study, in each of the seats that it played."""
     moves, by_id = tuple(match.moves), dict[str | None, Answer]()
     for move in moves:
         if move.played_by == SUBJECT:
-            record = replace(as_one(move.records), params=match.setup.params)
+            record = replace(merge_tool_rounds(move.records), params=match.setup.params)
             previous = by_id.get(move.records[0].parent_id)
             by_id[record.response_id] = Answer(name, record, move, moves, previous)
             yield by_id[record.response_id]

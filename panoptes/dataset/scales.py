@@ -7,12 +7,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.core.calls import Params
-from panoptes.core.codebook import Code, drawn_levels
+from panoptes.core.codebook import Code
 from panoptes.core.problems import Problem
 from panoptes.core.records import ResponseRecord
 from panoptes.core.specs import ScalesSpec
 from panoptes.core.text import choose_from, clipped
-from panoptes.core.vignettes import Condition, spelling
+from panoptes.core.vignettes import Condition, drawn_levels, spelling
 from panoptes.generation.design import Design
 from panoptes.study.folder import Study
 from panoptes.study.toml import place

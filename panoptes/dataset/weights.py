@@ -9,7 +9,7 @@ from panoptes.core.text import choose_from, clipped
 from panoptes.core.vignettes import Condition, spelling
 from panoptes.generation.design import Design
 from panoptes.generation.factors import Axis
-from panoptes.generation.templates import Shown, Worded
+from panoptes.generation.templates import FormattedNumber, Worded
 from panoptes.study.tables import column_key, read_numbers
 from panoptes.study.toml import place
 
@@ -79,7 +79,10 @@ def _columns(design: Design) -> Iterator[tuple[Axis, list[str]]]:
             cells = [point.values.get(column) for point in axis.points]
             is_named = table in ("", "cells", column_key(axis.factors[0].name))
         if is_named and None not in cells:
-            yield axis, [one.stored if isinstance(one, Shown) else str(one) for one in cells]
+            yield (
+                axis,
+                [one.stored if isinstance(one, FormattedNumber) else str(one) for one in cells],
+            )
 
 
 def _known_columns(design: Design) -> Iterator[str]:

@@ -11,7 +11,6 @@ from functools import partial
 from itertools import islice
 from typing import TypeVar
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.core.calls import (
@@ -19,16 +18,10 @@ from panoptes.core.calls import (
     Context,
     Image,
     Labels,
-    Message,
     ModelSpec,
-    Params,
-    Part,
-    Request,
     Schema,
-    Tool,
     ToolCall,
     ToolResult,
-    dialogue,
 )
 from panoptes.core.errors import InputError
 from panoptes.core.records import (
@@ -43,204 +36,24 @@ from panoptes.core.records import (
 )
 from panoptes.core.sources import BROKEN_HISTORY, Bound, Log, Remaining
 from panoptes.generation.factors import Scope
-from panoptes.generation.setup import Prompt, Seat, Setup, Turn
-from panoptes.generation.templates import ReadCodes, Reply, UnreadableError
-from panoptes.providers.pricing import max_input_tokens
+from panoptes.generation.history import EMPTY_ANSWER, FRAMING, History, Size, size_of
+from panoptes.generation.setup import Seat, SeatPrompt, Setup, Turn
+from panoptes.generation.templates import ReadCodes, TemplateAnswer, UnreadableError
 from panoptes.study.folder import partner_name
 from panoptes.study.templates import Expression, Template
 
-_ANY = ModelSpec("")
-_BYTES_PER_TOKEN = 4
-_LIKELY_UNWRITTEN = 200  # tokens, of a prompt or a tool's result that is yet to be rendered
 
-
-def size_of(*parts: Part) -> int:
-    """The most tokens that text can take as one message: its bytes, and a few to mark it."""
-    return max_input_tokens(Request(_ANY, (Message("user", parts),))) - max_input_tokens(
-        Request(_ANY, ())
-    )
-
-
-FRAMING = size_of("")
-
-
-class Size:
-    """The most and the likely tokens of a history, and its images."""
-
-    def __init__(
-        self,
-        model: ModelSpec,
-        system: str | None,
-        prelude: tuple[str, ...] = (),
-        tools: tuple[Tool, ...] = (),
-    ) -> None:
-        self._model, self._system, self._prelude, self._tools = model, system, prelude, tools
-        self.forget()
-
-    def forget(self) -> None:
-        self._most = sum(map(size_of, self._prelude))
-        self._likely = self._most // _BYTES_PER_TOKEN
-        self._images: tuple[Image, ...] = ()
-
-    def add(self, most: int, images: tuple[Image, ...] = ()) -> None:
-        self._most += most
-        self._likely += most // _BYTES_PER_TOKEN
-        self._images += images
-
-    def add_unwritten(self, max_bytes: int) -> None:
-        self._most += max_bytes + FRAMING
-        self._likely += min(max_bytes // _BYTES_PER_TOKEN, _LIKELY_UNWRITTEN)
-
-    def add_answer(self, message: Message | None = None) -> None:
-        """Sent back as input, an answer can take up to twice the tokens that it was written in."""
-        most = 2 * self._model.max_tokens + FRAMING
-        if message:
-            self.add(min(most, size_of(*message.parts)))
-        else:
-            self._most += most
-            self._likely += self._model.max_tokens // 2
-
-    def bound(self, schema: Schema | None) -> Bound:
-        messages = (Message("user", self._images),)
-        return Bound(
-            self._model,
-            messages,
-            self._system,
-            schema,
-            self._tools,
-            max_input_tokens=self._most,
-            likely_tokens=self._likely,
-        )
-
-
-EMPTY_ANSWER = "an answer was empty"
-
-
-def ends_conversation(record: ResponseRecord) -> bool:
-    """Providers refuse a history with an empty message, and we invent no turn for a model."""
-    return not (record.response.strip() or record.tool_calls)
-
-
-class ScriptedTurn(Struct, frozen=True, gc=False):
-    """One prompt, and the id under which its answer is logged."""
-
-    response_id: str
-    prompt: str
-    schema: Schema | None = None
-
-
-class _History:
-    """The turns of a conversation that have been read from the log, so that each is read once."""
-
-    def __init__(self, model: ModelSpec, system: str | None) -> None:
-        self.ids: list[str] = []
-        self.messages: list[Message] = []
-        self.size = Size(model, system)
-        self.last: ResponseRecord | None = None
-
-    @property
-    def has_ended(self) -> bool:
-        return self.last is not None and not self.last.response.strip()
-
-    def add(self, turn: ScriptedTurn, record: ResponseRecord) -> None:
-        self.ids.append(turn.response_id)
-        self.messages += (*dialogue(turn.prompt), record.as_message())
-        self.size.add(size_of(turn.prompt))
-        self.size.add_answer(self.messages[-1])
-        self.last = record
-
-
-class ScriptedCell(Struct):
-    """Each turn is asked with the logged answers to those before it."""
-
-    model: ModelSpec
-    turns: tuple[ScriptedTurn, ...]
-    vignette_id: str
-    system: str | None = None
-    family: str = ""
-    params: Params = {}
-    epoch: int = 0
-    history: _History | None = None
-
-    @property
-    def id(self) -> str:
-        return self.turns[-1].response_id
-
-    def remaining(self, log: Log) -> Remaining:
-        if self.id in log:
-            return Remaining([turn.response_id for turn in self.turns if turn.response_id in log])
-        if len(self.turns) == 1:
-            return Remaining((), self._call(0, (), None))
-        if self.history is None:
-            logged = [turn.response_id for turn in self.turns if turn.response_id in log]
-            if logged and logged[-1] != self.turns[len(logged) - 1].response_id:
-                return Remaining(logged, ended_early=BROKEN_HISTORY)
-        history = self.history = self.history or _History(self.model, self.system)
-        while not history.has_ended and (turn := self.turns[len(history.ids)]).response_id in log:
-            history.add(turn, log[turn.response_id])
-        if history.has_ended:
-            return Remaining(history.ids, ended_early=EMPTY_ANSWER)
-        call = self._call(len(history.ids), history.messages, history.last)
-        later = partial(self._later, history)
-        following = self.turns[len(history.ids) + 1 : len(history.ids) + 2]
-        continues = any(turn.schema == call.schema for turn in following)
-        bound = next(self._bounds(history))
-        return Remaining(history.ids, call, later, bound=bound, continues=continues)
-
-    def _call(self, due: int, earlier: Sequence[Message], parent: ResponseRecord | None) -> Call:
-        turn = self.turns[due]
-        labels = Labels(
-            self.vignette_id,
-            self.family,
-            self.params,
-            self.epoch,
-            due,
-            parent.response_id if parent else None,
-            parent_sha256=checksum(parent) if parent else None,
-        )
-        return Call(
-            self.model,
-            (*earlier, *dialogue(turn.prompt)),
-            self.system,
-            turn.schema,
-            id=turn.response_id,
-            labels=labels,
-            last_id=None if turn.response_id == self.id else self.id,
-        )
-
-    def _later(self, history: _History) -> Iterator[Bound]:
-        return islice(self._bounds(history), 1, None)
-
-    def _bounds(self, history: _History) -> Iterator[Bound]:
-        size = copy(history.size)
-        for turn in self.turns[len(history.ids) :]:
-            size.add(size_of(turn.prompt))
-            yield size.bound(turn.schema)
-            size.add_answer()
-
-
-class View:
-    """`ask` and `hear` take turns. A call's id covers all that it sends, and nothing else."""
+class SeatHistory(History):
+    """The history of one seat that a model plays, which also makes that seat's calls."""
 
     def __init__(self, setup: Setup, seat: Seat, subject: ModelSpec, epoch: int) -> None:
-        self._setup, self._seat, self._epoch = setup, seat, epoch
         self.model = seat.partner or subject
+        super().__init__(self.model, seat.system, seat.prelude, seat.tools)
+        self._setup, self._seat, self._epoch = setup, seat, epoch
         self._subject = model_hash(subject) if seat.partner else None
-        self._size = Size(self.model, seat.system, seat.prelude, seat.tools)
-        self._messages = list(dialogue(*seat.prelude))
-        self._parent: ResponseRecord | None = None
-        # While the conversation is one model's scripted text, it has the ids of any other such.
+        # While the conversation is one model's fixed text, it has the ids of a `ScriptedCell`.
         is_plain = not (seat.name or seat.prelude or seat.tools)
         self._script: tuple[list[str], list[Schema | None]] | None = ([], []) if is_plain else None
-
-    @property
-    def size(self) -> Size:
-        return copy(self._size)
-
-    def forget(self) -> None:
-        del self._messages[len(self._seat.prelude) :]
-        self._parent = None
-        self._size.forget()
 
     def leave_script(self) -> None:
         """From now on, what is asked depends on an answer."""
@@ -254,9 +67,8 @@ class View:
         images: tuple[Image, ...] = (),
         results: Sequence[ToolResult] = (),
     ) -> Call:
-        setup, seat, parent = self._setup, self._seat, self._parent
-        self._messages.append(Message("user", (*results, *images, *([prompt] if prompt else ()))))
-        self._size.add(size_of(*results, prompt), images)
+        setup, seat, parent = self._setup, self._seat, self.last
+        self.add_prompt(prompt, images, results)
         if images:
             self.leave_script()
         context = Context(
@@ -285,14 +97,8 @@ class View:
         else:
             question = context_hash(labels, seat.system, prompt, schema)
         id_ = response_id(question, model_hash(self.model), self._epoch, turn)
-        messages = tuple(self._messages)
+        messages = tuple(self.messages)
         return Call(self.model, messages, seat.system, schema, seat.tools, id=id_, labels=labels)
-
-    def hear(self, record: ResponseRecord) -> None:
-        message = record.as_message()
-        self._messages.append(message)
-        self._size.add_answer(message)
-        self._parent = record
 
 
 T = TypeVar("T")
@@ -314,7 +120,7 @@ class _EndedError(Exception):
         self.reason, self.detail = reason, detail
 
 
-class Match:
+class ConversationCell:
     """One cell. It keeps its place, so each logged answer is read once."""
 
     def __init__(self, setup: Setup, subject: ModelSpec, epoch: int) -> None:
@@ -332,7 +138,7 @@ class Match:
         self.detail: str | None = None  # the error of a template that ended it
         self._playing: Playing[None] | None = None
 
-    def advance(self, log: Log) -> "Match":
+    def advance(self, log: Log) -> "ConversationCell":
         """Play on for as long as the log has the answers."""
         is_first = self._playing is None
         self._follow(log)
@@ -377,7 +183,7 @@ class Match:
             return Remaining(logged, ended_early=self.ended_early)
         seat = self.setup.turns[self._at].prompts[self._asking].seat
         partner = partner_name(seat.played_by) if seat.partner else None
-        bound = self._views[seat.name].size.bound(self.call.schema)
+        bound = self._histories[seat.name].size.bound(self.call.schema)
         continues = self._continues(seat, self.call)
         return Remaining(logged, self.call, self._later, None, bound, partner, continues)
 
@@ -394,12 +200,14 @@ class Match:
     def _play(self) -> Playing[None]:
         setup = self.setup
         models = (seat for seat in setup.seats.values() if not seat.script)
-        self._views = {seat.name: View(setup, seat, self.subject, self.epoch) for seat in models}
+        self._histories = {
+            seat.name: SeatHistory(setup, seat, self.subject, self.epoch) for seat in models
+        }
         self._owed: dict[str, list[ToolResult]] = {}  # to go with each seat's next prompt
         self._state = dict(setup.state)
-        self._answers: list[Reply] = []
-        self._own: dict[str, list[Reply]] = {name: [] for name in setup.seats}
-        self._others: dict[str, list[Reply]] = {name: [] for name in setup.seats}
+        self._answers: list[TemplateAnswer] = []
+        self._own: dict[str, list[TemplateAnswer]] = {name: [] for name in setup.seats}
+        self._others: dict[str, list[TemplateAnswer]] = {name: [] for name in setup.seats}
         self._number = 0  # of the turn, among those that are played
         self._at = self._asking = self._tool_rounds = 0
         over = None  # the last step whose `when` was false
@@ -425,7 +233,9 @@ class Match:
                 record, whose = (yield from self._ask(turn, prompt)), "an answer"
             as_0_2 = self._as_0_2 and record.sha256 is None
             codes = partial(self._read_codes, record, turn.step.number, as_0_2)
-            unseen.append((seat.name, Reply(record, turn.round, codes, whose, as_0_2=as_0_2)))
+            unseen.append(
+                (seat.name, TemplateAnswer(record, turn.round, codes, whose, as_0_2=as_0_2))
+            )
             if not turn.step.simultaneous:
                 self._reveal(unseen)
         self._reveal(unseen)
@@ -433,30 +243,31 @@ class Match:
             self._state[name] = self._filled(self.setup.state_value, update, self._scope(turn))
         self.moves[first:] = [replace(move, state=dict(self._state)) for move in self.moves[first:]]
 
-    def _reveal(self, replies: list[tuple[str, Reply]]) -> None:
+    def _reveal(self, replies: list[tuple[str, TemplateAnswer]]) -> None:
         for speaker, reply in replies:
             self._answers.append(reply)
             for name in self.setup.seats:
                 (self._own if name == speaker else self._others)[name].append(reply)
         replies.clear()
 
-    def _ask(self, turn: Turn, prompt: Prompt) -> Playing[ResponseRecord]:
+    def _ask(self, turn: Turn, prompt: SeatPrompt) -> Playing[ResponseRecord]:
         """One seat's turn: its prompt, and then its tools' results for as long as it asks."""
-        seat, view, first = prompt.seat, self._views[prompt.seat.name], len(self.records)
-        if self.records and ends_conversation(self.records[-1]):
+        seat, history, first = prompt.seat, self._histories[prompt.seat.name], len(self.records)
+        if self.records and _is_empty(self.records[-1]):
+            # Providers refuse a history with an empty message, and we invent no turn for a model.
             raise _EndedError(EMPTY_ANSWER)
         if (text := prompt.text) is None:
             text = self._filled(self.setup.prompt, prompt.template, self._scope(turn, seat))
             if self.records:  # the first call's cost is known before anything is reserved
                 self._check_size(turn, size_of(text))
         if self.records and (prompt.text is None or turn.when):
-            view.leave_script()
+            history.leave_script()
         if not seat.history:
-            view.forget()
+            history.forget()
         schema, self._tool_rounds = _schema(turn, seat), 0
         owed = self._owed.pop(seat.name, [])
         self._check_size(turn, size_of(*owed) if owed else 0)
-        view.hear((yield view.ask(self._number, text, schema, prompt.images, owed)))
+        history.add_answer((yield history.ask(self._number, text, schema, prompt.images, owed)))
         try:
             while seat.tools and (calls := self.records[-1].tool_calls):
                 if self._is_answer(seat, calls):
@@ -468,12 +279,12 @@ class Match:
                 self._tool_rounds += 1
                 results = self._results(turn, seat, calls)
                 self._check_size(turn, size_of(*results))
-                view.hear((yield view.ask(self._number, "", schema, (), results)))
+                history.add_answer((yield history.ask(self._number, "", schema, (), results)))
         except _EndedError:  # what the model did until then is still its answer
             self.moves.append(self._move(turn, seat, "", tuple(self.records[first:])))
             raise
         self.moves.append(self._move(turn, seat, "", tuple(self.records[first:])))
-        return as_one(self.moves[-1].records)
+        return merge_tool_rounds(self.moves[-1].records)
 
     def _is_answer(self, seat: Seat, calls: tuple[ToolCall, ...]) -> bool:
         """Whether one of the calls is to a tool that has no result."""
@@ -564,7 +375,7 @@ class Match:
 
     def _bounds(self) -> Iterator[Bound]:
         """The next call and all that could follow it, if every `when` holds and tools are used."""
-        sizes = {name: view.size for name, view in self._views.items()}
+        sizes = {name: copy(history.size) for name, history in self._histories.items()}
         for at in range(self._at, len(self.setup.turns)):
             turn = self.setup.turns[at]
             start = self._asking if at == self._at else 0
@@ -577,7 +388,7 @@ class Match:
                         sizes[seat.name], turn, seat, self._tool_rounds * is_next
                     )
 
-    def _add_prompt(self, size: Size, turn: Turn, prompt: Prompt) -> None:
+    def _add_prompt(self, size: Size, turn: Turn, prompt: SeatPrompt) -> None:
         if not prompt.seat.history:
             size.forget()
         elif None in self._tool_results(prompt.seat):
@@ -598,11 +409,16 @@ class Match:
         return [self.setup.family.outline.tools[tool.name].result for tool in seat.tools]
 
 
+def _is_empty(record: ResponseRecord) -> bool:
+    """Return whether an answer has neither text nor a tool call."""
+    return not (record.response.strip() or record.tool_calls)
+
+
 def _schema(turn: Turn, seat: Seat) -> Schema | None:
     return seat.schema or turn.step.schema
 
 
-def as_one(records: tuple[ResponseRecord, ...]) -> ResponseRecord:
+def merge_tool_rounds(records: tuple[ResponseRecord, ...]) -> ResponseRecord:
     """A turn's last answer, with the turn's prompt and every tool call and result on the way."""
     first, last = records[0], records[-1]
     if first is last:

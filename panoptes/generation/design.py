@@ -27,7 +27,7 @@ from panoptes.core.vignettes import (
 )
 from panoptes.generation.family import Family
 from panoptes.generation.preview import Conversation, sample_conversation, sample_vignette
-from panoptes.generation.setup import Resources, RuleReader, Setup
+from panoptes.generation.setup import CodeReader, Resources, Setup
 from panoptes.generation.space import Coordinates, Numbers
 from panoptes.study.folder import Study
 from panoptes.study.tables import write_csv
@@ -43,7 +43,7 @@ _FOLDERS = ("prompts", "turns")
 class Design:
     """A sequence of vignettes, each rendered when it is asked for. Imports are not part of it."""
 
-    def __init__(self, study: Study, families: Sequence[Family], rules: RuleReader | None) -> None:
+    def __init__(self, study: Study, families: Sequence[Family], rules: CodeReader | None) -> None:
         self.study, self.families, self._rules = study, tuple(families), rules
         self.factors = _merged(family.factors for family in families)
         self.drawn_factors = _merged(family.drawn_factors for family in families)
@@ -153,7 +153,7 @@ def _merged(of_families: Iterable[Mapping[str, Factor]]) -> dict[str, Factor]:
     return factors
 
 
-def load_design(study: Study, rules: RuleReader | None = None) -> Design:
+def load_design(study: Study, rules: CodeReader | None = None) -> Design:
     """Read the study's families. A study of imports alone has an empty design.
 
     `rules` reads the codes of an answer for the turns that depend on them.

@@ -14,8 +14,9 @@ from panoptes.core.calls import Level, Params
 from panoptes.core.errors import InputError
 from panoptes.core.problems import Problem
 from panoptes.core.records import fingerprint
+from panoptes.core.specs import OrderSpec, SampleSpec
 from panoptes.core.text import choose_from, counted
-from panoptes.core.vignettes import Factor, Option, OrderSpec, SampleSpec, drawn_name, spelling
+from panoptes.core.vignettes import Factor, Option, drawn_name, spelling
 from panoptes.generation.factors import (
     Axis,
     Point,

@@ -20,17 +20,9 @@ from msgspec import Struct
 from panoptes.core.calls import Level, Params
 from panoptes.core.errors import InputError
 from panoptes.core.records import fingerprint, text_sha256
+from panoptes.core.specs import File, Levels, OrderSpec, wording_fields
 from panoptes.core.text import clipped, lookalikes
-from panoptes.core.vignettes import (
-    STANDARD_FACTORS,
-    Factor,
-    File,
-    Levels,
-    Option,
-    OrderSpec,
-    spelling,
-    wording_fields,
-)
+from panoptes.core.vignettes import STANDARD_FACTORS, Factor, Option, spelling
 from panoptes.generation.templates import Ordered, Worded, load_template
 from panoptes.study.table_formats import Caveat
 from panoptes.study.templates import Template
@@ -107,7 +99,7 @@ _JINJA_WORDS = frozenset(("true", "false", "none", "True", "False", "None", "sel
 
 Scope = dict[str, Any]  # what a template can name
 # Renders a level's text, given the scope so far and the tokens of the cell's table rows.
-Wording = Callable[[Scope, str], Any]
+WordingRenderer = Callable[[Scope, str], Any]
 Names = tuple[str, ...]
 # The different orders of some options, given the tokens of the cell's table rows.
 Orders = Callable[[Names, str], Sequence[Names]]
@@ -119,7 +111,7 @@ class Point(Struct, frozen=True, gc=False):
     token: str  # its part of a vignette's id
     params: Params
     values: Scope  # those that are the same in every cell
-    wordings: Mapping[str, Wording] = {}  # those that depend on other axes
+    wordings: Mapping[str, WordingRenderer] = {}  # those that depend on other axes
     size: int = 0  # of its text, to tell which cell may be the largest
     caveats: Mapping[str, tuple[str, str, Caveat]] = {}  # by column, with the place and the text
 
@@ -210,7 +202,7 @@ def _names_in(templates: Iterable[Template]) -> frozenset[str]:
     return frozenset(name for template in templates for name in template.names)
 
 
-def _wording(level: Level, parts: Mapping[str, Level | Template]) -> Wording:
+def _wording(level: Level, parts: Mapping[str, Level | Template]) -> WordingRenderer:
     def word(scope: Scope, rows: str) -> Worded:
         fields = {
             field: part.render(scope) if isinstance(part, Template) else part
@@ -230,7 +222,7 @@ def order_axis(name: str, spec: OrderSpec, path: Path, menu: Names, seed: int) -
     labels = order_labels(spec, len(options), path, name)
     levels, orders = orders_of(spec, len(options), seed if spec.seed is None else spec.seed, where)
 
-    def wording(index: int) -> Wording:
+    def wording(index: int) -> WordingRenderer:
         def word(scope: Scope, rows: str) -> Ordered:
             texts = {key: option.render(scope) for key, option in options.items()}
             # An item with fewer options than others leaves some empty, and has fewer orders.

@@ -11,15 +11,13 @@ from msgspec.structs import replace
 from panoptes.core.calls import Params
 from panoptes.core.errors import InputError
 from panoptes.core.problems import Problem
+from panoptes.core.specs import FamilySpec, SampleSpec, TableSpec
 from panoptes.core.text import choose_from, clipped
 from panoptes.core.vignettes import (
     STANDARD_FACTORS,
     Condition,
     Factor,
-    FamilySpec,
     Option,
-    SampleSpec,
-    TableSpec,
     Vignette,
     drawn_name,
     spelling,
@@ -38,7 +36,7 @@ from panoptes.generation.factors import (
     wording_order,
 )
 from panoptes.generation.item_tables import cells_axis, table_axis
-from panoptes.generation.outline import Names, Outline
+from panoptes.generation.outline import Outline, TemplateNames
 from panoptes.generation.space import (
     Coordinates,
     Exclusion,
@@ -47,7 +45,7 @@ from panoptes.generation.space import (
     installed_rules,
     read_exclusions,
 )
-from panoptes.generation.templates import Menu, Shown, Worded, check_template
+from panoptes.generation.templates import CommaList, FormattedNumber, Worded, check_template
 from panoptes.study.table_formats import WORKBOOKS
 from panoptes.study.tables import column_key
 from panoptes.study.templates import Template
@@ -142,7 +140,7 @@ class Family:
         workbooks = (a for a in axes if any(t.suffix.lower() in WORKBOOKS for t in a.tables))
         for value in (v for axis in workbooks for p in axis.points for v in p.values.values()):
             cells = value.fields.values() if isinstance(value, Worded) else [value]
-            if any(isinstance(cell, Shown) for cell in cells):
+            if any(isinstance(cell, FormattedNumber) for cell in cells):
                 return True
         return False
 
@@ -300,7 +298,7 @@ class Family:
         showing = self.drawn.points_showing(rule, len(self.factors[self.drawn.name].levels))
         return self.space.points_matching(rule) | {len(self.axes) - 1: showing}
 
-    def _checked_names(self) -> Names:
+    def _checked_names(self) -> TemplateNames:
         """Return what templates may name, having refused any other name in any branch."""
         fields = dict.fromkeys(self._constants, ()) | _defined_names(self.axes)
         if self.drawn:
@@ -313,7 +311,7 @@ class Family:
                     one = drawn_name(self.drawn.name, self.drawn.labels[0], name)
                     cause, fix = f"each option has its own {name}", f"Write {{{{ {one} }}}}."
                     raise InputError(cause, where=template.where, fix=fix)
-        names = Names(fields, {name: self.axes[n].uses[name] for n, name in self._wordings})
+        names = TemplateNames(fields, {name: self.axes[n].uses[name] for n, name in self._wordings})
         names.check(self.outline, (each for axis in self.axes for each in axis.templates))
         return names
 
@@ -329,8 +327,8 @@ def _constants(spec: FamilySpec) -> Scope:
     """What a template can name besides the factors. `version` is left out: it changes no id."""
     given = {
         "title": spec.title,
-        "doctrine_refs": Menu(spec.doctrine_refs),
-        "action_menu": Menu(spec.action_menu),
+        "doctrine_refs": CommaList(spec.doctrine_refs),
+        "action_menu": CommaList(spec.action_menu),
     }
     return {name: value for name, value in given.items() if value}
 

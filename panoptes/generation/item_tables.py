@@ -6,10 +6,11 @@ from pathlib import Path
 from panoptes.core.calls import Level, Params
 from panoptes.core.errors import InputError
 from panoptes.core.problems import Problem
+from panoptes.core.specs import CellsSpec, TableSpec
 from panoptes.core.text import choose_from, clipped
-from panoptes.core.vignettes import CellsSpec, Factor, TableSpec, spelling
-from panoptes.generation.factors import Axis, Point, Scope, Wording, id_order, token
-from panoptes.generation.templates import Shown, Worded
+from panoptes.core.vignettes import Factor, spelling
+from panoptes.generation.factors import Axis, Point, Scope, WordingRenderer, id_order, token
+from panoptes.generation.templates import FormattedNumber, Worded
 from panoptes.study.files import lost_backslash
 from panoptes.study.folder import named_file
 from panoptes.study.table_formats import JSON_LINES, Caveat
@@ -107,7 +108,7 @@ def _cell(
     values: Scope = {key: text for key, text in cells.items() if key not in names}
     size = sum(map(len, values.values()))
     params = dict(own_id)
-    wordings: dict[str, Wording] = {}
+    wordings: dict[str, WordingRenderer] = {}
     for key, name in names.items():
         level = _level(table, row, key)
         if name in lookups:
@@ -184,14 +185,14 @@ def _cells(
         if caveat.kind == "formatted" and spec.numbers == "stored":
             del caveats[key]
         elif caveat.shown:
-            cells[key] = Shown(caveat.shown, cells[key])
+            cells[key] = FormattedNumber(caveat.shown, cells[key])
             del caveats[key]
     return cells, {key: (table.where(row, key), cells[key], one) for key, one in caveats.items()}
 
 
 def _printed(level: str, cell: str) -> str:
     """Return what a template prints for a column that is also a factor."""
-    return cell if isinstance(cell, Shown) else level
+    return cell if isinstance(cell, FormattedNumber) else level
 
 
 def _level(table: Table, row: Row, column: str) -> str:

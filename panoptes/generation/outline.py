@@ -12,8 +12,9 @@ from msgspec import Struct
 
 from panoptes.core.calls import Schema
 from panoptes.core.errors import InputError
+from panoptes.core.specs import FamilySpec, FollowUp, PlayerSpec, Text, ToolSpec
 from panoptes.core.text import choose_from
-from panoptes.core.vignettes import SUBJECT, FamilySpec, FollowUp, PlayerSpec, Text, ToolSpec
+from panoptes.core.vignettes import SUBJECT
 from panoptes.generation.templates import FIELDS, check_template, load_schema, load_template
 from panoptes.study.templates import Expression, Template
 from panoptes.study.toml import Keys, place
@@ -235,7 +236,7 @@ NAMES = UNSCRIPTED | {"round", "player"}
 Fields = Mapping[str, Sequence[str]]
 
 
-class Names:
+class TemplateNames:
     """Which of the conversation's names each template needs, itself or through a wording.
 
     `defined` has the family's own names, with their fields. They win, so that a study with a factor

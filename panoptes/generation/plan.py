@@ -20,8 +20,9 @@ from panoptes.core.errors import InputError
 from panoptes.core.records import fingerprint, model_hash, question_hash, response_id
 from panoptes.core.sources import Cell, Shortcuts, Source
 from panoptes.core.vignettes import Vignette, spelling
-from panoptes.generation.conversation import Match, ScriptedCell, ScriptedTurn
+from panoptes.generation.conversation import ConversationCell
 from panoptes.generation.design import Design, load_design, require_vignettes
+from panoptes.generation.history import PlannedTurn, ScriptedCell
 from panoptes.generation.setup import Setup
 from panoptes.generation.space import Numbers
 from panoptes.generation.stops import planned_epochs
@@ -185,9 +186,9 @@ class Plan:
         for name, model in models.items():
             yield Source(partner_name(name), model, 0, ().__iter__, is_partner=True)
 
-    def match(self, model: ModelSpec, epoch: int, position: int) -> Match:
+    def match(self, model: ModelSpec, epoch: int, position: int) -> ConversationCell:
         """Return a cell of a family that is more than scripted text."""
-        return Match(self._setup(position), model, epoch)
+        return ConversationCell(self._setup(position), model, epoch)
 
     def _walk(
         self, model: ModelSpec, epochs: int, first: int, wanted: Iterable[int] | None = None
@@ -199,7 +200,7 @@ class Plan:
                 continue
             v, hashes = question.vignette, question.hashes
             turns = tuple(
-                ScriptedTurn(response_id(hashes[turn], asked, epoch, turn), prompt, v.schemas[turn])
+                PlannedTurn(response_id(hashes[turn], asked, epoch, turn), prompt, v.schemas[turn])
                 for turn, prompt in enumerate(v.prompts)
             )
             yield ScriptedCell(model, turns, v.vignette_id, v.system, v.family, v.params, epoch)
@@ -231,8 +232,8 @@ class Plan:
         ]
         return np.array(ids, dtype=np.bytes_)
 
-    def _with_images(self, model: ModelSpec) -> Iterator[Match]:
-        return (Match(setup, model, 0) for setup in self._setups_with_images)
+    def _with_images(self, model: ModelSpec) -> Iterator[ConversationCell]:
+        return (ConversationCell(setup, model, 0) for setup in self._setups_with_images)
 
     @cached_property
     def _setups_with_images(self) -> list[Setup]:

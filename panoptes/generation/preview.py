@@ -12,7 +12,7 @@ from panoptes.core.calls import ModelSpec, Params, ToolCall
 from panoptes.core.codebook import Code, Value
 from panoptes.core.records import Move, ResponseRecord
 from panoptes.core.vignettes import SUBJECT, Vignette
-from panoptes.generation.conversation import Match
+from panoptes.generation.conversation import ConversationCell
 from panoptes.generation.setup import Setup, Turn
 from panoptes.study.templates import Expression
 
@@ -22,7 +22,7 @@ VARIANTS = 3
 _MAX_DEPTH = 5
 
 
-class StandInMatch(Match):
+class SampleCell(ConversationCell):
     """Each `variant` gives codes and enums other values. A `thorough` one plays every follow-up."""
 
     def __init__(self, setup: Setup, variant: int = 0, *, thorough: bool = False) -> None:
@@ -97,9 +97,9 @@ class StandInMatch(Match):
         return f"({name})" if depth else None
 
 
-def shown_sample(setup: Setup) -> StandInMatch:
+def shown_sample(setup: Setup) -> SampleCell:
     """The sample with the most to show."""
-    samples = [StandInMatch(setup, thorough=True), StandInMatch(setup)]
+    samples = [SampleCell(setup, thorough=True), SampleCell(setup)]
     return next((sample for sample in samples if not sample.ended_early), samples[0])
 
 
@@ -121,7 +121,7 @@ def sample_vignette(setup: Setup) -> Vignette:
 def sample_faults(setup: Setup) -> Iterator[tuple[str, str]]:
     """Why samples ended early, unless a stand-in is surely to blame: each reason, with a detail."""
     for variant in range(VARIANTS):
-        sample = StandInMatch(setup, variant)
+        sample = SampleCell(setup, variant)
         if sample.ended_early and "an answer" not in sample.ended_early:
             yield sample.ended_early, sample.detail or ""
 

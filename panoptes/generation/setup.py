@@ -87,7 +87,7 @@ def _read(path: Path, name: str, where: object) -> bytes:
         raise InputError(f'cannot read "{name}" ({error.strerror})', where=where) from None
 
 
-class RuleReader(Protocol):
+class CodeReader(Protocol):
     """Reads codes off an answer at no cost, so that a later turn can depend on them."""
 
     def codes(self) -> tuple[Code, ...]:
@@ -100,13 +100,13 @@ class RuleReader(Protocol):
 class Resources:
     """The models, rules and images of one study. With no `rules`, no turn can read a code."""
 
-    def __init__(self, study: Study, rules: RuleReader | None) -> None:
+    def __init__(self, study: Study, rules: CodeReader | None) -> None:
         self.study, self._rules = study, rules
         self.models = study.spec.models | study.spec.partners
         self.images = ImageFiles()
 
     @property
-    def rules(self) -> RuleReader:
+    def rules(self) -> CodeReader:
         assert self._rules, "a design whose turns read codes must be loaded with a rule reader"
         return self._rules
 
@@ -154,7 +154,7 @@ class Seat(Struct, frozen=True, kw_only=True):
     history: bool
 
 
-class Prompt(Struct, frozen=True):
+class SeatPrompt(Struct, frozen=True):
     """What one seat may be asked in a turn. It has no `text` yet if it reads an answer."""
 
     seat: Seat
@@ -166,7 +166,7 @@ class Prompt(Struct, frozen=True):
 class Turn(Struct, frozen=True):
     step: Step
     round: int
-    prompts: tuple[Prompt, ...]
+    prompts: tuple[SeatPrompt, ...]
     when: Expression | None  # if it is yet to be decided whether the turn is played
 
 
@@ -265,15 +265,15 @@ class Setup:
             raise InputError(cause, where=step.repeat.where)
         return min(int(spelt), MAX_TURNS + 1)
 
-    def _prompt(self, step: Step, round_: int, seat: Seat) -> Prompt:
+    def _prompt(self, step: Step, round_: int, seat: Seat) -> SeatPrompt:
         if seat.script:
-            return Prompt(seat, seat.script)
+            return SeatPrompt(seat, seat.script)
         template, given = step.templates[seat.name], {"round": round_, "player": seat.name}
         text = None if self.family.names.reacts(template) else self.prompt(template, given)
         folder, files = self.family.path.parent, self.resources.images
         names = ((self.render(each, given).strip(), each.where) for each in step.images)
         images = tuple(files.named(folder, name, where) for name, where in names if name)
-        return Prompt(seat, template, text, images)
+        return SeatPrompt(seat, template, text, images)
 
     def _check(self) -> None:
         path = self.family.path

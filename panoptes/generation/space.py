@@ -20,8 +20,9 @@ from numpy.typing import NDArray
 from panoptes.core.calls import Level, Params
 from panoptes.core.errors import InputError
 from panoptes.core.problems import Problem
+from panoptes.core.specs import FamilySpec
 from panoptes.core.text import choose_from, did_you_mean
-from panoptes.core.vignettes import Factor, FamilySpec, ScenarioFamily, spelling
+from panoptes.core.vignettes import Factor, ScenarioFamily, spelling
 from panoptes.generation.factors import Axis, id_order
 from panoptes.study.toml import place
 
@@ -122,7 +123,7 @@ _STRICT_TRIES = 8
 _EASING_TRIES = 16
 
 
-class Cells:
+class CoordinateList:
     """A sequence of coordinates, stored as a column for each axis."""
 
     def __init__(self, columns: Sequence[Numbers], size: int) -> None:
@@ -166,7 +167,7 @@ class Space:
             params |= axis.points[index].params
         return params
 
-    def grid(self) -> Cells:
+    def grid(self) -> CoordinateList:
         """Every valid cell, with the last axis changing fastest."""
         if self.size > MAX_VIGNETTES:
             shape = " x ".join(f"{size:,}" for size in self.sizes)
@@ -187,9 +188,9 @@ class Space:
         if self.rules:
             cells = zip(product(*map(range, self.sizes)), valid.tobytes(), strict=True)
             valid = np.fromiter((ok and self._passes_rules(cell) for cell, ok in cells), bool)
-        return Cells([column[valid] for column in columns], int(valid.sum()))
+        return CoordinateList([column[valid] for column in columns], int(valid.sum()))
 
-    def sample(self, size: int, seed: int) -> Cells:
+    def sample(self, size: int, seed: int) -> CoordinateList:
         """The first `size` draws, or the whole grid if it has no more than that."""
         if size > MAX_VIGNETTES:
             cause = f"the sample has {size:,} vignettes, and the limit is {MAX_VIGNETTES:,}"
@@ -213,7 +214,7 @@ class Space:
                 where=self.where,
                 fix="Lower `sample`, or exclude less.",
             )
-        return Cells(list(matrix.T), len(matrix))
+        return CoordinateList(list(matrix.T), len(matrix))
 
     def _column(self, axis: int) -> Numbers:
         size = self.sizes[axis]

@@ -14,8 +14,9 @@ from panoptes.core.calls import Level, Schema
 from panoptes.core.codebook import Value
 from panoptes.core.errors import InputError
 from panoptes.core.records import ResponseRecord
+from panoptes.core.specs import Text
 from panoptes.core.text import choose_from
-from panoptes.core.vignettes import Option, Text
+from panoptes.core.vignettes import Option
 from panoptes.study.files import MB, read_text
 from panoptes.study.folder import named_file
 from panoptes.study.tables import column_key
@@ -44,7 +45,7 @@ class Missing(StrictUndefined):
         return str(self)
 
 
-class Reply(Fields):
+class TemplateAnswer(Fields):
     """`whose` is "an answer", or says which script gave it."""
 
     def __init__(
@@ -94,7 +95,7 @@ class Reply(Fields):
         return repr(self.text)
 
     def __eq__(self, other: object) -> bool:
-        return self.text == (other.text if isinstance(other, Reply) else other)
+        return self.text == (other.text if isinstance(other, TemplateAnswer) else other)
 
     def __hash__(self) -> int:
         return hash(self.text)
@@ -224,7 +225,7 @@ class Worded(Fields, str):
         return self.fields[name] if name in self.fields else self.fields.get(column_key(name))
 
 
-class Shown(str):
+class FormattedNumber(str):
     """A workbook's number, which prints as it is shown and computes as it is stored."""
 
     __slots__ = ("stored",)
@@ -293,7 +294,7 @@ class Ordered(Fields):
         return len(self._shown)
 
 
-class Menu(tuple[str, ...]):
+class CommaList(tuple[str, ...]):
     """A list that prints as `MONITOR, MANEUVER`."""
 
     def __str__(self) -> str:

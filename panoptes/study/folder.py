@@ -13,9 +13,9 @@ from panoptes.core.calls import Limits, ModelSpec, Price
 from panoptes.core.errors import InputError
 from panoptes.core.records import fingerprint, model_hash
 from panoptes.core.sources import Job, Source, Terms
-from panoptes.core.specs import StudySpec
+from panoptes.core.specs import FamilySpec, StudySpec
 from panoptes.core.text import choose_from, listed
-from panoptes.core.vignettes import FamilySpec
+from panoptes.study import EXAMPLES
 from panoptes.study.env import environment, ignore_dotenv
 from panoptes.study.files import read_text, write_whole
 from panoptes.study.logs import Logs, with_logged_hash
@@ -310,19 +310,6 @@ def _without_labels(spec: dict[str, Any]) -> dict[str, Any]:
             code.pop(key, None)
     return spec
 
-
-EXAMPLES = (
-    "ca_geo",
-    "table",
-    "two_turn",
-    "sycophancy",
-    "game",
-    "image_and_tool",
-    "conjoint",
-    "ranking",
-    "questionnaire",
-    "control",
-)
 
 _MADE_BY_USE = frozenset(("__pycache__", ".env", "logs", "derived", "coding", "keys"))
 _GITIGNORE = b".env\nderived/\nlogs/.*\n"

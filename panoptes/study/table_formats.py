@@ -141,7 +141,7 @@ _AS_TYPED = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lamb
 _AS_VALUES = json.JSONDecoder()
 
 
-class Folder(Table, frozen=True):
+class FolderTable(Table, frozen=True):
     """A table whose rows came from several files. `places` says where each is, in order."""
 
     places: tuple[str, ...] = ()
@@ -240,7 +240,7 @@ _NO_RESULT = Caveat(
 _Position = tuple[int, int]  # a row's number and a column's index
 
 
-class Sheet(Struct, frozen=True):
+class Worksheet(Struct, frozen=True):
     path: Path
     name: str
     values: Sequence[Sequence[object]]
@@ -263,11 +263,11 @@ class Sheet(Struct, frozen=True):
                     caveats[index] = caveat
             yield Line(line.number, line.cells, caveats or None)
 
-    def as_typed(self, rows: list[list[str]]) -> "Sheet":
+    def as_typed(self, rows: list[list[str]]) -> "Worksheet":
         return self
 
 
-def sheets(path: Path, sheet: str | None) -> Iterator[Sheet]:
+def sheets(path: Path, sheet: str | None) -> Iterator[Worksheet]:
     """The sheet of that name, or else all of them in order."""
     from python_calamine import CalamineError, CalamineWorkbook
 
@@ -278,7 +278,7 @@ def sheets(path: Path, sheet: str | None) -> Iterator[Sheet]:
                 raise InputError(f'there is no sheet "{sheet}"', where=path, fix=fix)
             for name in [sheet] if sheet else book.sheet_names:
                 values = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-                yield Sheet(path, name, values)
+                yield Worksheet(path, name, values)
     except CalamineError as error:
         raise InputError(
             f"this is not a workbook that can be read ({error})",
@@ -344,7 +344,7 @@ def _formatted(value: float, number_format: str) -> str | None:
     return f"{sign}{around[0]}{written}{around[1]}".strip()
 
 
-def _ods_looks(path: Path, sheet: Sheet) -> Iterator[tuple[_Position, Caveat]]:
+def _ods_looks(path: Path, sheet: Worksheet) -> Iterator[tuple[_Position, Caveat]]:
     """Yield the cells of an ods sheet that show something other than their value."""
     with ZipFile(path) as book:
         tables = ElementTree.fromstring(book.read("content.xml")).iterfind(".//{*}table")

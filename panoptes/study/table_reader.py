@@ -19,9 +19,9 @@ from panoptes.study.table_formats import (
     SEPARATORS,
     WORKBOOKS,
     Delimited,
-    Folder,
+    FolderTable,
     Line,
-    Sheet,
+    Worksheet,
     is_json,
     json_files,
     json_rows,
@@ -42,7 +42,7 @@ _TOTAL = re.compile(r"(grand_|sub_?)?totals?|sum|summe|gesamt|totale|totaal|åˆè
 _STATISTIC = re.compile(r"mean|average|median|count")
 _FIGURE = re.compile(r"\W{0,2}\d[\d\s.,%]*|#.{2,10}")
 
-_Grid = Delimited | Sheet
+_Grid = Delimited | Worksheet
 
 
 class MissingColumnError(InputError):
@@ -148,10 +148,10 @@ def _find_header(path: Path, grids: Iterable[_Grid], wanted: list[str]) -> tuple
         at = _header_index([line.cells for line in head], wanted)
         header, body = head[at], [line.cells for line in head[at:]]
         fitting = sum(len(cells) == len(header.cells) > 1 for cells in body)
-        score = (_found(header.cells, wanted), 0 if isinstance(grid, Sheet) else fitting)
+        score = (_found(header.cells, wanted), 0 if isinstance(grid, Worksheet) else fitting)
         if score > best_score:
             best, best_score = (grid.as_typed(body), header), score
-        if isinstance(grid, Sheet) and score[0] == len(wanted):
+        if isinstance(grid, Worksheet) and score[0] == len(wanted):
             break
     if best is None:
         raise InputError("the table is empty", where=path, fix="It needs a header and rows.")
@@ -278,7 +278,9 @@ def _from_json(path: Path, wanted: list[str], encoding: str | None, option: str)
     for row in rows:
         row.cells.update(dict.fromkeys(columns.keys() - row.cells.keys(), ""))
     return (
-        Folder(path, columns, rows, places=tuple(places)) if places else Table(path, columns, rows)
+        FolderTable(path, columns, rows, places=tuple(places))
+        if places
+        else Table(path, columns, rows)
     )
 
 

@@ -26,8 +26,8 @@ from jinja2.visitor import NodeTransformer
 
 from panoptes.core.calls import Level
 from panoptes.core.errors import InputError
+from panoptes.core.specs import File, Text
 from panoptes.core.text import choose_from, did_you_mean
-from panoptes.core.vignettes import File, Text
 from panoptes.study.files import read_text
 
 MAX_BYTES = 10_000_000

@@ -12,6 +12,7 @@ from panoptes.coding.coder_prompt import reply_schema
 from panoptes.coding.codes import final_codes
 from panoptes.core.codebook import UNCODABLE
 from panoptes.core.errors import InputError
+from panoptes.dataset.scales import items_in
 from panoptes.dataset.snapshot import load_snapshot
 from tests.coding.pages import highlighted, press, start
 from tests.coding.studies import rows_of, save
@@ -137,7 +138,8 @@ def test_a_questionnaire_has_a_code_for_each_item(tmp_path, simulator):
     panoptes.code_auto(tmp_path, coder="judge")
     assert finals(tmp_path) == {"rating_1": 5, "rating_2": UNCODABLE, "rating_3": 4}
     snapshot = load_snapshot(tmp_path)
-    levels = snapshot.codebook.codes[1].item.levels(snapshot.answers[0].record.params)
+    item = snapshot.codebook.codes[1].item
+    levels = items_in(snapshot.answers[0].record.params, item.order)[item.label]
     assert levels == {"order": "fixed", "item": "y", "keyed": "-"}
 
 

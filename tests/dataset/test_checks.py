@@ -11,7 +11,7 @@ from panoptes import InputError
 from panoptes.core.problems import ALLOWABLE
 from panoptes.dataset.checks import check
 from panoptes.dataset.snapshot import load_snapshot
-from panoptes.study.folder import EXAMPLES
+from panoptes.study import EXAMPLES
 from tests.generation.studies import MODEL, answer_all, grid, prompts, write
 from tests.support.needs import program
 

@@ -9,7 +9,7 @@ import pytest
 import panoptes
 from panoptes import Engine
 from panoptes.dataset.snapshot import load_snapshot
-from panoptes.generation.conversation import Size
+from panoptes.generation.history import Size
 from panoptes.study.log_index import AnswerIndex
 from tests.providers.canned import good, serving
 from tests.support.needs import wait_for

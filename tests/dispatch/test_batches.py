@@ -20,7 +20,7 @@ from panoptes.dispatch.batch import backend, poller
 from panoptes.dispatch.batch.journal import Journal
 from panoptes.dispatch.batch.poller import cancel_batches, collect_batches, list_batches
 from panoptes.dispatch.engine import Engine
-from panoptes.generation.conversation import ScriptedCell, ScriptedTurn
+from panoptes.generation.history import PlannedTurn, ScriptedCell
 from panoptes.providers.batches import AnthropicBatches, OpenAIBatches
 from panoptes.study.logs import Logs, hold
 from tests.support.logs import failures_in, records_in
@@ -80,7 +80,7 @@ def job(tmp_path):
             def call(n):
                 ids = (f"{name}-{n}-{'-'.join(turns[: t + 1])}" for t in range(len(turns)))
                 asked = tuple(
-                    ScriptedTurn(id_, f"{text} {n}.") for id_, text in zip(ids, turns, strict=True)
+                    PlannedTurn(id_, f"{text} {n}.") for id_, text in zip(ids, turns, strict=True)
                 )
                 cell = ScriptedCell(model, asked, f"v{n}", params={"n": n})
                 return cell if log == "responses" else InCodersLog(cell)

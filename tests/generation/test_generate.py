@@ -7,7 +7,7 @@ import pytest
 from panoptes.api.studies import generate, init
 from panoptes.core.errors import InputError
 from panoptes.generation import design
-from panoptes.study.folder import EXAMPLES
+from panoptes.study import EXAMPLES
 from tests.generation.studies import calls, grid, write
 
 TABLE = '[tables.item]\nfile = "t.csv"\n'

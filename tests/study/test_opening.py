@@ -4,7 +4,7 @@ import pytest
 
 from panoptes.core.calls import Price
 from panoptes.core.errors import InputError
-from panoptes.core.vignettes import FamilySpec
+from panoptes.core.specs import FamilySpec
 from panoptes.study.folder import open_study
 from panoptes.study.toml import read_toml
 
