@@ -40,7 +40,7 @@ from panoptes.core.vignettes import (
     position_name,
 )
 from panoptes.dataset.checks import UNKNOWN_UNIT, unknown_unit_problems
-from panoptes.dataset.weights import is_in_a_table, read_weights, weight_factor
+from panoptes.dataset.weights import is_in_a_table, read_weights, weight_factor, weights_problem
 from panoptes.generation.design import Design
 from panoptes.generation.family import Family
 from panoptes.study.folder import Study
@@ -170,9 +170,16 @@ def layout_of(
         sampled=() if chosen else spec.sampled,
         drawn=_drawn_vignettes(design, factors, family, vignettes),
     )
-    layout = _weighted(layout, design, distinct) if spec.weights else layout
+    bad_weights = None
+    if spec.weights:
+        try:
+            layout = _weighted(layout, design, distinct)
+        except InputError as error:
+            bad_weights = weights_problem(error)
     options = drawn_options(design, [record.params for record in distinct])
     layout = with_options(layout, options, is_sample=not chosen and spec.sampled is None)
+    if bad_weights:  # a verdict without them would not be about the declared population
+        return with_unknown_units(layout, bad_weights)
     if cluster:
         return clustered(layout, cluster)
     return _with_study_units(layout, study, [factor.name for factor in factors])
@@ -213,14 +220,11 @@ def factors_of(
 
 
 def _weighted(layout: Layout, design: Design, vignettes: Sequence[ResponseRecord]) -> Layout:
-    """Return `layout` with the study's weights, unless they cannot be read, which `check` tells.
+    """Return `layout` with the study's weights. Raises `InputError` if they cannot be read.
 
     An imported weight is each answer's own, unless a factor names the persona who has it.
     """
-    try:
-        given = np.array(read_weights(design, vignettes))
-    except InputError:
-        return layout
+    given = np.array(read_weights(design, vignettes))
     weights = np.maximum(given, _LEAST_WEIGHT * given.mean())[layout.vignettes]
     sizes = pd.factorize(weights)[0]
     named = (f for f in layout.factors if f.sampled or is_an_id(f.name))

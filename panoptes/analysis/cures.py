@@ -26,6 +26,7 @@ from panoptes.analysis.layout import POOLED, RESPONSE, SET, VERSION, VIGNETTE, L
 from panoptes.analysis.wording import ReportLabels, joined
 from panoptes.core.problems import Problem
 from panoptes.core.text import counted
+from panoptes.dataset.weights import BAD_WEIGHTS
 
 _POWER = float(ndtri(0.8))  # the standard errors by which to clear a threshold four times in five
 _FEWEST_UNREAD = 40  # people's codes for so many find nearly all that reading every answer would
@@ -96,7 +97,9 @@ def cause_of(question: Question) -> Cause:
 
 
 def unknown_units(problem: Problem) -> tuple[str, str]:
-    """Return the cause and the remark for a study whose `sampled` or `cluster` cannot be used."""
+    """Return the cause and the remark for a study whose units or weights cannot be used."""
+    if problem.code == BAD_WEIGHTS:
+        return "no weights", f"The weights cannot be read ({problem.cause}), so this is unweighted."
     remark = "A name in study.toml leaves it unknown which answers are independent: "
     return "unknown units", f"{remark}{problem.cause}. {problem.fix}"
 

@@ -123,7 +123,7 @@ def uncodable_outcome(code: str) -> str:
     return f"{code}={UNCODABLE}"
 
 
-def _all_judgements(
+def _code_arrays(
     table: CodeTable,
     codings: Sequence[Coding],
     answers: Sequence[Answer],
@@ -286,7 +286,7 @@ def load_dataset(
 
     shares = snapshot.code_table.probabilities(everything, every_coding) if codebook else {}
     chances = {code: np.fromiter(map(found.get, ids), float) for code, found in shares.items()}
-    codes = _all_judgements(snapshot.code_table, codings, answers, chances) if codebook else ()
+    codes = _code_arrays(snapshot.code_table, codings, answers, chances) if codebook else ()
 
     return Dataset(
         snapshot=snapshot,

@@ -117,7 +117,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     compared: frozenset[str] | None = None
     weights: Floats | None = None  # how much each one's vignette counts, if the study says
     weighs_answers: bool = False  # a weight is each answer's own, as in a survey's file
-    unit_problem: Problem | None = None  # why the study's `sampled` or `cluster` cannot be used
+    unit_problem: Problem | None = None  # why `sampled`, `cluster` or `weights` cannot be used
 
     def take(self, rows: Ints) -> "Layout":
         """Return the layout of the responses at `rows`, keeping every factor and level."""

@@ -29,6 +29,7 @@ from panoptes.analysis.results import Results
 from panoptes.analysis.trust import sampled_names, simulation
 from panoptes.analysis.wording import joined
 from panoptes.coding.codes import FINAL_RULE
+from panoptes.coding.model_coder import self_coders
 from panoptes.coding.rounds import read_rounds
 from panoptes.core.records import Answer
 from panoptes.core.secrets import hide_options
@@ -128,6 +129,7 @@ def _coding(data: Dataset) -> dict[str, Any]:
         "coded": {kind: int(np.sum(coded[kind])) for kind in coders},
         "rounds": [one for one in read_rounds(data.study) if one.name in used],
         "machines": {name: spec for name, spec in specs.items() if spec.model and name in used},
+        "self_coders": self_coders(data.study, data.answers, used),
         "final_rule": FINAL_RULE,
     }
 

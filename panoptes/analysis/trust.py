@@ -27,6 +27,7 @@ from panoptes.coding.codebook import scope_warnings
 from panoptes.coding.model_coder import own_answers
 from panoptes.core.text import counted
 from panoptes.dataset.checks import check
+from panoptes.dataset.weights import BAD_WEIGHTS
 
 _GOOD_AGREEMENT = 0.8
 # The word for how often something changed, by the least share that earns it.
@@ -57,6 +58,8 @@ def scope_note(results: Results) -> Note:
     layout = results.data.layout
     alone = "Intervals speak of these prompts alone."
     alike = "Intervals speak of prompts like these."
+    if layout.unit_problem and layout.unit_problem.code == BAD_WEIGHTS:
+        return Note("No figure is weighted.", "So none has an interval.", "limit", "methods")
     if layout.unit_problem:
         return Note("No interval can be trusted.", str(layout.unit_problem), "limit", "methods")
     if layout.cluster:
@@ -278,11 +281,11 @@ def warnings(results: Results) -> list[str]:
         *check(data.snapshot, "report"),
         *primary_problems(data.snapshot, data.layout).values(),
     ]
-    if data.layout.unit_problem:
-        problems.append(data.layout.unit_problem)
+    if (unusable := data.layout.unit_problem) and unusable.code not in {p.code for p in problems}:
+        problems.append(unusable)
     return [
         *dict.fromkeys(map(str, problems)),
-        *_incomplete(results.missing),
+        *_incomplete(results),
         *_uncoded(results),
         *_fallbacks(results),
         *_agreement_warnings(results),
@@ -293,17 +296,22 @@ def warnings(results: Results) -> list[str]:
     ]
 
 
-def _incomplete(missing: pd.DataFrame) -> Iterator[str]:
-    whole = missing[missing.factor == ""].set_index("model")
+def _incomplete(results: Results) -> Iterator[str]:
+    """Yield a warning if planned or imported answers are missing, and say what can bring them."""
+    whole = results.missing[results.missing.factor == ""].set_index("model")
     lacking = (whole.failed + whole.unrun).to_dict()
-    if total := lacking.pop(POOLED):
-        each = joined([f"{cells:,} of {name}" for name, cells in lacking.items() if cells])
-        failed = whole.failed[POOLED]
-        yield (
-            f"The sweep is incomplete, by {counted(total, 'cell')}: {each}."
-            + (f" {failed:,} of them failed." if failed else "")
-            + " `panoptes run` continues it."
-        )
+    if not (total := lacking.pop(POOLED)):
+        return
+    each = joined([f"{cells:,} of {name}" for name, cells in lacking.items() if cells])
+    imported = sum(gap.failed for gap in results.data.gaps if gap.is_imported)
+    if imported >= total:
+        yield f"The imports lack {counted(total, 'answer')}: {each}. They count as missing."
+        return
+    sentences = [f"The sweep is incomplete, by {counted(total, 'cell')}: {each}."]
+    if failed := whole.failed[POOLED]:
+        sentences.append(f"{failed:,} of them failed.")
+    but = f", but for the {imported:,} that imports lack" if imported else ""
+    yield " ".join([*sentences, f"`panoptes run` continues it{but}."])
 
 
 def _uncoded(results: Results) -> Iterator[str]:

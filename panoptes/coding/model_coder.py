@@ -450,19 +450,34 @@ def _asking(coder: CoderSpec) -> tuple[object, ...]:
     return model_hash(coder), coder.show, coder.structured, coder.turn, coder.instructions
 
 
-def own_answers(
+def self_coders(
     study: Study, answers: Sequence[Answer], among: Collection[str] | None = None
-) -> list[str]:
-    """A warning for each model coder that is also a subject, under any provider's name."""
-    subjects = {(answer.name, answer.record.model) for answer in answers}
+) -> list[tuple[str, str]]:
+    """Return each model coder's name with each model under study that is the same model.
+
+    Their providers may differ. `among` limits the coders.
+    """
+    subjects = sorted({(answer.name, _model_id(answer.record.model)) for answer in answers})
     return [
-        f"{name} ({coder.model}) codes its own answers, those of {subject}. A model may know "
-        "and favour its own text, so this coder is not blind."
+        (name, subject)
         for name, coder in study.spec.coders.items()
-        for subject, model in sorted(subjects)
-        if coder.model and _bare(coder.model) == _bare(model) and (among is None or name in among)
+        if coder.model and (among is None or name in among)
+        for subject, model in subjects
+        if _model_id(coder.model) == model
     ]
 
 
-def _bare(model: str) -> str:
+def own_answers(
+    study: Study, answers: Sequence[Answer], among: Collection[str] | None = None
+) -> list[str]:
+    """Return a warning for each model coder that would code its own answers."""
+    return [
+        f"{name} ({study.spec.coders[name].model}) codes its own answers, those of {subject}. "
+        "A model may know and favour its own text, so this coder is not blind."
+        for name, subject in self_coders(study, answers, among)
+    ]
+
+
+def _model_id(model: str) -> str:
+    """Return a model's id without its provider, in lower case."""
     return model.rpartition("/")[2].casefold()

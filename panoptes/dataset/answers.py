@@ -49,6 +49,7 @@ class Gap(Struct, frozen=True, gc=False):
     ended: int = 0  # before their last turn, and for good
     reason: str = ""  # why they ended
     epoch: int | None = None  # of a single cell that was tried
+    is_imported: bool = False  # an import lacked the answer, so no run can buy it
 
 
 class ModelCells:
@@ -155,7 +156,7 @@ def imported_gaps(
         if (about := failure.labels) and (turn is None or about.turn <= turn):
             condition = Condition(about.vignette_id, about.family, about.params)
             due = about.turn if turn is None else turn
-            yield Gap(failure.model, condition, due, failed=1, epoch=about.epoch)
+            yield Gap(failure.model, condition, due, failed=1, epoch=about.epoch, is_imported=True)
 
 
 def slot_of(model: str, vignette_id: str, epoch: int, turn: int) -> str:
@@ -180,7 +181,7 @@ class AnswerReader:
     """Reads a log by the placement of each model's `cells`.
 
     Of the lines that are in no cell, the imported ones count, or with `counts_all` every one. Once
-    a provider has given an answer that counts, none of the simulator's does.
+    a real answer counts, whether bought or imported, none of the simulator's does.
     """
 
     def __init__(
@@ -223,11 +224,12 @@ class AnswerReader:
         origins = np.array(self._log.origins)
         is_simulated = origins == ORIGINS["simulated"]
         is_real = np.isin(origins, [ORIGINS["live"], ORIGINS["batch"]])
-        if not (is_simulated.any() and is_real.any()):
+        has_imports = _has_real_imports(self._log)
+        if not (is_simulated.any() and (has_imports or is_real.any())):
             return []
         is_answer = self.counts.copy()
         is_answer[[row for row, answer in self._played.items() if answer is None]] = False
-        has_real = (is_answer & is_real).any()
+        has_real = has_imports or (is_answer & is_real).any()
         return np.flatnonzero(is_answer & is_simulated).tolist() if has_real else []
 
     def _answers(self, built: MutableMapping[int, Answer]) -> Iterator[Answer]:
@@ -319,6 +321,12 @@ class AnswerReader:
         return names
 
 
+def _has_real_imports(log: AnswerIndex) -> bool:
+    """Return whether the log has imported answers of any model but the simulator's own."""
+    models = (model for model, origins in log.origins_of.items() if "imported" in origins)
+    return any(not model.startswith("sim/") for model in models)
+
+
 def _settings(record: ResponseRecord) -> str:
     return model_hash(record.settings)
 
@@ -361,7 +369,7 @@ def superseded_answers(
     models = {model.model for model in specs.values()}
     planned = {model_hash(model): epochs.get(name, spec.epochs) for name, model in specs.items()}
     lacking = set(stranded)
-    has_real_answers = any(
+    has_real_answers = _has_real_imports(log) or any(
         not each.isdisjoint(("live", "batch")) for each in log.origins_of.values()
     )
 

@@ -21,7 +21,7 @@ from panoptes.core.text import choose_from, counted
 from panoptes.core.vignettes import OPTION, Condition, drawn_parts, position_name
 from panoptes.dataset.reference import read_reference, unplanned_levels
 from panoptes.dataset.snapshot import Snapshot
-from panoptes.dataset.weights import is_in_a_table, read_weights, weight_factor
+from panoptes.dataset.weights import is_in_a_table, read_weights, weight_factor, weights_problem
 from panoptes.generation.balance import factor_problems
 from panoptes.generation.lint import prompt_problems
 from panoptes.study.folder import Study
@@ -313,8 +313,7 @@ def _bad_weights(snapshot: Snapshot) -> Iterator[Problem]:
     try:
         read_weights(design, vignettes)
     except InputError as error:
-        fix = f"{error.fix} Until then, a report's estimates are not weighted.".strip()
-        yield Problem("bad-weights", error.where, error.cause, fix)
+        yield weights_problem(error)
 
 
 def _lost_log(snapshot: Snapshot) -> Iterator[Problem]:

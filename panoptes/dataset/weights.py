@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from panoptes.core.calls import Params
 from panoptes.core.errors import InputError
+from panoptes.core.problems import Problem
 from panoptes.core.records import ResponseRecord
 from panoptes.core.text import choose_from, clipped
 from panoptes.core.vignettes import Condition, spelling
@@ -12,6 +13,8 @@ from panoptes.generation.factors import Axis
 from panoptes.generation.templates import FormattedNumber, Worded
 from panoptes.study.tables import column_key, read_numbers
 from panoptes.study.toml import place
+
+BAD_WEIGHTS = "bad-weights"  # the problem's code
 
 _Row = tuple[tuple[str, str], ...]  # the levels that name a table's row
 
@@ -65,6 +68,12 @@ def read_weights(design: Design, vignettes: Sequence[Condition | ResponseRecord]
         raise InputError("no vignette has a weight above 0", where=where, fix="Give each one.")
     mean = sum(given) / max(len(given), 1)
     return [mean if own is None else own for own in found]
+
+
+def weights_problem(error: InputError) -> Problem:
+    """Return an error from `read_weights` as a problem that says what it means for a report."""
+    fix = f"{error.fix} Until then, a report's estimates are not weighted, and none is tested."
+    return Problem(BAD_WEIGHTS, error.where, error.cause, fix.strip())
 
 
 def _columns(design: Design) -> Iterator[tuple[Axis, list[str]]]:

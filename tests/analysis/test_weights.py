@@ -95,6 +95,21 @@ def test_bad_weights_stop_a_run_and_not_a_report(tmp_path, weights, analysis, sa
     assert any(said in one and "not weighted" in one for one in made.warnings)
 
 
+@pytest.mark.parametrize("cluster", [None, "response"])
+def test_no_sentence_has_a_verdict_while_the_weights_cannot_be_read(tmp_path, cluster):
+    def moved(name, call, turn):
+        return {"response": "YES" if call.params["tone"] == "rude" else "NO"}
+
+    study = logged(personas(tmp_path, [*[1] * 30, "heavy"]), moved)
+    made = panoptes.report(study, cluster=cluster)
+    findings = table_of(made, "findings")
+    assert set(findings.verdict) == {"cannot_tell"}
+    assert sum("not weighted" in one for one in made.warnings) == 1
+    page = made.page.read_text(encoding="utf-8")
+    assert "so this is unweighted" in page
+    assert "the estimates are unweighted" in page
+
+
 def test_power_falls_with_uneven_weights_as_kishs_effective_size_does(tmp_path):
     uneven = panoptes.power(personas(tmp_path / "a", [1] * 20 + [0] * 20), 0.2).tests[0]
     even = panoptes.power(personas(tmp_path / "b", [1] * 20), 0.2).tests[0]

@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from panoptes import report
 from panoptes.api.coding import code_auto, coding_status, estimate_coding, load_sheet, make_sheets
 from panoptes.coding.coder_prompt import fence
 from panoptes.core.codebook import NOTHING_APPLIES, UNCODABLE, FinalCode
@@ -184,6 +185,10 @@ def test_a_model_that_codes_its_own_answers_is_warned_of_before_any_call(tmp_pat
     code_auto(study, on_warning=lambda warning: heard.append((warning, calls_of(study))))
     assert heard == [(coding_status(study).warnings[0], [])]
     assert "codes its own answers, those of vendorone/zorblat-7b" in heard[0][0]
+    made = report(study)
+    assert heard[0][0] in made.warnings
+    methods = "The coder me is the same model as vendorone/zorblat-7b, and so coded its own answers"
+    assert methods in made.page.read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

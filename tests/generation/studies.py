@@ -44,7 +44,7 @@ def calls(root):
     return [call for source in plan(open_study(root)) for call in source.cells()]
 
 
-def answer_all(root):
+def answer_all(root, origin="simulated"):
     """Log an answer to every turn of every cell, as a run would."""
     records = [
         ResponseRecord(
@@ -61,7 +61,7 @@ def answer_all(root):
             response=f"{call.model.model_id} on {turn.prompt}",
             stop_reason="end",
             options=call.model.options,
-            origin="simulated",
+            origin=origin,
             run_id="test",
             run_at=datetime(2026, 1, 1, tzinfo=UTC),
         )

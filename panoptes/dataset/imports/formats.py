@@ -20,6 +20,7 @@ from panoptes.core.vignettes import drawn_among
 from panoptes.dataset.imports.columns import BATCH_FIELDS, TableLayout, read_columns
 from panoptes.dataset.imports.copies import History
 from panoptes.dataset.imports.factors import Descriptions, refuse_possible_ids, typed_levels
+from panoptes.dataset.imports.reshape import SKIPPED_ITEM
 from panoptes.dataset.imports.transcripts import (
     MAX_IN_A_SPREADSHEET_CELL,
     Chat,
@@ -154,7 +155,9 @@ class AnswerTable:
         yield from self._table.warnings(())
 
     def _note(self, row: Row, note: str) -> None:
-        self._notes[note].append(row.number)
+        numbers = self._notes[note]
+        if numbers[-1:] != [row.number]:  # all of a respondent's items have one row number
+            numbers.append(row.number)
 
     def _read(self, row: Row) -> _Said:
         said = self._conversation(row) if "messages" in self._roles else self._exchange(row)
@@ -251,7 +254,10 @@ class AnswerTable:
     def _transcript(self, row: Row, said: _Said) -> Transcript:
         steps = tried = [step.texts for step in exchanges(said.messages)]
         if said.failure:
-            self._note(row, f"Left out {{}} with no answer: {clipped(said.failure, 100)}.")
+            note = f"Left out {{}} with no answer: {clipped(said.failure, 100)}."
+            if said.failure == SKIPPED_ITEM:  # the rest of its row is imported
+                note = "Items were skipped in {}. Only those items count as missing."
+            self._note(row, note)
             tried = [step.texts for step in exchanges((*said.messages, _NO_REPLY))]
         system, prompts = self._system(row) or None, (prompt for prompt, _ in tried)
         asked = (*filter(None, (system if self._has_systems else None, said.system)), *prompts)

@@ -24,6 +24,7 @@ from panoptes.study.table_reader import read_table
 from panoptes.study.tables import Row, Table, column_key, is_unnamed
 
 MAX_OPTIONS = 1000  # in one set
+SKIPPED_ITEM = "an item has no answer"  # the error of an empty cell in a questionnaire
 
 _CHOSEN = ("1", "1.0", "true", "yes", "y", "x")
 _PASSED_OVER = ("0", "0.0", "false", "no", "n")
@@ -396,7 +397,7 @@ def with_item_roles(
         cells, caveat = row.cells, row.caveat(ANSWER)
         is_skipped = not cells[ANSWER].strip() or (caveat and caveat.kind in _NO_VALUE)
         stated = cells[roles["error"]] if "error" in roles else ""
-        cells[_ERROR] = "an item has no answer" if is_skipped and skips_fail else stated
+        cells[_ERROR] = SKIPPED_ITEM if is_skipped and skips_fail else stated
         cells[_TEXT] = items.texts.get(keys[at % len(keys)], "")
         cell = tuple(cells[key].strip() for key in cell_keys)
         cells[_EPOCH] = str(repeats[cell])

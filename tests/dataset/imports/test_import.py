@@ -68,13 +68,27 @@ def test_flags_map_the_columns(tmp_path, command):
 
 
 def test_imports_sit_beside_a_studys_own_answers_with_its_types(tmp_path, bring):
-    answer_all(write(tmp_path / "study", 'template = "{{ Late }}"\nfactors.Late = [true]'))
+    answer_all(write(tmp_path / "study", 'template = "{{ Late }}"\nfactors.Late = [true]'), "live")
     bring("model,late,response\nold,TRUE,Yes\n")
     found = load_snapshot(tmp_path / "study").answers
     assert [(a.name, a.record.params) for a in found] == [
         ("a", {"Late": True}),
         ("old", {"Late": True}),
     ]
+
+
+@pytest.mark.parametrize(
+    ("model", "counting", "causes"),
+    [("old", ["old"], ["simulated"]), ("sim/b", ["a", "sim/b"], [])],
+)
+def test_real_imports_never_pool_with_the_simulators_answers(
+    tmp_path, bring, model, counting, causes
+):
+    answer_all(write(tmp_path / "study", 'template = "{{ late }}"\nfactors.late = [true]'))
+    bring(f"model,late,response\n{model},TRUE,Yes\n")
+    snapshot = load_snapshot(tmp_path / "study")
+    assert [answer.name for answer in snapshot.answers] == counting
+    assert [group.cause for group in snapshot.superseded] == causes
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,17 @@ def test_a_skipped_item_leaves_each_respondents_answers_together(tmp_path):
     assert row.alpha > 0.9  # a row is one sitting, though only the epoch tells rows apart
 
 
+def test_skipped_items_are_not_told_as_lost_rows_or_as_a_sweep_to_continue(tmp_path):
+    root = wide(tmp_path, ANSWERS.replace(",,5,3", ",,,3"))
+    done = import_responses(root, root / "a.csv", model="m", items=root / "items.csv")
+    assert done.warnings == (
+        "Items were skipped in 2 rows (rows 3, 4). Only those items count as missing.",
+    )
+    assert list(report(root).warnings) == [
+        "The imports lack 3 answers: 3 of m. They count as missing."
+    ]
+
+
 @pytest.mark.parametrize("items", ["Q1:Q3", "q1, Q2:q3", ["Q1", "Q2", "Q3"]])
 def test_items_can_be_listed_by_their_headers(tmp_path, items):
     root = wide(tmp_path)
