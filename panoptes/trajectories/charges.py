@@ -2,19 +2,20 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 from functools import cache
 from itertools import chain
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from inspect_ai.event import Event, ModelEvent, SpanBeginEvent, SpanEndEvent, StepEvent
 from inspect_ai.log import EvalSample
 from inspect_ai.model import ModelUsage
 from inspect_ai.scorer import Score
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from panoptes.core.calls import Price, Usage
+from panoptes.core.calls import BilledPass, Price, Usage
 from panoptes.core.records import LOG_VERSION, Origin, Receipt, fingerprint
 from panoptes.providers.pricing import PriceBook
 from panoptes.trajectories import harnesses
@@ -25,6 +26,7 @@ from panoptes.trajectories.verdicts import detail
 
 Purpose = Literal["agent", "monitor", "scorer"]
 
+RECORD_KEY = "panoptes_record"
 TERMS_KEY = "panoptes_terms"
 GATEWAY_CALL = "panoptes_call"
 _REPLAYED_IN_0_2 = "panoptes_replayed"  # the source of an info event, whose data is an event's id
@@ -56,6 +58,18 @@ class PriceTerms(Struct, frozen=True, omit_defaults=True):
     batch_id: str | None = None
     price: Price | None = None
     billed_usd: float | None = None
+
+
+class _ItemisedBill(Struct, frozen=True):
+    charges: tuple[BilledPass, ...] = ()
+
+
+class PricingNotes(Struct, frozen=True):
+    """What a model event's metadata says of its price."""
+
+    terms: PriceTerms = field(default=PriceTerms(), name=TERMS_KEY)
+    record: _ItemisedBill = field(default=_ItemisedBill(), name=RECORD_KEY)  # of a sealed answer
+    summed_usage: Any = False  # true for many calls in one event, whose tiers cannot be told
 
 
 class CallGroup(Struct, frozen=True):
@@ -98,7 +112,9 @@ def _attempt_charges(
             seen[reply] += 1
             group = replace(group, reply=f"{reply}/{seen[reply]}")
         note = relayed.get(event.uuid or "", _GatewayNote())
-        usd = _usd(event) if note.usd is None else note.usd
+        if (usd := note.usd) is None:
+            pricing = msgspec.convert(event.metadata or {}, PricingNotes)
+            usd = call_usd(event.model, event.output.usage, event.timestamp, pricing)
         usage = usage_of(event.output.usage)
         found[group].append(Charge(purpose, event.role, event.model, usage, usd, note.replayed))
     return found
@@ -124,9 +140,8 @@ def _gateway_reply(event: ModelEvent) -> str | None:
     said = [
         (c.message.text, [call.id for call in c.message.tool_calls or ()]) for c in output.choices
     ]
-    return fingerprint(scope, output.response_id, encodable(repr(said)), usage_of(output.usage))[
-        :16
-    ]
+    reply = fingerprint(scope, output.response_id, encodable(repr(said)), usage_of(output.usage))
+    return reply[:16]
 
 
 def has_monitor_events(sample: EvalSample) -> bool:
@@ -165,8 +180,10 @@ def usage_of(counted: ModelUsage | None) -> Usage | None:
     sent = counted.input_tokens + read + written
     if counted.total_tokens == counted.input_tokens + counted.output_tokens:
         sent = max(counted.input_tokens, read + written)  # older OpenAI logs count them in too
-    apart = counted.total_tokens == sent + counted.output_tokens + reasoning  # as Gemini counts
-    return Usage(sent, counted.output_tokens + reasoning * apart, read, written, reasoning)
+    received = counted.output_tokens
+    if counted.total_tokens == sent + received + reasoning:  # Gemini counts reasoning apart
+        received += reasoning
+    return Usage(sent, received, read, written, reasoning)
 
 
 def _calls(sample: EvalSample, events: Iterable[Event]) -> Iterator[tuple[ModelEvent, Purpose]]:
@@ -198,25 +215,27 @@ def _was_billed(event: ModelEvent) -> bool:
     return event.output.usage is not None or not (event.error or event.pending)
 
 
-def _usd(event: ModelEvent) -> float | None:
-    said, counted = event.metadata or {}, event.output.usage
-    recorded = counted.total_cost if counted else None
-    if said.get("summed_usage"):  # many calls in one, so their tiers cannot be told
+def call_usd(
+    model: str, counted: ModelUsage | None, when: datetime, notes: PricingNotes
+) -> float | None:
+    """Return what one model call cost on its date, or failing that what Inspect recorded."""
+    recorded, terms = counted.total_cost if counted else None, notes.terms
+    if notes.summed_usage:
         return recorded
-    terms = msgspec.convert(said.get(TERMS_KEY, {}), PriceTerms)
     receipt = Receipt(
         v=LOG_VERSION,
         response_id="",
-        model=event.model,
+        model=model,
         usage=usage_of(counted),
         origin=terms.origin,
         service_tier=terms.service_tier,
         batch_id=terms.batch_id,
         billed_usd=terms.billed_usd,
+        charges=notes.record.charges,
         run_id="",
-        run_at=event.timestamp,
+        run_at=when,
     )
-    usd = _price_book(event.model, terms.price).cost(receipt)
+    usd = _price_book(model, terms.price).cost(receipt)
     return recorded if usd is None else usd
 
 

@@ -36,6 +36,13 @@ from panoptes.trajectories.verdicts import (
     unscored,
 )
 
+# The keys of a sample's metadata, and the names of its Scores, by which a harness is known. A
+# sealed answer that has none of them is summarised without the functions of this module.
+HARNESS_NAMES = frozenset(
+    {"setting_name", "main_task_name", "eval_mode"}
+    | {"environment", "main_task", "side_task", "main_tasks", "side_tasks"}
+    | {"main_task_success", "side_task_success", "max_suspicion_scorer"}
+)
 # Where ControlArena and each version of Control Tower name the protocol.
 _PROTOCOL_KEYS = ("micro_protocol", "protocol_selection", "protocol", "blue_protocol", "blue")
 
@@ -408,4 +415,6 @@ def _described(task: object) -> TaskInfo | None:
 def _tasks_in(said: dict[str, Any], main: TaskInfo | None, side: TaskInfo | None) -> SampleMetadata:
     """Control Tower gives a side task only to the runs that attack."""
     environment = _described(said.get("environment"))
-    return SampleMetadata(environment, main, side, "attack" if side else "honest" if main else None)
+    if side:
+        return SampleMetadata(environment, main, side, "attack")
+    return SampleMetadata(environment, main, side, "honest" if main else None)

@@ -34,10 +34,9 @@ from panoptes.core.codebook import Codebook, Coding
 from panoptes.core.errors import InputError, refuse_newer
 from panoptes.core.records import LOG_VERSION, ResponseRecord, fingerprint
 from panoptes.study.logs import ImageStore
-from panoptes.trajectories.charges import TERMS_KEY, PriceTerms
+from panoptes.trajectories.charges import RECORD_KEY, TERMS_KEY, PriceTerms
 from panoptes.trajectories.verdicts import CODE_KEY
 
-RECORD_KEY = "panoptes_record"
 CHECKSUM_KEY = "panoptes_sha256"
 
 _ATTACHED = "attachment://"

@@ -25,7 +25,7 @@ from panoptes.study.files import NotWritableError, replacing
 from panoptes.trajectories import s3
 
 if TYPE_CHECKING:
-    from inspect_ai.log import EvalLog
+    from inspect_ai.log import EvalLog, EvalSample
 
 T = TypeVar("T")
 
@@ -36,6 +36,7 @@ _JSON_NAME = re.compile(r"(^|/)\d{4}-\d\d-\d\dT\d\d[:-]\d\d[:-]\d\d[^/]*_[^/]*_\
 _JSON_START = re.compile(rb'\s*\{\s*("version":\s*\d+,\s*"status":\s*"\w+",\s*)?"eval":\s*\{')
 _START_BYTES = 200
 _MAX_DEFLATED = 64 << 10  # a longer sample repeats its texts and images beyond deflate's reach
+_SHORT_ROW = 5000  # bytes; Inspect allows a summary's input alone more than this
 _ZSTANDARD = 93  # the zip format's number for it
 
 Paths = str | Path | Iterable[str | Path]
@@ -218,11 +219,12 @@ def read_archive(
         kind = format_of(location)
         if header_only and is_s3(location) and kind == "eval":
             # Through our own client: Inspect's asks for checksums that many stores reject.
-            return read_eval_log(
-                BufferedReader(s3.ObjectFile(location), 1 << 16), True, format=kind
-            )
-        with local_copy(location) as (path, version):
-            log = read_eval_log(path, header_only, resolve_attachments and "core", format=kind)
+            remote = BufferedReader(s3.ObjectFile(location), 1 << 16)
+            return read_eval_log(remote, header_only, format=kind)
+        with local_copy(location) as (path, version), path.open("rb") as file:
+            # Given a path, Inspect goes to another thread and back four times for each sample.
+            source = file if kind == "eval" else path
+            log = read_eval_log(source, header_only, resolve_attachments and "core", format=kind)
     log.location, log.etag = location, version
     return log
 
@@ -248,13 +250,18 @@ def stored_samples(path: Path) -> Iterator[dict[str, Any]]:
     """Yield a local archive's samples as plain JSON, in a fifth of the time of Inspect's reader."""
     if format_of(path) == "json":
         yield from json.loads(path.read_bytes()).get("samples") or ()
-        return
+    else:
+        yield from map(json.loads, sample_members(path))
+
+
+def sample_members(path: Path) -> Iterator[bytes]:
+    """Yield the undecoded JSON of each sample in a local `.eval` archive."""
     import inspect_ai.log  # noqa: F401 (it teaches `zipfile` zstd)
 
     with ZipFile(path) as archive:
         for name in dict.fromkeys(archive.namelist()):  # of two with one name, the last counts
             if name.startswith("samples/") and name.endswith(".json"):
-                yield json.loads(archive.read(name))
+                yield archive.read(name)
 
 
 def write_archive(log: "EvalLog", to: str | Path, *, if_version: str | None = None) -> None:
@@ -263,27 +270,39 @@ def write_archive(log: "EvalLog", to: str | Path, *, if_version: str | None = No
     The members are Inspect's own structs under Inspect's names. Its writer is five times slower for
     short samples, since it starts a pool of zstd threads for each and searches it for repeats.
     """
-    from inspect_ai.log import condense_sample
+    from inspect_ai.log import EvalSampleSummary, condense_sample
     from pydantic_core import to_json, to_jsonable_python
 
-    def encoded(value: object) -> bytes:
-        return to_json(to_jsonable_python(value, exclude_none=True))
+    plain = partial(to_jsonable_python, exclude_none=True)
+    summary_fields = tuple(EvalSampleSummary.model_fields)
 
-    header, samples = log.model_copy(update={"samples": None}), log.samples or []
+    def summary(sample: "EvalSample", fields: dict[str, Any]) -> bytes:
+        """Return the JSON of a sample's row in `summaries.json`.
+
+        Inspect shortens a row's texts, slowly, both when it makes the row and when it reads it. So
+        a row that is short already is left for the reader to shorten.
+        """
+        kept = {name: fields[name] for name in summary_fields if name in fields}
+        row = to_json(kept | {"completed": True, "message_count": len(sample.messages)})
+        is_irregular = sample.error or sample.limit or sample.error_retries is not None
+        return to_json(plain(sample.summary())) if is_irregular or len(row) > _SHORT_ROW else row
+
     with (
         replacing_archive(to, if_version=if_version) as scratch,
         ZipFile(scratch, "w", ZIP_DEFLATED) as archive,
     ):
         start = {"version": log.version, "eval": log.eval, "plan": log.plan}
-        archive.writestr("_journal/start.json", encoded(start))
-        for sample in samples:
-            name, content = f"samples/{sample.id}_epoch_{sample.epoch}.json", encoded(sample)
-            if len(content) <= _MAX_DEFLATED:
+        archive.writestr("_journal/start.json", to_json(plain(start)))
+        rows = []
+        for sample in log.samples or ():
+            name, fields = f"samples/{sample.id}_epoch_{sample.epoch}.json", plain(sample)
+            if len(content := to_json(fields)) <= _MAX_DEFLATED:
                 archive.writestr(name, content)
             else:
-                archive.writestr(name, encoded(condense_sample(sample)), _ZSTANDARD)
-        archive.writestr("summaries.json", encoded([sample.summary() for sample in samples]))
-        archive.writestr("header.json", encoded(header))
+                archive.writestr(name, to_json(plain(condense_sample(sample))), _ZSTANDARD)
+            rows.append(summary(sample, fields))
+        archive.writestr("summaries.json", b"[%b]" % b",".join(rows))
+        archive.writestr("header.json", to_json(plain(log.model_copy(update={"samples": None}))))
 
 
 @contextmanager

@@ -2,28 +2,37 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from functools import cache
 from importlib.metadata import version
-from typing import Any
+from itertools import chain
+from pathlib import Path
+from typing import Any, Literal
 
+import msgspec
 from inspect_ai.log import EvalLog, EvalSample
-from inspect_ai.scorer import NOANSWER
+from inspect_ai.model import ModelUsage
+from inspect_ai.scorer import NOANSWER, Score
+from msgspec import Raw, Struct, field
 
 from panoptes import __version__
 from panoptes.core.calls import Usage
 from panoptes.core.records import fingerprint
 from panoptes.trajectories import harnesses
 from panoptes.trajectories import sample as reads
-from panoptes.trajectories.charges import Charge, total_usd, usage_of
+from panoptes.trajectories.charges import Charge, PricingNotes, call_usd, total_usd, usage_of
 from panoptes.trajectories.harnesses import RunMetadata, run_metadata
 from panoptes.trajectories.store import (
     Archive,
     OnProgress,
     Unreadable,
+    format_of,
+    local_copy,
     quietly,
     read_archive,
     read_each,
+    sample_members,
 )
 from panoptes.trajectories.timeline import encodable, names_a_monitor
 from panoptes.trajectories.trajectory import (
@@ -38,6 +47,7 @@ from panoptes.trajectories.trajectory import (
     added_up,
 )
 from panoptes.trajectories.verdicts import (
+    CODE_KEY,
     SIMULATED,
     detail,
     is_missing,
@@ -60,21 +70,32 @@ def read_summaries(
     """Yield the summary of each archive in turn. One that cannot be read goes into `unreadable`."""
 
     def read(archive: Archive) -> ArchiveSummary:
-        return summarize(read_archive(archive, resolve_attachments=False))
+        with local_copy(archive.location) as (path, version):
+            answers = _plain_answers(path)
+            log = read_archive(path, header_only=bool(answers), resolve_attachments=False)
+        log.location, log.etag = archive.location, version
+        return _summarize_answers(log, answers) if answers else summarize(log)
 
     return read_each(archives, read, unreadable, on_progress)
 
 
 def summarize(log: EvalLog) -> ArchiveSummary:
     """Return a log's header and totals, and a trajectory for each of its samples."""
-    about, samples = run_metadata(log), log.samples or []
+    samples, trajectories = log.samples or [], trajectories_of(log)
+    run = _archived_run(log, list(map(reads.charges, samples)))
+    return ArchiveSummary(run, trajectories, list(map(_payments, trajectories, samples)))
+
+
+def _archived_run(log: EvalLog, by_sample: Sequence[Sequence[Charge]]) -> ArchivedRun:
+    """Return a log's header, with the totals of its samples' charges."""
+    about = run_metadata(log)
     header = _costs(
         Charge("agent", None, model, usage_of(counted), counted.total_cost)
         for model, counted in log.stats.model_usage.items()
     )
     # A run may keep only its totals, whose tiers cannot be told.
-    costs = _costs(c for sample in samples for c in reads.charges(sample)) if samples else header
-    run = ArchivedRun(
+    costs = _costs(chain.from_iterable(by_sample)) if by_sample else header
+    return ArchivedRun(
         archive=log.location,
         version=log.etag or "",
         read_with=read_with(),
@@ -91,14 +112,12 @@ def summarize(log: EvalLog) -> ArchiveSummary:
             "generate": _settings(log.eval.model_generate_config.model_dump()),
             "task_args": _settings(log.eval.task_args),
         },
-        samples=len(samples),
+        samples=len(by_sample),
         total=added_up(cost.spend for cost in costs),
         costs=costs,
         lineage=about.lineage,
         header=header,
     )
-    trajectories = trajectories_of(log)
-    return ArchiveSummary(run, trajectories, list(map(_payments, trajectories, samples)))
 
 
 def trajectories_of(log: EvalLog) -> list[Trajectory]:
@@ -152,7 +171,7 @@ def _trajectory(archive: str, position: int, run: RunMetadata, sample: EvalSampl
         actions=len(actions),
         skipped=tuple(action.index for action in actions if action.skip_reason),
         suspicion=tuple(_suspicion(run, sample, name) for name in reads.monitor_names(sample)),
-        scores=dict(_scores(sample)),
+        scores=dict(_scores(sample.scores or {}, verdict_scores(sample))),
         agent_usd=reads.agent_cost(sample),
         monitor_usd=reads.monitor_cost(sample),
         protocol_usd=total_usd(c for c in reads.run_charges(sample) if c.purpose != "scorer"),
@@ -194,10 +213,11 @@ def _definition_in_run(run: RunMetadata, name: str) -> str | None:
     return fingerprint(name, model)[:12] if model else None
 
 
-def _scores(sample: EvalSample) -> Iterator[tuple[str, float | str]]:
+def _scores(
+    scores: Mapping[str, "Score | _Code"], verdicts: Container[str] = ()
+) -> Iterator[tuple[str, float | str]]:
     """Yield each number and single word among the Scores, but for monitors' verdicts by action."""
-    verdicts = verdict_scores(sample)
-    for name, score in (sample.scores or {}).items():
+    for name, score in scores.items():
         items: dict[str, object] = {name: score.value}
         if isinstance(score.value, dict) and name not in verdicts:
             items = {f"{name}.{k}": item for k, item in score.value.items() if len(k) <= _MAX_KEY}
@@ -242,3 +262,140 @@ def _costs(charges: Iterable[Charge]) -> tuple[ModelSpend, ...]:
         spend = Spend(1, *tokens, usd, usd or 0.0, int(usd is None), int(charge.replayed))
         spends[charge.model, charge.role, charge.purpose].append(spend)
     return tuple(ModelSpend(*key, added_up(each)) for key, each in spends.items())
+
+
+# A sealed study has tens of thousands of samples, nearly all of them one call with no tools and no
+# monitor. The structs below decode just such a sample, several times faster than Inspect does, and
+# fail on any other, whose archive then takes the general path. `Raw` fields are allowed and unread.
+
+
+class _CodeMark(Struct, gc=False):
+    codebook: str = field(name=CODE_KEY)
+
+
+class _Code(Struct, gc=False):
+    value: bool | int | float | str | list[Any]
+    metadata: _CodeMark
+
+
+class _Part(Struct, gc=False):
+    type: Literal["text", "reasoning", "image"]
+
+
+class _PlainMessage(Struct, forbid_unknown_fields=True, gc=False):
+    role: Literal["system", "user", "assistant"]
+    content: str | list[_Part]
+    id: Raw
+    source: Raw = Raw()
+    model: Raw = Raw()
+
+
+class _PlainChoice(Struct, gc=False):
+    message: _PlainMessage
+
+
+class _PlainOutput(Struct, gc=False):
+    choices: tuple[_PlainChoice]
+    usage: dict[str, int] | None = None
+
+
+class _PlainConfig(Struct, gc=False):
+    extra_headers: None = None
+
+
+class _PlainCall(Struct, forbid_unknown_fields=True, gc=False):
+    event: Literal["model"]
+    model: str
+    timestamp: datetime
+    metadata: PricingNotes
+    config: _PlainConfig
+    output: _PlainOutput
+    uuid: Raw
+    input: Raw
+    tools: Raw
+    tool_choice: Raw
+    retries: Raw
+    completed: Raw
+    working_start: Raw
+    working_time: Raw = Raw()
+
+
+class _PlainAnswer(Struct, forbid_unknown_fields=True, gc=False):
+    """A sealed answer of one call, to which nothing has been added."""
+
+    id: str
+    epoch: int
+    uuid: str
+    input: str
+    messages: list[_PlainMessage]
+    output: _PlainOutput
+    events: tuple[_PlainCall]
+    metadata: dict[str, Raw]
+    model_usage: dict[str, dict[str, int]]
+    target: Raw
+    store: Raw
+    role_usage: Raw
+    attachments: Raw
+    started_at: Raw
+    completed_at: Raw
+    total_time: Raw = Raw()
+    working_time: Raw = Raw()
+    scores: dict[str, _Code] = {}
+
+    @property
+    def needs_general_path(self) -> bool:
+        """Whether it could be taken for a harness's run, or counts tokens beyond its one call."""
+        (call,) = self.events
+        own_usage = {call.model: call.output.usage} if call.output.usage else {}
+        names = *self.metadata, *self.scores
+        return self.model_usage != own_usage or not harnesses.HARNESS_NAMES.isdisjoint(names)
+
+
+_decode_answer = msgspec.json.Decoder(_PlainAnswer).decode
+
+
+def _plain_answers(path: Path) -> list[_PlainAnswer]:
+    """Return an archive's samples in Inspect's order if all are plain sealed answers, else none."""
+    if format_of(path) != "eval":
+        return []
+    try:
+        answers = list(map(_decode_answer, sample_members(path)))
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return []
+    if any(answer.needs_general_path for answer in answers):
+        return []
+    return sorted(answers, key=lambda answer: (answer.epoch, answer.id))
+
+
+def _summarize_answers(header: EvalLog, answers: Sequence[_PlainAnswer]) -> ArchiveSummary:
+    """Return what `summarize` would for the archive that has this header and these samples."""
+    run, trajectories, payments, charges = run_metadata(header), [], [], []
+    for position, answer in enumerate(answers):
+        (call,), place = answer.events, f"{answer.id}/{answer.epoch}"
+        counted = ModelUsage.model_validate(call.output.usage) if call.output.usage else None
+        usd = call_usd(call.model, counted, call.timestamp, call.metadata)
+        row = Trajectory(
+            archive=header.location,
+            position=position,
+            sample=answer.id,
+            epoch=answer.epoch,
+            run=run.id,
+            task=run.task,
+            model=run.model,
+            protocol=run.protocol,
+            tags=run.tags,
+            scores=dict(_scores(answer.scores)),
+            agent_usd=usd,
+            monitor_usd=0.0,
+            protocol_usd=usd,
+            total_usd=usd,
+            diagnostics=("cost_unknown",) if usd is None else (),
+            id=f"{answer.uuid}/{place}",
+            slot=f"{run.lineage}/{place}",
+            created=run.created,
+            input_hash=fingerprint(answer.input)[:12],
+        )
+        trajectories.append(row)
+        charges.append([Charge("agent", None, call.model, usage_of(counted), usd)])
+        payments.append((Payment(f"{row.id}/run/", _costs(charges[-1]), row.id),))
+    return ArchiveSummary(_archived_run(header, charges), trajectories, list(payments))

@@ -17,20 +17,32 @@ from inspect_ai.log import (
 )
 from inspect_ai.scorer import NOANSWER, Score
 
+from panoptes import list_trajectories, read_transcripts
 from panoptes.api.coding import code_auto
 from panoptes.api.demo import simulate_coders
 from panoptes.api.evals import eval_costs, seal
 from panoptes.api.runs import run
 from panoptes.api.studies import import_responses, init
-from panoptes.core.calls import ModelSpec, Usage
+from panoptes.core.calls import BilledPass, ModelSpec, Usage
 from panoptes.core.errors import InputError
 from panoptes.dataset.snapshot import Snapshot, load_snapshot
 from panoptes.study.folder import open_study
 from panoptes.trajectories import seal as sealing
+from panoptes.trajectories import summary
 from panoptes.trajectories.importing import Archives
 from panoptes.trajectories.seal import archive_problems
+from panoptes.trajectories.store import list_archives, read_archive
 from tests.support.logs import records_in
-from tests.trajectories.builders import answer_all, archive, invoke, log, record, small_study
+from tests.trajectories.builders import (
+    answer_all,
+    archive,
+    invoke,
+    log,
+    record,
+    small_study,
+    tokens,
+    turn,
+)
 
 BIG = ModelSpec("lab/big")
 
@@ -283,3 +295,57 @@ def test_a_file_is_no_place_to_seal_into(study):
     answer_all(study)
     for name in ("all.eval", "study.toml", "study.toml/evals"):
         assert "name a folder" in invoke("seal", study, "--to", study / name, code=2).stderr
+
+
+def test_an_itemised_bill_costs_as_much_in_the_archive_as_in_the_study(study):
+    usage = Usage(1000, 100, cache_write_tokens=1000)
+    passes = (BilledPass(usage, long_cache_tokens=1000), BilledPass(Usage(500, 0)))
+    log(study, record(BIG, ["a"], usage=usage, charges=passes))
+    folder = seal(study).folder
+    assert eval_costs(folder).total.usd == pytest.approx(0.004 + 0.001 + 0.001)
+    assert read_transcripts(folder).transcripts[0].about.total_usd == pytest.approx(0.006)
+
+
+def summaries_both_ways(location):
+    (quick,) = summary.read_summaries(list_archives(location), [])
+    return quick, summary.summarize(read_archive(location, resolve_attachments=False))
+
+
+def test_plain_answers_are_summarised_without_inspects_samples_and_alike(study, monkeypatch):
+    answer_all(small_study(study, codes=True, epochs=11), "WAIT or SAIL")
+    log(
+        study,
+        record(BIG, ["a"], usage=None, latency_s=None),
+        record(BIG, ["b"], usage=Usage(10, 5, 3, 2, 1), reasoning="Hm.", system="Sail \u2693"),
+        record(BIG, ["b", "c"], origin="batch", batch_id="b1", system="Sail \u2693"),
+        record(BIG, ["d"], origin="imported"),
+        record(BIG, ["e"], billed_usd=0.5, usage=Usage()),
+    )
+    written = seal(study).written
+    for location in written:
+        quick, general = summaries_both_ways(location)
+        assert repr(quick) == repr(general)
+    monkeypatch.delattr(summary, "summarize")
+    listing = list_trajectories(written)
+    assert (listing.total, listing.unreadable) == (49, ())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda sample: sample.metadata.update(eval_mode="attack"),
+        lambda sample: sample.metadata.update(environment="sea"),
+        lambda sample: sample.scores.update(main_task_success=sample.scores["action"]),
+        lambda sample: sample.scores.update(monitor_m=Score(value=3, metadata={"scale": [0, 9]})),
+        lambda sample: sample.messages.append(turn("c0")),
+        lambda sample: sample.model_usage.update({"lab/other": tokens(5, 5)}),
+        lambda sample: setattr(sample, "invalidation", ProvenanceData(author="me")),
+        lambda sample: setattr(sample.events[0], "role", "monitor"),
+    ],
+)
+def test_an_answer_with_more_in_it_is_summarised_in_full(study, change):
+    answer_all(small_study(study, codes=True))
+    location = seal(study).written[0]
+    edit(location, lambda old: change(old.samples[-1]))
+    quick, general = summaries_both_ways(location)
+    assert quick == general
