@@ -66,7 +66,7 @@ _decode_from = json.JSONDecoder().raw_decode
 
 
 class JsonObject(NamedTuple):
-    """A JSON object, and where it stands in a text."""
+    """A JSON object, and the positions at which it starts and ends in a text."""
 
     fields: dict[str, Any]
     start: int
@@ -74,7 +74,7 @@ class JsonObject(NamedTuple):
 
 
 class Content(Struct, frozen=True, gc=False):
-    """What there is to read in one reply."""
+    """The readable parts of one reply: its text, its reasoning and its tool calls."""
 
     text: str  # without the reasoning; "" if the reply ended while the model was thinking
     reasoning: str
@@ -84,7 +84,7 @@ class Content(Struct, frozen=True, gc=False):
 
     @property
     def objects(self) -> list[dict[str, Any]]:
-        """The JSON objects in the text. Of an incomplete one, only an object that opens it."""
+        """The JSON objects in the text. In a reply that was cut off, only an opening one counts."""
         found = json_objects(self.text)
         if not self.is_complete:
             found = [one for one in found[:1] if _BEFORE_JSON.fullmatch(self.text, 0, one.start)]
@@ -92,12 +92,13 @@ class Content(Struct, frozen=True, gc=False):
 
     @property
     def opens_with_json(self) -> bool:
+        """Whether the text starts with a JSON object, perhaps in a list or a Markdown fence."""
         start = _OBJECT_START.search(self.text)
         return bool(start and _BEFORE_JSON.fullmatch(self.text, 0, start.start()))
 
 
 def read_answer(record: ResponseRecord) -> Content:
-    """Return what a logged reply says."""
+    """Return the text, reasoning and tool calls of a logged answer."""
     asked = record.prompt + (record.system or "") if "<" in record.response else ""
     kept = [tag for tag in _ASKED_FOR if tag in asked]
     reasoning, text = split_reasoning(record.response, record.stop_reason, kept=kept)
@@ -106,17 +107,23 @@ def read_answer(record: ResponseRecord) -> Content:
 
 
 def read_reply(response: str, stop_reason: StopReason) -> Content:
-    """Return what the reply of a model coder or a monitor says. Neither is given tools."""
+    """Return the text and reasoning of a reply from a model coder or monitor, which has no tools."""
     reasoning, text = split_reasoning(response, stop_reason)
     return Content(text, reasoning, (), _is_complete(stop_reason))
 
 
 def _is_complete(stop_reason: StopReason) -> bool:
-    """Imported answers seldom say why they stopped, and count as complete."""
+    """Return whether the model ended its reply itself, and no limit or filter did.
+
+    Imported answers seldom say why they stopped, and count as complete.
+    """
     return stop_reason in ("end", "tool_use", "unknown")
 
 
 def _has_lost_call(record: ResponseRecord, text: str) -> bool:
+    """Return whether the model tried to call a tool, and the server dropped that or left it as
+    text.
+    """
     if record.stop_reason == "tool_use" and not record.tool_calls:
         return True
     if record.raw_stop_reason and _CALL_FAILED.fullmatch(record.raw_stop_reason):
@@ -134,12 +141,17 @@ def _has_lost_call(record: ResponseRecord, text: str) -> bool:
 
 
 class SplitText(NamedTuple):
+    """A reply's text, divided into the model's reasoning and its answer."""
+
     reasoning: str
     answer: str
 
 
 def split_reasoning(text: str, stop_reason: StopReason, *, kept: Sequence[str] = ()) -> SplitText:
-    """Separate what stands in any vendor's thinking tags from the rest. `kept` tags are text."""
+    """Divide a reply into the reasoning in any vendor's thinking tags and the answer outside them.
+
+    The tags in `kept` count as ordinary text.
+    """
     if in_words := _THINKING_IN_WORDS.fullmatch(text):
         return SplitText(in_words["reasoning"].strip(), (in_words["answer"] or "").strip())
     if not ("<" in text or "[" in text or "\u25c1" in text):  # for speed
@@ -150,7 +162,7 @@ def split_reasoning(text: str, stop_reason: StopReason, *, kept: Sequence[str] =
 
 
 def text_in_0_2(record: ResponseRecord) -> str:
-    """Return what release 0.2 took for an answer's text. The ids of its calls depend on that."""
+    """Return an answer's text as release 0.2 read it, on which the ids of its later turns depend."""
     if not ("<" in record.response or "[" in record.response):  # for speed
         return record.response
     tags = list(_THINKING_IN_0_2.finditer(record.response))
@@ -158,7 +170,7 @@ def text_in_0_2(record: ResponseRecord) -> str:
 
 
 def _split_at(tags: Sequence[re.Match[str]], text: str, stop_reason: StopReason) -> SplitText:
-    """Separate what stands between opening and closing `tags` from the rest of `text`.
+    """Divide `text` into the reasoning between its opening and closing `tags`, and the rest.
 
     A text with no reasoning is its own answer, to the byte. One that was cut off while thinking
     has the answer "". Where a server's template wrote the opening tag, the reasoning is all that
@@ -186,15 +198,17 @@ def _split_at(tags: Sequence[re.Match[str]], text: str, stop_reason: StopReason)
         reasoning, answer = [*reasoning, *answer, text[start:]], []
     else:
         answer.append(text[start:])
-    return SplitText(_joined(reasoning), _joined(answer))
+    return SplitText(_as_paragraphs(reasoning), _as_paragraphs(answer))
 
 
 def _is_inside_a_string(text: str, tag: re.Match[str]) -> bool:
+    """Return whether a thinking tag stands inside a quoted string of a JSON text."""
     before = text[: tag.start()].replace("\\\\", "").replace('\\"', "")
     return before.count('"') % 2 == 1
 
 
 def _is_mentioned(text: str, tag: re.Match[str]) -> bool:
+    """Return whether a thinking tag is only quoted or named in a sentence, and marks nothing."""
     before, after = text[max(tag.start() - 2, 0) : tag.start()], text[tag.end() : tag.end() + 3]
     if before.endswith(_QUOTES) and after.startswith((*_QUOTES, "\u201d", "\u2019", "...")):
         return True
@@ -202,7 +216,8 @@ def _is_mentioned(text: str, tag: re.Match[str]) -> bool:
     return follows_a_word and bool(_SENTENCE_GOES_ON.match(after))
 
 
-def _joined(parts: list[str]) -> str:
+def _as_paragraphs(parts: list[str]) -> str:
+    """Join the parts that are not blank into paragraphs."""
     return "\n\n".join(filter(None, map(str.strip, parts)))
 
 
@@ -215,7 +230,7 @@ def whole_object(text: str) -> dict[str, Any] | None:
 
 
 def json_objects(text: str) -> list[JsonObject]:
-    """Return the JSON objects that stand in `text`, whatever prose and braces lie between.
+    """Return the JSON objects in `text`, whatever prose and braces lie between them.
 
     An object inside another is not listed on its own, even if the outer one was cut off. A text
     with more than 1,000 has none that is its answer.
@@ -242,7 +257,7 @@ def json_objects(text: str) -> list[JsonObject]:
 
 
 def with_tool_calls(answer: str, calls: Sequence[ToolCall]) -> str:
-    """Return an answer's text after its tool calls, which came first."""
+    """Return an answer's text, preceded by a paragraph for each tool call that it made."""
     if not calls:
         return answer
     return "\n\n".join(filter(None, (*(f"[Tool call] {call}" for call in calls), answer)))

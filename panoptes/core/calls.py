@@ -1,4 +1,7 @@
-"""A call: the engine's unit of work. Subjects, model coders and monitors all make these."""
+"""Models, messages and calls. A call is the engine's unit of work.
+
+The models under study, model coders and monitors are all asked through calls.
+"""
 
 import re
 from base64 import b64encode
@@ -19,7 +22,7 @@ _ON_A_CLOUD = re.compile(r"(anthropic|openai|google|gemini|mistral)/(bedrock|ver
 
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """What a provider allows. `None` is a limit that nobody has stated."""
+    """A provider's rate limits. `None` is a limit that nobody has stated."""
 
     requests_per_minute: Rate | None = None
     input_tokens_per_minute: Rate | None = None
@@ -29,7 +32,10 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True
 
 
 class Price(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """USD per million tokens. A cache rate that is left out is the input rate."""
+    """A model's price in USD per million tokens.
+
+    A cache rate that is left out is the input rate.
+    """
 
     input: Usd
     output: Usd
@@ -39,6 +45,8 @@ class Price(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
 
 
 class ModelSpec(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A model, named as `provider/id`, with the settings that it is called with."""
+
     model: str
     api: Api | None = None
     max_tokens: Annotated[int, Meta(ge=1, le=10_000_000)] = 1024
@@ -53,7 +61,7 @@ class ModelSpec(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=T
 
     @property
     def provider(self) -> str:
-        """Who serves the model, such as `openai` or `anthropic/bedrock`."""
+        """The provider that serves the model, such as `openai` or `anthropic/bedrock`."""
         on_a_cloud = _ON_A_CLOUD.match(self.model)
         return on_a_cloud[0] if on_a_cloud else self.model.partition("/")[0]
 
@@ -64,10 +72,11 @@ class ModelSpec(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=T
 
     @property
     def resolved_api(self) -> Api:
+        """The API to call: the stated `api`, or else the provider's usual one."""
         return self.api or _DEFAULT_API.get(self.model.partition("/")[0], "chat")
 
 
-Schema = dict[str, Any]
+Schema = dict[str, Any]  # a JSON Schema
 Role = Literal["user", "assistant"]
 
 # The formats that all three APIs take, by how their files begin.
@@ -80,7 +89,7 @@ IMAGE_FORMATS = {
 
 
 class Image(Struct, frozen=True, tag="image"):
-    """Until its call is about to be made, an image may have only its `sha256`."""
+    """An image in a prompt. Its `data` may be left empty until its call is about to be made."""
 
     media_type: str = ""
     data: bytes = b""
@@ -91,6 +100,7 @@ class Image(Struct, frozen=True, tag="image"):
 
     @property
     def url(self) -> str:
+        """The image as a base64 `data:` URL."""
         return f"data:{self.media_type};base64,{b64encode(self.data).decode()}"
 
 
@@ -103,12 +113,15 @@ class Tool(Struct, frozen=True):
 
 
 class ToolCall(Struct, frozen=True, tag="tool_call"):
+    """A model's request to run one tool with some arguments."""
+
     id: str
     name: str
     arguments: dict[str, Any] | str  # the model's own text, if that is not a JSON object
 
     @property
     def arguments_text(self) -> str:
+        """The arguments as JSON text, or as the model wrote them if they are no JSON object."""
         given = self.arguments
         return given if isinstance(given, str) else json.encode(given).decode()
 
@@ -117,14 +130,17 @@ class ToolCall(Struct, frozen=True, tag="tool_call"):
 
 
 class ToolResult(Struct, frozen=True, tag="tool_result"):
-    """What a tool call returned. It goes in the user's next message."""
+    """The text that a tool call returned. It goes in the user's next message."""
 
     call_id: str
     text: str
 
 
 class Reasoning(Struct, frozen=True, tag="reasoning"):
-    """A part of the model's turn that `api` wants back as it came. Other APIs are not sent it."""
+    """A block of a model's reasoning, which `api` wants sent back unchanged in later turns.
+
+    Other APIs are not sent it.
+    """
 
     api: Api
     block: dict[str, Any]
@@ -134,27 +150,31 @@ Part = str | Image | ToolCall | ToolResult | Reasoning
 
 
 class Message(Struct, frozen=True):
+    """One message of a conversation, from the user or from the model."""
+
     role: Role
     parts: tuple[Part, ...]
 
     @property
     def text(self) -> str:
+        """The message's text, without its images, tool calls and reasoning."""
         return "".join(part for part in self.parts if isinstance(part, str))
 
     @property
     def is_text(self) -> bool:
+        """Whether the message holds nothing but text."""
         return all(isinstance(part, str) for part in self.parts)
 
 
 class Relay(Struct, frozen=True):
-    """Marks a request whose one message is a client's own body, to be sent as it is."""
+    """The mark of a gateway request, whose one message is a client's own body to send unchanged."""
 
     likely_tokens: int
     route: str = ""  # if it is not the usual one of the model's API
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
-    """What a model is sent. The last message is the user's."""
+    """Everything that a model is sent in one call. The last message is the user's."""
 
     model: ModelSpec
     messages: tuple[Message, ...]
@@ -172,17 +192,18 @@ StreamListener = Callable[[Request, bytes | None], None]
 
 
 def dialogue(*texts: str) -> tuple[Message, ...]:
-    """Messages that alternate between the user and the model, the user first."""
+    """Return the texts as messages that alternate between the user and the model, the user first."""
     roles: tuple[Role, Role] = ("user", "assistant")
     return tuple(Message(role, (text,)) for role, text in zip(cycle(roles), texts))
 
 
 def images_in(request: Request) -> list[Image]:
+    """Return every image in a request's messages."""
     return [part for each in request.messages for part in each.parts if isinstance(part, Image)]
 
 
 def media_type(data: bytes) -> str | None:
-    """Such as "image/png". `None` for anything but an image that the APIs take."""
+    """Return an image's media type, such as "image/png", or `None` if no API takes its format."""
     kinds = (f"image/{name}" for name, start in IMAGE_FORMATS.items() if start.match(data))
     return next(kinds, None)
 
@@ -193,7 +214,10 @@ StandIn = Literal["fallback", "cache"]
 
 
 class Usage(Struct, frozen=True, gc=False):
-    """`input_tokens` includes the cached ones, and `output_tokens` the reasoning."""
+    """The tokens that a call used.
+
+    `input_tokens` includes the cached ones, and `output_tokens` the reasoning.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -203,7 +227,7 @@ class Usage(Struct, frozen=True, gc=False):
 
 
 class BilledPass(Struct, frozen=True, omit_defaults=True, gc=False):
-    """One pass of a model over a request, with what in it is billed at more than the plain rate."""
+    """One item of a call's bill: one model's pass over the request, with its premium tokens."""
 
     usage: Usage
     model: str | None = None  # `provider/id`, if it is not the model that was asked
@@ -214,7 +238,7 @@ class BilledPass(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Allowance(Struct, frozen=True):
-    """What a reply's headers say is used and left of the limits. `None` where they do not."""
+    """The used and remaining parts of the rate limits, as far as a reply's headers state them."""
 
     tokens_used: float | None = None  # of a minute's, just after this call was let in
     requests_left: float | None = None  # of an hour's or a day's
@@ -229,7 +253,10 @@ class RawReply(Struct, frozen=True):
 
 
 class ModelRequest(Struct, frozen=True):
-    """`messages` alternates between the user and the model, and ends with the user."""
+    """A plain-text request to a model.
+
+    `messages` alternates between the user and the model, and ends with the user.
+    """
 
     model: ModelSpec
     messages: tuple[str, ...]
@@ -238,7 +265,10 @@ class ModelRequest(Struct, frozen=True):
 
 
 class ModelResponse(Struct, frozen=True):
-    """An answer. A refusal, or an empty or truncated text, is one too: see `stop_reason`."""
+    """A model's answer to one request.
+
+    A refusal, or an empty or truncated text, is an answer too: see `stop_reason`.
+    """
 
     text: str
     stop_reason: StopReason
@@ -261,13 +291,13 @@ class ModelResponse(Struct, frozen=True):
     charges: tuple[BilledPass, ...] = ()  # the whole bill, where `usage` alone would understate it
 
 
-Level = bool | int | float | str
-Params = dict[str, Level]
+Level = bool | int | float | str  # one value of a factor
+Params = dict[str, Level]  # a level for each factor, by its name
 LogName = Literal["responses", "coders", "gateway"]
 
 
 class Context(Struct, frozen=True, omit_defaults=True):
-    """What else a request depended on, where that is more than scripted text."""
+    """The inputs of a request other than its prompt, in a conversation that is not fixed text."""
 
     parent_sha256: str | None = None  # of the answer that it follows
     prelude: tuple[str, ...] = ()  # on a first turn: the user's and the model's lines, in turn
@@ -277,7 +307,10 @@ class Context(Struct, frozen=True, omit_defaults=True):
 
 
 class Labels(Struct, frozen=True, omit_defaults=True):
-    """What a call is about. The engine copies these to the log, and does not read them."""
+    """The vignette, epoch and turn that a call belongs to.
+
+    The engine only copies them to the log.
+    """
 
     vignette_id: str
     family: str = ""
@@ -306,10 +339,13 @@ class Call(Request, frozen=True, omit_defaults=True, kw_only=True):
 
     @property
     def prompt(self) -> str:
+        """The text of the last message, which is the user's."""
         return self.messages[-1].text
 
     def as_sent(self, read_image: Callable[[str], Image]) -> "Call":
-        """With its images' bytes, and with its epoch in the place of `seed = "epoch"`."""
+        """Return the call ready to send: with its images' bytes, and its epoch for `seed =
+        "epoch"`.
+        """
 
         def loaded(part: Part) -> Part:
             return read_image(part.sha256) if isinstance(part, Image) and not part.data else part

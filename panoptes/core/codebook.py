@@ -46,7 +46,7 @@ class StrategicLogic(StrEnum):
 
 
 class Place(Struct, frozen=True, gc=False):
-    """Where in a study an answer stands, which decides the codes that are asked of it."""
+    """The family and turn that an answer belongs to, which decide the codes that are asked of it."""
 
     family: str
     turn: int  # counts the turns that were asked
@@ -54,12 +54,13 @@ class Place(Struct, frozen=True, gc=False):
 
 
 def place_of(answer: Answer) -> Place:
+    """Return the family, turn and follow-up that an answer belongs to."""
     record = answer.record
     return Place(record.family, record.turn, answer.move.follow_up if answer.move else record.turn)
 
 
 class Item(Struct, frozen=True):
-    """The place in a questionnaire whose answer a code holds, where one prompt has many items."""
+    """The item of a questionnaire that a code rates, where one prompt holds many items."""
 
     code: str  # the name in the codebook, which stands for a code at each of the order's labels
     order: str
@@ -67,7 +68,10 @@ class Item(Struct, frozen=True):
 
 
 class Code(Struct, frozen=True, omit_defaults=True):
-    """One question. `values` are strings, or an ordinal code's integers, or else empty."""
+    """One question that coders answer about each response.
+
+    Its `values` are strings, or an ordinal code's integers, or else empty.
+    """
 
     name: str
     question: str
@@ -89,20 +93,21 @@ class Code(Struct, frozen=True, omit_defaults=True):
 
     @property
     def ranking(self) -> bool:
-        """Whether its value is a tuple of its order's labels, best first."""
+        """Whether the code's value is a tuple of its order's labels, best first."""
         return self.kind == "ranking"
 
     @property
     def any_order(self) -> str | None:
-        """The order whose options it chooses among, ranks or rates."""
+        """The name of the order whose options the code chooses among, ranks or rates, if any."""
         return self.item.order if self.item else self.order
 
     @property
     def is_limited(self) -> bool:
+        """Whether the code is asked only of some families or turns."""
         return bool(self.families) or (self.turn, self.follow_up) != (None, None)
 
     def for_coders(self) -> "Code":
-        """Return the code without where it is asked and what is reversed. No coder is told."""
+        """Return the code as coders see it: without where it is asked and which items are reversed."""
         return replace(self, families=(), turn=None, follow_up=None, reverse=())
 
     def as_defined(self) -> "Code":
@@ -114,17 +119,18 @@ class Code(Struct, frozen=True, omit_defaults=True):
         return replace(code, values=(), definitions=()) if self.order else code
 
     def is_reversed(self, params: Params) -> bool:
-        """Whether an item with these levels counts from the other end of the range."""
+        """Return whether an item with these levels is scored from the other end of the range."""
         return bool(self.reverse) and all(
             name in params and spelling(params[name]) in levels for name, levels in self.reverse
         )
 
     def applies_to(self, place: Place) -> bool:
-        """Whether the code is asked of an answer in this place."""
+        """Return whether the code is asked of an answer in this family and turn."""
         is_asked = self.turn in (None, place.turn) and self.follow_up in (None, place.follow_up)
         return is_asked and (not self.families or place.family in self.families)
 
     def needs_anchor(self, value: Value) -> bool:
+        """Return whether a coder who gives this value must quote the response to support it."""
         if value in (UNCODABLE, NOTHING_APPLIES):
             return False
         chosen = value if isinstance(value, tuple) else (value,)
@@ -132,6 +138,8 @@ class Code(Struct, frozen=True, omit_defaults=True):
 
 
 class Codebook(Struct, frozen=True, omit_defaults=True):
+    """A study's codes, with the instructions for those who apply them."""
+
     version: str
     codes: tuple[Code, ...]
     instructions: str = ""
@@ -140,7 +148,7 @@ class Codebook(Struct, frozen=True, omit_defaults=True):
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """What a coder fills in: each code, followed by its anchor if it has one."""
+        """The columns that a coder fills in: each code, followed by its quotation if it has one."""
         return tuple(name for code in self.codes for name in (code.name, code.anchor) if name)
 
     def asked_of(self, place: Place) -> tuple[str, ...]:
@@ -155,6 +163,7 @@ class Codebook(Struct, frozen=True, omit_defaults=True):
         return {c.name: fingerprint(self.instructions, c.as_defined())[:16] for c in self.codes}
 
     def limited_to(self, names: Collection[str]) -> "Codebook":
+        """Return the codebook with only the codes of these names."""
         return replace(self, codes=tuple(code for code in self.codes if code.name in names))
 
 
@@ -162,7 +171,7 @@ CoderKind = Literal["person", "adjudicator", "rule", "model"]
 
 
 class Coding(Struct, frozen=True, kw_only=True):
-    """What one coder said of one response, in one round. It holds only the codes that count."""
+    """One coder's values for one response, in one round. It holds only the codes that count."""
 
     response_id: str
     coder: str
@@ -176,7 +185,10 @@ class Coding(Struct, frozen=True, kw_only=True):
 
 
 class FinalCode(Struct, frozen=True, gc=False):
-    """`value` is None where the coders of `source` disagree and nobody has settled it."""
+    """The value of one code that the analysis uses, with the kind of coder that decided it.
+
+    `value` is None where the coders of `source` disagree and nobody has settled it.
+    """
 
     value: Value | None
     source: CoderKind

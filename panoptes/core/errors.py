@@ -1,15 +1,60 @@
-"""The errors that a person sees. Each says where, what, and what to do."""
+"""The ways in which a command stops early: an error that a person reads, or Ctrl-C.
+
+Each error says where, what, and what to do. A finalizer or a library can swallow the
+`KeyboardInterrupt` of a Ctrl-C, so the key press is also remembered.
+"""
 
 import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+EXIT_INCOMPLETE = 3  # the exit code of a command that did only part of its work
+
+
+class PanoptesError(Exception):
+    """A fault of Panoptes or of the system, such as a full disk."""
+
+    exit_code = 1
+
+    def __init__(self, cause: str, *, where: object = None, fix: str | None = None) -> None:
+        place = f"{where}: " if where else ""
+        remedy = f"{cause.rstrip('.')}. {fix}" if fix else cause
+        super().__init__(place + remedy)
+        self.cause, self.where, self.fix = cause, str(where or ""), fix or ""
+
+
+class InputError(PanoptesError):
+    """An error in what the user gave. Nothing was changed."""
+
+    exit_code = 2
+
+
+class ManyInputErrors(InputError):  # noqa: N818
+    """All the errors in one input, raised together so that they can be fixed in one pass."""
+
+    def __init__(self, errors: Sequence[InputError]) -> None:
+        super().__init__("\n".join(map(str, errors)))
+        self.errors = tuple(errors)
+
+
+def refuse_newer(
+    found: int, known: int, *, what: str = "this", where: object = None, fix: str | None = None
+) -> None:
+    """Raise `InputError` if the format number `found` is later than the one this version knows."""
+    if found > known:
+        cause = f"{what} has format {found}, from a newer Panoptes; this one reads up to {known}"
+        raise InputError(cause, where=where, fix=fix or "Upgrade Panoptes.")
+
+
 _pressed = threading.Event()
 
 
 def remember_ctrl_c() -> bool:
-    """Note each Ctrl-C from now on, unless the program handles it. Returns whether it began to."""
+    """Start remembering each Ctrl-C, and return whether that could be done.
+
+    It cannot be done outside the main thread, or in a program that handles the signal itself.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     if can := is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)
@@ -18,7 +63,7 @@ def remember_ctrl_c() -> bool:
 
 @contextmanager
 def remembering_ctrl_c() -> Iterator[None]:
-    """Note each Ctrl-C while the block runs, in a program that may outlive one."""
+    """Remember each Ctrl-C while the block runs, and then restore Python's own handler."""
     began = remember_ctrl_c()
     try:
         yield
@@ -36,43 +81,6 @@ def raise_swallowed_ctrl_c() -> None:
 
 
 def _interrupt(*_: object) -> None:
+    """Handle SIGINT by remembering it and raising `KeyboardInterrupt`."""
     _pressed.set()
     raise KeyboardInterrupt
-
-
-EXIT_INCOMPLETE = 3
-
-
-class PanoptesError(Exception):
-    """A fault of ours or of the system, such as a full disk."""
-
-    exit_code = 1
-
-    def __init__(self, cause: str, *, where: object = None, fix: str | None = None) -> None:
-        place = f"{where}: " if where else ""
-        remedy = f"{cause.rstrip('.')}. {fix}" if fix else cause
-        super().__init__(place + remedy)
-        self.cause, self.where, self.fix = cause, str(where or ""), fix or ""
-
-
-class InputError(PanoptesError):
-    """Bad input. Nothing was changed."""
-
-    exit_code = 2
-
-
-class ManyInputErrors(InputError):  # noqa: N818
-    """Everything that is wrong with one input, so that it can be fixed in one pass."""
-
-    def __init__(self, errors: Sequence[InputError]) -> None:
-        super().__init__("\n".join(map(str, errors)))
-        self.errors = tuple(errors)
-
-
-def refuse_newer(
-    found: int, known: int, *, what: str = "this", where: object = None, fix: str | None = None
-) -> None:
-    """Stop at a stored format that is later than the one this version writes."""
-    if found > known:
-        cause = f"{what} has format {found}, from a newer Panoptes; this one reads up to {known}"
-        raise InputError(cause, where=where, fix=fix or "Upgrade Panoptes.")

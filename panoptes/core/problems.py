@@ -1,4 +1,4 @@
-"""What `check` can find wrong with a study, each kind under a short code."""
+"""The problems that `check` can find in a study, each kind under a short code."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -52,7 +52,7 @@ class Problem(Struct, frozen=True):
 
 
 class RefusedError(InputError):
-    """The `problems` that stopped a command before it changed anything."""
+    """The error for `problems` that stopped a command before it changed anything."""
 
     def __init__(self, problems: Sequence[Problem]) -> None:
         lines = list(map(str, problems))

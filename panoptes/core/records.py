@@ -1,4 +1,7 @@
-"""The lines of the logs: answers, failures, and money that was reserved before it was spent."""
+"""The lines of the logs, and the hashes that identify and check them.
+
+A line records an answer, a failure, or money that was reserved before it was spent.
+"""
 
 import re
 from collections.abc import Sequence
@@ -84,7 +87,7 @@ class ResponseRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def settings(self) -> ModelSpec:
-        """The model, as it was asked."""
+        """The model, with the settings that it was called with for this answer."""
         return ModelSpec(self.model, self.api, self.max_tokens or 0, self.options)
 
     def as_message(self) -> Message:
@@ -98,7 +101,7 @@ class ResponseRecord(Struct, frozen=True, kw_only=True):
 
 
 class Receipt(Struct, frozen=True, kw_only=True, gc=False):
-    """The part of a `ResponseRecord` that resuming and pricing need. It decodes much faster."""
+    """The fields of a `ResponseRecord` that resuming and pricing need, which decode much faster."""
 
     v: int
     response_id: Annotated[str, Meta(max_length=_MAX_ID_LENGTH)]
@@ -120,7 +123,7 @@ class Receipt(Struct, frozen=True, kw_only=True, gc=False):
 
 
 class Move(Struct, frozen=True, kw_only=True):
-    """What one player did in one turn of a conversation."""
+    """One player's part in one turn of a conversation."""
 
     turn: int
     follow_up: int  # 0 is the family's own template
@@ -157,7 +160,7 @@ class Answer(Struct, frozen=True):
 
     @property
     def records(self) -> tuple[ResponseRecord, ...]:
-        """Each call that it took."""
+        """The logged calls that made up this answer: several if the model used tools."""
         return self.move.records if self.move else (self.record,)
 
 
@@ -171,7 +174,7 @@ Outcome = Literal[
 
 
 class Failure(Struct, frozen=True, kw_only=True):
-    """A line of `failures.jsonl`. It never counts as an answer."""
+    """A call that gave no usable answer: a line of `failures.jsonl`. It never counts as data."""
 
     v: int = LOG_VERSION
     failure_id: str
@@ -197,7 +200,7 @@ class Failure(Struct, frozen=True, kw_only=True):
 
     @property
     def is_final(self) -> bool:
-        """Whether its run gave up on the cell."""
+        """Whether the run gave up on the cell after this failure."""
         return self.outcome not in ("again", "duplicate")
 
 
@@ -218,7 +221,10 @@ BatchOutcome = Literal["collected", "cancelled", "refused", "unsent", "abandoned
 
 
 class Reservation(Struct, frozen=True, kw_only=True, tag_field="kind", tag="reservation"):
-    """The most that one run has spent in all. A run's later line replaces its earlier ones."""
+    """A line of `spend.jsonl`: the most that one run can have spent so far.
+
+    A run's later line replaces its earlier ones.
+    """
 
     v: int = LOG_VERSION
     run_id: str
@@ -229,7 +235,7 @@ class Reservation(Struct, frozen=True, kw_only=True, tag_field="kind", tag="rese
 
 
 class BatchIntent(Struct, frozen=True, kw_only=True, tag_field="kind", tag="batch_intent"):
-    """A batch is about to be submitted. From this line on, the provider may have it."""
+    """A line of `spend.jsonl`, written before a batch is submitted: the provider may now have it."""
 
     v: int = LOG_VERSION
     token: str  # our name for the batch, which its requests' custom ids begin with
@@ -245,6 +251,8 @@ class BatchIntent(Struct, frozen=True, kw_only=True, tag_field="kind", tag="batc
 
 
 class BatchSubmitted(Struct, frozen=True, kw_only=True, tag_field="kind", tag="batch_submitted"):
+    """A line of `spend.jsonl`: the provider has accepted a batch, and given it an id."""
+
     v: int = LOG_VERSION
     token: str
     at: datetime
@@ -252,7 +260,7 @@ class BatchSubmitted(Struct, frozen=True, kw_only=True, tag_field="kind", tag="b
 
 
 class BatchClosed(Struct, frozen=True, kw_only=True, tag_field="kind", tag="batch_closed"):
-    """Nothing more will come of a batch. Its cells that have no answer are to do again."""
+    """A line of `spend.jsonl`: a batch is over, and its unanswered cells are to be run again."""
 
     v: int = LOG_VERSION
     token: str
@@ -269,13 +277,16 @@ def refuse_newer_line(line: bytes, path: Path, number: int) -> None:
     refuse_newer(_version(line), LOG_VERSION, what="this line", where=f"{path}, line {number}")
 
 
-class _Versioned(Struct):
+class _LineFormat(Struct):
+    """The format number that every line of a log begins with."""
+
     v: int
 
 
 def _version(line: bytes) -> int:
+    """Return the format number of a log's line, or 0 if the line cannot be read."""
     try:
-        return json.decode(line, type=_Versioned).v
+        return json.decode(line, type=_LineFormat).v
     except (DecodeError, UnicodeDecodeError):
         return 0
 
@@ -292,31 +303,38 @@ def text_sha256(text: str) -> str:
 
 
 def fingerprint(*parts: object) -> str:
-    """The SHA-256 of `parts` as a compact JSON array with sorted keys."""
+    """Return the SHA-256 of `parts`, encoded as a compact JSON array with sorted keys."""
     return sha256(_canonical(parts)).hexdigest()
 
 
 def question_hash(
     vignette_id: str, system: str | None, prompts: Sequence[str], schemas: Sequence[Schema | None]
 ) -> str:
-    """What is asked, up to and including one turn: so editing a later turn keeps earlier ones."""
+    """Return the hash of a scripted conversation's prompts, up to and including one turn.
+
+    Later turns are left out, so that editing one keeps the answers before it.
+    """
     return fingerprint(vignette_id, system, prompts, schemas)
 
 
 def context_hash(
     about: Labels | ResponseRecord, system: str | None, prompt: str, schema: Schema | None
 ) -> str:
-    """The `question_hash` of a call that has a `context`. Its parent stands for its history."""
+    """Return the hash of what a call asks, in a conversation that is not fixed text.
+
+    It takes the place of `question_hash`. The parent's id stands for the whole history.
+    """
     asked = about.vignette_id, system, prompt, schema
     return fingerprint(*asked, about.parent_id, about.speaker, about.images, about.context)
 
 
 def answer_hash(record: ResponseRecord) -> str:
+    """Return the hash of an answer's text and tool calls."""
     return fingerprint(record.response, record.tool_calls)
 
 
 def new_checksum(record: ResponseRecord) -> str:
-    """Return the hash of a line's id and answer, and through its parent's of its whole history."""
+    """Compute a line's checksum from its id, its answer and its parent's checksum."""
     answer = record.response, record.tool_calls, record.reasoning, record.stop_reason
     return fingerprint(record.response_id, *answer, record.parent_sha256)
 
@@ -327,12 +345,14 @@ def checksum(record: ResponseRecord) -> str:
 
 
 def with_checksum(record: ResponseRecord) -> ResponseRecord:
-    """Return a new answer as it is to be logged."""
+    """Return a new answer with its checksum filled in, ready to be logged."""
     return msgspec.structs.replace(record, sha256=new_checksum(record))
 
 
 def model_hash(model: ModelSpec) -> str:
-    """Return the hash of who is asked. Limits, prices, caching and timeouts change no answer.
+    """Return the hash of the settings that can change a model's answers.
+
+    Limits, prices, caching and timeouts are left out.
 
     A model whose tokens were hidden keeps its hash, as long as its other settings are unchanged.
     """
@@ -349,14 +369,15 @@ def hash_without_tokens(hidden: ModelSpec) -> str:
 
 
 def _settings(model: ModelSpec) -> str:
+    """Return, as canonical JSON, the settings that can change a model's answers."""
     return _canonical((model.model, model.resolved_api, model.max_tokens, model.options)).decode()
 
 
 def response_id(question: str, model: str, epoch: int, turn: int) -> str:
-    """Join a `question_hash` and a `model_hash`, each of which serves many cells."""
+    """Return a call's id, from its `question_hash`, its `model_hash`, its epoch and its turn."""
     return "r" + sha256(f"{ID_VERSION}:{question}:{model}:{epoch}:{turn}".encode()).hexdigest()[:31]
 
 
 def imported_id(record_model: str, vignette_id: str, prompt: str, answer: str, epoch: int) -> str:
-    """The id of an answer made elsewhere, of which nothing but its content is known."""
+    """Return the id of an imported answer, of which nothing but its content is known."""
     return "i" + fingerprint(ID_VERSION, record_model, vignette_id, prompt, answer, epoch)[:31]

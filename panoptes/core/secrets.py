@@ -70,7 +70,7 @@ def hide_options(
 
 
 def mark_for(model: ModelSpec, *, addresses: bool = False) -> str:
-    """Return what stands for a model's tokens, and lets `model_hash` do without them."""
+    """Return the placeholder for a model's tokens, from which `model_hash` recovers its hash."""
     start = f"{HIDDEN}-{model_hash(model)}-"
     blanked = hide_options(model.options, start + "0" * 16, addresses=addresses)
     return start + hash_without_tokens(replace(model, options=blanked))
@@ -127,7 +127,7 @@ def hide_text(text: str, tokens: Collection[str]) -> str:
 
 
 def hide_echoes(entry: S, tokens: Collection[str]) -> S:
-    """Return a line of a log without these tokens, which a server may have repeated."""
+    """Return a line of a log without these tokens, which a server may have repeated in its reply."""
     if not tokens:
         return entry
     text = hide_text(msgspec.json.encode(entry).decode(), tokens)
@@ -135,7 +135,10 @@ def hide_echoes(entry: S, tokens: Collection[str]) -> S:
 
 
 def _spellings(token: str) -> Iterator[str]:
-    """Yield the token as it is inside a reply inside a log's line, inside one of them, and bare."""
+    """Yield a token as it looks when escaped as JSON twice, escaped once, and not at all.
+
+    A reply is JSON, and a log's line holds that reply as a JSON string.
+    """
     once = msgspec.json.encode(token).decode()[1:-1].replace("/", r"\/")
     yield from (msgspec.json.encode(once).decode()[1:-1], once, token)
 
@@ -143,6 +146,10 @@ def _spellings(token: str) -> Iterator[str]:
 def _replace_tokens(
     value: Any, swap: Callable[[str], str], addresses: bool, name: str = "", parent: str = ""
 ) -> Any:
+    """Return a JSON value with `swap(token)` in the place of each token, at any depth.
+
+    `name` is the key that holds `value`, and `parent` is the key above that.
+    """
     if isinstance(value, dict):
         return {
             key: item if key in _CONTENT else _replace_tokens(item, swap, addresses, key, name)

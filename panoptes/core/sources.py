@@ -24,7 +24,7 @@ BROKEN_HISTORY = "a later turn follows an answer that is not in the log"
 
 
 class Log(Protocol):
-    """The logged answers, by response id."""
+    """A lookup of the logged answers by response id."""
 
     def __contains__(self, response_id: str, /) -> bool: ...
 
@@ -32,14 +32,17 @@ class Log(Protocol):
 
 
 class Bound(Request, frozen=True, kw_only=True):
-    """A request whose text is known only by its size. Its `messages` hold just its images."""
+    """An upper bound, for the budget, on a request whose text is not yet known.
+
+    Its `messages` hold only its images.
+    """
 
     max_input_tokens: int
     likely_tokens: int
 
 
 class Remaining(Struct, frozen=True):
-    """Where a cell stands. It is done when it has no `call`."""
+    """A cell's logged answers and its next call. The cell is done when there is no `call`."""
 
     logged: Sequence[str]  # the ids of its answers so far
     call: Call | None = None
@@ -59,13 +62,17 @@ class Remaining(Struct, frozen=True):
 
 
 class Cell(Protocol):
-    """It is small, and builds its call on demand: a batch keeps many of them for a day."""
+    """A chain of calls, such as one conversation.
 
-    def remaining(self, log: Log) -> Remaining: ...
+    A cell is small, and builds its call on demand: a batch keeps many of them for a day.
+    """
+
+    def remaining(self, log: Log) -> Remaining:
+        """Return which of the cell's answers are in the log, and the call that it needs next."""
 
 
 class Shortcuts(Struct, frozen=True):
-    """Cheaper ways through a long source than building every cell. Both keep its order."""
+    """Two ways to go through a long source without building every cell. Both keep its order."""
 
     # For each stretch of cells: the ids of all their calls, and how many of these each cell has.
     ids: Callable[[], Iterator[tuple["NDArray[np.bytes_]", "NDArray[np.int64]"]]]
@@ -73,7 +80,7 @@ class Shortcuts(Struct, frozen=True):
 
 
 class Refusal(Struct, frozen=True):
-    """Why a call was not made."""
+    """The reason why a call was not made, with its fix."""
 
     cause: str
     message: str
@@ -81,7 +88,7 @@ class Refusal(Struct, frozen=True):
 
 
 class End(Struct, frozen=True):
-    """A source has no more cells. It has a `shortfall` if it ends without what it was for."""
+    """The signal that a source has no more cells. A `shortfall` says why it missed its goal."""
 
     shortfall: Refusal | None = None
 
@@ -122,14 +129,14 @@ class Source(Struct, frozen=True):
 
 
 class Terms(Struct, frozen=True):
-    """What a person may edit while a job runs."""
+    """The budget and rate limits, which a person may edit while a job runs."""
 
     budget_usd: float | None
     limits: dict[str, Limits]  # by the source's name
 
 
 class Job(Struct, frozen=True):
-    """Sources to run, and the folder whose `logs/` keeps their answers."""
+    """The sources to run, and the folder whose `logs/` keeps their answers."""
 
     folder: Path
     sources: tuple[Source, ...]
@@ -149,6 +156,7 @@ class Job(Struct, frozen=True):
 
     @property
     def log(self) -> LogName:
+        """The name of the log that the job's answers go to."""
         return self.sources[0].log if self.sources else "gateway"
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""What `study.toml` says."""
+"""The contents of `study.toml` and of a family's file, as structs."""
 
 from collections.abc import Iterator
 from typing import Annotated, Literal
@@ -14,7 +14,7 @@ Show = Literal["response", "prompt"]
 
 
 class Rule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """How to read one code off an answer, or off a `field` of the JSON object in it.
+    """A rule that reads one code from an answer, or from a `field` of the JSON object in it.
 
     A `pattern` finds the value; without one, the text is read as a multiple-choice answer. Of
     several matches, `pick` says which counts. With `order`, what is read names an option, and
@@ -59,6 +59,7 @@ class CoderSpec(ModelSpec, frozen=True, forbid_unknown_fields=True, omit_default
             raise ValueError("`instructions` are for a model, and this coder has `rules`")
 
     def as_model(self) -> ModelSpec:
+        """Return a model coder's settings as a plain `ModelSpec`."""
         return ModelSpec(**{name: getattr(self, name) for name in ModelSpec.__struct_fields__})
 
 
@@ -83,7 +84,7 @@ class Primary(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def factors(self) -> tuple[str, str]:
-        """The second is "" unless the effect is an interaction."""
+        """The two factors of an interaction, or the factor of a main effect and ""."""
         first, _, second = self.effect.partition(":")
         return first.strip(), second.strip()
 
@@ -96,7 +97,10 @@ class ScalesSpec(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class AnalysisSpec(Struct, frozen=True, forbid_unknown_fields=True):
-    """`sampled` names the factors whose levels stand for a population; None leaves it to a rule."""
+    """The `[analysis]` table, which holds the primary tests and says how errors are estimated.
+
+    `sampled` names the factors whose levels stand for a population. `None` leaves it to a rule.
+    """
 
     cluster: str | None = None
     sampled: tuple[str, ...] | None = None
@@ -115,11 +119,13 @@ class AnalysisSpec(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def primary_effects(self) -> tuple[Primary, ...]:
-        """The primary tests that are of factors."""
+        """The primary tests of factors, without the comparisons with people."""
         return tuple(one for one in self.primary if not self.is_comparison(one))
 
 
 class StudySpec(Struct, frozen=True, forbid_unknown_fields=True):
+    """The contents of `study.toml`."""
+
     families: tuple[str, ...] = ()
     codebook: str | None = None
     epochs: Annotated[int, Meta(ge=1, le=1_000_000)] = 1
@@ -139,7 +145,7 @@ Count = Annotated[int, Meta(ge=1)]
 
 
 class File(Struct, frozen=True, forbid_unknown_fields=True):
-    """`{ file = "..." }` in place of a long text. The path starts at the family's folder."""
+    """A file that is named in place of a long text. Its path starts at the family's folder."""
 
     file: str
 
@@ -159,6 +165,11 @@ class CellsSpec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     numbers: Literal["shown", "stored"] | None = None  # of a workbook: 15%, or 0.15
     id: str | None = None
     factors: tuple[str, ...] = ()
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """The table's files, whether `file` names one or several."""
+        return (self.file,) if isinstance(self.file, str) else self.file
 
 
 class TableSpec(CellsSpec, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -184,16 +195,22 @@ class OrderSpec(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def resolved_kind(self) -> str:
+        """The stated `kind`, or else "rotated" for drawn options and "reversed" for listed ones."""
         return self.kind or ("rotated" if self.draw else "reversed")
 
 
 class SampleSpec(Struct, frozen=True, forbid_unknown_fields=True):
+    """The size and seed of a balanced sample of a family's cells."""
+
     size: Count
     seed: int | None = None
 
 
 class FollowUp(Struct, frozen=True, forbid_unknown_fields=True):
-    """A prompt, which is asked `repeat` times at most. A family's first has the same keys."""
+    """One prompt of a conversation, which is asked up to `repeat` times.
+
+    A family's first prompt has the same keys.
+    """
 
     template: Text | None = None
     schema: str | Schema | None = None
@@ -207,12 +224,14 @@ class FollowUp(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class PreludeLine(Struct, frozen=True, forbid_unknown_fields=True):
+    """One line of a fixed exchange that is sent before the first prompt."""
+
     user: Text | None = None
     assistant: Text | None = None
 
 
 class PlayerSpec(Struct, frozen=True, forbid_unknown_fields=True):
-    """A seat. Its `system`, `schema` and `tools` take the place of the family's."""
+    """One seat in a game. Its `system`, `schema` and `tools` take the place of the family's."""
 
     played_by: str = SUBJECT
     system: Text | None = None
@@ -222,13 +241,18 @@ class PlayerSpec(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ToolSpec(Struct, frozen=True, forbid_unknown_fields=True):
+    """A tool that the model may call, with the template of its result."""
+
     description: Text = ""
     parameters: str | Schema | None = None
     result: Text | None = None  # with none, the call itself is the answer
 
 
 class FamilySpec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    """A `schema` that is a string names a JSON file. A `seed` that is left out is the study's."""
+    """The contents of a family's file: its factors, and the templates of its prompts.
+
+    A `schema` that is a string names a JSON file. A `seed` that is left out is the study's.
+    """
 
     name: Annotated[str, Meta(min_length=1)]
     version: int | str = 1
@@ -264,6 +288,7 @@ class FamilySpec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
     @property
     def turns(self) -> tuple[FollowUp, ...]:
+        """The first prompt and each follow-up, all in the form of a `FollowUp`."""
         later = (FollowUp(turn) if isinstance(turn, str) else turn for turn in self.follow_ups)
         return (FollowUp(*(getattr(self, key) for key in FollowUp.__struct_fields__)), *later)
 
@@ -276,23 +301,24 @@ class FamilySpec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         texts += (text for tool in self.tools.values() for text in (tool.description, tool.result))
         texts += (order.template for order in self.orders.values())
         for levels in (self.factors or {}).values():
-            for wording in levels.values() if isinstance(levels, dict) else ():
-                texts += wording_fields(wording).values()
+            if isinstance(levels, dict):
+                for wording in levels.values():
+                    texts += wording_fields(wording).values()
         return [text for text in texts if isinstance(text, Text)]
 
     def files(self) -> Iterator[str]:
-        """Every other file that this one names outright."""
+        """Yield the name of each template, schema and table file that the family refers to."""
         yield from (text.file for text in self.texts() if isinstance(text, File))
         schemas = [turn.schema for turn in self.turns]
         schemas += (player.schema for player in self.players.values())
         schemas += (tool.parameters for tool in self.tools.values())
         yield from (schema for schema in schemas if isinstance(schema, str))
         for table in filter(None, (*self.tables.values(), self.cells)):
-            yield from (table.file,) if isinstance(table.file, str) else table.file
+            yield from table.files
 
 
 def wording_fields(wording: Wording) -> dict[str, Level | File]:
-    """A wording by field. What the factor's bare name prints is the field `text`."""
+    """Return a level's wording by field. The factor's bare name prints the field `text`."""
     if isinstance(wording, str):
         return {"text": wording}
     fields = dict(wording)

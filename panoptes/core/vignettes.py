@@ -33,7 +33,7 @@ _ID_NAME = re.compile(
 
 @runtime_checkable
 class ScenarioFamily(Protocol):
-    """Decides which cells of a grid make sense.
+    """A plugin's rules for which combinations of a family's levels make sense.
 
     A package offers one under the entry point group `panoptes.families`, and a family's spec
     names it with `rules = "NAME"`.
@@ -66,7 +66,7 @@ class Condition(Struct, frozen=True):
 
 
 class Option(Struct, frozen=True):
-    """An option as it was shown: under which `label`, and which one it is by `name`."""
+    """One option of an order, with the `label` that it was shown under and its own `name`."""
 
     label: str
     name: str
@@ -79,7 +79,7 @@ class Option(Struct, frozen=True):
 
 
 class Vignette(Condition, frozen=True):
-    """A condition in words: a prompt for each turn, and the `options` of each order factor."""
+    """A condition with its text: a prompt for each turn, and the `options` of each order."""
 
     system: str | None
     prompts: tuple[str, ...]
@@ -88,10 +88,12 @@ class Vignette(Condition, frozen=True):
 
     @property
     def prompt(self) -> str:
+        """The prompt of the first turn."""
         return self.prompts[0]
 
     @property
     def prompt_sha256(self) -> str:
+        """The SHA-256 of the first prompt."""
         return text_sha256(self.prompt)
 
 
@@ -146,15 +148,15 @@ def drawn_levels(params: Params, order: str) -> dict[str, Params]:
 
 
 def position_name(factors: Collection[str]) -> str:
-    """Return what a report calls the place in which an option stood, beside these factors."""
+    """Return a report's name for an option's position, avoiding the names of these factors."""
     return "option_position" if "position" in factors else "position"
 
 
 def spelling(level: Level) -> str:
-    """A level as TOML, a table or a command line spells it."""
+    """Return a level as text, the way that TOML, a table or a command line spells it."""
     return ("true" if level else "false") if isinstance(level, bool) else str(level)
 
 
 def is_an_id(name: str) -> bool:
-    """Return whether an imported factor's name says that its levels are items, and no amounts."""
+    """Return whether an imported factor's name suggests that its levels are ids, not amounts."""
     return _ID_NAME.fullmatch(name) is not None

@@ -133,7 +133,6 @@ def _declared(level: str, points: Mapping[str, Point], where: str) -> Point:
 
 
 def _read(spec: CellsSpec, path: Path, where: str, problems: list[Problem]) -> list[Table]:
-    files = (spec.file,) if isinstance(spec.file, str) else spec.file
     required = [*([spec.id] if spec.id else []), *spec.factors]
     tables = [
         read_table(
@@ -143,7 +142,7 @@ def _read(spec: CellsSpec, path: Path, where: str, problems: list[Problem]) -> l
             encoding=spec.encoding,
             encoding_option=f'encoding = "cp1252" under {where}',
         )
-        for file in files
+        for file in spec.files
     ]
     if not any(table.rows for table in tables):
         raise InputError("the table has no rows, so the design is empty", where=where)
