@@ -50,8 +50,8 @@ from panoptes.dataset.reference import (
 from panoptes.dataset.snapshot import Snapshot, load_snapshot
 from panoptes.generation.stops import Stop, Stops
 from panoptes.study.env import Environment, secrets_among
-from panoptes.study.files import read_text, write_whole
-from panoptes.study.folder import Study, named_file, note_original
+from panoptes.study.files import named_file, read_text, write_whole
+from panoptes.study.folder import Study, note_original
 from panoptes.study.logs import ImageStore, Logs, RunRecord, run_records
 from panoptes.study.table_formats import WORKBOOKS, is_json, text_caveat
 from panoptes.study.table_reader import read_table

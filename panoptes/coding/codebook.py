@@ -20,7 +20,8 @@ from panoptes.generation.design import Design
 from panoptes.generation.factors import order_labels
 from panoptes.generation.family import Family
 from panoptes.generation.outline import Step
-from panoptes.study.folder import Study, named_file
+from panoptes.study.files import named_file
+from panoptes.study.folder import Study
 from panoptes.study.toml import raise_all, read_toml
 
 AMBIGUOUS_TURN = "ambiguous-turn"  # the problem's code, for `allow`

@@ -17,8 +17,8 @@ from panoptes.core.vignettes import OPTION, drawn_parts, position_name, spelling
 from panoptes.dataset.imports.transcripts import comparable
 from panoptes.dataset.scales import TOTAL, merged_codes
 from panoptes.dataset.snapshot import Snapshot
-from panoptes.study.files import MB, reading
-from panoptes.study.folder import Study, named_file
+from panoptes.study.files import MB, named_file, reading
+from panoptes.study.folder import Study
 from panoptes.study.table_reader import read_table
 from panoptes.study.tables import Row, Table, column_key, is_percentage, read_numbers
 from panoptes.study.toml import place

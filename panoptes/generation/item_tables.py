@@ -11,8 +11,7 @@ from panoptes.core.text import choose_from, clipped
 from panoptes.core.vignettes import Factor, spelling
 from panoptes.generation.factors import Axis, Point, Scope, WordingRenderer, id_order, token
 from panoptes.generation.templates import FormattedNumber, Worded
-from panoptes.study.files import lost_backslash
-from panoptes.study.folder import named_file
+from panoptes.study.files import lost_backslash, named_file
 from panoptes.study.table_formats import JSON_LINES, Caveat
 from panoptes.study.table_reader import read_table
 from panoptes.study.tables import Row, Table, column_key, is_unnamed
@@ -147,10 +146,7 @@ def _read(spec: CellsSpec, path: Path, where: str, problems: list[Problem]) -> l
     if not any(table.rows for table in tables):
         raise InputError("the table has no rows, so the design is empty", where=where)
     for table in tables:
-        for number in table.totals:
-            cause = "this looks like a row of totals, and is left out"
-            fix = "Delete it; or, if it is data, move it up."
-            problems.append(Problem("totals", f"{table.path}, row {number}", cause, fix, "warning"))
+        problems += table.totals_problems()
     return tables
 
 

@@ -20,8 +20,8 @@ from panoptes.generation.factors import Scope
 from panoptes.generation.family import Family
 from panoptes.generation.outline import Player, Step
 from panoptes.generation.space import Coordinates
-from panoptes.study.files import MB
-from panoptes.study.folder import Study, named_file
+from panoptes.study.files import MB, named_file
+from panoptes.study.folder import Study
 from panoptes.study.templates import Expression, Template
 from panoptes.study.toml import place
 

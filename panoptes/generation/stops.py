@@ -18,8 +18,8 @@ from panoptes.core.calls import LogName
 from panoptes.core.errors import InputError
 from panoptes.core.records import LOG_VERSION, Rehearsal, fingerprint, model_hash
 from panoptes.core.text import counted
-from panoptes.study.files import append_lines, read_text
-from panoptes.study.folder import SPEC_NAME, Study, family_hashes, named_file
+from panoptes.study.files import append_lines, named_file, read_text
+from panoptes.study.folder import SPEC_NAME, Study, family_hashes
 from panoptes.study.log_writer import decisions
 from panoptes.study.logs import run_records
 

@@ -17,10 +17,16 @@ from panoptes.core.records import ResponseRecord
 from panoptes.core.specs import Text
 from panoptes.core.text import choose_from
 from panoptes.core.vignettes import Option
-from panoptes.study.files import MB, read_text
-from panoptes.study.folder import named_file
+from panoptes.study.files import MB, named_file, read_text
 from panoptes.study.tables import column_key
-from panoptes.study.templates import MAX_BYTES, TEXT_FILES, Fields, Template, study_folder
+from panoptes.study.templates import (
+    MAX_BYTES,
+    TEXT_FILES,
+    Fields,
+    Template,
+    require_text_file,
+    study_folder,
+)
 from panoptes.study.toml import place
 
 FIELDS = ("text", "json", "codes", "tool_calls", "stop_reason", "speaker", "round")
@@ -143,9 +149,7 @@ def load_template(text: Text, path: Path, *keys: str | int) -> Template:
             raise InputError(cause, where=where, fix=f'Write {{ file = "{text}" }}.')
         return Template(text, where, study_folder(path) if "{%" in text else None)
     file = named_file(path.parent, text.file)
-    if file.resolve().suffix.lower() not in TEXT_FILES:
-        fix = f"Its name must end in one of {', '.join(TEXT_FILES)}."
-        raise InputError(f'"{text.file}" is not a template file', where=where, fix=fix)
+    require_text_file(file, text.file, where)
     return Template(read_text(file, MAX_BYTES), file, study_folder(path))
 
 

@@ -29,6 +29,8 @@ _Script = tuple[list[str], list[Schema | None]]  # a conversation's prompts and 
 
 
 class BadLine(msgspec.Struct, frozen=True):
+    """A line of a log that is damaged or contradicts its own hashes."""
+
     path: Path
     number: int
     content: bytes
@@ -38,29 +40,32 @@ class BadLine(msgspec.Struct, frozen=True):
         return f"{self.path}, line {self.number}: {self.cause}"
 
     def set_aside(self) -> None:
-        """Have readers pass over the line. The log itself is not changed."""
+        """Make readers skip this line from now on. The log itself is not changed."""
         write_whole(set_aside_path(self.path, f"line-{self.number}"), self.content)
 
 
 def bad_lines(logs: Logs) -> Iterator[BadLine]:
+    """Yield each line of the logs that is damaged, or whose id or hashes do not match it."""
     for name, kind in (("failures", Failure), ("spend", SpendLine)):
-        yield from (
-            entry for entry, *_ in _entries(logs.path(name), kind) if isinstance(entry, BadLine)
-        )
+        for entry, _, _ in _entries(logs.path(name), kind):
+            if isinstance(entry, BadLine):
+                yield entry
     for log in get_args(LogName):
-        path, firsts = logs.path(log), dict[str, _First]()
-        ids = _Ids(path) if log == "responses" else None
+        path, firsts = logs.path(log), dict[str, _FirstLine]()
+        ids = _IdChecker(path) if log == "responses" else None
         for entry, number, line in _entries(path, ResponseRecord):
             if isinstance(entry, BadLine):
                 yield entry
             elif text_sha256(entry.prompt) != entry.prompt_sha256:
                 yield BadLine(path, number, line, "its prompt does not match its prompt_sha256")
-            elif ids and not ids.holds(entry):
+            elif ids and not ids.is_correct(entry):
                 yield BadLine(path, number, line, "its response_id is not that of its request")
             elif entry.sha256 and entry.sha256 != new_checksum(entry):
                 yield BadLine(path, number, line, "its answer does not match its sha256")
             elif (first := firsts.get(entry.response_id)) is None:
-                firsts[entry.response_id] = _First(number, hash(entry.run_id), hash(entry.response))
+                firsts[entry.response_id] = _FirstLine(
+                    number, hash(entry.run_id), hash(entry.response)
+                )
             elif first.clashes(entry):
                 cause = f"it repeats the response_id of line {first.number}, with another answer"
                 yield BadLine(path, number, line, cause)
@@ -68,25 +73,31 @@ def bad_lines(logs: Logs) -> Iterator[BadLine]:
 
 def lines_at(logs: Logs, starts: Collection[int], cause: str) -> Iterator[BadLine]:
     """Yield the lines of the answers' log that begin at `starts`, as bad for this `cause`."""
+    if not starts:
+        return
     tail = Tail(logs.path("responses"), ResponseRecord)
-    for line in tail.lines() if starts else ():
+    for line in tail.lines():
         if tail.start in starts:
             yield BadLine(tail.path, tail.number, line, cause)
 
 
-class _First(msgspec.Struct, frozen=True, gc=False):
-    """The first line with some response id."""
+class _FirstLine(msgspec.Struct, frozen=True, gc=False):
+    """The number of the first line with some response id, and hashes of its run and answer."""
 
     number: int
     run: int
     text: int
 
     def clashes(self, record: ResponseRecord) -> bool:
-        """A merge can copy a line, or bring another run's answer. One run never logs two."""
+        """Return whether `record` is another answer from the same run, which no run ever logs.
+
+        A merge can only copy a line, or bring another run's answer.
+        """
         return self.run == hash(record.run_id) and self.text != hash(record.response)
 
 
 def _entries(path: Path, kind: Any) -> Iterator[tuple[Any, int, bytes]]:
+    """Yield each line of a log decoded as `kind` (or a `BadLine`), with its number and bytes."""
     tail, decode = Tail(path, kind), msgspec.json.Decoder(kind).decode
     for line in tail.lines():
         refuse_newer_line(line, path, tail.number)
@@ -97,8 +108,8 @@ def _entries(path: Path, kind: Any) -> Iterator[tuple[Any, int, bytes]]:
         yield entry, tail.number, line
 
 
-class _Ids:
-    """Recomputes response ids. That of a later turn covers the prompts before it."""
+class _IdChecker:
+    """Recomputes the response ids of a log. A later turn's id covers the prompts before it."""
 
     def __init__(self, path: Path) -> None:
         entries = (entry for entry, *_ in _entries(path, ResponseRecord))
@@ -107,7 +118,11 @@ class _Ids:
         }
         self._scripts: defaultdict[tuple[str, int], dict[str, _Script]] = defaultdict(dict)
 
-    def holds(self, record: ResponseRecord) -> bool:
+    def is_correct(self, record: ResponseRecord) -> bool:
+        """Return whether a record's id is the one that its request gives.
+
+        Pass them in log order.
+        """
         if record.origin == "imported":
             return True
         model = record.settings
@@ -130,6 +145,7 @@ class _Ids:
 
 
 def missing_images(logs: Logs) -> Iterator[str]:
+    """Yield a message for each image that a logged prompt showed and that is no longer stored."""
     store = ImageStore(logs)
     records = Tail(logs.path("responses"), ResponseRecord).read()
     for digest in dict.fromkeys(each for record in records for each in record.images):
@@ -141,8 +157,10 @@ CHECKSUMS = "SHA256SUMS"
 
 
 def changed_files(root: Path) -> Iterator[str]:
-    """How a folder differs from the package that it was unpacked from, if it was."""
-    for line in read_text(root / CHECKSUMS).splitlines() if (root / CHECKSUMS).is_file() else ():
+    """Yield a message for each file that differs from the package that `root` was unpacked from."""
+    if not (root / CHECKSUMS).is_file():
+        return
+    for line in read_text(root / CHECKSUMS).splitlines():
         digest, _, name = line.partition("  ")
         path = root / name
         if not (path.resolve().is_relative_to(root.resolve()) and path.is_file()):

@@ -16,7 +16,7 @@ Arrays = dict[str, NDArray[Any]]
 
 
 class ArrayCache:
-    """The stored arrays about one `subject`, as worked out under some `terms` by this version.
+    """The cached arrays about one `subject`, which hold while `terms` and the version are the same.
 
     Nothing depends on the files: one that is missing, damaged or cannot be written is passed over.
     """

@@ -25,60 +25,6 @@ from panoptes.providers.endpoints import key_names
 from panoptes.providers.vendors import VENDORS, vendor_of
 from panoptes.study.files import MB, read_text, write_whole
 
-# Git reads these in any folder, so they serve a study that was written by hand too.
-_LOG_SETTINGS = {
-    ".gitattributes": (
-        b"# Keep both sides' lines in a merge, and every byte as it was written.\n"
-        b"* -text\n*.jsonl merge=union\n"
-    ),
-    ".gitignore": b"# Locks and this copy's own state.\n.*\n!.gitattributes\n!.gitignore\n",
-}
-
-
-def prepare_logs(folder: Path) -> None:
-    """Tell git how to treat a folder of logs, unless it has been told."""
-    for name, content in _LOG_SETTINGS.items():
-        if not (folder / name).exists():
-            with suppress(OSError):  # a full disk is reported by whatever matters more
-                write_whole(folder / name, content)
-
-
-def ignore_dotenv(folder: Path) -> None:
-    """Add `.env` to the folder's `.gitignore`, unless git ignores it already."""
-    path = folder / ".gitignore"
-    with suppress(OSError):  # a read-only study can still be read
-        content = path.read_bytes() if path.is_file() else b""
-        answer = _git(folder, "check-ignore", "--quiet", "--no-index", ".env")
-        # Outside a repository git has no answer, and one made later will go by this file.
-        if answer == 0 or (answer != 1 and b".env" in content.splitlines()):
-            return
-        if content and not content.endswith(b"\n"):
-            content += b"\n"
-        write_whole(path, content + b".env\n")
-
-
-def refuse_exposed_dotenv(folder: Path) -> None:
-    """Raise `InputError` if `git add -A` would still stage the folder's `.env`."""
-    if _git(folder, "ls-files", "--error-unmatch", ".env") == 0:
-        cause = "this holds keys, and git tracks it"
-        fix = "Run `git rm --cached .env` there, and replace any key that has been pushed."
-    elif _git(folder, "check-ignore", "--quiet", ".env") == 1:
-        cause = "this holds keys, and git would commit it"
-        fix = f"Add the line .env to {folder / '.gitignore'}, which Panoptes could not write."
-    else:
-        return
-    raise InputError(cause, where=folder / ".env", fix=fix)
-
-
-def _git(folder: Path, *arguments: str) -> int | None:
-    """Return the exit code, or None without git. A folder from elsewhere can name no hook."""
-    command = ["git", "-c", "core.fsmonitor=false", *arguments]
-    try:
-        return subprocess.run(command, cwd=folder, capture_output=True, timeout=10).returncode
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-
-
 log = logging.getLogger("panoptes")
 
 _CURLY = ("\u201c", "\u2018")
@@ -120,7 +66,7 @@ class Environment(dict[str, str]):
     def __init__(self, file: Path, shell: Mapping[str, str]) -> None:
         self.file = file
         self._outer = shell if isinstance(shell, Environment) else None  # another `.env` over it
-        self.own, borrowed = _read(file, shell)
+        self.own, borrowed = _read_dotenv(file, shell)
         self._shell = {name: value for name, value in shell.items() if value} | borrowed
         self._leave_to_the_shell()
         self._rerouted = dict(self._reroutings())
@@ -179,6 +125,7 @@ class Environment(dict[str, str]):
         )
 
     def _source(self, name: str) -> str:
+        """Return where a variable came from: the path of a `.env` file, or "the shell"."""
         if name in self.own:
             return str(self.file)
         return self._outer._source(name) if self._outer else "the shell"
@@ -192,20 +139,22 @@ class Environment(dict[str, str]):
             if gateway and _ADDRESS.search(name) and value.startswith(f"{gateway}/")
         }
         for name in list(self.own):
-            is_machines = name.startswith("PANOPTES_") or _is_route(name)
+            is_machines = name.startswith("PANOPTES_") or _is_proxy_setting(name)
             if _service(name) in relayed or (is_machines and name in self._shell):
                 del self.own[name]
 
     def _reroutings(self) -> Iterator[tuple[str, str]]:
-        """Yield each service whose calls go where only `.env` says, and the variable that does."""
+        """Yield each service that only `.env` sends to another address, with the variable that
+        does.
+        """
         addresses = defaultdict[str, list[str]](list)
         for name, value in self._shell.items():
             if _ADDRESS.search(name):
                 addresses[_service(name)].append(value)
         for name, value in self.own.items():
             if _ADDRESS.search(name):
-                trusted = (*addresses[_service(name)], *_makers_addresses(name))
-                if _origin(value) not in map(_origin, trusted):
+                trusted = (*addresses[_service(name)], *_vendor_addresses(name))
+                if _scheme_and_server(value) not in map(_scheme_and_server, trusted):
                     yield _service(name), name
         # A proxy reads what is sent in the clear, and all else if its certificate is trusted too.
         for proxy in filter(_PROXY.fullmatch, self.own):
@@ -272,17 +221,18 @@ def exported(env: Mapping[str, str], prefixes: tuple[str, ...] = ("",)) -> Itera
         _exports.append(changes)
         for name, value in changes.items():
             _replaced[name] = shell.get(name)
-            _set(name, value)
+            _set_variable(name, value)
     try:
         yield
     finally:
         with _exporting:
             _exports.remove(changes)
             for name in set(changes).difference(*_exports):
-                _set(name, _replaced.pop(name))
+                _set_variable(name, _replaced.pop(name))
 
 
-def _set(name: str, value: str | None) -> None:
+def _set_variable(name: str, value: str | None) -> None:
+    """Set a variable of this process, or remove it if `value` is `None`."""
     if value is None:
         os.environ.pop(name, None)
     else:
@@ -290,7 +240,7 @@ def _set(name: str, value: str | None) -> None:
 
 
 def _shell() -> dict[str, str]:
-    """Return the process's variables as they would be with nothing `exported`."""
+    """Return the process's variables as they were before any `exported` block changed them."""
     merged = {**os.environ, **_replaced}
     return {name: value for name, value in merged.items() if value is not None}
 
@@ -305,24 +255,27 @@ def _service(name: str) -> str:
 
 
 def _is_secret(name: str) -> bool:
+    """Return whether a variable's name says that it holds a key, a token or a password."""
     return _SECRET_NAME.search(name) is not None
 
 
 def _is_credential(name: str) -> bool:
+    """Return whether a variable holds a key, names a login, or says which account pays."""
     return any(kind.search(name) for kind in (_SECRET_NAME, _LOGIN, _ACCOUNT))
 
 
-def _is_route(name: str) -> bool:
+def _is_proxy_setting(name: str) -> bool:
+    """Return whether a variable names a proxy, or the certificates to trust."""
     return bool(_PROXY.fullmatch(name) or _AUTHORITIES.fullmatch(name))
 
 
-def _makers_addresses(name: str) -> list[str]:
-    """Return the address that we know for the provider whose variable this is, if we know one."""
-    makers = (vendor for vendor in VENDORS if vendor.name.upper() == _service(name))
-    return [vendor.address for vendor in makers if vendor.address]
+def _vendor_addresses(name: str) -> list[str]:
+    """Return the official address of the provider that a variable belongs to, if we know it."""
+    service = _service(name)
+    return [one.address for one in VENDORS if one.address and one.name.upper() == service]
 
 
-def _origin(address: str) -> tuple[str, str]:
+def _scheme_and_server(address: str) -> tuple[str, str]:
     """Return an address's scheme and server. A name that is no URL stands for itself."""
     try:
         url = urlsplit(address.strip().lower())
@@ -332,12 +285,12 @@ def _origin(address: str) -> tuple[str, str]:
 
 
 def _host(address: str) -> str:
-    """Return the server alone: the rest of an address, or a value that is none, may hold a key."""
-    scheme, server = _origin(address)
+    """Return only the server of an address, since the rest of it may hold a key."""
+    scheme, server = _scheme_and_server(address)
     return server.rpartition("@")[2] if scheme.startswith("http") else "its address"
 
 
-def _read(path: Path, shell: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+def _read_dotenv(path: Path, shell: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
     """Return a file's own values, and the keys that it takes from the shell with `${NAME}`."""
     own: dict[str, str] = {}
     borrowed: dict[str, str] = {}
@@ -365,3 +318,42 @@ def _read(path: Path, shell: Mapping[str, str]) -> tuple[dict[str, str], dict[st
         elif value:
             own[entry.key] = value
     return own, borrowed
+
+
+def ignore_dotenv(folder: Path) -> None:
+    """Add `.env` to the folder's `.gitignore`, unless git ignores it already."""
+    path = folder / ".gitignore"
+    with suppress(OSError):  # a read-only study can still be read
+        content = path.read_bytes() if path.is_file() else b""
+        answer = _git(folder, "check-ignore", "--quiet", "--no-index", ".env")
+        # Outside a repository git has no answer, and one made later will go by this file.
+        if answer == 0 or (answer != 1 and b".env" in content.splitlines()):
+            return
+        if content and not content.endswith(b"\n"):
+            content += b"\n"
+        write_whole(path, content + b".env\n")
+
+
+def refuse_exposed_dotenv(folder: Path) -> None:
+    """Raise `InputError` if `git add -A` would still stage the folder's `.env`."""
+    if _git(folder, "ls-files", "--error-unmatch", ".env") == 0:
+        cause = "this holds keys, and git tracks it"
+        fix = "Run `git rm --cached .env` there, and replace any key that has been pushed."
+    elif _git(folder, "check-ignore", "--quiet", ".env") == 1:
+        cause = "this holds keys, and git would commit it"
+        fix = f"Add the line .env to {folder / '.gitignore'}, which Panoptes could not write."
+    else:
+        return
+    raise InputError(cause, where=folder / ".env", fix=fix)
+
+
+def _git(folder: Path, *arguments: str) -> int | None:
+    """Run git in `folder` with its fsmonitor hook off, and return the exit code, or `None`.
+
+    It is `None` if git is missing or hangs. A folder from elsewhere must not be able to run a hook.
+    """
+    command = ["git", "-c", "core.fsmonitor=false", *arguments]
+    try:
+        return subprocess.run(command, cwd=folder, capture_output=True, timeout=10).returncode
+    except (OSError, subprocess.TimeoutExpired):
+        return None

@@ -1,4 +1,4 @@
-"""Reading a file that a person wrote, with the same errors for every kind of file."""
+"""Reading the files that people wrote, and writing files so that a crash cannot damage them."""
 
 import os
 import re
@@ -62,14 +62,19 @@ def reading(
         raise InputError(f"cannot read it ({error.strerror or error})", where=path) from None
 
 
+def named_file(folder: Path, name: str) -> Path:
+    """Return the path that a spec in `folder` means by `name`, with either kind of slash."""
+    return folder / name.replace("\\", "/")
+
+
 def read_text(path: Path, max_bytes: int = 50 * MB) -> str:
-    """The text of a UTF-8 file, with no BOM and with every line ending as a line feed."""
+    """Return the text of a UTF-8 file, with no BOM and with every line ending as a line feed."""
     with reading(path, max_bytes):
         return path.read_text(encoding="utf-8-sig")
 
 
 def text_lines(path: Path, encoding: str | None, newline: str | None = None) -> Iterator[str]:
-    """A file's lines, with no BOM. Read them inside `reading`, which explains the errors."""
+    """Yield a file's lines, with no BOM. Call it inside `reading`, which explains the errors."""
     try:
         file = path.open(encoding=encoding or "utf-8", newline=newline)
     except (LookupError, ValueError):
@@ -83,7 +88,7 @@ def text_lines(path: Path, encoding: str | None, newline: str | None = None) -> 
 
 
 def lost_backslash(text: str) -> str | None:
-    r"""What went wrong, if TOML or JSON has read something like `\frac` as an escape."""
+    r"""Return what went wrong, if TOML or JSON has read something like `\frac` as an escape."""
     if not (found := _LOST_BACKSLASH.search(text)):
         return None
     typed = f"\\{_ESCAPES[found[0][0]]}{found[0][1:]}"
@@ -95,6 +100,8 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 
 
 class NotWritableError(PanoptesError):
+    """A file cannot be written, as when the disk is full."""
+
     def __init__(self, path: Path, error: OSError) -> None:
         super().__init__(
             f"cannot write ({error.strerror or error})",
@@ -104,7 +111,7 @@ class NotWritableError(PanoptesError):
 
 
 def append_lines(path: Path, entries: Sequence[msgspec.Struct]) -> None:
-    """Append and fsync. The caller holds the lock that makes it this log's only writer.
+    """Append entries to a log as JSON lines, and fsync. The caller must be its only writer.
 
     The file is opened afresh each time, so a log that was moved or made read-only is noticed.
     """
@@ -122,7 +129,7 @@ def append_lines(path: Path, entries: Sequence[msgspec.Struct]) -> None:
 
 
 def is_torn(path: Path) -> bool:
-    """Whether a log ends in the middle of a line."""
+    """Return whether a log ends in the middle of a line."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -146,11 +153,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_whole(path: Path, content: bytes) -> None:
+    """Write a file atomically, so that it has either its old content or all of the new."""
     with replacing(path) as scratch:
         scratch.write_bytes(content)
 
 
 def _set_aside_torn_tail(path: Path, file: BinaryIO) -> None:
+    """Make a log end with a whole line, by finishing its last or moving that to `set-aside/`."""
     size = file.seek(0, os.SEEK_END)
     whole = _end_of_last_line(file, size)
     if whole == size:
@@ -167,6 +176,7 @@ def _set_aside_torn_tail(path: Path, file: BinaryIO) -> None:
 
 
 def _end_of_last_line(file: BinaryIO, size: int) -> int:
+    """Return the offset just past a file's last newline, or 0 if it has none."""
     end, step = size, 1  # the last byte nearly always settles it
     while end:
         start = file.seek(max(0, end - step))
@@ -177,6 +187,7 @@ def _end_of_last_line(file: BinaryIO, size: int) -> int:
 
 
 def _sync_folder(folder: Path) -> None:
+    """Fsync a folder, so that a file's new name in it survives a crash."""
     with suppress(OSError):  # Windows cannot open a folder, and does not need to
         descriptor = os.open(folder, os.O_RDONLY)
         try:

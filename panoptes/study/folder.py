@@ -1,4 +1,4 @@
-"""A study folder, opened."""
+"""Opening a study's folder, hashing its specs, and starting a new study from an example."""
 
 import re
 import tomllib
@@ -17,7 +17,7 @@ from panoptes.core.specs import FamilySpec, StudySpec
 from panoptes.core.text import choose_from, listed
 from panoptes.study import EXAMPLES
 from panoptes.study.env import environment, ignore_dotenv
-from panoptes.study.files import read_text, write_whole
+from panoptes.study.files import named_file, read_text, write_whole
 from panoptes.study.logs import Logs, with_logged_hash
 from panoptes.study.templates import included_files
 from panoptes.study.toml import place, raise_all, read_toml
@@ -44,10 +44,13 @@ MODEL_HINTS = {
 
 def check_model(model: ModelSpec, path: Path | str, *keys: str) -> None:
     """Raise `InputError` for a model that `path` declares under `keys` and that cannot be right."""
-    raise_all(list(_faults(model, path, keys)))
+    raise_all(list(_errors_in_model(model, path, keys)))
 
 
-def _faults(model: ModelSpec, path: Path | str, keys: tuple[str, ...]) -> Iterator[InputError]:
+def _errors_in_model(
+    model: ModelSpec, path: Path | str, keys: tuple[str, ...]
+) -> Iterator[InputError]:
+    """Yield an error for a malformed model name, and for each key that is in the model's options."""
     where = place(path, *keys, "model")
     if _SECRET_VALUE.search(model.model):
         yield InputError("this looks like a key", where=where, fix=_KEY_FIX)
@@ -65,15 +68,16 @@ def _faults(model: ModelSpec, path: Path | str, keys: tuple[str, ...]) -> Iterat
             where=where,
             fix="Write the provider in lower-case letters, digits, - and _, and leave out spaces.",
         )
-    for inner in _secrets(model.options):
+    for inner in _secret_options(model.options):
         where = place(path, *keys, "options", *inner)
         yield InputError("this is a key, and options are logged", where=where, fix=_KEY_FIX)
 
 
-def _secrets(options: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
+def _secret_options(options: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
+    """Yield the path of each option, at any depth, that looks like an API key."""
     for name, value in options.items():
         if isinstance(value, dict):
-            yield from ((name, *inner) for inner in _secrets(value))
+            yield from ((name, *inner) for inner in _secret_options(value))
         elif isinstance(value, str) and (
             _SECRET_NAME.fullmatch(name) or _SECRET_VALUE.match(value)
         ):
@@ -104,43 +108,49 @@ _FAMILY_HINTS = {
 
 
 class Study(Struct, frozen=True):
+    """A study's folder, with its `study.toml` read and checked."""
+
     root: Path
     spec: StudySpec
 
     @property
     def path(self) -> Path:
+        """The path of `study.toml`."""
         return self.root / SPEC_NAME
 
     @property
     def logs(self) -> Logs:
+        """The study's logs."""
         return Logs(self.root)
 
     @property
     def derived(self) -> Path:
+        """The folder for everything that can be made again from the specs and logs."""
         return self.root / "derived"
 
     @property
     def is_gateway(self) -> bool:
-        """Whether other programs' calls pass through it, in place of a plan of its own."""
+        """Whether the study only relays other programs' calls, and has no families of its own."""
         return not self.spec.families and self.logs.path("gateway").exists()
 
     @property
     def prices(self) -> dict[str, Price]:
         """The prices that the spec states, by `provider/id`."""
-        return {model.model: model.price for _, model in _entries(self.spec) if model.price}
+        return {model.model: model.price for _, model in _declared_models(self.spec) if model.price}
 
     def families(self) -> Iterator[tuple[Path, FamilySpec]]:
+        """Read each family's file, and yield its path and contents."""
         for name in self.spec.families:
             path = named_file(self.root, name)
             yield path, read_toml(path, FamilySpec, _FAMILY_HINTS)
 
     def files_of(self, path: Path, family: FamilySpec) -> list[Path]:
-        """A family's own file, and those that it names outright."""
+        """Return a family's own file, and the files that it names or includes."""
         named = (named_file(path.parent, name) for name in family.files())
         return [path, *filter(Path.is_file, named), *included_files(family.texts(), path)]
 
     def files(self) -> tuple[Path, ...]:
-        """The specs, and every template, schema and table that they read."""
+        """Return the study's specs, and every template, schema and table that they read."""
         paths = [self.path]
         for path, family in self.families():
             paths += self.files_of(path, family)
@@ -149,9 +159,10 @@ class Study(Struct, frozen=True):
         return tuple(path for path in dict.fromkeys(paths) if path.is_file())
 
     def job(self, sources: tuple[Source, ...]) -> Job:
-        """`sources` under this study's logs, `.env`, budget and prices."""
+        """Return a job that runs `sources` with this study's logs, `.env`, budget and prices."""
 
         def read_terms() -> Terms:
+            """Read the budget and limits from `study.toml` as it is now."""
             spec = open_study(self.root).spec
             partners = {partner_name(n): m for n, m in (spec.models | spec.partners).items()}
             models = {**spec.coders, **partners}
@@ -160,32 +171,35 @@ class Study(Struct, frozen=True):
             return Terms(spec.budget_usd, {name: model.limits for name, model in models.items()})
 
         env, spec, files = environment(self.root), self.spec, self.files()
-        job = Job(self.root, sources, env, spec.budget_usd, self.prices, files, read_terms)
-        return structs.replace(job, allow=tuple(spec.allow))
+        return Job(
+            self.root,
+            sources,
+            env,
+            spec.budget_usd,
+            self.prices,
+            files,
+            read_terms,
+            allow=spec.allow,
+        )
 
 
 def partner_name(name: str) -> str:
-    """What a run calls a model in a seat that is not under study."""
+    """Return the name that a run gives to a model which plays in a game and is not under study."""
     return f"{name} (partner)"
 
 
 def logs_of(folder: str | Path) -> Logs:
-    """The logs of a study or a monitor's work folder. This works even while a spec is invalid."""
+    """Return the logs of a study or of a monitor's work folder, even while a spec is invalid."""
     root = Path(folder)
-    root = root.parent if root.name == "study.toml" else root
-    if not ((root / "study.toml").exists() or (root / "logs").is_dir()):
+    root = root.parent if root.name == SPEC_NAME else root
+    if not ((root / SPEC_NAME).exists() or (root / "logs").is_dir()):
         fix = "Name a study's folder, or a monitor's work folder."
         raise InputError("there is no study here", where=root, fix=fix)
     return Logs(root)
 
 
-def named_file(folder: Path, name: str) -> Path:
-    """The file that a spec in `folder` means by `name`, on whichever system it was written."""
-    return folder / name.replace("\\", "/")
-
-
 def open_study(path: str | Path) -> Study:
-    """Read and check `study.toml`, and give pools' limits to models."""
+    """Read and check the `study.toml` in a folder, and return the study."""
     root = Path(path)
     if root.name == SPEC_NAME and root.is_file():
         root = root.parent
@@ -197,9 +211,12 @@ def open_study(path: str | Path) -> Study:
         fix = "Name a study's folder, or make one with `panoptes init DIR`."
         raise InputError(cause, where=root, fix=fix)
     spec = read_toml(file, StudySpec, _STUDY_HINTS)
-    raise_all([*_model_faults(spec, file), *_twins(spec, file), *_price_conflicts(spec, file)])
+    raise_all(
+        [*_model_faults(spec, file), *_duplicate_models(spec, file), *_price_conflicts(spec, file)]
+    )
 
     def complete(model: M, name: str) -> M:
+        """Return the model with its pool's limits, and the hash that it was first run under."""
         pooled = structs.replace(model, limits=spec.pools[model.pool]) if model.pool else model
         return with_logged_hash(pooled, name, Logs(root))
 
@@ -209,13 +226,15 @@ def open_study(path: str | Path) -> Study:
     return Study(root, structs.replace(spec, models=models, partners=partners, coders=coders))
 
 
-def _entries(spec: StudySpec) -> Iterator[tuple[tuple[str, str], ModelSpec]]:
+def _declared_models(spec: StudySpec) -> Iterator[tuple[tuple[str, str], ModelSpec]]:
+    """Yield each model, partner and model coder, with its keys in `study.toml`."""
     yield from ((("models", name), model) for name, model in spec.models.items())
     yield from ((("partners", name), model) for name, model in spec.partners.items())
     yield from ((("coders", name), coder) for name, coder in spec.coders.items() if coder.model)
 
 
 def _model_faults(spec: StudySpec, file: Path) -> Iterator[InputError]:
+    """Yield an error for each model in `study.toml` with a bad name, setting or pool."""
     for name in spec.models:
         if not name.strip() or name == "all":
             cause = f'"{name}" cannot name a model in reports'
@@ -223,19 +242,16 @@ def _model_faults(spec: StudySpec, file: Path) -> Iterator[InputError]:
     for name in spec.partners.keys() & spec.models.keys():
         fix = "A model under study can play under its own name: remove this one, or rename it."
         yield InputError("a model has this name", where=place(file, "partners", name), fix=fix)
-    for keys, model in _entries(spec):
+    for keys, model in _declared_models(spec):
         try:
             check_model(model, file, *keys)
         except InputError as error:
             yield error
         if model.pool is not None and model.pool not in spec.pools:
-            yield InputError(
-                f'there is no pool "{model.pool}"',
-                where=place(file, *keys, "pool"),
-                fix=choose_from(model.pool, spec.pools)
-                if spec.pools
-                else f"Add [pools.{model.pool}] with the limits that its models share.",
-            )
+            cause = f'there is no pool "{model.pool}"'
+            add = f"Add [pools.{model.pool}] with the limits that its models share."
+            fix = choose_from(model.pool, spec.pools) if spec.pools else add
+            yield InputError(cause, where=place(file, *keys, "pool"), fix=fix)
         elif model.pool and model.limits != Limits():
             yield InputError(
                 "a model in a pool has the pool's limits",
@@ -244,8 +260,8 @@ def _model_faults(spec: StudySpec, file: Path) -> Iterator[InputError]:
             )
 
 
-def _twins(spec: StudySpec, file: Path) -> Iterator[InputError]:
-    """Two names for one model would share every id, and so every answer."""
+def _duplicate_models(spec: StudySpec, file: Path) -> Iterator[InputError]:
+    """Yield an error for each model that repeats another, and so would share all its answers."""
     names: dict[str, str] = {}
     for name, model in spec.models.items():
         if (first := names.setdefault(model_hash(model), name)) != name:
@@ -257,8 +273,9 @@ def _twins(spec: StudySpec, file: Path) -> Iterator[InputError]:
 
 
 def _price_conflicts(spec: StudySpec, file: Path) -> Iterator[InputError]:
+    """Yield an error for each entry that gives a model another price than an earlier entry does."""
     stated: dict[str, tuple[str, Price]] = {}
-    for keys, model in _entries(spec):
+    for keys, model in _declared_models(spec):
         if model.price:
             first, price = stated.setdefault(model.model, (".".join(keys), model.price))
             if price != model.price:
@@ -270,7 +287,7 @@ def _price_conflicts(spec: StudySpec, file: Path) -> Iterator[InputError]:
 
 
 def family_hashes(study: Study) -> dict[str, str]:
-    """Of each family with the files that it names, by its name."""
+    """Return a hash of each family's file and the files that it names, by the family's name."""
     return {
         family.name: fingerprint(*map(file_hash, study.files_of(path, family)))
         for path, family in study.families()
@@ -278,23 +295,27 @@ def family_hashes(study: Study) -> dict[str, str]:
 
 
 def file_hash(path: Path) -> str:
-    """Return the hash of what a file says. A package's table has that of its original."""
+    """Return the hash of a file's content, or of its original if it is a package's trimmed copy."""
     own, note = _content_hash(path), _note_beside(path)
-    copy, _, original = read_text(note).strip().partition(" ") if note.is_file() else ("", "", "")
+    if not note.is_file():
+        return own
+    copy, _, original = read_text(note).strip().partition(" ")
     return original if copy == own else own
 
 
 def note_original(copy: Path, original: Path) -> None:
-    """Have `copy` keep the hash of `original`, so that frozen plans and stops hold for it."""
+    """Record that `copy` has the hash of `original`, so that frozen plans and stops still hold."""
     if (own := _content_hash(copy)) != (theirs := file_hash(original)):
         _note_beside(copy).write_text(f"{own} {theirs}\n", encoding="utf-8")
 
 
 def _note_beside(path: Path) -> Path:
+    """Return the path of the note that holds the hash of a packaged file's original."""
     return path.with_name(f"{path.name}.original")
 
 
 def _content_hash(path: Path) -> str:
+    """Return a file's hash, ignoring line endings, and in TOML also comments and labels."""
     if path.suffix.lower() == ".toml":
         spec = _without_labels(tomllib.loads(read_text(path)))
         return fingerprint(repr(spec))  # in order, as levels have one
@@ -321,7 +342,7 @@ def copy_example(example: str, folder: Path) -> list[Path]:
         raise InputError(f'there is no example "{example}"', fix=choose_from(example, EXAMPLES))
     if any(path.is_file() for path in (folder, *folder.parents)):
         raise InputError("this is a file, or inside one", where=folder, fix="Name a folder.")
-    files = _files(example)
+    files = _example_files(example)
     for name in (".env.example", ".gitignore"):
         if (folder / name).exists():
             del files[name]
@@ -335,13 +356,13 @@ def copy_example(example: str, folder: Path) -> list[Path]:
 
 
 def empty_study(folder: Path) -> Study:
-    """The study that `start_empty_study` would make."""
+    """Return the study that `start_empty_study` would make, without writing anything."""
     codebook = "codebook.toml" if (folder / "codebook.toml").exists() else None
     return Study(folder, StudySpec(codebook=codebook))
 
 
 def start_empty_study(folder: Path) -> None:
-    """Make `folder` a study that asks nothing, as one of imports alone does."""
+    """Write a `study.toml` with no families or models, for a study of imported answers."""
     unused = "" if empty_study(folder).spec.codebook else "# "
     text = (
         "# Imported answers need no families or models. To code them, name a codebook.\n"
@@ -350,7 +371,8 @@ def start_empty_study(folder: Path) -> None:
     write_whole(folder / SPEC_NAME, text.encode())
 
 
-def _files(example: str) -> dict[str, bytes]:
+def _example_files(example: str) -> dict[str, bytes]:
+    """Return the content of each file that a new copy of an example has, by its path."""
     package = Path(__file__).parent.parent
     # A wheel has them inside the package; a checkout has them beside it.
     root = package / "specs" if (package / "specs").is_dir() else package.parent / "specs"

@@ -1,4 +1,4 @@
-"""Where each logged answer is, and what it cost.
+"""An index of the logs, which says where each answer is and what it cost.
 
 The index of a long log is kept under `derived/`. It is used only if the log still begins with the
 very bytes that it was made from, so a stale or damaged one costs time and nothing else.
@@ -64,7 +64,7 @@ class Tally(Struct, gc=False):
 
 
 class Bill(Struct):
-    """What some answers cost."""
+    """The running cost of some answers, by run and by model."""
 
     by_run: dict[str, float] = {}
     by_model: dict[str, Tally] = {}
@@ -91,7 +91,7 @@ class Bill(Struct):
 
 
 class _Totals(Struct):
-    """What is stored beside an index's arrays."""
+    """The totals and read position that are cached beside an index's arrays."""
 
     place: ReadPosition
     stamp: tuple[int, ...]  # of the log's file, before it was read
@@ -102,7 +102,7 @@ class _Totals(Struct):
 
 
 class AnswerIndex:
-    """One log of answers, with a row for each response id in the order of its first line.
+    """An index of one log of answers, with a row for each response id in order of arrival.
 
     A merge can leave several lines with one id. The first counts, unless `Histories` chooses
     another because a later turn follows it. A row takes about 70 bytes of memory.
@@ -154,6 +154,7 @@ class AnswerIndex:
         return self._find_sorted(ids)
 
     def record(self, row: int) -> ResponseRecord:
+        """Read from the log the answer that counts for this row."""
         return next(self.read([self.starts[row]], ResponseRecord))
 
     def read(self, starts: Iterable[int], kind: type[T]) -> Iterator[T]:
@@ -182,7 +183,7 @@ class AnswerIndex:
         return dict(zip(starts, self.read(starts, ResponseRecord), strict=True))
 
     def add_duplicate(self, answer: Receipt | ResponseRecord) -> None:
-        """Count another paid answer to a logged call. A mere copy of a line cost nothing."""
+        """Count the cost of a second answer to a logged call, unless it is a copy of the same line."""
         key, row = (answer.response_id, answer.run_at), self.row(answer.response_id)
         if key in self.duplicates or answer.origin == "imported":
             return
@@ -210,7 +211,9 @@ class AnswerIndex:
             self._store(cache, stamp)
 
     def new_blocks(self) -> Iterator[tuple[list[Receipt], list[float]]]:
-        """Index the lines that were added since the last call, and yield the new answers."""
+        """Index the lines added since the last call, and yield blocks of new answers and their
+        costs.
+        """
         for receipts, starts in self.tail.blocks():
             ids = [receipt.response_id for receipt in receipts]
             if self._are_new(ids):
@@ -223,11 +226,13 @@ class AnswerIndex:
                     yield [receipt], self._add([receipt], [start])
 
     def _are_new(self, ids: list[str]) -> bool:
+        """Return whether these ids all differ from each other and from those already indexed."""
         if len(set(ids)) < len(ids) or not self._recent.keys().isdisjoint(ids):
             return False
         return bool((self._find_sorted(id_array(ids)) == ABSENT).all())
 
     def _add(self, receipts: list[Receipt], starts: list[int]) -> list[float]:
+        """Give each new answer a row, and return their costs."""
         first, costs = len(self), [self.bill.add(each, self._prices) for each in receipts]
         self.starts.fromlist(starts)  # before the ids: another thread may be looking one up
         self.costs.fromlist(costs)
@@ -243,11 +248,13 @@ class AnswerIndex:
         return costs
 
     def _add_later_line(self, receipt: Receipt, start: int) -> None:
+        """Record a further line for an id that already has a row, as a merge of logs leaves."""
         row = self.row(receipt.response_id)
         self.versions.setdefault(row, [self.starts[row]]).append(start)
         self.add_duplicate(receipt)
 
     def _find_sorted(self, wanted: Ids) -> Rows:
+        """Return the row of each wanted id, or `ABSENT`, looking only among the sorted ids."""
         (ids, rows), found = self._sorted, np.full(len(wanted), ABSENT, np.int64)
         if len(ids) and len(wanted):
             # Looking ids up in roughly their own order is several times faster.
@@ -258,6 +265,7 @@ class AnswerIndex:
         return found
 
     def _sort_recent(self) -> None:
+        """Move the recently added ids from their dict into the sorted array, which is smaller."""
         if not self._recent:
             return
         (ids, rows), recent = self._sorted, id_array(self._recent)
@@ -268,6 +276,7 @@ class AnswerIndex:
         self._recent = {}  # only now: another thread may be looking an id up
 
     def _store(self, cache: ArrayCache, stamp: tuple[int, ...]) -> None:
+        """Write the index to the cache, with the `stamp` that the log's file had."""
         self._sort_recent()
         later = sorted(start for starts in self.versions.values() for start in starts[1:])
         totals = _Totals(
@@ -279,7 +288,7 @@ class AnswerIndex:
         cache.write("log", columns | {"ids": ids, "rows": rows, "totals": encoded})
 
     def _restore(self, cache: ArrayCache, stamp: tuple[int, ...]) -> bool:
-        """Take up the stored index if it is of this log. Returns whether the log is untouched."""
+        """Load the cached index if it fits this log, and return whether the log is unchanged since."""
         if (stored := cache.read("log")) is None:
             return False
         totals = msgspec.json.decode(stored["totals"].tobytes(), type=_Totals)
@@ -298,13 +307,14 @@ class AnswerIndex:
 
 
 def _parent_mark(receipt: Receipt) -> int:
+    """Return a short hash of the answer that a later turn follows, to compare with its mark."""
     if parent := receipt.parent_sha256 or receipt.parent_id:
         return crc32(parent.encode())
     return 0 if receipt.sha256 else _UNLINKED
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
-    """Return a file's size, and what any change to it would also change."""
+    """Return a file's size, times and inode, some of which change whenever the file does."""
     if not path.is_file():
         return (0,)
     stat = path.stat()
@@ -312,7 +322,7 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 
 class LogIndex:
-    """Which answers a job's logs hold, what they cost, what failed, and what is reserved.
+    """An index of all of a job's logs: the answers, their cost, the failures and the reservations.
 
     It leaves out the rehearsals that have ended, and those that the job is to end.
     """
@@ -338,11 +348,12 @@ class LogIndex:
 
     @property
     def duplicates(self) -> int:
-        """How many answers were paid for although their call already had one."""
+        """The number of answers that were paid for although their call already had one."""
         return sum(len(answers.duplicates) for answers in self.answers.values())
 
     @property
     def cost_by_run(self) -> dict[str, float]:
+        """The known cost of each run's answers in USD, by the run's id."""
         totals = defaultdict[str, float](float)
         for run_id, cost in chain.from_iterable(bill.by_run.items() for bill in self._bills):
             totals[run_id] += cost
@@ -350,7 +361,7 @@ class LogIndex:
 
     @property
     def cost_usd(self) -> float | None:
-        """What all that was ever bought here cost, or `None` if some of it has no price."""
+        """The cost of everything ever bought here, or `None` if some of it has no price."""
         is_known = not any(bill.unpriced for bill in self._bills)
         return sum(self.cost_by_run.values(), 0.0) if is_known else None
 
@@ -360,6 +371,7 @@ class LogIndex:
 
     @property
     def _bills(self) -> Sequence[Bill]:
+        """The bills of every log, for first answers and for duplicates."""
         return [bill for one in self.answers.values() for bill in (one.bill, one.duplicates_bill)]
 
     def reserved_usd(self, but: str | None = None) -> float:

@@ -24,6 +24,8 @@ _version_of = attrgetter("v")
 
 
 class DamagedLineError(InputError):
+    """A line of a log cannot be decoded."""
+
     def __init__(self, path: Path, number: int, cause: object) -> None:
         super().__init__(
             f"this line is damaged ({cause})",
@@ -34,7 +36,7 @@ class DamagedLineError(InputError):
 
 
 class ReadPosition(msgspec.Struct, frozen=True, gc=False):
-    """How far a log has been read."""
+    """The point up to which a log has been read."""
 
     offset: int = 0
     lines: int = 0
@@ -42,8 +44,8 @@ class ReadPosition(msgspec.Struct, frozen=True, gc=False):
     crc: int = 0  # of all the bytes before `offset`
 
 
-class _Author(msgspec.Struct, gc=False):
-    """Who a line of answers or failures came from."""
+class _LineSource(msgspec.Struct, gc=False):
+    """The run, model and origin that a line of answers or failures came from."""
 
     run_id: str
     model: str
@@ -51,7 +53,7 @@ class _Author(msgspec.Struct, gc=False):
 
 
 class Tail(Generic[T]):
-    """Follows a log. Each `read` gives the whole lines that have been added since the last.
+    """A reader that follows a log. Each `read` gives the whole lines added since the last.
 
     A last line with no newline is being written, or was torn by a crash, and is left alone. The
     lines of rehearsals that have ended are passed over, as are those of `ending`.
@@ -73,15 +75,16 @@ class Tail(Generic[T]):
 
     @property
     def number(self) -> int:
-        """The number of the line that was given last."""
+        """The number of the line that was read last."""
         return self.place.lines
 
     @property
     def start(self) -> int:
-        """The byte at which that line begins."""
+        """The byte offset of the line that was read last."""
         return self.place.offset - len(self.place.last)
 
     def read(self) -> Iterator[T]:
+        """Yield the new lines, decoded. Raises `InputError` at a damaged or newer one."""
         for line in self.lines():
             try:
                 entry: Any = self._decode(line)
@@ -93,9 +96,12 @@ class Tail(Generic[T]):
             yield entry
 
     def blocks(self) -> Iterator[tuple[list[T], list[int]]]:
-        """Yield what `read` would, many lines at a time and faster, with where each line begins."""
+        """Yield the new lines decoded in blocks, with each line's offset.
+
+        It is faster than `read`.
+        """
         while lines := self._next_lines():
-            if entries := self._all_sound(lines):
+            if entries := self._decode_all(lines):
                 before = self.place
                 *starts, offset = accumulate(map(len, lines), initial=before.offset)
                 crc = crc32(b"".join(lines), before.crc)
@@ -122,7 +128,7 @@ class Tail(Generic[T]):
                     yield line
 
     def leads_to(self, place: ReadPosition) -> bool:
-        """Whether the log still begins with the bytes that were read to reach `place`."""
+        """Return whether the log still begins with the bytes that were read to reach `place`."""
         crc = 0
         for block in self._bytes_before(place.offset):
             crc = crc32(block, crc)
@@ -134,29 +140,34 @@ class Tail(Generic[T]):
         return DamagedLineError(self.path, before + 1, cause)
 
     def _is_rehearsal(self, line: bytes) -> bool:
+        """Return whether a line is from a simulated run that no longer counts."""
         if not self.rehearsals:
             return False
         try:
-            author = msgspec.json.decode(line, type=_Author)
+            author = msgspec.json.decode(line, type=_LineSource)
         except (msgspec.DecodeError, UnicodeDecodeError):
             return False
         return author.origin == "simulated" and (author.run_id, author.model) in self.rehearsals
 
     def _bytes_before(self, offset: int) -> Iterator[bytes]:
+        """Yield the log's bytes up to `offset`, in blocks."""
         with self.path.open("rb", buffering=0) as file:
             while block := file.read(min(_BUFFER // 4, offset - file.tell())):
                 yield block
 
     def _next_lines(self) -> list[bytes]:
+        """Return the next megabyte or so of whole lines, without moving the read position."""
         if not self._has_grown():
             return []
         with self.path.open("rb", buffering=_BUFFER // 8) as file:
             file.seek(self.place.offset)
             lines = file.readlines(_BUFFER)
-        whole = len(lines) - (not lines[-1].endswith(b"\n")) if lines else 0
-        return lines[:whole]
+        if lines and not lines[-1].endswith(b"\n"):
+            lines.pop()
+        return lines
 
-    def _all_sound(self, lines: list[bytes]) -> list[T] | None:
+    def _decode_all(self, lines: list[bytes]) -> list[T] | None:
+        """Decode the lines at once, or return `None` if any has to be skipped or explained."""
         if any(0 < number - self.number <= len(lines) for number in self.set_aside):
             return None
         if self.rehearsals and any(map(self._is_rehearsal, lines)):
@@ -168,6 +179,10 @@ class Tail(Generic[T]):
         return entries if max(map(_version_of, entries)) <= LOG_VERSION else None
 
     def _has_grown(self) -> bool:
+        """Return whether the log has unread bytes.
+
+        Raises `PanoptesError` if it was replaced or cut.
+        """
         size, place = self.path.stat().st_size if self.path.is_file() else 0, self.place
         if size < place.offset or (size > place.offset and not self._ends_with_last_line(place)):
             cause = "this log was replaced, moved or cut while in use"
@@ -176,6 +191,7 @@ class Tail(Generic[T]):
         return size > place.offset
 
     def _ends_with_last_line(self, place: ReadPosition) -> bool:
+        """Return whether the line that was read last at `place` is still there in the file."""
         with self.path.open("rb") as file:
             file.seek(place.offset - len(place.last))
             return file.read(len(place.last)) == place.last

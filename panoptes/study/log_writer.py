@@ -13,10 +13,20 @@ import msgspec
 from panoptes.core.calls import LogName
 from panoptes.core.errors import PanoptesError
 from panoptes.core.records import Failure, Receipt, ResponseRecord
-from panoptes.study.env import prepare_logs
-from panoptes.study.files import append_lines, is_torn
+from panoptes.study.files import append_lines, is_torn, write_whole
 from panoptes.study.log_reader import Tail, rehearsals_in
 from panoptes.study.logs import HeldLock, Logs, hold
+
+T = TypeVar("T")
+
+# Git reads these in any folder, so they serve a study that was written by hand too.
+_GIT_SETTINGS = {
+    ".gitattributes": (
+        b"# Keep both sides' lines in a merge, and every byte as it was written.\n"
+        b"* -text\n*.jsonl merge=union\n"
+    ),
+    ".gitignore": b"# Locks and this copy's own state.\n.*\n!.gitattributes\n!.gitignore\n",
+}
 
 _decode = msgspec.json.Decoder(ResponseRecord).decode
 
@@ -40,31 +50,35 @@ class LogWriter:
         self._added: dict[LogName, BinaryIO] = {}
 
     def follow_on(self, tails: Mapping[LogName, Tail[Receipt]], earlier: Earlier) -> None:
-        """Read only what `tails` have not, and ask `earlier` about the rest."""
+        """Start reading the logs where `tails` stopped, so that a long log is not read twice.
+
+        `earlier` answers for the lines before that point.
+        """
         self._tails = {log: copy(tail) for log, tail in tails.items()}
         self._answers = {log: {} for log in tails}
         self._earlier, self._following = earlier, set(tails)
 
     def logged(self, log: LogName) -> dict[str, datetime]:
-        """The ids in `log`, each with the time of its answer.
+        """Return the ids in `log`, each with the time of its answer.
 
         These are read back from the file, so they are right after a write that failed halfway.
         """
         tail = self._tails.get(log)
         if tail and tail.rehearsals == rehearsals_in(tail.path):
             with suppress(PanoptesError):  # it was cut or replaced, and is read anew
-                return self._read_on(log)
+                return self._read_new_ids(log)
         self._following.discard(log)
         self._tails[log], self._answers[log] = Tail(self.logs.path(log), Receipt), {}
-        return self._read_on(log)
+        return self._read_new_ids(log)
 
-    def _read_on(self, log: LogName) -> dict[str, datetime]:
+    def _read_new_ids(self, log: LogName) -> dict[str, datetime]:
+        """Read the lines that a log has gained, and return all its known ids with their times."""
         for receipts, _ in self._tails[log].blocks():
             self._answers[log].update((each.response_id, each.run_at) for each in receipts)
         return self._answers[log]
 
     def append(self, log: LogName, records: Sequence[ResponseRecord]) -> set[str]:
-        """Make `records` durable. Returns the ids for which another answer had come first.
+        """Append answers durably, and return the ids for which another answer had come first.
 
         Those were paid for too, so they are kept, as duplicates, in the failures log.
         """
@@ -106,22 +120,27 @@ class LogWriter:
                 append_lines(path, lacking)
 
     def deleted_answers(self) -> Iterator[tuple[LogName, ResponseRecord]]:
-        """Yield what this writer has added, if its folder was deleted. A copy may lack some."""
+        """Yield the answers that this writer added, if their folder has since been deleted.
+
+        A copy of the folder may lack some of them.
+        """
         if self._lock and self._lock.is_deleted:
             for log, file in self._added.items():
                 yield from ((log, record) for record in _records_in(file))
 
     def close(self) -> None:
+        """Restore any answers that a replaced log lacks, and close the files."""
         with suppress(PanoptesError, OSError):
             self.restore()
         self.let_go()
 
     def let_go(self) -> None:
-        """Stop restoring the answers added so far: their run is over."""
+        """Close the logs that are held open for `restore`, because their run is over."""
         while self._added:
             self._added.popitem()[1].close()
 
     def _hold_open(self, log: LogName) -> None:
+        """Keep a log's file open, so that new answers can be read back even if it is replaced."""
         if log not in self._added:
             if not self.logs.path(log).exists():
                 append_lines(self.logs.path(log), ())
@@ -130,6 +149,7 @@ class LogWriter:
                 self._added[log].seek(0, os.SEEK_END)
 
     def append_failures(self, failures: Sequence[Failure]) -> None:
+        """Append those failures that are not yet in the failures log."""
         if not failures:
             return
         self.check_place()
@@ -143,6 +163,7 @@ class LogWriter:
         self._append(self._failures.path, list(fresh.values()))
 
     def _append(self, path: Path, entries: Sequence[msgspec.Struct]) -> None:
+        """Append entries to a log, after checking that its folder has not moved."""
         self.check_place()  # again, since reading a long log takes time
         append_lines(path, entries)
 
@@ -152,21 +173,29 @@ class LogWriter:
             self._lock.check()
 
     def mend(self, name: str) -> None:
-        """Deal with a torn tail, which may turn out to be a whole line."""
+        """Repair a log that ends in the middle of a line, keeping that line if it is whole."""
         if is_torn(self.logs.path(name)):
             append_lines(self.logs.path(name), ())
 
 
 @contextmanager
 def open_writer(logs: Logs) -> Iterator[LogWriter]:
-    """Take the writer's lock, or raise `LockedError` with its owner."""
+    """Yield the folder's one log writer, or raise `LockedError` if another process has it."""
     with hold(logs, "writer") as lock:
-        prepare_logs(logs.folder)
+        _write_git_settings(logs.folder)
         writer = LogWriter(logs, lock)
         for name in (*get_args(LogName), "failures"):
             writer.mend(name)
         with closing(writer):
             yield writer
+
+
+def _write_git_settings(folder: Path) -> None:
+    """Add a `.gitattributes` and a `.gitignore` to a folder of logs, unless it has them."""
+    for name, content in _GIT_SETTINGS.items():
+        if not (folder / name).exists():
+            with suppress(OSError):  # a full disk is reported by whatever matters more
+                write_whole(folder / name, content)
 
 
 def _records_in(file: BinaryIO) -> Iterator[ResponseRecord]:
@@ -179,6 +208,7 @@ def _records_in(file: BinaryIO) -> Iterator[ResponseRecord]:
 
 
 def _duplicate(log: LogName, record: ResponseRecord) -> Failure:
+    """Return the line of the failures log that keeps a second paid answer to a call."""
     return Failure(
         failure_id=f"{record.response_id}-{record.run_at:%Y%m%dT%H%M%S%f}",
         response_id=record.response_id,
@@ -195,11 +225,8 @@ def _duplicate(log: LogName, record: ResponseRecord) -> Failure:
     )
 
 
-T = TypeVar("T")
-
-
 def decisions(
     logs: Logs, name: Literal["freezes", "rehearsals", "stops"], kind: type[T]
 ) -> Iterator[T]:
-    """Yield each line of one of these logs, decoded as `kind`."""
+    """Yield each line of the log of freezes, rehearsals or stops, decoded as `kind`."""
     return Tail(logs.path(name), kind).read()

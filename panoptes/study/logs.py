@@ -1,4 +1,4 @@
-"""Where a folder keeps its logs."""
+"""A folder's `logs/`: its paths, its locks, the images that were sent and the records of runs."""
 
 import os
 import platform
@@ -36,32 +36,33 @@ class Logs:
         self.folder = root / "logs"
 
     def path(self, name: str) -> Path:
+        """Return the path of the log with this name, such as "responses"."""
         return self.folder / f"{name}.jsonl"
 
 
-Role = Literal["run", "writer"]
+LockRole = Literal["run", "writer"]
 
 # Long enough to outlast another process's `owner` probe.
-_PATIENCE_S = 0.3
+_LOCK_WAIT_S = 0.3
 
 
 class LockedError(InputError):
-    pass
+    """Another process holds the lock on a study's logs."""
 
 
 class MovedError(PanoptesError):
-    pass
+    """A study's logs were moved, replaced or deleted while they were in use."""
 
 
 class HeldLock:
-    """A lock that this process holds. It stays with its folder, and a path may not."""
+    """A lock that this process holds on a folder of logs, which can tell if the folder has moved."""
 
     def __init__(self, logs: Logs, file: BinaryIO) -> None:
         self._logs, self._file = logs, file
 
     @property
     def is_deleted(self) -> bool:
-        """Whether its folder was deleted, as a move to another disk ends by doing."""
+        """Whether the locked folder was deleted, as it is at the end of a move to another disk."""
         return os.fstat(self._file.fileno()).st_nlink == 0
 
     def check(self) -> None:
@@ -77,15 +78,15 @@ class HeldLock:
 
 
 @contextmanager
-def hold(logs: Logs, role: Role) -> Iterator[HeldLock]:
-    """Be the one `role` of this folder, or raise `LockedError`."""
+def hold(logs: Logs, role: LockRole) -> Iterator[HeldLock]:
+    """Hold the folder's lock for the "run" or the "writer", or raise `LockedError` if it is taken."""
     logs.folder.mkdir(parents=True, exist_ok=True)
     lock = _lock(logs, role)
     try:
-        lock.acquire(timeout=_PATIENCE_S)
+        lock.acquire(timeout=_LOCK_WAIT_S)
     except Timeout:
         raise LockedError(
-            f"another {role} has this study ({_describe(logs, role)})",
+            f"another {role} has this study ({_describe_owner(logs, role)})",
             where=logs.root,
             fix="Wait for it to end, or stop it.",
         ) from None
@@ -101,15 +102,15 @@ def hold(logs: Logs, role: Role) -> Iterator[HeldLock]:
         lock.release()
 
 
-def owner(logs: Logs, role: Role) -> str | None:
-    """Who is the `role` of this folder now, if anyone is."""
+def owner(logs: Logs, role: LockRole) -> str | None:
+    """Describe the process that holds the folder's lock for `role`, or return `None` if none does."""
     if not (logs.folder / f".{role}.lock").exists():
         return None
     try:
         with _lock(logs, role).acquire(blocking=False):
             return None
     except Timeout:
-        return _describe(logs, role)
+        return _describe_owner(logs, role)
 
 
 @contextmanager
@@ -123,7 +124,7 @@ def children_lock(logs: Logs) -> Iterator[int]:
 
 
 def has_orphans(logs: Logs) -> bool:
-    """Whether the children of a run that was killed are still landing its calls."""
+    """Return whether the child processes of a killed run are still finishing its calls."""
     path = logs.folder / ".children.lock"
     if os.name != "posix" or not path.exists():
         return False
@@ -137,11 +138,13 @@ def has_orphans(logs: Logs) -> bool:
     return False
 
 
-def _lock(logs: Logs, role: Role) -> FileLock:
+def _lock(logs: Logs, role: LockRole) -> FileLock:
+    """Return the folder's file lock for `role`, without taking it."""
     return FileLock(logs.folder / f".{role}.lock", thread_local=False)
 
 
-def _describe(logs: Logs, role: Role) -> str:
+def _describe_owner(logs: Logs, role: LockRole) -> str:
+    """Return the process id, host and start time that the holder of a lock wrote down."""
     path = logs.folder / f".{role}.owner"
     return path.read_text(encoding="utf-8") if path.exists() else "owner unknown"
 
@@ -150,21 +153,23 @@ _SHA256 = re.compile("[0-9a-f]{64}")
 
 
 class ImageStore:
+    """The copies, under `logs/images/`, of the images that were sent, named by their SHA-256."""
+
     def __init__(self, logs: Logs) -> None:
         self.folder = logs.folder / "images"
         self.read = lru_cache(maxsize=16)(self._read)
         self._kept: set[str] = set()
 
     def path(self, digest: str) -> Path | None:
-        """The image's file, if it is there and whole."""
-        paths = (
-            self.folder / f"{digest}.{name}" for name in IMAGE_FORMATS if _SHA256.fullmatch(digest)
-        )
-        found = (path for path in paths if path.is_file())
-        return next((p for p in found if sha256(p.read_bytes()).hexdigest() == digest), None)
+        """Return the file of the image with this SHA-256, if it is there and undamaged."""
+        if _SHA256.fullmatch(digest):
+            for path in (self.folder / f"{digest}.{name}" for name in IMAGE_FORMATS):
+                if path.is_file() and sha256(path.read_bytes()).hexdigest() == digest:
+                    return path
+        return None
 
     def keep(self, digest: str, read: Callable[[str], bytes]) -> None:
-        """Store an image, unless it is there already."""
+        """Store the image with this SHA-256, getting its bytes from `read`, unless it is stored."""
         if digest not in self._kept and not self.path(digest):
             self.add(read(digest))
         self._kept.add(digest)
@@ -180,6 +185,7 @@ class ImageStore:
         return digest
 
     def _read(self, digest: str) -> Image:
+        """Return the stored image with this SHA-256, or raise `PanoptesError` if it is lost."""
         if path := self.path(digest):
             return Image(f"image/{path.suffix[1:]}", path.read_bytes(), digest)
         fix = "Restore it from a copy of the study, or from a sealed archive with `import`."
@@ -192,6 +198,8 @@ _PACKAGES = ("anthropic", "openai", "celery", "genai-prices", "jinja2")
 
 
 class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """The times, models, specs and package versions of one run, as kept in `logs/runs/`."""
+
     v: int = LOG_VERSION
     run_id: str
     started_at: datetime
@@ -203,17 +211,18 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def new_run_id() -> str:
+    """Return a new id for a run, made of the time and a random ending."""
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{token_hex(3)}"
 
 
 def run_records(logs: Logs) -> list[RunRecord]:
-    """Every run's record, oldest first."""
-    records = [_read(path) for path in (logs.folder / "runs").glob("[!.]*.json")]
+    """Return every run's record, oldest first."""
+    records = [_read_record(path) for path in (logs.folder / "runs").glob("[!.]*.json")]
     return sorted(records, key=lambda record: record.started_at)
 
 
 def run_ids(logs: Logs) -> frozenset[str]:
-    """Return the ids of the runs that were made with these logs, wherever they lay at the time."""
+    """Return the id of every run that has a record in these logs."""
     return frozenset(path.stem for path in (logs.folder / "runs").glob("[!.]*.json"))
 
 
@@ -228,24 +237,24 @@ def recording(job: Job, engine: str) -> Iterator[str]:
             engine=engine,
             models={source.name: hide_model(source.model) for source in job.sources if source.name},
             specs={
-                Path(relpath(spec, job.folder)).as_posix(): _keep(spec, folder / "specs")
+                Path(relpath(spec, job.folder)).as_posix(): _keep_spec(spec, folder / "specs")
                 for spec in job.specs
                 if spec.is_file()
             },
             versions={"panoptes": __version__, "python": platform.python_version()}
             | {name: version(name) for name in _PACKAGES},
         )
-        _write(folder, record)
+        _write_record(folder, record)
     except OSError as error:
         raise NotWritableError(folder, error) from None
     yield record.run_id
     with suppress(OSError):  # the answers are safe, and the record only lacks its end
         if record.run_id in run_ids(Logs(job.folder)):  # or the folder has been moved
-            _write(folder, msgspec.structs.replace(record, ended_at=datetime.now(UTC)))
+            _write_record(folder, msgspec.structs.replace(record, ended_at=datetime.now(UTC)))
 
 
-def _keep(spec: Path, folder: Path) -> str:
-    """Copy a spec, without any tokens, under the hash of the file as it is. Returns that hash."""
+def _keep_spec(spec: Path, folder: Path) -> str:
+    """Copy a spec into `folder` without its tokens, and return the hash that names the copy."""
     content = spec.read_bytes()
     digest = sha256(content).hexdigest()
     if not (copy := folder / f"{digest}{spec.suffix}").exists():
@@ -279,11 +288,13 @@ def with_logged_hash(model: M, name: str, logs: Logs) -> M:
     return model
 
 
-def _write(folder: Path, record: RunRecord) -> None:
+def _write_record(folder: Path, record: RunRecord) -> None:
+    """Write a run's record into `folder`, under the run's id."""
     write_whole(folder / f"{record.run_id}.json", msgspec.json.format(msgspec.json.encode(record)))
 
 
-def _read(path: Path) -> RunRecord:
+def _read_record(path: Path) -> RunRecord:
+    """Read a run's record, or raise `InputError` if it is damaged or from a newer version."""
     try:
         fields = msgspec.json.decode(path.read_bytes(), type=dict)
         if isinstance(version := fields.get("v"), int):

@@ -1,4 +1,4 @@
-"""Plan minus log: the state of each of a source's cells, and the rows of its answers.
+"""Comparing a plan with the log, to find each cell's state and the rows of its answers.
 
 The engine and the `Snapshot` both start from this, so they cannot disagree about what is bought.
 """
@@ -62,17 +62,18 @@ class Histories:
             lines = [one for one in lines if answer_hash(one.record) == child.context.parent_sha256]
         # An older line has no hash of its parent, which was of its own run or else an earlier one.
         likely = (
-            [one for one in lines if _run(one.record) == _run(child)]
+            [one for one in lines if _run_of(one.record) == _run_of(child)]
             or [one for one in lines if one.record.run_at <= child.run_at]
             or [one for one in lines if one.start < line.start]
         )
         return likely[0] if len({answer_hash(one.record) for one in likely}) == 1 else None
 
     def settle(self, rows: Sequence[int]) -> list[int]:
-        """Choose the lines that count for one conversation, given the rows of its logged calls.
+        """Choose which lines count for one conversation, and return the rows that lack a history.
 
-        The latest turn takes its first line that has a whole history, and that history counts with
-        it. Returns the rows that have no such line.
+        `rows` are those of the conversation's logged calls. The latest turn takes its first line
+        that has a whole history, and that history counts with it.
+
         """
         answers = self._answers
         if len(rows) < 2 and not any(answers.parent_marks[row] for row in rows):
@@ -82,8 +83,9 @@ class Histories:
         chosen: dict[int, int] = {}
         broken: set[int] = set()
         for row in reversed(rows):
-            starts = () if row in chosen else answers.starts_of(row)
-            for start in starts:
+            if row in chosen:
+                continue
+            for start in answers.starts_of(row):
                 if whole := self._whole_history(start, chosen, broken):
                     chosen |= whole
                     break
@@ -92,7 +94,7 @@ class Histories:
         return [row for row in rows if row not in chosen]
 
     def _is_one_chain(self, rows: Sequence[int]) -> bool:
-        """Whether the index alone shows that each of `rows` follows an earlier one of them."""
+        """Return whether the index alone shows that each of `rows` follows an earlier one of them."""
         answers = self._answers
         marks = {0, *(answers.marks[row] for row in rows)}
         return (
@@ -104,10 +106,13 @@ class Histories:
     def _whole_history(
         self, start: int, chosen: dict[int, int], broken: set[int]
     ) -> dict[int, int] | None:
-        """Return a line and its history, as starts by row, if that is whole and fits `chosen`."""
-        line: LoggedLine | None = LoggedLine(
-            start, next(self._answers.read([start], ResponseRecord))
-        )
+        """Return the offsets, by row, of the line at `start` and of all the turns before it.
+
+        It is `None` if a turn is missing or conflicts with `chosen`, and the lines then join
+        `broken`.
+        """
+        record = next(self._answers.read([start], ResponseRecord))
+        line: LoggedLine | None = LoggedLine(start, record)
         found: dict[int, int] = {}
         while line and line.start not in broken:
             row = self._answers.row(line.record.response_id)
@@ -121,11 +126,12 @@ class Histories:
         return None
 
     def _lines(self, response_id: str) -> list[LoggedLine]:
+        """Return every line of the log that has this response id."""
         return [LoggedLine(*pair) for pair in self._answers.lines_of(response_id).items()]
 
     def _unnamed_parents(self, child: ResponseRecord) -> list[LoggedLine]:
         """Return the lines that may have come before a turn that does not name its parent."""
-        ids = self._turns.get(_place(child, child.turn - 1), [])
+        ids = self._turns.get(_turn_key(child, child.turn - 1), [])
         lines = [line for one in ids for line in self._lines(one)]
         if len(ids) < 2 or child.origin == "imported":
             return lines
@@ -137,37 +143,39 @@ class Histories:
         """The ids that are logged for each turn of each cell."""
         turns = defaultdict(list)
         for record in self._answers.read(self._answers.starts, ResponseRecord):
-            turns[_place(record, record.turn)].append(record.response_id)
+            turns[_turn_key(record, record.turn)].append(record.response_id)
         return turns
 
 
 def has_parent(record: ResponseRecord) -> bool:
-    """Whether a model had answered before, in the history that it was sent for this answer."""
+    """Return whether an answer's request held an earlier answer of the same conversation."""
     is_one_script = record.context is None or record.origin == "imported"
     return bool(record.parent_id or (record.turn and is_one_script))
 
 
-def _run(record: ResponseRecord) -> str:
+def _run_of(record: ResponseRecord) -> str:
+    """Return the id of the run that bought an answer, without the name of its batch."""
     return record.run_id.partition(".")[0]  # what follows names a batch
 
 
-def _place(record: ResponseRecord, turn: int) -> str:
+def _turn_key(record: ResponseRecord, turn: int) -> str:
+    """Return a key that all answers to one turn of `record`'s cell share, however it was worded."""
     cell = record.family, record.vignette_id, record.epoch, record.speaker
     model = record.model, record.api, record.max_tokens, record.options
     return fingerprint(cell, model, record.origin == "imported", turn)[:24]
 
 
 def _is_asked_after(last: ResponseRecord, earlier: Sequence[LoggedLine]) -> bool:
+    """Return whether the id of `last` is the one that it would have after these earlier turns."""
     turns = [*(line.record for line in earlier), last]
     prompts, schemas = [turn.prompt for turn in turns], [turn.schema for turn in turns]
     question = question_hash(last.vignette_id, last.system, prompts, schemas)
-    return (
-        response_id(question, model_hash(last.settings), last.epoch, last.turn) == last.response_id
-    )
+    expected = response_id(question, model_hash(last.settings), last.epoch, last.turn)
+    return expected == last.response_id
 
 
 class State(IntEnum):
-    """Where a cell stands. Those up to `FAILED` are still to buy."""
+    """The progress of one cell. The states up to `FAILED` are still to be bought."""
 
     UNRUN = 0
     BEGUN = 1  # a conversation that has some of its turns
@@ -178,7 +186,9 @@ class State(IntEnum):
 
 
 class Placement:
-    """One source, compared with the logs. Cells go by their number in the source's order.
+    """The state of each of a source's cells in the logs.
+
+    Cells are numbered in the source's order.
 
     `batched` has the ids of the calls that wait in a provider's batch.
     """
@@ -209,12 +219,12 @@ class Placement:
 
     @property
     def rows(self) -> Rows:
-        """The rows of the answers that count. Those of one cell stand together, in order."""
+        """The index rows of the answers that count. Those of one cell stand together, in order."""
         return np.asarray(self._rows)
 
     @property
     def cells(self) -> Rows:
-        """The cell of each of `rows`."""
+        """The number of the cell that each of `rows` belongs to."""
         return np.asarray(self._cells)
 
     def count(self, *states: State) -> int:
@@ -222,12 +232,14 @@ class Placement:
         return sum(map(self.states.count, states))
 
     def _place_by_ids(self, shortcuts: Shortcuts) -> None:
-        """Place the cells that are plainly whole or untouched, and then ask each of the others."""
+        """Find the cells' states from their ids, building only those that are partly done."""
         model = self.source.model.model
         failed = [id_ for id_, failure in self._failed.items() if failure.model == model]
         pending = id_array({*failed, *self._batched})
         unmet, unsure = self._answers.models[model] + len(pending), bytearray()
-        for ids, sizes in shortcuts.ids() if unmet else ():
+        if not unmet:
+            return
+        for ids, sizes in shortcuts.ids():
             rows, is_pending = self._answers.find(ids), np.isin(ids, pending)
             unsure += self._place_plain_cells(rows, is_pending, sizes).tobytes()
             unmet -= int(((rows != ABSENT) | is_pending).sum())
@@ -242,7 +254,10 @@ class Placement:
     def _place_plain_cells(
         self, rows: Rows, is_pending: NDArray[np.bool_], sizes: Rows
     ) -> NDArray[np.bool_]:
-        """Take a row and a flag for each call of some cells. Returns which cells are not plain."""
+        """Record the cells whose ids show them to be done or unrun, and flag the others.
+
+        `rows` and `is_pending` have an entry for each call, and `sizes` counts each cell's calls.
+        """
         firsts, is_logged = np.cumsum(sizes) - sizes, rows != ABSENT
         is_sure = is_logged
         if len(rows) > len(sizes) and is_logged.any():
@@ -266,12 +281,15 @@ class Placement:
         return follows
 
     def _choose_lines(self, cells: Iterable[Cell]) -> None:
-        """Where a merge left several lines with one id, choose before any cell is placed."""
+        """Choose which line counts for each id that a merge of logs left with several."""
         answers = self._answers
-        for cell in cells if answers.versions else ():
+        if not answers.versions:
+            return
+        for cell in cells:
             self._histories.settle([answers.row(id_) for id_ in cell.remaining(answers).logged])
 
     def _place(self, number: int, cell: Cell) -> State:
+        """Ask one cell what remains of it, record the rows of its answers, and return its state."""
         remaining = cell.remaining(self._answers)
         rows = [self._answers.row(id_) for id_ in remaining.logged]
         if stranded := self._histories.settle(rows):

@@ -1,4 +1,4 @@
-"""Tables in text files: delimited text and JSON Lines, each read as rows of text."""
+"""Reading the rows of delimited text, JSON and workbooks, with every cell as text."""
 
 import csv
 import json
@@ -33,7 +33,7 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 class Line(Struct, frozen=True, gc=False):
-    """A row before its columns have names. `caveats` go by the cell's index."""
+    """A row of a table before its columns have names. `caveats` go by the cell's index."""
 
     number: int
     cells: list[str]
@@ -49,7 +49,7 @@ JSON_OBJECT = Caveat("object", "this is a JSON object or list, and not text", "N
 
 
 def text_caveat(text: str) -> Caveat | None:
-    """The caveat for a cell whose text looks like another program's placeholder."""
+    """Return a caveat if a cell's text looks like a missing value or a spreadsheet's error."""
     if not _PLACEHOLDER.fullmatch(text):
         return None
     if text in _MISSING:
@@ -59,7 +59,7 @@ def text_caveat(text: str) -> Caveat | None:
 
 
 class Delimited(Struct, frozen=True):
-    """A text file, split at one separator."""
+    """A text file, read as a table with one particular separator."""
 
     path: Path
     encoding: str | None
@@ -67,7 +67,10 @@ class Delimited(Struct, frozen=True):
     spaced: bool = False
 
     def preview(self) -> Iterator[Line]:
-        """The rows, leniently: under the wrong separator, sound quotes look broken."""
+        """Yield the rows leniently, to find the header and test the separator.
+
+        Under the wrong separator, sound quotes look broken.
+        """
         try:
             rows = self._split(text_lines(self.path, self.encoding, newline=""), strict=False)
             yield from (Line(number, cells) for number, cells in enumerate(rows, 1))
@@ -75,9 +78,11 @@ class Delimited(Struct, frozen=True):
             return
 
     def lines(self) -> Iterator[Line]:
+        """Yield the rows with their caveats. Raises `InputError` for unpaired quotes."""
         typed: list[str] = []  # the current row as the file has it, with its quotes
 
         def recorded() -> Iterator[str]:
+            """Yield the file's lines, keeping those of the current row in `typed`."""
             for text in text_lines(self.path, self.encoding, newline=""):
                 typed.append(text)
                 yield text
@@ -98,18 +103,23 @@ class Delimited(Struct, frozen=True):
             raise InputError(cause, where=f"{self.path}, row {number + 1}", fix=fix) from None
 
     def as_typed(self, rows: list[list[str]]) -> "Delimited":
-        """A table typed by hand may have a space after each separator, in all its `rows`."""
+        """Return a reader that skips the space after each separator, if all of `rows` have one."""
         after = [*rows[0][1:], *(cell for cells in rows for cell in cells[1:2])]
         spaced = bool(after) and all(cell.startswith(" ") for cell in after)
         return Delimited(self.path, self.encoding, self.separator, spaced)
 
     def _split(self, lines: Iterator[str], *, strict: bool) -> Iterator[list[str]]:
+        """Split lines of text into rows of cells."""
         csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
         options = {"delimiter": self.separator, "skipinitialspace": self.spaced, "strict": strict}
         return csv.reader(lines, **options)  # type: ignore[arg-type]
 
     def _caveats(self, typed: list[str], from_r: bool) -> dict[int, Caveat]:
-        """R quotes all text, so only a bare NA is missing. `csv` hides quotes: mask the others."""
+        """Return the caveats of one row's cells by index, given the row as the file has it.
+
+        R quotes all text, so only a bare NA is missing. `csv` hides quotes, so the others are
+        masked.
+        """
         masked = (re.sub('"(NA|NaN|nan)"', '"text"', text) for text in typed)
         return {
             index: R_MISSING if from_r and cell == "NA" else caveat
@@ -119,13 +129,16 @@ class Delimited(Struct, frozen=True):
 
 
 def json_text(value: object) -> str:
-    """A JSON value as a cell. Half of a character, which no log can hold, becomes U+FFFD."""
+    """Return a JSON value as a cell's text.
+
+    A lone surrogate, which no log can hold, is replaced.
+    """
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if text.isascii() else _HALF_CHARACTER.sub("\ufffd", text)
 
 
 def json_value(text: str) -> Any:
-    """The object or list that a cell spells in JSON, or else `None`."""
+    """Return the object or list that a cell spells in JSON, or else `None`."""
     try:
         return json.loads(text) if text.lstrip().startswith(("{", "[")) else None
     except (ValueError, RecursionError):
@@ -147,11 +160,13 @@ class FolderTable(Table, frozen=True):
     places: tuple[str, ...] = ()
 
     def where(self, row: Row, column: str | None = None) -> str:
+        """Return the file, row and column of a cell, for an error message."""
         return self.places[row.number - 1] + (f", {column}" if column else "")
 
 
 def is_json(path: Path) -> bool:
-    return path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    """Return whether a file's ending is that of JSON or JSON Lines."""
+    return path.suffix.lower() in (".json", *JSON_LINES)
 
 
 def json_files(folder: Path) -> list[Path]:
@@ -165,7 +180,7 @@ def json_files(folder: Path) -> list[Path]:
 
 
 def json_rows(path: Path, encoding: str | None = None) -> Iterator[tuple[int, Fields]]:
-    """Yield each object with its number, which in JSON Lines is that of its line.
+    """Yield each object in a JSON file with its number, which in JSON Lines is its line's.
 
     An object's own numbers keep their spelling, and `NaN` is null.
     """
@@ -180,7 +195,7 @@ def json_rows(path: Path, encoding: str | None = None) -> Iterator[tuple[int, Fi
             if not isinstance(typed := _AS_TYPED.decode(line), dict):
                 raise ValueError("it is a list or a lone value")
             is_nested = any(isinstance(value, dict | list) for value in typed.values())
-            yield number, _merged(typed, json.loads(line)) if is_nested else typed
+            yield number, _with_nested_values(typed, json.loads(line)) if is_nested else typed
         except (ValueError, RecursionError) as error:
             raise InputError(
                 f"this is not a JSON object ({getattr(error, 'msg', error)})",
@@ -190,11 +205,12 @@ def json_rows(path: Path, encoding: str | None = None) -> Iterator[tuple[int, Fi
 
 
 def _unfenced(path: Path, encoding: str | None) -> Iterator[str]:
+    """Yield a file's lines, with a blank one in the place of each Markdown fence."""
     return ("\n" if FENCE.fullmatch(line) else line for line in text_lines(path, encoding))
 
 
 def _in_document(text: str, path: Path) -> Iterator[Fields]:
-    """Yield the objects of a text that holds lists of them, or one after another."""
+    """Yield the objects of a JSON text that holds lists of them, or one after another."""
     at = 0
     while (space := _SPACE.match(text, at)) and space.end() < len(text):
         try:
@@ -204,22 +220,24 @@ def _in_document(text: str, path: Path) -> Iterator[Fields]:
             where = f"{path}, line {getattr(error, 'lineno', 1)}"
             cause = f"this is not JSON ({getattr(error, 'msg', 'it is nested too deeply')})"
             raise InputError(cause, where=where, fix="Mend it, or save it again.") from None
-        pairs: Iterable[tuple[Any, Any]] = [(typed, values)]
-        for one, own in zip(typed, values, strict=True) if isinstance(typed, list) else pairs:
+        if not isinstance(typed, list):
+            typed, values = [typed], [values]
+        for one, own in zip(typed, values, strict=True):
             if not isinstance(one, dict) or _is_by_column(one):
                 fix = 'From pandas, save with to_json(FILE, orient="records").'
                 raise InputError("this does not list an object for each row", where=path, fix=fix)
-            yield _merged(one, own)
+            yield _with_nested_values(one, own)
 
 
 def _is_by_column(fields: Fields) -> bool:
-    """Return whether this is a whole table, as pandas saves one by default."""
+    """Return whether a JSON object is a whole table by columns, as pandas saves one by default."""
     return bool(fields) and all(
         isinstance(column, dict) and all(map(str.isdigit, column)) for column in fields.values()
     )
 
 
-def _merged(typed: Fields, values: Fields) -> Fields:
+def _with_nested_values(typed: Fields, values: Fields) -> Fields:
+    """Return a row with its numbers as they were `typed`, and its lists and objects as `values`."""
     return {k: values[k] if isinstance(cell, dict | list) else cell for k, cell in typed.items()}
 
 
@@ -241,34 +259,41 @@ _Position = tuple[int, int]  # a row's number and a column's index
 
 
 class Worksheet(Struct, frozen=True):
+    """One sheet of a workbook, with the stored value of each cell."""
+
     path: Path
     name: str
     values: Sequence[Sequence[object]]
 
     def preview(self) -> Iterator[Line]:
+        """Yield the rows as text, without looking up their formats."""
         return (Line(n, list(map(_as_text, row))) for n, row in enumerate(self.values, 1))
 
     def lines(self) -> Iterator[Line]:
+        """Yield the rows as text, with a caveat for each cell that a spreadsheet shows otherwise."""
         is_ods = self.path.suffix.lower() == ".ods"
         looks: dict[_Position, str | Caveat] | None
         try:
-            looks = dict(_ods_looks(self.path, self) if is_ods else _looks(self.path, self.name))
+            looks = dict(
+                _ods_caveats(self.path, self) if is_ods else _xlsx_formats(self.path, self.name)
+            )
         except (BadZipFile, LookupError, ValueError, ElementTree.ParseError):  # xls
             looks = None
         for line, row in zip(self.preview(), self.values, strict=True):
             caveats = {}
             for index, (value, text) in enumerate(zip(row, line.cells, strict=True)):
                 look = None if looks is None else looks.get((line.number, index), "General")
-                if caveat := _caveat(value, text, look):
+                if caveat := _cell_caveat(value, text, look):
                     caveats[index] = caveat
             yield Line(line.number, line.cells, caveats or None)
 
     def as_typed(self, rows: list[list[str]]) -> "Worksheet":
+        """Return the sheet unchanged: only delimited text can have spaces after its separators."""
         return self
 
 
 def sheets(path: Path, sheet: str | None) -> Iterator[Worksheet]:
-    """The sheet of that name, or else all of them in order."""
+    """Yield the workbook's sheet of that name, or else all of its sheets in order."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
@@ -288,6 +313,7 @@ def sheets(path: Path, sheet: str | None) -> Iterator[Worksheet]:
 
 
 def _as_text(value: object) -> str:
+    """Return the stored value of a workbook's cell as text."""
     match value:
         case bool():
             return "true" if value else "false"
@@ -298,8 +324,11 @@ def _as_text(value: object) -> str:
     return str(value)
 
 
-def _caveat(value: object, text: str, look: str | Caveat | None) -> Caveat | None:
-    """`look` is the cell's number format or its error, and `None` where those are unknown."""
+def _cell_caveat(value: object, text: str, look: str | Caveat | None) -> Caveat | None:
+    """Return a caveat if a workbook's cell is an error, or is not shown as it is stored.
+
+    `look` is the cell's number format or its error, and `None` where those are unknown.
+    """
     if isinstance(look, Caveat):
         return look
     if isinstance(value, str | bool):
@@ -309,21 +338,28 @@ def _caveat(value: object, text: str, look: str | Caveat | None) -> Caveat | Non
         return Caveat("formatted", cause, "Save the workbook as .xlsx.")
     if look.replace("\\", "").lower() in _AS_READ:
         return None
-    return _shown_as(_formatted(value, look) if isinstance(value, int | float) else None, text)
+    return _format_caveat(
+        _format_number(value, look) if isinstance(value, int | float) else None, text
+    )
 
 
-def _shown_as(shown: str | None, text: str) -> Caveat | None:
+def _format_caveat(shown: str | None, text: str) -> Caveat | None:
+    """Return the caveat for a cell that is read as `text`, unless it is also shown as that."""
     cause = f"the workbook shows {shown or 'it in another format'}, and it is read as {text}"
     return None if shown == text else Caveat("formatted", cause, _AS_TEXT, shown)
 
 
-def _formatted(value: float, number_format: str) -> str | None:
+def _format_number(value: float, number_format: str) -> str | None:
     """Return a number as a spreadsheet shows it, or `None` if the format is not a plain one.
 
     A plain format is digits, with fixed decimals or separators, between some text or signs.
     """
     sections = number_format.split(";")  # for positive numbers, negative ones, and zero
-    number = 1 if value < 0 and sections[1:] else 2 if value == 0 and sections[2:] else 0
+    number = 0
+    if value < 0 and len(sections) > 1:
+        number = 1
+    elif value == 0 and len(sections) > 2:
+        number = 2
     around, pattern, percents = ["", ""], "", 0
     for part in _FORMAT_PART.finditer(sections[number]):
         if part[4] is None or part[4] in _BARE_SIGNS:
@@ -344,8 +380,8 @@ def _formatted(value: float, number_format: str) -> str | None:
     return f"{sign}{around[0]}{written}{around[1]}".strip()
 
 
-def _ods_looks(path: Path, sheet: Worksheet) -> Iterator[tuple[_Position, Caveat]]:
-    """Yield the cells of an ods sheet that show something other than their value."""
+def _ods_caveats(path: Path, sheet: Worksheet) -> Iterator[tuple[_Position, Caveat]]:
+    """Yield the position and caveat of each ods cell that shows something other than its value."""
     with ZipFile(path) as book:
         tables = ElementTree.fromstring(book.read("content.xml")).iterfind(".//{*}table")
     table = {_attribute(one, "name"): one for one in tables}[sheet.name]
@@ -357,22 +393,24 @@ def _ods_looks(path: Path, sheet: Worksheet) -> Iterator[tuple[_Position, Caveat
             if isinstance(value, str | bool):
                 caveat = text_caveat(shown)
             else:
-                caveat = _shown_as(shown.strip() or None, _as_text(value))
+                caveat = _format_caveat(shown.strip() or None, _as_text(value))
             if caveat:
                 yield (number, index), caveat
 
 
 def _repeated(elements: Iterable[Element], count: str) -> Iterator[Element]:
+    """Yield each ods row or cell as many times as its attribute `count` says."""
     for element in elements:
         yield from repeat(element, int(_attribute(element, count) or 1))
 
 
 def _attribute(element: Element, name: str) -> str | None:
+    """Return an XML element's attribute of this name, in whichever namespace it is."""
     return next((value for key, value in element.items() if key.endswith("}" + name)), None)
 
 
-def _looks(path: Path, sheet: str) -> Iterator[tuple[_Position, str | Caveat]]:
-    """The cells of an xlsx sheet that have an error or a number format, each with it."""
+def _xlsx_formats(path: Path, sheet: str) -> Iterator[tuple[_Position, str | Caveat]]:
+    """Yield the position of each xlsx cell that has a number format or an error, with that."""
     with ZipFile(path) as book:
         formats = _number_formats(book)
         xml = book.read(_sheet_part(book, sheet))
@@ -396,7 +434,7 @@ def _looks(path: Path, sheet: str) -> Iterator[tuple[_Position, str | Caveat]]:
 
 
 def _number_formats(book: ZipFile) -> list[str]:
-    """The number format of each cell style. A built-in one that is not listed here is empty."""
+    """Return the number format of each cell style in an xlsx file, or "" for an unknown one."""
     if "xl/styles.xml" not in book.namelist():
         return []
     styles = ElementTree.fromstring(book.read("xl/styles.xml"))
@@ -406,6 +444,7 @@ def _number_formats(book: ZipFile) -> list[str]:
 
 
 def _sheet_part(book: ZipFile, name: str) -> str:
+    """Return the path, inside an xlsx archive, of the XML for the sheet with this name."""
     listed = ElementTree.fromstring(book.read("xl/workbook.xml")).iterfind("{*}sheets/{*}sheet")
     links = {s.get("name"): link for s in listed for key, link in s.items() if key.endswith("}id")}
     relations = ElementTree.fromstring(book.read("xl/_rels/workbook.xml.rels"))
@@ -414,7 +453,7 @@ def _sheet_part(book: ZipFile, name: str) -> str:
 
 
 def _column_index(reference: str) -> int:
-    """`A7` is 0, and `AB7` is 27."""
+    """Return the column of a cell's reference, counted from 0: `A7` gives 0, and `AB7` 27."""
     number = 0
     for letter in reference.rstrip("0123456789"):
         number = number * 26 + ord(letter) - ord("A") + 1

@@ -46,6 +46,8 @@ _Grid = Delimited | Worksheet
 
 
 class MissingColumnError(InputError):
+    """A table lacks a required `column`."""
+
     def __init__(self, column: str, where: object, fix: str) -> None:
         super().__init__(f'there is no column "{column}"', where=where, fix=fix)
         self.column = column
@@ -65,8 +67,7 @@ def read_table(
 
     A column may be a dotted path into JSON, as `reply.choices.0.text`. The `nullable` ones must be
     there too, but a row may lack them, even if they are also `required`.
-    Given the `optional` columns, any others are taken to be
-    unrelated, and their names may repeat.
+    Given the `optional` columns, any others are taken to be unrelated, and their names may repeat.
 
     Titles, empty rows, further header rows and totals are skipped. Of a workbook, the first sheet
     with the required columns is read, unless `sheet` names another. A placeholder such as R's NA
@@ -80,7 +81,7 @@ def read_table(
         with reading(path, MAX_BYTES, encoding=encoding, option=encoding_option):
             used = None if optional is None else {*wanted, *sparse, *map(column_key, optional)}
             table = _from_grids(path, _grids(path, sheet, encoding), wanted, used)
-    _require(sparse, table.columns, path)
+    _require_columns(sparse, table.columns, path)
     for key in (*wanted, *sparse):
         if key not in table.columns:
             _add_field(table, key, is_required=key in strict)
@@ -88,6 +89,7 @@ def read_table(
 
 
 def _grids(path: Path, sheet: str | None, encoding: str | None) -> Iterator[_Grid]:
+    """Return the candidate readings of a file: each sheet, or the text split at each separator."""
     suffix = path.suffix.lower()
     if suffix in _NOT_TABLES:
         fix = "Save it as CSV, TSV, xlsx, JSON or JSON Lines."
@@ -104,11 +106,12 @@ def _grids(path: Path, sheet: str | None, encoding: str | None) -> Iterator[_Gri
 def _from_grids(
     path: Path, grids: Iterable[_Grid], wanted: list[str], used: set[str] | None
 ) -> Table:
+    """Build a table from the sheet or separator that fits best, without titles and totals."""
     grid, header = _find_header(path, grids, wanted)
     names = header.cells if used is None else _without_repeats(header.cells, used)
     columns = _columns(names, wanted, f"{path}, row {header.number}")
     keys = [column_key(name) for name in names]
-    lines = _without_more_headers(_body(list(_filled(grid.lines())), header, path), header)
+    lines = _without_more_headers(_body(list(_non_blank(grid.lines())), header, path), header)
     totals: list[int] = []
     while len(lines) > 1 and _is_totals(lines[-1], lines, len(keys)):
         totals.insert(0, lines.pop().number)
@@ -135,20 +138,24 @@ def _body(lines: list[Line], header: Line, path: Path) -> list[Line]:
 
 
 def _is_fence(line: Line) -> bool:
+    """Return whether a row is only the ``` that opens or closes a Markdown block."""
     return bool(FENCE.fullmatch(line.cells[0])) and not any(map(str.strip, line.cells[1:]))
 
 
 def _find_header(path: Path, grids: Iterable[_Grid], wanted: list[str]) -> tuple[_Grid, Line]:
-    """Of the separators, take the one under which rows fit their header; of sheets, the first."""
+    """Return the sheet or separator that fits best, with its header row.
+
+    That is the first sheet with the wanted columns, or the separator under which most rows fit.
+    """
     best: tuple[_Grid, Line] | None = None
     best_score = (-1, 0)
     for grid in grids:
-        if not (head := list(islice(_filled(grid.preview()), _MAX_TITLE_ROWS))):
+        if not (head := list(islice(_non_blank(grid.preview()), _MAX_TITLE_ROWS))):
             continue
         at = _header_index([line.cells for line in head], wanted)
         header, body = head[at], [line.cells for line in head[at:]]
         fitting = sum(len(cells) == len(header.cells) > 1 for cells in body)
-        score = (_found(header.cells, wanted), 0 if isinstance(grid, Worksheet) else fitting)
+        score = (_count_wanted(header.cells, wanted), 0 if isinstance(grid, Worksheet) else fitting)
         if score > best_score:
             best, best_score = (grid.as_typed(body), header), score
         if isinstance(grid, Worksheet) and score[0] == len(wanted):
@@ -159,22 +166,28 @@ def _find_header(path: Path, grids: Iterable[_Grid], wanted: list[str]) -> tuple
 
 
 def _header_index(head: list[list[str]], wanted: list[str]) -> int:
-    """The first row with the most wanted names that, unlike a title, is as wide as most rows."""
+    """Return the index of the header among a table's first rows.
+
+    It is the first row with the most wanted names that, unlike a title, is as wide as most rows.
+    """
     widths = [max(n for n, cell in enumerate(cells) if cell.strip()) for cells in head]
     usual = max(multimode(widths))
-    return max(range(len(head)), key=lambda n: (_found(head[n], wanted), widths[n] >= usual))
+    return max(range(len(head)), key=lambda n: (_count_wanted(head[n], wanted), widths[n] >= usual))
 
 
-def _found(cells: list[str], wanted: list[str]) -> int:
+def _count_wanted(cells: list[str], wanted: list[str]) -> int:
+    """Return how many of the wanted columns a row would give if it were the header."""
     keys = {column_key(cell[:200]) for cell in cells}
     return sum(_column_of(key, keys) in keys for key in wanted)
 
 
-def _filled(lines: Iterable[Line]) -> Iterator[Line]:
+def _non_blank(lines: Iterable[Line]) -> Iterator[Line]:
+    """Yield the rows that have some text."""
     return (line for line in lines if any(map(str.strip, line.cells)))
 
 
 def _without_repeats(header: list[str], used: set[str]) -> list[str]:
+    """Return a header with each repeated name blanked, unless that column is `used`."""
     keys = [column_key(name) for name in header]
     return [
         name if key in used or key not in keys[:index] else ""
@@ -183,17 +196,19 @@ def _without_repeats(header: list[str], used: set[str]) -> list[str]:
 
 
 def _columns(header: Iterable[str], wanted: list[str], where: object) -> dict[str, str]:
+    """Return a header's names by their keys, or raise `InputError` for a repeated or missing one."""
     columns: dict[str, str] = {}
     for name in filter(str.strip, header):
         if (key := column_key(name)) in columns:
             cause = f'two columns are named "{clipped(name.strip())}"'
             raise InputError(cause, where=where, fix="Rename or delete one.")
         columns[key] = name.strip()
-    _require(wanted, columns, where)
+    _require_columns(wanted, columns, where)
     return columns
 
 
-def _require(wanted: list[str], columns: dict[str, str], where: object) -> None:
+def _require_columns(wanted: list[str], columns: dict[str, str], where: object) -> None:
+    """Raise `MissingColumnError` for the first wanted column that the table lacks."""
     for key in wanted:
         if _column_of(key, columns) not in columns:
             others = (name for name in columns if name not in wanted)
@@ -202,7 +217,7 @@ def _require(wanted: list[str], columns: dict[str, str], where: object) -> None:
 
 
 def _without_more_headers(lines: list[Line], header: Line) -> list[Line]:
-    """Qualtrics adds a row of labels, and in CSV one of ids. Joined files repeat the header."""
+    """Drop the extra header rows that Qualtrics adds, and those repeated in joined files."""
     keys = map(column_key, header.cells)
     labels = zip(map(_QUALTRICS_LABELS.get, keys), lines[0].cells if lines else (), strict=False)
     start = int(any(label and label == column_key(cell) for label, cell in labels))
@@ -220,7 +235,7 @@ def _without_more_headers(lines: list[Line], header: Line) -> list[Line]:
 
 
 def _is_totals(line: Line, lines: list[Line], width: int) -> bool:
-    """Whether the row is a label such as Total, which no other row has there, and then figures."""
+    """Return whether a row is one of totals: a unique label such as Total, and then figures."""
     filled = [(index, cell.strip()) for index, cell in enumerate(line.cells) if cell.strip()]
     (at, text), *figures = filled
     label, has_gaps = column_key(text[:50]).rstrip(":"), len(filled) < width
@@ -235,6 +250,7 @@ def _is_totals(line: Line, lines: list[Line], width: int) -> bool:
 
 
 def _check_width(line: Line, keys: list[str], least: int, header: int, path: Path) -> None:
+    """Raise `InputError` if a row has fewer than `least` cells, or more than its header."""
     if len(line.cells) < least:
         raise InputError(
             f'the row ends before the column "{keys[least - 1]}"',
@@ -251,6 +267,7 @@ def _check_width(line: Line, keys: list[str], least: int, header: int, path: Pat
 
 
 def _row(line: Line, keys: list[str]) -> Row:
+    """Return a line's cells and caveats by column, padded to the header's width."""
     cells = line.cells + [""] * (len(keys) - len(line.cells))
     caveats = {keys[n]: c for n, c in (line.caveats or {}).items() if n < len(keys) and keys[n]}
     named = {key: cell for key, cell in zip(keys, cells, strict=False) if key}
@@ -258,6 +275,7 @@ def _row(line: Line, keys: list[str]) -> Row:
 
 
 def _from_json(path: Path, wanted: list[str], encoding: str | None, option: str) -> Table:
+    """Read a JSON file, or a folder of them, as a table with a row for each object."""
     columns: dict[str, str] = {}
     layouts: dict[tuple[str, ...], list[str]] = {}
     rows: list[Row] = []
@@ -277,56 +295,57 @@ def _from_json(path: Path, wanted: list[str], encoding: str | None, option: str)
         raise InputError("the table is empty", where=path, fix="It needs an object for each row.")
     for row in rows:
         row.cells.update(dict.fromkeys(columns.keys() - row.cells.keys(), ""))
-    return (
-        FolderTable(path, columns, rows, places=tuple(places))
-        if places
-        else Table(path, columns, rows)
-    )
+    if places:
+        return FolderTable(path, columns, rows, places=tuple(places))
+    return Table(path, columns, rows)
 
 
 def _json_row(number: int, fields: dict[str, Any], wanted: list[str], where: str) -> Row:
+    """Return a JSON object as a row of text. Raises `InputError` if a wanted field is null."""
     cells, caveats = {}, {}
     for key, value in fields.items():
         if value is None and key in wanted:
-            raise _null(f"{where}, {key}")
+            raise _null_error(f"{where}, {key}")
         cells[key] = "" if value is None else json_text(value)
         if isinstance(value, dict | list):
             caveats[key] = JSON_OBJECT
     return Row(number, cells, caveats or None)
 
 
-def _null(where: str) -> InputError:
+def _null_error(where: str) -> InputError:
+    """Return the error for a required JSON field that is null."""
     return InputError("this is null", where=where, fix="Fill it in, or delete the row.")
 
 
 def _column_of(key: str, columns: Collection[str]) -> str:
-    """The column that holds `key`: itself, or the one in whose JSON it is a path."""
+    """Return the column that holds `key`: itself, or the one in whose JSON it is a path."""
     starts = (key[: step.start()] for step in _STEP.finditer(key))
     return key if key in columns else next((s for s in starts if s and s in columns), key)
 
 
 def _add_field(table: Table, key: str, *, is_required: bool) -> None:
-    """Add the dotted path `key` as a column."""
+    """Add a column to the table, with each row's value at the dotted JSON path `key`."""
     column = _column_of(key, table.columns)
     steps = list(filter(None, _STEP.split(key[len(column) :])))
     absent = []
     for index, row in enumerate(table.rows):
         try:
-            value = _follow(row.cells[column], steps, table.where(row, key))
+            value = _follow_path(row.cells[column], steps, table.where(row, key))
         except InputError as error:
             absent.append(error)
             if is_required or len(absent) == len(table.rows):
                 raise absent[0] from None
             value = None
         if value is None and is_required:
-            raise _null(table.where(row, key))
+            raise _null_error(table.where(row, key))
         row.cells[key] = "" if value is None else json_text(value)
         if isinstance(value, dict | list):
             table.rows[index] = Row(row.number, row.cells, (row.caveats or {}) | {key: JSON_OBJECT})
     table.columns[key] = key
 
 
-def _follow(value: Any, steps: list[str], where: str) -> Any:
+def _follow_path(value: Any, steps: list[str], where: str) -> Any:
+    """Return the value at a path of keys and indexes in JSON, or raise `InputError`."""
     for step in steps:
         value = json_value(value) if isinstance(value, str) else value
         if isinstance(value, list) and re.fullmatch(r"_?[0-9]{1,9}", step):

@@ -1,4 +1,4 @@
-"""A table that has been read: rows of text by column, and the caveats of their cells."""
+"""Tables in memory, the numbers in their cells, and writing a table as CSV."""
 
 import csv
 import math
@@ -12,6 +12,7 @@ from typing import Literal
 from msgspec import Struct
 
 from panoptes.core.errors import InputError
+from panoptes.core.problems import Problem
 from panoptes.core.text import clipped, counted
 from panoptes.study.files import replacing
 
@@ -21,18 +22,18 @@ _UNNAMED = re.compile(r"unnamed:_\d+(\.\d+)?|\.\.\.\d+")
 
 @lru_cache(10_000)
 def column_key(header: str) -> str:
-    """` Scenario ID` and `scenario-id` are both `scenario_id`."""
+    """Return a header's normal form: ` Scenario ID` and `scenario-id` both give `scenario_id`."""
     plain = unicodedata.normalize("NFKC", header).replace("\ufeff", "").replace("\u200b", "")
     return _GAP.sub("_", plain.strip().casefold())
 
 
 def is_unnamed(key: str) -> bool:
-    """Whether pandas or readr made up this header, as they do for a saved row index."""
+    """Return whether pandas or readr made up this header, as they do for a saved row index."""
     return bool(_UNNAMED.fullmatch(key))
 
 
 class Caveat(Struct, frozen=True):
-    """Why a cell's text may not be what its author sees or means."""
+    """A reason why a cell's text may not be what its author sees or means."""
 
     kind: Literal["missing", "maybe_missing", "error", "formatted", "escape", "object"]
     cause: str
@@ -41,6 +42,8 @@ class Caveat(Struct, frozen=True):
 
 
 class Row(Struct, frozen=True, gc=False):
+    """One row of a table, with the number that a spreadsheet shows beside it."""
+
     number: int
     cells: dict[str, str]  # by `column_key`; it has every column of the table
     caveats: dict[str, Caveat] | None = None
@@ -49,10 +52,13 @@ class Row(Struct, frozen=True, gc=False):
         return self.cells[column] if column in self.cells else self.cells[column_key(column)]
 
     def caveat(self, key: str) -> Caveat | None:
+        """Return the caveat of the cell in this column, if it has one."""
         return self.caveats.get(key) if self.caveats else None
 
 
 class Table(Struct, frozen=True):
+    """A table that has been read, with every cell as text."""
+
     path: Path
     columns: dict[str, str]  # each `column_key`, with its header as it was typed
     rows: list[Row]
@@ -62,17 +68,19 @@ class Table(Struct, frozen=True):
         return column_key(column) in self.columns
 
     def where(self, row: Row, column: str | None = None) -> str:
-        """The place for an error: `items.csv, row 14, context`."""
+        """Return a cell's place for an error message, such as `items.csv, row 14, context`."""
         return f"{self.path}, row {row.number}" + (f", {column}" if column else "")
 
     def by_id(self, column: str) -> dict[str, Row]:
-        """The rows by their text in `column`, which must be there and must not repeat."""
+        """Return the rows by their text in `column`.
+
+        Raises `InputError` if one is empty or repeats.
+        """
         found: dict[str, Row] = {}
         for row in self.rows:
             if not (name := row[column].strip()):
-                raise InputError(
-                    "the id is empty", where=self.where(row, column), fix="Give each row an id."
-                )
+                where = self.where(row, column)
+                raise InputError("the id is empty", where=where, fix="Give each row an id.")
             if (first := found.setdefault(name, row)) is not row:
                 raise InputError(
                     f'the id "{clipped(name)}" is also in row {first.number}',
@@ -81,13 +89,16 @@ class Table(Struct, frozen=True):
                 )
         return found
 
-    def warnings(self, keys: Collection[str], rows: Iterable[Row] | None = None) -> Iterator[str]:
-        """One for each row of totals, and for each kind of caveat in each of these columns."""
+    def totals_problems(self) -> Iterator[Problem]:
+        """Yield a warning for each row of totals that was left out."""
+        cause = "this looks like a row of totals, and is left out"
+        fix = "Delete it; or, if it is data, move it up."
         for number in self.totals:
-            yield (
-                f"{self.path}, row {number}: this looks like a row of totals, and is left out. "
-                "Delete it; or, if it is data, move it up."
-            )
+            yield Problem("totals", f"{self.path}, row {number}", cause, fix, "warning")
+
+    def warnings(self, keys: Collection[str], rows: Iterable[Row] | None = None) -> Iterator[str]:
+        """Yield a warning for each row of totals, and for each kind of caveat in these columns."""
+        yield from map(str, self.totals_problems())
         found: dict[tuple[str, str], list[tuple[Row, Caveat]]] = {}
         for row in self.rows if rows is None else rows:
             for key, caveat in (row.caveats or {}).items():
@@ -123,6 +134,7 @@ def is_percentage(text: str) -> bool:
 
 
 def _number(cell: str, groups: bool) -> float:
+    """Return the number in a cell, or NaN. With `groups`, a comma separates thousands."""
     digits = _PERCENT.sub("", cell)
     if _POINTS_GROUPED.fullmatch(digits):
         digits = digits.replace(".", "")
@@ -131,7 +143,9 @@ def _number(cell: str, groups: bool) -> float:
         value = float(digits.replace(",", "" if groups or has_both else "."))
     except ValueError:
         return math.nan
-    return value / (100 if is_percentage(cell) else 1) if math.isfinite(value) else math.nan
+    if not math.isfinite(value):
+        return math.nan
+    return value / 100 if is_percentage(cell) else value
 
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -139,14 +153,16 @@ _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 def inert(text: str) -> str:
-    """`text`, behind an apostrophe if a spreadsheet would take it for a formula."""
+    """Return `text`, behind an apostrophe if a spreadsheet would run it as a formula."""
     return f"'{text}" if _FORMULA.match(text) and not _PLAIN_NUMBER.fullmatch(text) else text
 
 
 def write_csv(
     path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], *, bom: bool = False
 ) -> None:
-    """Write a table whole. `None` and NaN are empty cells; booleans are `true` and `false`.
+    """Write a CSV file atomically.
+
+    `None` and NaN are empty, and booleans are `true` and `false`.
 
     Excel needs the `bom` to read UTF-8, while some programs take it for part of the header.
     """
@@ -158,6 +174,7 @@ def write_csv(
 
 
 def _cell(value: object) -> object:
+    """Return a value in the form in which it is written to a CSV file."""
     if isinstance(value, str):
         return inert(value)
     if isinstance(value, bool):

@@ -28,7 +28,7 @@ from panoptes.core.calls import Level
 from panoptes.core.errors import InputError
 from panoptes.core.specs import File, Text
 from panoptes.core.text import choose_from, did_you_mean
-from panoptes.study.files import read_text
+from panoptes.study.files import named_file, read_text
 
 MAX_BYTES = 10_000_000
 MAX_STEPS = 1_000_000
@@ -42,14 +42,14 @@ _WIDTH = re.compile(r"(?:%[-+ #0.]*|\{[^{}:]*:[^{}\d]*)(\d{1,18})")
 
 
 class TooLargeError(Exception):
-    """The text would have at least `size` bytes."""
+    """A template's text would have at least `size` bytes, which is over the limit."""
 
     def __init__(self, size: int) -> None:
         self.size = size
 
 
 class TooLongError(Exception):
-    """The template takes more than `MAX_STEPS`."""
+    """A template takes more than `MAX_STEPS` steps to render."""
 
 
 class Fields:
@@ -60,22 +60,33 @@ class Fields:
     fields: Mapping[str, Any]
 
     def field(self, name: str) -> Any | None:
+        """Return the field of this name, or `None` if there is none."""
         return self.fields.get(name)
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
+    """A Jinja environment with no randomness, which limits how much text a template can build."""
+
     intercepted_binops = frozenset(("+", "*", "**", "%"))
 
     def __init__(self) -> None:
         super().__init__(
-            undefined=StrictUndefined, keep_trailing_newline=True, optimized=False, finalize=_shown
+            undefined=StrictUndefined,
+            keep_trailing_newline=True,
+            optimized=False,
+            finalize=_printable,
         )
         # A prompt that differs from run to run would be bought again each time.
         del self.filters["random"], self.globals["lipsum"]
-        self.filters |= {"_steps": _steps, "_built": _built, "_shown": _shown}
+        self.filters |= {
+            "_count_steps": _count_steps,
+            "_count_text": _count_text,
+            "_printable": _printable,
+        }
         self.filters |= {n: _size_checked(n, f) for n, f in self.filters.items() if n in _GROWING}
 
     def getattr(self, obj: Any, attribute: str) -> Any:
+        """Look up `obj.attribute` for a template, preferring a field or key to a Python attribute."""
         if isinstance(obj, Fields):
             if (value := obj.field(attribute)) is not None:
                 return value
@@ -86,21 +97,25 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function for a template, refusing a string method whose result would be too large."""
         method = obj if isinstance(obj, Undefined) else getattr(obj, "__wrapped__", obj)
         if isinstance(method, BuiltinMethodType) and method.__name__ in _GROWING:
-            args = _listed(args)
+            args = _with_lists(args)
             _refuse_past_limit(_growth(method.__name__, method.__self__, *args))
         return super().call(context, obj, *args, **kwargs)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
+        """Look up `obj[argument]` for a template, which for a field is the same as `obj.argument`."""
         if isinstance(obj, Fields) and isinstance(argument, str):
             return self.getattr(obj, argument)
         return super().getitem(obj, argument)
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
+        """Raise `SecurityError` at once when a template reads a forbidden attribute."""
         raise SecurityError(f'a template cannot use "{attribute}"')
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        """Apply `+`, `*`, `**` or `%` for a template, refusing a result that would be too large."""
         if isinstance(left, int) and isinstance(right, int):
             if left.bit_length() * (right if operator == "**" else 1) > _MAX_BITS:
                 raise OverflowError("the number is too large")
@@ -110,39 +125,43 @@ class Sandbox(ImmutableSandboxedEnvironment):
                     _refuse_past_limit(len(str(items)) * times)
         elif operator == "%":
             _refuse_past_limit(_growth("format", left))
-        return _built(context, super().call_binop(context, operator, left, right))
+        return _count_text(context, super().call_binop(context, operator, left, right))
 
 
 class Meter(NodeTransformer):
     """Rewrites a template so that its loops, and the text that it builds, are counted."""
 
     def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        """Wrap each loop, call, filter and concatenation under `node` in a filter that counts it."""
         call = getattr(node, "call", None)
         self.generic_visit(node)
         match node:
             case nodes.For():
-                node.iter = _through("_steps", node.iter)
+                node.iter = _in_filter("_count_steps", node.iter)
             case nodes.CallBlock() if call:
                 node.call = call  # which must stay a bare call
             case nodes.Concat():
-                node.nodes = [_through("_shown", part) for part in node.nodes]
-                return _through("_built", node)
+                node.nodes = [_in_filter("_printable", part) for part in node.nodes]
+                return _in_filter("_count_text", node)
             case nodes.Call() | nodes.Filter():
-                return _through("_built", node)
+                return _in_filter("_count_text", node)
         return node
 
 
-def _through(name: str, node: nodes.Node) -> nodes.Filter:
+def _in_filter(name: str, node: nodes.Node) -> nodes.Filter:
+    """Return a Jinja node that passes `node` through the filter of this name."""
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
 def _refuse_past_limit(size: int) -> None:
+    """Raise `TooLargeError` if `size` is more than a template's text may have."""
     if size > MAX_BYTES:
         raise TooLargeError(size)
 
 
 @pass_context
-def _steps(context: Context, items: Iterable[Any]) -> Iterator[Any]:
+def _count_steps(context: Context, items: Iterable[Any]) -> Iterator[Any]:
+    """Yield a template loop's items, and raise `TooLongError` once there have been too many."""
     work = context.parent[WORK]
     for item in items:
         work[0] += 1
@@ -152,7 +171,8 @@ def _steps(context: Context, items: Iterable[Any]) -> Iterator[Any]:
 
 
 @pass_context
-def _built(context: Context, value: Any) -> Any:
+def _count_text(context: Context, value: Any) -> Any:
+    """Return `value`, having counted it against the template's limits on steps and text."""
     work = context.parent[WORK]
     work[0] += 1
     if work[0] > MAX_STEPS:
@@ -166,32 +186,31 @@ def _built(context: Context, value: Any) -> Any:
 
 
 def _size_checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """The filter `function`, made to refuse a result that is too large before building it."""
+    """Wrap a Jinja filter so that it refuses a result that is too large before building it."""
     first = 1 if hasattr(function, "jinja_pass_arg") else 0
 
     @wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        args = _listed(args)
+        args = _with_lists(args)
         _refuse_past_limit(_growth(name, *args[first:], *kwargs.values()))
         return function(*args, **kwargs)
 
     return checked
 
 
-def _listed(args: tuple[Any, ...]) -> tuple[Any, ...]:
+def _with_lists(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the arguments with each iterator turned into a list, so that it can be measured."""
     return tuple(list(arg) if isinstance(arg, Iterator) else arg for arg in args)
 
 
 def _growth(name: str, subject: Any, *args: Any) -> int:
-    """About how much text one of the `_GROWING` filters or methods would add."""
+    """Estimate how many characters the filter or string method `name` would add to `subject`."""
     match name, subject, args:
         case "replace", str(), (str(old), str(new), *_):
             return subject.count(old) * len(new)
-        case ("join", str(gap), (Sized() as items, *_)) | (
-            "join",
-            Sized() as items,
-            (str(gap), *_),
-        ):
+        case "join", str(gap), (Sized() as items, *_):  # the method
+            return len(items) * len(gap)
+        case "join", Sized() as items, (str(gap), *_):  # the filter
             return len(items) * len(gap)
         case "format", str(), _:
             return sum(map(int, _WIDTH.findall(subject)))
@@ -200,8 +219,11 @@ def _growth(name: str, subject: Any, *args: Any) -> int:
     return 0
 
 
-def _shown(value: Any) -> Any:
-    """Refuse what would be printed with its address in memory, which changes with every run."""
+def _printable(value: Any) -> Any:
+    """Return `value`, or raise `TypeError` if it would print as an address in memory.
+
+    That changes with every run, and so would the prompt.
+    """
     if isinstance(value, str | int | Undefined):
         return value
     if callable(value):
@@ -219,19 +241,27 @@ _INCLUDE = re.compile(r"""\{%[-+]?\s*include\s*(["'])(.+?)\1""")
 
 
 def study_folder(family: Path) -> Path:
-    """The nearest folder above a family's file that has a `study.toml`, or else its own."""
+    """Return the nearest folder above a family's file with a `study.toml`, or else the file's own."""
     return next((each for each in family.parents if (each / "study.toml").is_file()), family.parent)
 
 
-def read_included(folder: Path, name: str, where: object) -> tuple[Path, str]:
-    """The file and its text, less the last line break, so that it can stand within a sentence."""
-    file = folder / name.replace("\\", "/")
-    if not file.resolve().is_relative_to(folder.resolve()):
-        fix = "Move it there: a study's folder holds all of its text."
-        raise InputError(f'"{name}" is outside the study\'s folder', where=where, fix=fix)
+def require_text_file(file: Path, name: str, where: object) -> None:
+    """Raise `InputError` unless the file that a spec calls `name` has a template's ending."""
     if file.resolve().suffix.lower() not in TEXT_FILES:
         fix = f"Its name must end in one of {', '.join(TEXT_FILES)}."
         raise InputError(f'"{name}" is not a template file', where=where, fix=fix)
+
+
+def read_included(folder: Path, name: str, where: object) -> tuple[Path, str]:
+    """Return the path and text of a file that a template includes from the study's folder.
+
+    The last line break is dropped, so that the text can stand within a sentence.
+    """
+    file = named_file(folder, name)
+    if not file.resolve().is_relative_to(folder.resolve()):
+        fix = "Move it there: a study's folder holds all of its text."
+        raise InputError(f'"{name}" is outside the study\'s folder', where=where, fix=fix)
+    require_text_file(file, name, where)
     if not file.is_file():
         fix = "The path starts at the study's folder."
         raise InputError(f'there is no file "{name}" to include', where=where, fix=fix)
@@ -239,12 +269,12 @@ def read_included(folder: Path, name: str, where: object) -> tuple[Path, str]:
 
 
 def included_files(texts: Iterable[Text], family: Path) -> list[Path]:
-    """The files that a family's texts include, at any depth. One that is at fault is left out."""
+    """Return the files that a family's texts include, at any depth, skipping any unreadable one."""
     folder, found, sources = study_folder(family), [], []
     for text in texts:
         with suppress(InputError):
             if isinstance(text, File):
-                text = read_text(family.parent / text.file.replace("\\", "/"), MAX_BYTES)
+                text = read_text(named_file(family.parent, text.file), MAX_BYTES)
             sources.append(text)
     while sources:
         for _, name in _INCLUDE.findall(sources.pop()):
@@ -292,18 +322,17 @@ class Template:
             self._compiled = _SANDBOX.from_string(metered)
         except TemplateSyntaxError as error:
             where, cause = self.at(error.lineno), str(error.message)
-            raise InputError(
-                cause, where=where, fix=None if "looking for" in cause else _RAW
-            ) from None
+            fix = None if "looking for" in cause else _RAW
+            raise InputError(cause, where=where, fix=fix) from None
         except (RecursionError, SyntaxError):
             raise InputError("this is nested too deeply", where=where, fix="Flatten it.") from None
 
     def at(self, line: int | None) -> str:
-        """The place of one of the template's lines."""
+        """Return the place of one of the template's lines, for an error message."""
         return f"{self.where}, line {line}" if line and "\n" in self.source else str(self.where)
 
     def check_names(self, known: Collection[str]) -> None:
-        """Refuse a name that is not `known`, even in a branch that is seldom taken."""
+        """Raise `InputError` for a name that is not `known`, even in a branch that is seldom taken."""
         for node in self.tree.find_all(nodes.Name):
             if node.name in self.names and node.name not in (*known, *self.assigned):
                 raise InputError(
@@ -313,7 +342,7 @@ class Template:
                 )
 
     def render(self, values: Mapping[str, Any]) -> str:
-        """The text, of at most 10 MB. Raises `InputError`."""
+        """Fill in the template. Raises `InputError` if that fails or gives more than 10 MB."""
         try:
             text = self.source if self.is_plain else self._run(values)
             if (size := len(text) if text.isascii() else len(text.encode())) > MAX_BYTES:
@@ -323,19 +352,23 @@ class Template:
         return text
 
     def _is_plain(self) -> bool:
+        """Return whether the source has no Jinja syntax, and so needs no rendering."""
         return not _SYNTAX.search(self.source)
 
     def _parse(self) -> nodes.Template:
+        """Return the template's syntax tree, with each included file in the place of its tag."""
         tree = _SANDBOX.parse(self.source)
         if self._folder:
             _Includer(self, self._folder).visit(tree)
         return tree
 
     def _context(self, values: Mapping[str, Any]) -> Context:
+        """Return a Jinja context with these values, and with its counts of work at zero."""
         scope = {**_SANDBOX.globals, **values, WORK: [0, 0]}
         return Context(_SANDBOX, scope, None, self._compiled.blocks)
 
     def _run(self, values: Mapping[str, Any]) -> str:
+        """Render the compiled template, stopping as soon as its text is too large."""
         # `Template.render` would build any amount of text, and copies the values twice.
         parts, size = [], 0
         for part in self._compiled.root_render_func(self._context(values)):
@@ -345,24 +378,24 @@ class Template:
         return "".join(parts)
 
     def _check_tree(self) -> None:
+        """Raise `InputError` for an unknown filter, or a tag that would load another file."""
         for use in self.tree.find_all(nodes.Filter):  # in a branch, Jinja waits until it is taken
             if use.name not in _SANDBOX.filters:
-                fix = (
-                    _NO_RANDOM if use.name == "random" else did_you_mean(use.name, _SANDBOX.filters)
+                cause, where = f'there is no filter "{use.name}"', self.at(use.lineno)
+                near = did_you_mean(use.name, _SANDBOX.filters)
+                raise InputError(
+                    cause, where=where, fix=_NO_RANDOM if use.name == "random" else near
                 )
-                cause = f'there is no filter "{use.name}"'
-                raise InputError(cause, where=self.at(use.lineno), fix=fix)
         for node in self.tree.find_all(nodes.Stmt):
             if isinstance(node, nodes.Include | nodes.Import | nodes.FromImport | nodes.Extends):
-                raise InputError(
-                    "a template cannot load another file" + " in this way" * bool(self._folder),
-                    where=self.at(node.lineno),
-                    fix='Write {% include "FILE.txt" %}, with nothing but the name.'
-                    if self._folder
-                    else "Put the text in this template.",
-                )
+                cause, fix = "a template cannot load another file", "Put the text in this template."
+                if self._folder:
+                    cause += " in this way"
+                    fix = 'Write {% include "FILE.txt" %}, with nothing but the name.'
+                raise InputError(cause, where=self.at(node.lineno), fix=fix)
 
     def _explain(self, error: Exception) -> InputError:
+        """Turn an exception from rendering into an `InputError` that names the line and a fix."""
         frames = traceback.walk_tb(error.__traceback__)
         lines = [line for frame, line in frames if frame.f_code.co_filename == _FILENAME]
         where = self.at(self._compiled.get_corresponding_lineno(lines[-1]) if lines else None)
@@ -387,10 +420,13 @@ class Template:
 
 
 class Expression(Template):
-    """What a template has between `{{` and `}}`, which may be left out. It gives a value."""
+    """A Jinja expression, such as a `when`, which gives a value. The `{{` and `}}` are optional."""
 
     def evaluate(self, values: Mapping[str, Any]) -> Any:
-        """Raises `InputError`."""
+        """Return the expression's value, given these variables.
+
+        Raises `InputError` if that fails.
+        """
         context = self._context(values)
         try:
             list(self._compiled.root_render_func(context))
@@ -401,9 +437,11 @@ class Expression(Template):
         return result
 
     def _is_plain(self) -> bool:
+        """Return false, since an expression is always evaluated."""
         return False
 
     def _parse(self) -> nodes.Template:
+        """Return the syntax tree of a template that assigns the expression's value to a variable."""
         source = found[1] if (found := _IN_BRACES.fullmatch(self.source)) else self.source
         try:
             parser = Parser(_SANDBOX, source, state="variable")
@@ -428,6 +466,7 @@ class _Includer(NodeTransformer):
         self._count = 0
 
     def visit_Include(self, node: nodes.Include) -> nodes.Node | list[nodes.Node]:  # noqa: N802
+        """Return the parsed content of the file that an `include` tag names."""
         if not isinstance(node.template, nodes.Const) or node.ignore_missing:
             return node
         where, name = self._template.at(node.lineno), str(node.template.value)

@@ -53,7 +53,10 @@ _SYNTAX_FIXES = (
 
 
 def read_toml(path: Path, kind: type[T], hints: Mapping[str, str] | None = None) -> T:
-    """Read `path` as a `kind`. `hints` gives the fix for keys that people put there by mistake."""
+    """Read a TOML file into the struct `kind`, or raise `InputError` with all of its faults.
+
+    `hints` gives the fix for keys that people put there by mistake.
+    """
     data = _parse(path)
     if isinstance(data.get("format"), int):
         refuse_newer(data.pop("format"), SPEC_FORMAT, where=path)
@@ -61,12 +64,12 @@ def read_toml(path: Path, kind: type[T], hints: Mapping[str, str] | None = None)
     try:
         return msgspec.convert(data, kind)
     except msgspec.ValidationError as error:
-        raise_all(list(_Faults(path, kind, hints or {}).within(data, kind, ())))
+        raise_all(list(_FaultFinder(path, kind, hints or {}).within(data, kind, ())))
         raise InputError(str(error), where=path) from None
 
 
 def place(path: object, *keys: str | int) -> str:
-    """The place for an error: `study.toml, models."gpt-4.1".options` or `a.toml, exclude[2]`."""
+    """Return a key's place in a file for an error message, such as `a.toml, exclude[2]`."""
     dotted = ""
     for key in keys:
         if isinstance(key, int):
@@ -77,19 +80,21 @@ def place(path: object, *keys: str | int) -> str:
 
 
 def raise_all(errors: Sequence[InputError]) -> None:
+    """Raise the errors as one, if there are any."""
     if errors:
         raise errors[0] if len(errors) == 1 else ManyInputErrors(errors[:_MAX_ERRORS])
 
 
 def lost_backslashes(path: Path, spec: object) -> Iterator[Problem]:
     """Yield each text in a spec in which double quotes have swallowed a backslash."""
-    for keys, value in _values(path, msgspec.to_builtins(spec), ()):
+    for keys, value in _leaves(path, msgspec.to_builtins(spec), ()):
         if isinstance(value, str) and (cause := lost_backslash(value)):
             fix = "Double each backslash, or use 'single quotes'."
             yield Problem("lost-backslash", place(path, *keys), cause, fix)
 
 
 def _parse(path: Path) -> dict[str, Any]:
+    """Parse a TOML file, or raise `InputError` with the line at fault and the usual fix."""
     text = read_text(path)
     try:
         return tomllib.loads(text)
@@ -108,24 +113,26 @@ def _parse(path: Path) -> dict[str, Any]:
 
 
 def _too_deep(path: Path) -> InputError:
+    """Return the error for a file whose tables and lists are nested too deeply."""
     cause = f"tables and lists are nested more than {_MAX_DEPTH} deep"
     return InputError(cause, where=path, fix="Flatten them.")
 
 
-def _values(path: Path, value: object, keys: Keys) -> Iterator[tuple[Keys, object]]:
-    """Every value that is no table or list, with its keys."""
+def _leaves(path: Path, value: object, keys: Keys) -> Iterator[tuple[Keys, object]]:
+    """Yield each value inside nested tables and lists, with the keys that lead to it."""
     if len(keys) > _MAX_DEPTH:
         raise _too_deep(path)
     if isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _values(path, item, (*keys, key))
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
+            yield from _leaves(path, item, (*keys, key))
     else:
         yield keys, value
 
 
 def _unusable(path: Path, data: object) -> Iterator[InputError]:
-    """Errors for values that TOML has and JSON lacks, which no log or request could hold."""
-    for keys, value in _values(path, data, ()):
+    """Yield an error for each date or out-of-range number, which no log or request could hold."""
+    for keys, value in _leaves(path, data, ()):
         if not isinstance(value, str | int | float):
             cause, fix = "a date or time cannot be used here", f'Write it as text: "{value}".'
             yield InputError(cause, where=place(path, *keys), fix=fix)
@@ -133,7 +140,7 @@ def _unusable(path: Path, data: object) -> Iterator[InputError]:
             yield InputError("this number is out of range", where=place(path, *keys))
 
 
-class _Faults:
+class _FaultFinder:
     """Finds every fault in a value. msgspec stops at the first, and leaves out a table's keys."""
 
     def __init__(self, path: Path, root: Any, hints: Mapping[str, str]) -> None:
@@ -142,14 +149,16 @@ class _Faults:
         self.top_level = _fields(root)
 
     def within(self, value: Any, kind: Any, keys: Keys) -> Iterator[InputError]:
+        """Yield an error for each part of `value` that does not fit the type `kind`."""
         try:
             msgspec.convert(value, kind)
         except msgspec.ValidationError as error:
             inner = list(self._inside(value, kind, keys))
-            yield from inner or [self._wrong(value, kind, keys, str(error))]
+            yield from inner or [self._type_error(value, kind, keys, str(error))]
 
     def _inside(self, value: Any, kind: Any, keys: Keys) -> Iterator[InputError]:
-        shapes = _choices(kind)
+        """Yield the errors in the entries of a table, or in the items of a list."""
+        shapes = _union_members(kind)
         structs = [shape for shape in shapes if _fields(shape)]
         if isinstance(value, dict) and structs:
             nearest = max(structs, key=lambda struct: len(_fields(struct).keys() & value.keys()))
@@ -164,6 +173,7 @@ class _Faults:
                     yield from self.within(item, parts[0], (*keys, index))
 
     def _in_struct(self, value: dict[str, Any], struct: Any, keys: Keys) -> Iterator[InputError]:
+        """Yield an error for each key of a table that is wrong, unknown or missing for `struct`."""
         fields, config = _fields(struct), struct.__struct_config__
         unknown = [key for key in value if key not in fields and key != config.tag_field]
         for key, item in value.items():
@@ -178,6 +188,7 @@ class _Faults:
                 yield InputError(f'"{name}" is missing', where=where, fix=f"Add {name} = ...")
 
     def _fix_unknown(self, key: str, value: object, known: list[str], keys: Keys) -> str:
+        """Return the advice for an unknown key, such as where it belongs or what was meant."""
         if keys and key[:1].isdigit() and isinstance(value, dict):
             return f'A name with a dot needs quotes: "{keys[-1]}.{key}".'
         if key.casefold() in self.hints:
@@ -186,10 +197,13 @@ class _Faults:
             return "It belongs at the top of the file, above the first [table]."
         return choose_from(key, known)
 
-    def _wrong(self, value: object, kind: Any, keys: Keys, message: str) -> InputError:
+    def _type_error(self, value: object, kind: Any, keys: Keys, message: str) -> InputError:
+        """Reword msgspec's `message` about a value of the wrong type, for someone who writes TOML."""
         where = place(self.path, *keys)
         fix = self._fix_shape(value, keys, message)
-        literals = [get_args(shape) for shape in _choices(kind) if get_origin(shape) is Literal]
+        literals = [
+            get_args(shape) for shape in _union_members(kind) if get_origin(shape) is Literal
+        ]
         if literals and isinstance(value, str):
             known = [str(choice) for group in literals for choice in group]
             cause = f'"{clipped(value)}" is not a choice'
@@ -208,6 +222,7 @@ class _Faults:
         return InputError(f"this must be {expected}, not {given}", where=where, fix=fix)
 
     def _fix_shape(self, value: object, keys: Keys, message: str) -> str | None:
+        """Return the advice for a value under the wrong kind of heading, if that is the fault."""
         if len(keys) > 1 and keys[-1] in self.top_level and "got" in message:
             return "If it is meant for the whole file, move it above the first [table]."
         dotted = ".".join(map(str, keys))
@@ -219,16 +234,17 @@ class _Faults:
         return None
 
 
-def _choices(kind: Any) -> list[Any]:
-    """The members of a union, without their constraints."""
+def _union_members(kind: Any) -> list[Any]:
+    """Return the types that a union allows, without `None` and without their constraints."""
     if get_origin(kind) is Annotated:
-        return _choices(get_args(kind)[0])
+        return _union_members(get_args(kind)[0])
     if get_origin(kind) in (Union, UnionType):
-        return [shape for member in get_args(kind) for shape in _choices(member)]
+        return [shape for member in get_args(kind) for shape in _union_members(member)]
     return [] if kind is NoneType else [kind]
 
 
 def _fields(kind: Any) -> dict[str, msgspec.structs.FieldInfo]:
+    """Return a struct type's fields by their names in TOML, or none for any other type."""
     if get_origin(kind) or not (isinstance(kind, type) and issubclass(kind, msgspec.Struct)):
         return {}
     return {field.encode_name: field for field in msgspec.structs.fields(kind)}

@@ -24,8 +24,8 @@ from panoptes.core.vignettes import spelling
 from panoptes.dataset.snapshot import Snapshot
 from panoptes.generation.design import Design
 from panoptes.generation.stops import current_stops
-from panoptes.study.files import append_lines, write_whole
-from panoptes.study.folder import Study, family_hashes, file_hash, named_file
+from panoptes.study.files import append_lines, named_file, write_whole
+from panoptes.study.folder import Study, family_hashes, file_hash
 from panoptes.study.log_writer import decisions
 
 LOCAL_DATE = "That date is from the authors' own clock, and proves nothing to others."
