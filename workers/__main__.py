@@ -14,7 +14,6 @@ if sys.argv[1:2] == ["provider"]:
 
 import logging
 import os
-import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 

@@ -18,10 +18,10 @@ from gevent import get_hub, joinall, spawn
 from gevent.threadpool import ThreadPool
 from msgspec import Struct
 from msgspec.structs import replace
+from panoptes.core.records import Failure
 from redis import RedisError
 
 from panoptes.core.errors import EXIT_INCOMPLETE
-from panoptes.core.records import Failure
 from panoptes.dispatch.celery import broker
 from panoptes.dispatch.celery.broker import (
     CALL_TASK,
@@ -55,11 +55,15 @@ from workers.celery_internals import (
     stop_consuming,
 )
 
+log = logging.getLogger("panoptes")
+
+_RETURNS_REPEATED_S = 5.0  # in case a run misses some heartbeats
+_HUNG_AFTER_LEASES = 12  # with its event loop stuck for so long, a worker lets its leases lapse
 _FIRST_BREAK_S, _LONGEST_BREAK_S = 5.0, 60.0
 _OF_THE_PROMPT = ("too_long", "bad_generation")  # causes that no other worker could mend
 
 
-class _Record(Struct):
+class _ModelHistory(Struct):
     """How this worker's calls to one model have gone."""
 
     has_answered: bool = False
@@ -94,22 +98,22 @@ class Service:
         self.name = name
         self.mended: Counter[str] = Counter()  # answers to calls that others failed, by worker
         self._read_peers = read_peers
-        self._records: defaultdict[ModelKey, _Record] = defaultdict(_Record)
+        self._histories: defaultdict[ModelKey, _ModelHistory] = defaultdict(_ModelHistory)
         self._breaks: dict[str, _Break] = {}  # by provider
 
     @property
     def failing(self) -> frozenset[ModelKey]:
-        records = self._records.copy().items()
-        return frozenset(key for key, record in records if len(record.failed) >= FAILING_AT)
+        histories = self._histories.copy().items()
+        return frozenset(key for key, history in histories if len(history.failed) >= FAILING_AT)
 
     @property
     def troubles(self) -> dict[str, ModelProblem]:
         """Why it has left service, by provider, where the fault is known to be its own."""
-        records = self._records.copy()
+        histories = self._histories.copy()
         return {
             provider: each.problem
             for provider, each in self._breaks.copy().items()
-            if each.problem.stopped or records.get(each.model, _Record()).is_at_fault
+            if each.problem.stopped or histories.get(each.model, _ModelHistory()).is_at_fault
         }
 
     def wants_tasks(self, provider: str) -> bool:
@@ -127,22 +131,22 @@ class Service:
     def answered(self, task: Task, sent_at: float) -> None:
         model, provider = (task.run_id, task.name), task.call.model.provider
         self.mended.update(worker for worker in task.failed_on if worker != self.name)
-        doubted_at = self._records[model].doubted_at
+        doubted_at = self._histories[model].doubted_at
         is_older = doubted_at is not None and sent_at < doubted_at  # so it says nothing of now
-        self._records[model] = _Record(True, doubted_at if is_older else None)
+        self._histories[model] = _ModelHistory(True, doubted_at if is_older else None)
         self._end_trial(task)
         break_ = self._breaks.get(provider)
         if break_ and break_.model == model and not break_.problem.stopped:
             self._breaks.pop(provider, None)
 
-    def is_outdone(self, task: Task) -> bool:
+    def has_better_peer(self, task: Task) -> bool:
         """Return whether a worker that has not failed this task has no errors from its model."""
         peers = self._read_peers()
-        sound = _sound_peers(peers, task.call.model.provider, (task.run_id, task.name))
+        healthy = _healthy_peers(peers, task.call.model.provider, (task.run_id, task.name))
         return any(
             not peer.activity.get(task.run_id, {}).get(task.name, Activity()).failing
             for peer in peers
-            if peer.name in sound - task.failed_on
+            if peer.name in healthy - task.failed_on
         )
 
     def judge(self, task: Task, failure: Failure) -> Failure:
@@ -155,51 +159,51 @@ class Service:
             self._breaks[provider] = _Break(model, replace(problem, stopped=True), until)
             return own
         peers = self._read_peers()
-        record = self._records[model]
-        is_confirmed = task.failed_on and record.has_answered and record.doubted_at is None
+        history = self._histories[model]
+        is_confirmed = task.failed_on and history.has_answered and history.doubted_at is None
         if is_confirmed or failure.cause in _OF_THE_PROMPT:
             self._end_trial(task)
             return failure
-        self._note_failure(record, task, peers)
-        sound = _sound_peers(peers, provider, model)
-        if len(record.failed) >= FAILING_AT and (sound or record.is_at_fault):
-            self._take_break(task, record, problem)
+        self._note_failure(history, task, peers)
+        healthy = _healthy_peers(peers, provider, model)
+        if len(history.failed) >= FAILING_AT and (healthy or history.is_at_fault):
+            self._take_break(task, history, problem)
         else:
             self._end_trial(task)
         is_too_dear = failure.maybe_billed and task.failures >= MAX_IF_BILLED
-        may_do_better = record.is_at_fault or sound.difference(task.failed_on)
+        may_do_better = history.is_at_fault or healthy.difference(task.failed_on)
         return own if may_do_better and not is_too_dear else failure
 
     def review(self) -> None:
         """Learn from the others whether each break is for a fault of its own, or for none."""
         for provider, break_ in self._breaks.copy().items():
-            if break_.problem.stopped or self._records[break_.model].is_at_fault:
+            if break_.problem.stopped or self._histories[break_.model].is_at_fault:
                 continue
-            peers, record = self._read_peers(), self._records[break_.model]
-            if record.failed and self._mended_by(peers) > record.mended_before:
-                record.is_at_fault = True
-            elif not _sound_peers(peers, provider, break_.model):
+            peers, history = self._read_peers(), self._histories[break_.model]
+            if history.failed and self._failures_answered_by(peers) > history.mended_before:
+                history.is_at_fault = True
+            elif not _healthy_peers(peers, provider, break_.model):
                 self._breaks.pop(provider, None)  # they fail too, so the scheduler must hear of it
 
-    def start_afresh(self, runs: Collection[str]) -> None:
+    def reset(self, runs: Collection[str]) -> None:
         """Try every provider again, and keep only what it knows of these `runs`."""
         self._breaks.clear()
-        for model in [model for model in self._records.copy() if model[0] not in runs]:
-            self._records.pop(model, None)
+        for model in [model for model in self._histories.copy() if model[0] not in runs]:
+            self._histories.pop(model, None)
 
-    def _note_failure(self, record: _Record, task: Task, peers: list[Heartbeat]) -> None:
-        if not record.failed:
-            record.mended_before = self._mended_by(peers)
-        if record.doubted_at is None:
-            record.doubted_at = time.monotonic()
-        record.failed.add(task.call.id)
+    def _note_failure(self, history: _ModelHistory, task: Task, peers: list[Heartbeat]) -> None:
+        if not history.failed:
+            history.mended_before = self._failures_answered_by(peers)
+        if history.doubted_at is None:
+            history.doubted_at = time.monotonic()
+        history.failed.add(task.call.id)
 
-    def _take_break(self, task: Task, record: _Record, problem: ModelProblem) -> None:
+    def _take_break(self, task: Task, history: _ModelHistory, problem: ModelProblem) -> None:
         provider = task.call.model.provider
         if (break_ := self._breaks.get(provider)) is None or break_.trial == task.id:
-            until = time.monotonic() + record.break_s
+            until = time.monotonic() + history.break_s
             self._breaks[provider] = _Break((task.run_id, task.name), problem, until)
-            record.break_s = min(2 * record.break_s, _LONGEST_BREAK_S)
+            history.break_s = min(2 * history.break_s, _LONGEST_BREAK_S)
 
     def _end_trial(self, task: Task) -> None:
         """Go back to work after a trial call that showed no fault of this worker's."""
@@ -207,11 +211,11 @@ class Service:
         if (break_ := self._breaks.get(provider)) and break_.trial == task.id:
             self._breaks.pop(provider, None)
 
-    def _mended_by(self, peers: list[Heartbeat]) -> int:
+    def _failures_answered_by(self, peers: list[Heartbeat]) -> int:
         return sum(peer.mended.get(self.name, 0) for peer in peers)
 
 
-def _sound_peers(peers: list[Heartbeat], provider: str, model: ModelKey) -> set[str]:
+def _healthy_peers(peers: list[Heartbeat], provider: str, model: ModelKey) -> set[str]:
     """Return the names of the other workers that serve a model, and are not failing at it."""
     return {
         peer.name
@@ -219,12 +223,6 @@ def _sound_peers(peers: list[Heartbeat], provider: str, model: ModelKey) -> set[
         if peer.slots and provider in peer.providers
         if provider not in peer.troubles and model not in peer.failing
     }
-
-
-log = logging.getLogger("panoptes")
-
-_RETURNS_REPEATED_S = 5.0  # in case a run misses some heartbeats
-_HUNG_AFTER_LEASES = 12  # with its event loop stuck for so long, a worker lets its leases lapse
 
 
 class Courier:
@@ -278,12 +276,12 @@ class ProviderWorker:
         self._courier = Courier(url, self._name)
         self._outbox = Outbox(self._courier.post, self._courier.route)
         self._spooled: frozenset[Destination] = frozenset()
-        self._service = Service(self._name, self._read_peers)
+        self._health = Service(self._name, self._read_peers)
         self._peers: list[Heartbeat] = []
         self._peers_read_at, self._reading_peers = -inf, Lock()
         images = WorkerImages(self._redis)
         self._executor = Executor(
-            self._clients, self._store, self._outbox, self._released, images.read, self._service
+            self._clients, self._store, self._outbox, self._on_release, images.read, self._health
         )
         self._returned: deque[tuple[float, str]] = deque()
         self._reserved: list[str] = []
@@ -316,15 +314,21 @@ class ProviderWorker:
         self._spooled = frozenset(self._outbox.adopt_spool())  # for the first heartbeat
         # On a thread of the system's own: a busy or starved event loop is not a dead worker.
         heartbeats = ThreadPool(1).spawn(self._send_heartbeats)
-        for duty in (self._keep_up, self._take_confirmations, partial(_tell_flower, celery)):
+        for duty in (
+            self._keep_house,
+            self._take_confirmations,
+            partial(_keep_flushing_events, celery),
+        ):
             Thread(target=duty, daemon=True).start()
         log.info("serving %s from %s", ", ".join(self._providers), shown(self._url))
         while celery.thread.is_alive() and not stop.wait(0.1):
-            self._follow_service(celery)
+            self._update_queues(celery)
         self._finish(hurry)
         self._reserved, self._is_leaving = [], True
         joinall([heartbeats, spawn(flush_events, celery)], 2)  # no longer: Redis may be gone
-        leave(EXIT_INCOMPLETE if hurry.is_set() else 0 if stop.is_set() else 1)
+        if hurry.is_set():
+            leave(EXIT_INCOMPLETE)
+        leave(0 if stop.is_set() else 1)
 
     def _finish(self, hurry: Event) -> None:
         """Begin no call, and see the answers to those under way into a log or the spool."""
@@ -336,13 +340,13 @@ class ProviderWorker:
             pass
         self._outbox.close(0 if hurry.is_set() else SPOOL_AFTER_S)
 
-    def _follow_service(self, celery: Any) -> None:
+    def _update_queues(self, celery: Any) -> None:
         """Read the queues of the providers that it serves now, and say when it leaves service."""
-        served = list(filter(self._service.wants_tasks, self._providers))
+        served = list(filter(self._health.wants_tasks, self._providers))
         if served != self._served:
             self._served = served
             set_queues(celery, map(broker.call_queue, served))
-        troubles = self._service.troubles
+        troubles = self._health.troubles
         for provider in troubles.keys() - self._announced:
             trouble = troubles[provider]
             log.error("not serving %s: %s. %s", provider, trouble.message, trouble.fix or "")
@@ -360,7 +364,7 @@ class ProviderWorker:
                 self._peers_read_at = time.monotonic()
         return self._peers
 
-    def _released(self, task_id: str, returned: bool) -> None:
+    def _on_release(self, task_id: str, returned: bool) -> None:
         if returned:
             self._returned.append((time.monotonic(), task_id))
             announce_revoked(task_id)
@@ -373,7 +377,7 @@ class ProviderWorker:
             except RedisError:
                 time.sleep(broker.HEARTBEAT_S)
 
-    def _keep_up(self) -> None:
+    def _keep_house(self) -> None:
         while True:
             self._ticked_at = now = time.monotonic()
             self._reserved = [] if self._executor.closing else reserved_task_ids()
@@ -381,7 +385,7 @@ class ProviderWorker:
                 self._returned.popleft()
             with suppress(RedisError, OSError):
                 self._store.renew_slots()
-                self._service.review()
+                self._health.review()
                 if not self._executor.closing:
                     self._spooled = frozenset(self._outbox.adopt_spool())
             time.sleep(broker.HEARTBEAT_S)
@@ -396,7 +400,7 @@ class ProviderWorker:
                     self._courier.live_runs = frozenset(rounds)
                     if not known.issuperset(rounds):  # a new run may follow a top-up of credit
                         known.update(rounds)
-                        self._service.start_afresh(rounds)
+                        self._health.reset(rounds)
                     broker.write_heartbeat(redis, self._heartbeat(rounds, has_left=is_last))
                     mark_healthy()
             if is_last:
@@ -418,16 +422,16 @@ class ProviderWorker:
             returned=[task_id for _, task_id in self._returned.copy()],
             activity=activity,
             rounds=rounds,
-            troubles=self._service.troubles,
-            failing=self._service.failing,
-            mended=dict(self._service.mended),
+            troubles=self._health.troubles,
+            failing=self._health.failing,
+            mended=dict(self._health.mended),
             spooled=self._spooled,
             warning=self._outbox.warning,
             has_left=has_left,
         )
 
 
-def _tell_flower(celery: Any) -> None:
+def _keep_flushing_events(celery: Any) -> None:
     while True:
         time.sleep(broker.HEARTBEAT_S)
         flush_events(celery)

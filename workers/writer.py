@@ -47,6 +47,9 @@ from workers.app import (
 )
 from workers.celery_internals import set_queues
 
+log = logging.getLogger("panoptes")
+
+_TROUBLE_LASTS_S = 6  # longer than the wait between a worker's resends
 _STREAM = f"panoptes:{PROTOCOL}:outcomes"
 _READER = f"panoptes:{PROTOCOL}:flower"  # with no Flower, nothing is kept
 _READER_LASTS_S = 600
@@ -119,13 +122,10 @@ class OutcomeReader:
         """This waits up to a second for some."""
         self._redis.set(_READER, "", ex=_READER_LASTS_S)
         streams: Any = self._redis.xread({_STREAM: self._position}, count=100, block=1000)
-        for self._position, fields in streams[0][1] if streams else ():
-            yield from msgspec.json.decode(fields[b"outcomes"], type=list[TaskOutcome])
-
-
-log = logging.getLogger("panoptes")
-
-_TROUBLE_LASTS_S = 6  # longer than the wait between a worker's resends
+        for _, entries in streams or []:
+            for position, fields in entries:
+                self._position = position
+                yield from msgspec.json.decode(fields[b"outcomes"], type=list[TaskOutcome])
 
 
 class WriterWorker:
@@ -151,23 +151,23 @@ class WriterWorker:
         if self._lifeline:
             watch_lifeline(orphaned)
         self._start()
-        while self._is_sound and not signalled.is_set():
-            with self._guard():
-                self._keep_up()
-            self._beat()
+        while self._is_celery_alive and not signalled.is_set():
+            with self._writing_alone():
+                self._follow_study()
+            self._send_heartbeat()
             if orphaned.wait(broker.HEARTBEAT_S):
                 if not self._more_is_coming():
                     break
                 time.sleep(0.1)
-        with self._guard():
+        with self._writing_alone():
             if self._writer:
-                self._keep_up()
+                self._follow_study()
         with self._writing:
-            self._withdraw()
-            leave(0 if self._is_sound else 1)
+            self._stop_listening()
+            leave(0 if self._is_celery_alive else 1)
 
     @property
-    def _is_sound(self) -> bool:
+    def _is_celery_alive(self) -> bool:
         return self._celery is None or self._celery.thread.is_alive()
 
     def _start(self) -> None:
@@ -186,7 +186,7 @@ class WriterWorker:
         self._writer = self._opened.enter_context(open_writer(self._logs))
         self._runs = run_ids(self._logs)
 
-    def _keep_up(self) -> None:
+    def _follow_study(self) -> None:
         """Take the logs if they are free, follow their run, and deliver the spool."""
         running = owner(self._logs, "run")
         run = self._find_run(running) if running else None
@@ -223,7 +223,7 @@ class WriterWorker:
             writer.let_go()
 
     def _listen(self, study: str) -> None:
-        self._withdraw()
+        self._stop_listening()
         self._study = study
         if self._celery:
             set_queues(self._celery, [broker.write_queue(study)])
@@ -235,7 +235,7 @@ class WriterWorker:
             self._celery = consume(app, self._name, queues, pool="solo", use_eventloop=False)
         log.info("writing %s from %s", self._logs.folder, shown(self._url))
 
-    def _withdraw(self) -> None:
+    def _stop_listening(self) -> None:
         if self._study:
             set_queues(self._celery, [])
             with suppress(RedisError):
@@ -247,7 +247,7 @@ class WriterWorker:
     def _write(self, request: WriteRequest) -> None:
         """Log a batch and confirm it. One that is not for these logs stays with its worker."""
         batch, worker = request.batch, request.reply_to
-        with self._guard():
+        with self._writing_alone():
             if not self._writer:
                 return
             self._refresh_runs(self._writer)
@@ -268,7 +268,7 @@ class WriterWorker:
             post_outcomes(self._redis, outcomes_of(batch, duplicates, self._name))
 
     @contextmanager
-    def _guard(self) -> Iterator[None]:
+    def _writing_alone(self) -> Iterator[None]:
         """Write alone, and turn a failure to write into trouble that the scheduler sees."""
         with self._writing:
             try:
@@ -277,7 +277,7 @@ class WriterWorker:
                 log.info("%s was moved or replaced, so this writer lets it go", self._logs.folder)
                 if self._writer and self._study:
                     spool_deleted(self._writer, self._study)
-                self._withdraw()
+                self._stop_listening()
                 self._opened.close()
                 self._writer, self._trouble = None, ""
             except (PanoptesError, OSError) as error:
@@ -285,7 +285,7 @@ class WriterWorker:
                     log.error("%s", error)
                 self._trouble, self._trouble_at = str(error), time.monotonic()
 
-    def _beat(self) -> None:
+    def _send_heartbeat(self) -> None:
         if time.monotonic() > self._trouble_at + _TROUBLE_LASTS_S:
             self._trouble = ""
         with suppress(RedisError, OSError):

@@ -11,10 +11,11 @@ from panoptes.core.text import choose_from
 from panoptes.dataset.answers import disclosure, failed_imports
 from panoptes.dataset.checks import check, log_warnings, require
 from panoptes.dataset.snapshot import load_snapshot
-from panoptes.dispatch.backlog import FailureGroup, without_rehearsals
-from panoptes.dispatch.engine import EMBEDDED, Engine, failures_of, status_of
+from panoptes.dispatch.backlog import FailureGroup, failures_of, without_rehearsals
+from panoptes.dispatch.engine import EMBEDDED, Engine
 from panoptes.dispatch.estimate import Estimate
 from panoptes.dispatch.progress import Progress, Summary
+from panoptes.dispatch.reporting import status_of
 from panoptes.dispatch.run import send_command
 from panoptes.generation.design import Design, require_vignettes
 from panoptes.generation.plan import plan

@@ -25,6 +25,7 @@ from panoptes.core.errors import InputError
 from panoptes.core.records import Failure, Receipt, Rehearsal
 from panoptes.core.sources import Cell, Job, Remaining, Source
 from panoptes.core.text import counted
+from panoptes.dispatch.batch.journal import Journal
 from panoptes.dispatch.tasks import ModelProblem
 from panoptes.providers.endpoints import endpoint_for
 from panoptes.providers.wire import is_simulated
@@ -33,7 +34,10 @@ from panoptes.study.log_index import ORIGINS, AnswerIndex, LogIndex
 from panoptes.study.logs import Logs
 from panoptes.study.placement import Placement, State
 
+log = logging.getLogger("panoptes")
+
 SAMPLE = 1000
+_PROBE_S = 10.0
 
 
 class Backlog(Struct):
@@ -64,9 +68,25 @@ class Backlog(Struct):
         source, wanted = self.source, chain(self.wanted, repeat(1))
         if not self.to_do:
             return iter(())
-        return (
-            source.shortcuts.pick(wanted) if source.shortcuts else compress(source.cells(), wanted)
-        )
+        if source.shortcuts:
+            return source.shortcuts.pick(wanted)
+        return compress(source.cells(), wanted)
+
+    def count_answer(self, receipt: Receipt, cost: float) -> None:
+        """Add a newly logged answer to the cost, and forget its call's earlier failure."""
+        self.failures.pop(receipt.response_id, None)
+        self.cost += cost
+        self.simulated += receipt.origin == "simulated"
+
+    def extend(self, added: "Backlog") -> None:
+        """Add the cells and the counts of a further source of the same model."""
+        self.source = replace(self.source, size=self.source.size + added.source.size)
+        self.done += added.done
+        self.cost += added.cost
+        self.simulated += added.simulated
+        self.ended_early += added.ended_early
+        self.failures |= added.failures
+        self.in_batches |= added.in_batches
 
     def finish(self, remaining: Remaining) -> None:
         """Count a cell that has no call left."""
@@ -93,6 +113,13 @@ def backlog_of(source: Source, index: LogIndex, batched: Collection[str] = ()) -
         lines=placed.rows[:SAMPLE].tolist(),
         wanted=bytearray(np.frombuffer(placed.states, np.uint8) <= State.FAILED),
     )
+
+
+def backlogs_of(job: Job, index: LogIndex) -> list[Backlog]:
+    """Read the logs to their end, and return the backlog of each of a job's sources."""
+    batched = Journal(index.logs).held()  # first: a batch's answers are logged before it is closed
+    index.catch_up()
+    return [backlog_of(source, index, batched) for source in job.sources]
 
 
 class Upcoming:
@@ -143,28 +170,35 @@ class FailureGroup(Struct, frozen=True, kw_only=True):
     vignette_ids: tuple[str, ...]
 
 
-def group_failures(
-    index: LogIndex, backlogs: Sequence[Backlog], imported: Sequence[Failure] = ()
-) -> list[FailureGroup]:
-    """Return the failures that no answer has mended, with those of `imported` calls."""
+def failures_of(job: Job, imported: Sequence[Failure] = ()) -> list[FailureGroup]:
+    """Return the failures of calls that still lack an answer, grouped by model and cause.
+
+    `imported` has the failures that came with imported answers. This takes no lock.
+    """
+    index = LogIndex(job)
+    named = list(_unanswered_failures(index, backlogs_of(job, index)))
+    named += [(failure.model, failure) for failure in imported]
     alike: defaultdict[tuple[str, LogName, str], list[Failure]] = defaultdict(list)
-    for name, failure in (*_unmended(index, backlogs), *((f.model, f) for f in imported)):
+    for name, failure in named:
         alike[name, failure.log, failure.cause].append(failure)
-    groups = [_group(name, failures) for (name, _, _), failures in alike.items()]
+    groups = [_failure_group(name, failures) for (name, _, _), failures in alike.items()]
     return sorted(groups, key=lambda group: (-group.failed, -group.unfinished, group.name))
 
 
-def _unmended(index: LogIndex, backlogs: Sequence[Backlog]) -> Iterator[tuple[str, Failure]]:
+def _unanswered_failures(
+    index: LogIndex, backlogs: Sequence[Backlog]
+) -> Iterator[tuple[str, Failure]]:
     """Where a log has a plan, a call that the plan no longer asks for is left out too."""
     for backlog in backlogs:
-        yield from ((backlog.source.name, failure) for failure in backlog.failures.values())
+        for failure in backlog.failures.values():
+            yield backlog.source.name, failure
     planned = {backlog.source.log for backlog in backlogs}
     for call_id, failure in index.failures.items():
         if not (failure.log in planned or failure.labels or call_id in index.answers[failure.log]):
             yield failure.model, failure
 
 
-def _group(name: str, failures: list[Failure]) -> FailureGroup:
+def _failure_group(name: str, failures: list[Failure]) -> FailureGroup:
     latest = max(failures, key=lambda failure: failure.run_at)
     failed = sum(failure.is_final for failure in failures)
     return FailureGroup(
@@ -182,11 +216,6 @@ def _group(name: str, failures: list[Failure]) -> FailureGroup:
     )
 
 
-log = logging.getLogger("panoptes")
-
-_PROBE_S = 10.0
-
-
 def without_rehearsals(job: Job, index: LogIndex) -> Job:
     """Return the job with the `rehearsals` that must not count in its run. This changes nothing."""
     is_simulator = cache(partial(_is_simulator, env=job.env))
@@ -198,12 +227,12 @@ def without_rehearsals(job: Job, index: LogIndex) -> Job:
             return False
         return _has_real_answers(answers, model) or not is_simulator(provider)
 
-    return replace(job, rehearsals=(*job.rehearsals, *_rehearsals(index, has_ended)))
+    return replace(job, rehearsals=(*job.rehearsals, *_ended_rehearsals(index, has_ended)))
 
 
 def mixed_rehearsals(index: LogIndex) -> list[Rehearsal]:
     """Return the simulated answers of the models that also have real ones."""
-    return _rehearsals(index, _has_real_answers)
+    return _ended_rehearsals(index, _has_real_answers)
 
 
 def set_aside(logs: Logs, rehearsals: Collection[Rehearsal]) -> None:
@@ -225,13 +254,15 @@ def mixing_problem(name: str, model: ModelSpec, answers: AnswerIndex) -> ModelPr
     return ModelProblem(name, "rehearsal", 0, message, fix)
 
 
-def _rehearsals(index: LogIndex, is_over: Callable[[AnswerIndex, str], bool]) -> list[Rehearsal]:
+def _ended_rehearsals(
+    index: LogIndex, is_over: Callable[[AnswerIndex, str], bool]
+) -> list[Rehearsal]:
     found: list[Rehearsal] = []
     for answers in index.answers.values():
         simulated = (model for model, each in answers.origins_of.items() if "simulated" in each)
         rehearsed = (model for model in simulated if ModelSpec(model).provider != "sim")
         if models := {model for model in rehearsed if is_over(answers, model)}:
-            found += _by_run(answers, models)
+            found += _rehearsals_by_run(answers, models)
     return found
 
 
@@ -253,7 +284,7 @@ def _is_simulator(provider: str, env: Mapping[str, str]) -> bool:
         return False
 
 
-def _by_run(answers: AnswerIndex, models: Collection[str]) -> list[Rehearsal]:
+def _rehearsals_by_run(answers: AnswerIndex, models: Collection[str]) -> list[Rehearsal]:
     rows = np.flatnonzero(np.array(answers.origins) == ORIGINS["simulated"]).tolist()
     costs: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
     receipts = answers.read((answers.starts[row] for row in rows), Receipt)

@@ -31,12 +31,18 @@ from panoptes.study.log_index import LogIndex
 
 _SPARE = 0.25  # of what is in flight, reserved beyond it so that most steps need no write
 _LOWER_EVERY_S = 1.0
+_UNMEASURED_SCALE = 2.0  # a guess has each answer use half of `max_tokens`, and it may use all
+_MARGIN = 2.0  # conversations that run side by side may all cost this many times the likely
+# A call must fit at its worst, which has a token for each byte: four times the likely count.
+_WORST_BEYOND_LIKELY = 3.0
+_MEASURED_CELLS = 16  # of a source's first, read from the log when a run resumes
 
 
 def worst_case(request: Request, prices: PriceBook, *, batch: bool = False) -> float | None:
     """The most that a request can cost, or `None` if its price is unknown."""
     tokens = max_input_tokens(request)
-    tokens += request.max_input_tokens if isinstance(request, Bound) else 0
+    if isinstance(request, Bound):
+        tokens += request.max_input_tokens
     return prices.worst_case(request.model, tokens, batch=batch)
 
 
@@ -160,22 +166,22 @@ class Budget:
 
     def commit(self, now: float) -> None:
         """Have the disk cover the calls in flight, and little more. A batch records its own."""
-        needed, spare = self._needed(), max(0.0, min(_SPARE * self.outstanding, self.free / 20))
+        needed, spare = self._most_spent(), max(0.0, min(_SPARE * self.outstanding, self.free / 20))
         is_slack = self._ceiling - needed > 2 * _SPARE * self.outstanding + 1e-9
         is_due = needed > self._ceiling or (is_slack and now - self._written_at >= _LOWER_EVERY_S)
         if is_due and not self._batch:
-            self._write(needed + spare)
+            self._write_reservation(needed + spare)
             self._written_at = now
 
     def close(self) -> None:
         """Reserve no more than may have been spent, now that the run is over."""
         if self._written_at > -inf:
-            self._write(self._needed(), settled=True)
+            self._write_reservation(self._most_spent(), settled=True)
 
-    def _needed(self) -> float:
+    def _most_spent(self) -> float:
         return self._index.cost_by_run.get(self._run_id, 0.0) + self._lost + self.outstanding
 
-    def _write(self, ceiling: float, *, settled: bool = False) -> None:
+    def _write_reservation(self, ceiling: float, *, settled: bool = False) -> None:
         line = Reservation(
             run_id=self._run_id,
             at=datetime.now(UTC),
@@ -185,13 +191,6 @@ class Budget:
         )
         append_lines(self._index.logs.path("spend"), [line])
         self._ceiling = ceiling
-
-
-_UNMEASURED_SCALE = 2.0  # a guess has each answer use half of `max_tokens`, and it may use all
-_MARGIN = 2.0  # conversations that run side by side may all cost this many times the likely
-# A call must fit at its worst, which has a token for each byte: four times the likely count.
-_WORST_BEYOND_LIKELY = 3.0
-_MEASURED_CELLS = 16  # of a source's first, read from the log when a run resumes
 
 
 class _Forecast(Struct):
@@ -226,14 +225,14 @@ class Admission:
         self.release(cell)
         if self._budget.cap_usd is None:
             return True
-        self._guess(cell, remaining)
-        likely = self._likely(cell)
+        self._guesses_for(cell, remaining)
+        likely = self._likely_rest(cell)
         if worst + likely > 0:
             if not self._budget.has_room(worst):
                 return False
             if is_new and not self._may_begin(cell, remaining, worst, likely):
                 return False
-            promised = self._promised()
+            promised = self._promised_usd()
             if promised and worst + likely + promised > self._budget.free:
                 return False  # the money is short, so some wait while others finish
         self.promise(cell, remaining)
@@ -241,7 +240,7 @@ class Admission:
 
     def promise(self, cell: OpenCell, remaining: Remaining) -> None:
         """Keep the likely cost of the rest of a conversation from the cells that follow it."""
-        if self._budget.cap_usd is not None and self._guess(cell, remaining):
+        if self._budget.cap_usd is not None and self._guesses_for(cell, remaining):
             forecast = self._forecast(cell.home)
             cell.promised = cell.guesses[-1]
             forecast.promised += cell.promised
@@ -270,7 +269,7 @@ class Admission:
             forecast.guessed += cell.guessed
 
     def _may_begin(self, cell: OpenCell, remaining: Remaining, worst: float, likely: float) -> bool:
-        queue, promised = cell.home, self._promised()
+        queue, promised = cell.home, self._promised_usd()
         queue.next_usd = max(worst, likely)
         needed = worst + self._owed_to_others(queue)
         if remaining.logged:  # an earlier run began it
@@ -296,14 +295,14 @@ class Admission:
             if other is not queue and not other.stopped and other.backlog.source.log == source.log
         )
 
-    def _promised(self) -> float:
+    def _promised_usd(self) -> float:
         forecasts = self._forecasts.values()
         return sum(each.scale * each.promised for each in forecasts if each.under_way)
 
-    def _likely(self, cell: OpenCell) -> float:
+    def _likely_rest(self, cell: OpenCell) -> float:
         return self._forecast(cell.home).scale * cell.guesses[-1] if cell.guesses else 0.0
 
-    def _guess(self, cell: OpenCell, remaining: Remaining) -> list[float]:
+    def _guesses_for(self, cell: OpenCell, remaining: Remaining) -> list[float]:
         """Guess the cost of each of a conversation's calls, once for all of them."""
         if remaining.later and not cell.guesses:
             costs = [self._budget.guess(request) for request in remaining.requests()]

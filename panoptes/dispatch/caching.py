@@ -73,20 +73,19 @@ class CachePlanner:
             tokens = estimate_tokens(replace(call, messages=call.messages[:mark]))
             is_asked_for = mark == 0 and bool(call.model.cache)
             is_cached = now - self._used_at.get(keys[mark], -inf) < life_s
+            is_system_alone = mark == 0 and not call.tools
             is_worth_it = tokens >= MIN_TOKENS and (
                 is_cached
                 or (mark == whole and remaining.continues and now >= self._too_slow_until)
-                or (
-                    mark == 0
-                    and not call.tools
-                    and keys[0] in map(_first_key, _soon_after(remaining))
-                )
+                or (is_system_alone and keys[0] in map(_system_key, _next_requests(remaining)))
                 or (mark in shared and self._is_wanted(call, keys[mark], life_s))
             )
             if is_asked_for or is_worth_it:
                 marks.append(mark)
-                read, size = tokens if is_cached else read, tokens
-                _note(self._used_at, keys[mark], now)
+                size = tokens
+                if is_cached:
+                    read = tokens
+                _remember(self._used_at, keys[mark], now)
         return CachePlan(tuple(marks), read, size - read)
 
     def expected(self, remaining: Remaining) -> Iterator[tuple[Request, Usage]]:
@@ -94,17 +93,17 @@ class CachePlanner:
         plan, requests = self.plan(remaining), list(remaining.requests())
         sizes = list(map(likely_tokens, requests))
         reads, ends = [plan.read], [plan.read + plan.written]  # of what is cached, in tokens
-        open_: deque[int] = deque([0], _MAX_SEATS)  # the latest call of each history
+        histories: deque[int] = deque([0], _MAX_SEATS)  # the latest call of each history
         for number, request in enumerate(requests[1:], 1):
             system = estimate_tokens(replace(request, messages=()))
             is_marked = cache_life_s(request.model) is not None
             read = system if is_marked and system >= MIN_TOKENS else 0
-            last = next((n for n in open_ if _goes_on_from(requests[n], request)), None)
+            last = next((n for n in histories if _extends(requests[n], request)), None)
             if last is not None:
-                open_.remove(last)
+                histories.remove(last)
                 if is_marked and sizes[last] >= MIN_TOKENS:
                     read = ends[last] = sizes[last]
-            open_.append(number)
+            histories.append(number)
             reads.append(read)
             ends.append(read)
         for request, size, read, end in zip(requests, sizes, reads, ends, strict=False):
@@ -129,28 +128,28 @@ class CachePlanner:
                 # Unasked, a GPT writes every prompt. A later epoch that is out of sight may gain.
                 is_unseen = self._repeats and (cell is not None or self._has_more)
                 return is_unseen and takes_gpt_marks(call.model)
-            for each in self._openings(cell.remaining(self._log)):
-                _note(self._wanted_by, each, self._looked_at)
+            for each in self._shareable_keys(cell.remaining(self._log)):
+                _remember(self._wanted_by, each, self._looked_at)
             self._looked_at += 1
         return True
 
-    def _openings(self, remaining: Remaining) -> Iterator[bytes]:
+    def _shareable_keys(self, remaining: Remaining) -> Iterator[bytes]:
         """Yield the keys of the prefixes that a cell may share with others."""
         if remaining.call:
             keys = prefix_keys(remaining.call)
             yield from (keys[mark] for mark in self._shared_marks(remaining.call))
-            yield from map(_first_key, _soon_after(remaining))
+            yield from map(_system_key, _next_requests(remaining))
 
 
-def _soon_after(remaining: Remaining) -> Iterator[Request]:
+def _next_requests(remaining: Remaining) -> Iterator[Request]:
     return islice(remaining.requests(), 1, _MAX_SEATS)
 
 
-def _first_key(request: Request) -> bytes:
+def _system_key(request: Request) -> bytes:
     return prefix_keys(replace(request, messages=()))[0]
 
 
-def _goes_on_from(earlier: Request, later: Request) -> bool:
+def _extends(earlier: Request, later: Request) -> bool:
     """Say whether `later` holds all of `earlier` and its answer, as far as their bounds show."""
     if not (isinstance(earlier, Bound) and isinstance(later, Bound)):
         return False
@@ -159,7 +158,7 @@ def _goes_on_from(earlier: Request, later: Request) -> bool:
     return is_alike and earlier.schema == later.schema and grown_by > 2 * earlier.model.max_tokens
 
 
-def _note(recent: OrderedDict[bytes, T], key: bytes, value: T) -> None:
+def _remember(recent: OrderedDict[bytes, T], key: bytes, value: T) -> None:
     recent[key] = value
     recent.move_to_end(key)
     if len(recent) > _PREFIXES_KEPT:

@@ -13,15 +13,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.core.errors import InputError, PanoptesError, remembering_ctrl_c
-from panoptes.core.records import Failure
 from panoptes.core.secrets import refuse_hidden_tokens, refuse_tokens_on_a_fleet
 from panoptes.core.sources import Job, Source
 from panoptes.core.text import usd
 from panoptes.dispatch.backlog import (
     Backlog,
-    FailureGroup,
-    backlog_of,
-    group_failures,
+    backlogs_of,
     mixed_rehearsals,
     set_aside,
     without_rehearsals,
@@ -29,10 +26,14 @@ from panoptes.dispatch.backlog import (
 from panoptes.dispatch.batch.journal import Journal, source_of
 from panoptes.dispatch.budget import Budget, demand_image_bounds, demand_prices
 from panoptes.dispatch.estimate import Estimate, estimate
-from panoptes.dispatch.outbox import deliver_spool, study_key
+from panoptes.dispatch.outbox import (
+    calls_in_flight,
+    recover_earlier_answers,
+    study_key,
+)
 from panoptes.dispatch.progress import Ending, Event, Listener, Progress, Summary, summarize
 from panoptes.dispatch.queues import ModelQueue
-from panoptes.dispatch.reporting import Reporter, clear_record, logged_progress, read_record
+from panoptes.dispatch.reporting import Reporter, clear_record, logged_progress
 from panoptes.dispatch.run import SpecWatcher, clear_command, interruptions, read_command
 from panoptes.dispatch.scheduler import Scheduler
 from panoptes.dispatch.tasks import DEFAULT_SLOTS, MAX_SLOTS, Backend, divide
@@ -41,7 +42,7 @@ from panoptes.providers.endpoints import plugin_for
 from panoptes.study.env import announce_keys, exported
 from panoptes.study.log_index import LogIndex
 from panoptes.study.log_writer import open_writer
-from panoptes.study.logs import HeldLock, Logs, has_orphans, hold, owner, recording
+from panoptes.study.logs import HeldLock, Logs, hold, recording
 
 log = logging.getLogger("panoptes")
 
@@ -104,9 +105,16 @@ class Engine(Struct, frozen=True, kw_only=True):
         """Whether the calls go to workers, through a broker."""
         return bool(self.broker or self.workers)
 
+    @property
+    def _kind(self) -> str:
+        """How a run's record names this engine: "batch", "fleet" or "embedded"."""
+        if self.batch:
+            return "batch"
+        return "fleet" if self.is_fleet else "embedded"
+
     def estimate(self, job: Job) -> Estimate:
         """What `run` would buy. This calls nothing and changes nothing."""
-        job, index, backlogs = _to_buy(job)
+        job, index, backlogs = _compare_with_logs(job)
         work = [(each, cells, each.cells()) for each, cells in self._quotas(backlogs)]
         for backlog in (each for each in backlogs if each.to_do):
             _check_requests(backlog, index)
@@ -117,8 +125,8 @@ class Engine(Struct, frozen=True, kw_only=True):
 
         If `confirm` declines, that engine buys nothing.
         """
-        job, index, backlogs = _to_buy(job)
-        is_agreed = self._agrees(job, index, self._quotas(backlogs))
+        job, index, backlogs = _compare_with_logs(job)
+        is_agreed = self._is_agreed(job, index, self._quotas(backlogs))
         return replace(self, yes=True, confirm=None if is_agreed else lambda estimate: False)
 
     def run(self, job: Job) -> Summary:
@@ -129,54 +137,58 @@ class Engine(Struct, frozen=True, kw_only=True):
                 stack.enter_context(exported({} if self.workers else job.env))
             if not index.logs.folder.exists():  # bad input must not leave even an empty `logs/`
                 untouched = [Backlog(source) for source in job.sources]
-                self._check(job, index, _to_call(job, untouched, [b for b in untouched if b.to_do]))
-                self._refuse_unasked(job, index, self._quotas(untouched))
+                self._check_before_calling(
+                    job,
+                    index,
+                    _callable_backlogs(job, untouched, [b for b in untouched if b.to_do]),
+                )
+                self._refuse_unconfirmed_cost(job, index, self._quotas(untouched))
             lock = stack.enter_context(hold(index.logs, "run"))
             clear_command(index.logs)
             clear_record(index.logs)
-            _finish_last_run(index.logs)
-            summary = self._run(job, lock)
+            recover_earlier_answers(index.logs)
+            summary = self._run_locked(job, lock)
         if self.watch:
             self.watch(summary)
         return summary
 
-    def _run(self, job: Job, lock: HeldLock) -> Summary:
-        job, index, backlogs = _to_buy(job)
+    def _run_locked(self, job: Job, lock: HeldLock) -> Summary:
+        job, index, backlogs = _compare_with_logs(job)
         quotas, before = self._quotas(backlogs), logged_progress(job, index, backlogs)
         to_collect = {source_of(batch, job) for batch in Journal(index.logs).open if self.batch}
         active = [each for each, cells in quotas if cells or each.source.name in to_collect]
         if not (active or _is_open_ended(job)):
             set_aside(index.logs, job.rehearsals)
             return summarize(before, "complete" if before.done == before.planned else "batches")
-        called = _to_call(job, backlogs, active)
-        self._check(job, index, called)
+        called = _callable_backlogs(job, backlogs, active)
+        self._check_before_calling(job, index, called)
         if not self.broker:
             announce_keys(job.env, [*(each.source.model.model for each in called), *job.providers])
-        if not self._agrees(job, index, quotas):
+        if not self._is_agreed(job, index, quotas):
             return summarize(before, "interrupted")
         lock.check()  # a question may have waited long for its answer
         set_aside(index.logs, job.rehearsals)
         spare = (self.limit or inf) - sum(cells for _, cells in quotas)
         queues = [ModelQueue(backlog, cells, spare) for backlog, cells in quotas]
         with ExitStack() as stack:
-            listeners: list[Listener] = [self._show]
+            listeners: list[Listener] = [self._show_progress]
             if self.metrics_port is not None:
                 from panoptes.dispatch.metrics import serving
 
                 listeners.append(stack.enter_context(serving(self.metrics_port, self.metrics_host)))
-            summary = _Run(self, job, index, lock, queues, listeners).go()
+            summary = _Run(self, job, index, lock, queues, listeners).execute()
         set_aside(index.logs, mixed_rehearsals(index))
         return summary
 
-    def _agrees(self, job: Job, index: LogIndex, quotas: Sequence[tuple[Backlog, int]]) -> bool:
-        self._refuse_unasked(job, index, quotas)
+    def _is_agreed(self, job: Job, index: LogIndex, quotas: Sequence[tuple[Backlog, int]]) -> bool:
+        self._refuse_unconfirmed_cost(job, index, quotas)
         may_grow = any(source.more and source.size for source in job.sources)
         if not (self.confirm and (may_grow or any(cells for _, cells in quotas))):
             return True
         samples = [(backlog, cells, backlog.sample()) for backlog, cells in quotas]
         return self.confirm(estimate(job, index, samples, batch=self.batch))
 
-    def _refuse_unasked(
+    def _refuse_unconfirmed_cost(
         self, job: Job, index: LogIndex, quotas: Sequence[tuple[Backlog, int]]
     ) -> None:
         """Raise `InputError` for a dear run that nothing caps, and that nobody has agreed to."""
@@ -192,7 +204,7 @@ class Engine(Struct, frozen=True, kw_only=True):
                 "or in Python Engine(yes=True).",
             )
 
-    def _show(self, event: Event) -> None:
+    def _show_progress(self, event: Event) -> None:
         if self.watch and isinstance(event, Progress) and event.running:
             self.watch(event)
 
@@ -202,7 +214,7 @@ class Engine(Struct, frozen=True, kw_only=True):
         cells = divide(self.limit, to_do) if self.limit else to_do
         return [(backlog, cells[backlog.source.name]) for backlog in backlogs]
 
-    def _check(self, job: Job, index: LogIndex, backlogs: Sequence[Backlog]) -> None:
+    def _check_before_calling(self, job: Job, index: LogIndex, backlogs: Sequence[Backlog]) -> None:
         """Refuse, before any call, what would fail later."""
         for backlog in backlogs:
             source = backlog.source
@@ -234,37 +246,21 @@ def _check_requests(backlog: Backlog, index: LogIndex) -> None:
             check_request(request)
 
 
-def status_of(job: Job, index: LogIndex) -> Progress:
-    """A job's progress. This takes no lock, and is safe while a run appends."""
-    run = read_record(index.logs)
-    return logged_progress(job, index, _backlogs(job, index), run)
-
-
-def failures_of(job: Job, imported: Sequence[Failure] = ()) -> list[FailureGroup]:
-    """What has failed and has not been mended. This takes no lock either."""
-    index = LogIndex(job)
-    return group_failures(index, _backlogs(job, index), imported)
-
-
-def _to_buy(job: Job) -> tuple[Job, LogIndex, list[Backlog]]:
+def _compare_with_logs(job: Job) -> tuple[Job, LogIndex, list[Backlog]]:
     """Compare a job with its logs as its run would, leaving out the rehearsals that it ends."""
     index = LogIndex(job).catch_up()
     if (real := without_rehearsals(job, index)).rehearsals != job.rehearsals:
         index = LogIndex(real)
-    return real, index, _backlogs(real, index)
-
-
-def _backlogs(job: Job, index: LogIndex) -> list[Backlog]:
-    batched = Journal(index.logs).held()  # first: a batch's answers are logged before it is closed
-    index.catch_up()
-    return [backlog_of(source, index, batched) for source in job.sources]
+    return real, index, backlogs_of(real, index)
 
 
 def _is_open_ended(job: Job) -> bool:
     return any(source.more for source in job.sources)
 
 
-def _to_call(job: Job, backlogs: Sequence[Backlog], active: Sequence[Backlog]) -> list[Backlog]:
+def _callable_backlogs(
+    job: Job, backlogs: Sequence[Backlog], active: Sequence[Backlog]
+) -> list[Backlog]:
     """Return the backlogs of the models that a run may call, given those that have work now."""
     names = {each.source.name for each in active}
 
@@ -294,11 +290,12 @@ class _Run:
         has_sim = "sim" in (*job.providers, *(queue.model.provider for queue in queues))
         self._own_simulator = has_sim and not (engine.broker or job.env.get("SIM_BASE_URL"))
 
-    def go(self) -> Summary:
+    def execute(self) -> Summary:
         engine, job, index = self._engine, self._job, self._index
-        is_fleet = bool(engine.broker or engine.workers)
-        kind = "batch" if engine.batch else "fleet" if is_fleet else "embedded"
-        with interruptions() as interrupted, recording(job, kind) as run_id, ExitStack() as last:
+        with ExitStack() as last:
+            interrupted = last.enter_context(interruptions())
+            run_id = last.enter_context(recording(job, engine._kind))
+            locks = last.enter_context(calls_in_flight(index.logs, run_id))
             if self._own_simulator:
                 self._job = last.enter_context(_with_simulator(job, index))
             self._budget = Budget(index, job.budget_usd, run_id, batch=engine.batch)
@@ -308,7 +305,7 @@ class _Run:
             last.callback(self._reporter.close)
             self._reporter.listeners += self._listeners
             study = study_key(index.logs)
-            with self._backend(study, run_id) as backend:
+            with self._open_backend(study, run_id, locks) as backend:
                 self._reporter.scheduler = self._scheduler = Scheduler(
                     backend,
                     self._queues,
@@ -321,29 +318,29 @@ class _Run:
                     in_batches=_batched_calls(index.logs),
                     allow=job.allow,
                 )
-                last.callback(self._settle)
+                last.callback(self._settle_budget)
                 self._loop(interrupted)
-                if is_fleet:  # now, since a private fleet's Flower ends with its backend
-                    return self._finish(interrupted=interrupted.is_set())
-            return self._finish(interrupted=interrupted.is_set())
+                if engine.is_fleet:  # now, since a private fleet's Flower ends with its backend
+                    return self._summarize(interrupted=interrupted.is_set())
+            return self._summarize(interrupted=interrupted.is_set())
 
     @contextmanager
-    def _backend(self, study: str, run_id: str) -> Iterator[Backend]:
+    def _open_backend(self, study: str, run_id: str, locks: list[int]) -> Iterator[Backend]:
         engine, env, index = self._engine, self._job.env, self._index
         slots = Counter(dict.fromkeys(self._job.providers, DEFAULT_SLOTS))
         backlogs = [queue.backlog for queue in self._queues]
         active = [queue.backlog for queue in self._queues if queue.unissued]
-        called = {each.source.name for each in _to_call(self._job, backlogs, active)}
+        called = {each.source.name for each in _callable_backlogs(self._job, backlogs, active)}
         for queue in self._queues:
             if queue.name in called:
                 slots[queue.demand.provider] += queue.demand.at_most
-        if engine.broker or engine.workers:
+        if engine.is_fleet:
             from panoptes.dispatch.celery.launch import Private, fleet
             from panoptes.dispatch.celery.sweeps import posting
 
             each = engine.concurrency or min(slots.total(), MAX_SLOTS)
             which = engine.broker or Private(engine.workers or 1, each, engine.flower_port)
-            joining = fleet(index.logs, study, run_id, list(slots), which, env)
+            joining = fleet(index.logs, study, run_id, list(slots), which, env, locks)
             with joining as (joined, url), posting(url, study, self._job) as poster:
                 self._reporter.listeners.append(poster)
                 yield joined
@@ -380,7 +377,7 @@ class _Run:
                 self._lock.check()
                 now = time.monotonic()
                 if is_due := now - reported > _REPORT_EVERY_S:
-                    self._steer(interrupted)
+                    self._apply_commands(interrupted)
                 if interrupted.is_set() and not scheduler.draining:
                     scheduler.drain()
                     heard = now
@@ -389,14 +386,12 @@ class _Run:
                     raise PanoptesError(scheduler.status.trouble)
                 if scheduler.finished:
                     return
+                patience_s = max(self._engine.patience, _ALONE_FOR_S)
                 if scheduler.status.in_touch:
                     heard = now
                 elif scheduler.draining and now - heard > _ALONE_FOR_S:
                     raise KeyboardInterrupt  # calls are still out, as after a second Ctrl-C
-                elif (
-                    now - heard > max(self._engine.patience, _ALONE_FOR_S)
-                    and scheduler.status.notices
-                ):
+                elif now - heard > patience_s and scheduler.status.notices:
                     cause = f"gave up {scheduler.status.notices[0]}"
                     raise PanoptesError(cause, fix="Mend that, and run again.")
                 if is_due:
@@ -412,7 +407,7 @@ class _Run:
     def _abort(self, error: BaseException) -> None:
         """Say at once that the run is ending, since its own calls in flight may take long."""
         if self._engine.broker:  # it will learn no more, and can report its last figures
-            self._settle()
+            self._settle_budget()
         self._reporter.abort()
         must_wait = not self._engine.broker and any(queue.in_flight for queue in self._queues)
         if must_wait and isinstance(error, PanoptesError):
@@ -421,11 +416,10 @@ class _Run:
     def _sleep(self) -> None:
         # Threads bring news of an answer that somebody waits for. A fleet's must be looked for.
         is_awaited = any(q.in_flight and q.backlog.source.settle for q in self._queues)
-        is_fleet = self._engine.broker or self._engine.workers
-        self._news.wait(TICK_S / 5 if is_awaited and is_fleet else TICK_S)
+        self._news.wait(TICK_S / 5 if is_awaited and self._engine.is_fleet else TICK_S)
         self._news.clear()
 
-    def _steer(self, interrupted: threading.Event) -> None:
+    def _apply_commands(self, interrupted: threading.Event) -> None:
         command = read_command(self._index.logs)
         if command == "stop":
             interrupted.set()
@@ -433,16 +427,16 @@ class _Run:
         if terms := self._spec.edited():
             self._scheduler.change(terms)
 
-    def _settle(self) -> None:
+    def _settle_budget(self) -> None:
         if not self._is_settled:
             self._is_settled = True
             with suppress(PanoptesError):  # the last reservation then stands, which is safe
                 self._lock.check()
                 self._scheduler.close()
 
-    def _finish(self, *, interrupted: bool) -> Summary:
+    def _summarize(self, *, interrupted: bool) -> Summary:
         """Settle the budget, and report and return how the run ended."""
-        self._settle()
+        self._settle_budget()
         queues, progress = self._queues, self._reporter.figures(self._budget.notices)
         problems = [problem for queue in queues for problem in queue.problems.values()]
         shortfalls = [queue.shortfall for queue in queues if queue.shortfall]
@@ -470,17 +464,6 @@ def _batched_calls(logs: Logs) -> Callable[[], set[str]]:
     if not Journal(logs).open:
         return set
     return lambda: Journal(logs).held()
-
-
-def _finish_last_run(logs: Logs) -> None:
-    """Get every answer that an earlier run paid for into the log, before counting what is left."""
-    if has_orphans(logs):
-        log.info("waiting for the workers of the last run to log their calls in flight")
-    while has_orphans(logs):
-        time.sleep(0.1)
-    if not owner(logs, "writer"):
-        with open_writer(logs) as writer:
-            deliver_spool(writer, study_key(logs))
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What a job will cost, and how long it will take, without calling anything."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from math import nan
 from statistics import fmean
 
@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from panoptes.core.calls import ModelSpec, Usage
+from panoptes.core.records import Receipt, ResponseRecord
 from panoptes.core.sources import Cell, Job
 from panoptes.dispatch import limiter
 from panoptes.dispatch.backlog import Backlog, Upcoming
@@ -67,8 +68,8 @@ def estimate(
     for backlog, cells, sample in work:
         if not (source := backlog.source).size:
             continue
-        load = _load(backlog, sample, cells, index, batch)
-        usage, latency_s = _logged(backlog, index)
+        load = _load_of(backlog, sample, cells, index, batch)
+        usage, latency_s = _logged_means(backlog, index)
         size = load.tokens / load.calls if load.calls else 0
         usual = usage or Usage(int(size), source.model.max_tokens // 2)
         if load.cache_reads:  # whatever the log shows, since a pilot has few calls to share with
@@ -84,16 +85,16 @@ def estimate(
             calls=round(load.calls + load.partner_calls),
             expected_usd=known(expected) if cells else 0.0,
             worst_usd=known(load.worst),
-            seconds=None if batch else _seconds(backlog, load.calls, size, usual, latency_s),
+            seconds=None if batch else _seconds_for(backlog, load.calls, size, usual, latency_s),
             measured=usage is not None,
         )
         pools.setdefault(limiter.pool_of(source.model), []).append(source.name)
-    durations = [_sum(models[name].seconds for name in names) for names in pools.values()]
+    durations = [_sum_if_known(models[name].seconds for name in names) for names in pools.values()]
     return Estimate(
         to_do=sum(model.to_do for model in models.values()),
         done=sum(model.done for model in models.values()),
-        expected_usd=_sum(model.expected_usd for model in models.values()),
-        worst_usd=_sum(model.worst_usd for model in models.values()),
+        expected_usd=_sum_if_known(model.expected_usd for model in models.values()),
+        worst_usd=_sum_if_known(model.worst_usd for model in models.values()),
         seconds=None if None in durations else max(filter(None, durations), default=0.0),
         spent_usd=index.cost_usd,
         reserved_usd=index.reserved_usd(),
@@ -102,7 +103,7 @@ def estimate(
     )
 
 
-def _load(
+def _load_of(
     backlog: Backlog, cells: Iterable[Cell], count: int, index: LogIndex, batch: bool
 ) -> _Load:
     load, upcoming, log = _Load(), Upcoming(), index.answers[backlog.source.log]
@@ -127,21 +128,30 @@ def _load(
     return _Load(*(amount * scale for amount in astuple(load)))
 
 
-def _logged(backlog: Backlog, index: LogIndex) -> tuple[Usage | None, float | None]:
+def _logged_means(backlog: Backlog, index: LogIndex) -> tuple[Usage | None, float | None]:
     """The mean usage and latency of the source's logged answers."""
     records = list(map(index.answers[backlog.source.log].record, backlog.lines[:_SAMPLE]))
     records = [record for record in records if not (record.context and record.context.subject)]
-    usages = [astuple(record.usage) for record in records if record.usage]
-    latencies = [record.latency_s for record in records if record.latency_s]
+    return mean_usage_and_latency(records)
+
+
+def mean_usage_and_latency(
+    answers: Collection[Receipt | ResponseRecord],
+) -> tuple[Usage | None, float | None]:
+    """Return the mean token counts and the mean seconds of some answers, each where it is known."""
+    usages = [astuple(each.usage) for each in answers if each.usage]
+    latencies = [each.latency_s for each in answers if each.latency_s]
     usage = Usage(*(round(fmean(counts)) for counts in zip(*usages, strict=True)))
     return usage if usages else None, fmean(latencies) if latencies else None
 
 
-def _seconds(
+def _seconds_for(
     backlog: Backlog, calls: float, size: float, usual: Usage, latency_s: float | None
 ) -> float | None:
+    if not calls:
+        return 0.0
     each = seconds_per_call(backlog.source.model, size, usual, latency_s)
-    return calls * (each or 0) if each is not None or not calls else None
+    return None if each is None else calls * each
 
 
 def seconds_per_call(
@@ -156,5 +166,5 @@ def seconds_per_call(
     return max(each, default=None)
 
 
-def _sum(amounts: Iterable[float | None]) -> float | None:
+def _sum_if_known(amounts: Iterable[float | None]) -> float | None:
     return known(sum(nan if amount is None else amount for amount in amounts))

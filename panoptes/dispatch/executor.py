@@ -49,7 +49,7 @@ class Worker(Protocol):
 
     def answered(self, task: Task, sent_at: float) -> None: ...
 
-    def is_outdone(self, task: Task) -> bool:
+    def has_better_peer(self, task: Task) -> bool:
         """Return whether another worker is likely to do better with this task."""
 
     def judge(self, task: Task, failure: Failure) -> Failure:
@@ -134,7 +134,7 @@ class Executor:
         except BaseException as error:  # our own fault, or a task that was killed from Flower
             cause = f"the call ended with {type(error).__name__}"
             lost = CallError("retry", "aborted", cause, maybe_billed=held.state == "calling")
-            result = self._failure(held, lost)
+            result = self._failure_result(held, lost)
         result = replace(
             result, task_id=task.id, worker=self._worker.name if self._worker else None
         )
@@ -172,12 +172,12 @@ class Executor:
         task, call = held.task, held.task.call
         try:
             with self._providers.first_writes.in_turn(call):
-                response, latency_s = self._answer(held)
+                response, latency_s = self._attempt_until_answered(held)
         except CallError as error:
-            return self._failure(held, error)
+            return self._failure_result(held, error)
         return Result(call.log, record_of(call, response, task.run_id, latency_s, held.attempts))
 
-    def _answer(self, held: _HeldTask) -> tuple[ModelResponse, float]:
+    def _attempt_until_answered(self, held: _HeldTask) -> tuple[ModelResponse, float]:
         """Make attempts until one is answered. Raises the `CallError` that is not to be retried."""
         retries, size = Retries(probe=held.task.probe), estimate_tokens(held.task.call)
         while True:
@@ -186,7 +186,7 @@ class Executor:
             except CallError as error:
                 if not retries.allows_another(error) or self._should_hand_over(held.task):
                     raise
-                self._rest(held, retries.wait_s(error))
+                self._back_off(held, retries.wait_s(error))
 
     def _should_hand_over(self, task: Task) -> bool:
         """Return whether to leave a task to the other workers, since this one alone gets nowhere.
@@ -196,9 +196,9 @@ class Executor:
         if not self._worker or self._tallies[task.run_id, task.name].errors < _HAND_OVER_AT:
             return False
         calling = self.activity()[task.run_id, task.name].calling
-        return calling <= 1 and self._worker.is_outdone(task)  # the one has just failed
+        return calling <= 1 and self._worker.has_better_peer(task)  # the one has just failed
 
-    def _failure(self, held: _HeldTask, error: CallError) -> Result:
+    def _failure_result(self, held: _HeldTask, error: CallError) -> Result:
         task, provider = held.task, held.task.call.model.provider
         outcome = outcome_of(error, task.failures, reached=provider in self._reached)
         tally = self._tallies[task.run_id, task.name]
@@ -214,10 +214,10 @@ class Executor:
     def _attempt(self, held: _HeldTask, size: int) -> tuple[ModelResponse, float]:
         task, model = held.task, held.task.call.model
         held.state = "waiting"
-        self._waited(task, None)
+        self._note_wait(task, None)
         complete = self._client(model)  # before the claim, as the first one imports an SDK
         request = task.call.as_sent(partial(self._read_image, task))
-        charge = self._limiter.wait_turn(task, size, partial(self._waited, task))
+        charge = self._limiter.wait_turn(task, size, partial(self._note_wait, task))
         held.state = "calling"
         held.attempts += 1
         started = time.monotonic()
@@ -246,7 +246,7 @@ class Executor:
         except Exception as error:
             raise CallError("stop_model", "client_fault", client_fault(model, error)) from None
 
-    def _waited(self, task: Task, wait: Wait | None) -> None:
+    def _note_wait(self, task: Task, wait: Wait | None) -> None:
         tally = self._tallies[task.run_id, task.name]
         is_stopped = time.monotonic() < tally.stopped_until
         if self.closing or is_stopped or (self._worker and not self._worker.may_call(task)):
@@ -254,7 +254,7 @@ class Executor:
         if wait:
             tally.binds, tally.at = wait.binds, time.monotonic()
 
-    def _rest(self, held: _HeldTask, seconds: float) -> None:
+    def _back_off(self, held: _HeldTask, seconds: float) -> None:
         held.state = "resting"
         self._tallies[held.task.run_id, held.task.name].retries += 1
         until = time.monotonic() + seconds
@@ -305,7 +305,9 @@ def record_of(
     """The line of the log for an answered call."""
     call, tokens = hide_call(call)
     model = call.model
-    origin: Origin = "simulated" if response.simulated else "batch" if batch_id else "live"
+    origin: Origin = "batch" if batch_id else "live"
+    if response.simulated:
+        origin = "simulated"
     record = ResponseRecord(
         response_id=call.id,
         **asdict(call.labels),

@@ -28,6 +28,30 @@ NOTHING: Amounts = (0, 0, 0, 0)
 # and output; or its input alone.
 Debit = Literal["cap", "use", "input"]
 
+POLL_S = 0.5  # no sleep is longer, so that a withdrawal is noticed
+_LOOK_UP_S = 1.0  # how often a call far back in a line asks whether it is still wanted
+_UNHINTED_PAUSE_S = 0.5
+_MEMORY = 0.1  # the weight of the latest answer in a model's usual usage
+_WARY_S = 60.0
+_SETTLING_S = 2.0  # calls that were sent under the old limit are still being refused
+_FEW_LEFT = 10_000  # requests; with more, no number of calls at once could use them up
+
+# For a `Pool`, and the same as in `pool.lua`.
+SHARE = 0.99  # of a limit; the rest absorbs jitter on the way to the provider
+BURST_S = 0.1  # a per-minute limit may be enforced per second, so calls are spread evenly
+REFUND_S = 1.0
+FIRST_PACE = 8.0  # requests a second, while no limit is known
+LEAST_PACE = 0.5
+SLOT_POLL_S = 0.01
+CUT = 0.92
+RISEN = 1.25  # this far past the limit that it last met, the pace seeks the new one quickly
+LEAST_ACCEPTED = 0.7  # believed, so that a bunch of 429s after a stall is not a limit of zero
+MEMORY_S, MEMORY_CALLS = 2.0, 10  # the accepted rate looks back over the longer of these
+# The time since a cut is counted in calls, so that a slow pool is not refused every few of them.
+LONGEST_STEP_S = 0.3
+
+_BINDS: tuple[Binding, ...] = ("requests", "tokens", "tokens", "tokens")
+
 
 class AttemptReport(Struct, frozen=True):
     """What a finished attempt tells its pool."""
@@ -115,7 +139,7 @@ class Observed:
     def answered(
         self, model: ModelSpec, prompt_tokens: int, reply: ModelResponse, sent_at: float
     ) -> None:
-        self._note(reply.limits)
+        self._note_limits(reply.limits)
         allowance = reply.allowance or Allowance()
         left = inf if allowance.requests_left is None else allowance.requests_left
         # Calls that overlap reach the server in any order, so the lowest figure is the latest.
@@ -138,24 +162,15 @@ class Observed:
 
     def refused(self, limits: Limits | None) -> None:
         """Unless a new limit explains it, the output may be debited too once it is written."""
-        self._note(limits)
+        self._note_limits(limits)
         if time.monotonic() > self._changed_at + _SETTLING_S:
             self._refused_at = time.monotonic()
             self.debit = "use" if self.debit == "input" else self.debit
 
-    def _note(self, limits: Limits | None) -> None:
+    def _note_limits(self, limits: Limits | None) -> None:
         if limits and self._limits and limits != self._limits:
             self._changed_at = time.monotonic()
         self._limits = limits or self._limits
-
-
-POLL_S = 0.5  # no sleep is longer, so that a withdrawal is noticed
-_LOOK_UP_S = 1.0  # how often a call far back in a line asks whether it is still wanted
-_UNHINTED_PAUSE_S = 0.5
-_MEMORY = 0.1  # the weight of the latest answer in a model's usual usage
-_WARY_S = 60.0
-_SETTLING_S = 2.0  # calls that were sent under the old limit are still being refused
-_FEW_LEFT = 10_000  # requests; with more, no number of calls at once could use them up
 
 
 class Limiter:
@@ -178,7 +193,7 @@ class Limiter:
         pool = pool_of(task.call.model)
         line = self._lines[pool]
         if not line:
-            charge = self._charge(task, prompt_tokens)
+            charge = self._expected_charge(task, prompt_tokens)
             if self._admit(task, charge) is None:
                 return charge
         turn = Event()
@@ -193,7 +208,7 @@ class Limiter:
                     on_wait(self._last_wait.get(pool))
                     self._store.check(task)
                 on_wait(None)
-                charge = self._charge(task, prompt_tokens)
+                charge = self._expected_charge(task, prompt_tokens)
                 if (wait := self._admit(task, charge)) is None:
                     at_once = not refused
                     return charge
@@ -214,7 +229,7 @@ class Limiter:
     def answered(
         self, task: Task, prompt_tokens: int, charge: Amounts, reply: ModelResponse, sent_at: float
     ) -> None:
-        model, observed, correction = task.call.model, self._of(task), NOTHING
+        model, observed, correction = task.call.model, self._observed_for(task), NOTHING
         observed.answered(model, prompt_tokens, reply, sent_at)
         if reply.usage:
             due = charged(model, reply.usage, observed.debit)
@@ -227,42 +242,26 @@ class Limiter:
         pauses = error.action == "slow_down" and not is_quota(error)
         pause_s = (error.wait_s or _UNHINTED_PAUSE_S) if pauses else 0
         if pauses:
-            self._of(task).refused(error.limits)
+            self._observed_for(task).refused(error.limits)
         report = AttemptReport((0, 0, -unwritten, 0), per_minute(error.limits), pause_s)
         self._store.report(task, report)
 
-    def _of(self, task: Task) -> Observed:
+    def _observed_for(self, task: Task) -> Observed:
         return self._observed[task.study, task.name, task.call.model.model]
 
-    def _charge(self, task: Task, prompt_tokens: int) -> Amounts:
-        model, observed = task.call.model, self._of(task)
+    def _expected_charge(self, task: Task, prompt_tokens: int) -> Amounts:
+        model, observed = task.call.model, self._observed_for(task)
         usage = observed.expected(model, prompt_tokens)
         return charged(model, usage, observed.debit, under_way=True)
 
     def _admit(self, task: Task, charge: Amounts) -> Wait | None:
         """No more calls go at once than a day's limit has left. With none left, one finds out."""
-        if (left := self._of(task).requests_left) < _FEW_LEFT:
+        if (left := self._observed_for(task).requests_left) < _FEW_LEFT:
             model = task.call.model
             at_once = min(model.limits.concurrency or _FEW_LEFT, max(int(left), 1))
             model = replace(model, limits=replace(model.limits, concurrency=at_once))
             task = replace(task, call=replace(task.call, model=model))
         return self._store.admit(task, charge)
-
-
-SHARE = 0.99  # of a limit; the rest absorbs jitter on the way to the provider
-BURST_S = 0.1  # a per-minute limit may be enforced per second, so calls are spread evenly
-REFUND_S = 1.0
-FIRST_PACE = 8.0  # requests a second, while no limit is known
-LEAST_PACE = 0.5
-SLOT_POLL_S = 0.01
-CUT = 0.92
-RISEN = 1.25  # this far past the limit that it last met, the pace seeks the new one quickly
-LEAST_ACCEPTED = 0.7  # believed, so that a bunch of 429s after a stall is not a limit of zero
-MEMORY_S, MEMORY_CALLS = 2.0, 10  # the accepted rate looks back over the longer of these
-# The time since a cut is counted in calls, so that a slow pool is not refused every few of them.
-LONGEST_STEP_S = 0.3
-
-_BINDS: tuple[Binding, ...] = ("requests", "tokens", "tokens", "tokens")
 
 
 class Pool:
@@ -310,7 +309,7 @@ class Pool:
             self._slots.add(holder)
         for bucket, rate in enumerate(rates):
             self._levels[bucket] -= charge[bucket] if rate else 0
-        self._called(now)
+        self._note_call(now)
         return None
 
     def settle(self, now: float, holder: str, stated: Amounts, report: AttemptReport) -> None:
@@ -321,9 +320,9 @@ class Pool:
             if report.learnt[bucket] not in (0, self._learnt[bucket]):
                 self._learnt[bucket], self._learnt_at = report.learnt[bucket], now
         if report.pause_s:
-            self._refused(now, report.pause_s)
+            self._note_refusal(now, report.pause_s)
 
-    def _called(self, now: float) -> None:
+    def _note_call(self, now: float) -> None:
         gap = min(now - self._called_at, 1 + 1 / self._pace)  # idle time says nothing of a limit
         kept = max(exp(-gap / MEMORY_S), 1 - 1 / MEMORY_CALLS)
         self._accepted, self._span_s = self._accepted * kept + 1, self._span_s * kept + gap
@@ -335,7 +334,7 @@ class Pool:
         growth = 1 if self._pace > RISEN * self._last_limit else 0.01 + 0.003 * self._calm_s**2
         self._pace += min(2, self._pace * growth * step) if self._cut else 2
 
-    def _refused(self, now: float, pause_s: float) -> None:
+    def _note_refusal(self, now: float, pause_s: float) -> None:
         self._accepted = max(self._accepted - 1, LEAST_ACCEPTED * self._sent)
         # One cut for all the refusals of a moment, and none where a new limit explains them.
         if (self._calm_s >= LONGEST_STEP_S or not self._cut) and now - self._learnt_at > 2:

@@ -11,7 +11,7 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
 from threading import Event, Lock, Thread
@@ -25,13 +25,20 @@ from panoptes.core.calls import LogName
 from panoptes.core.records import LOG_VERSION, ResponseRecord, fingerprint
 from panoptes.dispatch.tasks import Destination, Result, ResultBatch
 from panoptes.study.files import write_whole
-from panoptes.study.log_writer import LogWriter
-from panoptes.study.logs import Logs, run_ids
+from panoptes.study.log_writer import LogWriter, open_writer
+from panoptes.study.logs import Logs, has_orphans, owner, run_ids
 
 log = logging.getLogger("panoptes")
 
 _SPOOL_FILES = "[0-9a-f]" * 12 + ".*.json"  # a study's key, and a batch's id
 _KEPT_S = 30 * 24 * 3600
+LINGER_S = 0.04  # a batch costs as much as a call, so it waits for company
+SPOOL_AFTER_S = 3.0
+_FIRST_RESEND_S = 1.0
+_LAST_RESEND_S = 5.0
+_BATCH_SIZE, _BATCH_CHARS = 500, 1_000_000
+
+OnLogged = Callable[[], None]
 
 
 def study_key(logs: Logs) -> str:
@@ -104,15 +111,6 @@ class Spool:
         return Destination(batch.study, batch.runs, tuple(path.stem.split(".")[2:]))
 
 
-LINGER_S = 0.04  # a batch costs as much as a call, so it waits for company
-SPOOL_AFTER_S = 3.0
-_FIRST_RESEND_S = 1.0
-_LAST_RESEND_S = 5.0
-_BATCH_SIZE, _BATCH_CHARS = 500, 1_000_000
-
-OnLogged = Callable[[], None]
-
-
 class _Pending(Struct):
     batch: ResultBatch
     destination: Destination
@@ -142,16 +140,18 @@ class Outbox:
         self._post, self._route = post, route
         self._spool = Spool()
         self._lock = Lock()
-        self._loose: defaultdict[Destination, list[tuple[Result, OnLogged]]] = defaultdict(list)
+        self._unpacked: defaultdict[Destination, list[tuple[Result, OnLogged]]] = defaultdict(list)
         self._pending: dict[str, _Pending] = {}
         self._wake = Event()
         self._closed = False
-        self._thread = Thread(target=self._run, name="outbox", daemon=True)
+        self._thread = Thread(target=self._keep_sending, name="outbox", daemon=True)
         self._thread.start()
 
     def send(self, study: str, result: Result, on_logged: OnLogged) -> None:
         with self._lock:
-            self._loose[Destination(study, frozenset([result.run_id]))].append((result, on_logged))
+            self._unpacked[Destination(study, frozenset([result.run_id]))].append(
+                (result, on_logged)
+            )
         self._wake.set()
         if self._closed:
             self._spool_all()
@@ -160,7 +160,7 @@ class Outbox:
         if not (pending := self._pending.get(batch_id)):
             return
         if pending.sent_to != pending.batch.study:
-            self._keep(pending)
+            self._spool_batch(pending)
         with self._lock:
             if not self._pending.pop(batch_id, None):
                 return
@@ -190,7 +190,7 @@ class Outbox:
     def close(self, patience_s: float = SPOOL_AFTER_S) -> None:
         """Return once every result is in a log or in the spool, however long that takes."""
         deadline = time.monotonic() + patience_s
-        while (self._loose or self._pending) and time.monotonic() < deadline:
+        while (self._unpacked or self._pending) and time.monotonic() < deadline:
             time.sleep(0.01)
         while not self._spool_all():
             time.sleep(0.2)
@@ -215,9 +215,9 @@ class Outbox:
 
     def _spool_all(self) -> bool:
         self._pack()
-        return all(map(self._keep, list(self._pending.values())))
+        return all(map(self._spool_batch, list(self._pending.values())))
 
-    def _run(self) -> None:
+    def _keep_sending(self) -> None:
         while not self._closed:
             self._wake.wait(0.25)
             time.sleep(LINGER_S)
@@ -226,20 +226,20 @@ class Outbox:
             self._wake.clear()
             self._pack()
             for pending in list(self._pending.values()):
-                self._attend(pending, time.monotonic())
+                self._send_if_due(pending, time.monotonic())
 
     def _pack(self) -> None:
         with self._lock:
-            for to, loose in self._loose.items():
-                for some in _batch_slices([result for result, _ in loose]):
-                    results, listeners = zip(*loose[some], strict=True)
+            for to, unpacked in self._unpacked.items():
+                for some in _batch_slices([result for result, _ in unpacked]):
+                    results, listeners = zip(*unpacked[some], strict=True)
                     batch = ResultBatch(token_hex(8), to.study, list(results))
                     self._pending[batch.id] = _Pending(batch, to, list(listeners), time.monotonic())
-            self._loose.clear()
+            self._unpacked.clear()
 
-    def _attend(self, pending: _Pending, now: float) -> None:
+    def _send_if_due(self, pending: _Pending, now: float) -> None:
         if now - pending.packed_at > SPOOL_AFTER_S:
-            self._keep(pending)
+            self._spool_batch(pending)
         if now < pending.send_at or self._closed or pending.batch.id not in self._pending:
             return
         if study := self._route(pending.destination):
@@ -249,17 +249,17 @@ class Outbox:
                 pending.send_at = time.monotonic() + pending.patience_s
                 pending.patience_s = min(2 * pending.patience_s, _LAST_RESEND_S)
 
-    def _keep(self, pending: _Pending) -> bool:
+    def _spool_batch(self, pending: _Pending) -> bool:
         with self._lock:
             if not pending.spooled and pending.batch.id in self._pending:
                 try:
                     pending.spooled = self._spool.add(pending.batch)
                 except OSError as error:
-                    self._warn(error)
+                    self._warn_of_full_spool(error)
                     return False
         return True
 
-    def _warn(self, error: OSError) -> None:
+    def _warn_of_full_spool(self, error: OSError) -> None:
         if not self.warning:
             self.warning = (
                 f"{self._spool.folder}: cannot write ({error.strerror}). Paid answers are held in "
@@ -318,3 +318,68 @@ def spool_deleted(writer: LogWriter, study: str) -> None:
         for results in by_run.values():
             for some in _batch_slices(results):
                 Spool().add(ResultBatch(token_hex(8), study, results[some]))
+
+
+@contextmanager
+def calls_in_flight(logs: Logs, run_id: str) -> Iterator[list[int]]:
+    """Hold a lock that says this run may have calls out, and yield its descriptors for children.
+
+    A move to another disk leaves the study's own locks behind. So this one lies in the spool, is
+    named after the run, and has the path at which the run knew its study.
+    """
+    folder = Spool().folder
+    try:
+        with ExitStack() as stack:
+            descriptors = []
+            with suppress(ImportError, OSError):  # Windows moves no folder that is in use
+                import fcntl
+
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                file = stack.enter_context((folder / f"{run_id}.lock").open("xb", buffering=0))
+                fcntl.flock(file, fcntl.LOCK_EX)
+                file.write(os.fsencode(logs.root.resolve()))
+                descriptors.append(file.fileno())
+            yield descriptors
+    finally:
+        _runs_with_calls_out()  # which deletes the file, unless a child still holds it
+
+
+def _runs_with_calls_out() -> dict[str, Path]:
+    """Return the study's path for each run whose lock in the spool is held. Delete other locks."""
+    held = {}
+    for path in Spool().folder.glob("*-*.lock"):
+        with suppress(ImportError, OSError), path.open("rb") as file:
+            import fcntl
+
+            if root := os.fsdecode(file.read()):  # an empty one is only now being taken
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    held[path.stem] = Path(root)
+                else:
+                    path.unlink()
+    return held
+
+
+def _has_earlier_calls_out(logs: Logs) -> bool:
+    """Return whether a process on this machine may still bring answers of an earlier run.
+
+    A run that goes on in the original of a copy does not count, as its answers go there.
+    """
+    ours = run_ids(logs)
+    return has_orphans(logs) or any(
+        root == logs.root.resolve() or run_id not in run_ids(Logs(root))
+        for run_id, root in _runs_with_calls_out().items()
+        if run_id in ours
+    )
+
+
+def recover_earlier_answers(logs: Logs) -> None:
+    """Wait for the calls that earlier runs left in flight, and log the answers that are spooled."""
+    if _has_earlier_calls_out(logs):
+        log.info("waiting for the workers of the last run to log their calls in flight")
+    while _has_earlier_calls_out(logs):
+        time.sleep(0.1)
+    if not owner(logs, "writer"):
+        with open_writer(logs) as writer:
+            deliver_spool(writer, study_key(logs))

@@ -186,7 +186,7 @@ def total(
         per_second=sum(rates) if rates else None,
         seconds_left=max((m.seconds_left for m in models.values() if m.seconds_left), default=None),
         models=models,
-        notices=tuple(dict.fromkeys((*notices, *_stand_ins(models)))),
+        notices=tuple(dict.fromkeys((*notices, *_simulation_notices(models)))),
     )
 
 
@@ -219,7 +219,7 @@ def summarize(
     return Summary(**over, ended=ended, bought=bought, problems=tuple(problems))
 
 
-def _stand_ins(models: dict[str, ModelProgress]) -> Iterator[str]:
+def _simulation_notices(models: dict[str, ModelProgress]) -> Iterator[str]:
     for name, model in models.items():
         if model.simulated and not model.model.startswith("sim/"):
             yield (

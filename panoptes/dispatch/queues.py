@@ -2,22 +2,23 @@
 
 import heapq
 from collections import deque
-from collections.abc import Iterator
 from itertools import count
 from math import ceil, inf, isfinite
 
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
-from panoptes.core.calls import Limits
+from panoptes.core.calls import Call
 from panoptes.core.records import Failure
-from panoptes.core.sources import Cell
+from panoptes.core.sources import Cell, Refusal, Remaining, Settlement, Source
 from panoptes.core.text import duration
 from panoptes.dispatch.backlog import Backlog, Upcoming
-from panoptes.dispatch.progress import ModelProgress, at_rest
-from panoptes.dispatch.retries import MAX_FIRST_PROBES, Outage
-from panoptes.dispatch.tasks import DEFAULT_SLOTS, Activity, Binding, Demand, ModelProblem
+from panoptes.dispatch.retries import MAX_FIRST_PROBES, Outage, backoff_s
+from panoptes.dispatch.tasks import DEFAULT_SLOTS, Activity, Demand, ModelProblem
+from panoptes.providers.errors import CallError
+from panoptes.study.log_index import AnswerIndex
 
+MAX_DEATHS, MAX_UNREAD = 4, 5  # of one call's workers and tasks, before its cell is given up
 _ROUND_TRIP_S = 0.4  # from an answer to the task that replaces it, with room to spare
 # A rate is taken over a few seconds, or for a slow model over as long as a few answers took.
 _RATE_OVER_S, _MAX_RATE_OVER_S = 8.0, 300.0
@@ -46,7 +47,32 @@ class OpenCell(Struct):
     spent: float = 0.0  # on those calls
     promised: float | None = None
 
-    def move_on(self) -> None:
+    @property
+    def source(self) -> Source:
+        """The source that the cell came from."""
+        return self.home.backlog.source
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether its call has killed too many workers, or been dropped by them too often."""
+        return self.deaths >= MAX_DEATHS or self.unread >= MAX_UNREAD
+
+    def hopeless_error(self, call: Call) -> CallError:
+        """Return the error to log for a call that workers keep dying on, or keep dropping."""
+        if self.deaths >= MAX_DEATHS:
+            cause, why = "kills_workers", f"{self.deaths} workers died while calling it"
+        else:
+            cause, why = "unread", f"workers took it {self.unread} times and never began it"
+        message = f"{call.labels.vignette_id} was set aside: {why}"
+        fix = "The workers' own logs may say why."
+        return CallError("fail_cell", cause, message, fix=fix, maybe_billed=self.deaths > 0)
+
+    def settle(self, outcome: Settlement) -> None:
+        """Tell the gateway's caller who waits for this cell, if there is one, how it ended."""
+        if settle := self.source.settle:
+            settle(self.cell, outcome)
+
+    def reset_attempts(self) -> None:
         """Start the counts afresh for another call."""
         self.attempts = self.failures = self.excused = self.deaths = self.unread = 0
         self.failed_on = frozenset()
@@ -154,15 +180,23 @@ class ModelQueue:
 
     def extend(self, added: Backlog) -> None:
         """Take on the cells of a further source."""
-        own = self.backlog
         self.upcoming.add(added.cells(), added.to_do)
-        own.source = replace(own.source, size=own.source.size + added.source.size)
-        own.done += added.done
-        own.cost += added.cost
-        own.simulated += added.simulated
-        own.ended_early += added.ended_early
-        own.failures |= added.failures
-        own.in_batches |= added.in_batches
+        self.backlog.extend(added)
+
+    def next_to_issue(self, window: float, now: float) -> OpenCell | None:
+        """Return the cell to issue next, unless `window` tasks are out or an outage forbids it."""
+        if self.is_down:
+            if self.probing or now < self.outage.probe_at:
+                return None
+            window = inf if window else 0
+        # While cells are failing, another cell tells more than another try at one of them.
+        fresh_first = self.outage.is_suspected and not (self.is_down and self.outage.probes % 2)
+        cell = self.peek(now, fresh_first=fresh_first)
+        self.over_budget = False
+        # A slow partner holds back new cells, or all would be begun and none finished.
+        held = self.away if cell and self.is_fresh(cell) else 0
+        self.no_slot = cell is not None and max(self.in_flight, held) >= window
+        return None if self.no_slot else cell
 
     def peek(self, now: float, *, fresh_first: bool = False) -> OpenCell | None:
         """The cell to issue next: by default, one that was begun and is due, if there is one."""
@@ -170,7 +204,9 @@ class ModelQueue:
             return None
         begun = self._later if self._later and self._later[0][0] <= now else self._held_back
         due = begun[0][2] if begun else None
-        return due if due and not fresh_first else self._next_fresh() or due
+        if due and not fresh_first:
+            return due
+        return self._next_fresh() or due
 
     def _next_fresh(self) -> OpenCell | None:
         if self._next is None and (cell := self.upcoming.take()) is not None:
@@ -211,13 +247,18 @@ class ModelQueue:
         """The cells that were begun, and have no task now."""
         return [cell for _, _, cell in (*self._later, *self._held_back)]
 
-    def take_all(self) -> list[OpenCell]:
-        """Empty the queue of the cells that have no task."""
+    def refuse_waiting(self, *, is_run_ending: bool) -> None:
+        """Drop the cells that have no task, and tell the gateway's callers who wait for them."""
+        refusal = Refusal("stopping", "the run is ending")
+        if not is_run_ending:
+            problem = next(each for each in self.problems.values() if each.stopped)
+            refusal = Refusal(problem.cause, problem.message, problem.fix)
         cells, self._later, self._held_back = self.waiting(), [], []
         while fresh := self._next_fresh():
             cells.append(fresh)
             self._next = None
-        return cells
+        for cell in cells:
+            cell.settle(refusal)
 
     def resume(self) -> None:
         self.stopped, self.outage = False, Outage()
@@ -236,7 +277,51 @@ class ModelQueue:
         """The server may be queueing our calls: have fewer out, until answers come."""
         self._max_in_flight = max(1, min(self._max_in_flight, self.in_flight) - 2)
 
-    def give_up(self, failure: Failure) -> None:
+    def retry(
+        self, cell: OpenCell, failure: Failure, serial: int | None, now: float, *, is_probe: bool
+    ) -> bool:
+        """Queue a failed cell again after a back-off, and return whether an outage has begun.
+
+        `serial` is its task's place in the order of issue. With none, it can begin no outage.
+        """
+        self.again += 1
+        begins_outage = False
+        if failure.worker:
+            cell.failed_on |= {failure.worker}
+        if failure.worker and failure.cause != "unreachable":  # it says nothing of the model
+            cell.attempts, cell.failures = failure.attempts, cell.failures + failure.maybe_billed
+        elif is_probe:
+            self.outage.probe_failed(failure, now)
+        else:
+            if not cell.failures and serial is not None:
+                begins_outage = self.outage.failed(serial, failure, now)
+            cell.attempts, cell.failures = failure.attempts, cell.failures + (not failure.worker)
+        self.put_back(cell, now + backoff_s(cell.failures))
+        return begins_outage
+
+    def send_home(self, cell: OpenCell) -> None:
+        """Note that this queue is through with a cell, which may have been lent to it."""
+        if cell.home is not self:
+            cell.home.away -= 1
+
+    def finish(self, cell: OpenCell, remaining: Remaining, answers: AnswerIndex) -> None:
+        """Count a cell that has no call left, and give its answer to a caller who waits for it."""
+        self.send_home(cell)
+        backlog, source = cell.home.backlog, cell.source
+        if source.settle and not remaining.logged:
+            backlog.source = replace(source, size=source.size - 1)
+            cell.settle(Refusal("unwanted", "nobody was waiting for it any longer"))
+            return
+        backlog.finish(remaining)
+        if source.settle:
+            cell.settle(answers[remaining.logged[-1]])
+
+    def give_up(self, cell: OpenCell, failure: Failure) -> None:
+        """Count a cell as failed for this run, and add its cause to the model's problems."""
+        cell.settle(failure)
+        cell.home.failed += 1
+        cell.home.backlog.failures[failure.response_id] = failure
+        self.send_home(cell)
         self.streak += failure.cause != "too_long"  # which is surely the prompt's own
         first = self.problems.get(failure.cause) or problem_of(self.name, failure)
         self.problems[failure.cause] = replace(first, cells=first.cells + 1)
@@ -246,7 +331,7 @@ class ModelQueue:
         earlier = self.problems.get(problem.cause, problem)
         self.problems[problem.cause] = replace(problem, cells=earlier.cells, stopped=True)
 
-    def given_up_on(self, now: float, patience_s: float | None) -> ModelProblem | None:
+    def outage_problem(self, now: float, patience_s: float | None) -> ModelProblem | None:
         """Why to stop waiting for it, if it is down. With no patience, a few probes decide."""
         since, failure = self.outage.since, self.outage.failure
         if since is None or failure is None or self.stopped:
@@ -257,31 +342,6 @@ class ModelQueue:
             return problem if is_hopeless else None
         message = f"down for {duration(patience_s)}: {failure.message}"
         return replace(problem, message=message) if now - since > patience_s else None
-
-    def notices(self, patience_s: float) -> Iterator[str]:
-        for problem in self.problems.values():
-            if problem.stopped:
-                yield f"stopped {self.name}: {problem.message}"
-        if self.is_down and self.bought and self.outage.failure:
-            cause, patience = self.outage.failure.cause, duration(patience_s)
-            yield f"{self.name} is down ({cause}). Trying one call at a time, for up to {patience}"
-        elif self.is_down and self.outage.failure:
-            yield f"{self.name} is down ({self.outage.failure.cause}), and has not answered yet"
-        elif self.is_failing:
-            yield self._failing_notice()
-
-    def troubles(self) -> Iterator[str]:
-        """Yield what is wrong with the model, in words that quote no provider."""
-        for problem in self.problems.values():
-            if problem.stopped:
-                yield f"{self.name} has been stopped ({problem.cause})"
-        if self.is_down and self.outage.failure:
-            yield f"{self.name} is down ({self.outage.failure.cause})"
-        elif self.is_failing:
-            yield self._failing_notice()
-
-    def _failing_notice(self) -> str:
-        return f"calls to {self.name} are failing ({self.activity.failing}), and are being retried"
 
     def observe(self, now: float, activity: Activity, *, is_held: bool) -> None:
         """Take in the executors' activity. Time for which it `is_held` is no part of its rate."""
@@ -315,38 +375,14 @@ class ModelQueue:
             wanted = min(wanted, 2 * self.activity.calling + 2 * per_minute / 60 + 16)
         stated = self.model.limits.concurrency  # a few more than a stated limit lets through
         at_most = stated + stated // 10 + 2 if stated else DEFAULT_SLOTS
-        return Demand(self.model.provider, ceil(min(wanted, 1 if self.is_down else inf)), at_most)
+        if self.is_down:
+            wanted = min(wanted, 1)
+        return Demand(self.model.provider, ceil(wanted), at_most)
 
     def window(self, slots: int) -> float:
         """How many tasks may be in flight: enough that a slot that comes free finds one queued."""
         return min(self._max_in_flight, 1.1 * slots + _ROUND_TRIP_S * self.per_second + 1)
 
-    def progress(self, *, paused: bool) -> ModelProgress:
-        left = self.in_flight + self.unissued + self.away
-        rate = 0.0 if paused or self.is_down or self.is_failing else self.per_second
-        binds: Binding | None = self.activity.binds or ("workers" if self.no_slot else None)
-        if self.is_down or self.is_failing:
-            binds = "outage" if self.is_down else "errors"
-        if paused:
-            binds = "pause"
-        return replace(
-            at_rest(self.backlog),
-            in_flight=self.in_flight + self.away,
-            bought=self.bought,
-            retries=self.activity.retries + self.again,
-            refused=self.activity.refused,
-            per_second=rate if left else 0.0,
-            limits=_lower(self.model.limits, self.activity.limits or Limits()),
-            stopped_by=next((p.cause for p in self.problems.values() if p.stopped), None),
-            seconds_left=left / rate if rate else None,
-            binds="budget" if self.over_budget else binds if left else None,
-        )
-
 
 def problem_of(name: str, failure: Failure) -> ModelProblem:
     return ModelProblem(name, failure.cause, 0, failure.message, failure.fix)
-
-
-def _lower(stated: Limits, learnt: Limits) -> Limits:
-    pairs = zip(astuple(stated), astuple(learnt), strict=True)
-    return Limits(*(min(filter(None, pair), default=None) for pair in pairs))

@@ -10,12 +10,13 @@ from threading import Event as Flag
 from threading import Lock, Thread
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
+from panoptes.core.calls import Limits
 from panoptes.core.errors import PanoptesError
 from panoptes.core.sources import Job
 from panoptes.core.text import duration
-from panoptes.dispatch.backlog import Backlog
+from panoptes.dispatch.backlog import Backlog, backlogs_of
 from panoptes.dispatch.budget import Budget
 from panoptes.dispatch.progress import (
     BINDINGS,
@@ -31,13 +32,14 @@ from panoptes.dispatch.progress import (
 )
 from panoptes.dispatch.queues import ModelQueue
 from panoptes.dispatch.scheduler import Scheduler
-from panoptes.dispatch.tasks import STALL_S, BackendStatus
+from panoptes.dispatch.tasks import STALL_S, BackendStatus, Binding
 from panoptes.study.log_index import LogIndex
 from panoptes.study.logs import HeldLock, Logs, owner, run_ids
 
 log = logging.getLogger("panoptes")
 
 _REPEAT_AFTER_S = 3.0  # while the run's loop is held up, so that it does not pass for dead
+_FAILING = "calls to {} are failing ({}), and are being retried"
 _PAUSED = "paused: no new calls until `panoptes resume`"
 _STOPPING = "stopping: no new calls; waiting for those in flight. Ctrl-C again leaves at once"
 _OF_THE_RUN = (
@@ -71,7 +73,7 @@ class Reporter:
         self._latest: Progress | None = None
         self._state_at = self._moved_at = self._reported_at = time.monotonic()
         self._emitting, self._closed = Lock(), Flag()
-        Thread(target=self._stand_in, name="reporter", daemon=True).start()
+        Thread(target=self._repeat_while_held_up, name="reporter", daemon=True).start()
 
     def emit(self, event: Event) -> None:
         with self._emitting:
@@ -83,19 +85,22 @@ class Reporter:
         """Return the record of the run as it goes, with these further `notices`."""
         assert self.scheduler
         scheduler, now = self.scheduler, time.monotonic()
-        troubles = [cause for queue in scheduler.queues for cause in queue.troubles()]
+        troubles = [cause for queue in scheduler.queues for cause in _troubles(queue)]
         troubles = [*scheduler.status.causes, *troubles]
-        stall = self._stall(scheduler, now)
-        states: list[tuple[State, object]] = [
-            ("stopping", scheduler.draining),
-            ("paused", scheduler.paused),
-            ("trouble", troubles),
-            ("waiting", stall),
-            ("running", True),
-        ]
-        if (state := next(state for state, holds in states if holds)) != self._state:
+        stall = self._stall_notices(scheduler, now)
+        state: State = "running"
+        if scheduler.draining:
+            state = "stopping"
+        elif scheduler.paused:
+            state = "paused"
+        elif troubles:
+            state = "trouble"
+        elif stall:
+            state = "waiting"
+        if state != self._state:
             self._state, self._state_at = state, now
-        notices = [*scheduler.notices, *notices, *stall]
+        of_models = [each for q in scheduler.queues for each in _notices(q, scheduler.patience_s)]
+        notices = [*scheduler.status.notices, *of_models, *self._budget.notices, *notices, *stall]
         if scheduler.paused:
             notices.append(_PAUSED)
         if scheduler.draining:
@@ -115,7 +120,7 @@ class Reporter:
         assert self.scheduler
         status, index = self.scheduler.status, self._index
         models = {
-            queue.name: self._row(queue, status, paused=paused)
+            queue.name: self._model_progress(queue, status, paused=paused)
             for queue in self.scheduler.queues
             if queue.backlog.source.size
         }
@@ -138,8 +143,10 @@ class Reporter:
     def close(self) -> None:
         self._closed.set()
 
-    def _row(self, queue: ModelQueue, status: BackendStatus, *, paused: bool) -> ModelProgress:
-        row = queue.progress(paused=paused)
+    def _model_progress(
+        self, queue: ModelQueue, status: BackendStatus, *, paused: bool
+    ) -> ModelProgress:
+        row = queue_progress(queue, paused=paused)
         if self._batch:
             return replace(row, in_batches=row.in_flight, in_flight=0)
         is_unserved = status.causes and not (queue.activity.calling or queue.activity.waiting)
@@ -147,7 +154,7 @@ class Reporter:
             return replace(row, binds="fleet", seconds_left=None)
         return row
 
-    def _stall(self, scheduler: Scheduler, now: float) -> list[str]:
+    def _stall_notices(self, scheduler: Scheduler, now: float) -> list[str]:
         """Return what the run is waiting for, if it has made no progress for a while."""
         queues = scheduler.queues
         counts = sum(q.bought + q.backlog.done for q in queues), sum(q.failed for q in queues)
@@ -156,10 +163,12 @@ class Reporter:
             self._counts, self._moved_at = counts, now
         if now - self._moved_at < STALL_S:
             return []
-        waits = [self._wait_of(queue, scheduler.status) for queue in queues if _is_awaited(queue)]
+        waits = [
+            self._awaited_by(queue, scheduler.status) for queue in queues if _is_awaited(queue)
+        ]
         return [_stall_notice(now - self._moved_at, list(dict.fromkeys(waits)))]
 
-    def _wait_of(self, queue: ModelQueue, status: BackendStatus) -> str:
+    def _awaited_by(self, queue: ModelQueue, status: BackendStatus) -> str:
         name, provider, activity = queue.name, queue.model.provider, queue.activity
         waits: list[tuple[object, str]] = [
             (not queue.has_work, f"the choice of which cells of {name} to buy next"),
@@ -178,27 +187,25 @@ class Reporter:
         ]
         return next(wait for holds, wait in waits if holds)
 
-    def _stand_in(self) -> None:
+    def _repeat_while_held_up(self) -> None:
         said: str | None = None
         while not self._closed.wait(_REPEAT_AFTER_S):
             silent_s, latest = time.monotonic() - self._reported_at, self._latest
-            notice = _stall_notice(silent_s, [self._held_up_by()]) if silent_s > STALL_S else None
+            notice = (
+                _stall_notice(silent_s, [self._likely_holdup()]) if silent_s > STALL_S else None
+            )
             if notice and notice != said:
                 log.warning("%s", notice)
             said = notice
             with self._emitting:
-                if (
-                    latest
-                    and latest.running
-                    and latest is self._latest
-                    and silent_s > _REPEAT_AFTER_S
-                ):
+                is_overdue = latest is self._latest and silent_s > _REPEAT_AFTER_S
+                if latest and latest.running and is_overdue:
                     again = replace(latest, state_s=latest.state_s + silent_s)
                     if notice:
                         again = replace(again, state="waiting", causes=(notice,))
                     self._tell_listeners(again)
 
-    def _held_up_by(self) -> str:
+    def _likely_holdup(self) -> str:
         """Return what the run's loop must be waiting for, since it has stopped reporting."""
         if not self.scheduler:
             return "its workers to start"
@@ -213,6 +220,69 @@ class Reporter:
                 _write_record(self._index.logs, event)
         for listener in self.listeners:
             listener(event)
+
+
+def queue_progress(queue: ModelQueue, *, paused: bool) -> ModelProgress:
+    """Return one model's counts and rate during a run, and what is holding it back."""
+    left = queue.in_flight + queue.unissued + queue.away
+    rate = 0.0 if paused or queue.is_down or queue.is_failing else queue.per_second
+    return replace(
+        at_rest(queue.backlog),
+        in_flight=queue.in_flight + queue.away,
+        bought=queue.bought,
+        retries=queue.activity.retries + queue.again,
+        refused=queue.activity.refused,
+        per_second=rate if left else 0.0,
+        limits=_lower_limits(queue.model.limits, queue.activity.limits or Limits()),
+        stopped_by=next((each.cause for each in queue.problems.values() if each.stopped), None),
+        seconds_left=left / rate if rate else None,
+        binds=_bottleneck(queue, paused=paused) if left or queue.over_budget else None,
+    )
+
+
+def _bottleneck(queue: ModelQueue, *, paused: bool) -> Binding | None:
+    """Return what keeps a model from going faster, if anything is known to."""
+    if queue.over_budget:
+        return "budget"
+    if paused:
+        return "pause"
+    if queue.is_down:
+        return "outage"
+    if queue.is_failing:
+        return "errors"
+    return queue.activity.binds or ("workers" if queue.no_slot else None)
+
+
+def _lower_limits(stated: Limits, learnt: Limits) -> Limits:
+    """Return, for each limit, the lower of the spec's figure and the provider's."""
+    pairs = zip(astuple(stated), astuple(learnt), strict=True)
+    return Limits(*(min(filter(None, pair), default=None) for pair in pairs))
+
+
+def _notices(queue: ModelQueue, patience_s: float) -> Iterator[str]:
+    """Yield a sentence for the terminal if a model is stopped, down or failing."""
+    for problem in queue.problems.values():
+        if problem.stopped:
+            yield f"stopped {queue.name}: {problem.message}"
+    if queue.is_down and queue.outage.failure:
+        down = f"{queue.name} is down ({queue.outage.failure.cause})"
+        if queue.bought:
+            yield f"{down}. Trying one call at a time, for up to {duration(patience_s)}"
+        else:
+            yield f"{down}, and has not answered yet"
+    elif queue.is_failing:
+        yield _FAILING.format(queue.name, queue.activity.failing)
+
+
+def _troubles(queue: ModelQueue) -> Iterator[str]:
+    """Yield what is wrong with a model, in words that quote no provider and so no prompt."""
+    for problem in queue.problems.values():
+        if problem.stopped:
+            yield f"{queue.name} has been stopped ({problem.cause})"
+    if queue.is_down and queue.outage.failure:
+        yield f"{queue.name} is down ({queue.outage.failure.cause})"
+    elif queue.is_failing:
+        yield _FAILING.format(queue.name, queue.activity.failing)
 
 
 def _is_awaited(queue: ModelQueue) -> bool:
@@ -257,6 +327,12 @@ def read_record(logs: Logs) -> Progress | None:
     return None
 
 
+def status_of(job: Job, index: LogIndex) -> Progress:
+    """Return a job's progress. This takes no lock, and is safe while a run appends."""
+    run = read_record(index.logs)
+    return logged_progress(job, index, backlogs_of(job, index), run)
+
+
 def logged_progress(
     job: Job, index: LogIndex, backlogs: Sequence[Backlog], run: Progress | None = None
 ) -> Progress:
@@ -265,13 +341,13 @@ def logged_progress(
     if run is None:
         return total(models, index, job.budget_usd)
     if run.running and run.log == job.log:
-        models |= dict(_with_rates(models, run))
+        models |= dict(_with_live_figures(models, run))
     budget_usd = run.budget_usd if run.running else job.budget_usd
     progress = total(models, index, budget_usd, run.notices if run.running else ())
     return replace(progress, **{field: getattr(run, field) for field in _OF_THE_RUN})
 
 
-def _with_rates(
+def _with_live_figures(
     models: dict[str, ModelProgress], run: Progress
 ) -> Iterator[tuple[str, ModelProgress]]:
     fields = ModelProgress.__struct_fields__

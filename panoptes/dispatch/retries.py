@@ -17,6 +17,10 @@ from panoptes.core.records import Failure, Outcome, Receipt, ResponseRecord
 from panoptes.dispatch.tasks import ModelProblem
 from panoptes.providers.errors import CallError
 
+if TYPE_CHECKING:  # a worker needs neither, and so loads no numpy
+    from panoptes.dispatch.backlog import Backlog
+    from panoptes.study.log_index import AnswerIndex
+
 MAX_ERRORS = 3  # under one task
 MAX_REFUSALS = 10  # a 429 says nothing against the cell, and the pool's pause spaces them out
 # How many of a cell's tasks may fail for a passing cause, before this run gives up on it.
@@ -26,6 +30,18 @@ LONGEST_HINT_S = 120  # a longer wait is a daily quota, which no run should sit 
 FAILING_AT = 3  # failures with no answer in between, after which their caller counts as failing
 OUTAGE_AT = 4  # different cells that fail, with no answer to any call issued after them
 MAX_FIRST_PROBES = 3  # for a model that has never answered
+
+CUT_PROMPT, BLANK_ANSWERS = "cut-prompt", "blank-answers"  # their codes, for `allow`
+
+MIN_BLANKS = 5
+MIN_BLANK_SHARE = 0.25
+_LOGGED_SAMPLE = 200
+
+_SMALLEST_CONTEXT = 250  # a lower count is no context's size, but a server that does not count
+_USUAL_CHARACTERS_PER_TOKEN = 5  # prose has about four
+_LEAST_TOKENS_PER_WORD = 0.8  # prose has about 1.3
+_MOST_BYTES_PER_TOKEN = 12  # of letters and digits, in scripts that have no spaces
+_NOT_A_LETTER = re.compile(r"[\W_]+")
 
 
 def backoff_s(attempts: int) -> float:
@@ -73,8 +89,11 @@ def outcome_of(error: CallError, failures: int = 0, *, reached: bool = True) -> 
         return "provider_stopped"
     if error.action == "stop_model" or is_quota(error):
         return "model_stopped"
-    most = MAX_IF_OVERLOADED if error.cause == "overloaded" else MAX_FAILURES
-    most = MAX_IF_BILLED if error.maybe_billed else most
+    most = MAX_FAILURES
+    if error.maybe_billed:
+        most = MAX_IF_BILLED
+    elif error.cause == "overloaded":
+        most = MAX_IF_OVERLOADED
     return "again" if error.action != "fail_cell" and failures + 1 < most else "failed"
 
 
@@ -120,23 +139,6 @@ class Outage:
         self.failure = failure
         self.probes += 1
         self.probe_at = now + backoff_s(self.probes + 1)
-
-
-if TYPE_CHECKING:  # a worker needs neither, and so loads no numpy
-    from panoptes.dispatch.backlog import Backlog
-    from panoptes.study.log_index import AnswerIndex
-
-CUT_PROMPT, BLANK_ANSWERS = "cut-prompt", "blank-answers"  # their codes, for `allow`
-
-MIN_BLANKS = 5
-MIN_BLANK_SHARE = 0.25
-_LOGGED_SAMPLE = 200
-
-_SMALLEST_CONTEXT = 250  # a lower count is no context's size, but a server that does not count
-_USUAL_CHARACTERS_PER_TOKEN = 5  # prose has about four
-_LEAST_TOKENS_PER_WORD = 0.8  # prose has about 1.3
-_MOST_BYTES_PER_TOKEN = 12  # of letters and digits, in scripts that have no spaces
-_NOT_A_LETTER = re.compile(r"[\W_]+")
 
 
 def cut_prompt_error(request: Request, usage: Usage | None) -> CallError | None:
@@ -186,9 +188,9 @@ class Blanks:
         rows = backlog.lines[:_LOGGED_SAMPLE] if backlog.to_do else []
         for receipt in log.read((log.starts[row] for row in rows), Receipt):
             if receipt.model == self._model.model:
-                self.hear(receipt)
+                self.count(receipt)
 
-    def hear(self, receipt: Receipt) -> None:
+    def count(self, receipt: Receipt) -> None:
         """Count an answer that is in the log."""
         self._answers += 1
         if _may_be_cut_off(receipt.usage, self._model):

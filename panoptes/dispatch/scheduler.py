@@ -3,14 +3,14 @@
 import time
 from collections.abc import Callable, Collection, Iterable
 from itertools import count
-from math import inf, isnan
+from math import isnan
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.core.calls import Call, images_in
 from panoptes.core.records import Failure, Receipt
-from panoptes.core.sources import End, Refusal, Remaining, Settlement, Source, Terms
+from panoptes.core.sources import End, Refusal, Remaining, Source, Terms
 from panoptes.core.text import usd
 from panoptes.dispatch.backlog import Backlog, backlog_of, mixing_problem
 from panoptes.dispatch.budget import Admission, Budget
@@ -18,7 +18,7 @@ from panoptes.dispatch.caching import CachePlanner
 from panoptes.dispatch.executor import failure_of
 from panoptes.dispatch.progress import Answered, Listener
 from panoptes.dispatch.queues import ModelQueue, OpenCell, problem_of
-from panoptes.dispatch.retries import BLANK_ANSWERS, CUT_PROMPT, Blanks, backoff_s
+from panoptes.dispatch.retries import BLANK_ANSWERS, CUT_PROMPT, Blanks
 from panoptes.dispatch.tasks import (
     Activity,
     Backend,
@@ -29,13 +29,10 @@ from panoptes.dispatch.tasks import (
     call_of,
     new_task_id,
 )
-from panoptes.providers.errors import CallError
 from panoptes.study.log_index import LogIndex
 from panoptes.study.logs import ImageStore
 
 SUSPECT_AT = 2  # workers' deaths, after which a cell runs apart from other suspects
-MAX_DEATHS = 4
-MAX_UNREAD = 5
 MAX_IN_A_ROW = 20  # cells that fail, beyond those in flight, before their model is stopped
 _ISSUE_FOR_S = 0.25  # a slow plan must not keep the scheduler from its other duties
 
@@ -78,7 +75,7 @@ class Scheduler:
         self.draining = self.paused = False
         self._backend, self._index, self._budget = backend, index, budget
         self._study, self._run_id = study, run_id
-        self._emit, self._patience_s, self._clock = emit, patience_s, clock
+        self._emit, self.patience_s, self._clock = emit, patience_s, clock
         self._in_flight: dict[str, _TaskInFlight] = {}  # by the id of its call
         self._finished: list[str] = []
         self._serials = count()
@@ -94,7 +91,7 @@ class Scheduler:
         self._cache_planners: dict[ModelQueue, CachePlanner] = {}
         self._admission = Admission(budget, index, queues)
         for queue in queues:
-            self._adopt(queue, queue.backlog)
+            self._adopt_batched(queue, queue.backlog)
 
     @property
     def finished(self) -> bool:
@@ -106,23 +103,20 @@ class Scheduler:
         is_held_up = is_asking or (self.paused and not idle)
         return self.draining or not (self.status.wait or self._is_issuing or is_held_up)
 
-    @property
-    def notices(self) -> list[str]:
-        ours = (notice for queue in self.queues for notice in queue.notices(self._patience_s))
-        return [*self.status.notices, *ours, *self._budget.notices]
-
     def step(self) -> None:
         """Take in what has happened, and issue the tasks that there is room for."""
         for queue in [queue for queue in self.queues if queue.wants_more]:
             self._ask_for_more(queue)
         self._withdraw_unwanted()
         # In this order: what a status says has ended, the logs that are read after it explain.
-        self.status = self._backend.status({queue.name: queue.demand for queue in self._callers()})
+        self.status = self._backend.status(
+            {queue.name: queue.demand for queue in self._calling_queues()}
+        )
         self.read_logs()
         for task_id, fate in self.status.ended.items():
             task = self._in_flight.get(call_of(task_id))
             if task and task.id in (task_id, None):
-                self._ended(task, fate)
+                self._on_task_ended(task, fate)
         self._backend.forget(self._finished)
         self._finished = []
         self._budget.refresh()
@@ -137,13 +131,13 @@ class Scheduler:
         self._is_issuing = False
         if not (self.draining or self.paused or self.status.trouble):
             tasks = self._fill_windows(now)
-            self._budget.commit(now)
+            self._budget.commit(now)  # on disk before any of them is called
             self._backend.submit(tasks)
         elif not self.status.trouble:
             self._budget.commit(now)
         for queue in self.queues:
             if queue.backlog.source.settle and (self.draining or queue.stopped):
-                self._turn_away(queue)
+                queue.refuse_waiting(is_run_ending=self.draining)
 
     def pause(self, paused: bool) -> None:
         if paused and not self.paused:
@@ -173,13 +167,13 @@ class Scheduler:
         failures = list(self._index.new_failures())  # first: a duplicate is logged after its answer
         for receipt, cost in self._index.new_answers():
             if task := self._in_flight.get(receipt.response_id):
-                self._answered(task, receipt, cost)
+                self._on_answer(task, receipt, cost)
         for failure in failures:
             task = self._in_flight.get(failure.response_id)
             if task and (self._backend.is_batch or failure.run_id == self._run_id):
-                self._failed(task, failure)
+                self._on_failure(task, failure)
 
-    def _callers(self) -> list[ModelQueue]:
+    def _calling_queues(self) -> list[ModelQueue]:
         """Return the queues that have had cells to make calls for."""
         return [q for q in self.queues if q.backlog.source.size or q.backlog.source.is_partner]
 
@@ -189,7 +183,8 @@ class Scheduler:
             return
         more = queue.more(self._index.answers[source.log])
         if not isinstance(more, End):
-            queue.fed = [fed for fed in map(self._add, more) if not source.settle]
+            fed = [self._add_source(each) for each in more]
+            queue.fed = [] if source.settle else fed
             return
         queue.more = None
         if short := more.shortfall:
@@ -202,7 +197,7 @@ class Scheduler:
         if tasks := [task.id for task in map(self._in_flight.get, calls) if task and task.id]:
             self._backend.withdraw(tasks)
 
-    def _add(self, source: Source) -> ModelQueue:
+    def _add_source(self, source: Source) -> ModelQueue:
         """Put a further source's cells in its model's queue, less those that are bought."""
         if source.name not in self._by_name:
             empty = Backlog(replace(source, size=0, cells=().__iter__))
@@ -216,10 +211,10 @@ class Scheduler:
         else:
             added = backlog_of(source, self._index, self._in_batches())
         queue.extend(added)
-        self._adopt(queue, added)
+        self._adopt_batched(queue, added)
         return queue
 
-    def _adopt(self, queue: ModelQueue, backlog: Backlog) -> None:
+    def _adopt_batched(self, queue: ModelQueue, backlog: Backlog) -> None:
         """Look after the cells that an earlier run left in batches."""
         for call_id, waiting in list(backlog.in_batches.items()):
             cell = OpenCell(waiting, queue)
@@ -229,60 +224,43 @@ class Scheduler:
                 queue.in_flight += 1
                 del queue.backlog.in_batches[call_id]
 
-    def _turn_away(self, queue: ModelQueue) -> None:
-        """Tell those who wait for a queue's cells that none of them will be called."""
-        refusal = Refusal("stopping", "the run is ending")
-        if not self.draining:
-            problem = next(each for each in queue.problems.values() if each.stopped)
-            refusal = Refusal(problem.cause, problem.message, problem.fix)
-        for cell in queue.take_all():
-            _settle(cell, refusal)
-
     def _fill_windows(self, now: float) -> list[Task]:
         """Take a cell from each queue in turn, until none can take another."""
         slots = self.status.slots
         windows = {q.name: q.window(slots[q.name]) if q.name in slots else 0 for q in self.queues}
         tasks: list[Task] = []
         # Partners come last, so that they see the cells that are handed to them in the same pass.
-        open_ = sorted(self.queues, key=lambda queue: queue.backlog.source.is_partner)
-        away = sum(queue.away for queue in open_)
-        while open_ and self._clock() < now + _ISSUE_FOR_S:
-            open_ = [
-                queue for queue in open_ if self._offer(queue, windows[queue.name], now, tasks)
+        issuing = sorted(self.queues, key=lambda queue: queue.backlog.source.is_partner)
+        away = sum(queue.away for queue in issuing)
+        while issuing and self._clock() < now + _ISSUE_FOR_S:
+            issuing = [
+                queue
+                for queue in issuing
+                if self._try_next_cell(queue, windows[queue.name], now, tasks)
             ]
-        self._is_issuing = bool(tasks or open_) or away != sum(q.away for q in self.queues)
+        self._is_issuing = bool(tasks or issuing) or away != sum(q.away for q in self.queues)
         return tasks
 
-    def _offer(self, queue: ModelQueue, window: float, now: float, tasks: list[Task]) -> bool:
+    def _try_next_cell(
+        self, queue: ModelQueue, window: float, now: float, tasks: list[Task]
+    ) -> bool:
         """Deal with the queue's next cell, and say whether it could take another."""
-        outage = queue.outage
-        if queue.is_down:
-            if queue.probing or now < outage.probe_at:
-                return False
-            window = inf if window else 0
-        # While cells are failing, another cell tells more than another try at one of them.
-        fresh_first = outage.is_suspected and not (queue.is_down and outage.probes % 2)
-        cell = queue.peek(now, fresh_first=fresh_first)
-        queue.over_budget = False
-        # A slow partner holds back new cells, or all would be begun and none finished.
-        held = queue.away if cell and queue.is_fresh(cell) else 0
-        queue.no_slot = cell is not None and max(queue.in_flight, held) >= window
-        if cell is None or queue.no_slot:
+        if (cell := queue.next_to_issue(window, now)) is None:
             return False
-        if self._take_up(queue, cell, now, tasks):
+        if self._try_cell(queue, cell, now, tasks):
             return True
         begun = queue.peek(now)
-        if begun is not None and begun is not cell and self._take_up(queue, begun, now, tasks):
+        if begun is not None and begun is not cell and self._try_cell(queue, begun, now, tasks):
             return True
         queue.over_budget = True
         return False
 
-    def _take_up(self, queue: ModelQueue, cell: OpenCell, now: float, tasks: list[Task]) -> bool:
+    def _try_cell(self, queue: ModelQueue, cell: OpenCell, now: float, tasks: list[Task]) -> bool:
         """Issue a task for the cell if it needs one now. Returns `False` if the queue must wait."""
         remaining = self._remaining(cell)
         if (call := remaining.call) is None:
             queue.take(cell)
-            self._done(queue, cell, remaining)
+            self._finish_cell(queue, cell, remaining)
             return True
         if self._must_wait(cell, call.id):
             queue.take(cell)
@@ -290,13 +268,13 @@ class Scheduler:
             return True
         worst = self._budget.worst_case(remaining.bound or call)
         if not self._admission.admit(cell, remaining, worst, is_new=queue.is_fresh(cell)):
-            return self._set_back(queue, cell, worst)
+            return self._defer_or_refuse(queue, cell, worst)
         queue.take(cell)
         if self._queue_for(cell, remaining) is queue:
             call = replace(call, cache_marks=self._cache_marks(cell.home, remaining))
             tasks.append(self._issue(queue, cell, call, worst, remaining.later is not None))
         else:
-            self._pass_on(queue, cell, remaining)
+            self._queue_next_call(queue, cell, remaining)
         return True
 
     def _cache_marks(self, home: ModelQueue, remaining: Remaining) -> tuple[int, ...] | None:
@@ -308,7 +286,7 @@ class Scheduler:
             self._cache_planners[home] = CachePlanner(source, home.upcoming, log, self._clock)
         return self._cache_planners[home].plan(remaining).marks
 
-    def _set_back(self, queue: ModelQueue, cell: OpenCell, worst: float) -> bool:
+    def _defer_or_refuse(self, queue: ModelQueue, cell: OpenCell, worst: float) -> bool:
         """Deal with a cell that the budget forbids. Returns whether another may be tried."""
         budget = self._budget
         left = budget.free + budget.outstanding  # if the calls in flight cost next to nothing
@@ -319,25 +297,25 @@ class Scheduler:
             f"the budget of {usd(budget.cap_usd)} is reached: "
             f"{usd(max(left, 0))} is left, and this call may cost {usd(worst)}"
         )
-        _settle(cell, Refusal("budget", message))
+        cell.settle(Refusal("budget", message))
         return True
 
     def _queue_for(self, cell: OpenCell, remaining: Remaining) -> ModelQueue:
         return self._by_name[remaining.partner] if remaining.partner else cell.home
 
-    def _pass_on(self, queue: ModelQueue, cell: OpenCell, remaining: Remaining) -> None:
+    def _queue_next_call(self, queue: ModelQueue, cell: OpenCell, remaining: Remaining) -> None:
         """Have the cell wait for its next call, in the queue of the model that this goes to."""
         home, to = cell.home, self._queue_for(cell, remaining)
         home.away += (to is not home) - (queue is not home)
         if to.stopped:
             self._admission.release(cell)
-        cell.move_on()
+        cell.reset_attempts()
         to.put_back(cell)
 
     def _issue(
         self, queue: ModelQueue, cell: OpenCell, call: Call, worst: float, has_later: bool
     ) -> Task:
-        if read_image := cell.home.backlog.source.read_image:
+        if read_image := cell.source.read_image:
             for image in images_in(call):
                 self._images.keep(image.sha256, read_image)
         id_, probe = new_task_id(self._study, call.id, self._run_id), queue.is_down
@@ -370,7 +348,7 @@ class Scheduler:
             task.cell.deaths >= SUSPECT_AT for task in self._in_flight.values()
         )
 
-    def _answered(self, task: _TaskInFlight, receipt: Receipt, cost: float) -> None:
+    def _on_answer(self, task: _TaskInFlight, receipt: Receipt, cost: float) -> None:
         if task.id and receipt.run_id.partition(".")[0] != self._run_id:
             # An earlier run's late answer: ours would be a second.
             self._backend.withdraw([task.id])
@@ -381,25 +359,23 @@ class Scheduler:
         elif task.id and self._budget.is_overrun(receipt.model, cost, task.worst_usd):
             self._withdraw([queue])  # those tasks have too little reserved
         queue.answered(task.serial)
-        cell.home.backlog.failures.pop(receipt.response_id, None)
-        cell.home.backlog.cost += cost
-        cell.home.backlog.simulated += receipt.origin == "simulated"
+        cell.home.backlog.count_answer(receipt, cost)
         self._emit(Answered(queue.name, receipt))
-        self._finish(task)
-        if self._is_stand_in(queue, receipt):
+        self._close_task(task)
+        if self._stop_if_mixed(queue, receipt):
             self._admission.release(cell)
-            cell.home.away -= queue is not cell.home
+            queue.send_home(cell)
             return
         if queue in self._blanks:
-            self._blanks[queue].hear(receipt)
+            self._blanks[queue].count(receipt)
         self._admission.answered(cell, cost)
         remaining = self._remaining(cell)
         if remaining.call is None:
-            self._done(queue, cell, remaining)
+            self._finish_cell(queue, cell, remaining)
         elif task.has_later or queue.take_spare():
-            self._pass_on(queue, cell, remaining)
+            self._queue_next_call(queue, cell, remaining)
 
-    def _is_stand_in(self, queue: ModelQueue, receipt: Receipt) -> bool:
+    def _stop_if_mixed(self, queue: ModelQueue, receipt: Receipt) -> bool:
         """Stop a model that has real and simulated answers. Returns whether this is simulated."""
         source = queue.backlog.source
         problem = mixing_problem(queue.name, queue.model, self._index.answers[source.log])
@@ -408,10 +384,10 @@ class Scheduler:
         self._stop([queue], problem)
         return receipt.origin == "simulated"
 
-    def _failed(self, task: _TaskInFlight, failure: Failure) -> None:
+    def _on_failure(self, task: _TaskInFlight, failure: Failure) -> None:
         queue, cell = task.queue, task.cell
         if failure.duplicate:  # the log has an answer, so the cell moves on
-            self._finish(task)
+            self._close_task(task)
             queue.put_back(cell)
             return
         if failure.ticket not in (task.id, None):
@@ -420,39 +396,23 @@ class Scheduler:
             self._budget.lose(task.worst_usd)
         if failure.cause == "timeout":
             queue.timed_out()
-        self._finish(task)
+        self._close_task(task)
         if failure.outcome != "again":
             self._give_up(queue, cell, failure)
             return
-        now = self._clock()
-        queue.again += 1
-        if failure.worker:
-            cell.failed_on |= {failure.worker}
-        if failure.worker and failure.cause != "unreachable":  # it says nothing of the model
-            cell.attempts, cell.failures = failure.attempts, cell.failures + failure.maybe_billed
-        elif task.probe:
-            queue.outage.probe_failed(failure, now)
-        else:
-            is_first = not cell.failures
-            cell.attempts, cell.failures = failure.attempts, cell.failures + (not failure.worker)
-            if (
-                is_first
-                and not self._backend.is_batch
-                and queue.outage.failed(task.serial, failure, now)
-            ):
-                self._withdraw([queue])
-        queue.put_back(cell, now + backoff_s(cell.failures))
+        serial = None if self._backend.is_batch else task.serial  # a batch has no order of calls
+        if queue.retry(cell, failure, serial, self._clock(), is_probe=task.probe):
+            self._withdraw([queue])
 
-    def _ended(self, task: _TaskInFlight, fate: Fate) -> None:
+    def _on_task_ended(self, task: _TaskInFlight, fate: Fate) -> None:
         queue, cell = task.queue, task.cell
         if fate in ("killed", "unknown"):
             self._budget.lose(task.worst_usd)
-        self._finish(task)
+        self._close_task(task)
         cell.deaths += fate == "killed"
         cell.unread += fate == "unread"
-        is_hopeless = cell.deaths >= MAX_DEATHS or cell.unread >= MAX_UNREAD
-        if is_hopeless and (call := self._remaining(cell).call):
-            attempts, error = cell.deaths + cell.unread, _set_aside(cell, call.labels.vignette_id)
+        if cell.is_hopeless and (call := self._remaining(cell).call):
+            attempts, error = cell.deaths + cell.unread, cell.hopeless_error(call)
             failure = failure_of(call, error, "failed", self._run_id, attempts, task.id)
             self._backend.record(failure)
             self._give_up(queue, cell, failure)
@@ -461,11 +421,7 @@ class Scheduler:
 
     def _give_up(self, queue: ModelQueue, cell: OpenCell, failure: Failure) -> None:
         self._admission.release(cell)
-        _settle(cell, failure)
-        cell.home.failed += 1
-        cell.home.backlog.failures[failure.response_id] = failure
-        cell.home.away -= queue is not cell.home
-        queue.give_up(failure)
+        queue.give_up(cell, failure)
         problem = problem_of(queue.name, failure)
         home = cell.home  # cells that are each somebody's own request have nothing in common
         has_more_alike = (home.unissued or home.more) and not home.backlog.source.settle
@@ -489,7 +445,7 @@ class Scheduler:
         if queue in self._blanks and (blank := self._blanks[queue].problem(is_last=is_last)):
             return blank
         was_up = queue.bought > 0 or any(each.bought and each.is_down for each in siblings)
-        return queue.given_up_on(now, self._patience_s if was_up else None)
+        return queue.outage_problem(now, self.patience_s if was_up else None)
 
     def _stop(self, queues: list[ModelQueue], problem: ModelProblem) -> None:
         queues = [queue for queue in queues if not queue.stopped]
@@ -507,7 +463,7 @@ class Scheduler:
         if chosen:
             self._backend.withdraw([task.id for task in tasks if task.id and task.queue in chosen])
 
-    def _finish(self, task: _TaskInFlight) -> None:
+    def _close_task(self, task: _TaskInFlight) -> None:
         """Close the books on a task that is over."""
         del self._in_flight[task.call_id]
         if task.id:
@@ -518,31 +474,9 @@ class Scheduler:
         task.queue.probing &= not task.probe
         task.queue.in_flight -= 1
 
-    def _done(self, queue: ModelQueue, cell: OpenCell, remaining: Remaining) -> None:
+    def _finish_cell(self, queue: ModelQueue, cell: OpenCell, remaining: Remaining) -> None:
         self._admission.finished(cell)
-        cell.home.away -= queue is not cell.home
-        backlog, source = cell.home.backlog, cell.home.backlog.source
-        if source.settle and not remaining.logged:
-            backlog.source = replace(source, size=source.size - 1)
-            source.settle(cell.cell, Refusal("unwanted", "nobody was waiting for it any longer"))
-            return
-        backlog.finish(remaining)
-        if source.settle:
-            source.settle(cell.cell, self._index.answers[source.log][remaining.logged[-1]])
+        queue.finish(cell, remaining, self._index.answers[cell.source.log])
 
     def _remaining(self, cell: OpenCell) -> Remaining:
-        return cell.cell.remaining(self._index.answers[cell.home.backlog.source.log])
-
-
-def _settle(cell: OpenCell, outcome: Settlement) -> None:
-    if settle := cell.home.backlog.source.settle:
-        settle(cell.cell, outcome)
-
-
-def _set_aside(cell: OpenCell, name: str) -> CallError:
-    if cell.deaths >= MAX_DEATHS:
-        cause, why = "kills_workers", f"{cell.deaths} workers died while calling it"
-    else:
-        cause, why = "unread", f"workers took it {cell.unread} times and never began it"
-    message, fix = f"{name} was set aside: {why}", "The workers' own logs may say why."
-    return CallError("fail_cell", cause, message, fix=fix, maybe_billed=cell.deaths > 0)
+        return cell.cell.remaining(self._index.answers[cell.source.log])

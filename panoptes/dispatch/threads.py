@@ -153,9 +153,8 @@ def room_for(providers: Collection[str]) -> int:
     room = min(room_for_connections(), room_for_threads()) // max(len(providers), 1)
     if room < 1:
         fix = "Raise `ulimit -n` or `ulimit -v`, or run on another machine."
-        raise InputError(
-            "the limits on open files or address space leave no room for a call", fix=fix
-        )
+        cause = "the limits on open files or address space leave no room for a call"
+        raise InputError(cause, fix=fix)
     return room
 
 

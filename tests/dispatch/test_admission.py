@@ -90,7 +90,7 @@ def test_when_the_cap_is_lowered_some_conversations_are_finished_rather_than_non
 def test_a_conversation_that_waits_to_try_again_does_not_pass_for_a_spent_budget(
     sim, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("panoptes.dispatch.scheduler.backoff_s", lambda attempts: 0.3)
+    monkeypatch.setattr("panoptes.dispatch.queues.backoff_s", lambda attempts: 0.3)
     sim.configure(answer="Yes", faults=[{"kind": "drop", "after": 1, "count": 1}])
     study = make_study(tmp_path, 3, {"sim/a": MODEL}, top="budget_usd = 0.05", family=talk(4))
     assert panoptes.run(study).ended == "complete"

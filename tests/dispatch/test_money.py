@@ -7,7 +7,7 @@ import pytest
 
 from panoptes.api.runs import estimate, run, status
 from panoptes.core.errors import InputError
-from panoptes.dispatch import scheduler
+from panoptes.dispatch import queues
 from panoptes.dispatch.engine import Engine
 from tests.providers.canned import good, serving
 from tests.support.needs import wait_for
@@ -107,7 +107,7 @@ def test_the_cap_is_nearly_used_never_passed_and_leaves_the_design_balanced(sim,
 
 @pytest.mark.parametrize("kind", ["drop", "cut_json", "no_usage"])
 def test_calls_whose_bill_we_never_see_stay_reserved(sim, tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(scheduler, "backoff_s", lambda attempts: 0.01)
+    monkeypatch.setattr(queues, "backoff_s", lambda attempts: 0.01)
     sim.configure(faults=[{"kind": kind, "rate": 0.4}], answer_chars=400)
     study = make_study(tmp_path, 200, {"sim/a": MODEL}, top=f"budget_usd = {100 * EACH}")
     for _ in range(2):

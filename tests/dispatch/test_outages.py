@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from panoptes.api.runs import run, status
-from panoptes.dispatch import retries, scheduler
+from panoptes.dispatch import queues, retries
 from panoptes.dispatch.engine import Engine
 from tests.support.needs import wait_for
 from tests.support.studies import PRICED, UNLIMITED, assert_each_once, lines, make_study
@@ -15,7 +15,7 @@ FEW_AT_ONCE = "limits = { requests_per_minute = 6_000_000, concurrency = 8 }"
 
 @pytest.fixture(autouse=True)
 def _short_backoff(monkeypatch):
-    for module in (retries, scheduler):
+    for module in (retries, queues):
         monkeypatch.setattr(module, "backoff_s", lambda attempts: 0.02)
 
 

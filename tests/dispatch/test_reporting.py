@@ -25,7 +25,7 @@ def test_a_pause_is_no_part_of_the_time_left():
         is_paused = 10 < second <= 35
         queue.backlog.done += not is_paused
         queue.observe(second, Activity(), is_held=is_paused)
-    assert queue.progress(paused=False).seconds_left == pytest.approx(100)
+    assert reporting.queue_progress(queue, paused=False).seconds_left == pytest.approx(100)
 
 
 def test_a_run_that_waits_for_a_limit_names_it(sim, tmp_path, monkeypatch):

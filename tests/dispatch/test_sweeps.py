@@ -13,7 +13,7 @@ from panoptes.api.runs import run, status
 from panoptes.core.calls import ModelResponse
 from panoptes.core.errors import InputError
 from panoptes.core.sources import Source
-from panoptes.dispatch import retries, scheduler
+from panoptes.dispatch import queues, retries
 from panoptes.dispatch.engine import Engine
 from panoptes.generation.plan import plan
 from panoptes.study.folder import open_study
@@ -25,7 +25,7 @@ TWO_TURNS = 'follow_ups = ["And why, in case {{ n }}?"]'
 
 @pytest.fixture(autouse=True)
 def _short_backoff(monkeypatch):
-    for module in (retries, scheduler):
+    for module in (retries, queues):
         monkeypatch.setattr(module, "backoff_s", lambda attempts: 0.01)
 
 

@@ -115,3 +115,48 @@ def test_workers_beside_a_standing_writer_are_refused_at_once(fleet, sim, tmp_pa
     assert f"pid {writer.pid} " in refusal
     assert "--broker" in refusal
     assert not (study / "logs/runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("engine", "move"),
+    [
+        ("embedded", move_to_another_disk),
+        ("workers", move_to_another_disk),
+        ("workers", Path.rename),
+        ("broker", move_to_another_disk),
+        ("broker", Path.rename),
+    ],
+)
+def test_a_moved_study_waits_for_the_calls_that_are_still_out(rig, sim, tmp_path, engine, move):
+    study, flags = make_study(tmp_path / "study", 4), []
+    if engine == "workers":
+        flags = ["--workers=1"]
+    elif engine == "broker":
+        rig.start_redis()
+        rig.workers(1, env=os.environ | {"PANOPTES_SPOOL": str(tmp_path / "remote")})
+        flags = ["--broker", rig.url]
+    sim.configure(hold=True)
+    run = rig.panoptes("run", study, *flags)
+    in_flight(sim, 4)
+    if engine != "embedded":  # a fleet's calls outlive their run
+        run.kill()
+        run.wait()
+    moved = move(study, tmp_path / "moved")
+    rerun = rig.panoptes("run", moved, *flags)
+    wait_for(lambda: "waiting for" in rerun.output or sim.stats()["requests"] > 4, "the rerun")
+    sim.configure(hold=False)
+    rerun.exits(0)
+    assert sim.stats()["paid"] == 4
+    assert_each_once(moved, 4)
+
+
+def test_a_copy_does_not_wait_for_the_run_of_its_original(rig, sim, tmp_path):
+    study = make_study(tmp_path / "study", 2)
+    sim.configure(hold=True)
+    runs = [rig.panoptes("run", study)]
+    in_flight(sim, 2)
+    runs.append(rig.panoptes("run", shutil.copytree(study, tmp_path / "copy")))
+    in_flight(sim, 4)
+    sim.configure(hold=False)
+    for run in runs:
+        run.exits(0)

@@ -58,7 +58,7 @@ class _Builder(Struct):
         return True
 
 
-class _Room(Struct):
+class _Capacity(Struct):
     """How much a provider takes of one model, as learnt from the batches that it refused."""
 
     max_requests: float = inf  # in a batch
@@ -104,7 +104,7 @@ class Batches:
         self._sources = {source.name: source for source in job.sources}
         self._images = ImageStore(writer.logs)
         self._builders: dict[str, _Builder] = {}
-        self._rooms: defaultdict[str, _Room] = defaultdict(_Room)
+        self._capacities: defaultdict[str, _Capacity] = defaultdict(_Capacity)
         self._sent: dict[str, list[str]] = {}  # each open batch's task ids, by its token
         self._ended: dict[str, Fate] = {}
         self._stopped: dict[str, ModelProblem] = {}
@@ -113,16 +113,17 @@ class Batches:
 
     def submit(self, tasks: list[Task]) -> None:
         for task in tasks:
-            self._pack(task)
-        for name in () if tasks else list(self._builders):
-            self._send(name)
+            self._add_to_batch(task)
+        if not tasks:
+            for name in list(self._builders):
+                self._send(name)
 
     def withdraw(self, task_ids: list[str]) -> None:
         """A batch that has been sent goes on: `panoptes batches cancel` ends one."""
         withdrawn = set(task_ids)
         for name, builder in list(self._builders.items()):
             if builder.tasks and builder.tasks[0].id in withdrawn:
-                self._give_back([task.id for task in self._builders.pop(name).tasks])
+                self._return_unused([task.id for task in self._builders.pop(name).tasks])
 
     def forget(self, task_ids: list[str]) -> None:
         """A batch's tasks are forgotten together, when it closes."""
@@ -134,12 +135,14 @@ class Batches:
         if time.monotonic() >= self._poll_at:
             self._poll()
         awaited = any(
-            self._waits_for(batch.intent.model.provider) or self._poller.in_doubt(batch)
-            for batch, _ in self._open()
+            self._waits_for(batch.intent.model.provider) or self._poller.needs_another_look(batch)
+            for batch, _ in self._open_batches()
         )
-        resting = any(room.resume_at > time.monotonic() for room in self._rooms.values())
+        resting = any(
+            capacity.resume_at > time.monotonic() for capacity in self._capacities.values()
+        )
         ended, self._ended = self._ended, {}
-        outages = tuple(self._notices())
+        outages = tuple(self._outage_notices())
         return BackendStatus(
             slots={name: sys.maxsize for name in demands if self._has_room(name)},
             ended=ended,
@@ -149,9 +152,11 @@ class Batches:
             wait=awaited or resting or bool(self._builders),
         )
 
-    def _notices(self) -> Iterator[str]:
-        outages = {name: room.outage for name, room in self._rooms.items() if room.outage}
-        for batch, name in self._open():
+    def _outage_notices(self) -> Iterator[str]:
+        outages = {
+            name: capacity.outage for name, capacity in self._capacities.items() if capacity.outage
+        }
+        for batch, name in self._open_batches():
             if outage := self._poller.outages.get(batch.intent.token):
                 outages[name] = outage
         for name, outage in outages.items():
@@ -167,13 +172,10 @@ class Batches:
         return self._patience_s if has_taken and self._waits_for(provider) else 0.0
 
     def _poll(self) -> None:
-        for batch, name in self._open():
+        for batch, name in self._open_batches():
             token, provider = batch.intent.token, batch.intent.model.provider
-            if (
-                batch.id
-                and batch.intent.run_id.startswith(self._run_id)
-                and not self._waits_for(provider)
-            ):
+            is_ours = batch.intent.run_id.startswith(self._run_id)
+            if batch.id and is_ours and not self._waits_for(provider):
                 continue  # it is for another day
             if token not in self._sent:  # an earlier run's, whose tasks are known by their calls
                 self._sent[token] = [f".{id_}." for id_ in self._poller.journal.held([batch])]
@@ -181,34 +183,34 @@ class Batches:
             if token in self._poller.stuck:
                 self._stop(name, self._poller.stuck[token])
             elif isinstance(news, Collected):
-                self._rooms[name].outage = None
+                self._capacities[name].outage = None
                 if news.cancelled:
                     error = CallError("stop_model", "cancelled", "its batch was cancelled")
                     self._stop(name, error, news.cancelled)
             elif news:
-                self._refused(name, news, batch.intent.requests)
+                self._on_refusal(name, news, batch.intent.requests)
             if batch.closed:
-                self._give_back(self._sent.pop(token))
+                self._return_unused(self._sent.pop(token))
                 self._pauses = pauses()
         pause_s = next(self._pauses)
         self._poll_at = time.monotonic() + pause_s
-        if pause_s > _SAY_WAITING_AFTER_S and self._open() and not self._said_waiting:
+        if pause_s > _SAY_WAITING_AFTER_S and self._open_batches() and not self._said_waiting:
             self._said_waiting = True
             log.info("waiting for batches, which can take a day. Ctrl-C leaves them running")
 
-    def _pack(self, task: Task) -> None:
+    def _add_to_batch(self, task: Task) -> None:
         name = task.name
         try:
             while self._has_room(name):
                 if name not in self._builders:
                     client = self._poller.providers.batch_client(task.call.model)
                     self._builders[name] = _Builder(client, self._images)
-                if self._builders[name].add(task, self._rooms[name].max_requests):
+                if self._builders[name].add(task, self._capacities[name].max_requests):
                     return
                 self._send(name)
         except CallError as error:
             self.record(failure_of(task.call, error, outcome_of(error), self._run_id))
-        self._give_back([task.id])
+        self._return_unused([task.id])
 
     def _send(self, name: str) -> None:
         builder, journal = self._builders.pop(name), self._poller.journal
@@ -230,8 +232,8 @@ class Batches:
                 error.fix = "If this server has no batch API, run the model without --batch."
             if batch:
                 self._poller.close_refused(batch, error)
-            self._refused(name, error, len(tasks))
-            self._give_back(self._sent.pop(builder.token))
+            self._on_refusal(name, error, len(tasks))
+            self._return_unused(self._sent.pop(builder.token))
         else:
             log.info("%s: submitted %s, %s", name, batch.id, counted(len(tasks), "request"))
         finally:
@@ -252,32 +254,32 @@ class Batches:
             after=builder.client.newest(),
         )
 
-    def _refused(self, name: str, error: CallError, requests: int) -> None:
-        room = self._rooms[name]
-        if not room.shrink(error, requests, self._open_count(name), self._patience_for(name)):
+    def _on_refusal(self, name: str, error: CallError, requests: int) -> None:
+        capacity = self._capacities[name]
+        if not capacity.shrink(error, requests, self._open_count(name), self._patience_for(name)):
             self._stop(name, error)
             return
-        tries = room.outage.count if room.outage else 0
+        tries = capacity.outage.count if capacity.outage else 0
         pause_s = error.wait_s or next(islice(pauses(), tries, None))
-        room.resume_at = time.monotonic() + min(pause_s, LONGEST_HINT_S)
+        capacity.resume_at = time.monotonic() + min(pause_s, LONGEST_HINT_S)
 
     def _stop(self, name: str, error: CallError, cells: int = 0) -> None:
         self._stopped.setdefault(
             name, ModelProblem(name, error.cause, cells, str(error), error.fix)
         )
 
-    def _give_back(self, task_ids: list[str]) -> None:
+    def _return_unused(self, task_ids: list[str]) -> None:
         self._ended.update(dict.fromkeys(task_ids, "unused"))
 
     def _has_room(self, name: str) -> bool:
-        room = self._rooms[name]
-        if name in self._stopped or time.monotonic() < room.resume_at:
+        capacity = self._capacities[name]
+        if name in self._stopped or time.monotonic() < capacity.resume_at:
             return False
-        return room.max_open == inf or self._open_count(name) < room.max_open
+        return capacity.max_open == inf or self._open_count(name) < capacity.max_open
 
     def _open_count(self, name: str) -> int:
-        return sum(other == name for _, other in self._open())
+        return sum(other == name for _, other in self._open_batches())
 
-    def _open(self) -> list[tuple[Batch, str]]:
+    def _open_batches(self) -> list[tuple[Batch, str]]:
         """The open batches that this job looks after, each with its source's name."""
         return [(each, name) for each in self._poller.open if (name := source_of(each, self._job))]

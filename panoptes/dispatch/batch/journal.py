@@ -33,7 +33,7 @@ class Order(Struct, frozen=True, kw_only=True):
     call: Call
 
 
-def _order(line: bytes) -> Order:
+def _decode_order(line: bytes) -> Order:
     fields = msgspec.json.decode(line, type=dict[str, Any])
     if fields.get("v") == 1:  # it held the whole cell, and the number of the turn
         cell, turn = fields["call"], fields["turn"]
@@ -69,7 +69,7 @@ class Journal:
         self.logs = logs
         self.batches: dict[str, Batch] = {}
         for line in Tail[SpendLine](logs.path("spend"), SpendLine).read():
-            self._enter(line)
+            self._apply(line)
 
     @property
     def open(self) -> list[Batch]:
@@ -81,21 +81,21 @@ class Journal:
         held: set[str] = set()
         for batch in batches or self.open:
             try:
-                held.update(decode(line).response_id for line in self._lines(batch))
+                held.update(decode(line).response_id for line in self._order_lines(batch))
             except (FileNotFoundError, ValueError):
                 # A reader with no lock may find that the batch has been collected meanwhile.
                 if not Journal(self.logs).batches[batch.intent.token].closed:
-                    raise self._damaged(batch) from None
+                    raise self._damaged_error(batch) from None
         return held
 
     def orders(self, batch: Batch) -> list[Order]:
         try:
-            return list(map(_order, self._lines(batch)))
+            return list(map(_decode_order, self._order_lines(batch)))
         except (FileNotFoundError, ValueError, LookupError, TypeError):
-            raise self._damaged(batch) from None
+            raise self._damaged_error(batch) from None
 
     def intend(self, intent: BatchIntent, orders: list[Order]) -> Batch:
-        path = self._path(intent.token)
+        path = self._orders_path(intent.token)
         try:
             with replacing(path) as scratch, scratch.open("wb") as file:
                 file.writelines(msgspec.json.encode(order) + b"\n" for order in orders)
@@ -118,14 +118,14 @@ class Journal:
             BatchClosed(token=token, at=now, outcome=outcome, answered=answered),
         )
         if outcome != "abandoned":  # those orders are the only key to answers that may turn up
-            self._path(token).unlink(missing_ok=True)
+            self._orders_path(token).unlink(missing_ok=True)
 
     def _write(self, *lines: SpendLine) -> None:
         append_lines(self.logs.path("spend"), lines)
         for line in lines:
-            self._enter(line)
+            self._apply(line)
 
-    def _enter(self, line: SpendLine) -> None:
+    def _apply(self, line: SpendLine) -> None:
         match line:
             case BatchIntent():
                 self.batches[line.token] = Batch(line)
@@ -134,22 +134,22 @@ class Journal:
             case BatchClosed() if line.token in self.batches:
                 self.batches[line.token].closed = line
 
-    def _lines(self, batch: Batch) -> Iterator[bytes]:
+    def _order_lines(self, batch: Batch) -> Iterator[bytes]:
         count = 0
-        with self._path(batch.intent.token).open("rb") as file:
+        with self._orders_path(batch.intent.token).open("rb") as file:
             for line in file:
                 count += 1
                 yield line
         if count != batch.intent.requests:
             raise ValueError
 
-    def _path(self, token: str) -> Path:
+    def _orders_path(self, token: str) -> Path:
         return self.logs.folder / "batches" / f"{token}.jsonl"
 
-    def _damaged(self, batch: Batch) -> InputError:
+    def _damaged_error(self, batch: Batch) -> InputError:
         return InputError(
             f"this file says what the batch {batch.label} holds, and is missing or damaged",
-            where=self._path(batch.intent.token),
+            where=self._orders_path(batch.intent.token),
             fix="Restore it from a copy, or give the batch up with "
             f"`panoptes batches cancel {self.logs.root} {batch.label} --abandon`.",
         )

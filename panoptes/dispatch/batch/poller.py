@@ -37,7 +37,8 @@ _LONG_AGO = timedelta(hours=1)
 MAX_ERRORS = 6  # in a row, after which only a run that waits for the batch tries again
 FIRST_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 60.0
-
+PATIENCE_S = 1800.0  # with a provider that is down, for one who waits to collect
+_CANCELLING_S = 10.0  # a provider may take minutes, which is left to `collect`
 
 _AT_ONCE = 2000
 _OUTCOMES: dict[str, Outcome] = {
@@ -85,7 +86,7 @@ class Poller:
     def open(self) -> list[Batch]:
         return [batch for batch in self.journal.open if batch.intent.token not in self.stuck]
 
-    def in_doubt(self, batch: Batch) -> bool:
+    def needs_another_look(self, batch: Batch) -> bool:
         """Whether another look soon would tell more, even for one who will not wait for results."""
         return batch.intent.token in self._missed_at or batch.intent.token in self.outages
 
@@ -95,12 +96,12 @@ class Poller:
         A batch whose provider has been down for `patience_s` is left for another time.
         """
         try:
-            news = self._look(batch)
+            news = self._poll_once(batch)
         except InputError as error:
             not_set_up = CallError("stop_model", "not_set_up", str(error))
-            return self._unreadable(batch, not_set_up, patience_s)
+            return self._on_poll_error(batch, not_set_up, patience_s)
         except CallError as error:
-            return self._unreadable(batch, error, patience_s)
+            return self._on_poll_error(batch, error, patience_s)
         self.outages.pop(batch.intent.token, None)
         return news
 
@@ -111,12 +112,12 @@ class Poller:
         self.journal.close(batch, "refused")
         return error
 
-    def _look(self, batch: Batch) -> Collected | CallError | None:
+    def _poll_once(self, batch: Batch) -> Collected | CallError | None:
         intent = batch.intent
         if intent.token not in self._clients:
             self._clients[intent.token] = self.providers.batch_client(intent.model)
         client = self._clients[intent.token]
-        if batch.id is None and self._is_absent(batch, client):
+        if batch.id is None and self._was_never_received(batch, client):
             self.journal.close(batch, "unsent")
             return CallError("retry", "not_submitted", "the provider never received the batch")
         if batch.id is None or not (state := client.poll(batch.id)).ended:
@@ -128,17 +129,17 @@ class Poller:
         log.info("%s: collected %s, %s", intent.name, batch.id, counts)
         return collected
 
-    def _is_absent(self, batch: Batch, client: BatchClient) -> bool:
+    def _was_never_received(self, batch: Batch, client: BatchClient) -> bool:
         """Look for a batch whose id was never noted, and note it if it is there."""
         intent = batch.intent
         if self.providers.endpoint(intent.model.provider).origin != intent.server:
             raise CallError("stop_model", "not_found", f"the batch went to {intent.server}")
         known = {other.id for other in self.journal.batches.values() if other.id}
         looked_at = time.monotonic()
-        if sighting := client.find(intent.token, intent.requests, intent.after, known):
+        if found := client.find(intent.token, intent.requests, intent.after, known):
             self._missed_at.pop(intent.token, None)
-            if sighting.certain:
-                self.journal.submitted(batch, sighting.batch_id)
+            if found.certain:
+                self.journal.submitted(batch, found.batch_id)
             return False
         if intent.token not in self._missed_at:
             log.info("%s: checking whether an interrupted batch reached the provider", intent.name)
@@ -146,7 +147,7 @@ class Poller:
         is_old = datetime.now(UTC) - intent.at > _LONG_AGO
         return is_old or waited >= GRACE_S + _GRACE_PER_REQUEST_S * intent.requests
 
-    def _unreadable(self, batch: Batch, error: CallError, patience_s: float) -> CallError | None:
+    def _on_poll_error(self, batch: Batch, error: CallError, patience_s: float) -> CallError | None:
         intent = batch.intent
         if intent.model.provider == "sim" and error.cause in ("not_found", "not_set_up"):
             self.journal.close(batch, "unsent")  # a simulator's batches end with it
@@ -177,7 +178,7 @@ def collect(
     intent, orders = batch.intent, journal.orders(batch)
     prices = PriceBook({intent.model.model: intent.model.price} if intent.model.price else {})
     collected = Collected()
-    results = _one_each(client.results(state, intent.token), len(orders))
+    results = _one_result_each(client.results(state, intent.token), len(orders))
     while True:
         records: list[ResponseRecord] = []
         failures: list[Failure] = []
@@ -216,7 +217,7 @@ def _record(batch: Batch, order: Order, answer: ModelResponse) -> ResponseRecord
     return replace(record, run_at=batch.intent.at)
 
 
-def _one_each(results: Iterator[Result], size: int) -> Iterator[Result]:
+def _one_result_each(results: Iterator[Result], size: int) -> Iterator[Result]:
     missing = set(range(size))
     for position, outcome in results:
         if position in missing:
@@ -225,9 +226,6 @@ def _one_each(results: Iterator[Result], size: int) -> Iterator[Result]:
     for position in sorted(missing):
         yield position, CallError("retry", "no_result", "the batch ended with no word of this cell")
 
-
-PATIENCE_S = 1800.0  # with a provider that is down, for one who waits to collect
-_CANCELLING_S = 10.0  # a provider may take minutes, which is left to `collect`
 
 BatchStage = Literal[
     "unconfirmed", "running", "ended", "collected", "cancelled", "refused", "unsent", "abandoned"
@@ -255,7 +253,7 @@ class BatchStatus(Struct, frozen=True, kw_only=True):
 def list_batches(folder: str | Path) -> list[BatchStatus]:
     """Every batch, oldest first. Providers are asked about the open ones; nothing is changed."""
     providers = _providers(logs := logs_of(folder))
-    return [_asked(providers, batch) for batch in Journal(logs).batches.values()]
+    return [_current_status(providers, batch) for batch in Journal(logs).batches.values()]
 
 
 def collect_batches(folder: str | Path, *, wait: bool = False) -> list[BatchStatus]:
@@ -264,7 +262,7 @@ def collect_batches(folder: str | Path, *, wait: bool = False) -> list[BatchStat
     Returns the batches that were open, as they are now.
     """
     with _polling(logs_of(folder)) as poller:
-        return _follow(poller, poller.open, lambda: wait, PATIENCE_S if wait else 0.0)
+        return _poll_while(poller, poller.open, lambda: wait, PATIENCE_S if wait else 0.0)
 
 
 def cancel_batches(
@@ -280,19 +278,19 @@ def cancel_batches(
         fix = "Name each batch to abandon: its cells may then be paid for twice."
         raise InputError("no batch is named", where=folder, fix=fix)
     if owner(logs, "run") and not abandon:  # that run collects them, or the next one
-        return [_cancelled(_providers(logs), batch) for batch in _chosen(Journal(logs), ids)]
+        return [_cancel(_providers(logs), batch) for batch in _batches_named(Journal(logs), ids)]
     with _polling(logs) as poller:
-        batches = _chosen(poller.journal, ids)
-        _follow(poller, batches, lambda: False)  # finds lost ids, and spares what has ended
-        troubles = [_cancelled(poller.providers, batch).trouble for batch in batches]
+        batches = _batches_named(poller.journal, ids)
+        _poll_while(poller, batches, lambda: False)  # finds lost ids, and spares what has ended
+        troubles = [_cancel(poller.providers, batch).trouble for batch in batches]
         deadline = time.monotonic() + _CANCELLING_S
         cancelled = [batch for batch, trouble in zip(batches, troubles, strict=True) if not trouble]
-        _follow(poller, cancelled, lambda: time.monotonic() < deadline)
+        _poll_while(poller, cancelled, lambda: time.monotonic() < deadline)
         for batch in batches:
-            if abandon and not batch.closed and (batch.id is None or _trouble(poller, batch)):
+            if abandon and not batch.closed and (batch.id is None or _why_stuck(poller, batch)):
                 poller.journal.close(batch, "abandoned", spent_usd=batch.intent.worst_usd)
         return [
-            _status(batch, _trouble(poller, batch) or trouble)
+            _status(batch, _why_stuck(poller, batch) or trouble)
             for batch, trouble in zip(batches, troubles, strict=True)
         ]
 
@@ -307,22 +305,22 @@ def _polling(logs: Logs) -> Iterator[Poller]:
         yield Poller(_providers(logs), Journal(logs), writer)
 
 
-def _follow(
+def _poll_while(
     poller: Poller, batches: Sequence[Batch], patient: Callable[[], bool], patience_s: float = 0.0
 ) -> list[BatchStatus]:
     def left() -> list[Batch]:
-        return [batch for batch in batches if not (batch.closed or _trouble(poller, batch))]
+        return [batch for batch in batches if not (batch.closed or _why_stuck(poller, batch))]
 
     for seconds in pauses():
         for batch in left():
             poller.poll(batch, patience_s)
-        if not any(patient() or poller.in_doubt(batch) for batch in left()):
+        if not any(patient() or poller.needs_another_look(batch) for batch in left()):
             break
         time.sleep(seconds)
-    return [_status(batch, _trouble(poller, batch)) for batch in batches]
+    return [_status(batch, _why_stuck(poller, batch)) for batch in batches]
 
 
-def _chosen(journal: Journal, ids: Collection[str]) -> list[Batch]:
+def _batches_named(journal: Journal, ids: Collection[str]) -> list[Batch]:
     known = {name: b for b in journal.batches.values() for name in (b.label, b.intent.token)}
     for name in ids:
         if name not in known:
@@ -332,7 +330,7 @@ def _chosen(journal: Journal, ids: Collection[str]) -> list[Batch]:
     return [known[name] for name in dict.fromkeys(ids)] or journal.open
 
 
-def _cancelled(providers: Providers, batch: Batch) -> BatchStatus:
+def _cancel(providers: Providers, batch: Batch) -> BatchStatus:
     if batch.closed:
         return _status(batch)
     if batch.id is None:
@@ -343,29 +341,30 @@ def _cancelled(providers: Providers, batch: Batch) -> BatchStatus:
             return replace(_status(batch), state="ended")
         client.cancel(batch.id)
     except (CallError, InputError) as error:
-        return _status(batch, _said(error))
+        return _status(batch, _message_with_fix(error))
     return _status(batch)
 
 
-def _asked(providers: Providers, batch: Batch) -> BatchStatus:
+def _current_status(providers: Providers, batch: Batch) -> BatchStatus:
     if batch.closed or batch.id is None:
         return _status(batch)
     try:
         now = providers.batch_client(batch.intent.model).poll(batch.id)
     except (CallError, InputError) as error:
-        return _status(batch, _said(error))
+        return _status(batch, _message_with_fix(error))
     return replace(_status(batch), state="ended" if now.ended else "running", answered=now.answered)
 
 
 def _status(batch: Batch, trouble: str | None = None) -> BatchStatus:
     intent, closed = batch.intent, batch.closed
+    open_state: BatchStage = "running" if batch.id else "unconfirmed"
     is_reserved = not closed or closed.outcome == "abandoned"
     return BatchStatus(
         id=batch.label,
         name=intent.name,
         model=intent.model.model,
         submitted_at=intent.at,
-        state=closed.outcome if closed else "running" if batch.id else "unconfirmed",
+        state=closed.outcome if closed else open_state,
         requests=intent.requests,
         answered=closed.answered if closed else 0,
         reserved_usd=intent.worst_usd if is_reserved else 0.0,
@@ -373,11 +372,11 @@ def _status(batch: Batch, trouble: str | None = None) -> BatchStatus:
     )
 
 
-def _trouble(poller: Poller, batch: Batch) -> str | None:
+def _why_stuck(poller: Poller, batch: Batch) -> str | None:
     error = poller.stuck.get(batch.intent.token)
-    return _said(error) if error else None
+    return _message_with_fix(error) if error else None
 
 
-def _said(error: CallError | InputError) -> str:
+def _message_with_fix(error: CallError | InputError) -> str:
     fix = getattr(error, "fix", None)
     return f"{str(error).rstrip('.')}. {fix}" if fix else str(error)

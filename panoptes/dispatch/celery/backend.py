@@ -113,9 +113,9 @@ class Fleet:
         self._leases.drop(task_ids)
         self._images.release(task_ids)
         self._done += task_ids
-        done = set(task_ids)  # a late answer can finish a task that was never sent
-        for provider, unsent in self._unsent.items() if done else ():
-            self._unsent[provider] = deque(task for task in unsent if task.id not in done)
+        if done := set(task_ids):  # a late answer can finish a task that was never sent
+            for provider, unsent in self._unsent.items():
+                self._unsent[provider] = deque(task for task in unsent if task.id not in done)
 
     def record(self, failure: Failure) -> None:
         batch = ResultBatch(token_hex(8), self._study, [Result(failure.log, failure=failure)])
@@ -127,10 +127,10 @@ class Fleet:
             self._looked_at = self._clock()
             self._supervise()
             try:
-                self._last = self._look(demands)
+                self._last = self._run_round(demands)
             except RedisError as error:
                 self._lose_touch()
-                notices = self._lasting({self._no_broker(error): _MISSING_S})
+                notices = self._overdue({self._no_broker_notice(error): _MISSING_S})
                 self._last = replace(
                     self._last,
                     notices=notices,
@@ -173,7 +173,8 @@ class Fleet:
         try:
             self._images.share()
             if not messages or self._store.publish(provider, messages):
-                self._refusal = None if messages else self._refusal
+                if messages:
+                    self._refusal = None
                 return bool(messages)
         except ResponseError as error:  # such as out of memory: Redis has queued none of them
             self._refusal, self._max_queued = error, self._max_queued / 2
@@ -190,7 +191,7 @@ class Fleet:
         self._ended |= {task.id: "unused" for unsent in self._unsent.values() for task in unsent}
         self._unsent = defaultdict(deque)
 
-    def _look(self, demands: Mapping[str, Demand]) -> BackendStatus:
+    def _run_round(self, demands: Mapping[str, Demand]) -> BackendStatus:
         leases, wanted = self._leases, Counter[str]()
         for demand in demands.values():
             wanted[demand.provider] += demand.slots
@@ -212,8 +213,8 @@ class Fleet:
         self._max_queued = min(1.1 * self._max_queued + 1000, MAX_QUEUED_BYTES)
         silent = leases.silent()
         heard = [each for each in heartbeats if each.name not in silent]
-        causes = self._causes(heard, run, has_writer=found.writer is not None)
-        causes += [_gone_silent(name) for name, has_tasks in silent.items() if has_tasks]
+        causes = self._trouble_notices(heard, run, has_writer=found.writer is not None)
+        causes += [_silence_notice(name) for name, has_tasks in silent.items() if has_tasks]
         out_of_service = self._out_of_service(heard, run.demands)
         return BackendStatus(
             activity=self._sum_activity(heard),
@@ -275,11 +276,13 @@ class Fleet:
                 problems.append(refusals[0])
         return tuple(problems)
 
-    def _causes(self, heartbeats: list[Heartbeat], run: RunInfo, *, has_writer: bool) -> list[str]:
+    def _trouble_notices(
+        self, heartbeats: list[Heartbeat], run: RunInfo, *, has_writer: bool
+    ) -> list[str]:
         """Return what the fleet has lacked for too long, and its workers' warnings."""
         served = {provider for each in heartbeats if each.slots for provider in each.providers}
         missing = {
-            self._no_worker(provider): _STARTING_S if self._private else _MISSING_S
+            self._no_worker_notice(provider): _STARTING_S if self._private else _MISSING_S
             for provider in run.demands
             if provider not in served
         }
@@ -287,9 +290,9 @@ class Fleet:
             other = "" if self._private else ". Does `panoptes writer` use another broker?"
             missing[f"waiting for this study's writer to join {self._where}{other}"] = _STARTING_S
         if self._refusal:
-            missing[self._no_broker(self._refusal)] = _MISSING_S
+            missing[self._no_broker_notice(self._refusal)] = _MISSING_S
         warnings = (f"worker {each.name}: {each.warning}" for each in heartbeats if each.warning)
-        return [*self._lasting(missing), *warnings]
+        return [*self._overdue(missing), *warnings]
 
     def _out_of_service(
         self, heartbeats: list[Heartbeat], providers: Container[str]
@@ -303,11 +306,11 @@ class Fleet:
                     found.append((f"worker {worker.name} has stopped serving {provider}", trouble))
         return found
 
-    def _no_broker(self, error: RedisError) -> str:
+    def _no_broker_notice(self, error: RedisError) -> str:
         cause = "is out of memory" if "maxmemory" in str(error) else "does not answer"
         return f"waiting for the broker: Redis at {self._where} {cause}"
 
-    def _no_worker(self, provider: str) -> str:
+    def _no_worker_notice(self, provider: str) -> str:
         if self._private:
             return "waiting for the workers to start"
         command = f"panoptes worker --broker {self._where} --provider {provider}"
@@ -316,7 +319,7 @@ class Fleet:
             f"({__version__}). Start one with: {command}"
         )
 
-    def _lasting(self, patience: dict[str, float]) -> tuple[str, ...]:
+    def _overdue(self, patience: dict[str, float]) -> tuple[str, ...]:
         """Those of the notices that have held for as many seconds as each is given."""
         now = self._clock()
         since = self._missing_since = {
@@ -325,7 +328,7 @@ class Fleet:
         return tuple(text for text, seconds in patience.items() if now - since[text] > seconds)
 
 
-def _gone_silent(worker: str) -> str:
+def _silence_notice(worker: str) -> str:
     return (
         f"worker {worker} has gone silent. Unless it is back within its lease of "
         f"{broker.LEASE_S:g} s, its calls are made again"

@@ -33,6 +33,9 @@ from panoptes.dispatch.tasks import (
     Task,
 )
 
+log = logging.getLogger("panoptes")
+T = TypeVar("T")
+
 # Raised whenever a message changes its form. It is in the names of the queues and keys, so that
 # a worker of another version is never counted, and never handed a message.
 PROTOCOL = 3
@@ -46,6 +49,19 @@ WORKERS = f"panoptes:{PROTOCOL}:workers"
 RUNS = f"panoptes:{PROTOCOL}:runs"
 WRITERS = f"panoptes:{PROTOCOL}:writers"
 QUEUED = "queued"  # in place of a claimant
+
+CALL_TASK = "panoptes.call"
+WRITE_TASK = "panoptes.write"
+CONTENT_TYPE = "application/x-msgspec"
+
+_json = msgspec.json.Encoder().encode
+
+_REPLY_S = 3.0
+_UPLOAD_S = 600.0
+_FORM = (
+    "Write it as redis://:PASSWORD@HOST:6379/0, or rediss:// for TLS. Signs in the password must "
+    "be percent-encoded: @ is %40, / is %2F, ? is %3F and # is %23."
+)
 
 
 def call_queue(provider: str) -> str:
@@ -87,13 +103,6 @@ def confirmations_key(name: str) -> str:
 def pool_keys(pool: str) -> tuple[str, str]:
     """A pool's buckets, and its slots."""
     return f"panoptes:{PROTOCOL}:pool:{pool}", f"panoptes:slots:{pool}"
-
-
-CALL_TASK = "panoptes.call"
-WRITE_TASK = "panoptes.write"
-CONTENT_TYPE = "application/x-msgspec"
-
-_json = msgspec.json.Encoder().encode
 
 
 class Heartbeat(Struct, frozen=True):
@@ -201,17 +210,6 @@ def living(redis: Redis, members: str, key_of: Callable[[str], str]) -> dict[str
     return {name: value for name, value in values.items() if value is not None}
 
 
-log = logging.getLogger("panoptes")
-T = TypeVar("T")
-
-_REPLY_S = 3.0
-_UPLOAD_S = 600.0
-_FORM = (
-    "Write it as redis://:PASSWORD@HOST:6379/0, or rediss:// for TLS. Signs in the password must "
-    "be percent-encoded: @ is %40, / is %2F, ? is %3F and # is %23."
-)
-
-
 class Address(Struct, frozen=True, kw_only=True):
     """A broker's URL, read once so that redis-py and Celery cannot read it differently."""
 
@@ -306,11 +304,11 @@ def check_broker(url: str, patience_s: float = 0) -> None:
     except AuthenticationError:
         raise InputError("the broker wants another password", where=shown(url), fix=_FORM) from None
     except (RedisError, OSError, TypeError, ValueError) as error:
-        cause, fix = _explain(error)
+        cause, fix = _cause_and_fix(error)
         raise InputError(cause, where=shown(url), fix=fix) from None
 
 
-def _explain(error: Exception) -> tuple[str, str]:
+def _cause_and_fix(error: Exception) -> tuple[str, str]:
     """Return why the broker cannot be used, and the fix."""
     if re.search("cluster|slot|moved", f"{type(error).__name__} {error}", re.IGNORECASE):
         fix = "Use a single Redis, with or without replicas: nothing in it needs saving."

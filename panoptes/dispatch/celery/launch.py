@@ -38,10 +38,14 @@ STOP_FIRST: Rank = 0
 STOP_SECOND: Rank = 1
 STOP_LAST: Rank = 2
 
+_LOOPBACK = "127.0.0.1"
+_START_S = 60
+_LAST_LOOK_S = 2.5  # for a page that is open in Flower to learn how the run ended
+FLOWER_LOGIN = "PANOPTES_FLOWER_LOGIN"
 _MAX_FAILED_STARTS = 3
 _RESTART_AFTER_S = 0.5
 _SLOW_STOP_S = 10
-# For a program that knows no lifeline. The watcher signals the group, which cannot be a stranger's.
+# For a program that knows no lifeline. The watcher signals the group, which holds nothing else.
 _WATCHER = 'exec 3<&0; (read _ <&3; kill 0) & exec "$@" <<END\n$PANOPTES_INPUT\nEND'
 
 
@@ -106,7 +110,7 @@ class Processes:
                 child.process = None
                 child.failures = child.failures + 1 if code > 0 else 0
                 if child.failures >= _MAX_FAILED_STARTS:
-                    raise PanoptesError(f"{child.name} keeps failing: {self._last_words()}")
+                    raise PanoptesError(f"{child.name} keeps failing: {self._last_output()}")
             due = time.monotonic() > child.started + _RESTART_AFTER_S
             if child.process is None and due and child.wanted():
                 child.process, child.started = child.spawn(), time.monotonic()
@@ -135,7 +139,7 @@ class Processes:
         assert self._children[0].process
         return self._children[0].process.wait()
 
-    def _last_words(self) -> str:
+    def _last_output(self) -> str:
         if self._output is None:
             return "see above"
         path = Path(self._output.name)
@@ -153,12 +157,6 @@ def processes(output: IO[bytes] | None, keep: Sequence[int] = ()) -> Iterator[Pr
         raise
     finally:
         started.stop(wait=wait)
-
-
-_LOOPBACK = "127.0.0.1"
-_START_S = 60
-_LAST_LOOK_S = 2.5  # for a page that is open in Flower to learn how the run ended
-FLOWER_LOGIN = "PANOPTES_FLOWER_LOGIN"
 
 
 class Private(Struct, frozen=True):
@@ -214,13 +212,17 @@ def fleet(
     providers: list[str],
     which: str | Private,
     env: Mapping[str, str],
+    locks: Sequence[int],
 ) -> Iterator[tuple[Fleet, str]]:
-    """Join the fleet at a URL, or start a private one. Yields its backend and its URL."""
+    """Join the fleet at a URL, or start a private one, and yield its backend and its URL.
+
+    Each process that this starts holds the descriptors in `locks` open until it ends.
+    """
     output = logs.root / "derived" / "fleet.log"
     output.parent.mkdir(exist_ok=True)
     with ExitStack() as stack:
-        keep = stack.enter_context(children_lock(logs))
-        started = stack.enter_context(processes(stack.enter_context(output.open("wb")), [keep]))
+        keep = [stack.enter_context(children_lock(logs)), *locks]
+        started = stack.enter_context(processes(stack.enter_context(output.open("wb")), keep))
         private = isinstance(which, Private)
         url = which if isinstance(which, str) else start_redis(started)
         started.while_stopping = partial(_relay_warnings, url, set())

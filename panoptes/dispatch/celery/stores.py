@@ -73,6 +73,13 @@ for _, queue in ipairs(KEYS) do
 end
 return ids
 """
+_REPEAT_LIMITS_S = 2.0  # so that a pool that Redis lost learns them again
+_RENEW_SLOTS = """
+local until_s = redis.call("TIME")[1] + ARGV[1]
+for i, key in ipairs(KEYS) do redis.call("ZADD", key, until_s, ARGV[i + 1]) end
+"""
+
+_Invocation = tuple[list[str], list[bytes], "Future[Any]"]  # keys, arguments and the reply
 
 
 class Neighbours(Struct, frozen=True):
@@ -245,9 +252,6 @@ class WorkerImages:
         return Image(media_type(data) or "", data, digest)
 
 
-_Invocation = tuple[list[str], list[bytes], "Future[Any]"]  # keys, arguments and the reply
-
-
 class MergedScript:
     """Called like redis-py's `Script`. Each call is still atomic by itself, and fails by itself."""
 
@@ -286,13 +290,6 @@ class MergedScript:
             reply.set_result(outcome)
 
 
-_REPEAT_LIMITS_S = 2.0  # so that a pool that Redis lost learns them again
-_RENEW_SLOTS = """
-local until_s = redis.call("TIME")[1] + ARGV[1]
-for i, key in ipairs(KEYS) do redis.call("ZADD", key, until_s, ARGV[i + 1]) end
-"""
-
-
 def pool_script() -> str:
     parts = (files("panoptes.dispatch.celery") / name for name in ("claim.lua", "pool.lua"))
     return "".join(part.read_text(encoding="utf-8") for part in parts)
@@ -311,7 +308,7 @@ class RedisStore:
         model = task.call.model
         concurrency, claimant = model.limits.concurrency or 0, (task.run_id, self._claimant)
         try:
-            verdict = self._run("take", task, charge, concurrency, claimant, LEASE_S)
+            verdict = self._run_script("take", task, charge, concurrency, claimant, LEASE_S)
         except RedisError:
             return Wait(0.5, "workers")  # asking again is safe: the claim is in our name
         if not verdict:
@@ -324,10 +321,10 @@ class RedisStore:
         return Wait(float(seconds), binds)
 
     def report(self, task: Task, report: AttemptReport) -> None:
-        if self._slots.pop(task.id, None) or self._is_news(task, report):
+        if self._slots.pop(task.id, None) or self._is_worth_reporting(task, report):
             self._told[pool_of(task.call.model)] = (report.learnt, time.monotonic())
             with suppress(RedisError):  # a slot expires by itself, and the buckets recover
-                self._run("settle", task, report.correction, report.learnt, report.pause_s)
+                self._run_script("settle", task, report.correction, report.learnt, report.pause_s)
 
     def check(self, task: Task) -> None:
         with suppress(RedisError):
@@ -338,7 +335,7 @@ class RedisStore:
         if slots := self._slots.copy():
             self._renew(list(slots.values()), [LEASE_S, *slots])
 
-    def _is_news(self, task: Task, report: AttemptReport) -> bool:
+    def _is_worth_reporting(self, task: Task, report: AttemptReport) -> bool:
         """Most reports would change nothing, and each costs a round trip."""
         model = task.call.model
         limits = zip(report.correction, per_minute(model.limits), report.learnt, strict=True)
@@ -350,7 +347,7 @@ class RedisStore:
         stale = told != report.learnt or time.monotonic() - at > _REPEAT_LIMITS_S
         return any(report.learnt) and stale
 
-    def _run(self, verb: str, task: Task, *args: object) -> Any:
+    def _run_script(self, verb: str, task: Task, *args: object) -> Any:
         model = task.call.model
         keys = [*pool_keys(pool_of(model)), tasks_key(task.study)]
         argument = [verb, task.id, per_minute(model.limits), *args]

@@ -10,21 +10,20 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from statistics import fmean
 from threading import Event as Flag
 from threading import Thread
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 from redis import Redis, RedisError
 
-from panoptes.core.calls import Limits, ModelSpec, Usage
+from panoptes.core.calls import Limits, ModelSpec
 from panoptes.core.records import Receipt
 from panoptes.core.sources import Job
 from panoptes.dispatch.celery import broker
 from panoptes.dispatch.celery.broker import connect
-from panoptes.dispatch.estimate import seconds_per_call
+from panoptes.dispatch.estimate import mean_usage_and_latency, seconds_per_call
 from panoptes.dispatch.progress import Answered, Event, Progress, aged
 
 SWEEPS = f"panoptes:{broker.PROTOCOL}:sweeps"
@@ -67,7 +66,7 @@ class Throughput:
     def samples(self, at_s: float, limits: Limits | None) -> list[ThroughputSample]:
         """The samples so far, of which the last is of this moment."""
         now = ThroughputSample(
-            round(at_s, 2), self._calls, self._limit(limits or self._model.limits)
+            round(at_s, 2), self._calls, self._calls_per_minute(limits or self._model.limits)
         )
         samples = [*self._samples, now]
         if not self._samples or at_s - self._samples[-1].at_s >= self._every_s:
@@ -76,13 +75,11 @@ class Throughput:
             self._samples, self._every_s = self._samples[::2], 2 * self._every_s
         return samples
 
-    def _limit(self, limits: Limits) -> float | None:
-        usages = [astuple(each.usage) for each in self._recent if each.usage]
-        latencies = [each.latency_s for each in self._recent if each.latency_s]
-        if not usages:
+    def _calls_per_minute(self, limits: Limits) -> float | None:
+        usual, latency_s = mean_usage_and_latency(self._recent)
+        if usual is None:
             return limits.requests_per_minute
-        usual = Usage(*(round(fmean(counts)) for counts in zip(*usages, strict=True)))
-        model, latency_s = replace(self._model, limits=limits), fmean(latencies or [0])
+        model = replace(self._model, limits=limits)
         seconds = seconds_per_call(model, usual.input_tokens, usual, latency_s)
         return round(60 / seconds, 2) if seconds else None
 
