@@ -14,7 +14,7 @@ from panoptes.dispatch.celery import broker
 from panoptes.dispatch.celery.broker import connect, write_message
 from panoptes.dispatch.celery.launch import processes, role_command, start_redis
 from panoptes.dispatch.outbox import LINGER_S
-from panoptes.dispatch.tasks import DEFAULT_SLOTS, Result, ResultBatch
+from panoptes.dispatch.tasks import DEFAULT_SLOTS, CallResult, ResultBatch
 from panoptes.generation.plan import plan
 from panoptes.study.folder import open_study
 
@@ -45,7 +45,7 @@ def _writer(rig: Rig, size: int) -> float:
         connect(url := start_redis(started)) as redis,
     ):
         (source,) = plan(open_study(root))
-        entries = (Result("responses", answer_to(call)) for call in source.cells())
+        entries = (CallResult("responses", answer_to(call)) for call in source.cells())
         batches = 0
         while batch := list(islice(entries, size)):
             message = write_message(ResultBatch(f"p{batches}", "study", batch), "worker")

@@ -18,17 +18,17 @@ from gevent import get_hub, joinall, spawn
 from gevent.threadpool import ThreadPool
 from msgspec import Struct
 from msgspec.structs import replace
-from panoptes.core.records import Failure
 from redis import RedisError
 
 from panoptes.core.errors import EXIT_INCOMPLETE
+from panoptes.core.records import Failure
 from panoptes.dispatch.celery import broker
 from panoptes.dispatch.celery.broker import (
     CALL_TASK,
     Heartbeat,
     Uploader,
     connect,
-    shown,
+    redacted_url,
     write_message,
 )
 from panoptes.dispatch.celery.stores import RedisStore, WorkerImages
@@ -83,7 +83,7 @@ class _Break(Struct):
     trial: str | None = None
 
 
-class Service:
+class WorkerHealth:
     """Decides which providers a worker serves, by telling its own faults from the model's.
 
     A worker with a wrong address, a broken proxy or an old SDK sees the same errors as one whose
@@ -225,7 +225,7 @@ def _healthy_peers(peers: list[Heartbeat], provider: str, model: ModelKey) -> se
     }
 
 
-class Courier:
+class ResultSender:
     """Carries a worker's batches of results to the writers that may take them."""
 
     def __init__(self, url: str, worker: str) -> None:
@@ -273,10 +273,10 @@ class ProviderWorker:
         self._redis = connect(url)
         self._clients = Providers(env)
         self._store = RedisStore(self._redis, self._name)
-        self._courier = Courier(url, self._name)
+        self._courier = ResultSender(url, self._name)
         self._outbox = Outbox(self._courier.post, self._courier.route)
         self._spooled: frozenset[Destination] = frozenset()
-        self._health = Service(self._name, self._read_peers)
+        self._health = WorkerHealth(self._name, self._read_peers)
         self._peers: list[Heartbeat] = []
         self._peers_read_at, self._reading_peers = -inf, Lock()
         images = WorkerImages(self._redis)
@@ -320,7 +320,7 @@ class ProviderWorker:
             partial(_keep_flushing_events, celery),
         ):
             Thread(target=duty, daemon=True).start()
-        log.info("serving %s from %s", ", ".join(self._providers), shown(self._url))
+        log.info("serving %s from %s", ", ".join(self._providers), redacted_url(self._url))
         while celery.thread.is_alive() and not stop.wait(0.1):
             self._update_queues(celery)
         self._finish(hurry)

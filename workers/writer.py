@@ -30,7 +30,7 @@ from panoptes.dispatch.celery.broker import (
     RunInfo,
     WriteRequest,
     connect,
-    shown,
+    redacted_url,
 )
 from panoptes.dispatch.outbox import Spool, deliver, deliver_spool, spool_deleted, study_key
 from panoptes.dispatch.tasks import ResultBatch, run_tag
@@ -233,7 +233,7 @@ class WriterWorker:
             add_task(app, WRITE_TASK, WriteRequest, self._write, send_events=False)
             queues = [broker.write_queue(study)]
             self._celery = consume(app, self._name, queues, pool="solo", use_eventloop=False)
-        log.info("writing %s from %s", self._logs.folder, shown(self._url))
+        log.info("writing %s from %s", self._logs.folder, redacted_url(self._url))
 
     def _stop_listening(self) -> None:
         if self._study:

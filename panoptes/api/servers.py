@@ -15,7 +15,13 @@ from msgspec import Struct
 from redis import RedisError
 
 from panoptes.core.errors import PanoptesError
-from panoptes.dispatch.celery.broker import Heartbeat, check_broker, connect, read_heartbeats, shown
+from panoptes.dispatch.celery.broker import (
+    Heartbeat,
+    check_broker,
+    connect,
+    read_heartbeats,
+    redacted_url,
+)
 from panoptes.dispatch.celery.launch import (
     STOP_FIRST,
     Processes,
@@ -163,7 +169,9 @@ def list_workers(broker: str) -> list[WorkerStatus]:
         with connect(broker) as redis:
             heartbeats = sorted(read_heartbeats(redis), key=lambda each: each.name)
     except RedisError as error:
-        raise PanoptesError(f"cannot use the broker ({error})", where=shown(broker)) from None
+        raise PanoptesError(
+            f"cannot use the broker ({error})", where=redacted_url(broker)
+        ) from None
     return [_status(heartbeat) for heartbeat in heartbeats if not heartbeat.has_left]
 
 

@@ -57,7 +57,7 @@ def guessed_cost(request: Request, prices: PriceBook, *, batch: bool = False) ->
     return prices.quote(request.model, usage, batch=batch)
 
 
-def demand_prices(sources: Iterable[Source], prices: PriceBook) -> None:
+def require_prices(sources: Iterable[Source], prices: PriceBook) -> None:
     """Raise `InputError` for a model whose cost no budget can bound."""
     for source in sources:
         if option := uncapped_option(source.model):
@@ -75,7 +75,7 @@ def demand_prices(sources: Iterable[Source], prices: PriceBook) -> None:
             )
 
 
-def demand_image_bounds(source: Source, index: LogIndex) -> None:
+def require_image_bounds(source: Source, index: LogIndex) -> None:
     """Raise `InputError` if a source shows images to a paid model that may count them any way."""
     for cell in source.with_images():
         for request in cell.remaining(index.answers[source.log]).requests():

@@ -24,7 +24,7 @@ from panoptes.dispatch.backlog import (
     without_rehearsals,
 )
 from panoptes.dispatch.batch.journal import Journal, source_of
-from panoptes.dispatch.budget import Budget, demand_image_bounds, demand_prices
+from panoptes.dispatch.budget import Budget, require_image_bounds, require_prices
 from panoptes.dispatch.estimate import Estimate, estimate
 from panoptes.dispatch.outbox import (
     calls_in_flight,
@@ -226,9 +226,9 @@ class Engine(Struct, frozen=True, kw_only=True):
                 Providers(job.env).check(source.model.provider)
             _check_requests(backlog, index)
         if job.budget_usd is not None:
-            demand_prices([backlog.source for backlog in backlogs], index.prices)
+            require_prices([backlog.source for backlog in backlogs], index.prices)
             for backlog in backlogs:
-                demand_image_bounds(backlog.source, index)
+                require_image_bounds(backlog.source, index)
         if (backlogs or job.providers) and self.is_fleet:
             from panoptes.dispatch.celery.launch import check_fleet
 
@@ -335,12 +335,12 @@ class _Run:
             if queue.name in called:
                 slots[queue.demand.provider] += queue.demand.at_most
         if engine.is_fleet:
-            from panoptes.dispatch.celery.launch import Private, fleet
+            from panoptes.dispatch.celery.launch import PrivateFleet, open_fleet
             from panoptes.dispatch.celery.sweeps import posting
 
             each = engine.concurrency or min(slots.total(), MAX_SLOTS)
-            which = engine.broker or Private(engine.workers or 1, each, engine.flower_port)
-            joining = fleet(index.logs, study, run_id, list(slots), which, env, locks)
+            which = engine.broker or PrivateFleet(engine.workers or 1, each, engine.flower_port)
+            joining = open_fleet(index.logs, study, run_id, list(slots), which, env, locks)
             with joining as (joined, url), posting(url, study, self._job) as poster:
                 self._reporter.listeners.append(poster)
                 yield joined
@@ -349,16 +349,16 @@ class _Run:
             tails = {name: answers.tail for name, answers in index.answers.items()}
             writer.follow_on(tails, index.answered_at)  # a long log is read once
             if engine.batch:
-                from panoptes.dispatch.batch.backend import Batches
+                from panoptes.dispatch.batch.backend import BatchBackend
 
                 def waits_for(provider: str) -> bool:  # our own simulator ends with the run
                     return engine.wait or (self._own_simulator and provider == "sim")
 
-                yield Batches(self._job, writer, run_id, waits_for, engine.patience)
+                yield BatchBackend(self._job, writer, run_id, waits_for, engine.patience)
             else:
-                from panoptes.dispatch.threads import Threads, closing_threads, room_for
+                from panoptes.dispatch.threads import ThreadBackend, closing_threads, room_for
 
-                threads = Threads(
+                threads = ThreadBackend(
                     Providers(env, self._job.on_stream),
                     writer,
                     study,

@@ -14,7 +14,7 @@ from panoptes.dispatch import limiter
 from panoptes.dispatch.backlog import Backlog, Upcoming
 from panoptes.dispatch.budget import worst_case
 from panoptes.dispatch.caching import CachePlanner
-from panoptes.dispatch.progress import known
+from panoptes.dispatch.progress import none_if_nan
 from panoptes.study.log_index import LogIndex
 
 _SAMPLE = 200
@@ -83,8 +83,8 @@ def estimate(
             done=backlog.done,
             to_do=cells,
             calls=round(load.calls + load.partner_calls),
-            expected_usd=known(expected) if cells else 0.0,
-            worst_usd=known(load.worst),
+            expected_usd=none_if_nan(expected) if cells else 0.0,
+            worst_usd=none_if_nan(load.worst),
             seconds=None if batch else _seconds_for(backlog, load.calls, size, usual, latency_s),
             measured=usage is not None,
         )
@@ -158,7 +158,7 @@ def seconds_per_call(
     model: ModelSpec, size: float, usual: Usage, latency_s: float | None
 ) -> float | None:
     """The pace that a model's tightest limit allows, for prompts of `size` tokens."""
-    charge = limiter.charged(model, replace(usual, input_tokens=round(size)), "use")
+    charge = limiter.charge_of(model, replace(usual, input_tokens=round(size)), "use")
     limits = zip(charge, limiter.per_minute(model.limits), strict=True)
     each = [60 * amount / limit for amount, limit in limits if limit]
     if latency_s and model.limits.concurrency:
@@ -167,4 +167,4 @@ def seconds_per_call(
 
 
 def _sum_if_known(amounts: Iterable[float | None]) -> float | None:
-    return known(sum(nan if amount is None else amount for amount in amounts))
+    return none_if_nan(sum(nan if amount is None else amount for amount in amounts))

@@ -28,7 +28,7 @@ from panoptes.core.secrets import hide_call, hide_echoes
 from panoptes.dispatch.limiter import POLL_S, Limiter, LimiterStore, Wait, WithdrawnError
 from panoptes.dispatch.outbox import Outbox
 from panoptes.dispatch.retries import FAILING_AT, Retries, cut_prompt_error, outcome_of
-from panoptes.dispatch.tasks import Activity, Binding, ModelKey, Result, Task
+from panoptes.dispatch.tasks import Activity, Binding, CallResult, ModelKey, Task
 from panoptes.providers.client import Complete, Providers, client_fault
 from panoptes.providers.errors import CallError
 from panoptes.providers.pricing import estimate_tokens
@@ -121,7 +121,7 @@ class Executor:
         self._reached: set[str] = set()
         self._spent: OrderedDict[str, None] = OrderedDict()
 
-    def work(self, task: Task) -> Result | None:
+    def work(self, task: Task) -> CallResult | None:
         """Returns what was sent to the log, if anything was."""
         held = _HeldTask(task, attempts=task.attempts)
         if task.id in self._spent or self.held.setdefault(task.id, held) is not held:
@@ -168,14 +168,16 @@ class Executor:
             self._spent.popitem(last=False)
         del self.held[task_id]
 
-    def _call(self, held: _HeldTask) -> Result:
+    def _call(self, held: _HeldTask) -> CallResult:
         task, call = held.task, held.task.call
         try:
             with self._providers.first_writes.in_turn(call):
                 response, latency_s = self._attempt_until_answered(held)
         except CallError as error:
             return self._failure_result(held, error)
-        return Result(call.log, record_of(call, response, task.run_id, latency_s, held.attempts))
+        return CallResult(
+            call.log, record_of(call, response, task.run_id, latency_s, held.attempts)
+        )
 
     def _attempt_until_answered(self, held: _HeldTask) -> tuple[ModelResponse, float]:
         """Make attempts until one is answered. Raises the `CallError` that is not to be retried."""
@@ -198,7 +200,7 @@ class Executor:
         calling = self.activity()[task.run_id, task.name].calling
         return calling <= 1 and self._worker.has_better_peer(task)  # the one has just failed
 
-    def _failure_result(self, held: _HeldTask, error: CallError) -> Result:
+    def _failure_result(self, held: _HeldTask, error: CallError) -> CallResult:
         task, provider = held.task, held.task.call.model.provider
         outcome = outcome_of(error, task.failures, reached=provider in self._reached)
         tally = self._tallies[task.run_id, task.name]
@@ -209,7 +211,7 @@ class Executor:
             failure = self._worker.judge(task, failure)
         if failure.outcome == "model_stopped":
             tally.stopped_until = time.monotonic() + _BINDS_FOR_S
-        return Result(task.call.log, failure=failure)
+        return CallResult(task.call.log, failure=failure)
 
     def _attempt(self, held: _HeldTask, size: int) -> tuple[ModelResponse, float]:
         task, model = held.task, held.task.call.model

@@ -97,7 +97,7 @@ def per_minute(limits: Limits | None) -> Amounts:
     )
 
 
-def charged(
+def charge_of(
     model: ModelSpec, usage: Usage, debit: Debit = "cap", *, under_way: bool = False
 ) -> Amounts:
     """Return what a call with this usage takes from each bucket, in the end or while under way."""
@@ -117,7 +117,7 @@ def charged(
     return (1, inputs, outputs, combined)
 
 
-class Observed:
+class ObservedUsage:
     """What one model's replies have shown of its usage, and of how its limits are kept.
 
     The tokens that a reply says are used include its own call's. So a small figure rules out
@@ -179,7 +179,9 @@ class Limiter:
         self._lock = Lock()
         self._lines: defaultdict[str, deque[Event]] = defaultdict(deque)
         self._last_wait: dict[str, Wait] = {}
-        self._observed: defaultdict[tuple[str, str, str], Observed] = defaultdict(Observed)
+        self._observed: defaultdict[tuple[str, str, str], ObservedUsage] = defaultdict(
+            ObservedUsage
+        )
 
     def wait_turn(
         self, task: Task, prompt_tokens: int, on_wait: Callable[[Wait | None], None]
@@ -232,7 +234,7 @@ class Limiter:
         model, observed, correction = task.call.model, self._observed_for(task), NOTHING
         observed.answered(model, prompt_tokens, reply, sent_at)
         if reply.usage:
-            due = charged(model, reply.usage, observed.debit)
+            due = charge_of(model, reply.usage, observed.debit)
             correction = (0, due[1] - charge[1], due[2] - charge[2], due[3] - charge[3])
         self._store.report(task, AttemptReport(correction, per_minute(reply.limits)))
 
@@ -246,13 +248,13 @@ class Limiter:
         report = AttemptReport((0, 0, -unwritten, 0), per_minute(error.limits), pause_s)
         self._store.report(task, report)
 
-    def _observed_for(self, task: Task) -> Observed:
+    def _observed_for(self, task: Task) -> ObservedUsage:
         return self._observed[task.study, task.name, task.call.model.model]
 
     def _expected_charge(self, task: Task, prompt_tokens: int) -> Amounts:
         model, observed = task.call.model, self._observed_for(task)
         usage = observed.expected(model, prompt_tokens)
-        return charged(model, usage, observed.debit, under_way=True)
+        return charge_of(model, usage, observed.debit, under_way=True)
 
     def _admit(self, task: Task, charge: Amounts) -> Wait | None:
         """No more calls go at once than a day's limit has left. With none left, one finds out."""

@@ -23,7 +23,7 @@ from platformdirs import user_state_path
 
 from panoptes.core.calls import LogName
 from panoptes.core.records import LOG_VERSION, ResponseRecord, fingerprint
-from panoptes.dispatch.tasks import Destination, Result, ResultBatch
+from panoptes.dispatch.tasks import CallResult, Destination, ResultBatch
 from panoptes.study.files import write_whole
 from panoptes.study.log_writer import LogWriter, open_writer
 from panoptes.study.logs import Logs, has_orphans, owner, run_ids
@@ -140,14 +140,16 @@ class Outbox:
         self._post, self._route = post, route
         self._spool = Spool()
         self._lock = Lock()
-        self._unpacked: defaultdict[Destination, list[tuple[Result, OnLogged]]] = defaultdict(list)
+        self._unpacked: defaultdict[Destination, list[tuple[CallResult, OnLogged]]] = defaultdict(
+            list
+        )
         self._pending: dict[str, _Pending] = {}
         self._wake = Event()
         self._closed = False
         self._thread = Thread(target=self._keep_sending, name="outbox", daemon=True)
         self._thread.start()
 
-    def send(self, study: str, result: Result, on_logged: OnLogged) -> None:
+    def send(self, study: str, result: CallResult, on_logged: OnLogged) -> None:
         with self._lock:
             self._unpacked[Destination(study, frozenset([result.run_id]))].append(
                 (result, on_logged)
@@ -268,7 +270,7 @@ class Outbox:
             log.warning("%s", self.warning)
 
 
-def _batch_slices(results: Sequence[Result]) -> Iterator[slice]:
+def _batch_slices(results: Sequence[CallResult]) -> Iterator[slice]:
     """Yield the slices that divide `results` into batches of a size that travels well."""
     start = chars = 0
     for end, result in enumerate(results, 1):
@@ -311,9 +313,9 @@ def spool_deleted(writer: LogWriter, study: str) -> None:
 
     A move to another disk copies and then deletes, so the copy lacks what was logged in between.
     """
-    by_run: defaultdict[str, list[Result]] = defaultdict(list)
+    by_run: defaultdict[str, list[CallResult]] = defaultdict(list)
     for name, record in writer.deleted_answers():
-        by_run[record.run_id].append(Result(name, record))
+        by_run[record.run_id].append(CallResult(name, record))
     with suppress(OSError):  # their cost stays reserved
         for results in by_run.values():
             for some in _batch_slices(results):

@@ -148,11 +148,11 @@ Event = Answered | Progress
 Listener = Callable[[Event], None]
 
 
-def known(usd: float) -> float | None:
+def none_if_nan(usd: float) -> float | None:
     return None if isnan(usd) else usd
 
 
-def at_rest(backlog: Backlog) -> ModelProgress:
+def backlog_progress(backlog: Backlog) -> ModelProgress:
     causes = backlog.failed_by_cause
     return ModelProgress(
         model=backlog.source.model.model,
@@ -160,7 +160,7 @@ def at_rest(backlog: Backlog) -> ModelProgress:
         done=backlog.done,
         failed=causes.total(),
         failed_by_cause=dict(causes.most_common()),
-        cost_usd=known(backlog.cost),
+        cost_usd=none_if_nan(backlog.cost),
         in_batches=len(backlog.in_batches),
         ended_early=backlog.ended_early.total(),
         ended_early_by=dict(backlog.ended_early.most_common()),
@@ -168,7 +168,7 @@ def at_rest(backlog: Backlog) -> ModelProgress:
     )
 
 
-def total(
+def total_progress(
     models: dict[str, ModelProgress],
     index: LogIndex,
     budget_usd: float | None,

@@ -26,9 +26,9 @@ from panoptes.dispatch.progress import (
     Progress,
     State,
     aged,
-    at_rest,
+    backlog_progress,
     concluded,
-    total,
+    total_progress,
 )
 from panoptes.dispatch.queues import ModelQueue
 from panoptes.dispatch.scheduler import Scheduler
@@ -129,7 +129,7 @@ class Reporter:
             models = {
                 name: replace(models[name], planned=n) for name, n in planned if name in models
             }
-        progress = total(models, index, self._budget.cap_usd, notices)
+        progress = total_progress(models, index, self._budget.cap_usd, notices)
         return replace(progress, run_id=self._run_id, log=self._job.log, only=self._job.only)
 
     def abort(self) -> None:
@@ -227,7 +227,7 @@ def queue_progress(queue: ModelQueue, *, paused: bool) -> ModelProgress:
     left = queue.in_flight + queue.unissued + queue.away
     rate = 0.0 if paused or queue.is_down or queue.is_failing else queue.per_second
     return replace(
-        at_rest(queue.backlog),
+        backlog_progress(queue.backlog),
         in_flight=queue.in_flight + queue.away,
         bought=queue.bought,
         retries=queue.activity.retries + queue.again,
@@ -337,13 +337,15 @@ def logged_progress(
     job: Job, index: LogIndex, backlogs: Sequence[Backlog], run: Progress | None = None
 ) -> Progress:
     """Return a job's progress by its logs, with what only the record of a `run` can add."""
-    models = {each.source.name: at_rest(each) for each in backlogs if not each.source.is_partner}
+    models = {
+        each.source.name: backlog_progress(each) for each in backlogs if not each.source.is_partner
+    }
     if run is None:
-        return total(models, index, job.budget_usd)
+        return total_progress(models, index, job.budget_usd)
     if run.running and run.log == job.log:
         models |= dict(_with_live_figures(models, run))
     budget_usd = run.budget_usd if run.running else job.budget_usd
-    progress = total(models, index, budget_usd, run.notices if run.running else ())
+    progress = total_progress(models, index, budget_usd, run.notices if run.running else ())
     return replace(progress, **{field: getattr(run, field) for field in _OF_THE_RUN})
 
 

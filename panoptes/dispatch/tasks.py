@@ -51,7 +51,7 @@ def call_of(task_id: str) -> str:
     return task_id.partition(".")[2].rpartition(".")[0]
 
 
-class Result(Struct, frozen=True, omit_defaults=True):
+class CallResult(Struct, frozen=True, omit_defaults=True):
     """An answer or a failure on its way to a log."""
 
     log: LogName
@@ -83,7 +83,7 @@ class ResultBatch(Struct, frozen=True):
 
     id: str
     study: str
-    entries: list[Result]
+    entries: list[CallResult]
     v: int = LOG_VERSION
 
     @property

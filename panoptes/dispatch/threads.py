@@ -14,8 +14,8 @@ from panoptes.dispatch.outbox import SPOOL_AFTER_S, Outbox, deliver, spool_delet
 from panoptes.dispatch.tasks import (
     MAX_SLOTS,
     BackendStatus,
+    CallResult,
     Demand,
-    Result,
     ResultBatch,
     Task,
     divide_slots,
@@ -26,7 +26,7 @@ from panoptes.study.log_writer import LogWriter
 from panoptes.study.logs import ImageStore
 
 
-class Threads:
+class ThreadBackend:
     """A backend with threads for each provider, started as needed.
 
     A provider gets `concurrency` of them, or else what its models' specs ask for, and never more
@@ -89,7 +89,7 @@ class Threads:
     forget = withdraw
 
     def record(self, failure: Failure) -> None:
-        self.outbox.send(self._study, Result(failure.log, failure=failure), lambda: None)
+        self.outbox.send(self._study, CallResult(failure.log, failure=failure), lambda: None)
 
     def status(self, demands: Mapping[str, Demand]) -> BackendStatus:
         # Reported a step late, so that a log which was replaced meanwhile has been restored.
@@ -159,7 +159,7 @@ def room_for(providers: Collection[str]) -> int:
 
 
 @contextmanager
-def closing_threads(backend: Threads) -> Iterator[Threads]:
+def closing_threads(backend: ThreadBackend) -> Iterator[ThreadBackend]:
     """See the calls in flight into the log, unless a second Ctrl-C says to leave at once."""
     try:
         yield backend

@@ -22,7 +22,7 @@ from panoptes.dispatch import limiter as charges
 from panoptes.dispatch import limiter as local
 from panoptes.dispatch.celery import broker
 from panoptes.dispatch.celery.stores import RedisStore, pool_script
-from panoptes.dispatch.limiter import AttemptReport, Limiter, Observed, Wait, WithdrawnError
+from panoptes.dispatch.limiter import AttemptReport, Limiter, ObservedUsage, Wait, WithdrawnError
 from panoptes.dispatch.tasks import Task
 from tests.support.needs import wait_for
 from tests.support.rig import Rig
@@ -276,7 +276,7 @@ def test_each_provider_is_charged_by_its_own_rules():
 
     def settled(name):
         model = replace(ModelSpec(name), max_tokens=4000)
-        return charges.charged(model, usage)
+        return charges.charge_of(model, usage)
 
     assert settled("anthropic/m") == (1, 100, 200, 300)  # no cache reads, no max_tokens
     assert settled("openai/m")[3] == 4000  # max_tokens, and no refund
@@ -358,7 +358,7 @@ def test_a_line_that_the_limit_no_longer_holds_asks_the_store_many_at_a_time():
 
 
 def test_of_calls_that_overlap_the_one_with_the_least_left_is_believed():
-    observed, model, start = Observed(), ModelSpec("sim/a"), time.monotonic()
+    observed, model, start = ObservedUsage(), ModelSpec("sim/a"), time.monotonic()
 
     def hear(left, sent_at):
         reply = ModelResponse("", "end", None, allowance=Allowance(requests_left=left))

@@ -8,7 +8,7 @@ import pytest
 
 import panoptes
 from panoptes.dispatch.outbox import Spool, study_key
-from panoptes.dispatch.tasks import Result, ResultBatch
+from panoptes.dispatch.tasks import CallResult, ResultBatch
 from panoptes.study.logs import Logs, owner
 from tests.support.logs import records_in
 from tests.support.needs import wait_for
@@ -25,7 +25,7 @@ def move_to_another_disk(study, to):
 def spool_the_answers(study):
     """Leave a study as if its last run had found its disk full."""
     logs = Logs(study)
-    results = [Result("responses", record) for record in records_in(logs)]
+    results = [CallResult("responses", record) for record in records_in(logs)]
     logs.path("responses").unlink()
     Spool().add(ResultBatch("0" * 16, study_key(logs), results))
 

@@ -11,7 +11,7 @@ from panoptes.dispatch.executor import failure_of
 from panoptes.dispatch.retries import MAX_IF_BILLED
 from panoptes.dispatch.tasks import Task
 from panoptes.providers.errors import CallError
-from workers.provider import Service
+from workers.provider import WorkerHealth
 
 
 def heartbeat(**fields):
@@ -31,7 +31,7 @@ def counts(service, task, *, maybe_billed=False):
 
 def test_a_worker_that_goes_bad_is_not_cleared_by_the_answers_to_its_earlier_calls():
     peers = [heartbeat()]
-    service, sent_at = Service("this", lambda: peers), time.monotonic() - 1
+    service, sent_at = WorkerHealth("this", lambda: peers), time.monotonic() - 1
     service.answered(task(0), sent_at)
     assert not counts(service, task(1))
     service.answered(task(2), sent_at)
@@ -47,7 +47,7 @@ def test_a_worker_that_goes_bad_is_not_cleared_by_the_answers_to_its_earlier_cal
 )
 def test_a_break_ends_if_the_others_fail_too_and_names_the_worker_if_they_mend(news, is_named):
     peers = [heartbeat()]
-    service = Service("this", lambda: peers)
+    service = WorkerHealth("this", lambda: peers)
     assert not any(counts(service, task(number)) for number in range(3))
     assert not service.wants_tasks("sim")
     assert not service.troubles
@@ -59,7 +59,7 @@ def test_a_break_ends_if_the_others_fail_too_and_names_the_worker_if_they_mend(n
 
 
 def test_excusing_a_worker_buys_a_cell_at_most_once_more():
-    service = Service("this", lambda: [heartbeat()])
+    service = WorkerHealth("this", lambda: [heartbeat()])
     assert not counts(service, task(1, failures=MAX_IF_BILLED - 1), maybe_billed=True)
     assert counts(service, task(1, failures=MAX_IF_BILLED), maybe_billed=True)
 

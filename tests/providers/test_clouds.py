@@ -12,7 +12,7 @@ import trustme
 from panoptes.core.calls import Call, Labels, ModelSpec, Request, Usage, dialogue
 from panoptes.core.errors import InputError
 from panoptes.dispatch.executor import record_of
-from panoptes.dispatch.limiter import charged
+from panoptes.dispatch.limiter import charge_of
 from panoptes.providers import sdks
 from panoptes.providers.client import Providers, check_model
 from panoptes.providers.endpoints import endpoint_for
@@ -255,6 +255,6 @@ def test_a_region_of_vertex_costs_a_tenth_more(clouds):
 
 def test_bedrock_holds_max_tokens_until_the_end_and_counts_output_five_times():
     model, usage = ModelSpec(MODELS["bedrock"], max_tokens=4000), Usage(300, 10, 200)
-    assert charged(model, usage, under_way=True) == (1, 4100, 10, 4100)
-    assert charged(model, usage) == (1, 100, 10, 150)
-    assert charged(ModelSpec(MODELS["azure"], max_tokens=4000), usage)[3] == 4300
+    assert charge_of(model, usage, under_way=True) == (1, 4100, 10, 4100)
+    assert charge_of(model, usage) == (1, 100, 10, 150)
+    assert charge_of(ModelSpec(MODELS["azure"], max_tokens=4000), usage)[3] == 4300

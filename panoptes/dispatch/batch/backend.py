@@ -17,8 +17,14 @@ from panoptes.core.records import BatchIntent, Failure
 from panoptes.core.secrets import hide_call, hide_model
 from panoptes.core.sources import Job
 from panoptes.core.text import counted, duration
-from panoptes.dispatch.batch.journal import Batch, Journal, Order, source_of
-from panoptes.dispatch.batch.poller import BatchOutage, Collected, Poller, extended, pauses
+from panoptes.dispatch.batch.journal import Journal, JournaledBatch, Order, source_of
+from panoptes.dispatch.batch.poller import (
+    BatchOutage,
+    Collected,
+    Poller,
+    outage_after,
+    poll_intervals,
+)
 from panoptes.dispatch.executor import failure_of
 from panoptes.dispatch.retries import LONGEST_HINT_S, outcome_of
 from panoptes.dispatch.tasks import BackendStatus, Demand, Fate, ModelProblem, Task
@@ -76,12 +82,12 @@ class _Capacity(Struct):
             self.max_requests = min(self.max_requests, max(self.largest_refused, requests) // 2)
             self.largest_refused = 0
         else:
-            self.outage = extended(self.outage, error)
+            self.outage = outage_after(self.outage, error)
             return error.action in ("retry", "slow_down") and not self.outage.outlasts(patience_s)
         return True
 
 
-class Batches:
+class BatchBackend:
     """A backend that buys through the providers' batch APIs.
 
     `waits_for` says whether the run stays until a provider's batches have ended. If it does, it
@@ -108,7 +114,7 @@ class Batches:
         self._sent: dict[str, list[str]] = {}  # each open batch's task ids, by its token
         self._ended: dict[str, Fate] = {}
         self._stopped: dict[str, ModelProblem] = {}
-        self._pauses, self._poll_at = pauses(), 0.0
+        self._pauses, self._poll_at = poll_intervals(), 0.0
         self._said_waiting = False
 
     def submit(self, tasks: list[Task]) -> None:
@@ -191,7 +197,7 @@ class Batches:
                 self._on_refusal(name, news, batch.intent.requests)
             if batch.closed:
                 self._return_unused(self._sent.pop(token))
-                self._pauses = pauses()
+                self._pauses = poll_intervals()
         pause_s = next(self._pauses)
         self._poll_at = time.monotonic() + pause_s
         if pause_s > _SAY_WAITING_AFTER_S and self._open_batches() and not self._said_waiting:
@@ -237,7 +243,7 @@ class Batches:
         else:
             log.info("%s: submitted %s, %s", name, batch.id, counted(len(tasks), "request"))
         finally:
-            self._pauses, self._poll_at = pauses(), 0.0
+            self._pauses, self._poll_at = poll_intervals(), 0.0
 
     def _intent(self, name: str, builder: _Builder) -> BatchIntent:
         model = hide_model(self._sources[name].model)
@@ -260,7 +266,7 @@ class Batches:
             self._stop(name, error)
             return
         tries = capacity.outage.count if capacity.outage else 0
-        pause_s = error.wait_s or next(islice(pauses(), tries, None))
+        pause_s = error.wait_s or next(islice(poll_intervals(), tries, None))
         capacity.resume_at = time.monotonic() + min(pause_s, LONGEST_HINT_S)
 
     def _stop(self, name: str, error: CallError, cells: int = 0) -> None:
@@ -280,6 +286,6 @@ class Batches:
     def _open_count(self, name: str) -> int:
         return sum(other == name for _, other in self._open_batches())
 
-    def _open_batches(self) -> list[tuple[Batch, str]]:
+    def _open_batches(self) -> list[tuple[JournaledBatch, str]]:
         """The open batches that this job looks after, each with its source's name."""
         return [(each, name) for each in self._poller.open if (name := source_of(each, self._job))]

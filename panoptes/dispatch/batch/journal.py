@@ -52,7 +52,7 @@ class _OrderId(Struct, gc=False):
     response_id: str
 
 
-class Batch(Struct):
+class JournaledBatch(Struct):
     intent: BatchIntent
     id: str | None = None  # None until the provider is known to have it
     closed: BatchClosed | None = None
@@ -67,15 +67,15 @@ class Journal:
 
     def __init__(self, logs: Logs) -> None:
         self.logs = logs
-        self.batches: dict[str, Batch] = {}
+        self.batches: dict[str, JournaledBatch] = {}
         for line in Tail[SpendLine](logs.path("spend"), SpendLine).read():
             self._apply(line)
 
     @property
-    def open(self) -> list[Batch]:
+    def open(self) -> list[JournaledBatch]:
         return [batch for batch in self.batches.values() if not batch.closed]
 
-    def held(self, batches: list[Batch] | None = None) -> set[str]:
+    def held(self, batches: list[JournaledBatch] | None = None) -> set[str]:
         """The response ids that wait in the open batches, or in some of them."""
         decode = msgspec.json.Decoder(_OrderId).decode
         held: set[str] = set()
@@ -88,13 +88,13 @@ class Journal:
                     raise self._damaged_error(batch) from None
         return held
 
-    def orders(self, batch: Batch) -> list[Order]:
+    def orders(self, batch: JournaledBatch) -> list[Order]:
         try:
             return list(map(_decode_order, self._order_lines(batch)))
         except (FileNotFoundError, ValueError, LookupError, TypeError):
             raise self._damaged_error(batch) from None
 
-    def intend(self, intent: BatchIntent, orders: list[Order]) -> Batch:
+    def intend(self, intent: BatchIntent, orders: list[Order]) -> JournaledBatch:
         path = self._orders_path(intent.token)
         try:
             with replacing(path) as scratch, scratch.open("wb") as file:
@@ -105,11 +105,15 @@ class Journal:
         self._write(intent, ceiling)
         return self.batches[intent.token]
 
-    def submitted(self, batch: Batch, batch_id: str) -> None:
+    def submitted(self, batch: JournaledBatch, batch_id: str) -> None:
         self._write(BatchSubmitted(token=batch.intent.token, at=_now(), batch_id=batch_id))
 
     def close(
-        self, batch: Batch, outcome: BatchOutcome, answered: int = 0, spent_usd: float = 0.0
+        self,
+        batch: JournaledBatch,
+        outcome: BatchOutcome,
+        answered: int = 0,
+        spent_usd: float = 0.0,
     ) -> None:
         """Free the batch's cells, and all of its reservation beyond what it may have cost."""
         token, now = batch.intent.token, _now()
@@ -128,13 +132,13 @@ class Journal:
     def _apply(self, line: SpendLine) -> None:
         match line:
             case BatchIntent():
-                self.batches[line.token] = Batch(line)
+                self.batches[line.token] = JournaledBatch(line)
             case BatchSubmitted() if line.token in self.batches:
                 self.batches[line.token].id = line.batch_id
             case BatchClosed() if line.token in self.batches:
                 self.batches[line.token].closed = line
 
-    def _order_lines(self, batch: Batch) -> Iterator[bytes]:
+    def _order_lines(self, batch: JournaledBatch) -> Iterator[bytes]:
         count = 0
         with self._orders_path(batch.intent.token).open("rb") as file:
             for line in file:
@@ -146,7 +150,7 @@ class Journal:
     def _orders_path(self, token: str) -> Path:
         return self.logs.folder / "batches" / f"{token}.jsonl"
 
-    def _damaged_error(self, batch: Batch) -> InputError:
+    def _damaged_error(self, batch: JournaledBatch) -> InputError:
         return InputError(
             f"this file says what the batch {batch.label} holds, and is missing or damaged",
             where=self._orders_path(batch.intent.token),
@@ -155,7 +159,7 @@ class Journal:
         )
 
 
-def source_of(batch: Batch, job: Job) -> str | None:
+def source_of(batch: JournaledBatch, job: Job) -> str | None:
     """The name of the source that looks after `batch`: its own, or one that calls its model."""
     intent = batch.intent
     sources = [source for source in job.sources if source.log == intent.log]

@@ -16,7 +16,7 @@ from panoptes.core.calls import ModelResponse
 from panoptes.core.errors import InputError
 from panoptes.core.records import BatchOutcome, Failure, Outcome, ResponseRecord
 from panoptes.core.text import choose_from
-from panoptes.dispatch.batch.journal import Batch, Journal, Order
+from panoptes.dispatch.batch.journal import Journal, JournaledBatch, Order
 from panoptes.dispatch.executor import failure_of, record_of
 from panoptes.providers.batches import BatchClient, BatchState, Result
 from panoptes.providers.client import Providers
@@ -65,7 +65,7 @@ class BatchOutage(Struct):
         return self.count >= MAX_ERRORS and time.monotonic() - self.since >= patience_s
 
 
-def extended(outage: BatchOutage | None, error: CallError) -> BatchOutage:
+def outage_after(outage: BatchOutage | None, error: CallError) -> BatchOutage:
     """Return the outage that `error` begins or continues."""
     return BatchOutage(error, outage.count + 1, outage.since) if outage else BatchOutage(error)
 
@@ -83,14 +83,14 @@ class Poller:
         self._clients: dict[str, BatchClient] = {}
 
     @property
-    def open(self) -> list[Batch]:
+    def open(self) -> list[JournaledBatch]:
         return [batch for batch in self.journal.open if batch.intent.token not in self.stuck]
 
-    def needs_another_look(self, batch: Batch) -> bool:
+    def needs_another_look(self, batch: JournaledBatch) -> bool:
         """Whether another look soon would tell more, even for one who will not wait for results."""
         return batch.intent.token in self._missed_at or batch.intent.token in self.outages
 
-    def poll(self, batch: Batch, patience_s: float = 0.0) -> Collected | CallError | None:
+    def poll(self, batch: JournaledBatch, patience_s: float = 0.0) -> Collected | CallError | None:
         """Take one look. If that closes the batch, give its counts, or why it had none.
 
         A batch whose provider has been down for `patience_s` is left for another time.
@@ -105,14 +105,14 @@ class Poller:
         self.outages.pop(batch.intent.token, None)
         return news
 
-    def close_refused(self, batch: Batch, error: CallError) -> CallError:
+    def close_refused(self, batch: JournaledBatch, error: CallError) -> CallError:
         """Close a batch that the provider would not take, and so cannot bill."""
         if error.action.startswith("stop") or error.action == "fail_cell":
             self.writer.append_failures([_failure(batch, self.journal.orders(batch)[0], error)])
         self.journal.close(batch, "refused")
         return error
 
-    def _poll_once(self, batch: Batch) -> Collected | CallError | None:
+    def _poll_once(self, batch: JournaledBatch) -> Collected | CallError | None:
         intent = batch.intent
         if intent.token not in self._clients:
             self._clients[intent.token] = self.providers.batch_client(intent.model)
@@ -129,7 +129,7 @@ class Poller:
         log.info("%s: collected %s, %s", intent.name, batch.id, counts)
         return collected
 
-    def _was_never_received(self, batch: Batch, client: BatchClient) -> bool:
+    def _was_never_received(self, batch: JournaledBatch, client: BatchClient) -> bool:
         """Look for a batch whose id was never noted, and note it if it is there."""
         intent = batch.intent
         if self.providers.endpoint(intent.model.provider).origin != intent.server:
@@ -147,12 +147,14 @@ class Poller:
         is_old = datetime.now(UTC) - intent.at > _LONG_AGO
         return is_old or waited >= GRACE_S + _GRACE_PER_REQUEST_S * intent.requests
 
-    def _on_poll_error(self, batch: Batch, error: CallError, patience_s: float) -> CallError | None:
+    def _on_poll_error(
+        self, batch: JournaledBatch, error: CallError, patience_s: float
+    ) -> CallError | None:
         intent = batch.intent
         if intent.model.provider == "sim" and error.cause in ("not_found", "not_set_up"):
             self.journal.close(batch, "unsent")  # a simulator's batches end with it
             return CallError("retry", "not_submitted", "the simulator that had the batch is gone")
-        outage = self.outages[intent.token] = extended(self.outages.get(intent.token), error)
+        outage = self.outages[intent.token] = outage_after(self.outages.get(intent.token), error)
         if error.action not in ("retry", "slow_down") or outage.outlasts(patience_s):
             if error.cause == "not_found":
                 error.fix = (
@@ -163,7 +165,7 @@ class Poller:
         return None
 
 
-def pauses() -> Iterator[float]:
+def poll_intervals() -> Iterator[float]:
     """Seconds between looks: a simulator's batch ends at once, and a real one in hours."""
     pause = FIRST_PAUSE_S
     while True:
@@ -172,7 +174,11 @@ def pauses() -> Iterator[float]:
 
 
 def collect(
-    batch: Batch, state: BatchState, client: BatchClient, journal: Journal, writer: LogWriter
+    batch: JournaledBatch,
+    state: BatchState,
+    client: BatchClient,
+    journal: Journal,
+    writer: LogWriter,
 ) -> Collected:
     """Log every result, then close the batch. A `CallError` leaves it open, to try again."""
     intent, orders = batch.intent, journal.orders(batch)
@@ -204,14 +210,14 @@ def collect(
     return collected
 
 
-def _failure(batch: Batch, order: Order, error: CallError) -> Failure:
+def _failure(batch: JournaledBatch, order: Order, error: CallError) -> Failure:
     intent = batch.intent
     outcome = "again" if error.cause == "cancelled" else _OUTCOMES.get(error.action, "failed")
     failure = failure_of(order.call, error, outcome, intent.run_id)
     return replace(failure, failure_id=f"{intent.token}-{order.response_id}", run_at=intent.at)
 
 
-def _record(batch: Batch, order: Order, answer: ModelResponse) -> ResponseRecord:
+def _record(batch: JournaledBatch, order: Order, answer: ModelResponse) -> ResponseRecord:
     record = record_of(order.call, answer, batch.intent.run_id, batch_id=batch.id)
     # The writer knows an answer that it is handed again by its time, so that must not be "now".
     return replace(record, run_at=batch.intent.at)
@@ -306,12 +312,15 @@ def _polling(logs: Logs) -> Iterator[Poller]:
 
 
 def _poll_while(
-    poller: Poller, batches: Sequence[Batch], patient: Callable[[], bool], patience_s: float = 0.0
+    poller: Poller,
+    batches: Sequence[JournaledBatch],
+    patient: Callable[[], bool],
+    patience_s: float = 0.0,
 ) -> list[BatchStatus]:
-    def left() -> list[Batch]:
+    def left() -> list[JournaledBatch]:
         return [batch for batch in batches if not (batch.closed or _why_stuck(poller, batch))]
 
-    for seconds in pauses():
+    for seconds in poll_intervals():
         for batch in left():
             poller.poll(batch, patience_s)
         if not any(patient() or poller.needs_another_look(batch) for batch in left()):
@@ -320,7 +329,7 @@ def _poll_while(
     return [_status(batch, _why_stuck(poller, batch)) for batch in batches]
 
 
-def _batches_named(journal: Journal, ids: Collection[str]) -> list[Batch]:
+def _batches_named(journal: Journal, ids: Collection[str]) -> list[JournaledBatch]:
     known = {name: b for b in journal.batches.values() for name in (b.label, b.intent.token)}
     for name in ids:
         if name not in known:
@@ -330,7 +339,7 @@ def _batches_named(journal: Journal, ids: Collection[str]) -> list[Batch]:
     return [known[name] for name in dict.fromkeys(ids)] or journal.open
 
 
-def _cancel(providers: Providers, batch: Batch) -> BatchStatus:
+def _cancel(providers: Providers, batch: JournaledBatch) -> BatchStatus:
     if batch.closed:
         return _status(batch)
     if batch.id is None:
@@ -345,7 +354,7 @@ def _cancel(providers: Providers, batch: Batch) -> BatchStatus:
     return _status(batch)
 
 
-def _current_status(providers: Providers, batch: Batch) -> BatchStatus:
+def _current_status(providers: Providers, batch: JournaledBatch) -> BatchStatus:
     if batch.closed or batch.id is None:
         return _status(batch)
     try:
@@ -355,7 +364,7 @@ def _current_status(providers: Providers, batch: Batch) -> BatchStatus:
     return replace(_status(batch), state="ended" if now.ended else "running", answered=now.answered)
 
 
-def _status(batch: Batch, trouble: str | None = None) -> BatchStatus:
+def _status(batch: JournaledBatch, trouble: str | None = None) -> BatchStatus:
     intent, closed = batch.intent, batch.closed
     open_state: BatchStage = "running" if batch.id else "unconfirmed"
     is_reserved = not closed or closed.outcome == "abandoned"
@@ -372,7 +381,7 @@ def _status(batch: Batch, trouble: str | None = None) -> BatchStatus:
     )
 
 
-def _why_stuck(poller: Poller, batch: Batch) -> str | None:
+def _why_stuck(poller: Poller, batch: JournaledBatch) -> str | None:
     error = poller.stuck.get(batch.intent.token)
     return _message_with_fix(error) if error else None
 

@@ -19,10 +19,10 @@ from panoptes.dispatch.retries import FAILING_AT
 from panoptes.dispatch.tasks import (
     Activity,
     BackendStatus,
+    CallResult,
     Demand,
     Fate,
     ModelProblem,
-    Result,
     ResultBatch,
     Task,
     divide,
@@ -39,7 +39,7 @@ _VERDICT_S = 4 * broker.HEARTBEAT_S  # for the workers to agree that one of them
 _WORKERS_KEEP = "Until then the workers keep what was paid for, in their spools or else in memory."
 
 
-class Fleet:
+class FleetBackend:
     """The backend that has a fleet's workers make the calls.
 
     Args:
@@ -118,7 +118,7 @@ class Fleet:
                 self._unsent[provider] = deque(task for task in unsent if task.id not in done)
 
     def record(self, failure: Failure) -> None:
-        batch = ResultBatch(token_hex(8), self._study, [Result(failure.log, failure=failure)])
+        batch = ResultBatch(token_hex(8), self._study, [CallResult(failure.log, failure=failure)])
         with suppress(RedisError):  # the summary still names it, and nothing was bought
             self._store.send_to_writer(broker.write_message(batch, None))
 

@@ -178,12 +178,15 @@ def write_heartbeat(redis: Redis, heartbeat: Heartbeat) -> None:
 
 
 def read_heartbeats(redis: Redis) -> list[Heartbeat]:
-    posted = living(redis, WORKERS, worker_key).values()
+    posted = read_unexpired(redis, WORKERS, worker_key).values()
     return [msgspec.json.decode(raw, type=Heartbeat) for raw in posted]
 
 
 def read_runs(redis: Redis) -> list[RunInfo]:
-    return [msgspec.json.decode(raw, type=RunInfo) for raw in living(redis, RUNS, run_key).values()]
+    return [
+        msgspec.json.decode(raw, type=RunInfo)
+        for raw in read_unexpired(redis, RUNS, run_key).values()
+    ]
 
 
 def announce_writer(redis: Redis, study: str, runs: frozenset[str], trouble: str) -> None:
@@ -197,11 +200,13 @@ def announce_writer(redis: Redis, study: str, runs: frozenset[str], trouble: str
 
 def read_writers(redis: Redis) -> dict[str, frozenset[str]]:
     """Return the runs whose results each writer takes, by its study's key."""
-    posted = living(redis, WRITERS, writer_runs_key)
+    posted = read_unexpired(redis, WRITERS, writer_runs_key)
     return {study: msgspec.json.decode(raw, type=frozenset[str]) for study, raw in posted.items()}
 
 
-def living(redis: Redis, members: str, key_of: Callable[[str], str]) -> dict[str, bytes | str]:
+def read_unexpired(
+    redis: Redis, members: str, key_of: Callable[[str], str]
+) -> dict[str, bytes | str]:
     """The value of each name in a set whose own key has not expired. The others leave the set."""
     names = [name.decode() for name in redis.smembers(members) if isinstance(name, bytes)]
     values = dict(zip(names, redis.mget(map(key_of, names)) if names else (), strict=True))
@@ -274,7 +279,7 @@ def parse_address(url: str) -> Address:
     )
 
 
-def shown(url: str) -> str:
+def redacted_url(url: str) -> str:
     """Return a broker's URL with its password hidden."""
     return repr(parse_address(url))
 
@@ -302,10 +307,12 @@ def check_broker(url: str, patience_s: float = 0) -> None:
             Retrying(retry=starting, stop=stop, wait=wait_fixed(0.2), reraise=True)(redis.ping)
             redis.mget("panoptes:a", "panoptes:b")  # a cluster refuses keys in different slots
     except AuthenticationError:
-        raise InputError("the broker wants another password", where=shown(url), fix=_FORM) from None
+        raise InputError(
+            "the broker wants another password", where=redacted_url(url), fix=_FORM
+        ) from None
     except (RedisError, OSError, TypeError, ValueError) as error:
         cause, fix = _cause_and_fix(error)
-        raise InputError(cause, where=shown(url), fix=fix) from None
+        raise InputError(cause, where=redacted_url(url), fix=fix) from None
 
 
 def _cause_and_fix(error: Exception) -> tuple[str, str]:
@@ -332,7 +339,7 @@ class Uploader:
 
     def __init__(self, url: str, keep_alive: Callable[[], object]) -> None:
         self._redis = connect(url, _UPLOAD_S)
-        self._where, self._keep_alive = shown(url), keep_alive
+        self._where, self._keep_alive = redacted_url(url), keep_alive
 
     def send(self, command: Callable[[Redis], T]) -> T:
         """Call `command` with a client, and return its reply. Raises `RedisError`."""

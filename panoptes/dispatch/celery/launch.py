@@ -25,8 +25,8 @@ from msgspec import Struct
 from redis import RedisError
 
 from panoptes.core.errors import InputError, PanoptesError
-from panoptes.dispatch.celery.backend import Fleet
-from panoptes.dispatch.celery.broker import check_broker, connect, read_heartbeats, shown
+from panoptes.dispatch.celery.backend import FleetBackend
+from panoptes.dispatch.celery.broker import check_broker, connect, read_heartbeats, redacted_url
 from panoptes.dispatch.celery.stores import TaskStore
 from panoptes.study.files import append_lines
 from panoptes.study.logs import ImageStore, LockedError, Logs, children_lock, owner, run_ids
@@ -159,7 +159,7 @@ def processes(output: IO[bytes] | None, keep: Sequence[int] = ()) -> Iterator[Pr
         started.stop(wait=wait)
 
 
-class Private(Struct, frozen=True):
+class PrivateFleet(Struct, frozen=True):
     workers: int
     concurrency: int  # of each
     flower_port: int | None = None
@@ -205,15 +205,15 @@ def check_port(port: int, host: str = _LOOPBACK) -> int:
 
 
 @contextmanager
-def fleet(
+def open_fleet(
     logs: Logs,
     study: str,
     run_id: str,
     providers: list[str],
-    which: str | Private,
+    which: str | PrivateFleet,
     env: Mapping[str, str],
     locks: Sequence[int],
-) -> Iterator[tuple[Fleet, str]]:
+) -> Iterator[tuple[FleetBackend, str]]:
     """Join the fleet at a URL, or start a private one, and yield its backend and its URL.
 
     Each process that this starts holds the descriptors in `locks` open until it ends.
@@ -223,7 +223,7 @@ def fleet(
     with ExitStack() as stack:
         keep = [stack.enter_context(children_lock(logs)), *locks]
         started = stack.enter_context(processes(stack.enter_context(output.open("wb")), keep))
-        private = isinstance(which, Private)
+        private = isinstance(which, PrivateFleet)
         url = which if isinstance(which, str) else start_redis(started)
         started.while_stopping = partial(_relay_warnings, url, set())
         started.start(
@@ -233,7 +233,7 @@ def fleet(
             {**env, "PANOPTES_BROKER": url},
             wanted=lambda: not owner(logs, "writer"),
         )
-        if isinstance(which, Private):
+        if isinstance(which, PrivateFleet):
             _start_workers(started, {**env, "PANOPTES_BROKER": url}, which, providers)
         # This outlasts a crash, and any rerun that ends while the crashed run's calls go on.
         marker = logs.folder / ".tasks-out"
@@ -241,11 +241,11 @@ def fleet(
         if not private:
             append_lines(marker, ())
         images = ImageStore(logs)
-        joined = Fleet(
+        joined = FleetBackend(
             stack.enter_context(closing(TaskStore(url, study))),
             study,
             run_id,
-            shown(url),
+            redacted_url(url),
             read_image=lambda digest: images.read(digest).data,
             supervise=started.supervise,
             private=private,
@@ -259,7 +259,7 @@ def fleet(
         if not private and joined.earlier_tasks_are_over:
             with suppress(OSError):  # the next run is then merely more careful
                 marker.unlink()
-        if isinstance(which, Private) and which.flower_port:
+        if isinstance(which, PrivateFleet) and which.flower_port:
             time.sleep(_LAST_LOOK_S)
 
 
@@ -296,7 +296,7 @@ def start_redis(started: Processes) -> str:
 
 
 def _start_workers(
-    started: Processes, env: Mapping[str, str], private: Private, providers: list[str]
+    started: Processes, env: Mapping[str, str], private: PrivateFleet, providers: list[str]
 ) -> None:
     flags = [f"--provider={provider}" for provider in providers]
     flags += [f"--concurrency={private.concurrency}", "--lifeline"]

@@ -82,7 +82,7 @@ for i, key in ipairs(KEYS) do redis.call("ZADD", key, until_s, ARGV[i + 1]) end
 _Invocation = tuple[list[str], list[bytes], "Future[Any]"]  # keys, arguments and the reply
 
 
-class Neighbours(Struct, frozen=True):
+class RoundReply(Struct, frozen=True):
     """What else Redis holds that matters to a run."""
 
     writer: str | None  # None if it is absent, and otherwise its trouble, if any
@@ -108,7 +108,7 @@ class TaskStore:
     def heartbeats(self) -> list[Heartbeat]:
         return broker.read_heartbeats(self._redis)
 
-    def announce(self, run: RunInfo, admitted: Iterable[str], done: Collection[str]) -> Neighbours:
+    def announce(self, run: RunInfo, admitted: Iterable[str], done: Collection[str]) -> RoundReply:
         """Begin a round: keep the tasks valid for another lease, and drop those that are `done`."""
         lease_ms, round_ = int(broker.LEASE_S * 1000), f"{run.run_id}:{run.round}"
         pipe = self._redis.pipeline(transaction=False)
@@ -130,7 +130,7 @@ class TaskStore:
         self._round = round_
         others = [other for other in broker.read_runs(self._redis) if other.study != self._study]
         trouble = None if writer is None else writer.decode()
-        return Neighbours(trouble, not unwritten, others, has_forgotten)
+        return RoundReply(trouble, not unwritten, others, has_forgotten)
 
     def publish(self, provider: str, messages: Sequence[tuple[str, bytes]]) -> bool:
         """Queue tasks, given as ids and messages. Nothing is queued if this returns `False`."""

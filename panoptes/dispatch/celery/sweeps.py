@@ -157,7 +157,7 @@ def sweep_key(sweep_id: str) -> str:
 
 def read_sweeps(redis: Redis) -> list[Sweep]:
     """Ages come from the keys' expiry, so that no two machines' clocks are compared."""
-    posted = broker.living(redis, SWEEPS, sweep_key)
+    posted = broker.read_unexpired(redis, SWEEPS, sweep_key)
     pipe = redis.pipeline(transaction=False)
     for sweep_id in posted:
         pipe.pttl(sweep_key(sweep_id))

@@ -30,14 +30,14 @@ from panoptes.core.sources import Job, Remaining, Source
 from panoptes.dispatch.backlog import backlog_of
 from panoptes.dispatch.budget import Budget
 from panoptes.dispatch.celery import broker
-from panoptes.dispatch.celery.backend import Fleet
+from panoptes.dispatch.celery.backend import FleetBackend
 from panoptes.dispatch.celery.broker import HEARTBEAT_S, LEASE_S, Heartbeat, WriteRequest
 from panoptes.dispatch.executor import failure_of, record_of
 from panoptes.dispatch.outbox import SPOOL_AFTER_S, deliver
 from panoptes.dispatch.queues import ModelQueue
 from panoptes.dispatch.retries import MAX_ERRORS, outcome_of
 from panoptes.dispatch.scheduler import Scheduler
-from panoptes.dispatch.tasks import Result, ResultBatch, Task
+from panoptes.dispatch.tasks import CallResult, ResultBatch, Task
 from panoptes.providers.errors import CallError
 from panoptes.study.log_index import LogIndex
 from panoptes.study.log_writer import LogWriter
@@ -194,7 +194,7 @@ class Run(_Member):
         world, store = self.world, Store(self.redis)
         after_crash, world.tasks_may_be_out = world.tasks_may_be_out, True
         earlier_runs, world.runs = world.runs, world.runs | {run_id}
-        fleet = Fleet(
+        fleet = FleetBackend(
             store,
             STUDY,
             run_id,
@@ -306,11 +306,13 @@ class Worker(_Member):
             delivery.answer = str(serial := next(world.serials))
             response = ModelResponse(delivery.answer, "end", _USAGE)
             record = record_of(task.call, response, task.run_id)
-            return Result("responses", replace(record, run_at=_EPOCH + timedelta(seconds=serial)))
+            return CallResult(
+                "responses", replace(record, run_at=_EPOCH + timedelta(seconds=serial))
+            )
         error = CallError("retry", "server", "failed", maybe_billed=fault == "lost reply")
         outcome = outcome_of(error, task.failures)
         failure = failure_of(task.call, error, outcome, task.run_id, 1, task.id)
-        return Result("responses", failure=failure)
+        return CallResult("responses", failure=failure)
 
     def _claim(self, task):
         while not self.closing:

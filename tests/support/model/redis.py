@@ -10,7 +10,7 @@ from math import inf
 from redis import ConnectionError, OutOfMemoryError, ResponseError, TimeoutError
 
 from panoptes.dispatch.celery.broker import LEASE_S, QUEUED
-from panoptes.dispatch.celery.stores import Neighbours
+from panoptes.dispatch.celery.stores import RoundReply
 
 TIMEOUT_S = 3.0
 
@@ -71,7 +71,7 @@ class Server:
         tasks["round"], tasks["admitted", run.run_id] = f"{run.run_id}:{run.round}", admitted
         self.set("tasks", tasks, LEASE_S)
         self.set("run", run, LEASE_S)
-        return Neighbours(self.get("writer"), not self.get("writes"), [], has_forgotten)
+        return RoundReply(self.get("writer"), not self.get("writes"), [], has_forgotten)
 
     def publish(self, round_, messages):
         tasks = self.get("tasks", {})
