@@ -22,6 +22,7 @@ from panoptes.dispatch.tuning import collect_rarely
 
 
 def main() -> None:
+    """Start the provider worker, the writer or Flower, as the command line says."""
     collect_rarely()
     parser = ArgumentParser(prog="python -m workers")
     roles = parser.add_subparsers(dest="role", required=True)
@@ -49,6 +50,7 @@ def main() -> None:
 
 
 def _serve(args: Namespace, url: str) -> None:
+    """Run the process of the chosen role against the broker at `url`, until it is stopped."""
     if args.role == "provider":
         from panoptes.dispatch.celery.launch import start_simulator
         from workers.provider import ProviderWorker

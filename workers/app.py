@@ -22,15 +22,17 @@ T = TypeVar("T")
 
 
 class _Brief(logging.Filter):
-    """Celery logs a lost connection as a traceback, and a strange message with its body."""
+    """Shortens Celery's logs, which have a traceback for a lost connection, and message bodies."""
 
     def filter(self, record: logging.LogRecord) -> bool:
+        """Cut a log record to its first line, with no message body or traceback, and keep it."""
         record.msg = record.getMessage().strip().partition("\n")[0].partition("body:")[0][:200]
         record.args = record.exc_info = None
         return True
 
 
 def celery_settings(url: str) -> dict[str, Any]:
+    """Return Celery's configuration for the broker at `url`, with redelivery turned off."""
     address = parse_address(url)
     # kombu checks no certificate unless it is told to.
     tls = {"ssl_cert_reqs": ssl.CERT_REQUIRED, **address.tls_options}
@@ -62,6 +64,7 @@ def celery_settings(url: str) -> dict[str, Any]:
 
 
 def make_app(url: str) -> Celery:
+    """Return the Celery app for a broker, with our serializer and workarounds installed."""
     for name in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[name]  # another project's settings would override ours
     register("msgspec", None, decode_body, CONTENT_TYPE, "binary")
@@ -75,7 +78,7 @@ def make_app(url: str) -> Celery:
 def add_task(
     app: Celery, name: str, kind: type[T], body: Callable[[T], object], **options: Any
 ) -> None:
-    """A task whose one argument is a `kind`."""
+    """Register a Celery task that decodes its one argument as a `kind`, and calls `body`."""
     decode = msgspec.json.Decoder(kind).decode
 
     def task(raw: bytes = b"", *_: object, **__: object) -> None:
@@ -92,7 +95,10 @@ def add_task(
 
 
 def consume(app: Celery, name: str, queues: list[str], **options: Any) -> Any:
-    """Start a Celery worker in the background. Its own signal handlers would drop calls."""
+    """Start a Celery worker on a background thread, and return it.
+
+    On the main thread, its own signal handlers would drop calls.
+    """
     for logger in ("celery.worker.consumer.consumer", "celery.worker.consumer.connection"):
         logging.getLogger(logger).addFilter(_Brief())
     worker = app.WorkController(
@@ -104,7 +110,7 @@ def consume(app: Celery, name: str, queues: list[str], **options: Any) -> Any:
 
 
 def stop_requests() -> tuple[Event, Event]:
-    """Return an event for any request to stop, and one for Ctrl-C after that.
+    """Handle signals, and return an event for a request to stop and one for a second Ctrl-C.
 
     Only a person asks twice: process managers and shells repeat their signals.
     """
@@ -119,6 +125,8 @@ def stop_requests() -> tuple[Event, Event]:
 
 
 def watch_lifeline(stop: Event) -> None:
+    """Set `stop` when standard input closes, which means that the parent run has gone."""
+
     def watch() -> None:
         select.select([0], [], [])  # nothing is ever written, so this waits for the end
         stop.set()
@@ -127,7 +135,7 @@ def watch_lifeline(stop: Event) -> None:
 
 
 def mark_healthy() -> None:
-    """For a container's health check, which has no other way to ask."""
+    """Touch the file that a container's health check looks at, if one is named."""
     if path := os.environ.get("PANOPTES_BEAT_FILE"):
         Path(path).touch()
 

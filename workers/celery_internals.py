@@ -44,7 +44,7 @@ return taken
 
 @contextmanager
 def _dropping_garbage() -> Iterator[None]:
-    """A message that is not JSON, or not an envelope, would end the worker."""
+    """Log and swallow the error from a malformed message, which would end the worker."""
     try:
         yield
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -63,7 +63,7 @@ _USED = {
 
 
 def install(app: Celery) -> None:
-    """Make `app` use the classes below."""
+    """Make `app` use our Celery and kombu subclasses, or raise if their internals changed."""
     gone = [name for owner, names in _USED.items() for name in names if not hasattr(owner, name)]
     if gone:
         fix = "Install the versions that Panoptes requires."
@@ -77,16 +77,18 @@ def install(app: Celery) -> None:
 
 
 class DiscreetRequest(Request):  # type: ignore[misc]
-    """Celery gives whoever inspects a waiting task its arguments, which here are a prompt."""
+    """A request that hides its arguments, a prompt, from whoever inspects the worker."""
 
     def info(self, safe: bool = False) -> Any:
+        """Return the task's details for an inspection, always without its arguments."""
         return super().info(safe=True)
 
 
 class Consumer(consumer.Consumer):  # type: ignore[misc]
-    """Celery's pause between attempts to reconnect grows to 30 s."""
+    """A consumer that reconnects every second, where Celery's pause grows to 30 s."""
 
     def ensure_connected(self, connection: Any) -> Any:
+        """Connect to the broker, trying every second until it answers or the worker stops."""
         return connection.ensure_connection(
             interval_start=1, interval_step=0, callback=state.maybe_shutdown
         )
@@ -99,7 +101,7 @@ class Dispatcher(EventDispatcher):  # type: ignore[misc]
         super().__init__(*args, **options | {"buffer_group": ["task"], "buffer_limit": 3000})
 
     def send(self, type: str, **fields: Any) -> None:
-        """To return is not to succeed: the writer says how a task ended, once that is logged."""
+        """Send an event, but for "task-succeeded": the writer says that, once it is logged."""
         if type != "task-succeeded":
             super().send(type, **fields)
 
@@ -111,12 +113,13 @@ def announce_revoked(task_id: str) -> None:
 
 
 def flush_events(worker: Any) -> None:
+    """Send a worker's buffered task events to Flower."""
     if dispatcher := getattr(worker.consumer, "event_dispatcher", None):
         dispatcher.flush(errors=False)
 
 
 def stop_consuming() -> None:
-    """Celery's own shutdown would wait for a broker that may be gone."""
+    """Have Celery take no more tasks. Its own shutdown would wait for a broker that is gone."""
     state.should_stop = os.EX_OK
 
 
@@ -132,6 +135,7 @@ def set_queues(worker: Any, queues: Iterable[str]) -> None:
 
 
 def _apply_queues(worker: Any) -> None:
+    """Subscribe a worker to the queues that it now wants, and cancel the others."""
     current = {queue.name for queue in worker.consumer.task_consumer.queues}
     for queue in current - worker.wanted_queues:
         worker.consumer.cancel_task_queue(queue)
@@ -140,20 +144,29 @@ def _apply_queues(worker: Any) -> None:
 
 
 def reserved_task_ids() -> list[str]:
-    """A full pool keeps one more task waiting, which our executor has not seen yet."""
+    """Return the ids of the tasks that Celery has taken, even if they have not begun.
+
+    A full pool keeps one more task waiting, which our executor has not seen yet.
+    """
     return [request.id for request in state.reserved_requests]
 
 
 class _Channel(kombu_redis.Channel):  # type: ignore[misc]
+    """A Redis channel that survives malformed messages, and can take tasks in bulk."""
+
     _taken_at = 0.0
 
     def _brpop_read(self, **options: Any) -> Any:
+        """Read one message as kombu does, but drop it if it is malformed."""
         with _dropping_garbage():
             return super()._brpop_read(**options)
         raise Empty
 
     def take_several(self, slots: int) -> bool:
-        """Take a task for each free slot and no more, so that none waits here for a long call."""
+        """Take a task for each free slot in one round trip, and return whether there were any.
+
+        It takes no more, so that none waits here for a long call.
+        """
         if self._in_poll or not self.active_queues:
             return False
         time.sleep(max(0, self._taken_at + LINGER_S - time.monotonic()))
@@ -169,6 +182,7 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
 
     @cached_property
     def _pop(self) -> Any:
+        """The Lua script that pops several messages from the queues at once."""
         return self._create_client().register_script(_POP)
 
 
@@ -178,6 +192,7 @@ class Transport(kombu_redis.Transport):  # type: ignore[misc]
     Channel = _Channel
 
     def drain_events(self, connection: Any, timeout: float | None = None) -> None:
+        """Take tasks in bulk if there are any, and otherwise wait for a message as kombu does."""
         slots = self.client.transport_options.get("slots")
         if not (slots and any(channel.take_several(slots) for channel in self.channels)):
             super().drain_events(connection, timeout)

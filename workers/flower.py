@@ -55,7 +55,7 @@ _TONES: dict[State | None, str] = {
 
 
 def wording(progress: Progress) -> Wording:
-    """Return the words for a run's state. One that ended abruptly may have left calls out."""
+    """Return the label and the advice that the Sweeps page shows for a run's state."""
     words = STATES[progress.state or "running"]
     advice = words.advice.replace("`", "")
     if progress.state in ("aborted", "silent"):
@@ -76,27 +76,32 @@ def rank(sweep: Sweep, sweeps: list[Sweep]) -> int:
 
 
 def tone(progress: Progress) -> str:
+    """Return the CSS class that colours a run's state, such as "success" or "danger"."""
     return _TONES.get(progress.state, "warning")
 
 
 def time_left(seconds: float | None) -> str:
+    """Return a duration in words, or a dash if it is unknown."""
     return duration(seconds) if seconds else "—"
 
 
 def bound_by(model: ModelProgress) -> str:
+    """Return in words what limits a model's rate, or a dash if nothing does."""
     return capitalized(BINDINGS[model.binds]) if model.binds else "—"
 
 
 def capitalized(text: str) -> str:
+    """Return a text with its first letter in upper case, and the rest unchanged."""
     return text[:1].upper() + text[1:]
 
 
 def percent(part: float, whole: float) -> str:
-    """Rounded down, so that only the whole is 100%."""
+    """Return a share as a percentage, rounded down so that only the whole is 100%."""
     return f"{min(1000 * part // whole, 1000) / 10:g}%" if whole else "0%"
 
 
 def per_minute(rate: float) -> str:
+    """Return a rate as text: a whole number from 10 up, and with one decimal below that."""
     return f"{rate:,.0f}" if rate >= 10 else f"{round(rate, 1):g}"
 
 
@@ -109,6 +114,7 @@ class Templates(Loader):
         super().__init__(flowers, namespace={f.__name__: f for f in (*of_a_sweep, *of_a_value)})
 
     def _create_template(self, name: str) -> Template:
+        """Load a template, ours before Flower's, and add the Sweeps link to the navigation bar."""
         path = _OURS / name if (_OURS / name).exists() else Path(self.root, name)
         source = path.read_text(encoding="utf-8")
         if name == "navbar.html":
@@ -117,13 +123,18 @@ class Templates(Loader):
 
 
 class SweepsView(BaseHandler):  # type: ignore[misc]
-    """With `?next`, only the sweeps, a second from now. A background tab's timers would be slow."""
+    """Serves the Sweeps page, or with `?next` only its list, a second from now.
+
+    The server does the waiting, since a background tab's timers would be slow.
+    """
 
     def initialize(self, redis: Redis) -> None:
+        """Keep the Redis client that Tornado passes to each request's handler."""
         self._redis = redis
 
     @authenticated
     async def get(self) -> None:
+        """Render the runs that are posted in Redis, with status 503 if it does not answer."""
         if is_update := "next" in self.request.arguments:
             await asyncio.sleep(_REFRESH_S)
         try:
@@ -148,7 +159,7 @@ class Chart(Struct, frozen=True):
 
 
 def rates(samples: Sequence[ThroughputSample]) -> list[float]:
-    """Calls a minute at each sample, over the few samples before it."""
+    """Return the calls a minute at each sample, over the few samples before it."""
     window = ceil(_RATE_OVER_CALLS * len(samples) / max(samples[-1].calls, 1))
     window = min(max(window, _MIN_WINDOW), _MAX_WINDOW)
     earlier = (samples[max(number - window, 0)] for number in range(len(samples)))
@@ -159,6 +170,7 @@ def rates(samples: Sequence[ThroughputSample]) -> list[float]:
 
 
 def chart(samples: Sequence[ThroughputSample]) -> Chart:
+    """Return the SVG points of a model's calls a minute, and of its limit, over time."""
     answered = list(zip((sample.at_s for sample in samples), rates(samples), strict=True))
     peak = max(rate for _, rate in answered)
     limits = [(s.at_s, s.limit) for s in samples if s.limit and s.limit <= _FAR_ABOVE * peak]
@@ -176,11 +188,13 @@ def chart(samples: Sequence[ThroughputSample]) -> Chart:
 
 
 def _round_up(value: float) -> float:
+    """Return the next round number at or above `value`, for the top of an axis."""
     unit = 10.0 ** floor(log10(value))
     return next(step * unit for step in (1, 1.5, 2, 3, 4, 5, 6, 8, 10) if step * unit >= value)
 
 
 def serve_flower(url: str, host: str, port: int) -> None:
+    """Run Flower with the Sweeps page until it is interrupted, and then exit the process."""
     apply_env_options()
     options.address, options.port = host, port
     if login := flower_login(host, os.environ):
@@ -207,12 +221,16 @@ class TaskState(EventsState):  # type: ignore[misc]
     """Counts each step of a task once, whoever tells of it first and however often."""
 
     def event(self, event: dict[str, Any]) -> None:
+        """Apply a Celery event, unless it repeats a step that its task has been through."""
         group, _, step = event["type"].partition("-")
         if group != "task" or not getattr(self.tasks.get(event["uuid"]), step, None):
             super().event(event)
 
     def ended(self, outcomes: list[TaskOutcome], clock: int) -> None:
-        """The worker's own events may come later, or never: it sends none until it is asked."""
+        """Record each logged outcome as its task's events: received, started and ended.
+
+        The worker's own events may come later, or never: it sends none until it is asked.
+        """
         for outcome in outcomes:
             began = outcome.at - (outcome.runtime or 0)
             task = {"uuid": outcome.task_id, "hostname": outcome.worker, "clock": clock}
@@ -224,11 +242,13 @@ class TaskState(EventsState):  # type: ignore[misc]
 
 
 def _cause(outcome: TaskOutcome) -> dict[str, str]:
+    """Return the event's fields that show why a task failed, if it did."""
     # The list of tasks has a column for the result, and none for the exception.
     return {"exception": outcome.cause, "result": outcome.cause} if outcome.cause else {}
 
 
 def follow_outcomes(flower: Flower, redis: Redis) -> None:
+    """Start a thread that feeds the writers' outcomes of tasks into Flower's counts."""
     state = flower.events.state = TaskState(
         max_workers_in_memory=flower.options.max_workers,
         max_tasks_in_memory=flower.options.max_tasks,

@@ -103,12 +103,13 @@ class WorkerHealth:
 
     @property
     def failing(self) -> frozenset[ModelKey]:
+        """The models for which this worker's last few calls have all failed."""
         histories = self._histories.copy().items()
         return frozenset(key for key, history in histories if len(history.failed) >= FAILING_AT)
 
     @property
     def troubles(self) -> dict[str, ModelProblem]:
-        """Why it has left service, by provider, where the fault is known to be its own."""
+        """Why the worker has stopped serving each provider, where the fault is its own."""
         histories = self._histories.copy()
         return {
             provider: each.problem
@@ -117,10 +118,12 @@ class WorkerHealth:
         }
 
     def wants_tasks(self, provider: str) -> bool:
+        """Return whether the worker should read a provider's queue, or is on a break from it."""
         break_ = self._breaks.get(provider)
         return break_ is None or time.monotonic() >= break_.until
 
     def may_call(self, task: Task) -> bool:
+        """Return whether a task may be called: always, or after a break as its one trial call."""
         provider = task.call.model.provider
         if (break_ := self._breaks.get(provider)) is None:
             return True
@@ -129,6 +132,7 @@ class WorkerHealth:
         return break_.trial == task.id
 
     def answered(self, task: Task, sent_at: float) -> None:
+        """Note an answer, which clears the model's failures and may end a break."""
         model, provider = (task.run_id, task.name), task.call.model.provider
         self.mended.update(worker for worker in task.failed_on if worker != self.name)
         doubted_at = self._histories[model].doubted_at
@@ -150,7 +154,10 @@ class WorkerHealth:
         )
 
     def judge(self, task: Task, failure: Failure) -> Failure:
-        """Return the failure as it is if it counts, or else marked as this worker's own."""
+        """Return a failure unchanged, or marked for a retry if this worker may be its cause.
+
+        After several failures, the worker takes a break from the provider.
+        """
         model, provider = (task.run_id, task.name), task.call.model.provider
         own = replace(failure, outcome="again", worker=self.name)
         problem = ModelProblem(task.name, failure.cause, 0, failure.message, failure.fix)
@@ -175,7 +182,7 @@ class WorkerHealth:
         return own if may_do_better and not is_too_dear else failure
 
     def review(self) -> None:
-        """Learn from the others whether each break is for a fault of its own, or for none."""
+        """Check each break against the other workers: own the fault, or end it if they fail too."""
         for provider, break_ in self._breaks.copy().items():
             if break_.problem.stopped or self._histories[break_.model].is_at_fault:
                 continue
@@ -186,12 +193,13 @@ class WorkerHealth:
                 self._breaks.pop(provider, None)  # they fail too, so the scheduler must hear of it
 
     def reset(self, runs: Collection[str]) -> None:
-        """Try every provider again, and keep only what it knows of these `runs`."""
+        """End every break, and forget the models of all runs but these."""
         self._breaks.clear()
         for model in [model for model in self._histories.copy() if model[0] not in runs]:
             self._histories.pop(model, None)
 
     def _note_failure(self, history: _ModelHistory, task: Task, peers: list[Heartbeat]) -> None:
+        """Add a failed call to this worker's history with its model."""
         if not history.failed:
             history.mended_before = self._failures_answered_by(peers)
         if history.doubted_at is None:
@@ -199,6 +207,7 @@ class WorkerHealth:
         history.failed.add(task.call.id)
 
     def _take_break(self, task: Task, history: _ModelHistory, problem: ModelProblem) -> None:
+        """Stop taking a provider's tasks for a while, and for twice as long next time."""
         provider = task.call.model.provider
         if (break_ := self._breaks.get(provider)) is None or break_.trial == task.id:
             until = time.monotonic() + history.break_s
@@ -212,6 +221,7 @@ class WorkerHealth:
             self._breaks.pop(provider, None)
 
     def _failures_answered_by(self, peers: list[Heartbeat]) -> int:
+        """Return how many calls that this worker failed the other workers have had answered."""
         return sum(peer.mended.get(self.name, 0) for peer in peers)
 
 
@@ -237,7 +247,7 @@ class ResultSender:
         self._read_at = -inf
 
     def route(self, to: Destination) -> str | None:
-        """Return the key of a study whose writer is present, and can take a batch.
+        """Return the key of a study whose writer is alive and may take a batch, if there is one.
 
         A run under way gets its own results. Those of an ended run may follow a moved study.
         """
@@ -261,6 +271,8 @@ class ResultSender:
 
 
 class ProviderWorker:
+    """One worker process, which takes some providers' tasks from Redis and makes the calls."""
+
     def __init__(
         self, url: str, providers: list[str], concurrency: int, env: Mapping[str, str]
     ) -> None:
@@ -291,6 +303,7 @@ class ProviderWorker:
         self._is_leaving = False
 
     def serve(self, *, events: bool, lifeline: bool) -> None:
+        """Take and run tasks until told to stop, finish the calls in flight, and exit."""
         stop, hurry = stop_requests()
         if lifeline:
             watch_lifeline(stop)
@@ -341,7 +354,7 @@ class ProviderWorker:
         self._outbox.close(0 if hurry.is_set() else SPOOL_AFTER_S)
 
     def _update_queues(self, celery: Any) -> None:
-        """Read the queues of the providers that it serves now, and say when it leaves service."""
+        """Read only the queues of the providers that it serves now, and log any change."""
         served = list(filter(self._health.wants_tasks, self._providers))
         if served != self._served:
             self._served = served
@@ -365,11 +378,13 @@ class ProviderWorker:
         return self._peers
 
     def _on_release(self, task_id: str, returned: bool) -> None:
+        """Note a task that was given up with no result, for the next heartbeats and for Flower."""
         if returned:
             self._returned.append((time.monotonic(), task_id))
             announce_revoked(task_id)
 
     def _take_confirmations(self) -> None:
+        """Pass the writers' confirmations of logged batches to the outbox, for ever."""
         while True:
             try:
                 if popped := self._redis.blpop([broker.confirmations_key(self._name)], 1):
@@ -378,6 +393,7 @@ class ProviderWorker:
                 time.sleep(broker.HEARTBEAT_S)
 
     def _keep_house(self) -> None:
+        """Twice a second, renew slots, review breaks and pick up spooled results."""
         while True:
             self._ticked_at = now = time.monotonic()
             self._reserved = [] if self._executor.closing else reserved_task_ids()
@@ -391,6 +407,7 @@ class ProviderWorker:
             time.sleep(broker.HEARTBEAT_S)
 
     def _send_heartbeats(self) -> None:
+        """Post a heartbeat twice a second until the worker leaves, unless it is hung."""
         redis, known = connect(self._url), set[str]()
         while True:
             is_last = self._is_leaving
@@ -410,7 +427,10 @@ class ProviderWorker:
                 time.sleep(0.1)
 
     def _heartbeat(self, rounds: dict[str, int], *, has_left: bool) -> Heartbeat:
-        """This runs beside the greenlets, so it reads only copies of what they change."""
+        """Return the worker's heartbeat: its slots, the tasks that it holds and its troubles.
+
+        This runs beside the greenlets, so it reads only copies of what they change.
+        """
         activity: defaultdict[str, dict[str, Activity]] = defaultdict(dict)
         for (run_id, name), now in self._executor.activity().items():
             activity[run_id][name] = now
@@ -432,6 +452,7 @@ class ProviderWorker:
 
 
 def _keep_flushing_events(celery: Any) -> None:
+    """Send the worker's buffered task events to Flower twice a second, for ever."""
     while True:
         time.sleep(broker.HEARTBEAT_S)
         flush_events(celery)

@@ -66,6 +66,8 @@ TaskEnding = Literal["succeeded", "failed", "retried", "revoked"]  # as Celery's
 
 
 class TaskOutcome(Struct, frozen=True, array_like=True):
+    """How one task ended, as the writer tells Flower."""
+
     task_id: str
     worker: str
     model: str
@@ -76,7 +78,10 @@ class TaskOutcome(Struct, frozen=True, array_like=True):
 
 
 def outcomes_of(batch: ResultBatch, duplicates: Container[str], writer: str) -> list[TaskOutcome]:
-    """A cell that its run set aside has no worker, and counts under the `writer`."""
+    """Return how each task in a logged batch ended, for Flower.
+
+    A cell that its run set aside has no worker, and counts under the `writer`.
+    """
     outcomes = []
     for result in batch.entries:
         worker = result.worker or writer
@@ -106,6 +111,7 @@ def outcomes_of(batch: ResultBatch, duplicates: Container[str], writer: str) -> 
 
 
 def post_outcomes(redis: Redis, outcomes: list[TaskOutcome]) -> None:
+    """Add tasks' outcomes to the Redis stream that Flower reads, if a Flower is running."""
     redis.eval(_POST, 2, _STREAM, _READER, _MAX_BATCHES, msgspec.json.encode(outcomes))
 
 
@@ -119,7 +125,7 @@ class OutcomeReader:
         redis.set(_READER, "", ex=_READER_LASTS_S)
 
     def read(self) -> Iterator[TaskOutcome]:
-        """This waits up to a second for some."""
+        """Yield the outcomes posted since the last call, waiting up to a second for some."""
         self._redis.set(_READER, "", ex=_READER_LASTS_S)
         streams: Any = self._redis.xread({_STREAM: self._position}, count=100, block=1000)
         for _, entries in streams or []:
@@ -129,7 +135,10 @@ class OutcomeReader:
 
 
 class WriterWorker:
-    """With a `lifeline`, it belongs to the run that started it, and ends soon after that."""
+    """The process that takes a study's results from Redis, and appends them to its logs.
+
+    With a `lifeline`, it belongs to the run that started it, and ends soon after that.
+    """
 
     def __init__(self, url: str, folder: Path, *, lifeline: bool) -> None:
         self._url, self._logs, self._lifeline = url, Logs(folder), lifeline
@@ -146,6 +155,7 @@ class WriterWorker:
         self._trouble_at = 0.0
 
     def serve(self) -> None:
+        """Log results until signalled, or until its run's last answer is in, and then exit."""
         signalled, _ = stop_requests()
         orphaned = Event()
         if self._lifeline:
@@ -168,6 +178,7 @@ class WriterWorker:
 
     @property
     def _is_celery_alive(self) -> bool:
+        """Whether Celery's thread is running, or has yet to be started."""
         return self._celery is None or self._celery.thread.is_alive()
 
     def _start(self) -> None:
@@ -183,6 +194,7 @@ class WriterWorker:
             self._open()
 
     def _open(self) -> None:
+        """Take the writer's lock on the logs, and read which runs they have."""
         self._writer = self._opened.enter_context(open_writer(self._logs))
         self._runs = run_ids(self._logs)
 
@@ -217,12 +229,14 @@ class WriterWorker:
         return None
 
     def _refresh_runs(self, writer: LogWriter) -> None:
+        """Read again which runs the logs have. Raise `MovedError` if the folder has gone."""
         before, self._runs = self._runs, run_ids(self._logs)
         writer.check_place()
         if self._runs != before:  # another run has begun, or an older copy has been restored
             writer.let_go()
 
     def _listen(self, study: str) -> None:
+        """Take results from this study's queue and no other, starting Celery if need be."""
         self._stop_listening()
         self._study = study
         if self._celery:
@@ -236,6 +250,7 @@ class WriterWorker:
         log.info("writing %s from %s", self._logs.folder, redacted_url(self._url))
 
     def _stop_listening(self) -> None:
+        """Stop taking results, and remove this writer's announcement from Redis."""
         if self._study:
             set_queues(self._celery, [])
             with suppress(RedisError):
@@ -263,13 +278,17 @@ class WriterWorker:
                     pipe.execute()
 
     def _deliver(self, writer: LogWriter, batch: ResultBatch) -> None:
+        """Append a batch to the logs, and tell Flower how its tasks ended."""
         duplicates = deliver(writer, batch)
         with suppress(RedisError):
             post_outcomes(self._redis, outcomes_of(batch, duplicates, self._name))
 
     @contextmanager
     def _writing_alone(self) -> Iterator[None]:
-        """Write alone, and turn a failure to write into trouble that the scheduler sees."""
+        """Hold the lock for writing, and turn an error into trouble that the scheduler sees.
+
+        If the study has been moved, the writer lets it go.
+        """
         with self._writing:
             try:
                 yield
@@ -286,6 +305,7 @@ class WriterWorker:
                 self._trouble, self._trouble_at = str(error), time.monotonic()
 
     def _send_heartbeat(self) -> None:
+        """Tell Redis that this writer is alive, and of any recent failure to write."""
         if time.monotonic() > self._trouble_at + _TROUBLE_LASTS_S:
             self._trouble = ""
         with suppress(RedisError, OSError):

@@ -41,7 +41,7 @@ _PROBE_S = 10.0
 
 
 class Backlog(Struct):
-    """One source, compared with the logs. The counts are of cells."""
+    """How many of one source's cells are done, failed, in batches or still to buy."""
 
     source: Source
     done: int = 0
@@ -56,15 +56,16 @@ class Backlog(Struct):
 
     @property
     def to_do(self) -> int:
+        """How many cells are neither done nor waiting in a batch."""
         return self.source.size - self.done - len(self.in_batches)
 
     @property
     def failed_by_cause(self) -> Counter[str]:
-        """The cells that some run gave up on, and that no answer has mended since."""
+        """How many cells some run gave up on and that still lack an answer, by cause."""
         return Counter(failure.cause for failure in self.failures.values() if failure.is_final)
 
     def cells(self) -> Iterator[Cell]:
-        """The `to_do` cells, in order, even if some have been logged since the count."""
+        """Return the cells to buy, in order, even if some have been logged since the count."""
         source, wanted = self.source, chain(self.wanted, repeat(1))
         if not self.to_do:
             return iter(())
@@ -95,11 +96,12 @@ class Backlog(Struct):
             self.ended_early[remaining.ended_early] += 1
 
     def sample(self) -> Iterator[Cell]:
+        """Return the first thousand or so of the cells to buy, for an estimate."""
         return islice(self.cells(), min(self.to_do, SAMPLE))
 
 
 def backlog_of(source: Source, index: LogIndex, batched: Collection[str] = ()) -> Backlog:
-    """Compare a source with the logs. `batched` has the calls that wait in a provider's batch."""
+    """Return what the logs have and lack of a source. `batched` has the calls in batches."""
     placed, answers = Placement(source, index, batched), index.answers[source.log]
     origins = np.asarray(answers.origins)[placed.rows]
     return Backlog(
@@ -132,6 +134,7 @@ class Upcoming:
         self._built: deque[Cell] = deque()
 
     def add(self, cells: Iterator[Cell], count: int) -> None:
+        """Append the first `count` of these cells, without building them yet."""
         self._sources.append(islice(cells, count))
         self.left += count
 
@@ -148,6 +151,7 @@ class Upcoming:
         return self._built[offset]
 
     def take(self) -> Cell | None:
+        """Remove and return the next cell, or `None` if there is none."""
         if self.at(0) is None:
             return None
         self.taken, self.left = self.taken + 1, self.left - 1
@@ -188,7 +192,10 @@ def failures_of(job: Job, imported: Sequence[Failure] = ()) -> list[FailureGroup
 def _unanswered_failures(
     index: LogIndex, backlogs: Sequence[Backlog]
 ) -> Iterator[tuple[str, Failure]]:
-    """Where a log has a plan, a call that the plan no longer asks for is left out too."""
+    """Yield each failure whose call still lacks an answer, with its model's name.
+
+    Where a log has a plan, a call that the plan no longer asks for is left out.
+    """
     for backlog in backlogs:
         for failure in backlog.failures.values():
             yield backlog.source.name, failure
@@ -199,6 +206,7 @@ def _unanswered_failures(
 
 
 def _failure_group(name: str, failures: list[Failure]) -> FailureGroup:
+    """Return the summary of one model's failures for one cause, in the latest's words."""
     latest = max(failures, key=lambda failure: failure.run_at)
     failed = sum(failure.is_final for failure in failures)
     return FailureGroup(
@@ -217,7 +225,10 @@ def _failure_group(name: str, failures: list[Failure]) -> FailureGroup:
 
 
 def without_rehearsals(job: Job, index: LogIndex) -> Job:
-    """Return the job with the `rehearsals` that must not count in its run. This changes nothing."""
+    """Return the job, marked to ignore simulated answers of models that are now real.
+
+    This changes nothing on disk.
+    """
     is_simulator = cache(partial(_is_simulator, env=job.env))
     called = {(source.log, source.model.model) for source in job.sources}
 
@@ -236,7 +247,7 @@ def mixed_rehearsals(index: LogIndex) -> list[Rehearsal]:
 
 
 def set_aside(logs: Logs, rehearsals: Collection[Rehearsal]) -> None:
-    """Have every reader pass over these answers from now on. Their lines stay in the log."""
+    """Record that these simulated answers no longer count. Their lines stay in the log."""
     if rehearsals:
         append_lines(logs.path("rehearsals"), list(rehearsals))
     for model in sorted({each.model for each in rehearsals}):
@@ -257,6 +268,7 @@ def mixing_problem(name: str, model: ModelSpec, answers: AnswerIndex) -> ModelPr
 def _ended_rehearsals(
     index: LogIndex, is_over: Callable[[AnswerIndex, str], bool]
 ) -> list[Rehearsal]:
+    """Return the simulated answers of each real model for which `is_over` holds."""
     found: list[Rehearsal] = []
     for answers in index.answers.values():
         simulated = (model for model, each in answers.origins_of.items() if "simulated" in each)
@@ -267,11 +279,15 @@ def _ended_rehearsals(
 
 
 def _has_real_answers(answers: AnswerIndex, model: str) -> bool:
+    """Return whether a log has an answer from this model that was not simulated."""
     return not answers.origins_of[model].isdisjoint(("live", "batch"))
 
 
 def _is_simulator(provider: str, env: Mapping[str, str]) -> bool:
-    """Ask a provider's address, with no key. The simulator has no TLS, so HTTPS needs no asking."""
+    """Return whether a provider's address is the simulator's, by asking it with no key.
+
+    The simulator has no TLS, so HTTPS needs no asking.
+    """
     try:
         origin = endpoint_for(provider, env).origin
         if not origin.startswith("http://"):
@@ -285,6 +301,7 @@ def _is_simulator(provider: str, env: Mapping[str, str]) -> bool:
 
 
 def _rehearsals_by_run(answers: AnswerIndex, models: Collection[str]) -> list[Rehearsal]:
+    """Return the count and cost of these models' simulated answers, for each run."""
     rows = np.flatnonzero(np.array(answers.origins) == ORIGINS["simulated"]).tolist()
     costs: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
     receipts = answers.read((answers.starts[row] for row in rows), Receipt)

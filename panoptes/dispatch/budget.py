@@ -39,7 +39,7 @@ _MEASURED_CELLS = 16  # of a source's first, read from the log when a run resume
 
 
 def worst_case(request: Request, prices: PriceBook, *, batch: bool = False) -> float | None:
-    """The most that a request can cost, or `None` if its price is unknown."""
+    """Return the most that a request can cost, or `None` if its price is unknown."""
     tokens = max_input_tokens(request)
     if isinstance(request, Bound):
         tokens += request.max_input_tokens
@@ -108,17 +108,18 @@ class Budget:
         self.refresh()
 
     def refresh(self) -> None:
-        """Take in what the logs have gained."""
+        """Recompute what is spent and reserved from the logs' index."""
         others = self._index.reserved_usd(but=self._run_id)
         self.reserved_usd = others + self._lost
         self._taken = sum(self._index.cost_by_run.values()) + self.reserved_usd
 
     @property
     def free(self) -> float:
+        """The dollars under the cap that are neither spent nor reserved."""
         return inf if self.cap_usd is None else self.cap_usd - self._taken - self.outstanding
 
     def has_room(self, worst: float) -> bool:
-        """Return whether one more call fits at its worst.
+        """Return whether the budget allows one more call that may cost `worst` dollars.
 
         A crash forfeits the live calls in flight, so they never hold over half of what is left.
         """
@@ -126,7 +127,7 @@ class Budget:
         return (self.outstanding + 2 * worst if is_at_risk else worst) <= self.free
 
     def guess(self, request: Request) -> float:
-        """Return the `guessed_cost` of a request in this run."""
+        """Return what a request costs if its answer uses half of `max_tokens`, or 0 if unknown."""
         return guessed_cost(request, self._index.prices, batch=self._batch) or 0.0
 
     def worst_case(self, request: Request) -> float:
@@ -138,7 +139,7 @@ class Budget:
         return max(worst, self._overruns.get(model, 0.0))
 
     def is_overrun(self, model: str, cost: float, worst: float) -> bool:
-        """Whether a call cost more than was ever reserved for one. From now on, that much is."""
+        """Return whether a call cost more than was ever reserved, and if so reserve that now."""
         if self.cap_usd is None or not cost > max(worst * 1.001, self._overruns.get(model, 0.0)):
             return False
         if model not in self._overruns:
@@ -165,7 +166,10 @@ class Budget:
         self._lost_attempts += 1
 
     def commit(self, now: float) -> None:
-        """Have the disk cover the calls in flight, and little more. A batch records its own."""
+        """Write a reservation to disk that covers the calls in flight, if one is due.
+
+        A batch records its own.
+        """
         needed, spare = self._most_spent(), max(0.0, min(_SPARE * self.outstanding, self.free / 20))
         is_slack = self._ceiling - needed > 2 * _SPARE * self.outstanding + 1e-9
         is_due = needed > self._ceiling or (is_slack and now - self._written_at >= _LOWER_EVERY_S)
@@ -179,9 +183,11 @@ class Budget:
             self._write_reservation(self._most_spent(), settled=True)
 
     def _most_spent(self) -> float:
+        """Return the most that this run can have spent: logged, lost and in flight."""
         return self._index.cost_by_run.get(self._run_id, 0.0) + self._lost + self.outstanding
 
     def _write_reservation(self, ceiling: float, *, settled: bool = False) -> None:
+        """Append to `spend.jsonl` that this run has spent at most `ceiling` dollars."""
         line = Reservation(
             run_id=self._run_id,
             at=datetime.now(UTC),
@@ -203,6 +209,7 @@ class _Forecast(Struct):
 
     @property
     def scale(self) -> float:
+        """The ratio of real to guessed cost, for the conversations finished so far."""
         return self.spent / self.guessed if self.guessed else _UNMEASURED_SCALE
 
 
@@ -239,7 +246,7 @@ class Admission:
         return True
 
     def promise(self, cell: OpenCell, remaining: Remaining) -> None:
-        """Keep the likely cost of the rest of a conversation from the cells that follow it."""
+        """Set aside the likely cost of the rest of a conversation, so others cannot use it."""
         if self._budget.cap_usd is not None and self._guesses_for(cell, remaining):
             forecast = self._forecast(cell.home)
             cell.promised = cell.guesses[-1]
@@ -247,7 +254,7 @@ class Admission:
             forecast.under_way += 1
 
     def release(self, cell: OpenCell) -> None:
-        """Withdraw a cell's promise, if it has one."""
+        """Free the money that was set aside for the rest of a cell's conversation."""
         if cell.promised is not None:
             forecast = self._forecast(cell.home)
             forecast.promised -= cell.promised
@@ -255,13 +262,13 @@ class Admission:
             cell.promised = None
 
     def answered(self, cell: OpenCell, cost: float) -> None:
-        """Take in what a cell's call cost."""
+        """Add a call's cost to its conversation's, and drop the guess for that call."""
         if cell.guesses:
             cell.guesses.pop()
             cell.spent += cost
 
     def finished(self, cell: OpenCell) -> None:
-        """Learn from a whole conversation what others are likely to cost."""
+        """Free a finished conversation's money, and use its cost to correct later guesses."""
         self.release(cell)
         if cell.guessed and isfinite(cell.spent):
             forecast = self._forecast(cell.home)
@@ -269,6 +276,7 @@ class Admission:
             forecast.guessed += cell.guessed
 
     def _may_begin(self, cell: OpenCell, remaining: Remaining, worst: float, likely: float) -> bool:
+        """Return whether the budget can see a new cell through, beside those already begun."""
         queue, promised = cell.home, self._promised_usd()
         queue.next_usd = max(worst, likely)
         needed = worst + self._owed_to_others(queue)
@@ -284,7 +292,7 @@ class Admission:
         return needed <= self._budget.free
 
     def _owed_to_others(self, queue: ModelQueue) -> float:
-        """Return what it takes to bring the other models as far through the plan as this one."""
+        """Return the dollars needed to bring the other models as far through the plan as this."""
         source = queue.backlog.source
         if source.settle:  # there is no design to keep in balance
             return 0.0
@@ -296,14 +304,16 @@ class Admission:
         )
 
     def _promised_usd(self) -> float:
+        """Return the dollars set aside for the rest of all conversations under way."""
         forecasts = self._forecasts.values()
         return sum(each.scale * each.promised for each in forecasts if each.under_way)
 
     def _likely_rest(self, cell: OpenCell) -> float:
+        """Return the likely cost of the calls that a conversation has left."""
         return self._forecast(cell.home).scale * cell.guesses[-1] if cell.guesses else 0.0
 
     def _guesses_for(self, cell: OpenCell, remaining: Remaining) -> list[float]:
-        """Guess the cost of each of a conversation's calls, once for all of them."""
+        """Return the guessed cost of a cell's last call, last two and so on, computed once."""
         if remaining.later and not cell.guesses:
             costs = [self._budget.guess(request) for request in remaining.requests()]
             cell.guesses = list(accumulate(reversed(costs)))
@@ -311,12 +321,13 @@ class Admission:
         return cell.guesses
 
     def _forecast(self, queue: ModelQueue) -> _Forecast:
+        """Return how a model's real costs compare with guesses, read from the log at first."""
         if queue not in self._forecasts:
             self._forecasts[queue] = self._measure(queue.backlog.source)
         return self._forecasts[queue]
 
     def _measure(self, source: Source) -> _Forecast:
-        """Compare the first conversations that the log has whole with their guesses."""
+        """Return the real and the guessed cost of a source's first finished conversations."""
         forecast, log = _Forecast(), self._index.answers[source.log]
         pairs = zip(source.cells(), source.cells(), strict=True)
         for played, unplayed in islice(pairs, _MEASURED_CELLS):

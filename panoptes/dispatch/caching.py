@@ -110,14 +110,14 @@ class CachePlanner:
             yield request, Usage(size, 0, min(read, size), max(min(end, size) - read, 0))
 
     def _shared_marks(self, call: Call) -> set[int]:
-        """Return where another cell's call could be the same as this one up to."""
+        """Return the lengths, in messages, of the prefixes that other cells' calls may share."""
         if call.labels.parent_id:
             return {0}
         whole = len(call.messages)  # before the prompt may come a prelude
         return {0, whole - 1, whole} if self._repeats else {0, whole - 1}
 
     def _is_wanted(self, call: Call, key: bytes, life_s: float) -> bool:
-        """Say whether a cell that will begin within `life_s` starts with this prefix."""
+        """Return whether a cell that will begin within `life_s` starts with the prefix `key`."""
         upcoming, elapsed_s = self._upcoming, self._clock() - self._begun_at
         per_s = upcoming.taken / elapsed_s if elapsed_s > 60 else self._per_minute / 60
         reach = upcoming.taken + min(per_s * life_s, _MAX_AHEAD)
@@ -142,15 +142,17 @@ class CachePlanner:
 
 
 def _next_requests(remaining: Remaining) -> Iterator[Request]:
+    """Return the first few requests that follow a cell's next call."""
     return islice(remaining.requests(), 1, _MAX_SEATS)
 
 
 def _system_key(request: Request) -> bytes:
+    """Return the cache key of a request's prefix before any message: its system prompt."""
     return prefix_keys(replace(request, messages=()))[0]
 
 
 def _extends(earlier: Request, later: Request) -> bool:
-    """Say whether `later` holds all of `earlier` and its answer, as far as their bounds show."""
+    """Return whether `later` seems to continue the conversation of `earlier`, by their sizes."""
     if not (isinstance(earlier, Bound) and isinstance(later, Bound)):
         return False
     grown_by = later.max_input_tokens - earlier.max_input_tokens
@@ -159,6 +161,7 @@ def _extends(earlier: Request, later: Request) -> bool:
 
 
 def _remember(recent: OrderedDict[bytes, T], key: bytes, value: T) -> None:
+    """Store a value as the newest entry, and drop the oldest if there are too many."""
     recent[key] = value
     recent.move_to_end(key)
     if len(recent) > _PREFIXES_KEPT:

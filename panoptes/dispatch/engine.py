@@ -26,11 +26,7 @@ from panoptes.dispatch.backlog import (
 from panoptes.dispatch.batch.journal import Journal, source_of
 from panoptes.dispatch.budget import Budget, require_image_bounds, require_prices
 from panoptes.dispatch.estimate import Estimate, estimate
-from panoptes.dispatch.outbox import (
-    calls_in_flight,
-    recover_earlier_answers,
-    study_key,
-)
+from panoptes.dispatch.outbox import calls_in_flight, recover_earlier_answers, study_key
 from panoptes.dispatch.progress import Ending, Event, Listener, Progress, Summary, summarize
 from panoptes.dispatch.queues import ModelQueue
 from panoptes.dispatch.reporting import Reporter, clear_record, logged_progress
@@ -113,7 +109,7 @@ class Engine(Struct, frozen=True, kw_only=True):
         return "fleet" if self.is_fleet else "embedded"
 
     def estimate(self, job: Job) -> Estimate:
-        """What `run` would buy. This calls nothing and changes nothing."""
+        """Return what `run` would buy, and its cost. This calls nothing and changes nothing."""
         job, index, backlogs = _compare_with_logs(job)
         work = [(each, cells, each.cells()) for each, cells in self._quotas(backlogs)]
         for backlog in (each for each in backlogs if each.to_do):
@@ -130,7 +126,7 @@ class Engine(Struct, frozen=True, kw_only=True):
         return replace(self, yes=True, confirm=None if is_agreed else lambda estimate: False)
 
     def run(self, job: Job) -> Summary:
-        """Buy the job's calls that are not yet in its log."""
+        """Buy the job's calls that are not yet in its log, and return how the run ended."""
         with remembering_ctrl_c(), ExitStack() as stack:
             index = LogIndex(job)
             if not self.broker and any(plugin_for(each.model.provider) for each in job.sources):
@@ -153,6 +149,7 @@ class Engine(Struct, frozen=True, kw_only=True):
         return summary
 
     def _run_locked(self, job: Job, lock: HeldLock) -> Summary:
+        """Check, confirm and run a job whose `run` lock is held, and return its summary."""
         job, index, backlogs = _compare_with_logs(job)
         quotas, before = self._quotas(backlogs), logged_progress(job, index, backlogs)
         to_collect = {source_of(batch, job) for batch in Journal(index.logs).open if self.batch}
@@ -181,6 +178,7 @@ class Engine(Struct, frozen=True, kw_only=True):
         return summary
 
     def _is_agreed(self, job: Job, index: LogIndex, quotas: Sequence[tuple[Backlog, int]]) -> bool:
+        """Show the estimate to `confirm`, if there is one, and return whether to go ahead."""
         self._refuse_unconfirmed_cost(job, index, quotas)
         may_grow = any(source.more and source.size for source in job.sources)
         if not (self.confirm and (may_grow or any(cells for _, cells in quotas))):
@@ -191,7 +189,7 @@ class Engine(Struct, frozen=True, kw_only=True):
     def _refuse_unconfirmed_cost(
         self, job: Job, index: LogIndex, quotas: Sequence[tuple[Backlog, int]]
     ) -> None:
-        """Raise `InputError` for a dear run that nothing caps, and that nobody has agreed to."""
+        """Raise `InputError` for a costly run with no budget, unless someone has agreed to it."""
         if self.yes or self.confirm or job.budget_usd is not None:
             return
         samples = [(each, cells, islice(each.cells(), _ROUGH_SAMPLE)) for each, cells in quotas]
@@ -205,17 +203,18 @@ class Engine(Struct, frozen=True, kw_only=True):
             )
 
     def _show_progress(self, event: Event) -> None:
+        """Pass the progress of a run that is under way to `watch`."""
         if self.watch and isinstance(event, Progress) and event.running:
             self.watch(event)
 
     def _quotas(self, backlogs: Sequence[Backlog]) -> list[tuple[Backlog, int]]:
-        """How many cells of each backlog this run is to buy."""
+        """Return each backlog with how many of its cells to buy, within `limit`."""
         to_do = {backlog.source.name: backlog.to_do for backlog in backlogs}
         cells = divide(self.limit, to_do) if self.limit else to_do
         return [(backlog, cells[backlog.source.name]) for backlog in backlogs]
 
     def _check_before_calling(self, job: Job, index: LogIndex, backlogs: Sequence[Backlog]) -> None:
-        """Refuse, before any call, what would fail later."""
+        """Raise `InputError` for a bad model, key, price or fleet, before any call is made."""
         for backlog in backlogs:
             source = backlog.source
             check_model(source.model, batch=self.batch)
@@ -247,7 +246,7 @@ def _check_requests(backlog: Backlog, index: LogIndex) -> None:
 
 
 def _compare_with_logs(job: Job) -> tuple[Job, LogIndex, list[Backlog]]:
-    """Compare a job with its logs as its run would, leaving out the rehearsals that it ends."""
+    """Return the job without its outdated rehearsals, its logs' index and its backlogs."""
     index = LogIndex(job).catch_up()
     if (real := without_rehearsals(job, index)).rehearsals != job.rehearsals:
         index = LogIndex(real)
@@ -255,6 +254,7 @@ def _compare_with_logs(job: Job) -> tuple[Job, LogIndex, list[Backlog]]:
 
 
 def _is_open_ended(job: Job) -> bool:
+    """Return whether a job may be given more cells while it runs."""
     return any(source.more for source in job.sources)
 
 
@@ -273,6 +273,8 @@ def _callable_backlogs(
 
 
 class _Run:
+    """One run in progress: it opens a backend, and steps the scheduler until it is done."""
+
     def __init__(
         self,
         engine: Engine,
@@ -291,6 +293,7 @@ class _Run:
         self._own_simulator = has_sim and not (engine.broker or job.env.get("SIM_BASE_URL"))
 
     def execute(self) -> Summary:
+        """Record the run, make its calls, and return its summary."""
         engine, job, index = self._engine, self._job, self._index
         with ExitStack() as last:
             interrupted = last.enter_context(interruptions())
@@ -326,6 +329,7 @@ class _Run:
 
     @contextmanager
     def _open_backend(self, study: str, run_id: str, locks: list[int]) -> Iterator[Backend]:
+        """Start the fleet, the batch client or the threads, and shut them down on exit."""
         engine, env, index = self._engine, self._job.env, self._index
         slots = Counter(dict.fromkeys(self._job.providers, DEFAULT_SLOTS))
         backlogs = [queue.backlog for queue in self._queues]
@@ -370,6 +374,7 @@ class _Run:
                     yield threads
 
     def _loop(self, interrupted: threading.Event) -> None:
+        """Step the scheduler and report progress until the run is finished or cannot go on."""
         scheduler = self._scheduler
         reported = heard = time.monotonic()
         try:
@@ -414,12 +419,14 @@ class _Run:
             log.warning("stopping once the calls in flight have ended. %s", error)
 
     def _sleep(self) -> None:
+        """Wait for one tick of the loop, or less if an answer comes that a caller waits for."""
         # Threads bring news of an answer that somebody waits for. A fleet's must be looked for.
         is_awaited = any(q.in_flight and q.backlog.source.settle for q in self._queues)
         self._news.wait(TICK_S / 5 if is_awaited and self._engine.is_fleet else TICK_S)
         self._news.clear()
 
     def _apply_commands(self, interrupted: threading.Event) -> None:
+        """Act on `pause`, `resume` or `stop`, and on an edited budget or limits."""
         command = read_command(self._index.logs)
         if command == "stop":
             interrupted.set()
@@ -428,6 +435,7 @@ class _Run:
             self._scheduler.change(terms)
 
     def _settle_budget(self) -> None:
+        """Write the run's final reservation, once, so that it holds only what may be spent."""
         if not self._is_settled:
             self._is_settled = True
             with suppress(PanoptesError):  # the last reservation then stands, which is safe
@@ -460,7 +468,7 @@ class _Run:
 
 
 def _batched_calls(logs: Logs) -> Callable[[], set[str]]:
-    """Return a way to learn which calls still wait in the batches that earlier runs left open."""
+    """Return a function that gives the ids of the calls in earlier runs' open batches."""
     if not Journal(logs).open:
         return set
     return lambda: Journal(logs).held()
@@ -468,7 +476,7 @@ def _batched_calls(logs: Logs) -> Callable[[], set[str]]:
 
 @contextmanager
 def _with_simulator(job: Job, index: LogIndex) -> Iterator[Job]:
-    """The job, with a simulator of its own for its `sim/` models."""
+    """Run a simulator, and yield the job with its `sim/` models pointed at that."""
     from panoptes.simulator.server import running
 
     # With one seed for every run, an added epoch would repeat the answers of the first.

@@ -21,6 +21,8 @@ _SAMPLE = 200
 
 
 class ModelEstimate(Struct, frozen=True, kw_only=True):
+    """What one model's cells will cost, and how long they will take."""
+
     model: str
     done: int
     to_do: int  # cells
@@ -32,7 +34,7 @@ class ModelEstimate(Struct, frozen=True, kw_only=True):
 
 
 class Estimate(Struct, frozen=True, kw_only=True):
-    """`None` is unknown."""
+    """What a run will cost and how long it will take, in all and by model. `None` is unknown."""
 
     to_do: int
     done: int
@@ -46,6 +48,8 @@ class Estimate(Struct, frozen=True, kw_only=True):
 
 
 class _Load(Struct):
+    """The calls, input tokens and worst cost that some cells add up to."""
+
     calls: float = 0
     tokens: float = 0
     cache_reads: float = 0
@@ -62,7 +66,10 @@ def estimate(
     *,
     batch: bool = False,
 ) -> Estimate:
-    """`work` has, for each source, how many cells to buy and all of them or a fair sample."""
+    """Return a job's expected cost, worst cost and duration.
+
+    `work` has, for each source, how many cells to buy and all of them or a fair sample.
+    """
     models: dict[str, ModelEstimate] = {}
     pools: dict[str, list[str]] = {}
     for backlog, cells, sample in work:
@@ -106,6 +113,7 @@ def estimate(
 def _load_of(
     backlog: Backlog, cells: Iterable[Cell], count: int, index: LogIndex, batch: bool
 ) -> _Load:
+    """Return the calls, tokens and worst cost of `count` cells, scaled up from `cells`."""
     load, upcoming, log = _Load(), Upcoming(), index.answers[backlog.source.log]
     upcoming.add(iter(cells), count)
     planner = CachePlanner(backlog.source, upcoming, log, clock=lambda: 0.0)
@@ -129,7 +137,7 @@ def _load_of(
 
 
 def _logged_means(backlog: Backlog, index: LogIndex) -> tuple[Usage | None, float | None]:
-    """The mean usage and latency of the source's logged answers."""
+    """Return the mean token counts and latency of a source's logged answers."""
     records = list(map(index.answers[backlog.source.log].record, backlog.lines[:_SAMPLE]))
     records = [record for record in records if not (record.context and record.context.subject)]
     return mean_usage_and_latency(records)
@@ -148,6 +156,7 @@ def mean_usage_and_latency(
 def _seconds_for(
     backlog: Backlog, calls: float, size: float, usual: Usage, latency_s: float | None
 ) -> float | None:
+    """Return how long so many calls take at a model's stated limits, if it states any."""
     if not calls:
         return 0.0
     each = seconds_per_call(backlog.source.model, size, usual, latency_s)
@@ -157,7 +166,7 @@ def _seconds_for(
 def seconds_per_call(
     model: ModelSpec, size: float, usual: Usage, latency_s: float | None
 ) -> float | None:
-    """The pace that a model's tightest limit allows, for prompts of `size` tokens."""
+    """Return the seconds between calls at a model's tightest limit, for `size` input tokens."""
     charge = limiter.charge_of(model, replace(usual, input_tokens=round(size)), "use")
     limits = zip(charge, limiter.per_minute(model.limits), strict=True)
     each = [60 * amount / limit for amount, limit in limits if limit]
@@ -167,4 +176,5 @@ def seconds_per_call(
 
 
 def _sum_if_known(amounts: Iterable[float | None]) -> float | None:
+    """Return the sum, or `None` if any amount is `None`."""
     return none_if_nan(sum(nan if amount is None else amount for amount in amounts))

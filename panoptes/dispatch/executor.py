@@ -45,24 +45,30 @@ class Worker(Protocol):
 
     name: str
 
-    def may_call(self, task: Task) -> bool: ...
+    def may_call(self, task: Task) -> bool:
+        """Return whether this worker is taking calls for the task's provider now."""
 
-    def answered(self, task: Task, sent_at: float) -> None: ...
+    def answered(self, task: Task, sent_at: float) -> None:
+        """Note that a call sent at `sent_at` was answered, which shows that the worker works."""
 
     def has_better_peer(self, task: Task) -> bool:
         """Return whether another worker is likely to do better with this task."""
 
     def judge(self, task: Task, failure: Failure) -> Failure:
-        """Return the failure as it is if it counts, or else marked as this worker's own."""
+        """Return a failure unchanged, or marked for a retry if this worker may be its cause."""
 
 
 class _HeldTask(Struct):
+    """A task that this executor has, and how far it has got."""
+
     task: Task
     state: Literal["waiting", "calling", "resting", "sent"] = "waiting"
     attempts: int = 0
 
 
 class _Tally(Struct):
+    """One executor's counts of retries and errors for one model of one run."""
+
     retries: int = 0
     refused: int = 0
     binds: Binding | None = None
@@ -75,11 +81,13 @@ class _Tally(Struct):
     erred_at: float = 0.0
 
     def note_error(self, error: CallError) -> None:
+        """Count a failed attempt towards the model's 429s and its errors in a row."""
         self.refused += error.action == "slow_down"
         if error.action in ("retry", "slow_down"):
             self.errors, self.cause, self.erred_at = self.errors + 1, error.cause, time.monotonic()
 
     def activity(self, now: float) -> Activity:
+        """Return the counts as an `Activity`, leaving out a limit or an error that is stale."""
         is_failing = self.errors >= FAILING_AT and now - self.erred_at < _FAILING_FOR_S
         return Activity(
             retries=self.retries,
@@ -122,7 +130,10 @@ class Executor:
         self._spent: OrderedDict[str, None] = OrderedDict()
 
     def work(self, task: Task) -> CallResult | None:
-        """Returns what was sent to the log, if anything was."""
+        """Make a task's call, send its answer or failure to the log, and return that result.
+
+        A task that was withdrawn, or that has been seen before, returns `None`.
+        """
         held = _HeldTask(task, attempts=task.attempts)
         if task.id in self._spent or self.held.setdefault(task.id, held) is not held:
             return None  # the same message twice
@@ -144,9 +155,11 @@ class Executor:
 
     @property
     def busy(self) -> bool:
+        """Whether any task has yet to get its result."""
         return any(held.state != "sent" for held in self.held.copy().values())
 
     def activity(self) -> dict[ModelKey, Activity]:
+        """Return how many calls are waiting, under way and unlogged, by run and model."""
         for key in list(self._tallies)[:-_MODELS_REMEMBERED]:
             del self._tallies[key]
         now = time.monotonic()
@@ -162,6 +175,7 @@ class Executor:
         return models
 
     def _release(self, task_id: str, *, returned: bool) -> None:
+        """Let go of a task, and remember its id so that a repeated message is ignored."""
         self._on_release(task_id, returned)
         self._spent[task_id] = None
         if len(self._spent) > _TASKS_REMEMBERED:
@@ -169,6 +183,7 @@ class Executor:
         del self.held[task_id]
 
     def _call(self, held: _HeldTask) -> CallResult:
+        """Make a task's call, with retries, and return its answer or its failure."""
         task, call = held.task, held.task.call
         try:
             with self._providers.first_writes.in_turn(call):
@@ -180,7 +195,7 @@ class Executor:
         )
 
     def _attempt_until_answered(self, held: _HeldTask) -> tuple[ModelResponse, float]:
-        """Make attempts until one is answered. Raises the `CallError` that is not to be retried."""
+        """Return a task's response and latency, or raise the `CallError` that ends its retries."""
         retries, size = Retries(probe=held.task.probe), estimate_tokens(held.task.call)
         while True:
             try:
@@ -201,6 +216,7 @@ class Executor:
         return calling <= 1 and self._worker.has_better_peer(task)  # the one has just failed
 
     def _failure_result(self, held: _HeldTask, error: CallError) -> CallResult:
+        """Return the failure to log for a task's last error, with what becomes of its cell."""
         task, provider = held.task, held.task.call.model.provider
         outcome = outcome_of(error, task.failures, reached=provider in self._reached)
         tally = self._tallies[task.run_id, task.name]
@@ -214,6 +230,7 @@ class Executor:
         return CallResult(task.call.log, failure=failure)
 
     def _attempt(self, held: _HeldTask, size: int) -> tuple[ModelResponse, float]:
+        """Wait for the rate limits, call the model once, and return its response and latency."""
         task, model = held.task, held.task.call.model
         held.state = "waiting"
         self._note_wait(task, None)
@@ -241,6 +258,7 @@ class Executor:
         return response, latency_s
 
     def _client(self, model: ModelSpec) -> Complete:
+        """Return the function that calls a model, or raise a `CallError` that stops the model."""
         try:
             return self._providers.client(model)
         except InputError as error:
@@ -249,6 +267,7 @@ class Executor:
             raise CallError("stop_model", "client_fault", client_fault(model, error)) from None
 
     def _note_wait(self, task: Task, wait: Wait | None) -> None:
+        """Note which limit a task waits for. Raise `WithdrawnError` if it may no longer call."""
         tally = self._tallies[task.run_id, task.name]
         is_stopped = time.monotonic() < tally.stopped_until
         if self.closing or is_stopped or (self._worker and not self._worker.may_call(task)):
@@ -257,6 +276,7 @@ class Executor:
             tally.binds, tally.at = wait.binds, time.monotonic()
 
     def _back_off(self, held: _HeldTask, seconds: float) -> None:
+        """Sleep between a task's attempts, and stop early if it is withdrawn or we are closing."""
         held.state = "resting"
         self._tallies[held.task.run_id, held.task.name].retries += 1
         until = time.monotonic() + seconds
@@ -273,7 +293,7 @@ def failure_of(
     attempts: int = 1,
     task_id: str | None = None,
 ) -> Failure:
-    """The line of `failures.jsonl` for a call that brought no answer."""
+    """Return the line of `failures.jsonl` for a call that brought no answer."""
     failure = Failure(
         failure_id=token_hex(8),
         response_id=call.id,
@@ -304,7 +324,7 @@ def record_of(
     attempts: int = 1,
     batch_id: str | None = None,
 ) -> ResponseRecord:
-    """The line of the log for an answered call."""
+    """Return the line of the log for an answered call, with secrets hidden and a checksum."""
     call, tokens = hide_call(call)
     model = call.model
     origin: Origin = "batch" if batch_id else "live"

@@ -62,6 +62,8 @@ class AttemptReport(Struct, frozen=True):
 
 
 class Wait(Struct, frozen=True):
+    """How long a call must wait, and which limit makes it."""
+
     seconds: float
     binds: Binding
 
@@ -76,17 +78,20 @@ class LimiterStore(Protocol):
     def admit(self, task: Task, charge: Amounts) -> Wait | None:
         """Take `charge` and claim the task, or take nothing and say how long to wait."""
 
-    def report(self, task: Task, report: AttemptReport) -> None: ...
+    def report(self, task: Task, report: AttemptReport) -> None:
+        """Free an attempt's slot, and correct its pool by what the provider replied."""
 
     def check(self, task: Task) -> None:
-        """Raise `WithdrawnError` if the task has been."""
+        """Raise `WithdrawnError` if the scheduler has withdrawn the task."""
 
 
 def pool_of(model: ModelSpec) -> str:
+    """Return the name of the pool of rate limits that a model draws on."""
     return f"pool:{model.pool}" if model.pool else limited_as(model.provider, model.model_id)
 
 
 def per_minute(limits: Limits | None) -> Amounts:
+    """Return the limits on requests, input, output and all tokens a minute, with 0 for none."""
     if limits is None:
         return NOTHING
     return (
@@ -100,7 +105,7 @@ def per_minute(limits: Limits | None) -> Amounts:
 def charge_of(
     model: ModelSpec, usage: Usage, debit: Debit = "cap", *, under_way: bool = False
 ) -> Amounts:
-    """Return what a call with this usage takes from each bucket, in the end or while under way."""
+    """Return the requests and tokens that a call with this usage takes from each rate limit."""
     vendor, inputs, outputs = vendor_of(model.provider), usage.input_tokens, usage.output_tokens
     if model.resolved_api == "messages":
         inputs -= usage.cache_read_tokens
@@ -132,13 +137,14 @@ class ObservedUsage:
         self._means: tuple[float, ...] = ()
 
     def expected(self, model: ModelSpec, prompt_tokens: int) -> Usage:
-        """A recent answer's usage, scaled to this prompt."""
+        """Return the usage to expect of a prompt of this size, going by recent answers."""
         scale, output, cached = self._means or (1, model.max_tokens, 0)
         return Usage(round(prompt_tokens * scale), round(output), int(prompt_tokens * cached))
 
     def answered(
         self, model: ModelSpec, prompt_tokens: int, reply: ModelResponse, sent_at: float
     ) -> None:
+        """Learn from a reply the model's usual usage, and how its provider counts tokens."""
         self._note_limits(reply.limits)
         allowance = reply.allowance or Allowance()
         left = inf if allowance.requests_left is None else allowance.requests_left
@@ -161,19 +167,22 @@ class ObservedUsage:
             self.debit = "input"
 
     def refused(self, limits: Limits | None) -> None:
-        """Unless a new limit explains it, the output may be debited too once it is written."""
+        """Learn from a 429 that output tokens may count too, unless a new limit explains it."""
         self._note_limits(limits)
         if time.monotonic() > self._changed_at + _SETTLING_S:
             self._refused_at = time.monotonic()
             self.debit = "use" if self.debit == "input" else self.debit
 
     def _note_limits(self, limits: Limits | None) -> None:
+        """Remember the limits that a reply states, and when they last changed."""
         if limits and self._limits and limits != self._limits:
             self._changed_at = time.monotonic()
         self._limits = limits or self._limits
 
 
 class Limiter:
+    """Makes calls wait their turn under the rate limits, and learns from their replies."""
+
     def __init__(self, store: LimiterStore) -> None:
         self._store = store
         self._lock = Lock()
@@ -231,6 +240,7 @@ class Limiter:
     def answered(
         self, task: Task, prompt_tokens: int, charge: Amounts, reply: ModelResponse, sent_at: float
     ) -> None:
+        """Correct an answered call's charge to its real usage, and pass on the stated limits."""
         model, observed, correction = task.call.model, self._observed_for(task), NOTHING
         observed.answered(model, prompt_tokens, reply, sent_at)
         if reply.usage:
@@ -239,6 +249,7 @@ class Limiter:
         self._store.report(task, AttemptReport(correction, per_minute(reply.limits)))
 
     def failed(self, task: Task, charge: Amounts, error: CallError) -> None:
+        """Refund a failed attempt's output tokens, and pause its pool after a 429."""
         unwritten = 0 if error.maybe_billed else charge[2]
         # A quota stops its model. As a pause it would hold the pool's others, and the next run.
         pauses = error.action == "slow_down" and not is_quota(error)
@@ -249,15 +260,20 @@ class Limiter:
         self._store.report(task, report)
 
     def _observed_for(self, task: Task) -> ObservedUsage:
+        """Return what has been learnt of the usage and the limits of a task's model."""
         return self._observed[task.study, task.name, task.call.model.model]
 
     def _expected_charge(self, task: Task, prompt_tokens: int) -> Amounts:
+        """Return what to take from each rate limit before a call, whose usage is not yet known."""
         model, observed = task.call.model, self._observed_for(task)
         usage = observed.expected(model, prompt_tokens)
         return charge_of(model, usage, observed.debit, under_way=True)
 
     def _admit(self, task: Task, charge: Amounts) -> Wait | None:
-        """No more calls go at once than a day's limit has left. With none left, one finds out."""
+        """Ask the store to let an attempt go, and return how long to wait if it does not.
+
+        No more calls go at once than a day's limit has left. With none left, one finds out.
+        """
         if (left := self._observed_for(task).requests_left) < _FEW_LEFT:
             model = task.call.model
             at_once = min(model.limits.concurrency or _FEW_LEFT, max(int(left), 1))
@@ -267,7 +283,9 @@ class Limiter:
 
 
 class Pool:
-    """Buckets may go into debt, so that a call larger than the burst still runs.
+    """The token buckets, slots and pace of the models that share one set of rate limits.
+
+    Buckets may go into debt, so that a call larger than the burst still runs.
 
     Besides the stated and learnt limits there is a pace. It falls, at a 429, to just under what
     the provider has been accepting, and rises with every call: slowly at first, then faster.
@@ -292,6 +310,7 @@ class Pool:
     def take(
         self, now: float, holder: str, stated: Amounts, concurrency: int, charge: Amounts
     ) -> Wait | None:
+        """Take `charge` from the buckets and a slot for `holder`, or return how long to wait."""
         rates = self._refill(now, stated)
         if now < self._resume_at:
             return Wait(self._resume_at - now, "requests")
@@ -315,6 +334,7 @@ class Pool:
         return None
 
     def settle(self, now: float, holder: str, stated: Amounts, report: AttemptReport) -> None:
+        """Free a finished attempt's slot, correct its charge, and learn any limit or 429."""
         self._slots.discard(holder)
         for bucket, rate in enumerate(self._refill(now, stated)):
             level = self._levels[bucket] - report.correction[bucket]
@@ -325,6 +345,7 @@ class Pool:
             self._note_refusal(now, report.pause_s)
 
     def _note_call(self, now: float) -> None:
+        """Count a call towards the accepted rate, and raise the pace a little."""
         gap = min(now - self._called_at, 1 + 1 / self._pace)  # idle time says nothing of a limit
         kept = max(exp(-gap / MEMORY_S), 1 - 1 / MEMORY_CALLS)
         self._accepted, self._span_s = self._accepted * kept + 1, self._span_s * kept + gap
@@ -337,6 +358,7 @@ class Pool:
         self._pace += min(2, self._pace * growth * step) if self._cut else 2
 
     def _note_refusal(self, now: float, pause_s: float) -> None:
+        """Pause the pool after a 429, and cut its pace to just under the accepted rate."""
         self._accepted = max(self._accepted - 1, LEAST_ACCEPTED * self._sent)
         # One cut for all the refusals of a moment, and none where a new limit explains them.
         if (self._calm_s >= LONGEST_STEP_S or not self._cut) and now - self._learnt_at > 2:
@@ -347,6 +369,7 @@ class Pool:
         self._resume_at = max(self._resume_at, now + pause_s)
 
     def _refill(self, now: float, stated: Amounts) -> list[float]:
+        """Top the buckets up for the time that has passed, and return their rates a second."""
         rates = [
             min(given or learnt, learnt or given) * SHARE / 60
             for given, learnt in zip(stated, self._learnt, strict=True)
@@ -367,6 +390,7 @@ class LocalStore:
         self._lock = Lock()
 
     def admit(self, task: Task, charge: Amounts) -> Wait | None:
+        """Charge an attempt to its pool, or return how long it must wait."""
         self.check(task)
         limits = task.call.model.limits
         with self._lock:
@@ -375,15 +399,18 @@ class LocalStore:
             )
 
     def report(self, task: Task, report: AttemptReport) -> None:
+        """Free an attempt's slot, and correct its pool by what the provider replied."""
         stated = per_minute(task.call.model.limits)
         with self._lock:
             self._pool(task).settle(time.monotonic(), task.id, stated, report)
 
     def check(self, task: Task) -> None:
+        """Raise `WithdrawnError` if the scheduler has withdrawn the task."""
         if task.id not in self.valid:
             raise WithdrawnError
 
     def _pool(self, task: Task) -> Pool:
+        """Return the pool of rate limits for a task's model, creating it at first use."""
         name = pool_of(task.call.model)
         if name not in self._pools:
             self._pools[name] = Pool(time.monotonic())

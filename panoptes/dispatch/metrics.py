@@ -50,12 +50,14 @@ class Metrics(Collector):
         registry.register(self)
 
     def __call__(self, event: Event) -> None:
+        """Count a logged answer, or keep the latest progress for the next scrape."""
         if isinstance(event, Answered):
             self._answered(event.name, event.receipt)
         else:
             self._progress = event
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the metrics of the run's latest progress, when Prometheus scrapes."""
         if (progress := self._progress) is None:
             return
         for name, (text, read) in _BY_MODEL.items():
@@ -71,6 +73,7 @@ class Metrics(Collector):
         yield states
 
     def _answered(self, name: str, receipt: Receipt) -> None:
+        """Add an answer to its model's counts of calls and tokens, and to its latencies."""
         self._calls.labels(name).inc()
         self._latency.labels(name).observe(receipt.latency_s or 0)
         if receipt.usage:
@@ -95,6 +98,7 @@ def _by_model(
 
 @contextmanager
 def serving(port: int, host: str) -> Iterator[Metrics]:
+    """Serve Prometheus metrics on a port, and yield the listener that feeds them."""
     metrics = Metrics()
     try:
         server, _ = start_http_server(port, addr=host, registry=metrics.registry)

@@ -62,6 +62,7 @@ class Spool:
         self._destinations: dict[Path, Destination | None] = {}  # so that a file is read once
 
     def add(self, batch: ResultBatch) -> Path:
+        """Write a batch of results to the spool, and return its file."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         path = self.folder / f"{batch.study}.{batch.id}.json"
         write_whole(path, msgspec.json.encode(batch))
@@ -93,7 +94,7 @@ class Spool:
         return None
 
     def mark_delivered(self, path: Path, study: str) -> None:
-        """Note that the folder with the key `study` has logged a file's results."""
+        """Delete a spool file that `study` has logged, or keep it if it was bought elsewhere."""
         try:
             if path.name.startswith(f"{study}."):
                 path.unlink()
@@ -106,12 +107,15 @@ class Spool:
                 self._destinations[path] = replace(to, logged_by=(*to.logged_by, study))
 
     def _destination(self, path: Path) -> Destination | None:
+        """Return which logs may take a spool file's results, or `None` if it is unreadable."""
         if not (batch := self.read(path)):
             return None
         return Destination(batch.study, batch.runs, tuple(path.stem.split(".")[2:]))
 
 
 class _Pending(Struct):
+    """A batch that no writer has confirmed yet, and when to send it next."""
+
     batch: ResultBatch
     destination: Destination
     listeners: list[OnLogged]
@@ -150,6 +154,7 @@ class Outbox:
         self._thread.start()
 
     def send(self, study: str, result: CallResult, on_logged: OnLogged) -> None:
+        """Queue a result for a study's log, and call `on_logged` once it is there."""
         with self._lock:
             self._unpacked[Destination(study, frozenset([result.run_id]))].append(
                 (result, on_logged)
@@ -159,6 +164,7 @@ class Outbox:
             self._spool_all()
 
     def confirm(self, batch_id: str) -> None:
+        """Note that a writer has logged a batch, and tell those who wait for its results."""
         if not (pending := self._pending.get(batch_id)):
             return
         if pending.sent_to != pending.batch.study:
@@ -174,7 +180,7 @@ class Outbox:
             on_logged()
 
     def adopt_spool(self) -> set[Destination]:
-        """Take over the spooled batches that a writer can take. Returns where all are bound."""
+        """Begin sending the spooled batches that have a writer, and return all destinations."""
         with self._lock:
             files = self._spool.files()
         routed = {to for to in set(files.values()) if self._route(to)}
@@ -184,6 +190,7 @@ class Outbox:
         return set(files.values())
 
     def _adopt(self, path: Path, to: Destination) -> None:
+        """Read a spool file, and add its batch to those that are being sent."""
         with self._lock:
             if batch := self._spool.read(path):
                 self._pending[batch.id] = _Pending(batch, to, [], time.monotonic(), path)
@@ -211,15 +218,18 @@ class Outbox:
         self._spool_all()
 
     def _stop(self) -> None:
+        """End the sending thread, and wait for it."""
         self._closed = True
         self._wake.set()
         self._thread.join()
 
     def _spool_all(self) -> bool:
+        """Write every unconfirmed result to the spool, and return whether all got there."""
         self._pack()
         return all(map(self._spool_batch, list(self._pending.values())))
 
     def _keep_sending(self) -> None:
+        """Pack results into batches, and send or resend those, until the outbox is closed."""
         while not self._closed:
             self._wake.wait(0.25)
             time.sleep(LINGER_S)
@@ -231,6 +241,7 @@ class Outbox:
                 self._send_if_due(pending, time.monotonic())
 
     def _pack(self) -> None:
+        """Group the results that are in no batch yet into batches, by destination."""
         with self._lock:
             for to, unpacked in self._unpacked.items():
                 for some in _batch_slices([result for result, _ in unpacked]):
@@ -240,6 +251,7 @@ class Outbox:
             self._unpacked.clear()
 
     def _send_if_due(self, pending: _Pending, now: float) -> None:
+        """Send or resend a batch if it is time, and spool it if it has waited long."""
         if now - pending.packed_at > SPOOL_AFTER_S:
             self._spool_batch(pending)
         if now < pending.send_at or self._closed or pending.batch.id not in self._pending:
@@ -252,6 +264,7 @@ class Outbox:
                 pending.patience_s = min(2 * pending.patience_s, _LAST_RESEND_S)
 
     def _spool_batch(self, pending: _Pending) -> bool:
+        """Write an unconfirmed batch to the spool, once, and return whether it is safe."""
         with self._lock:
             if not pending.spooled and pending.batch.id in self._pending:
                 try:
@@ -262,6 +275,7 @@ class Outbox:
         return True
 
     def _warn_of_full_spool(self, error: OSError) -> None:
+        """Warn, once, that paid answers cannot be written to disk and are held in memory."""
         if not self.warning:
             self.warning = (
                 f"{self._spool.folder}: cannot write ({error.strerror}). Paid answers are held in "
@@ -282,7 +296,7 @@ def _batch_slices(results: Sequence[CallResult]) -> Iterator[slice]:
 
 
 def deliver(writer: LogWriter, batch: ResultBatch) -> set[str]:
-    """Log a batch. Returns the ids of the answers that came second, and are logged as such."""
+    """Append a batch to the logs, and return the ids of the answers that were duplicates."""
     records: defaultdict[LogName, list[ResponseRecord]] = defaultdict(list)
     for result in batch.entries:
         if result.record:

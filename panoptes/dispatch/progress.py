@@ -113,7 +113,7 @@ class Progress(Struct, frozen=True, kw_only=True):
 
     @property
     def scope(self) -> str:
-        """What the run covers, if that is not the whole sweep."""
+        """What the run covers, such as "only gpt" or "coding". It is empty for a whole sweep."""
         if self.only:
             return f"only {listed(self.only)}"
         return "coding" if self.log == "coders" else ""
@@ -134,6 +134,7 @@ class Summary(Progress, frozen=True, kw_only=True):
 
     @property
     def complete(self) -> bool:
+        """Whether every planned cell is done."""
         return self.done == self.planned
 
 
@@ -153,6 +154,7 @@ def none_if_nan(usd: float) -> float | None:
 
 
 def backlog_progress(backlog: Backlog) -> ModelProgress:
+    """Return a model's counts and cost as the logs alone give them, with no rates."""
     causes = backlog.failed_by_cause
     return ModelProgress(
         model=backlog.source.model.model,
@@ -174,6 +176,7 @@ def total_progress(
     budget_usd: float | None,
     notices: Sequence[str] = (),
 ) -> Progress:
+    """Return a job's progress: the sums over its models, and the study's spending."""
     rates = [m.per_second for m in models.values() if m.per_second is not None]
     return Progress(
         planned=sum(m.planned for m in models.values()),
@@ -191,7 +194,7 @@ def total_progress(
 
 
 def concluded(progress: Progress, state: State) -> Progress:
-    """Return the record of a run that no longer goes on, without its rates."""
+    """Return a run's progress as it is once the run has ended in `state`, with no rates."""
     models = {
         name: replace(
             model,
@@ -206,7 +209,7 @@ def concluded(progress: Progress, state: State) -> Progress:
 
 
 def aged(progress: Progress, age_s: float) -> Progress:
-    """Return a run's record as it stands when it is read, so many seconds after it was made."""
+    """Return a progress record as it stands `age_s` later: a run not heard from is "silent"."""
     if progress.running and age_s > _SILENT_AFTER_S:
         progress = concluded(progress, "silent")
     return replace(progress, state_s=progress.state_s + max(age_s, 0))
@@ -215,11 +218,13 @@ def aged(progress: Progress, age_s: float) -> Progress:
 def summarize(
     progress: Progress, ended: Ending, bought: int = 0, problems: Sequence[ModelProblem] = ()
 ) -> Summary:
+    """Return the summary of a run that ended in this way with these figures."""
     over = asdict(concluded(progress, ended))
     return Summary(**over, ended=ended, bought=bought, problems=tuple(problems))
 
 
 def _simulation_notices(models: dict[str, ModelProgress]) -> Iterator[str]:
+    """Yield a warning for each real model whose logged answers came from the simulator."""
     for name, model in models.items():
         if model.simulated and not model.model.startswith("sim/"):
             yield (

@@ -73,13 +73,13 @@ class OpenCell(Struct):
             settle(self.cell, outcome)
 
     def reset_attempts(self) -> None:
-        """Start the counts afresh for another call."""
+        """Set the counts of attempts and failures to zero, for the cell's next call."""
         self.attempts = self.failures = self.excused = self.deaths = self.unread = 0
         self.failed_on = frozenset()
 
 
 class ModelQueue:
-    """`quota` is how many of the backlog's cells this run is to buy.
+    """The cells that one model has yet to answer in a run, and that model's health and rate.
 
     `spare` is how many calls it may add that a cell did not foresee, such as a coder's next try.
     """
@@ -119,6 +119,7 @@ class ModelQueue:
 
     @property
     def unissued(self) -> int:
+        """How many cells are waiting for a task. A stopped model has none."""
         begun = len(self._later) + len(self._held_back)
         return 0 if self.stopped else self.upcoming.left + begun + (self._next is not None)
 
@@ -145,6 +146,7 @@ class ModelQueue:
 
     @property
     def is_down(self) -> bool:
+        """Whether the model is in an outage, and so gets one trial call at a time."""
         return self.outage.since is not None and not self.stopped
 
     @property
@@ -159,6 +161,7 @@ class ModelQueue:
 
     @property
     def has_work(self) -> bool:
+        """Whether any of its cells is in flight or waiting for a task."""
         return bool(self.in_flight or self.unissued)
 
     @property
@@ -199,7 +202,7 @@ class ModelQueue:
         return None if self.no_slot else cell
 
     def peek(self, now: float, *, fresh_first: bool = False) -> OpenCell | None:
-        """The cell to issue next: by default, one that was begun and is due, if there is one."""
+        """Return the next cell without removing it: one begun and due, unless `fresh_first`."""
         if self.stopped:
             return None
         begun = self._later if self._later and self._later[0][0] <= now else self._held_back
@@ -209,18 +212,20 @@ class ModelQueue:
         return self._next_fresh() or due
 
     def _next_fresh(self) -> OpenCell | None:
+        """Return the next cell that has not been begun, without removing it."""
         if self._next is None and (cell := self.upcoming.take()) is not None:
             self._next = OpenCell(cell, self)
         return self._next
 
     def take(self, peeked: OpenCell) -> None:
+        """Remove from the queue the cell that `peek` has just returned."""
         if peeked is self._next:
             self._next = None
         else:
             heapq.heappop(self._held_back if self._is_held_back(peeked) else self._later)
 
     def hold_back(self, peeked: OpenCell) -> bool:
-        """Have a cell that was begun wait for money. Returns whether it was not waiting yet."""
+        """Make a begun cell wait for money, and return whether it was not waiting already."""
         if self.is_fresh(peeked) or self._is_held_back(peeked):
             return False
         self.take(peeked)
@@ -229,22 +234,25 @@ class ModelQueue:
         return True
 
     def _is_held_back(self, peeked: OpenCell) -> bool:
+        """Return whether a cell is the first of those that wait for money."""
         return bool(self._held_back) and self._held_back[0][2] is peeked
 
     def is_fresh(self, peeked: OpenCell) -> bool:
+        """Return whether the cell that `peek` gave has yet to be begun in this run."""
         return peeked is self._next
 
     def put_back(self, cell: OpenCell, due: float = 0.0) -> None:
+        """Queue a begun cell, to be issued once the clock has reached `due`."""
         heapq.heappush(self._later, (due, next(self._order), cell))
 
     def take_spare(self) -> bool:
-        """Say whether an unforeseen call is allowed. If not, its cell is left for another run."""
+        """Use up one unforeseen call, and return whether `--limit` had room for it."""
         self._spare -= 1
         self._beyond_quota += self._spare < 0
         return self._spare >= 0
 
     def waiting(self) -> list[OpenCell]:
-        """The cells that were begun, and have no task now."""
+        """Return the cells that were begun, and have no task now."""
         return [cell for _, _, cell in (*self._later, *self._held_back)]
 
     def refuse_waiting(self, *, is_run_ending: bool) -> None:
@@ -261,10 +269,12 @@ class ModelQueue:
             cell.settle(refusal)
 
     def resume(self) -> None:
+        """Let a stopped model be called again, and forget its outage."""
         self.stopped, self.outage = False, Outage()
         self.problems = {cause: replace(p, stopped=False) for cause, p in self.problems.items()}
 
     def answered(self, serial: int) -> None:
+        """Count an answer to the task with this serial number, which may end an outage."""
         if self.outage.answered(serial):
             for cell in self.waiting():
                 cell.excused = min(cell.failures, 1)
@@ -274,7 +284,7 @@ class ModelQueue:
         self._max_in_flight += 1
 
     def timed_out(self) -> None:
-        """The server may be queueing our calls: have fewer out, until answers come."""
+        """Allow fewer calls at once after a timeout, as the server may be queueing them."""
         self._max_in_flight = max(1, min(self._max_in_flight, self.in_flight) - 2)
 
     def retry(
@@ -327,12 +337,16 @@ class ModelQueue:
         self.problems[failure.cause] = replace(first, cells=first.cells + 1)
 
     def stop(self, problem: ModelProblem) -> None:
+        """Issue no more of this model's cells, and record `problem` as the reason."""
         self.stopped, self.over_budget = True, False
         earlier = self.problems.get(problem.cause, problem)
         self.problems[problem.cause] = replace(problem, cells=earlier.cells, stopped=True)
 
     def outage_problem(self, now: float, patience_s: float | None) -> ModelProblem | None:
-        """Why to stop waiting for it, if it is down. With no patience, a few probes decide."""
+        """Return why to stop a model that has been down too long, if it has been.
+
+        With no `patience_s`, a few failed trial calls decide.
+        """
         since, failure = self.outage.since, self.outage.failure
         if since is None or failure is None or self.stopped:
             return None
@@ -344,7 +358,7 @@ class ModelQueue:
         return replace(problem, message=message) if now - since > patience_s else None
 
     def observe(self, now: float, activity: Activity, *, is_held: bool) -> None:
-        """Take in the executors' activity. Time for which it `is_held` is no part of its rate."""
+        """Store the executors' activity, and sample the rate unless the model `is_held`."""
         step = 0.0 if self._observed_at is None else now - self._observed_at
         self.activity, self._observed_at = activity, now
         self._unanswered_s += step
@@ -360,6 +374,7 @@ class ModelQueue:
 
     @property
     def per_second(self) -> float:
+        """How many cells a second the model has been finishing lately."""
         if len(self._done_at) < 2:
             return 0.0
         (start, before), (end, after) = self._done_at[0], self._done_at[-1]
@@ -367,7 +382,7 @@ class ModelQueue:
 
     @property
     def demand(self) -> Demand:
-        """The slots it can use. Calls that would only wait for a limit are kept to a few."""
+        """How many calls at once the model can use. Few are kept waiting for a rate limit."""
         wanted = min(self.in_flight + self.unissued, self._max_in_flight)
         if self.activity.binds and self.activity.waiting:
             wanted = min(wanted, 2 * self.activity.calling + 2 * self.per_second + 16)
@@ -380,9 +395,10 @@ class ModelQueue:
         return Demand(self.model.provider, ceil(wanted), at_most)
 
     def window(self, slots: int) -> float:
-        """How many tasks may be in flight: enough that a slot that comes free finds one queued."""
+        """Return how many tasks may be in flight, so that a freed slot finds one queued."""
         return min(self._max_in_flight, 1.1 * slots + _ROUND_TRIP_S * self.per_second + 1)
 
 
 def problem_of(name: str, failure: Failure) -> ModelProblem:
+    """Return a failure's cause, message and fix as a problem of the model `name`."""
     return ModelProblem(name, failure.cause, 0, failure.message, failure.fix)

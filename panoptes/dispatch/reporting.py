@@ -76,13 +76,14 @@ class Reporter:
         Thread(target=self._repeat_while_held_up, name="reporter", daemon=True).start()
 
     def emit(self, event: Event) -> None:
+        """Pass an event to the listeners, and save it for `status` if it is progress."""
         with self._emitting:
             if isinstance(event, Progress):
                 self._latest, self._reported_at = event, time.monotonic()
             self._tell_listeners(event)
 
     def progress(self, notices: Sequence[str] = ()) -> Progress:
-        """Return the record of the run as it goes, with these further `notices`."""
+        """Return the live run's figures, state and notices, with these `notices` added."""
         assert self.scheduler
         scheduler, now = self.scheduler, time.monotonic()
         troubles = [cause for queue in scheduler.queues for cause in _troubles(queue)]
@@ -133,7 +134,7 @@ class Reporter:
         return replace(progress, run_id=self._run_id, log=self._job.log, only=self._job.only)
 
     def abort(self) -> None:
-        """Report that the run is ending with no summary."""
+        """Tell the listeners that the run was aborted, with its last known figures."""
         if self.scheduler:
             with suppress(PanoptesError, OSError):  # such as the error that ends it
                 self._latest = self.figures()
@@ -141,11 +142,13 @@ class Reporter:
             self.emit(concluded(self._latest, "aborted"))
 
     def close(self) -> None:
+        """Stop the thread that repeats the run's progress."""
         self._closed.set()
 
     def _model_progress(
         self, queue: ModelQueue, status: BackendStatus, *, paused: bool
     ) -> ModelProgress:
+        """Return a model's progress, adjusted for batches and for a fleet that is in trouble."""
         row = queue_progress(queue, paused=paused)
         if self._batch:
             return replace(row, in_batches=row.in_flight, in_flight=0)
@@ -155,7 +158,7 @@ class Reporter:
         return row
 
     def _stall_notices(self, scheduler: Scheduler, now: float) -> list[str]:
-        """Return what the run is waiting for, if it has made no progress for a while."""
+        """Return a notice of what the run waits for, if it has made no progress for a while."""
         queues = scheduler.queues
         counts = sum(q.bought + q.backlog.done for q in queues), sum(q.failed for q in queues)
         is_idle = scheduler.paused or not any(map(_is_awaited, queues))
@@ -169,6 +172,7 @@ class Reporter:
         return [_stall_notice(now - self._moved_at, list(dict.fromkeys(waits)))]
 
     def _awaited_by(self, queue: ModelQueue, status: BackendStatus) -> str:
+        """Return in words what a stalled model is waiting for, such as a limit or a worker."""
         name, provider, activity = queue.name, queue.model.provider, queue.activity
         waits: list[tuple[object, str]] = [
             (not queue.has_work, f"the choice of which cells of {name} to buy next"),
@@ -188,6 +192,7 @@ class Reporter:
         return next(wait for holds, wait in waits if holds)
 
     def _repeat_while_held_up(self) -> None:
+        """Keep sending the last progress while the run's loop is blocked, so it seems alive."""
         said: str | None = None
         while not self._closed.wait(_REPEAT_AFTER_S):
             silent_s, latest = time.monotonic() - self._reported_at, self._latest
@@ -206,7 +211,7 @@ class Reporter:
                     self._tell_listeners(again)
 
     def _likely_holdup(self) -> str:
-        """Return what the run's loop must be waiting for, since it has stopped reporting."""
+        """Return in words what is most likely blocking a run's loop that has stopped reporting."""
         if not self.scheduler:
             return "its workers to start"
         if self.scheduler.draining:
@@ -214,6 +219,7 @@ class Reporter:
         return "the provider's batch API" if self._batch else "a slow disk, link or template"
 
     def _tell_listeners(self, event: Event) -> None:
+        """Call each listener with an event, having saved it for `status` if it is progress."""
         if isinstance(event, Progress):
             with suppress(PanoptesError, OSError):  # nothing depends on the file
                 self._lock.check()
@@ -291,16 +297,18 @@ def _is_awaited(queue: ModelQueue) -> bool:
 
 
 def _stall_notice(seconds: float, waits: list[str]) -> str:
-    """Return a notice whose text changes, and is so shown again, as the wait doubles."""
+    """Return "no progress for ...: waiting for ...", whose text changes as the wait doubles."""
     rounded = STALL_S * 2 ** int(log2(seconds / STALL_S))
     return f"no progress for {duration(rounded)}: waiting for {' and for '.join(waits[:3])}"
 
 
 def _record_path(logs: Logs) -> Path:
+    """Return the file in which a run keeps its progress for `status`."""
     return logs.root / "derived" / "live.json"
 
 
 def _write_record(logs: Logs, record: Progress) -> None:
+    """Save a run's progress where `status` reads it, in one atomic step."""
     path = _record_path(logs)
     path.parent.mkdir(exist_ok=True)
     if not (ignore := path.with_name(".gitignore")).exists():  # or colleagues' would conflict
@@ -310,13 +318,13 @@ def _write_record(logs: Logs, record: Progress) -> None:
 
 
 def clear_record(logs: Logs) -> None:
-    """Forget the last run's record, as another begins."""
+    """Delete the last run's saved progress, as another run begins."""
     with suppress(OSError):
         _record_path(logs).unlink()
 
 
 def read_record(logs: Logs) -> Progress | None:
-    """Return the record of the run that is under way in these logs, or else of the last."""
+    """Return the saved progress of the run under way in these logs, or else of the last."""
     with suppress(OSError, msgspec.DecodeError):
         path, is_held = _record_path(logs), owner(logs, "run")
         record = msgspec.json.decode(path.read_bytes(), type=Progress)
@@ -336,7 +344,7 @@ def status_of(job: Job, index: LogIndex) -> Progress:
 def logged_progress(
     job: Job, index: LogIndex, backlogs: Sequence[Backlog], run: Progress | None = None
 ) -> Progress:
-    """Return a job's progress by its logs, with what only the record of a `run` can add."""
+    """Return a job's progress from its logs, with the state and rates of `run` if given."""
     models = {
         each.source.name: backlog_progress(each) for each in backlogs if not each.source.is_partner
     }
@@ -352,6 +360,7 @@ def logged_progress(
 def _with_live_figures(
     models: dict[str, ModelProgress], run: Progress
 ) -> Iterator[tuple[str, ModelProgress]]:
+    """Yield each model's logged counts, with the rates and calls in flight of a live run."""
     fields = ModelProgress.__struct_fields__
     of_a_run = fields[fields.index("in_flight") :]
     for name, live in run.models.items():

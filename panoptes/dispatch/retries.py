@@ -45,6 +45,7 @@ _NOT_A_LETTER = re.compile(r"[\W_]+")
 
 
 def backoff_s(attempts: int) -> float:
+    """Return the seconds to wait after so many failed attempts: doubling, with jitter."""
     return min(0.5 * 2.0 ** min(attempts - 1, 6), 30) * random.uniform(0.5, 1)
 
 
@@ -77,11 +78,14 @@ class Retries:
 
 
 def is_quota(error: CallError) -> bool:
+    """Return whether an error asks for so long a wait that it must be a daily quota."""
     return (error.wait_s or 0) > LONGEST_HINT_S
 
 
 def outcome_of(error: CallError, failures: int = 0, *, reached: bool = True) -> Outcome:
-    """What becomes of a cell whose task ended in `error`, after so many earlier `failures`.
+    """Return whether a failed cell is retried or given up, or its model or provider stopped.
+
+    `failures` counts the cell's earlier failed tasks.
 
     `reached` says whether the provider has ever answered this process.
     """
@@ -98,7 +102,7 @@ def outcome_of(error: CallError, failures: int = 0, *, reached: bool = True) -> 
 
 
 class Outage:
-    """Whether one model is down. Its tasks go by their serial numbers, in the order of issue.
+    """Detects that a model is down, from its tasks' serial numbers in the order of issue.
 
     Order matters: a slow answer to an early task says nothing of the present, and a failure says
     nothing against the model if a later task was answered.
@@ -114,10 +118,11 @@ class Outage:
 
     @property
     def is_suspected(self) -> bool:
+        """Whether some task has failed, with no answer to any task issued after it."""
         return bool(self._failing)
 
     def answered(self, serial: int) -> bool:
-        """Returns whether this ends an outage."""
+        """Note an answer to the task with this number, and return whether it ends an outage."""
         self._answered = max(self._answered, serial)
         self._failing = {failed for failed in self._failing if failed > serial}
         is_over = self.since is not None and len(self._failing) < OUTAGE_AT
@@ -126,7 +131,7 @@ class Outage:
         return is_over
 
     def failed(self, serial: int, failure: Failure, now: float) -> bool:
-        """Take in a cell's first failure. Returns whether this begins an outage."""
+        """Note a cell's first failure, and return whether it begins an outage."""
         self.failure = failure
         if serial > self._answered:
             self._failing.add(serial)
@@ -136,6 +141,7 @@ class Outage:
         return begins
 
     def probe_failed(self, failure: Failure, now: float) -> None:
+        """Note that a trial call failed during an outage, and set the time of the next."""
         self.failure = failure
         self.probes += 1
         self.probe_at = now + backoff_s(self.probes + 1)
@@ -163,7 +169,10 @@ def cut_prompt_error(request: Request, usage: Usage | None) -> CallError | None:
 
 
 def _given_texts(request: Request) -> Iterator[str]:
-    """Yield what the model was told. Its own turns are left out, as servers drop their thoughts."""
+    """Yield a request's system prompt, user messages and tool results.
+
+    The model's own turns are left out, as servers drop their thoughts.
+    """
     yield request.system or ""
     for message in request.messages:
         if message.role == "user":
@@ -172,6 +181,7 @@ def _given_texts(request: Request) -> Iterator[str]:
 
 
 def _fewest_tokens(text: str) -> float:
+    """Return the fewest tokens that any usual tokenizer would count in a text."""
     letters = _NOT_A_LETTER.sub("", text).encode(errors="replace")
     return max(_LEAST_TOKENS_PER_WORD * len(text.split()), len(letters) / _MOST_BYTES_PER_TOKEN)
 
@@ -191,7 +201,7 @@ class Blanks:
                 self.count(receipt)
 
     def count(self, receipt: Receipt) -> None:
-        """Count an answer that is in the log."""
+        """Count a logged answer, and whether it was cut off before it said anything."""
         self._answers += 1
         if _may_be_cut_off(receipt.usage, self._model):
             self._blanks += _is_blank(self._log[receipt.response_id])
@@ -214,12 +224,15 @@ class Blanks:
 
 
 def _may_be_cut_off(usage: Usage | None, model: ModelSpec) -> bool:
-    """Return whether an answer is worth reading. Some servers do not count what a model thinks."""
+    """Return whether an answer's token count leaves it possible that it hit `max_tokens`.
+
+    Some servers do not count what a model thinks, so a count near zero does too.
+    """
     return usage is None or not 1 < usage.output_tokens < model.max_tokens / 2
 
 
 def _is_blank(record: ResponseRecord) -> bool:
-    """Return whether an answer was cut off with nothing in it, not even its tokens' chances."""
+    """Return whether an answer hit `max_tokens` with no text, tool call or log-probability."""
     has_chances = record.extra.get("logprobs") and not record.reasoning
     if record.stop_reason != "max_tokens" or record.tool_calls or has_chances:
         return False

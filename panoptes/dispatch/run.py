@@ -21,7 +21,7 @@ _BUDGET = re.compile(rb"^\s*budget_usd\s*=\s*(\d+(\.\d+)?)\s*(#|$)", re.MULTILIN
 
 
 def send_command(logs: Logs, command: Command) -> None:
-    """Leave word for the run that has this folder. It looks twice a second."""
+    """Tell the run under way in these logs to pause, resume or stop, through a file."""
     if not owner(logs, "run"):
         fix = "Start or continue one with `panoptes run`."
         raise InputError("no run is under way", where=logs.root, fix=fix)
@@ -30,12 +30,14 @@ def send_command(logs: Logs, command: Command) -> None:
 
 
 def read_command(logs: Logs) -> str:
+    """Return the last command that was sent to the run, or "resume" if there is none."""
     with suppress(OSError):
         return _command_path(logs).read_text(encoding="utf-8")
     return "resume"
 
 
 def clear_command(logs: Logs) -> None:
+    """Delete the command that an earlier run was sent."""
     with suppress(OSError):
         _command_path(logs).unlink()
 
@@ -53,7 +55,10 @@ class SpecWatcher:
         self._seen = self._taken = b""
 
     def edited(self) -> Terms | None:
-        """The terms, once the file has changed and then kept still: an editor may be half-way."""
+        """Return the new budget and limits, if the spec has been edited since the last call.
+
+        The file must first have kept still for one call, since an editor may be half-way.
+        """
         if self._job.read_terms is None:
             return None
         try:
@@ -79,7 +84,9 @@ def _lower_cap(spec: bytes, cap_usd: float | None) -> float | None:
 
 @contextmanager
 def interruptions() -> Iterator[threading.Event]:
-    """Set an event at Ctrl-C, SIGTERM or a closed terminal. Only Ctrl-C after that leaves at once.
+    """Yield an event that is set at Ctrl-C, SIGTERM or a closed terminal.
+
+    Only a Ctrl-C after that leaves at once.
 
     Process managers and wrappers often send SIGTERM more than once.
     """

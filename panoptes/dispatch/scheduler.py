@@ -38,6 +38,8 @@ _ISSUE_FOR_S = 0.25  # a slow plan must not keep the scheduler from its other du
 
 
 class _TaskInFlight(Struct):
+    """A task that has been issued, with its cell and what is reserved for it."""
+
     id: str | None  # None for a call that an earlier run left in a batch
     call_id: str
     cell: OpenCell
@@ -140,6 +142,7 @@ class Scheduler:
                 queue.refuse_waiting(is_run_ending=self.draining)
 
     def pause(self, paused: bool) -> None:
+        """Stop or resume issuing tasks. A pause takes back the tasks that have not begun."""
         if paused and not self.paused:
             self._withdraw(self.queues)
         self.paused = paused
@@ -164,6 +167,7 @@ class Scheduler:
         self._budget.close()
 
     def read_logs(self) -> None:
+        """Read the newly logged answers and failures, and close the tasks that they end."""
         failures = list(self._index.new_failures())  # first: a duplicate is logged after its answer
         for receipt, cost in self._index.new_answers():
             if task := self._in_flight.get(receipt.response_id):
@@ -178,6 +182,7 @@ class Scheduler:
         return [q for q in self.queues if q.backlog.source.size or q.backlog.source.is_partner]
 
     def _ask_for_more(self, queue: ModelQueue) -> None:
+        """Ask a drained queue's source for further cells, or note that it has ended."""
         source = queue.backlog.source
         if queue.more is None or (self.draining and not source.settle):
             return
@@ -193,6 +198,7 @@ class Scheduler:
             self.drain()
 
     def _withdraw_unwanted(self) -> None:
+        """Take back the tasks whose answers no gateway caller is waiting for any longer."""
         calls = (call for queue in self.queues for call in queue.backlog.source.unwanted())
         if tasks := [task.id for task in map(self._in_flight.get, calls) if task and task.id]:
             self._backend.withdraw(tasks)
@@ -215,7 +221,7 @@ class Scheduler:
         return queue
 
     def _adopt_batched(self, queue: ModelQueue, backlog: Backlog) -> None:
-        """Look after the cells that an earlier run left in batches."""
+        """Track the cells that an earlier run left in batches, as if this run had sent them."""
         for call_id, waiting in list(backlog.in_batches.items()):
             cell = OpenCell(waiting, queue)
             self._admission.promise(cell, self._remaining(cell))
@@ -225,7 +231,7 @@ class Scheduler:
                 del queue.backlog.in_batches[call_id]
 
     def _fill_windows(self, now: float) -> list[Task]:
-        """Take a cell from each queue in turn, until none can take another."""
+        """Return new tasks, taken from each queue in turn until none has room for more."""
         slots = self.status.slots
         windows = {q.name: q.window(slots[q.name]) if q.name in slots else 0 for q in self.queues}
         tasks: list[Task] = []
@@ -244,7 +250,7 @@ class Scheduler:
     def _try_next_cell(
         self, queue: ModelQueue, window: float, now: float, tasks: list[Task]
     ) -> bool:
-        """Deal with the queue's next cell, and say whether it could take another."""
+        """Add a task for a queue's next cell to `tasks`, and return whether to try another."""
         if (cell := queue.next_to_issue(window, now)) is None:
             return False
         if self._try_cell(queue, cell, now, tasks):
@@ -256,7 +262,7 @@ class Scheduler:
         return False
 
     def _try_cell(self, queue: ModelQueue, cell: OpenCell, now: float, tasks: list[Task]) -> bool:
-        """Issue a task for the cell if it needs one now. Returns `False` if the queue must wait."""
+        """Add a task for the cell's next call, if due. Return `False` if money is short."""
         remaining = self._remaining(cell)
         if (call := remaining.call) is None:
             queue.take(cell)
@@ -278,6 +284,7 @@ class Scheduler:
         return True
 
     def _cache_marks(self, home: ModelQueue, remaining: Remaining) -> tuple[int, ...] | None:
+        """Return where the prompt of a cell's next call is to be marked for caching."""
         if self._backend.is_batch:  # its calls may be made all at once, or hours apart
             return None
         if home not in self._cache_planners:
@@ -287,7 +294,7 @@ class Scheduler:
         return self._cache_planners[home].plan(remaining).marks
 
     def _defer_or_refuse(self, queue: ModelQueue, cell: OpenCell, worst: float) -> bool:
-        """Deal with a cell that the budget forbids. Returns whether another may be tried."""
+        """Hold or refuse a cell that the budget forbids, and return whether to try another."""
         budget = self._budget
         left = budget.free + budget.outstanding  # if the calls in flight cost next to nothing
         if not (queue.backlog.source.settle and worst > left):
@@ -301,10 +308,11 @@ class Scheduler:
         return True
 
     def _queue_for(self, cell: OpenCell, remaining: Remaining) -> ModelQueue:
+        """Return the queue of the model that a cell calls next: its own, or a partner's."""
         return self._by_name[remaining.partner] if remaining.partner else cell.home
 
     def _queue_next_call(self, queue: ModelQueue, cell: OpenCell, remaining: Remaining) -> None:
-        """Have the cell wait for its next call, in the queue of the model that this goes to."""
+        """Put a cell in the queue of the model that its next call goes to."""
         home, to = cell.home, self._queue_for(cell, remaining)
         home.away += (to is not home) - (queue is not home)
         if to.stopped:
@@ -315,6 +323,7 @@ class Scheduler:
     def _issue(
         self, queue: ModelQueue, cell: OpenCell, call: Call, worst: float, has_later: bool
     ) -> Task:
+        """Reserve a call's worst cost, note it as in flight, and return its task."""
         if read_image := cell.source.read_image:
             for image in images_in(call):
                 self._images.keep(image.sha256, read_image)
@@ -342,6 +351,7 @@ class Scheduler:
         )
 
     def _must_wait(self, cell: OpenCell, call_id: str) -> bool:
+        """Return whether a call is out already, or may kill workers while another such runs."""
         if call_id in self._in_flight or call_id in self.status.elsewhere:
             return True
         return cell.deaths >= SUSPECT_AT and any(
@@ -349,6 +359,7 @@ class Scheduler:
         )
 
     def _on_answer(self, task: _TaskInFlight, receipt: Receipt, cost: float) -> None:
+        """Close a task whose answer is logged, and finish its cell or queue its next call."""
         if task.id and receipt.run_id.partition(".")[0] != self._run_id:
             # An earlier run's late answer: ours would be a second.
             self._backend.withdraw([task.id])
@@ -376,7 +387,7 @@ class Scheduler:
             self._queue_next_call(queue, cell, remaining)
 
     def _stop_if_mixed(self, queue: ModelQueue, receipt: Receipt) -> bool:
-        """Stop a model that has real and simulated answers. Returns whether this is simulated."""
+        """Stop a model with real and simulated answers. Return whether to discount this one."""
         source = queue.backlog.source
         problem = mixing_problem(queue.name, queue.model, self._index.answers[source.log])
         if problem is None or source.settle:  # a gateway's caller gets what it asked for
@@ -385,6 +396,7 @@ class Scheduler:
         return receipt.origin == "simulated"
 
     def _on_failure(self, task: _TaskInFlight, failure: Failure) -> None:
+        """Close a task whose failure is logged, and retry its cell or give it up."""
         queue, cell = task.queue, task.cell
         if failure.duplicate:  # the log has an answer, so the cell moves on
             self._close_task(task)
@@ -405,6 +417,7 @@ class Scheduler:
             self._withdraw([queue])
 
     def _on_task_ended(self, task: _TaskInFlight, fate: Fate) -> None:
+        """Close a task that ended with nothing logged, and requeue its cell or give it up."""
         queue, cell = task.queue, task.cell
         if fate in ("killed", "unknown"):
             self._budget.lose(task.worst_usd)
@@ -420,6 +433,7 @@ class Scheduler:
             queue.put_back(cell)
 
     def _give_up(self, queue: ModelQueue, cell: OpenCell, failure: Failure) -> None:
+        """Give a cell up for this run, and stop its model or provider if others would fail too."""
         self._admission.release(cell)
         queue.give_up(cell, failure)
         problem = problem_of(queue.name, failure)
@@ -435,6 +449,7 @@ class Scheduler:
             self._stop([queue], replace(problem, message=message))
 
     def _reason_to_stop(self, queue: ModelQueue, now: float) -> ModelProblem | None:
+        """Return why a model should get no more calls in this run, if it should not."""
         siblings = [each for each in self.queues if each.model.provider == queue.model.provider]
         for problem in self.status.stopped:
             # Workers that started during an outage cannot tell it from a wrong address.
@@ -448,6 +463,7 @@ class Scheduler:
         return queue.outage_problem(now, self.patience_s if was_up else None)
 
     def _stop(self, queues: list[ModelQueue], problem: ModelProblem) -> None:
+        """Stop these models for the rest of the run, and take back their tasks."""
         queues = [queue for queue in queues if not queue.stopped]
         for queue in queues:
             queue.stop(replace(problem, name=queue.name))
@@ -459,12 +475,13 @@ class Scheduler:
             self._stop([q for q in self.queues if not q.backlog.source.is_partner], problem)
 
     def _withdraw(self, queues: Iterable[ModelQueue]) -> None:
+        """Have the backend make no further attempt at these queues' tasks."""
         tasks, chosen = self._in_flight.values(), set(queues)
         if chosen:
             self._backend.withdraw([task.id for task in tasks if task.id and task.queue in chosen])
 
     def _close_task(self, task: _TaskInFlight) -> None:
-        """Close the books on a task that is over."""
+        """Forget a task that is over, and release the money reserved for it."""
         del self._in_flight[task.call_id]
         if task.id:
             self._budget.release(task.worst_usd)
@@ -475,8 +492,10 @@ class Scheduler:
         task.queue.in_flight -= 1
 
     def _finish_cell(self, queue: ModelQueue, cell: OpenCell, remaining: Remaining) -> None:
+        """Count a cell that has no call left as done, and learn from what it cost."""
         self._admission.finished(cell)
         queue.finish(cell, remaining, self._index.answers[cell.source.log])
 
     def _remaining(self, cell: OpenCell) -> Remaining:
+        """Return what is left of a cell, given the answers that are logged."""
         return cell.cell.remaining(self._index.answers[cell.source.log])

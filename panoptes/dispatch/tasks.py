@@ -1,4 +1,4 @@
-"""What passes between the scheduler, a backend and the writer. `docs/protocol.md` says why."""
+"""What passes between the scheduler, a backend and the writer."""
 
 from collections.abc import Mapping
 from secrets import token_hex
@@ -35,10 +35,12 @@ class Task(Struct, frozen=True, omit_defaults=True):
 
     @property
     def study(self) -> str:
+        """The key of the study that the task belongs to."""
         return self.id.partition(".")[0]
 
 
 def new_task_id(study: str, call_id: str, run_id: str) -> str:
+    """Return a unique task id, from which its study, its call and its run can be read."""
     return f"{study}.{call_id}.{token_hex(4)}{run_tag(run_id)}"
 
 
@@ -48,6 +50,7 @@ def run_tag(run_id: str) -> str:
 
 
 def call_of(task_id: str) -> str:
+    """Return the id of the call that a task is for."""
     return task_id.partition(".")[2].rpartition(".")[0]
 
 
@@ -62,6 +65,7 @@ class CallResult(Struct, frozen=True, omit_defaults=True):
 
     @property
     def run_id(self) -> str:
+        """The id of the run that made the call."""
         line = self.record or self.failure
         return line.run_id if line else ""
 
@@ -74,7 +78,7 @@ class Destination(Struct, frozen=True):
     logged_by: tuple[str, ...] = ()  # the keys of moved or copied folders that have it already
 
     def includes(self, study: str, runs: frozenset[str]) -> bool:
-        """Return whether the folder with this key and these runs should get the batch."""
+        """Return whether a batch may go to the folder that has this key and these runs' records."""
         return self.runs <= runs and study not in self.logged_by
 
 
@@ -88,6 +92,7 @@ class ResultBatch(Struct, frozen=True):
 
     @property
     def runs(self) -> frozenset[str]:
+        """The ids of the runs whose results the batch holds."""
         return frozenset(result.run_id for result in self.entries)
 
 
@@ -116,6 +121,7 @@ class Activity(Struct):
     unlogged: int = 0  # results on their way to the log
 
     def __add__(self, other: "Activity") -> "Activity":
+        """Return two executors' activity for one model, combined."""
         return Activity(
             self.waiting + other.waiting,
             self.calling + other.calling,
@@ -168,21 +174,23 @@ class Backend(Protocol):
     is_batch: bool
 
     def submit(self, tasks: list[Task]) -> None:
-        """Called at every step. No tasks means that no more are ready for now."""
+        """Have these tasks' calls made. An empty list means that no more are ready for now."""
 
     def withdraw(self, task_ids: list[str]) -> None:
         """Allow no further attempt under these tasks. Calls under way are still logged."""
 
     def forget(self, task_ids: list[str]) -> None:
-        """The scheduler has finished with these tasks."""
+        """Drop all that is kept about these tasks, as the scheduler has finished with them."""
 
-    def record(self, failure: Failure) -> None: ...
+    def record(self, failure: Failure) -> None:
+        """Log a failure that the scheduler has decided on."""
 
-    def status(self, demands: Mapping[str, Demand]) -> BackendStatus: ...
+    def status(self, demands: Mapping[str, Demand]) -> BackendStatus:
+        """Return each model's slots and activity, the tasks that ended, and any trouble."""
 
 
 def divide(amount: int, demands: Mapping[str, int]) -> dict[str, int]:
-    """Equal shares, with what one name does not need going to the others."""
+    """Split `amount` equally among names, giving what one does not need to the others."""
     shares: dict[str, int] = {}
     for name in sorted(demands, key=demands.__getitem__):
         shares[name] = min(demands[name], amount // (len(demands) - len(shares)))
@@ -193,7 +201,7 @@ def divide(amount: int, demands: Mapping[str, int]) -> dict[str, int]:
 def divide_slots(
     slots: Mapping[frozenset[str], int], demands: Mapping[str, Demand]
 ) -> dict[str, int]:
-    """Each model's share of `slots`, which go by the providers that they serve."""
+    """Return each model's share of the slots, which are grouped by the providers they serve."""
     shares: dict[str, int] = {}
     for providers in sorted(slots, key=len):
         unmet = {

@@ -66,6 +66,7 @@ class ThreadBackend:
         )
 
     def submit(self, tasks: list[Task]) -> None:
+        """Queue tasks for their providers, and start threads for them while there is room."""
         for task in tasks:
             self._store.valid.add(task.id)
             self._queues[task.call.model.provider].put(task)
@@ -84,14 +85,17 @@ class ThreadBackend:
                 threads.append(thread)
 
     def withdraw(self, task_ids: list[str]) -> None:
+        """Allow no further attempt under these tasks."""
         self._store.valid.difference_update(task_ids)
 
     forget = withdraw
 
     def record(self, failure: Failure) -> None:
+        """Log a failure that the scheduler has decided on."""
         self.outbox.send(self._study, CallResult(failure.log, failure=failure), lambda: None)
 
     def status(self, demands: Mapping[str, Demand]) -> BackendStatus:
+        """Return each model's slots and activity, the tasks that ended, and any trouble."""
         # Reported a step late, so that a log which was replaced meanwhile has been restored.
         ended = self._ending
         self._ending = [self._released.popleft() for _ in range(len(self._released))]
@@ -116,12 +120,14 @@ class ThreadBackend:
         )
 
     def stop_calling(self) -> None:
+        """Begin no further attempt, and tell each thread to end after its call."""
         self._executor.closing = True
         for provider, threads in self._threads.items():
             for _ in threads:
                 self._queues[provider].put(None)
 
     def close(self) -> None:
+        """Wait for the calls in flight, and see their answers into the log or the spool."""
         self.stop_calling()
         for threads in self._threads.values():
             for thread in threads:
@@ -130,10 +136,12 @@ class ThreadBackend:
         spool_deleted(self._writer, self._study)
 
     def _work(self, queue: SimpleQueue[Task | None]) -> None:
+        """Run the tasks from a queue, on one thread, until it gives `None`."""
         while task := queue.get():
             self._executor.work(task)
 
     def _write(self, batch: ResultBatch | None) -> bool:
+        """Repair a replaced log, and append `batch` if given. A failure stops all calling."""
         try:
             with self._writing:
                 self._writer.restore()
@@ -149,7 +157,7 @@ class ThreadBackend:
 
 
 def room_for(providers: Collection[str]) -> int:
-    """How many calls at once this process can make to each provider."""
+    """Return how many calls at once the system lets this process make to each provider."""
     room = min(room_for_connections(), room_for_threads()) // max(len(providers), 1)
     if room < 1:
         fix = "Raise `ulimit -n` or `ulimit -v`, or run on another machine."
@@ -160,7 +168,7 @@ def room_for(providers: Collection[str]) -> int:
 
 @contextmanager
 def closing_threads(backend: ThreadBackend) -> Iterator[ThreadBackend]:
-    """See the calls in flight into the log, unless a second Ctrl-C says to leave at once."""
+    """Close a backend on exit, waiting for its calls unless Ctrl-C says to leave at once."""
     try:
         yield backend
     except KeyboardInterrupt:

@@ -16,7 +16,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def collect_rarely() -> None:
-    """What imports make never dies, and searching it is a quarter of a short command's time."""
+    """Make Python's garbage collector run less often, and not at exit.
+
+    What imports make never dies, and searching it is a quarter of a short command's time.
+    """
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
 
@@ -31,7 +34,7 @@ def keep_freed_memory() -> None:
 
 
 def room_for_connections() -> int:
-    """How many calls at once the limit on open files allows, once it has been raised."""
+    """Raise the limit on open files, and return how many calls at once it allows."""
     try:
         import resource
     except ImportError:
@@ -48,7 +51,7 @@ def room_for_connections() -> int:
 
 
 def room_for_threads() -> int:
-    """How many threads fit under `ulimit -v`. Where there is such a limit, they are made small."""
+    """Return how many threads fit under `ulimit -v`, and shrink their stacks if it is set."""
     try:
         import resource
 

@@ -51,7 +51,10 @@ class _Builder(Struct):
     size: int = 0
 
     def add(self, task: Task, max_requests: float) -> bool:
-        """Say whether it fitted. One request always does: the provider can refuse it."""
+        """Add a task's request to the batch if it fits, and return whether it did.
+
+        The first always fits: the provider can refuse it.
+        """
         call = task.call.as_sent(self.images.read)
         line = self.client.line(self.token, len(self.lines), call)
         too_many = len(self.lines) >= min(max_requests, self.client.max_requests)
@@ -74,7 +77,7 @@ class _Capacity(Struct):
     resume_at: float = 0.0
 
     def shrink(self, error: CallError, requests: int, others_open: int, patience_s: float) -> bool:
-        """Learn from a refused batch, and say whether another is worth sending."""
+        """Lower the limits after a refused batch, and return whether to send another."""
         if error.cause == "queue_full" and others_open:
             self.max_open = others_open
             self.largest_refused = max(self.largest_refused, requests)
@@ -118,6 +121,7 @@ class BatchBackend:
         self._said_waiting = False
 
     def submit(self, tasks: list[Task]) -> None:
+        """Add tasks to their models' batches. With no tasks, send the batches as they are."""
         for task in tasks:
             self._add_to_batch(task)
         if not tasks:
@@ -125,19 +129,21 @@ class BatchBackend:
                 self._send(name)
 
     def withdraw(self, task_ids: list[str]) -> None:
-        """A batch that has been sent goes on: `panoptes batches cancel` ends one."""
+        """Drop the unsent batches of these tasks. One that has been sent goes on."""
         withdrawn = set(task_ids)
         for name, builder in list(self._builders.items()):
             if builder.tasks and builder.tasks[0].id in withdrawn:
                 self._return_unused([task.id for task in self._builders.pop(name).tasks])
 
     def forget(self, task_ids: list[str]) -> None:
-        """A batch's tasks are forgotten together, when it closes."""
+        """Do nothing, since a batch's tasks are forgotten together when it closes."""
 
     def record(self, failure: Failure) -> None:
+        """Append a failure to the log."""
         self._poller.writer.append_failures([failure])
 
     def status(self, demands: Mapping[str, Demand]) -> BackendStatus:
+        """Poll the open batches if it is time, and return what has ended and who has room."""
         if time.monotonic() >= self._poll_at:
             self._poll()
         awaited = any(
@@ -159,6 +165,7 @@ class BatchBackend:
         )
 
     def _outage_notices(self) -> Iterator[str]:
+        """Yield a sentence for each model whose batch API is down and is being waited for."""
         outages = {
             name: capacity.outage for name, capacity in self._capacities.items() if capacity.outage
         }
@@ -172,12 +179,16 @@ class BatchBackend:
                 yield f"{name} is down ({cause}). Waiting for it, for up to {patience}"
 
     def _patience_for(self, name: str) -> float:
-        """Return how long to wait. A provider that has never taken a batch may have no such API."""
+        """Return how many seconds to wait for a model's batch API while it is down.
+
+        A provider that has never taken a batch may have no such API, and gets none.
+        """
         provider, batches = self._sources[name].model.provider, self._poller.journal.batches
         has_taken = any(b.id and b.intent.model.provider == provider for b in batches.values())
         return self._patience_s if has_taken and self._waits_for(provider) else 0.0
 
     def _poll(self) -> None:
+        """Ask about each open batch, collect those that have ended, and time the next poll."""
         for batch, name in self._open_batches():
             token, provider = batch.intent.token, batch.intent.model.provider
             is_ours = batch.intent.run_id.startswith(self._run_id)
@@ -205,6 +216,7 @@ class BatchBackend:
             log.info("waiting for batches, which can take a day. Ctrl-C leaves them running")
 
     def _add_to_batch(self, task: Task) -> None:
+        """Put a task in its model's batch, sending a full one first, or else return it unused."""
         name = task.name
         try:
             while self._has_room(name):
@@ -219,6 +231,7 @@ class BatchBackend:
         self._return_unused([task.id])
 
     def _send(self, name: str) -> None:
+        """Record a model's unsent batch in the journal, and then submit it to the provider."""
         builder, journal = self._builders.pop(name), self._poller.journal
         if not (tasks := builder.tasks):
             return
@@ -246,6 +259,7 @@ class BatchBackend:
             self._pauses, self._poll_at = poll_intervals(), 0.0
 
     def _intent(self, name: str, builder: _Builder) -> BatchIntent:
+        """Return the journal's line for a batch that is about to be submitted."""
         model = hide_model(self._sources[name].model)
         return BatchIntent(
             token=builder.token,
@@ -261,6 +275,7 @@ class BatchBackend:
         )
 
     def _on_refusal(self, name: str, error: CallError, requests: int) -> None:
+        """After a refused batch, pause its model and send smaller ones, or else stop it."""
         capacity = self._capacities[name]
         if not capacity.shrink(error, requests, self._open_count(name), self._patience_for(name)):
             self._stop(name, error)
@@ -270,22 +285,26 @@ class BatchBackend:
         capacity.resume_at = time.monotonic() + min(pause_s, LONGEST_HINT_S)
 
     def _stop(self, name: str, error: CallError, cells: int = 0) -> None:
+        """Have the scheduler stop a model because of `error`."""
         self._stopped.setdefault(
             name, ModelProblem(name, error.cause, cells, str(error), error.fix)
         )
 
     def _return_unused(self, task_ids: list[str]) -> None:
+        """Tell the scheduler that these tasks are over, and bought nothing beyond the log."""
         self._ended.update(dict.fromkeys(task_ids, "unused"))
 
     def _has_room(self, name: str) -> bool:
+        """Return whether a model may begin or fill another batch now."""
         capacity = self._capacities[name]
         if name in self._stopped or time.monotonic() < capacity.resume_at:
             return False
         return capacity.max_open == inf or self._open_count(name) < capacity.max_open
 
     def _open_count(self, name: str) -> int:
+        """Return how many batches a model has open."""
         return sum(other == name for _, other in self._open_batches())
 
     def _open_batches(self) -> list[tuple[JournaledBatch, str]]:
-        """The open batches that this job looks after, each with its source's name."""
+        """Return the open batches that this job looks after, each with its source's name."""
         return [(each, name) for each in self._poller.open if (name := source_of(each, self._job))]

@@ -34,6 +34,7 @@ class Order(Struct, frozen=True, kw_only=True):
 
 
 def _decode_order(line: bytes) -> Order:
+    """Return the request in a line of a batch's file, in this format or the first."""
     fields = msgspec.json.decode(line, type=dict[str, Any])
     if fields.get("v") == 1:  # it held the whole cell, and the number of the turn
         cell, turn = fields["call"], fields["turn"]
@@ -53,12 +54,15 @@ class _OrderId(Struct, gc=False):
 
 
 class JournaledBatch(Struct):
+    """A batch as the journal knows it: what was meant, its id, and how it ended."""
+
     intent: BatchIntent
     id: str | None = None  # None until the provider is known to have it
     closed: BatchClosed | None = None
 
     @property
     def label(self) -> str:
+        """The provider's id for the batch, or our own token while that is unknown."""
         return self.id or self.intent.token
 
 
@@ -73,10 +77,11 @@ class Journal:
 
     @property
     def open(self) -> list[JournaledBatch]:
+        """The batches that have not been collected or otherwise closed."""
         return [batch for batch in self.batches.values() if not batch.closed]
 
     def held(self, batches: list[JournaledBatch] | None = None) -> set[str]:
-        """The response ids that wait in the open batches, or in some of them."""
+        """Return the ids of the calls that wait in these batches, or in all open ones."""
         decode = msgspec.json.Decoder(_OrderId).decode
         held: set[str] = set()
         for batch in batches or self.open:
@@ -89,12 +94,14 @@ class Journal:
         return held
 
     def orders(self, batch: JournaledBatch) -> list[Order]:
+        """Return the requests that a batch holds. Raise `InputError` if their file is damaged."""
         try:
             return list(map(_decode_order, self._order_lines(batch)))
         except (FileNotFoundError, ValueError, LookupError, TypeError):
             raise self._damaged_error(batch) from None
 
     def intend(self, intent: BatchIntent, orders: list[Order]) -> JournaledBatch:
+        """Write a batch's requests and reservation to disk before it is sent, and return it."""
         path = self._orders_path(intent.token)
         try:
             with replacing(path) as scratch, scratch.open("wb") as file:
@@ -106,6 +113,7 @@ class Journal:
         return self.batches[intent.token]
 
     def submitted(self, batch: JournaledBatch, batch_id: str) -> None:
+        """Record the id that the provider gave a batch."""
         self._write(BatchSubmitted(token=batch.intent.token, at=_now(), batch_id=batch_id))
 
     def close(
@@ -115,7 +123,7 @@ class Journal:
         answered: int = 0,
         spent_usd: float = 0.0,
     ) -> None:
-        """Free the batch's cells, and all of its reservation beyond what it may have cost."""
+        """Record how a batch ended, which frees its cells and the money it cannot have cost."""
         token, now = batch.intent.token, _now()
         self._write(
             Reservation(run_id=batch.intent.run_id, at=now, ceiling_usd=spent_usd, settled=True),
@@ -125,11 +133,13 @@ class Journal:
             self._orders_path(token).unlink(missing_ok=True)
 
     def _write(self, *lines: SpendLine) -> None:
+        """Append lines to `spend.jsonl`, and apply them to the batches in memory."""
         append_lines(self.logs.path("spend"), lines)
         for line in lines:
             self._apply(line)
 
     def _apply(self, line: SpendLine) -> None:
+        """Update the batches in memory by one line of `spend.jsonl`."""
         match line:
             case BatchIntent():
                 self.batches[line.token] = JournaledBatch(line)
@@ -139,6 +149,7 @@ class Journal:
                 self.batches[line.token].closed = line
 
     def _order_lines(self, batch: JournaledBatch) -> Iterator[bytes]:
+        """Yield the lines of a batch's file of requests. Raise `ValueError` if some are missing."""
         count = 0
         with self._orders_path(batch.intent.token).open("rb") as file:
             for line in file:
@@ -148,9 +159,11 @@ class Journal:
             raise ValueError
 
     def _orders_path(self, token: str) -> Path:
+        """Return the file that holds the requests of the batch with this token."""
         return self.logs.folder / "batches" / f"{token}.jsonl"
 
     def _damaged_error(self, batch: JournaledBatch) -> InputError:
+        """Return the error for a batch whose file of requests is missing or damaged."""
         return InputError(
             f"this file says what the batch {batch.label} holds, and is missing or damaged",
             where=self._orders_path(batch.intent.token),
@@ -160,7 +173,7 @@ class Journal:
 
 
 def source_of(batch: JournaledBatch, job: Job) -> str | None:
-    """The name of the source that looks after `batch`: its own, or one that calls its model."""
+    """Return the name of the job's source that made a batch, or that calls the same model."""
     intent = batch.intent
     sources = [source for source in job.sources if source.log == intent.log]
     named = (source.name for source in sources if source.name == intent.name)

@@ -48,6 +48,8 @@ _OUTCOMES: dict[str, Outcome] = {
 
 
 class Collected(Struct):
+    """The counts and the cost of a batch whose results have been logged."""
+
     answered: int = 0
     cancelled: int = 0
     spent_usd: float = 0.0  # a bill that we cannot see counts at its worst case
@@ -71,7 +73,7 @@ def outage_after(outage: BatchOutage | None, error: CallError) -> BatchOutage:
 
 
 class Poller:
-    """Looks after batches for the length of one command."""
+    """Asks providers about open batches, and logs the results of those that have ended."""
 
     def __init__(self, providers: Providers, journal: Journal, writer: LogWriter) -> None:
         self.providers = providers
@@ -84,14 +86,15 @@ class Poller:
 
     @property
     def open(self) -> list[JournaledBatch]:
+        """The open batches, but for those that this command has given up asking about."""
         return [batch for batch in self.journal.open if batch.intent.token not in self.stuck]
 
     def needs_another_look(self, batch: JournaledBatch) -> bool:
-        """Whether another look soon would tell more, even for one who will not wait for results."""
+        """Return whether a batch's last poll failed, or left open whether it was received."""
         return batch.intent.token in self._missed_at or batch.intent.token in self.outages
 
     def poll(self, batch: JournaledBatch, patience_s: float = 0.0) -> Collected | CallError | None:
-        """Take one look. If that closes the batch, give its counts, or why it had none.
+        """Ask about a batch once. If it has ended, close it and return its counts or error.
 
         A batch whose provider has been down for `patience_s` is left for another time.
         """
@@ -113,6 +116,7 @@ class Poller:
         return error
 
     def _poll_once(self, batch: JournaledBatch) -> Collected | CallError | None:
+        """Ask about a batch, and collect it if it has ended. Raise if the provider fails."""
         intent = batch.intent
         if intent.token not in self._clients:
             self._clients[intent.token] = self.providers.batch_client(intent.model)
@@ -130,7 +134,10 @@ class Poller:
         return collected
 
     def _was_never_received(self, batch: JournaledBatch, client: BatchClient) -> bool:
-        """Look for a batch whose id was never noted, and note it if it is there."""
+        """Search the provider for a batch of unknown id, and return whether it is surely absent.
+
+        If it is there, its id goes in the journal.
+        """
         intent = batch.intent
         if self.providers.endpoint(intent.model.provider).origin != intent.server:
             raise CallError("stop_model", "not_found", f"the batch went to {intent.server}")
@@ -150,6 +157,10 @@ class Poller:
     def _on_poll_error(
         self, batch: JournaledBatch, error: CallError, patience_s: float
     ) -> CallError | None:
+        """Count a failed poll, and stop asking about the batch if the error will not pass.
+
+        A batch whose simulator has gone is closed, and the reason is returned.
+        """
         intent = batch.intent
         if intent.model.provider == "sim" and error.cause in ("not_found", "not_set_up"):
             self.journal.close(batch, "unsent")  # a simulator's batches end with it
@@ -166,7 +177,7 @@ class Poller:
 
 
 def poll_intervals() -> Iterator[float]:
-    """Seconds between looks: a simulator's batch ends at once, and a real one in hours."""
+    """Yield growing waits between polls: a simulated batch ends at once, a real one in hours."""
     pause = FIRST_PAUSE_S
     while True:
         yield pause
@@ -180,7 +191,10 @@ def collect(
     journal: Journal,
     writer: LogWriter,
 ) -> Collected:
-    """Log every result, then close the batch. A `CallError` leaves it open, to try again."""
+    """Log an ended batch's results, close it, and return its counts.
+
+    A `CallError` leaves it open, to try again.
+    """
     intent, orders = batch.intent, journal.orders(batch)
     prices = PriceBook({intent.model.model: intent.model.price} if intent.model.price else {})
     collected = Collected()
@@ -211,6 +225,7 @@ def collect(
 
 
 def _failure(batch: JournaledBatch, order: Order, error: CallError) -> Failure:
+    """Return the log's line for a request that failed in a batch, the same at every call."""
     intent = batch.intent
     outcome = "again" if error.cause == "cancelled" else _OUTCOMES.get(error.action, "failed")
     failure = failure_of(order.call, error, outcome, intent.run_id)
@@ -218,12 +233,14 @@ def _failure(batch: JournaledBatch, order: Order, error: CallError) -> Failure:
 
 
 def _record(batch: JournaledBatch, order: Order, answer: ModelResponse) -> ResponseRecord:
+    """Return the log's line for a request that a batch answered, the same at every call."""
     record = record_of(order.call, answer, batch.intent.run_id, batch_id=batch.id)
     # The writer knows an answer that it is handed again by its time, so that must not be "now".
     return replace(record, run_at=batch.intent.at)
 
 
 def _one_result_each(results: Iterator[Result], size: int) -> Iterator[Result]:
+    """Yield one result for each of `size` requests: no repeat, and an error for one missing."""
     missing = set(range(size))
     for position, outcome in results:
         if position in missing:
@@ -239,7 +256,10 @@ BatchStage = Literal[
 
 
 class BatchStatus(Struct, frozen=True, kw_only=True):
-    """`id` is the provider's or, while that is not known, our own token."""
+    """One batch, as `panoptes batches` shows it.
+
+    `id` is the provider's or, while that is not known, our own token.
+    """
 
     id: str
     name: str
@@ -253,11 +273,12 @@ class BatchStatus(Struct, frozen=True, kw_only=True):
 
     @property
     def open(self) -> bool:
+        """Whether the batch has yet to be collected or otherwise closed."""
         return self.state in ("unconfirmed", "running", "ended")
 
 
 def list_batches(folder: str | Path) -> list[BatchStatus]:
-    """Every batch, oldest first. Providers are asked about the open ones; nothing is changed."""
+    """Return a study's batches, oldest first, asking providers about the open ones."""
     providers = _providers(logs := logs_of(folder))
     return [_current_status(providers, batch) for batch in Journal(logs).batches.values()]
 
@@ -302,11 +323,13 @@ def cancel_batches(
 
 
 def _providers(logs: Logs) -> Providers:
+    """Return the providers' clients, with the keys and addresses of a study's environment."""
     return Providers(environment(logs.root))
 
 
 @contextmanager
 def _polling(logs: Logs) -> Iterator[Poller]:
+    """Take a study's locks, and yield a poller that may log its batches' results."""
     with hold(logs, "run"), open_writer(logs) as writer:
         yield Poller(_providers(logs), Journal(logs), writer)
 
@@ -317,6 +340,8 @@ def _poll_while(
     patient: Callable[[], bool],
     patience_s: float = 0.0,
 ) -> list[BatchStatus]:
+    """Poll batches until they close or `patient()` is false, and return their statuses."""
+
     def left() -> list[JournaledBatch]:
         return [batch for batch in batches if not (batch.closed or _why_stuck(poller, batch))]
 
@@ -330,6 +355,7 @@ def _poll_while(
 
 
 def _batches_named(journal: Journal, ids: Collection[str]) -> list[JournaledBatch]:
+    """Return the batches with these ids, or all open ones. Raise for an unknown id."""
     known = {name: b for b in journal.batches.values() for name in (b.label, b.intent.token)}
     for name in ids:
         if name not in known:
@@ -340,6 +366,7 @@ def _batches_named(journal: Journal, ids: Collection[str]) -> list[JournaledBatc
 
 
 def _cancel(providers: Providers, batch: JournaledBatch) -> BatchStatus:
+    """Ask the provider to cancel a batch that is still running, and return its status."""
     if batch.closed:
         return _status(batch)
     if batch.id is None:
@@ -355,6 +382,7 @@ def _cancel(providers: Providers, batch: JournaledBatch) -> BatchStatus:
 
 
 def _current_status(providers: Providers, batch: JournaledBatch) -> BatchStatus:
+    """Return a batch's status, asking its provider if it is still open."""
     if batch.closed or batch.id is None:
         return _status(batch)
     try:
@@ -365,6 +393,7 @@ def _current_status(providers: Providers, batch: JournaledBatch) -> BatchStatus:
 
 
 def _status(batch: JournaledBatch, trouble: str | None = None) -> BatchStatus:
+    """Return a batch's status by the journal alone, with any `trouble` in asking about it."""
     intent, closed = batch.intent, batch.closed
     open_state: BatchStage = "running" if batch.id else "unconfirmed"
     is_reserved = not closed or closed.outcome == "abandoned"
@@ -382,10 +411,12 @@ def _status(batch: JournaledBatch, trouble: str | None = None) -> BatchStatus:
 
 
 def _why_stuck(poller: Poller, batch: JournaledBatch) -> str | None:
+    """Return the error for which the poller stopped asking about a batch, if it has."""
     error = poller.stuck.get(batch.intent.token)
     return _message_with_fix(error) if error else None
 
 
 def _message_with_fix(error: CallError | InputError) -> str:
+    """Return an error's message, followed by its fix if it has one."""
     fix = getattr(error, "fix", None)
     return f"{str(error).rstrip('.')}. {fix}" if fix else str(error)

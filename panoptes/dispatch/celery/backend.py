@@ -94,6 +94,7 @@ class FleetBackend:
         return self._leases.is_ready and not self._leases.elsewhere(self._ended_runs)
 
     def submit(self, tasks: list[Task]) -> None:
+        """Publish tasks to the workers' queues. Those that do not fit yet wait for a later call."""
         for task in tasks:
             self._unsent[task.call.model.provider].append(task)
             self._excused.update(task.failed_on)
@@ -102,6 +103,7 @@ class FleetBackend:
             providers = [provider for provider in providers if self._publish(provider)]
 
     def withdraw(self, task_ids: list[str]) -> None:
+        """Drop these tasks if they are unsent, and otherwise have the next round revoke them."""
         withdrawn = set(task_ids)
         for provider, unsent in self._unsent.items():
             self._ended |= {task.id: "unused" for task in unsent if task.id in withdrawn}
@@ -110,6 +112,7 @@ class FleetBackend:
         self._looked_at = min(self._looked_at, self._clock() - _LOOK_EVERY_S)
 
     def forget(self, task_ids: list[str]) -> None:
+        """Drop the leases and the images of tasks that the scheduler has finished with."""
         self._leases.drop(task_ids)
         self._images.release(task_ids)
         self._done += task_ids
@@ -118,11 +121,13 @@ class FleetBackend:
                 self._unsent[provider] = deque(task for task in unsent if task.id not in done)
 
     def record(self, failure: Failure) -> None:
+        """Send the study's writer a failure that the scheduler has decided on."""
         batch = ResultBatch(token_hex(8), self._study, [CallResult(failure.log, failure=failure)])
         with suppress(RedisError):  # the summary still names it, and nothing was bought
             self._store.send_to_writer(broker.write_message(batch, None))
 
     def status(self, demands: Mapping[str, Demand]) -> BackendStatus:
+        """Return the fleet's slots, activity, ended tasks and trouble, reading Redis if due."""
         if self._clock() - self._looked_at >= _LOOK_EVERY_S:
             self._looked_at = self._clock()
             self._supervise()
@@ -142,7 +147,10 @@ class FleetBackend:
         return replace(self._last, slots=divide_slots(self._slots, demands), ended=ended)
 
     def late_notices(self) -> list[str]:
-        """Return the troubles of workers that a short run ends too soon to have heard of."""
+        """Wait briefly for suspect workers' own reports, and return a notice for each at fault.
+
+        A short run would otherwise end too soon to hear of them.
+        """
         suspects = {name for name, count in self._excused.items() if count >= FAILING_AT}
         notices: list[str] = []
         deadline = self._clock() + _VERDICT_S
@@ -186,12 +194,14 @@ class FleetBackend:
         return False
 
     def _lose_touch(self) -> None:
+        """After a Redis error, offer no slots, restart the leases and give back unsent tasks."""
         self._slots = {}
         self._leases.restart_clock()
         self._ended |= {task.id: "unused" for unsent in self._unsent.values() for task in unsent}
         self._unsent = defaultdict(deque)
 
     def _run_round(self, demands: Mapping[str, Demand]) -> BackendStatus:
+        """Read the heartbeats, renew this run's tasks in Redis, and return the fleet's status."""
         leases, wanted = self._leases, Counter[str]()
         for demand in demands.values():
             wanted[demand.provider] += demand.slots
@@ -228,6 +238,7 @@ class FleetBackend:
         )
 
     def _waiting_for(self, spooling: list[Heartbeat], *, has_writer: bool) -> str | None:
+        """Return in words what must happen before tasks can be published, if anything."""
         if not has_writer:
             return "the study's writer"
         if spooling:
@@ -241,12 +252,14 @@ class FleetBackend:
         )
 
     def _revoke_missing(self) -> None:
+        """Revoke the tasks that are withdrawn, or are in no queue and no worker's heartbeat."""
         unread = self._leases.unread()
         queued = self._store.queued(set(unread.values())) if unread else set()
         if missing := self._leases.to_revoke(queued):
             self._ended |= self._leases.revoked(self._store.revoke(missing))
 
     def _sum_activity(self, heartbeats: list[Heartbeat]) -> dict[str, Activity]:
+        """Return each model's activity summed over the workers, with dead ones' counts."""
         for key, last in self._activity.items():  # all that holds of a worker that has gone
             self._activity[key] = Activity(
                 retries=last.retries, refused=last.refused, limits=last.limits
@@ -279,7 +292,7 @@ class FleetBackend:
     def _trouble_notices(
         self, heartbeats: list[Heartbeat], run: RunInfo, *, has_writer: bool
     ) -> list[str]:
-        """Return what the fleet has lacked for too long, and its workers' warnings."""
+        """Return a notice for each missing worker, writer or broker, and workers' warnings."""
         served = {provider for each in heartbeats if each.slots for provider in each.providers}
         missing = {
             self._no_worker_notice(provider): _STARTING_S if self._private else _MISSING_S
@@ -297,7 +310,7 @@ class FleetBackend:
     def _out_of_service(
         self, heartbeats: list[Heartbeat], providers: Container[str]
     ) -> list[tuple[str, ModelProblem]]:
-        """Return a sentence for each worker that has left one of these providers, and why."""
+        """Return a sentence and a reason for each worker that stopped serving one of `providers`."""
         found = []
         for worker in heartbeats:
             for provider, trouble in worker.troubles.items():
@@ -307,10 +320,12 @@ class FleetBackend:
         return found
 
     def _no_broker_notice(self, error: RedisError) -> str:
+        """Return the notice that Redis is out of memory or does not answer."""
         cause = "is out of memory" if "maxmemory" in str(error) else "does not answer"
         return f"waiting for the broker: Redis at {self._where} {cause}"
 
     def _no_worker_notice(self, provider: str) -> str:
+        """Return the notice that no worker of this version serves a provider, with the fix."""
         if self._private:
             return "waiting for the workers to start"
         command = f"panoptes worker --broker {self._where} --provider {provider}"
@@ -320,7 +335,7 @@ class FleetBackend:
         )
 
     def _overdue(self, patience: dict[str, float]) -> tuple[str, ...]:
-        """Those of the notices that have held for as many seconds as each is given."""
+        """Return the notices that have held for longer than the seconds given for each."""
         now = self._clock()
         since = self._missing_since = {
             text: self._missing_since.get(text, now) for text in patience
@@ -329,6 +344,7 @@ class FleetBackend:
 
 
 def _silence_notice(worker: str) -> str:
+    """Return the notice that a worker which holds tasks has stopped sending heartbeats."""
     return (
         f"worker {worker} has gone silent. Unless it is back within its lease of "
         f"{broker.LEASE_S:g} s, its calls are made again"
@@ -338,7 +354,10 @@ def _silence_notice(worker: str) -> str:
 def _our_slots(
     heartbeats: list[Heartbeat], ours: RunInfo, others: list[RunInfo]
 ) -> dict[frozenset[str], int]:
-    """Each study gets an equal share of the workers' slots, and what the others do not need."""
+    """Return this run's share of the workers' slots, by the providers that they serve.
+
+    Each study gets an equal share, and what the others do not need.
+    """
     slots: Counter[frozenset[str]] = Counter()
     for heartbeat in heartbeats:
         slots[heartbeat.providers.difference(heartbeat.troubles)] += heartbeat.slots

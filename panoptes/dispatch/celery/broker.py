@@ -65,43 +65,52 @@ _FORM = (
 
 
 def call_queue(provider: str) -> str:
+    """Return the name of the queue from which workers take a provider's tasks."""
     return f"panoptes.{PROTOCOL}.calls.{provider}"
 
 
 def write_queue(study: str) -> str:
+    """Return the name of the queue from which a study's writer takes results."""
     return f"panoptes.{PROTOCOL}.writes.{study}"
 
 
 def tasks_key(study: str) -> str:
+    """Return the Redis key of a study's valid tasks, and of who has claimed each."""
     return f"panoptes:tasks:{study}"
 
 
 def images_key(study: str) -> str:
+    """Return the Redis key of the images that a study's tasks need."""
     return f"panoptes:images:{study}"
 
 
 def run_key(study: str) -> str:
+    """Return the Redis key under which a study's run announces itself."""
     return f"panoptes:{PROTOCOL}:run:{study}"
 
 
 def writer_key(study: str) -> str:
+    """Return the Redis key that shows a study's writer to be alive, and holds its trouble."""
     return f"panoptes:{PROTOCOL}:writer:{study}"
 
 
 def writer_runs_key(study: str) -> str:
+    """Return the Redis key of the runs whose results a study's writer takes."""
     return f"panoptes:{PROTOCOL}:writer-runs:{study}"
 
 
 def worker_key(name: str) -> str:
+    """Return the Redis key of a worker's heartbeat."""
     return f"panoptes:{PROTOCOL}:worker:{name}"
 
 
 def confirmations_key(name: str) -> str:
+    """Return the Redis key of the list in which writers confirm a worker's batches."""
     return f"panoptes:confirmations:{name}"
 
 
 def pool_keys(pool: str) -> tuple[str, str]:
-    """A pool's buckets, and its slots."""
+    """Return the Redis keys of a rate-limit pool's buckets, and of its slots."""
     return f"panoptes:{PROTOCOL}:pool:{pool}", f"panoptes:slots:{pool}"
 
 
@@ -135,20 +144,24 @@ class RunInfo(Struct, frozen=True):
 
 
 class WriteRequest(Struct, frozen=True):
+    """A batch of results for a writer, and whom to tell once it is logged."""
+
     batch: ResultBatch
     reply_to: str | None  # the worker that waits for the confirmation
 
 
 def call_message(task: Task) -> bytes:
+    """Return the Celery message that has a worker run a task."""
     return _message(CALL_TASK, task.id, [task], shadow=task.call.model.model)
 
 
 def write_message(batch: ResultBatch, reply_to: str | None) -> bytes:
+    """Return the Celery message that has a writer log a batch, and confirm it to `reply_to`."""
     return _message(WRITE_TASK, batch.id, [WriteRequest(batch, reply_to)])
 
 
 def _message(task: str, task_id: str, args: list[Any], shadow: str | None = None) -> bytes:
-    """Celery's message protocol 2, in kombu's envelope for Redis.
+    """Return a task as a message of Celery's protocol 2, in kombu's envelope for Redis.
 
     `send_task` writes the same at ten times the CPU, and cannot join a transaction of ours.
     The empty `argsrepr` keeps prompts and answers out of Flower and of Celery's logs.
@@ -166,11 +179,12 @@ def _message(task: str, task_id: str, args: list[Any], shadow: str | None = None
 
 
 def decode_body(body: bytes) -> list[Any]:
-    """A task's arguments, each left as JSON for the task to decode into its own type."""
+    """Decode a Celery message's body, leaving each argument as JSON for its task to decode."""
     return list(msgspec.json.decode(body, type=tuple[list[msgspec.Raw], Any, Any]))
 
 
 def write_heartbeat(redis: Redis, heartbeat: Heartbeat) -> None:
+    """Post a worker's heartbeat in Redis, where it expires after half a lease."""
     pipe = redis.pipeline(transaction=False)
     pipe.set(worker_key(heartbeat.name), _json(heartbeat), px=int(LEASE_S * 500))
     pipe.sadd(WORKERS, heartbeat.name)
@@ -178,11 +192,13 @@ def write_heartbeat(redis: Redis, heartbeat: Heartbeat) -> None:
 
 
 def read_heartbeats(redis: Redis) -> list[Heartbeat]:
+    """Return the latest heartbeat of each living worker of this protocol's version."""
     posted = read_unexpired(redis, WORKERS, worker_key).values()
     return [msgspec.json.decode(raw, type=Heartbeat) for raw in posted]
 
 
 def read_runs(redis: Redis) -> list[RunInfo]:
+    """Return the runs that are under way on this broker."""
     return [
         msgspec.json.decode(raw, type=RunInfo)
         for raw in read_unexpired(redis, RUNS, run_key).values()
@@ -190,7 +206,7 @@ def read_runs(redis: Redis) -> list[RunInfo]:
 
 
 def announce_writer(redis: Redis, study: str, runs: frozenset[str], trouble: str) -> None:
-    """Say that a study's writer is present, whose runs' results it takes, and any trouble."""
+    """Post in Redis that a study's writer is alive, with the runs it serves and any trouble."""
     pipe = redis.pipeline(transaction=False)
     pipe.set(writer_key(study), trouble, px=_WRITER_LASTS_MS)
     pipe.set(writer_runs_key(study), _json(runs), px=_WRITER_LASTS_MS)
@@ -207,7 +223,7 @@ def read_writers(redis: Redis) -> dict[str, frozenset[str]]:
 def read_unexpired(
     redis: Redis, members: str, key_of: Callable[[str], str]
 ) -> dict[str, bytes | str]:
-    """The value of each name in a set whose own key has not expired. The others leave the set."""
+    """Return the value of each name in a Redis set, and drop the names whose keys expired."""
     names = [name.decode() for name in redis.smembers(members) if isinstance(name, bytes)]
     values = dict(zip(names, redis.mget(map(key_of, names)) if names else (), strict=True))
     if expired := [name for name, value in values.items() if value is None]:
@@ -231,15 +247,17 @@ class Address(Struct, frozen=True, kw_only=True):
 
     @property
     def for_redis(self) -> str:
+        """The URL for redis-py, with its password and its TLS options."""
         query = f"?{urlencode(self.tls_options)}" if self.tls_options else ""
         return self._url(self.scheme, quote(self.password, safe="")) + query
 
     @property
     def for_celery(self) -> str:
-        """The URL without TLS, which Celery takes as a setting."""
+        """The URL for Celery, without TLS, which Celery takes as a setting."""
         return self._url("redis", quote(self.password, safe=""))
 
     def _url(self, scheme: str, password: str) -> str:
+        """Return the broker's URL with this scheme and this password, and no options."""
         login = f"{quote(self.username, safe='')}:{password}@" if password else ""
         return f"{scheme}://{login}{self.server}/{self.database}"
 
@@ -285,7 +303,7 @@ def redacted_url(url: str) -> str:
 
 
 def connect(url: str, timeout_s: float = _REPLY_S) -> Redis:
-    """Return a client that never repeats a command: only its caller knows if that is safe."""
+    """Return a Redis client that never retries a command, as only its caller knows if it may."""
     pool = BlockingConnectionPool.from_url(
         parse_address(url).for_redis,
         max_connections=16,
@@ -361,6 +379,7 @@ class Uploader:
         self._redis.close()
 
     def _execute(self, command: Callable[[Redis], T], reply: Future[T]) -> None:
+        """Run a Redis command, and put its result or its error in `reply`."""
         try:
             reply.set_result(command(self._redis))
         except Exception as error:

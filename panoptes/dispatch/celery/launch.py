@@ -50,16 +50,22 @@ _WATCHER = 'exec 3<&0; (read _ <&3; kill 0) & exec "$@" <<END\n$PANOPTES_INPUT\n
 
 
 def role_command(*args: object) -> list[str]:
+    """Return the command line that starts a worker, a writer or Flower with these arguments."""
     # -P: a folder named `workers` where the user happens to be must not be imported.
     return [sys.executable, "-P", "-m", "workers", *map(str, args)]
 
 
 def with_lifeline(command: Sequence[str]) -> list[str]:
-    """Return `command` in a form that ends with its lifeline. Its input is `PANOPTES_INPUT`."""
+    """Wrap a command so that it is killed when its standard input, a pipe, is closed.
+
+    The command's own input is then the variable `PANOPTES_INPUT`.
+    """
     return ["/bin/sh", "-c", _WATCHER, "sh", *command]
 
 
 class _Child(Struct):
+    """A supervised process, and how to start it again."""
+
     name: str
     rank: Rank
     spawn: Callable[[], "subprocess.Popen[bytes]"]
@@ -70,7 +76,10 @@ class _Child(Struct):
 
 
 class Processes:
-    """`keep` is a descriptor that each child holds open, and `output` takes what they print."""
+    """Starts child processes, restarts those that die, and stops them in order of rank.
+
+    Each holds the descriptors in `keep` open, and `output` takes what they print.
+    """
 
     def __init__(self, output: IO[bytes] | None, keep: Sequence[int] = ()) -> None:
         self.while_stopping: Callable[[], None] = lambda: None  # called every second
@@ -105,6 +114,7 @@ class Processes:
         self.supervise()
 
     def supervise(self) -> None:
+        """Start each wanted child that is not running. Raise if one keeps failing."""
         for child in self._children:
             if child.process and (code := child.process.poll()) is not None:
                 child.process = None
@@ -116,6 +126,7 @@ class Processes:
                 child.process, child.started = child.spawn(), time.monotonic()
 
     def stop(self, *, wait: bool) -> None:
+        """Close the pipes that keep the children alive, and with `wait` see each of them end."""
         for ends in self._lifelines:
             for end in ends:
                 os.close(end)
@@ -126,6 +137,7 @@ class Processes:
                 self._wait_for_end(child.name, child.process)
 
     def _wait_for_end(self, name: str, process: "subprocess.Popen[bytes]") -> None:
+        """Wait for a process to exit, and say so if that takes long."""
         for seconds in count(1):
             with suppress(subprocess.TimeoutExpired):
                 process.wait(1)
@@ -140,6 +152,7 @@ class Processes:
         return self._children[0].process.wait()
 
     def _last_output(self) -> str:
+        """Return the last line that the children printed and where it is, for an error message."""
         if self._output is None:
             return "see above"
         path = Path(self._output.name)
@@ -149,6 +162,7 @@ class Processes:
 
 @contextmanager
 def processes(output: IO[bytes] | None, keep: Sequence[int] = ()) -> Iterator[Processes]:
+    """Yield a supervisor of child processes, and stop them on exit. Ctrl-C skips the wait."""
     started, wait = Processes(output, keep), True
     try:
         yield started
@@ -160,6 +174,8 @@ def processes(output: IO[bytes] | None, keep: Sequence[int] = ()) -> Iterator[Pr
 
 
 class PrivateFleet(Struct, frozen=True):
+    """The size of a fleet that a run starts for itself."""
+
     workers: int
     concurrency: int  # of each
     flower_port: int | None = None
@@ -184,6 +200,7 @@ def check_fleet(logs: Logs, url: str | None, flower_port: int | None) -> None:
 
 
 def _redis_server() -> str:
+    """Return the path of redis-server or valkey-server, or raise `InputError`."""
     if program := shutil.which("redis-server") or shutil.which("valkey-server"):
         return program
     raise InputError(
@@ -194,7 +211,7 @@ def _redis_server() -> str:
 
 
 def check_port(port: int, host: str = _LOOPBACK) -> int:
-    """The port, or for 0 a free one."""
+    """Return `port` if it is free, or a free one for 0. Otherwise raise `InputError`."""
     try:
         with socket.create_server((host, port)) as probe:
             free: int = probe.getsockname()[1]
@@ -264,7 +281,10 @@ def open_fleet(
 
 
 def _relay_warnings(url: str, said: set[str]) -> None:
-    """Say what the run's own workers warn of as they stop. Their log may be on the full disk."""
+    """Log each warning in the workers' heartbeats that is not yet in `said`.
+
+    Their own log may be on the disk that is full.
+    """
     with suppress(RedisError), connect(url) as redis:
         for warning in {each.warning for each in read_heartbeats(redis) if each.warning} - said:
             log.warning("%s", warning)
@@ -281,6 +301,7 @@ def start_simulator() -> str:
 
 
 def start_redis(started: Processes) -> str:
+    """Start a Redis on loopback with a random password, and return its URL."""
     port, password = check_port(0), token_hex(24)
     # On standard input, since any user can read a command line.
     config = f'bind {_LOOPBACK}\nport {port}\nrequirepass {password}\nsave ""\nloglevel warning'
@@ -298,6 +319,7 @@ def start_redis(started: Processes) -> str:
 def _start_workers(
     started: Processes, env: Mapping[str, str], private: PrivateFleet, providers: list[str]
 ) -> None:
+    """Start a private fleet's workers, and Flower if a port is given for it."""
     flags = [f"--provider={provider}" for provider in providers]
     flags += [f"--concurrency={private.concurrency}", "--lifeline"]
     if private.flower_port:
@@ -314,6 +336,7 @@ def _start_workers(
 
 
 def wait_for_port(started: Processes, name: str, port: int) -> None:
+    """Wait until a child process listens on a port, or raise after a minute."""
     deadline = time.monotonic() + _START_S
     while time.monotonic() < deadline:
         with socket.socket() as probe:
@@ -325,7 +348,7 @@ def wait_for_port(started: Processes, name: str, port: int) -> None:
 
 
 def flower_login(host: str, env: Mapping[str, str]) -> str | None:
-    """`USER:PASSWORD` for Flower, which can stop workers. Beyond loopback, one is demanded."""
+    """Return Flower's `USER:PASSWORD` from `env`. Raise if it has none beyond loopback."""
     login = env.get(FLOWER_LOGIN, "")
     if all(login.partition(":")):
         return login

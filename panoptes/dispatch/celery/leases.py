@@ -20,6 +20,8 @@ _SILENT_AFTER_S = 6 * HEARTBEAT_S  # for reporting alone: the lease decides when
 
 
 class _Lease(Struct):
+    """What a run knows of one published task."""
+
     provider: str
     size: int  # of its message
     round: int  # in which it was published
@@ -32,6 +34,8 @@ class _Lease(Struct):
 
 
 class _Worker(Struct):
+    """What a run knows of one worker, from its heartbeats."""
+
     heard_at: float
     admitted_in: int = 0  # the last round in which it could claim our tasks
     echo: int = 0
@@ -57,22 +61,26 @@ class Leases:
         return self.clock >= self._ready_at
 
     def add(self, task_id: str, provider: str, size: int) -> None:
+        """Begin to track a task that is being published, whose message has `size` bytes."""
         self._leases[task_id] = _Lease(provider, size, self.round, self.clock)
 
     def drop(self, task_ids: Iterable[str]) -> None:
+        """Stop tracking these tasks."""
         for task_id in task_ids:
             self._leases.pop(task_id, None)
 
     def withdraw(self, task_ids: Iterable[str]) -> None:
+        """Mark these tasks to be revoked in the next round, with no wait."""
         for lease in filter(None, map(self._leases.get, task_ids)):
             lease.is_urgent = lease.is_read = True
 
     def queued_bytes(self, provider: str) -> int:
+        """Return the size of a provider's published tasks that no worker has taken yet."""
         leases = self._leases.values()
         return sum(each.size for each in leases if each.provider == provider and not each.is_read)
 
     def begin_round(self, heartbeats: Iterable[Heartbeat], elapsed_s: float) -> None:
-        """Take in the heartbeats that Redis holds now, so long after those of the last round."""
+        """Advance the round and the clock, and update workers and leases from the heartbeats."""
         if self.round and elapsed_s > self._lease_s / 2:  # some may have expired unseen
             self.restart_clock()
         self.round += 1
@@ -94,11 +102,17 @@ class Leases:
                 lease.is_returned = True
 
     def admitted(self) -> list[str]:
-        """The workers that may claim in this round. Each gets a whole lease to answer for it."""
+        """Return the names of the workers that may claim tasks in this round.
+
+        Each gets a whole lease to answer for them.
+        """
         return [name for name, worker in self._workers.items() if worker.admitted_in == self.round]
 
     def restart_clock(self) -> None:
-        """A worker that cannot be heard, or cannot be relieved of its answers, is not dead."""
+        """Give every living worker and every task a whole lease again, after a fault of ours.
+
+        A worker that cannot be heard, or cannot be relieved of its answers, is not dead.
+        """
         if not self.is_ready:
             self._ready_at = self.clock + self._silence_s
         for worker in self._workers.values():
@@ -108,12 +122,12 @@ class Leases:
             lease.seen_at = self.clock
 
     def unread(self) -> dict[str, str]:
-        """The tasks to look for in the queues, each with its provider."""
+        """Return the overdue tasks that no worker has named, each with its provider."""
         missing = self._missing().items()
         return {task_id: lease.provider for task_id, lease in missing if not lease.is_read}
 
     def to_revoke(self, queued: Collection[str]) -> dict[str, bool]:
-        """The missing tasks, each with whether to revoke it even if it can still be claimed.
+        """Return the missing tasks, each with whether to revoke it even if it is unclaimed.
 
         One that a slow worker has taken, and not yet named, gets a whole lease.
         """
@@ -125,7 +139,7 @@ class Leases:
         }
 
     def revoked(self, claims: dict[str, str]) -> dict[str, Fate]:
-        """Take in what Redis knew of each revoked task. One that was unclaimed is over at once."""
+        """Note who had claimed each revoked task, and return the fates of the unclaimed ones."""
         ended: dict[str, Fate] = {}
         for task_id, claim in claims.items():
             lease = self._leases[task_id]
@@ -137,7 +151,7 @@ class Leases:
         return ended
 
     def settled(self, *, writer_is_idle: bool) -> dict[str, Fate]:
-        """The revoked tasks for which every possible claimant has now answered."""
+        """Return and drop the revoked tasks that no worker can still be calling, with fates."""
         ended: dict[str, Fate] = {}
         for task_id, lease in self._leases.items():
             if lease.revoked_in is None:
@@ -174,6 +188,7 @@ class Leases:
         }
 
     def _possible_claimants(self, lease: _Lease) -> list[_Worker]:
+        """Return the workers that may have claimed a task."""
         if lease.claimant in self._workers:
             return [self._workers[lease.claimant]]
         # A list of the admitted that was delayed on its way may have let in any living worker.
@@ -181,6 +196,7 @@ class Leases:
         return [w for w in workers if w.admitted_in >= lease.round or not self._is_dead(w)]
 
     def _missing(self) -> dict[str, _Lease]:
+        """Return the unrevoked tasks that are withdrawn, or lately in no queue or heartbeat."""
         since = self.clock - max(self._lease_s / 5, 3 * HEARTBEAT_S)
         return {
             task_id: lease
@@ -189,4 +205,5 @@ class Leases:
         }
 
     def _is_dead(self, worker: _Worker) -> bool:
+        """Return whether a worker has been silent for longer than a lease."""
         return self.clock - worker.heard_at > self._silence_s

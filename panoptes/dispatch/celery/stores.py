@@ -83,7 +83,7 @@ _Invocation = tuple[list[str], list[bytes], "Future[Any]"]  # keys, arguments an
 
 
 class RoundReply(Struct, frozen=True):
-    """What else Redis holds that matters to a run."""
+    """What Redis tells a run at each round: its writer's state, and the other runs."""
 
     writer: str | None  # None if it is absent, and otherwise its trouble, if any
     writer_is_idle: bool
@@ -92,7 +92,10 @@ class RoundReply(Struct, frozen=True):
 
 
 class TaskStore:
-    """Each method makes one attempt, and raises `RedisError`."""
+    """One study's tasks and images in Redis, as its run handles them.
+
+    Each method makes one attempt, and raises `RedisError`.
+    """
 
     def __init__(self, url: str, study: str) -> None:
         self._redis = connect(url)
@@ -106,10 +109,14 @@ class TaskStore:
         self._round = ""
 
     def heartbeats(self) -> list[Heartbeat]:
+        """Return the latest heartbeat of each living worker."""
         return broker.read_heartbeats(self._redis)
 
     def announce(self, run: RunInfo, admitted: Iterable[str], done: Collection[str]) -> RoundReply:
-        """Begin a round: keep the tasks valid for another lease, and drop those that are `done`."""
+        """Renew a run's tasks for a lease, drop those `done`, and return what else Redis holds.
+
+        Only the `admitted` workers may claim a task in this round.
+        """
         lease_ms, round_ = int(broker.LEASE_S * 1000), f"{run.run_id}:{run.round}"
         pipe = self._redis.pipeline(transaction=False)
         pipe.hget(self._key, "round")
@@ -133,13 +140,13 @@ class TaskStore:
         return RoundReply(trouble, not unwritten, others, has_forgotten)
 
     def publish(self, provider: str, messages: Sequence[tuple[str, bytes]]) -> bool:
-        """Queue tasks, given as ids and messages. Nothing is queued if this returns `False`."""
+        """Queue tasks, given as ids and messages, and return whether Redis took them."""
         keys = [self._key, broker.call_queue(provider)]
         args = [self._round, *(part for message in messages for part in message)]
         return bool(self._uploader.send(partial(self._publish, keys, args)))
 
     def share_images(self, digests: Collection[str], read: Callable[[str], bytes]) -> None:
-        """Put images where workers find them, but for those that are there."""
+        """Upload to Redis each of these images that it does not have yet."""
         pipe = self._redis.pipeline(transaction=False)
         for digest in digests:
             pipe.hexists(self._images, digest)
@@ -148,6 +155,7 @@ class TaskStore:
                 self._uploader.send(partial(self._put_image, digest, read(digest)))
 
     def drop_images(self, digests: Collection[str]) -> None:
+        """Delete the images with these hashes from Redis."""
         self._redis.hdel(self._images, *digests)
 
     def queued(self, providers: Iterable[str]) -> set[str]:
@@ -164,15 +172,18 @@ class TaskStore:
         return msgspec.json.decode(claims, type=dict[str, str])
 
     def send_to_writer(self, message: bytes) -> None:
+        """Put a message in the queue of the study's writer."""
         self._redis.lpush(broker.write_queue(self._study), message)
 
     def close(self) -> None:
+        """Delete the run's keys, which voids its tasks, and close the connections."""
         with suppress(RedisError):
             self._redis.delete(self._key, self._images, broker.run_key(self._study))
         self._redis.close()
         self._uploader.close()
 
     def _put_image(self, digest: str, content: bytes, redis: Redis) -> None:
+        """Store one image in Redis under its hash, to expire with the run's lease."""
         pipe = redis.pipeline(transaction=False)
         pipe.hset(self._images, digest, content)
         pipe.pexpire(self._images, int(broker.LEASE_S * 1000))
@@ -199,7 +210,10 @@ class SharedImages:
         self._to_drop: set[str] = set()
 
     def admit(self, task: Task, max_bytes: float) -> bool:
-        """Take on a task's images, if there is room or no other is held."""
+        """Mark a task's images for upload if they fit in `max_bytes`, and return whether so.
+
+        They always fit while no other image is held.
+        """
         if not (digests := {image.sha256 for image in images_in(task.call)}):
             return True
         new = {digest: len(self._read(digest)) for digest in digests if digest not in self._sizes}
@@ -214,6 +228,7 @@ class SharedImages:
         return True
 
     def release(self, task_ids: Iterable[str]) -> None:
+        """Mark for deletion the images that only these finished tasks needed."""
         for digest in (each for task_id in task_ids for each in self._by_task.pop(task_id, ())):
             self._uses[digest] -= 1
             if not self._uses[digest]:
@@ -223,7 +238,7 @@ class SharedImages:
                 self._to_drop.add(digest)
 
     def share(self) -> None:
-        """Bring Redis up to date. Raises `RedisError`."""
+        """Upload the newly needed images to Redis, and delete the unneeded ones."""
         if self._to_drop:
             self._store.drop_images(self._to_drop)
             self._to_drop.clear()
@@ -233,16 +248,18 @@ class SharedImages:
 
 
 class WorkerImages:
-    """A worker's way to images. A task whose image is gone is returned, and published afresh."""
+    """Fetches images for a worker. A task whose image is gone is returned, and sent afresh."""
 
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
         self._remembered = lru_cache(_REMEMBERED)(self._fetch)
 
     def read(self, task: Task, digest: str) -> Image:
+        """Return the image with this hash for a task, from memory or else from Redis."""
         return self._remembered(task.study, digest)
 
     def _fetch(self, study: str, digest: str) -> Image:
+        """Return an image from Redis, or raise `WithdrawnError` if it cannot be had."""
         try:
             data = self._redis.hget(broker.images_key(study), digest)
         except RedisError:
@@ -253,7 +270,10 @@ class WorkerImages:
 
 
 class MergedScript:
-    """Called like redis-py's `Script`. Each call is still atomic by itself, and fails by itself."""
+    """A Lua script whose concurrent calls share one round trip to Redis.
+
+    Each call is still atomic by itself, and fails by itself.
+    """
 
     def __init__(self, redis: Redis, lua: str) -> None:
         self._redis = redis
@@ -263,6 +283,7 @@ class MergedScript:
         self._waiting: list[_Invocation] = []
 
     def __call__(self, keys: list[str], args: list[bytes]) -> Any:
+        """Run the script with these keys and arguments, and return its reply."""
         reply: Future[Any] = Future()
         with self._lock:
             self._waiting.append((keys, args, reply))
@@ -279,6 +300,7 @@ class MergedScript:
         return outcome
 
     def _send(self, invocations: list[_Invocation]) -> None:
+        """Send several calls of the script in one pipeline, and give each its reply or error."""
         pipe = self._redis.pipeline(transaction=False)
         for keys, args, _ in invocations:
             pipe.evalsha(self._sha, len(keys), *keys, *args)
@@ -291,11 +313,14 @@ class MergedScript:
 
 
 def pool_script() -> str:
+    """Return the Lua source that claims a task and keeps a pool's rate limits in Redis."""
     parts = (files("panoptes.dispatch.celery") / name for name in ("claim.lua", "pool.lua"))
     return "".join(part.read_text(encoding="utf-8") for part in parts)
 
 
 class RedisStore:
+    """The limiter store of a worker, whose buckets and claims are shared through Redis."""
+
     def __init__(self, redis: Redis, claimant: str) -> None:
         self._redis = redis
         self._claimant = claimant
@@ -305,6 +330,7 @@ class RedisStore:
         self._told: dict[str, tuple[Amounts, float]] = {}
 
     def admit(self, task: Task, charge: Amounts) -> Wait | None:
+        """Claim a task and charge an attempt to its pool, or return how long it must wait."""
         model = task.call.model
         concurrency, claimant = model.limits.concurrency or 0, (task.run_id, self._claimant)
         try:
@@ -321,22 +347,25 @@ class RedisStore:
         return Wait(float(seconds), binds)
 
     def report(self, task: Task, report: AttemptReport) -> None:
+        """Free an attempt's slot and correct its pool, unless that would change nothing."""
         if self._slots.pop(task.id, None) or self._is_worth_reporting(task, report):
             self._told[pool_of(task.call.model)] = (report.learnt, time.monotonic())
             with suppress(RedisError):  # a slot expires by itself, and the buckets recover
                 self._run_script("settle", task, report.correction, report.learnt, report.pause_s)
 
     def check(self, task: Task) -> None:
+        """Raise `WithdrawnError` if Redis no longer lists the task as valid."""
         with suppress(RedisError):
             if not self._redis.hexists(tasks_key(task.study), task.id):
                 raise WithdrawnError
 
     def renew_slots(self) -> None:
+        """Extend by a lease the concurrency slots that this worker's calls hold."""
         if slots := self._slots.copy():
             self._renew(list(slots.values()), [LEASE_S, *slots])
 
     def _is_worth_reporting(self, task: Task, report: AttemptReport) -> bool:
-        """Most reports would change nothing, and each costs a round trip."""
+        """Return whether a report would change its pool. Each costs a round trip, and few do."""
         model = task.call.model
         limits = zip(report.correction, per_minute(model.limits), report.learnt, strict=True)
         if report.pause_s or any(
@@ -348,6 +377,7 @@ class RedisStore:
         return any(report.learnt) and stale
 
     def _run_script(self, verb: str, task: Task, *args: object) -> Any:
+        """Run the pool's script for a task, to "take" or to "settle", and return its reply."""
         model = task.call.model
         keys = [*pool_keys(pool_of(model)), tasks_key(task.study)]
         argument = [verb, task.id, per_minute(model.limits), *args]

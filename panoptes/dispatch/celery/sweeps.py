@@ -33,6 +33,8 @@ _USUAL_OVER_ANSWERS = 50
 
 
 class ThroughputSample(Struct, frozen=True, array_like=True):
+    """One point of a model's chart on the Sweeps page."""
+
     at_s: float  # since the run began
     calls: int  # answered so far
     limit: float | None  # the calls a minute that its tightest limit allowed
@@ -60,11 +62,12 @@ class Throughput:
         self._every_s = 1.0
 
     def answered(self, receipt: Receipt) -> None:
+        """Count an answer, and keep it among the recent ones."""
         self._calls += 1
         self._recent.append(receipt)
 
     def samples(self, at_s: float, limits: Limits | None) -> list[ThroughputSample]:
-        """The samples so far, of which the last is of this moment."""
+        """Take a sample now, and return the chart's samples so far, which end with it."""
         now = ThroughputSample(
             round(at_s, 2), self._calls, self._calls_per_minute(limits or self._model.limits)
         )
@@ -76,6 +79,7 @@ class Throughput:
         return samples
 
     def _calls_per_minute(self, limits: Limits) -> float | None:
+        """Return how many calls a minute these limits allow, for calls like the recent ones."""
         usual, latency_s = mean_usage_and_latency(self._recent)
         if usual is None:
             return limits.requests_per_minute
@@ -100,6 +104,7 @@ class Poster:
         self._thread.start()
 
     def __call__(self, event: Event) -> None:
+        """Count a logged answer, or have the run's latest progress posted to Redis."""
         if isinstance(event, Answered):
             self._throughput(event.name, event.receipt.model).answered(event.receipt)
             return
@@ -119,11 +124,13 @@ class Poster:
         self._news.set()
 
     def _throughput(self, name: str, model: str) -> Throughput:
+        """Return a model's record of answers over time, creating it at first use."""
         if name not in self._throughputs:  # a gateway learns of its models as it goes
             self._throughputs[name] = Throughput(ModelSpec(model))
         return self._throughputs[name]
 
     def close(self) -> None:
+        """Stop the posting thread, and post the run's last figures."""
         self._closed = True
         self._news.set()
         self._thread.join()
@@ -131,6 +138,7 @@ class Poster:
             self._post(self._latest)
 
     def _keep_posting(self) -> None:
+        """Post the latest figures whenever they change, until closed."""
         while not self._closed:
             self._news.wait()
             self._news.clear()
@@ -138,6 +146,7 @@ class Poster:
                 self._post(self._latest)
 
     def _post(self, sweep: Sweep) -> None:
+        """Write a run's figures to Redis for a day, ignoring any error."""
         with suppress(RedisError):
             pipe = self._redis.pipeline(transaction=False)
             pipe.set(sweep_key(self._id), msgspec.json.encode(sweep), ex=KEPT_S)
@@ -147,16 +156,21 @@ class Poster:
 
 @contextmanager
 def posting(url: str, study: str, job: Job) -> Iterator[Poster]:
+    """Yield a listener that posts a run's progress to Redis for the Sweeps page."""
     with connect(url) as redis, closing(Poster(redis, study, job)) as poster:
         yield poster
 
 
 def sweep_key(sweep_id: str) -> str:
+    """Return the Redis key of one run's figures for the Sweeps page."""
     return f"panoptes:{broker.PROTOCOL}:sweep:{sweep_id}"
 
 
 def read_sweeps(redis: Redis) -> list[Sweep]:
-    """Ages come from the keys' expiry, so that no two machines' clocks are compared."""
+    """Return the figures that runs have posted in the last day.
+
+    Ages come from the keys' expiry, so that no two machines' clocks are compared.
+    """
     posted = broker.read_unexpired(redis, SWEEPS, sweep_key)
     pipe = redis.pipeline(transaction=False)
     for sweep_id in posted:
