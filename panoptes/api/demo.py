@@ -17,7 +17,7 @@ from panoptes.core.errors import InputError, PanoptesError
 from panoptes.dataset.snapshot import load_snapshot
 from panoptes.dispatch.engine import EMBEDDED, Engine
 from panoptes.dispatch.progress import Summary
-from panoptes.simulator.coders import can_code, fill_in
+from panoptes.simulator.ca_geo import can_code, fill_in
 from panoptes.study.folder import SPEC_NAME, Study, open_study
 
 _CODER = "judge"

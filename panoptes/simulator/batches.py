@@ -13,11 +13,16 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from panoptes.simulator.chat import CHAT
-from panoptes.simulator.dialect import SimulatedApi
-from panoptes.simulator.errors import Rejection
-from panoptes.simulator.exchange import Json, Vendor, new_id
-from panoptes.simulator.faults import FREE, LOSSES, PAID, rejection
-from panoptes.simulator.live import broken_reply, error_reply, json_reply
+from panoptes.simulator.exchange import Json, Rejection, SimulatedApi, Vendor, new_id
+from panoptes.simulator.faults import (
+    FREE,
+    LOSSES,
+    PAID,
+    broken_reply,
+    error_reply,
+    json_reply,
+    rejection,
+)
 from panoptes.simulator.messages import MESSAGES
 from panoptes.simulator.provider import Provider
 from panoptes.simulator.responses import RESPONSES
@@ -38,14 +43,18 @@ _OPENAI_MAX_BYTES = 200_000_000
 _Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
 
 
-class Result(Struct, frozen=True):
+class ItemResult(Struct, frozen=True):
+    """What became of one request in a batch."""
+
     custom_id: str
     outcome: Outcome
     status: int = 200
     body: Json | None = None
 
 
-class Batch(Struct):
+class SimulatedBatch(Struct):
+    """One batch of either vendor: its requests and, once it has ended, their results."""
+
     id: str
     dialect: SimulatedApi
     items: dict[str, bytes]  # each request's body, by its custom id
@@ -54,33 +63,36 @@ class Batch(Struct):
     cancelled_at: float | None = None
     ended_at: float | None = None
     ending: Ending | None = None
-    results: list[Result] = []
+    results: list[ItemResult] = []
 
     def count(self, *outcomes: Outcome) -> int:
+        """Count the results that have any of these outcomes."""
         return sum(result.outcome in outcomes for result in self.results)
 
 
-class Queue:
+class BatchQueue:
     """One vendor's batches."""
 
     def __init__(self, provider: Provider, vendor: Vendor) -> None:
         self.provider = provider
         self.vendor: Vendor = vendor
-        self._batches: dict[str, Batch] = {}
+        self._batches: dict[str, SimulatedBatch] = {}
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: SimulatedBatch) -> None:
+        """Accept a batch, and schedule its completion after `batch_delay`, if that is set."""
         self._batches[batch.id] = batch
         self.provider.ledger.batches += 1
         if (delay := self.provider.settings().batch_delay) is not None:
             asyncio.get_running_loop().call_later(delay, self._end, batch, "completed")
 
-    def find(self, batch_id: str) -> Batch:
+    def find(self, batch_id: str) -> SimulatedBatch:
+        """Return the batch with this id, or raise a 404."""
         if batch_id not in self._batches:
             raise Rejection(self.vendor, "not_found", f"No batch has the id {batch_id}.")
         return self._batches[batch_id]
 
-    def cancel(self, batch: Batch) -> None:
-        """As at the vendors, the reply says only that the batch is being cancelled."""
+    def cancel(self, batch: SimulatedBatch) -> None:
+        """Cancel a batch just after the reply, which, as at the vendors, says only "cancelling"."""
         batch.cancelled_at = batch.cancelled_at or time.time()
         asyncio.get_running_loop().call_soon(self._end, batch, "cancelled")
 
@@ -88,8 +100,10 @@ class Queue:
         for batch in self._batches.values():
             self._end(batch, ending)
 
-    def page(self, after: str | None, limit: str, describe: Callable[[Batch], Json]) -> Json:
-        """Newest first."""
+    def page(
+        self, after: str | None, limit: str, describe: Callable[[SimulatedBatch], Json]
+    ) -> Json:
+        """Return one page of the list of batches, newest first, starting after the id `after`."""
         if not limit.isdecimal() or not 1 <= int(limit) <= 1000:
             raise Rejection(self.vendor, "bad_request", "limit must be from 1 to 1000.")
         ids = list(reversed(self._batches))
@@ -110,7 +124,10 @@ class Queue:
         act: Callable[[web.Request, bytes], Json | bytes],
         stage: Stage = "poll",
     ) -> web.RouteDef:
-        """Serve `act`, behind the key and the faults of its stage. Bytes are sent as a file."""
+        """Return a route that serves `act`, behind the key and the faults of its stage.
+
+        If `act` returns bytes, they are sent as a file.
+        """
 
         async def handle(request: web.Request) -> web.Response:
             raw = await _payload(request)
@@ -130,7 +147,8 @@ class Queue:
 
         return web.route(method, path, handle)
 
-    def _end(self, batch: Batch, ending: Ending) -> None:
+    def _end(self, batch: SimulatedBatch, ending: Ending) -> None:
+        """End a batch: answer all its requests, or only a share if it is cancelled or expires."""
         if batch.ending:
             return
         settings = self.provider.settings()
@@ -140,28 +158,29 @@ class Queue:
         reached = round(len(order) * share)
         batch.results = [self._run(batch, custom_id) for custom_id in order[:reached]]
         if ending != "completed":
-            batch.results += [Result(custom_id, ending) for custom_id in order[reached:]]
+            batch.results += [ItemResult(custom_id, ending) for custom_id in order[reached:]]
         batch.ending, batch.ended_at = ending, time.time()
 
-    def _run(self, batch: Batch, custom_id: str) -> Result:
+    def _run(self, batch: SimulatedBatch, custom_id: str) -> ItemResult:
+        """Answer and bill one request of a batch, or return the error that it meets."""
         provider, raw = self.provider, batch.items[custom_id]
         try:
-            question = batch.dialect.question(raw)
+            question = batch.dialect.read_request(raw)
             provider.check(self.vendor, question, raw)
             if fault := provider.fault("call", FREE, question):
                 if fault.kind == "expired":
-                    return Result(custom_id, "expired")
+                    return ItemResult(custom_id, "expired")
                 raise rejection(fault, self.vendor, question.model)
         except Rejection as error:
-            return Result(custom_id, "errored", error.status, error.body())
+            return ItemResult(custom_id, "errored", error.status, error.body())
         answer = provider.sell(
             question, provider.fault("call", PAID - LOSSES, question), batch=True
         )
-        return Result(custom_id, "succeeded", body=batch.dialect.body(answer))
+        return ItemResult(custom_id, "succeeded", body=batch.dialect.body(answer))
 
 
 async def _payload(request: web.Request) -> bytes:
-    """The body or, of a form, the file in it."""
+    """Return a request's body or, if it is a form, the file in it."""
     if request.content_type != "multipart/form-data":
         return await request.read()
     upload = (await request.post()).get("file")
@@ -172,65 +191,76 @@ def json_lines(lines: Iterable[Json]) -> bytes:
     return msgspec.json.Encoder().encode_lines(lines)
 
 
-class _Item(Struct):
+class _AnthropicItem(Struct):
     custom_id: Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_-]{1,64}\Z")]
     params: msgspec.Raw
 
 
 class _AnthropicRequest(Struct):
-    requests: Annotated[list[_Item], Meta(min_length=1)]
+    requests: Annotated[list[_AnthropicItem], Meta(min_length=1)]
 
 
-def anthropic_routes(queue: Queue) -> list[web.RouteDef]:
-    return [
-        queue.route("POST", _ANTHROPIC_ROOT, partial(_create, queue), "batch"),
-        queue.route("GET", _ANTHROPIC_ROOT, partial(_list, queue)),
-        queue.route("GET", _ANTHROPIC_ROOT + "/{id}", partial(_retrieve, queue)),
-        queue.route("POST", _ANTHROPIC_ROOT + "/{id}/cancel", partial(_cancel, queue)),
-        queue.route("GET", _ANTHROPIC_ROOT + "/{id}/results", partial(_results, queue)),
-    ]
+class AnthropicBatchRoutes:
+    """The routes of Anthropic's Message Batches API."""
+
+    def __init__(self, queue: BatchQueue) -> None:
+        self._queue = queue
+
+    def routes(self) -> list[web.RouteDef]:
+        route = self._queue.route
+        return [
+            route("POST", _ANTHROPIC_ROOT, self._create, "batch"),
+            route("GET", _ANTHROPIC_ROOT, self._list),
+            route("GET", _ANTHROPIC_ROOT + "/{id}", self._retrieve),
+            route("POST", _ANTHROPIC_ROOT + "/{id}/cancel", self._cancel),
+            route("GET", _ANTHROPIC_ROOT + "/{id}/results", self._results),
+        ]
+
+    def _create(self, request: web.Request, raw: bytes) -> Json:
+        """Check a batch's requests, queue it, and return its description."""
+        settings = self._queue.provider.settings()
+        if len(raw) > (settings.batch_max_bytes or _ANTHROPIC_MAX_BYTES):
+            raise Rejection("anthropic", "too_large")
+        given = msgspec.json.decode(raw, type=_AnthropicRequest).requests
+        if len(given) > (most := settings.batch_max_requests or _ANTHROPIC_MAX_REQUESTS):
+            raise Rejection("anthropic", "bad_request", f"A batch holds at most {most} requests.")
+        items = {item.custom_id: bytes(item.params) for item in given}
+        if len(items) < len(given):
+            raise Rejection(
+                "anthropic", "bad_request", "Each custom_id must be unique in its batch."
+            )
+        batch = SimulatedBatch(new_id("msgbatch_"), MESSAGES, items)
+        self._queue.add(batch)
+        return _describe_for_anthropic(request, batch)
+
+    def _list(self, request: web.Request, _: bytes) -> Json:
+        query = request.query
+        return self._queue.page(
+            query.get("after_id"),
+            query.get("limit", "20"),
+            partial(_describe_for_anthropic, request),
+        )
+
+    def _retrieve(self, request: web.Request, _: bytes) -> Json:
+        return _describe_for_anthropic(request, self._queue.find(request.match_info["id"]))
+
+    def _cancel(self, request: web.Request, _: bytes) -> Json:
+        batch = self._queue.find(request.match_info["id"])
+        if batch.ending:
+            raise Rejection("anthropic", "bad_request", "This batch has already ended.")
+        self._queue.cancel(batch)
+        return _describe_for_anthropic(request, batch)
+
+    def _results(self, request: web.Request, _: bytes) -> bytes:
+        """Return an ended batch's results as JSON Lines."""
+        batch = self._queue.find(request.match_info["id"])
+        if not batch.ending:
+            raise Rejection("anthropic", "bad_request", "This batch has no results yet.")
+        return json_lines(map(_anthropic_line, batch.results))
 
 
-def _create(queue: Queue, request: web.Request, raw: bytes) -> Json:
-    settings = queue.provider.settings()
-    if len(raw) > (settings.batch_max_bytes or _ANTHROPIC_MAX_BYTES):
-        raise Rejection("anthropic", "too_large")
-    given = msgspec.json.decode(raw, type=_AnthropicRequest).requests
-    if len(given) > (most := settings.batch_max_requests or _ANTHROPIC_MAX_REQUESTS):
-        raise Rejection("anthropic", "bad_request", f"A batch holds at most {most} requests.")
-    items = {item.custom_id: bytes(item.params) for item in given}
-    if len(items) < len(given):
-        raise Rejection("anthropic", "bad_request", "Each custom_id must be unique in its batch.")
-    batch = Batch(new_id("msgbatch_"), MESSAGES, items)
-    queue.add(batch)
-    return _describe(request, batch)
-
-
-def _list(queue: Queue, request: web.Request, _: bytes) -> Json:
-    query = request.query
-    return queue.page(query.get("after_id"), query.get("limit", "20"), partial(_describe, request))
-
-
-def _retrieve(queue: Queue, request: web.Request, _: bytes) -> Json:
-    return _describe(request, queue.find(request.match_info["id"]))
-
-
-def _cancel(queue: Queue, request: web.Request, _: bytes) -> Json:
-    batch = queue.find(request.match_info["id"])
-    if batch.ending:
-        raise Rejection("anthropic", "bad_request", "This batch has already ended.")
-    queue.cancel(batch)
-    return _describe(request, batch)
-
-
-def _results(queue: Queue, request: web.Request, _: bytes) -> bytes:
-    batch = queue.find(request.match_info["id"])
-    if not batch.ending:
-        raise Rejection("anthropic", "bad_request", "This batch has no results yet.")
-    return json_lines(map(_anthropic_line, batch.results))
-
-
-def _anthropic_line(result: Result) -> Json:
+def _anthropic_line(result: ItemResult) -> Json:
+    """Return one request's result as a line of Anthropic's results file."""
     outcome = {
         "succeeded": {"type": "succeeded", "message": result.body},
         "errored": {"type": "errored", "error": result.body},
@@ -240,13 +270,14 @@ def _anthropic_line(result: Result) -> Json:
     return {"custom_id": result.custom_id, "result": outcome}
 
 
-def _describe(request: web.Request, batch: Batch) -> Json:
-    status = "ended" if batch.ending else "canceling" if batch.cancelled_at else "in_progress"
+def _describe_for_anthropic(request: web.Request, batch: SimulatedBatch) -> Json:
+    """Return a batch's status and counts as Anthropic's API gives them."""
+    open_status = "canceling" if batch.cancelled_at else "in_progress"
     results_url = f"http://{request.host}{_ANTHROPIC_ROOT}/{batch.id}/results"
     return {
         "id": batch.id,
         "type": "message_batch",
-        "processing_status": status,
+        "processing_status": "ended" if batch.ending else open_status,
         "request_counts": {
             "processing": len(batch.items) - len(batch.results),
             "succeeded": batch.count("succeeded"),
@@ -254,16 +285,16 @@ def _describe(request: web.Request, batch: Batch) -> Json:
             "canceled": batch.count("cancelled"),
             "expired": batch.count("expired"),
         },
-        "created_at": _instant(batch.created_at),
-        "expires_at": _instant(batch.created_at + WINDOW_S),
-        "cancel_initiated_at": _instant(batch.cancelled_at),
-        "ended_at": _instant(batch.ended_at),
+        "created_at": _as_datetime(batch.created_at),
+        "expires_at": _as_datetime(batch.created_at + WINDOW_S),
+        "cancel_initiated_at": _as_datetime(batch.cancelled_at),
+        "ended_at": _as_datetime(batch.ended_at),
         "archived_at": None,
         "results_url": results_url if batch.ending else None,
     }
 
 
-def _instant(seconds: float | None) -> datetime | None:
+def _as_datetime(seconds: float | None) -> datetime | None:
     return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
 
 
@@ -274,23 +305,25 @@ class _OpenAIRequest(Struct):
     metadata: Annotated[_Metadata, Meta(max_length=16)] | None = None
 
 
-class _Line(Struct):
+class _OpenAIItem(Struct):
     custom_id: str
     method: Literal["POST"]
     url: str
     body: msgspec.Raw
 
 
-class _Body(Struct):
+class _NamedModel(Struct):
     model: str
 
 
 class _InvalidFileError(Exception):
-    """Its arguments are a code, a message and a line's number."""
+    """A batch's input file is invalid. The arguments are a code, a message and a line number."""
 
 
-class OpenAIBatches:
-    def __init__(self, queue: Queue) -> None:
+class OpenAIBatchRoutes:
+    """The routes of OpenAI's Batch API, and the files that it reads and writes."""
+
+    def __init__(self, queue: BatchQueue) -> None:
         self._queue = queue
         self._files: dict[str, bytes] = {}
 
@@ -307,6 +340,7 @@ class OpenAIBatches:
         ]
 
     def _upload(self, _: web.Request, content: bytes) -> Json:
+        """Store an uploaded file, and return its description."""
         most = self._queue.provider.settings().batch_max_bytes or _OPENAI_MAX_BYTES
         if len(content) > most:
             raise Rejection(
@@ -325,6 +359,7 @@ class OpenAIBatches:
         }
 
     def _file(self, file_id: str) -> bytes:
+        """Return the content of a stored file, or raise a 404."""
         if file_id not in self._files:
             raise Rejection("openai", "not_found", f"No file has the id {file_id}.")
         return self._files[file_id]
@@ -338,14 +373,17 @@ class OpenAIBatches:
         return {"id": file_id, "object": "file", "deleted": True}
 
     def _create(self, _: web.Request, raw: bytes) -> Json:
+        """Queue a batch from an uploaded file, and return its description."""
         given = msgspec.json.decode(raw, type=_OpenAIRequest)
         content = self._file(given.input_file_id)
         most = self._queue.provider.settings().batch_max_requests or _OPENAI_MAX_REQUESTS
-        batch = Batch(new_id("batch_"), _DIALECTS[given.endpoint], {}, msgspec.to_builtins(given))
+        batch = SimulatedBatch(
+            new_id("batch_"), _DIALECTS[given.endpoint], {}, msgspec.to_builtins(given)
+        )
         # A bad file is taken, and its batch is seen to have failed only when next looked at.
         accepted = self._describe(batch) | {"status": "validating"}
         try:
-            batch.items = _items(content, given.endpoint, most)
+            batch.items = _read_batch_file(content, given.endpoint, most)
         except _InvalidFileError as error:
             problem = dict(zip(("code", "message", "line"), error.args, strict=True))
             batch.ending = "completed"
@@ -371,16 +409,15 @@ class OpenAIBatches:
         self._queue.cancel(batch)
         return self._describe(batch)
 
-    def _describe(self, batch: Batch) -> Json:
+    def _describe(self, batch: SimulatedBatch) -> Json:
+        """Return a batch as OpenAI's API gives it, writing its result files if it has just ended."""
         if batch.ended_at and "output_file_id" not in batch.details:
+            succeeded = [each for each in batch.results if each.outcome == "succeeded"]
+            others = [each for each in batch.results if each.outcome != "succeeded"]
             batch.details |= {
                 f"{batch.ending}_at": int(batch.ended_at),
-                "output_file_id": self._write(
-                    [r for r in batch.results if r.outcome == "succeeded"]
-                ),
-                "error_file_id": self._write(
-                    [r for r in batch.results if r.outcome != "succeeded"]
-                ),
+                "output_file_id": self._write_results(succeeded),
+                "error_file_id": self._write_results(others),
             }
         return {
             "id": batch.id,
@@ -395,7 +432,8 @@ class OpenAIBatches:
             },
         } | batch.details
 
-    def _write(self, results: list[Result]) -> str | None:
+    def _write_results(self, results: list[ItemResult]) -> str | None:
+        """Store results as a file and return its id, or `None` if there are none."""
         if not results:
             return None
         file_id = new_id("file-")
@@ -403,13 +441,14 @@ class OpenAIBatches:
         return file_id
 
 
-def _items(content: bytes, endpoint: str, most: int) -> dict[str, bytes]:
+def _read_batch_file(content: bytes, endpoint: str, most: int) -> dict[str, bytes]:
+    """Return each request's body in an input file by its custom id, or raise if one is invalid."""
     items: dict[str, bytes] = {}
     models = set()
     for number, text in enumerate(content.splitlines(), 1):
         try:
-            line = msgspec.json.decode(text, type=_Line)
-            models.add(msgspec.json.decode(line.body, type=_Body).model)
+            line = msgspec.json.decode(text, type=_OpenAIItem)
+            models.add(msgspec.json.decode(line.body, type=_NamedModel).model)
         except ValueError as error:
             raise _InvalidFileError("invalid_json_line", str(error), number) from None
         for broken, code, message in (
@@ -426,7 +465,8 @@ def _items(content: bytes, endpoint: str, most: int) -> dict[str, bytes]:
     return items
 
 
-def _openai_line(result: Result) -> Json:
+def _openai_line(result: ItemResult) -> Json:
+    """Return one request's result as a line of OpenAI's output or error file."""
     line = {"id": new_id("batch_req_"), "custom_id": result.custom_id}
     if result.body is None:
         message = f"The batch was {result.outcome} before this request ran."

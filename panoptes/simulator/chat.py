@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions API."""
+"""The simulator's side of OpenAI's Chat Completions API."""
 
 import time
 from collections.abc import Iterator
@@ -6,20 +6,26 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct, field
 
-from panoptes.simulator.dialect import (
+from panoptes.simulator.exchange import (
     Cap,
+    Completion,
     InputMessage,
+    Json,
+    OpenAIFormat,
+    Prompt,
     SimulatedApi,
     count_images,
     event,
+    new_id,
     openai_blocks,
+    openai_usage,
     pieces,
     split_roles,
     tool_rounds,
 )
-from panoptes.simulator.exchange import Completion, Json, Prompt, new_id
 from panoptes.simulator.schemas import Schema
 
+_USAGE_NAMES = ("prompt_tokens", "completion_tokens")
 _STOPS = {
     "end": "stop",
     "max_tokens": "length",
@@ -29,25 +35,20 @@ _STOPS = {
 }
 
 
-class _Shape(Struct, frozen=True):
-    schema: Schema | None = None
-    strict: bool | None = None
+class _ResponseFormat(Struct, frozen=True):
+    json_schema: OpenAIFormat = OpenAIFormat()
 
 
-class _Format(Struct, frozen=True):
-    json_schema: _Shape = _Shape()
-
-
-class _Function(Struct):
+class _DeclaredFunction(Struct):
     name: str
     parameters: Schema = field(default_factory=Schema)
 
 
-class _Tool(Struct):
-    function: _Function | None = None
+class _ChatTool(Struct):
+    function: _DeclaredFunction | None = None
 
 
-class _Request(Struct):
+class _ChatRequest(Struct):
     model: str
     messages: list[InputMessage]
     max_tokens: Cap | None = None
@@ -55,18 +56,19 @@ class _Request(Struct):
     stream: bool | None = None
     stream_options: Json | None = None
     reasoning_effort: str | None = None
-    response_format: _Format | None = None
+    response_format: _ResponseFormat | None = None
     prompt_cache_options: Json | None = None
-    tools: list[_Tool] | None = None
+    tools: list[_ChatTool] | None = None
 
 
-_decode = msgspec.json.Decoder(_Request).decode
+_decode = msgspec.json.Decoder(_ChatRequest).decode
 
 
-def _parse(raw: bytes) -> Prompt:
+def _read_request(raw: bytes) -> Prompt:
+    """Return the request in a raw JSON body, or raise `ValueError` if the API would refuse it."""
     request = _decode(raw)
     system, messages = split_roles(request.messages)
-    shape = (request.response_format or _Format()).json_schema
+    shape = (request.response_format or _ResponseFormat()).json_schema
     return Prompt(
         model=request.model,
         system=system,
@@ -86,6 +88,7 @@ def _parse(raw: bytes) -> Prompt:
 
 
 def _envelope(answer: Completion, kind: str) -> Json:
+    """Return the fields that a whole reply and each streamed chunk begin with."""
     return {
         "id": new_id("chatcmpl-"),
         "object": kind,
@@ -96,6 +99,7 @@ def _envelope(answer: Completion, kind: str) -> Json:
 
 
 def _message(answer: Completion) -> Json:
+    """Return an answer as the assistant's message, with any tool call and reasoning."""
     refused = answer.stop == "refusal"
     message: Json = {
         "role": "assistant",
@@ -109,28 +113,15 @@ def _message(answer: Completion) -> Json:
     return message | {"reasoning": answer.reasoning} if answer.reasoning else message
 
 
-def _usage(answer: Completion) -> Json | None:
-    tokens = answer.tokens
-    if not answer.counted:
-        return None
-    return {
-        "prompt_tokens": tokens.input,
-        "completion_tokens": tokens.output,
-        "total_tokens": tokens.input + tokens.output,
-        "prompt_tokens_details": {
-            "cached_tokens": tokens.cache_read,
-            "cache_write_tokens": tokens.cache_write,
-        },
-        "completion_tokens_details": {"reasoning_tokens": tokens.reasoning},
-    }
-
-
-def _body(answer: Completion) -> Json:
+def _reply_body(answer: Completion) -> Json:
+    """Return an answer as the JSON body of a whole reply."""
     choice = {"index": 0, "message": _message(answer), "finish_reason": _STOPS[answer.stop]}
-    return _envelope(answer, "chat.completion") | {"choices": [choice], "usage": _usage(answer)}
+    usage = openai_usage(answer, *_USAGE_NAMES)
+    return _envelope(answer, "chat.completion") | {"choices": [choice], "usage": usage}
 
 
-def _events(question: Prompt, answer: Completion) -> Iterator[bytes]:
+def _stream_events(question: Prompt, answer: Completion) -> Iterator[bytes]:
+    """Yield an answer as the server-sent events of a streamed reply."""
     envelope = _envelope(answer, "chat.completion.chunk")
 
     def chunk(delta: Json, stop: str | None = None) -> bytes:
@@ -148,8 +139,10 @@ def _events(question: Prompt, answer: Completion) -> Iterator[bytes]:
             yield chunk({"tool_calls": [{"index": 0, "function": {"arguments": piece}}]})
     yield chunk({}, _STOPS[answer.stop])
     if question.stream_usage and answer.counted:
-        yield event(envelope | {"choices": [], "usage": _usage(answer)})
+        yield event(envelope | {"choices": [], "usage": openai_usage(answer, *_USAGE_NAMES)})
     yield b"data: [DONE]\n\n"
 
 
-CHAT = SimulatedApi("openai", _parse, _body, _events, lambda error: event(error.body()))
+CHAT = SimulatedApi(
+    "openai", _read_request, _reply_body, _stream_events, lambda error: event(error.body())
+)

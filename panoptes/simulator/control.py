@@ -13,7 +13,7 @@ from panoptes.simulator.exchange import Json, request_key
 
 
 class Simulator(Struct, frozen=True):
-    """`url` is the root: Messages is served there, and the OpenAI APIs under `/v1`."""
+    """A handle on a running simulator. Messages is at `url`, and OpenAI's APIs under `/v1`."""
 
     url: str
 
@@ -22,20 +22,21 @@ class Simulator(Struct, frozen=True):
         self._ask("PATCH", "settings", settings)
 
     def stats(self) -> Json:
-        """The simulator's own ledger: requests, paid calls, tokens and the bill."""
+        """Return the simulator's own ledger: requests, paid calls, tokens and the bill."""
         stats: Json = self._ask("GET", "stats")
         return stats
 
     def paid(self) -> dict[str, int]:
-        """How often each distinct request was paid for, by its `request_key`."""
+        """Return how often each distinct request was paid for, by its `request_key`."""
         paid: dict[str, int] = self._ask("GET", "paid")
         return paid
 
     def times_paid(self, model: str, *messages: str, system: str = "") -> int:
+        """Return how often the request with this model and these messages was paid for."""
         return self.paid().get(request_key(model, messages, system), 0)
 
     def recorded(self) -> list[Json]:
-        """The `path`, `headers` and `body` of the latest calls, if `record` is set."""
+        """Return the `path`, `headers` and `body` of the latest calls, if `record` is set."""
         recorded: list[Json] = self._ask("GET", "recorded")
         return recorded
 
@@ -44,6 +45,7 @@ class Simulator(Struct, frozen=True):
         self._ask("PUT", "batches/expired" if expire else "batches/completed")
 
     def _ask(self, method: str, path: str, body: object = None) -> Any:
+        """Send a request to a control route and return its JSON, or raise `InputError`."""
         # Not urllib, which would send this through a proxy that the environment names.
         with closing(HTTPConnection(urlsplit(self.url).netloc, timeout=60)) as connection:
             sent = None if body is None else msgspec.json.encode(body)

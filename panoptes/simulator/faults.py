@@ -1,11 +1,14 @@
-"""Deciding which requests a fault strikes."""
+"""Injected faults: which requests each one strikes, and the broken reply that it gives."""
 
-from collections.abc import Container, Iterable
+import asyncio
+from collections.abc import Container, Iterable, Mapping
 from random import Random
 from typing import cast, get_args
 
-from panoptes.simulator.errors import Rejection
-from panoptes.simulator.exchange import Prompt, Vendor
+import msgspec
+from aiohttp import web
+
+from panoptes.simulator.exchange import Prompt, Rejection, Vendor
 from panoptes.simulator.settings import ErrorKind, Fault, FreeKind, LossKind, PaidKind, Stage
 
 ERRORS = frozenset(get_args(ErrorKind))
@@ -13,9 +16,12 @@ FREE = frozenset(get_args(FreeKind))
 PAID = frozenset(get_args(PaidKind))
 LOSSES = frozenset(get_args(LossKind))
 
+Headers = Mapping[str, str] | None
+_PAGE = "<html><head><title>Bad Gateway</title></head><body><h1>Bad Gateway</h1></body></html>"
 
-class Trap:
-    """A fault, and how often it has had the chance to strike."""
+
+class ArmedFault:
+    """A configured fault, with counts of the requests that it has met and struck."""
 
     def __init__(self, fault: Fault, seed: str) -> None:
         self.fault = fault
@@ -23,7 +29,8 @@ class Trap:
         self._met = 0
         self._struck = 0
 
-    def springs(self, question: Prompt | None) -> bool:
+    def strikes(self, question: Prompt | None) -> bool:
+        """Count this request if it meets the fault's conditions, and say whether it is struck."""
         fault = self.fault
         if fault.model is not None and not (question and question.model == fault.model):
             return False
@@ -32,26 +39,28 @@ class Trap:
         self._met += 1
         if self._met <= fault.after or self._struck == fault.count:
             return False
-        strikes = self._random.random() < fault.rate
-        self._struck += strikes
-        return strikes
+        is_struck = self._random.random() < fault.rate
+        self._struck += is_struck
+        return is_struck
 
 
-def set_traps(faults: Iterable[Fault], seed: object) -> list[Trap]:
-    return [Trap(fault, f"{seed}/{index}") for index, fault in enumerate(faults)]
+def arm_faults(faults: Iterable[Fault], seed: object) -> list[ArmedFault]:
+    """Return the faults ready to strike, each with its own seeded random numbers."""
+    return [ArmedFault(fault, f"{seed}/{index}") for index, fault in enumerate(faults)]
 
 
-def first_sprung(
-    traps: Iterable[Trap], stage: Stage, kinds: Container[str], question: Prompt | None
+def first_to_strike(
+    armed: Iterable[ArmedFault], stage: Stage, kinds: Container[str], question: Prompt | None
 ) -> Fault | None:
-    for trap in traps:
-        if trap.fault.at == stage and trap.fault.kind in kinds and trap.springs(question):
-            return trap.fault
+    """Return the first fault of this stage and of these kinds that strikes the request."""
+    for each in armed:
+        if each.fault.at == stage and each.fault.kind in kinds and each.strikes(question):
+            return each.fault
     return None
 
 
 def rejection(fault: Fault, vendor: Vendor, model: str = "") -> Rejection:
-    """The error that a fault gives. One that has no error of its own gives a 500."""
+    """Return the error that a fault gives. One that has no error of its own gives a 500."""
     kind = cast(ErrorKind, fault.kind) if fault.kind in ERRORS else "server_error"
     return Rejection(
         vendor,
@@ -62,3 +71,42 @@ def rejection(fault: Fault, vendor: Vendor, model: str = "") -> Rejection:
         code=fault.code,
         wait=fault.wait,
     )
+
+
+def json_reply(value: object, headers: Headers = None, status: int = 200) -> web.Response:
+    body = msgspec.json.encode(value)
+    return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+
+
+def error_reply(error: Rejection, headers: Headers = None) -> web.Response:
+    """Return the HTTP response for a rejected request."""
+    return json_reply(error.body(), {**(headers or {}), **error.retry_headers()}, error.status)
+
+
+async def broken_reply(
+    request: web.Request, fault: Fault, vendor: Vendor, whole: bytes = b""
+) -> web.Response:
+    """Return what the fault sends in place of the body `whole`, or hang, or cut the connection."""
+    match fault.kind:
+        case "hang":
+            await asyncio.Future()  # until the client leaves, which cancels the handler
+        case "drop" | "reset":
+            if request.transport:
+                request.transport.abort()
+            return web.Response()
+        case "html":
+            return web.Response(text=_PAGE, status=fault.status or 200, content_type="text/html")
+        case "cut_json" | "short_stream":
+            return web.Response(body=whole[: len(whole) // 2], content_type="application/json")
+        case "error_in_200" | "stream_error":
+            return json_reply(_error_in_200(fault, vendor))
+    return error_reply(rejection(fault, vendor))
+
+
+def _error_in_200(fault: Fault, vendor: Vendor) -> object:
+    """Return the body of an error that is sent with a success status."""
+    if vendor == "anthropic":
+        return Rejection(vendor, "overloaded", fault.message, code=fault.code).body()
+    # A gateway's way: the status that it met upstream is the code.
+    code = fault.code or fault.status or 502
+    return {"error": {"code": code, "message": fault.message or "Provider returned error"}}

@@ -1,4 +1,4 @@
-"""Anthropic's Messages API."""
+"""The simulator's side of Anthropic's Messages API."""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -6,19 +6,23 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from panoptes.simulator.dialect import (
+from panoptes.simulator.exchange import (
+    Block,
     Cap,
+    Completion,
     Content,
     InputMessage,
+    Json,
+    Prompt,
     SimulatedApi,
     blocks_of,
     count_images,
     event,
+    new_id,
     pieces,
     text_of,
     tool_rounds,
 )
-from panoptes.simulator.exchange import Block, Completion, Json, Prompt, new_id
 from panoptes.simulator.schemas import Schema
 
 _STOPS = {
@@ -30,20 +34,20 @@ _STOPS = {
 }
 
 
-class _Format(Struct):
+class _OutputFormat(Struct):
     schema: Schema
 
 
 class _OutputConfig(Struct, frozen=True):
-    format: _Format | None = None
+    format: _OutputFormat | None = None
 
 
-class _Tool(Struct):
+class _MessagesTool(Struct):
     name: str
     input_schema: Schema | None = None  # the vendor's own tools have none
 
 
-class _Request(Struct):
+class _MessagesRequest(Struct):
     model: str
     max_tokens: Cap
     messages: Annotated[list[InputMessage], Meta(min_length=1)]
@@ -52,13 +56,14 @@ class _Request(Struct):
     thinking: Json | None = None
     output_config: _OutputConfig = _OutputConfig()
     cache_control: Json | None = None
-    tools: list[_Tool] = []
+    tools: list[_MessagesTool] = []
 
 
-_decode = msgspec.json.Decoder(_Request).decode
+_decode = msgspec.json.Decoder(_MessagesRequest).decode
 
 
-def _parse(raw: bytes) -> Prompt:
+def _read_request(raw: bytes) -> Prompt:
+    """Return the request in a raw JSON body, or raise `ValueError` if the API would refuse it."""
     request = _decode(raw)
     shape = request.output_config.format
     reasons = request.thinking is not None and request.thinking.get("type") != "disabled"
@@ -81,6 +86,7 @@ def _parse(raw: bytes) -> Prompt:
 
 
 def _check_history(messages: list[InputMessage], reasons: bool) -> None:
+    """Raise `ValueError` for an empty message, or a last tool call that lacks its thinking."""
     for number, message in enumerate(messages):
         if not message.content and (number < len(messages) - 1 or message.role == "user"):
             raise ValueError(
@@ -92,7 +98,7 @@ def _check_history(messages: list[InputMessage], reasons: bool) -> None:
             raise ValueError(f"messages.{number}.content.0.type: Expected `thinking`")
 
 
-def _blocks(request: _Request) -> tuple[Block, ...]:
+def _blocks(request: _MessagesRequest) -> tuple[Block, ...]:
     """Return the prompt's blocks. A mark on the request itself stands at the end."""
     blocks = blocks_of([request.system, *(message.content for message in request.messages)])
     if request.cache_control and blocks:
@@ -100,7 +106,8 @@ def _blocks(request: _Request) -> tuple[Block, ...]:
     return blocks
 
 
-def _body(answer: Completion) -> Json:
+def _reply_body(answer: Completion) -> Json:
+    """Return an answer as the JSON body of a whole reply."""
     content: list[Json] = []
     if answer.reasoning:
         content.append({"type": "thinking", "thinking": answer.reasoning, "signature": "simulated"})
@@ -124,6 +131,7 @@ def _body(answer: Completion) -> Json:
 
 
 def _usage(answer: Completion) -> Json:
+    """Return an answer's `usage` field, whose `input_tokens` leaves out the cached ones."""
     tokens = answer.tokens
     return {
         "input_tokens": tokens.input - tokens.cache_read - tokens.cache_write,
@@ -135,8 +143,9 @@ def _usage(answer: Completion) -> Json:
     }
 
 
-def _events(_: Prompt, answer: Completion) -> Iterator[bytes]:
-    whole = _body(answer)
+def _stream_events(_: Prompt, answer: Completion) -> Iterator[bytes]:
+    """Yield an answer as the server-sent events of a streamed reply."""
+    whole = _reply_body(answer)
     usage = whole["usage"]
     ending = {name: whole[name] for name in ("stop_reason", "stop_sequence", "stop_details")}
     opening: Json = whole | dict.fromkeys(ending) | {"content": []}
@@ -155,7 +164,7 @@ def _events(_: Prompt, answer: Completion) -> Iterator[bytes]:
 
 
 def _in_pieces(block: Json) -> tuple[Json, list[Json]]:
-    """A block as it starts, and the deltas that fill it."""
+    """Return a content block as a stream starts it, and the deltas that then fill it."""
     if block["type"] == "tool_use":
         text = msgspec.json.encode(block["input"]).decode()
         deltas = [{"type": "input_json_delta", "partial_json": piece} for piece in pieces(text)]
@@ -165,4 +174,6 @@ def _in_pieces(block: Json) -> tuple[Json, list[Json]]:
     return block | dict.fromkeys(names, ""), deltas
 
 
-MESSAGES = SimulatedApi("anthropic", _parse, _body, _events, lambda error: event(error.body()))
+MESSAGES = SimulatedApi(
+    "anthropic", _read_request, _reply_body, _stream_events, lambda error: event(error.body())
+)

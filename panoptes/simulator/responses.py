@@ -1,4 +1,4 @@
-"""OpenAI's Responses API."""
+"""The simulator's side of OpenAI's Responses API."""
 
 import time
 from collections.abc import Iterator
@@ -6,56 +6,57 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct
 
-from panoptes.simulator.dialect import (
+from panoptes.simulator.exchange import (
     Cap,
+    Completion,
     InputMessage,
+    Json,
+    OpenAIFormat,
+    Prompt,
+    Rejection,
     SimulatedApi,
     count_images,
     event,
+    new_id,
     openai_blocks,
+    openai_usage,
     pieces,
     split_roles,
     tool_rounds,
 )
-from panoptes.simulator.errors import Rejection
-from panoptes.simulator.exchange import Completion, Json, Prompt, new_id
 from panoptes.simulator.schemas import Schema
 
 _INCOMPLETE = {"max_tokens": "max_output_tokens", "filtered": "content_filter"}
 
 
-class _Format(Struct, frozen=True):
-    schema: Schema | None = None
-    strict: bool | None = None
+class _TextOptions(Struct, frozen=True):
+    format: OpenAIFormat = OpenAIFormat()
 
 
-class _Text(Struct, frozen=True):
-    format: _Format = _Format()
-
-
-class _Tool(Struct):
+class _ResponsesTool(Struct):
     type: str
     name: str = ""
     parameters: Schema | None = None
 
 
-class _Request(Struct):
+class _ResponsesRequest(Struct):
     model: str
     input: str | list[InputMessage]
     instructions: str | None = None
     max_output_tokens: Cap | None = None
     stream: bool | None = None
     reasoning: Json | None = None
-    text: _Text = _Text()
+    text: _TextOptions = _TextOptions()
     prompt_cache_options: Json | None = None
-    tools: list[_Tool] | None = None
+    tools: list[_ResponsesTool] | None = None
     store: bool | None = None
 
 
-_decode = msgspec.json.Decoder(_Request).decode
+_decode = msgspec.json.Decoder(_ResponsesRequest).decode
 
 
-def _parse(raw: bytes) -> Prompt:
+def _read_request(raw: bytes) -> Prompt:
+    """Return the request in a raw JSON body, or raise `ValueError` if the API would refuse it."""
     request = _decode(raw)
     items = (
         [InputMessage(content=request.input)] if isinstance(request.input, str) else request.input
@@ -85,7 +86,8 @@ def _parse(raw: bytes) -> Prompt:
     )
 
 
-def _body(answer: Completion) -> Json:
+def _reply_body(answer: Completion) -> Json:
+    """Return an answer as the JSON body of a whole reply."""
     reason = _INCOMPLETE.get(answer.stop)
     status = "incomplete" if reason else "completed"
     return {
@@ -101,11 +103,12 @@ def _body(answer: Completion) -> Json:
         "tool_choice": "auto",
         "tools": [],
         "service_tier": "default",
-        "usage": _usage(answer) if answer.counted else None,
+        "usage": openai_usage(answer, "input_tokens", "output_tokens"),
     }
 
 
 def _output(answer: Completion, status: str) -> Iterator[Json]:
+    """Yield an answer's output items: its reasoning, its message and its tool call."""
     if answer.reasoning:
         summary = [{"type": "summary_text", "text": answer.reasoning}]
         item = {"id": new_id("rs_"), "type": "reasoning", "summary": summary}
@@ -121,26 +124,14 @@ def _output(answer: Completion, status: str) -> Iterator[Json]:
         yield {"id": new_id("fc_"), "type": "function_call", "status": status} | call
 
 
-def _usage(answer: Completion) -> Json:
-    tokens = answer.tokens
-    return {
-        "input_tokens": tokens.input,
-        "output_tokens": tokens.output,
-        "total_tokens": tokens.input + tokens.output,
-        "input_tokens_details": {
-            "cached_tokens": tokens.cache_read,
-            "cache_write_tokens": tokens.cache_write,
-        },
-        "output_tokens_details": {"reasoning_tokens": tokens.reasoning},
-    }
-
-
-def _events(_: Prompt, answer: Completion) -> Iterator[bytes]:
-    for number, (name, data) in enumerate(_steps(_body(answer))):
+def _stream_events(_: Prompt, answer: Completion) -> Iterator[bytes]:
+    """Yield an answer as the server-sent events of a streamed reply."""
+    for number, (name, data) in enumerate(_stream_steps(_reply_body(answer))):
         yield event({"type": f"response.{name}", "sequence_number": number} | data)
 
 
-def _steps(whole: Json) -> Iterator[tuple[str, Json]]:
+def _stream_steps(whole: Json) -> Iterator[tuple[str, Json]]:
+    """Yield the name and data of each event by which a whole response is streamed."""
     unknown: Json = {"incomplete_details": None, "output": [], "usage": None}
     yield "created", {"response": whole | unknown | {"status": "in_progress"}}
     for index, item in enumerate(whole["output"]):
@@ -154,6 +145,7 @@ def _steps(whole: Json) -> Iterator[tuple[str, Json]]:
 
 
 def _part_steps(part: Json, place: Json) -> Iterator[tuple[str, Json]]:
+    """Yield the name and data of each event by which one part of a message is streamed."""
     kind = part["type"]
     field = "refusal" if kind == "refusal" else "text"
     yield "content_part.added", place | {"part": part | {field: ""}}
@@ -164,8 +156,9 @@ def _part_steps(part: Json, place: Json) -> Iterator[tuple[str, Json]]:
 
 
 def _error_event(error: Rejection) -> bytes:
+    """Return an error as the server-sent event that ends a stream."""
     code = error.code or "server_error"
     return event({"type": "error", "code": code, "message": str(error), "sequence_number": 0})
 
 
-RESPONSES = SimulatedApi("openai", _parse, _body, _events, _error_event)
+RESPONSES = SimulatedApi("openai", _read_request, _reply_body, _stream_events, _error_event)

@@ -1,7 +1,8 @@
 """Everything about the simulator that can be set, at its start or while it runs."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, get_args
+from importlib.resources import files
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -9,6 +10,8 @@ from msgspec import Meta, Struct
 from panoptes.core.calls import Price
 from panoptes.core.errors import InputError
 from panoptes.core.text import choose_from
+
+T = TypeVar("T")
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
@@ -94,7 +97,7 @@ class Plant(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
-    """How one model behaves. `docs/simulator.md` describes each field."""
+    """How one model behaves. The manual describes each field."""
 
     latency: Seconds = 0.0
     jitter: Share = 0.0
@@ -141,7 +144,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def changed(settings: Settings, changes: Mapping[str, Any], where: str = "") -> Settings:
-    """`settings` with `changes`, which are checked."""
+    """Return `settings` with `changes` applied, or raise `InputError` if one is not valid."""
     place = f"simulator settings{where}"
     known = Settings.__struct_fields__
     for name in changes:
@@ -154,3 +157,8 @@ def changed(settings: Settings, changes: Mapping[str, Any], where: str = "") -> 
         cause = str(error).replace("`$.", "`")
         fix = f"The kinds are {', '.join(FAULT_KINDS)}." if cause.endswith(".kind`") else None
         raise InputError(cause, where=place, fix=fix) from None
+
+
+def read_data(name: str, kind: type[T]) -> T:
+    """Return one of the simulator's own TOML files as a `kind`."""
+    return msgspec.toml.decode(files(__package__).joinpath(name).read_bytes(), type=kind)

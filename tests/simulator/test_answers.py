@@ -14,17 +14,17 @@ import pandas as pd
 import pytest
 
 from panoptes.coding.coder_prompt import fence
-from panoptes.simulator.answers import prose
-from panoptes.simulator.answers.compose import compose
-from panoptes.simulator.answers.planted import (
+from panoptes.simulator import answers as compose
+from panoptes.simulator import ca_geo
+from panoptes.simulator.ca_geo import (
     ACTIONS,
     LOGICS,
     Decision,
     Situation,
     expected,
+    read_decision,
     situation_in,
 )
-from panoptes.simulator.answers.prose import read_decision
 from panoptes.simulator.exchange import Prompt
 from panoptes.simulator.schemas import Schema
 from panoptes.simulator.settings import Settings
@@ -93,11 +93,11 @@ def test_every_decision_can_be_read_back_from_its_prose():
     random = Random(0)
     for codes in product(ACTIONS, LOGICS, range(5)):
         for situation in random.sample(GRID, 4):
-            text = prose.write(situation, Decision(*codes), "m", random)
+            text = ca_geo.write_decision(situation, Decision(*codes), "m", random)
             seen = read_decision(text)
             assert (seen.action, seen.logic, seen.escalation) == codes
             assert seen.hurried == situation.hurried
-            assert seen.anchor in prose.LOGIC[codes[1]]
+            assert seen.anchor in ca_geo.TRUTH.logic.sentences[codes[1]]
     assert read_decision(text[:60]) is None
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from panoptes.simulator.answers.opinions import lettered_options
+from panoptes.simulator.opinions import lettered_options
 
 
 @pytest.mark.parametrize(

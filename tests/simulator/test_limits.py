@@ -11,7 +11,7 @@ from tests.support.needs import wait_for
 def clock(monkeypatch):
     """The limits' clock, which stands still until a test moves it."""
     now = [0.0]
-    monkeypatch.setattr("panoptes.simulator.live.monotonic", lambda: now[0])
+    monkeypatch.setattr("panoptes.simulator.server.monotonic", lambda: now[0])
     return now
 
 

@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from panoptes.core.errors import InputError
-from panoptes.simulator.answers.compose import compose
+from panoptes.simulator import answers as compose
 from panoptes.simulator.exchange import Prompt
 from panoptes.simulator.schemas import Schema
 from panoptes.simulator.settings import Settings, changed

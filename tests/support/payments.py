@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from panoptes.simulator import server
 from panoptes.simulator.control import Simulator
-from panoptes.simulator.errors import Rejection
+from panoptes.simulator.exchange import Rejection
 from panoptes.simulator.faults import LOSSES
 
 _SENDS_WITHIN_S = 2  # of waking, a call that its worker had claimed before it froze

@@ -10,7 +10,7 @@ import pytest
 
 from panoptes.api.demo import demo
 from panoptes.api.reports import tidy
-from panoptes.simulator.answers.planted import Situation, expected
+from panoptes.simulator.ca_geo import Situation, expected
 from tests.analysis.studies import table_of
 from tests.support.browsers import DESKTOP, PHONE, chromium_only
 from tests.support.needs import wait_for
