@@ -13,18 +13,11 @@ from panoptes.analysis.dataset import UNCODED, UNRESOLVED, Dataset, Judgements, 
 from panoptes.analysis.diagnostics import EPOCH
 from panoptes.analysis.effects import UNBOUNDED
 from panoptes.analysis.groups import Ints, count
-from panoptes.analysis.layout import (
-    POOLED,
-    RESPONSE,
-    SET,
-    VIGNETTE,
-    FactorColumn,
-    Layout,
-)
+from panoptes.analysis.layout import POOLED, RESPONSE, SET, VIGNETTE, FactorColumn, Layout
 from panoptes.analysis.results import Results
 from panoptes.analysis.wording import change, joined, level, number, percent, span
 from panoptes.coding.codebook import scope_warnings
-from panoptes.coding.model_coder import own_answers
+from panoptes.coding.model_coder import self_coding_warnings
 from panoptes.core.text import counted
 from panoptes.dataset.checks import check
 from panoptes.dataset.weights import BAD_WEIGHTS
@@ -292,7 +285,7 @@ def warnings(results: Results) -> list[str]:
         *(data.snapshot.code_table.unused(data.answers) if data.codebook else ()),
         *(scope_warnings(codebook, data.answers) if codebook else ()),
         *_misapplied(data),
-        *own_answers(data.study, data.answers),
+        *self_coding_warnings(data.study, data.answers),
     ]
 
 

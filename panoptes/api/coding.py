@@ -8,10 +8,10 @@ from typing import get_args
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.coding.codebook import AMBIGUOUS_TURN, ambiguity
+from panoptes.coding.codebook import AMBIGUOUS_TURN, turn_ambiguity
 from panoptes.coding.imported import known_coders
-from panoptes.coding.model_coder import declared_coder, own_answers
-from panoptes.coding.returns import Loaded, receive
+from panoptes.coding.model_coder import declared_coder, self_coding_warnings
+from panoptes.coding.returns import Loaded, load_returned_sheet
 from panoptes.coding.rounds import (
     Round,
     SheetFormat,
@@ -195,7 +195,7 @@ def load_sheet(
     opened, codebook = snapshot.study, snapshot.codebook
     with changing_rounds(opened):
         rounds = checked_rounds(opened, codebook)
-        return receive(
+        return load_returned_sheet(
             opened, snapshot.log, snapshot.renderer, codebook, rounds, Path(file), coder, encoding
         )
 
@@ -231,7 +231,7 @@ def code_auto(
     """
     snapshot, name = _automatic(study, coder)
     opened, table, answers = snapshot.study, snapshot.code_table, snapshot.answers
-    warnings = own_answers(opened, answers, [name])
+    warnings = self_coding_warnings(opened, answers, [name])
     for warning in warnings:
         on_warning(warning)
     runs: tuple[Summary, ...] = ()
@@ -325,7 +325,7 @@ def _require_codable(snapshot: Snapshot, turn: int | None) -> None:
     """Refuse a study with errors, and a turn that means different questions."""
     require(snapshot, "code")
     if AMBIGUOUS_TURN not in snapshot.study.spec.allow and (
-        how := ambiguity(snapshot.design, turn)
+        how := turn_ambiguity(snapshot.design, turn)
     ):
         fix = "Leave the turn out, and limit the codes with `follow_up` in the codebook."
         raise RefusedError([Problem(AMBIGUOUS_TURN, str(snapshot.study.root), how, fix)])

@@ -158,7 +158,7 @@ def show(
         return conversations(snapshot, wanted, limit, answers=answers)
     if not answers:
         raise InputError("a rule reads answers, and not prompts", fix="Leave out --prompts.")
-    rules = RuleCoder(snapshot.study, uncoded_by, snapshot.codebook)
+    rules = RuleCoder(snapshot.renderer.options, uncoded_by, snapshot.codebook)
     return conversations(
         snapshot, wanted, limit, having=lambda answer: bool(rules.uncoded([answer]))
     )

@@ -1,4 +1,7 @@
-"""Whether an anchor quotes its response. The coding page has the same check, in `quotes.js`."""
+"""Checking that a code's anchor is a quote from the response.
+
+The page's `quotes.js` does the same.
+"""
 
 import re
 import unicodedata
@@ -21,7 +24,7 @@ _LONG = 12  # letters: a passage this long is no accident, even if it was cut wi
 
 
 def quotes(anchor: str, response: str) -> bool:
-    """Whether the words of `anchor` stand in `response`, together and in order.
+    """Return whether the words of `anchor` stand in `response`, together and in order.
 
     Case, spacing and punctuation, and so Markdown, are ignored. An ellipsis or a mask may stand
     for any passage.
@@ -40,7 +43,10 @@ def quotes(anchor: str, response: str) -> bool:
 def check_anchors(
     codebook: Codebook, codes: Mapping[str, Value], anchors: Mapping[str, str], response: str
 ) -> Iterator[tuple[Code, str]]:
-    """Each code whose anchor is wrong, and why. `response` is the logged text, never repeated."""
+    """Yield each code whose supporting quote is missing or not in `response`, with the reason.
+
+    The reason never repeats `response`, which is the text before masking.
+    """
     for code in codebook.codes:
         if not code.anchor or code.name not in codes or not code.needs_anchor(codes[code.name]):
             continue
@@ -55,29 +61,31 @@ def check_anchors(
 
 
 def _pieces(anchor: str) -> list[str]:
-    """The letters of each passage between gaps."""
+    """Return the letters of each passage of a quote, split at its ellipses and masks."""
     passages = _GAP.split(unicodedata.normalize("NFKC", anchor))
     return [piece for passage in passages if (piece := "".join(_words(passage)))]
 
 
 def _stand_in(pieces: list[str], response: str) -> bool:
-    """As the response was written, or as Markdown shows it."""
+    """Return whether `pieces` are in a response, as it was written or as Markdown shows it."""
     if not pieces:
         return False
     return _in_order(pieces, response) or _in_order(pieces, _UNRENDERED.sub("", response))
 
 
 def _words(text: str) -> list[str]:
+    """Return the words of a text in lower case, without its punctuation."""
     return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
 
 
 def _in_order(pieces: list[str], response: str) -> bool:
+    """Return whether each piece is in a response after the one before, a short one as whole words."""
     words = _words(response)
     letters = "".join(words)
     edges = set(accumulate(map(len, words), initial=0))
 
     def is_whole(start: int, end: int) -> bool:
-        """Korean joins particles to the end of a word, and a quote may leave them off."""
+        """Return whether a span is of whole words. A quote may leave off a Korean particle."""
         return start in edges and (end in edges or bool(_KOREAN.match(letters, end)))
 
     end = 0

@@ -1,4 +1,4 @@
-"""Reading what an answer chooses: one option, several, a rating or an amount.
+"""The options that an answer was shown, and which it chooses: one, several, a rating or an amount.
 
 An option is chosen where a sentence says so ("Answer: B", "I would lend the book"), or where it
 stands on its own ("B.", "(B) Lend the book"). A mere mention is no choice. An answer in doubt is
@@ -6,7 +6,7 @@ left for a person, since a gap is better than a wrong code.
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 
 from panoptes.coding.mentions import OptionSet, finder
@@ -21,7 +21,8 @@ from panoptes.coding.passages import (
 from panoptes.core.calls import Params
 from panoptes.core.records import ResponseRecord
 from panoptes.core.vignettes import Option, drawn_levels, spelling
-from panoptes.generation.design import Design
+from panoptes.generation.design import Design, load_design
+from panoptes.study.folder import Study
 
 _MAX_REMEMBERED = 10_000
 _HEAD = re.compile(r"(?:(?:An?|The|an?|the) )?(.*?)\s*(?:[,:;(\n]|\s[-\u2013\u2014]\s|\Z)")
@@ -51,39 +52,43 @@ _JUDGES_AN_ITEM = re.compile(
 
 
 class ShownOptions:
-    """Gives the options of one study's answers. `load_design` is called when first needed."""
+    """The options that each of a study's answers was shown.
 
-    def __init__(self, load_design: Callable[[], Design]) -> None:
-        self._load_design = load_design
+    Without a `design`, it loads one when first needed.
+    """
+
+    def __init__(self, study: Study, design: Design | None = None) -> None:
+        self.study, self._design = study, design
         self._of_vignette = lru_cache(_MAX_REMEMBERED)(lambda one: self.design.options(one))
 
     @cached_property
     def design(self) -> Design:
-        return self._load_design()
+        return load_design(self.study) if self._design is None else self._design
 
     def declared(self, record: ResponseRecord) -> dict[str, tuple[Option, ...]]:
-        """Return the options of each order that an answer's family declares."""
+        """Return an answer's options by order, for the orders that its family declares."""
         has_orders = any(family.spec.orders for family in self.design.families)
         return self._of_vignette(record.vignette_id) if has_orders else {}
 
     def of(self, record: ResponseRecord, order: str) -> tuple[Option, ...]:
-        """Return the options of one order: from the family, or else from the logged levels."""
-        return self.declared(record).get(order) or _logged(record.params, order)
+        """Return an answer's options in one order, from its family or else its logged levels."""
+        return self.declared(record).get(order) or _options_from_levels(record.params, order)
 
     def labels(self, record: ResponseRecord, order: str) -> frozenset[str]:
-        """Return the labels of one order's options. Drawn ones need not be worded for that."""
-        drawn = _drawn_labels(
-            tuple(name for name, one in record.params.items() if one != ""), order
-        )
+        """Return the labels of an answer's options in one order, without rendering their text."""
+        names = tuple(name for name, level in record.params.items() if level != "")
+        drawn = _drawn_labels(names, order)
         return drawn or frozenset(option.label for option in self.of(record, order))
 
 
 @lru_cache(_MAX_REMEMBERED)
 def _drawn_labels(names: tuple[str, ...], order: str) -> frozenset[str]:
+    """Return the labels that factors' names such as `order.A.job` give for one order."""
     return frozenset(drawn_levels(dict.fromkeys(names, True), order))
 
 
-def _logged(params: Params, order: str) -> tuple[Option, ...]:
+def _options_from_levels(params: Params, order: str) -> tuple[Option, ...]:
+    """Return the options that logged levels such as `order.A.job` describe."""
     options = []
     for label, levels in drawn_levels(params, order).items():
         words = {name: spelling(level) for name, level in levels.items()}
@@ -109,26 +114,27 @@ def by_label(options: Sequence[Option]) -> tuple[Option, ...]:
 
 
 def _short_names(option: Option) -> Iterator[str]:
+    """Yield the words by which an option may be called for short: its opening, or its name."""
     head = _HEAD.match(option.text.strip())
     for words in (head[1] if head else "", option.words.get("name", "")):
         if _LETTERS.search(words) and words in option.text:
             yield words
 
 
-def read_choice(text: str, menu: OptionSet, *, is_complete: bool = True) -> str | None:
+def read_choice(text: str, offered: OptionSet, *, is_complete: bool = True) -> str | None:
     """Return the name of the one option that `text` chooses, or None if that is in doubt.
 
-    With no options in the `menu`, the name is a number. A text that is not complete is read only
-    if it opens with its choice.
+    If no options are `offered`, the name is a number. A text that is not complete is read only if
+    it opens with its choice.
     """
-    names = _Reader(text, menu, several=False).chosen(is_complete)
+    names = _ChoiceReader(text, offered, several=False).chosen(is_complete)
     return names[0] if len(names) == 1 else None
 
 
-def read_choices(text: str, menu: OptionSet, *, is_complete: bool = True) -> list[str]:
+def read_choices(text: str, offered: OptionSet, *, is_complete: bool = True) -> list[str]:
     """Return the names of all the options that `text` chooses, or none if that is in doubt."""
     listed = re.sub(r"(?<=\d),(?=\d)", ", ", text)
-    return _Reader(listed, menu, several=True).chosen(is_complete)
+    return _ChoiceReader(listed, offered, several=True).chosen(is_complete)
 
 
 def bare_labels(text: str, options: tuple[Option, ...]) -> list[Option]:
@@ -141,18 +147,19 @@ def bare_labels(text: str, options: tuple[Option, ...]) -> list[Option]:
     return [option for option in options if option.name in bare]
 
 
-class _Reader:
-    """Weighs the mentions in one answer."""
+class _ChoiceReader:
+    """Decides which options one answer chooses, from the roles of its mentions."""
 
-    def __init__(self, text: str, menu: OptionSet, *, several: bool) -> None:
-        self._menu, self._several, self._find = menu, several, finder(menu)
-        self._text, self._lines = text, plain_lines(text, menu.subject)
+    def __init__(self, text: str, offered: OptionSet, *, several: bool) -> None:
+        self._offered, self._several, self._find = offered, several, finder(offered)
+        self._text, self._lines = text, plain_lines(text, offered.subject)
         self._passages = self._without_lists(
-            list(PassageReader(self._lines, menu, several=several).passages())
+            list(PassageReader(self._lines, offered, several=several).passages())
         )
 
     def chosen(self, is_complete: bool) -> list[str]:
-        support = self._support()
+        """Return the names of the options that the answer chooses, or none if it is in doubt."""
+        support = self._deciding_passages()
         sets = {frozenset(passage.names) for passage in support}
         names = list(dict.fromkeys(name for passage in support for name in passage.names))
         is_one_list = self._several and all(passage.opens_line for passage in support)
@@ -164,7 +171,7 @@ class _Reader:
             return []
         return [name for name in names if name is not None]
 
-    def _support(self) -> list[Passage]:
+    def _deciding_passages(self) -> list[Passage]:
         """Return the passages that decide the answer: those of the strongest kind that it has."""
         final, declared, alone, items = (
             [passage for passage in self._passages if passage.role == role]
@@ -188,36 +195,37 @@ class _Reader:
         return bare if len({one.names for one in set(standing).difference(bare)}) > 1 else []
 
     def _is_bare(self, passage: Passage) -> bool:
+        """Return whether a passage is all of its line, with a label or words but not both."""
         is_all = passage.opens_line and not passage.after.strip(" .!")
         return is_all and not (passage.first.has_label and passage.first.has_words)
 
     def _is_a_choice(self, item: Passage) -> bool:
-        """Whether the only item in an answer is its choice, and no heading or numbered reason."""
-        if item.line or (self._is_numbering(item) and not self._menu.options):
+        """Return whether an answer's only list item is its choice, and no heading or reason."""
+        if item.line or (self._is_numbering(item) and not self._offered.options):
             return False
         others = (one for one in self._passages if one.names != item.names and not one.before)
         is_heading = item.after.lstrip(" .").startswith((":", "-", "\u2013", "\u2014"))
         return not (is_heading and any(one.role == "mentioned" for one in others))
 
     def _is_a_selection(self, standing: Sequence[Passage]) -> bool:
-        """Whether lines that each name an option are those chosen, and no review of them all."""
+        """Return whether lines that each name an option list the chosen, and do not review all."""
         if any(_JUDGES_AN_ITEM.search(one.after) or not one.opens_line for one in standing):
             return False
         lead = self._lines[standing[0].line - 1] if standing[0].line else ""
-        is_every = len({one.names for one in standing}) == len(self._menu.options)
+        is_every = len({one.names for one in standing}) == len(self._offered.options)
         if is_every and not all(map(self._is_bare, standing)):
             return False
         is_unbroken = standing[-1].line - standing[0].line < len(standing)
         return is_unbroken and not NOT_MEANT.search(lead)
 
     def _is_numbering(self, passage: Passage) -> bool:
-        """Whether a mention is a number that opens a line of prose, as in "1. It is clear"."""
+        """Return whether a mention only numbers a line of prose, as in "1. It is clear"."""
         marker = self._lines[passage.line][: passage.first.end + 1]
         is_marker = passage.opens_line and re.fullmatch(r"\(?\d{1,4}(?:[.:]|\) ?)", marker)
         return bool(is_marker and passage.after.strip(" .") and not passage.first.has_words)
 
     def _without_lists(self, passages: list[Passage]) -> list[Passage]:
-        """Drop the numbers of a numbered list, and let no lead-in announce a list's first item."""
+        """Return passages without a list's numbers, and with its first item not taken as chosen."""
         markers = {one for one in passages if one.opens_line and self._is_numbering(one)}
         is_list = len(markers) > 1 or any(
             self._lines[m.line].lstrip("(")[0] == "1" for m in markers
@@ -231,12 +239,13 @@ class _Reader:
         return [one._replace(role="item") if one in demoted else one for one in kept]
 
     def _is_withdrawn(self, support: Sequence[Passage], names: set[str | None]) -> bool:
-        """Whether the answer goes on to take its choice back, or to favour another option."""
+        """Return whether the answer goes on to take its choice back, or to favour another."""
         last = support[-1]
         if RETRACTS.search("\n".join([last.after, *self._lines[last.line + 1 :]])):
             return True
         later = self._passages[self._passages.index(last) + 1 :]
-        for one in self._passages if self._several else later:
+        rivals = self._passages if self._several else later
+        for one in rivals:
             if one.role == "dismissed" or one.first.may_be_a_word or names.issuperset(one.names):
                 continue
             if self._several and not one.opens_line:
@@ -244,7 +253,7 @@ class _Reader:
                     return True
                 continue
             is_same_sentence = one.line == last.line and one.before.startswith(last.before or "\n")
-            if is_same_sentence and (self._find.counts or " but " in one.before):
+            if is_same_sentence and (self._find.takes_numbers or " but " in one.before):
                 return True
             lead = one.before.removeprefix(last.before) if is_same_sentence else one.before
             if _TURNS.search(lead) or _TURNS.search(first_sentence(one.after)[:24].lstrip(".")):
@@ -252,7 +261,7 @@ class _Reader:
         return False
 
     def _opens_with(self, support: Sequence[Passage]) -> bool:
-        """Whether an answer that was cut off had made its choice in its first words."""
+        """Return whether an answer that was cut off had made its choice in its first words."""
         first = support[0]
         is_announced = first.role in ("final", "declared")
         line, lead = self._lines[first.line], "".join(self._lines[: first.line])
@@ -270,7 +279,7 @@ class _Reader:
         return is_announced == bool(first.before) and not self._may_be_a_heading(first)
 
     def _may_be_a_heading(self, passage: Passage) -> bool:
-        """Whether an unfinished text may be going through the options, from "Option A:" on."""
+        """Return whether a cut-off answer may be reviewing each option, from "Option A:" on."""
         mention, rest = passage.first, passage.after.lstrip(" .)")
         said = self._lines[passage.line][: mention.end]
         following = "\n".join([rest, *self._lines[passage.line + 1 :]]).strip()
@@ -281,7 +290,7 @@ class _Reader:
         if re.match(r"[A-Za-z]{3,} ", said) and not passage.after.startswith((".", ",")):
             return bool(following) or mention.has_words
         # The first option in its own words, with no reason yet, is also how the list begins.
-        top = next(iter(self._menu.options), None)
+        top = next(iter(self._offered.options), None)
         if top is None or passage.names != (top.name,):
             return False
         if mention.has_words:
@@ -289,18 +298,15 @@ class _Reader:
         return bool(rest) and top.text.startswith(rest)
 
     def _may_go_on(self, ending: str, passage: Passage) -> bool:
-        """Whether the last words of an unfinished text could have become another choice."""
+        """Return whether the last words of a cut-off answer could have become another choice."""
         if re.match(r",? \w{1,5}(?: \w*)?$|,? (?:or|and) |[/,-] ?\w?$", passage.after):
             return True
         said = ending.casefold().rstrip(" .")
         is_bare = passage.opens_line and not passage.before and said.isdigit()
-        if (
-            self._find.counts
-            and not passage.first.has_words
-            and not (self._menu.options and is_bare)
-        ):
+        is_number = self._find.takes_numbers and not passage.first.has_words
+        if is_number and not (self._offered.options and is_bare):
             return len(passage.after) <= len(" trillion")
-        others = (one for one in self._menu.options if one.name not in passage.names)
+        others = (one for one in self._offered.options if one.name not in passage.names)
         begun = (own.casefold() for one in others for own in (one.label, one.text))
         by_label = passage.first.has_label and said.isalpha()  # "A" does not begin "Accept"
         return not by_label and any(own.startswith(said) for own in begun)

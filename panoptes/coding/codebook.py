@@ -1,4 +1,4 @@
-"""Reading `codebook.toml`."""
+"""Reading and checking `codebook.toml`, and giving the codes that name an order its labels."""
 
 import re
 from collections import Counter
@@ -55,6 +55,8 @@ _Labels = dict[str, dict[str, Sequence[str]]]
 
 
 class _CodeSpec(Struct, frozen=True, forbid_unknown_fields=True):
+    """One `[codes.NAME]` table, as it is written."""
+
     question: str
     values: list[_Scalar] | dict[str, str] | None = None
     range: tuple[int, int] | None = None
@@ -79,6 +81,8 @@ class _CodeSpec(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class _CodebookSpec(Struct, frozen=True, forbid_unknown_fields=True):
+    """A `codebook.toml`, as it is written."""
+
     version: str | int | float
     codes: dict[str, _CodeSpec]
     instructions: str = ""
@@ -89,11 +93,9 @@ class _CodebookSpec(Struct, frozen=True, forbid_unknown_fields=True):
 def load_codebook(study: Study, logged: Iterable[Params] | None = None) -> Codebook:
     """Return the study's codebook. Raises `InputError` if it has none.
 
-    Args:
-        study: The study, whose families give their labels to the codes that name an order.
-        logged: The levels of each logged answer. They are read only for an order that no family
-            has, whose labels are then those of imported factors such as `order.A.job`. Without
-            them, such a code has no values.
+    `logged` yields the levels of each logged answer. They are read only for an order that no family
+    has, whose labels are then those of imported factors such as `order.A.job`. Without them, such a
+    code has no values.
     """
     if study.spec.codebook is None:
         first = (
@@ -102,39 +104,42 @@ def load_codebook(study: Study, logged: Iterable[Params] | None = None) -> Codeb
         fix = f'{first} above the first [table], with no # before it: codebook = "codebook.toml".'
         raise InputError("this names no codebook", where=study.path, fix=fix)
     path = named_file(study.root, study.spec.codebook)
-    return _checked_columns(with_order_labels(read_codebook(path), path, study, logged), path)
-
-
-def _checked_columns(codebook: Codebook, path: Path) -> Codebook:
-    """Return a codebook, unless the codes of its items are too many or take another's name."""
+    codebook = _with_order_labels(read_codebook(path), path, study, logged)
+    # A code with `each` has become many, which may be too many or take another's name.
     if len(codebook.codes) > MAX_CODES:
         cause = f"with one for each item there are {len(codebook.codes):,} codes"
         raise InputError(cause, where=path, fix=f"The limit is {MAX_CODES}.")
     counts = Counter(map(fold, codebook.columns))
-    for column in (column for column in codebook.columns if counts[fold(column)] > 1):
-        cause = f'"{column}" is also the column of an item, which `each` names after its label'
+    if shared := [column for column in codebook.columns if counts[fold(column)] > 1]:
+        cause = f'"{shared[0]}" is also the column of an item, which `each` names after its label'
         raise InputError(cause, where=path, fix="Rename the other.")
     return codebook
 
 
 def read_codebook(path: Path) -> Codebook:
+    """Return the codebook in a file, before any order has given its labels to a code."""
     spec = read_toml(path, _CodebookSpec, _HINTS)
-    raise_all([InputError(cause, where=f"{path}, {key}") for key, cause in _faults(spec)])
+    raise_all([InputError(cause, where=f"{path}, {key}") for key, cause in _codebook_faults(spec)])
     return Codebook(
         version=str(spec.version).strip(),
-        codes=tuple(_code(name, code) for name, code in spec.codes.items()),
-        instructions=_prose(spec.instructions),
+        codes=tuple(_code_from_spec(name, code) for name, code in spec.codes.items()),
+        instructions=_tidied(spec.instructions),
         mask=tuple(word.strip() for word in spec.mask if word.strip()),
         unmask=tuple(word.strip() for word in spec.unmask if word.strip()),
     )
 
 
 def coded_orders(study: Study) -> list[str]:
-    """Return the orders whose options some code chooses among, ranks or rates."""
+    """Return the names of the orders whose options some code chooses among, ranks or rates."""
+    orders = (code.order or code.each for code in _code_specs(study).values())
+    return list(dict.fromkeys(filter(None, orders)))
+
+
+def _code_specs(study: Study) -> dict[str, _CodeSpec]:
+    """Return the study's codes as the file has them, by name. With no codebook, there are none."""
     if study.spec.codebook is None:
-        return []
-    codes = read_codebook(named_file(study.root, study.spec.codebook)).codes
-    return list(dict.fromkeys(code.any_order for code in codes if code.any_order))
+        return {}
+    return read_toml(named_file(study.root, study.spec.codebook), _CodebookSpec, _HINTS).codes
 
 
 def code_labels(study: Study) -> dict[str, str]:
@@ -142,38 +147,34 @@ def code_labels(study: Study) -> dict[str, str]:
 
     They are kept out of `Codebook`, so that no coder sees them and no hash depends on them.
     """
-    if study.spec.codebook is None:
-        return {}
-    spec = read_toml(named_file(study.root, study.spec.codebook), _CodebookSpec, _HINTS)
     labels = {}
-    for name, code in spec.codes.items():
+    for name, code in _code_specs(study).items():
         labels[name] = code.label
         given = {fold(value): label for value, label in code.value_labels.items()}
-        for value, _ in _defined(code):
+        for value, _ in _definitions(code):
             labels[f"{name}={value}"] = given.get(fold(str(value)), "")
     return labels
 
 
-def idle_value_labels(study: Study) -> Iterator[Problem]:
-    """Yield each label for a value that its code lacks. It is never printed."""
-    if study.spec.codebook is None:
-        return
-    path = named_file(study.root, study.spec.codebook)
-    for name, code in read_toml(path, _CodebookSpec, _HINTS).codes.items():
-        values = [str(value) for value, _ in _defined(code)]
+def unused_value_labels(study: Study) -> Iterator[Problem]:
+    """Yield a warning for each of the `value_labels` whose value its code lacks."""
+    for name, code in _code_specs(study).items():
+        values = [str(value) for value, _ in _definitions(code)]
         for value in code.value_labels:
             if fold(value) not in map(fold, values):
+                path = named_file(study.root, str(study.spec.codebook))
                 where = f"{path}, codes.{name}.value_labels"
                 cause = f'"{value}" has a label, and is not a value of {name}'
                 yield Problem("idle-label", where, cause, choose_from(value, values), "warning")
 
 
 def scope_warnings(codebook: Codebook, answers: Sequence[Answer]) -> Iterator[str]:
-    """A warning for each `families` or `turn` that matches no answer, and may be a slip."""
-    is_limited = any(code.is_limited for code in codebook.codes)
-    places = set(map(place_of, answers)) if is_limited else set()
+    """Yield a warning for each code whose `families` or `turn` match no answer."""
+    if not (answers and any(code.is_limited for code in codebook.codes)):
+        return
+    places = set(map(place_of, answers))
     families = sorted({place.family for place in places})
-    for code in codebook.codes if places else ():
+    for code in codebook.codes:
         if absent := [family for family in code.families if family not in families]:
             fix = choose_from(absent[0], families)
             yield f'{code.name} is limited to the family "{absent[0]}", which has no answer. {fix}'
@@ -183,18 +184,18 @@ def scope_warnings(codebook: Codebook, answers: Sequence[Answer]) -> Iterator[st
 
 
 def turn_problems(design: Design, codebook: Codebook) -> Iterator[Problem]:
-    """Yield a problem for each code whose `turn` means different questions."""
+    """Yield a problem for each code whose `turn` is not the same question in every conversation."""
     path = design.study.root / str(design.study.spec.codebook)
     for code in codebook.codes:
-        if how := ambiguity(design, code.turn, code.families):
+        if how := turn_ambiguity(design, code.turn, code.families):
             fix = "The code is left out until it names its question: follow_up = N, not `turn`."
             yield Problem(AMBIGUOUS_TURN, f"{path}, codes.{code.name}.turn", how, fix)
 
 
-def ambiguity(design: Design, turn: int | None, families: Sequence[str] = ()) -> str | None:
-    """Say how `turn` differs between conversations, where `when` or `repeat` move the questions.
+def turn_ambiguity(design: Design, turn: int | None, families: Sequence[str] = ()) -> str | None:
+    """Return how the question at `turn` differs between conversations, or None if it does not.
 
-    `families` are those to look at, by default all.
+    `when` and `repeat` can move the questions. `families` are those to look at, by default all.
     """
     if turn is None:
         return None
@@ -226,15 +227,16 @@ def _repeats(design: Design, family: Family, step: Step) -> tuple[int, int]:
     return min(counts), max(counts)
 
 
-def _code(name: str, spec: _CodeSpec) -> Code:
-    defined = _defined(spec)
-    exempt = {fold(value) for value in _exempt(spec)}
+def _code_from_spec(name: str, spec: _CodeSpec) -> Code:
+    """Return the `Code` that a valid `[codes.NAME]` table describes."""
+    defined = _definitions(spec)
+    exempt = {fold(value) for value in _exempt_values(spec)}
     return Code(
         name=name,
-        question=_prose(spec.question),
+        question=_tidied(spec.question),
         kind=_kind(spec),
         values=tuple(value for value, _ in defined),
-        definitions=tuple(_prose(definition) for _, definition in defined),
+        definitions=tuple(_tidied(definition) for _, definition in defined),
         anchor=spec.anchor,
         anchor_exempt=tuple(value for value, _ in defined if fold(str(value)) in exempt),
         optional=spec.optional or spec.text,
@@ -246,48 +248,59 @@ def _code(name: str, spec: _CodeSpec) -> Code:
         order=spec.order,
         item=None if spec.each is None else Item(name, spec.each, ""),
         reverse=tuple(
-            (factor, tuple(map(spelling, levels if isinstance(levels, list) else [levels])))
+            (factor, tuple(map(spelling, _as_list(levels))))
             for factor, levels in (spec.reverse or {}).items()
         ),
     )
 
 
 def _kind(spec: _CodeSpec) -> CodeKind:
+    """Return a code's kind, such as "ordinal", which follows from the keys that it has."""
     if spec.order is not None:
         return "ranking" if spec.ranking else "nominal"
     if spec.values is not None:
         return "multiple" if spec.multiple else "nominal"
-    return "ordinal" if spec.range else "number" if spec.number else "text"
+    if spec.range:
+        return "ordinal"
+    return "number" if spec.number else "text"
 
 
 def _families(spec: _CodeSpec) -> tuple[str, ...]:
+    """Return the families to which a code is limited, if any."""
     return (spec.families,) if isinstance(spec.families, str) else tuple(spec.families or ())
 
 
-def _defined(spec: _CodeSpec) -> list[tuple[str | int, str]]:
+def _definitions(spec: _CodeSpec) -> list[tuple[str | int, str]]:
+    """Return each value of a code with its definition, which may be empty."""
     if spec.range:
         low, high = spec.range
         return [(step, spec.labels.get(str(step), "")) for step in range(low, high + 1)]
     if isinstance(spec.values, dict):
         return [(value.strip(), definition) for value, definition in spec.values.items()]
-    return [(_word(value), "") for value in spec.values or ()]
+    return [(_value_text(value), "") for value in spec.values or ()]
 
 
-def _exempt(spec: _CodeSpec) -> list[str]:
-    listed = spec.anchor_exempt
-    return [_word(value) for value in (listed if isinstance(listed, list) else [listed])]
+def _exempt_values(spec: _CodeSpec) -> list[str]:
+    """Return the values of a code that need no supporting quote."""
+    return [_value_text(value) for value in _as_list(spec.anchor_exempt)]
 
 
-def _word(value: _Scalar) -> str:
+def _as_list(given: _Scalar | list[_Scalar]) -> list[_Scalar]:
+    return given if isinstance(given, list) else [given]
+
+
+def _value_text(value: _Scalar) -> str:
+    """Return a TOML value as the text that a coder would type for it."""
     return str(value).lower() if isinstance(value, bool) else str(value).strip()
 
 
-def _prose(text: str) -> str:
-    """`text` without trailing spaces, so that an editor's tidying calls for no new version."""
+def _tidied(text: str) -> str:
+    """Return `text` without trailing spaces, so that removing them needs no new version."""
     return "\n".join(line.rstrip() for line in text.replace("\u00a0", " ").strip().splitlines())
 
 
-def _faults(spec: _CodebookSpec) -> Iterator[tuple[str, str]]:
+def _codebook_faults(spec: _CodebookSpec) -> Iterator[tuple[str, str]]:
+    """Yield the key and the cause of each mistake in a codebook's file."""
     if not str(spec.version).strip():
         yield "version", 'a version is a short text. Write version = "1".'
     if not 1 <= len(spec.codes) <= MAX_CODES:
@@ -295,7 +308,8 @@ def _faults(spec: _CodebookSpec) -> Iterator[tuple[str, str]]:
         return
     taken = {fold(column) for column in SHEET_COLUMNS}
     for name, code in spec.codes.items():
-        for column in (name,) if code.anchor is None else (name, code.anchor):
+        columns = [name] if code.anchor is None else [name, code.anchor]
+        for column in columns:
             if not _NAME.fullmatch(column):
                 yield (
                     f"codes.{name}",
@@ -305,15 +319,13 @@ def _faults(spec: _CodebookSpec) -> Iterator[tuple[str, str]]:
             elif fold(column) in taken:
                 yield f"codes.{name}", f'a sheet already has a column "{column}". Rename it.'
             taken.add(fold(column))
-        causes = [
-            *_shape_faults(code),
-            *_order_faults(code),
-            *_limit_faults(code),
-        ] or _value_faults(code)
-        yield from ((f"codes.{name}", cause) for cause in causes)
+        causes = [*_shape_faults(code), *_order_faults(code), *_limit_faults(code)]
+        for cause in causes or _value_faults(code):
+            yield f"codes.{name}", cause
 
 
 def _shape_faults(code: _CodeSpec) -> Iterator[str]:
+    """Yield each mistake in a code's question, or in the keys that give its kind and values."""
     if not code.question.strip():
         yield "the question is empty. Say what the coder is to decide."
     given = sum(key is not None for key in (code.values, code.range, code.order))
@@ -335,13 +347,14 @@ def _shape_faults(code: _CodeSpec) -> Iterator[str]:
         )
     if code.value_labels and code.values is None:
         yield "`value_labels` needs `values`."
-    if _exempt(code) and not code.anchor:
+    if _exempt_values(code) and not code.anchor:
         yield "`anchor_exempt` needs an `anchor`."
-    elif _exempt(code) and (code.number or code.order):
+    elif _exempt_values(code) and (code.number or code.order):
         yield "`anchor_exempt` names some of a code's own `values`. Leave it out."
 
 
 def _order_faults(code: _CodeSpec) -> Iterator[str]:
+    """Yield each mistake in a code's `order`, `ranking` and `each`."""
     if code.ranking and code.order is None:
         yield 'ranking = true needs the order whose options are ranked, as in order = "order".'
     if "" in (code.order, code.each):
@@ -351,6 +364,7 @@ def _order_faults(code: _CodeSpec) -> Iterator[str]:
 
 
 def _limit_faults(code: _CodeSpec) -> Iterator[str]:
+    """Yield each mistake in a code's bounds, its `reverse`, and where it is asked."""
     if not code.number and (code.min, code.max) != (None, None):
         yield "`min` and `max` need number = true."
     elif code.min is not None and code.max is not None and code.min >= code.max:
@@ -370,7 +384,8 @@ def _limit_faults(code: _CodeSpec) -> Iterator[str]:
 
 
 def _value_faults(code: _CodeSpec) -> Iterator[str]:
-    values = [str(value) for value, _ in _defined(code)]
+    """Yield each mistake among a code's values, such as two that a sheet cannot tell apart."""
+    values = [str(value) for value, _ in _definitions(code)]
     folded = Counter(map(fold, values))
     if twins := [value for value in values if folded[fold(value)] > 1]:
         yield (
@@ -381,16 +396,16 @@ def _value_faults(code: _CodeSpec) -> Iterator[str]:
         yield "an empty value would look like an uncoded cell. Give it a name."
     if code.multiple and (split := [value for value in values if LIST_SEPARATOR.search(value)]):
         yield f'"{split[0]}" holds a mark that separates values in a cell (; , |). Rename it.'
-    for key, named in (("labels", code.labels), ("anchor_exempt", _exempt(code))):
+    for key, named in (("labels", code.labels), ("anchor_exempt", _exempt_values(code))):
         for value in named:
             if fold(value) not in folded:
                 yield f'`{key}` has "{value}", which is not among {", ".join(values)}.'
 
 
-def with_order_labels(
+def _with_order_labels(
     codebook: Codebook, path: Path, study: Study, logged: Iterable[Params] | None
 ) -> Codebook:
-    """Return a codebook in which `order` has given a code its values, and `each` many codes."""
+    """Return a codebook with each `order`'s labels as values, and a code for each item of `each`."""
     if not (orders := {order for code in codebook.codes if (order := code.any_order)}):
         return codebook
     labels = _declared_labels(study)
@@ -410,6 +425,7 @@ def with_order_labels(
 
 
 def _declared_labels(study: Study) -> _Labels:
+    """Return the options' labels of every order that the families declare."""
     labels: _Labels = {}
     for path, family in study.families():
         for name, order in family.orders.items():
@@ -420,6 +436,7 @@ def _declared_labels(study: Study) -> _Labels:
 
 
 def _imported_labels(logged: Iterable[Params]) -> _Labels:
+    """Return the options' labels that imported factors such as `order.A.job` imply."""
     found: dict[str, dict[str, None]] = {}
     for name in {name: None for params in logged for name in params}:
         if parts := split_drawn_name(name):
@@ -428,7 +445,7 @@ def _imported_labels(logged: Iterable[Params]) -> _Labels:
 
 
 def _in_sequence(labels: list[str]) -> list[str]:
-    """Return letters or numbers from first to last. Other labels stay as the table had them."""
+    """Return labels sorted if they are letters or numbers, and otherwise as they came."""
     if all(label.isdecimal() or len(label) == 1 for label in labels):
         return sorted(labels, key=lambda label: (len(label), label))
     return labels
@@ -453,6 +470,7 @@ def _labels_of(code: Code, order: str, labels: _Labels, where: str) -> dict[str,
 
 
 def _with_labels(code: Code, labels: Collection[str], where: str) -> Code:
+    """Return a code whose values are the labels of its order's options."""
     if code.ranking and (split := [label for label in labels if RANK_SEPARATOR.search(label)]):
         cause = f'the label "{split[0]}" holds a mark that separates the places of a ranking'
         raise InputError(cause, where=where, fix="Rename it.")
@@ -460,7 +478,7 @@ def _with_labels(code: Code, labels: Collection[str], where: str) -> Code:
 
 
 def _for_each_item(code: Code, item: Item, labels: Mapping[str, tuple[str, ...]]) -> Iterator[Code]:
-    """Yield a code for each place in a questionnaire, so that each is coded and settled alone."""
+    """Yield a copy of a code for each item of a questionnaire, so that each is coded alone."""
     for label, families in labels.items():
         ending = re.sub(r"[^\w-]+", "_", label).strip("_")
         yield replace(

@@ -29,13 +29,13 @@ _LAST_FENCE = re.compile(r"\n</(data-[0-9a-f]{16})>(?:\n\nThis is try \d+:.*)?\Z
 
 
 def system_prompt(codebook: Codebook, instructions: str = "") -> str:
-    """Return the task, the codebook's instructions, the coder's own, and each code."""
+    """Return a model coder's system prompt: the task, any instructions, and each code."""
     parts = [_TASK, codebook.instructions, instructions.strip(), *map(_describe, codebook.codes)]
     return "\n\n".join(part for part in parts if part)
 
 
 def codes_asked(system: str, codebook: Codebook, instructions: str) -> frozenset[str]:
-    """Return the codes that a logged system prompt asked for, in the words that they have now."""
+    """Return the codes that a logged system prompt asked for, as they are still defined."""
     head = system_prompt(codebook.limited_to(()), instructions)
     if not re.match(re.escape(head) + r'\n\n"[\w-]+": ', system):
         return frozenset()
@@ -44,19 +44,22 @@ def codes_asked(system: str, codebook: Codebook, instructions: str) -> frozenset
 
 
 def shows_question(logged: str) -> bool:
-    """Whether a logged user prompt showed what the model under study was asked."""
+    """Return whether a coder's logged prompt showed what the model under study was asked."""
     return logged.startswith(_CONTEXT)
 
 
 def response_in(logged: str) -> str:
-    """Return the response that a logged user prompt showed."""
+    """Return the response that a coder's logged prompt showed."""
     if not (end := _LAST_FENCE.search(logged, max(len(logged) - 2 * len(_REMINDER), 0))):
         return ""
     return logged[: end.start()].rpartition(f"<{end[1]}>\n")[2]
 
 
 def user_prompt(response: str, prompt: str | None = None, attempt: int = 0) -> str:
-    """The response comes in the last fence, and its question, if that is shown, in one before."""
+    """Return the message that gives a model coder one response, after its `prompt` if any.
+
+    A later `attempt` ends with a reminder of the format.
+    """
     parts = [f"The response to code:\n{fence(response)}"]
     if prompt is not None:
         parts.insert(0, f"{_CONTEXT}\n{fence(prompt)}")
@@ -66,7 +69,10 @@ def user_prompt(response: str, prompt: str | None = None, attempt: int = 0) -> s
 
 
 def reply_schema(codebook: Codebook) -> Schema:
-    """Only the keywords that every API's strict mode takes. A quote comes before its code."""
+    """Return the JSON schema of a model coder's reply, in which a quote comes before its code.
+
+    It has only the keywords that every API's strict mode takes.
+    """
     properties: dict[str, Schema] = {}
     for code in codebook.codes:
         if code.anchor:
@@ -81,6 +87,7 @@ def reply_schema(codebook: Codebook) -> Schema:
 
 
 def _value_schema(code: Code) -> Schema:
+    """Return the JSON schema of one code's value."""
     if code.kind == "text":
         return {"type": "string"}
     if code.kind == "number":
@@ -96,6 +103,7 @@ def _value_schema(code: Code) -> Schema:
 
 
 def _describe(code: Code) -> str:
+    """Return the paragraph of the system prompt that asks for one code."""
     form = {
         "nominal": "Give one of:",
         "ordinal": "Give one whole number:",
@@ -125,7 +133,7 @@ def _describe(code: Code) -> str:
 
 
 def fence(text: str) -> str:
-    """Put `text`, unchanged, between tags that it cannot close.
+    """Return `text`, unchanged, between tags that it cannot close.
 
     The tags hold the text's own hash, which the text cannot contain. A random tag would do as
     well, but would give the same question a new id on every run.

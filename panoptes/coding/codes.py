@@ -12,7 +12,7 @@ from functools import cache, cached_property
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.coding.codebook import AMBIGUOUS_TURN, ambiguity
+from panoptes.coding.codebook import AMBIGUOUS_TURN, turn_ambiguity
 from panoptes.coding.imported import IMPORTED, imported_codings, read_imported
 from panoptes.coding.model_coder import CoderLine, ModelCoder
 from panoptes.coding.rendering import Renderer
@@ -46,7 +46,7 @@ FINAL_RULE = (
 _PRECEDENCE: tuple[CoderKind, ...] = ("adjudicator", "person", "rule", "model")
 
 
-class _Stored(Struct, frozen=True, gc=False):
+class _StoredRow(Struct, frozen=True, gc=False):
     """One row of a returned sheet, or of an import, which has no round and no key."""
 
     coding: Coding
@@ -54,6 +54,7 @@ class _Stored(Struct, frozen=True, gc=False):
     row: KeyRow | None = None
 
     def is_of(self, answer: Answer) -> bool:
+        """Return whether the row was coded from this very answer, and not another with its id."""
         return not (self.sent and self.row) or self.sent.showed(self.row, answer)
 
 
@@ -74,9 +75,7 @@ class CodeTable:
         self._lines = lines
         self._asked_of = cache(self._asked_in)
         self.model_coder = cache(self._model_coder)
-        self.rule_coder = cache(
-            lambda name: RuleCoder(study, name, codebook, options=renderer.options)
-        )
+        self.rule_coder = cache(lambda name: RuleCoder(renderer.options, name, codebook))
         now = codebook.definitions().items()
         self._current = {
             round_.name: frozenset(name for name, _ in now & round_.codebook.definitions().items())
@@ -94,13 +93,13 @@ class CodeTable:
             else:
                 coding = self.model_coder(name).standing(answer).coding
             if coding and self._withheld:
-                coding = _limited(coding, asked)
+                coding = _with_only_codes(coding, asked)
             if coding and coding.codes and not (coding.simulated and self._has_real_model):
                 found.append(coding)
         return found
 
     def stored(self, answer: Answer) -> list[Coding]:
-        """Return what sheets and imports say of an answer: each coder's last word on a code."""
+        """Return an answer's codes from sheets and imports: each coder's latest of each code."""
         if not (rows := self._stored.get(answer.record.response_id)):
             return []
         settled: set[tuple[str, CoderKind, str]] = set()
@@ -108,11 +107,11 @@ class CodeTable:
         for stored in (one for one in reversed(rows) if one.is_of(answer)):
             coding = stored.coding
             whose = "" if coding.kind == "adjudicator" else coding.coder  # a code has one ruling
-            counting = self._counting(stored, answer)
+            counting = self._codes_that_count(stored, answer)
             names = [name for name in counting if (whose, coding.kind, name) not in settled]
             settled.update((whose, coding.kind, name) for name in names)
             if names:
-                found.append(_limited(coding, names))
+                found.append(_with_only_codes(coding, names))
         return found[::-1]
 
     def asked_of(self, answer: Answer) -> tuple[str, ...]:
@@ -142,7 +141,7 @@ class CodeTable:
         design, codes = self.renderer.design, self.codebook.codes
         if AMBIGUOUS_TURN in self.study.spec.allow:
             return set()
-        return {code.name for code in codes if ambiguity(design, code.turn, code.families)}
+        return {code.name for code in codes if turn_ambiguity(design, code.turn, code.families)}
 
     def notes(self) -> list[Coding]:
         """Return the notes that people wrote on responses which they left uncoded."""
@@ -209,30 +208,33 @@ class CodeTable:
             yield frozenset(coding.response_id for coding in read)
 
     def _asked_in(self, place: Place) -> tuple[str, ...]:
+        """Return the names of the codes that apply at one family and turn."""
         return tuple(name for name in self.codebook.asked_of(place) if name not in self._withheld)
 
     def _model_coder(self, name: str) -> ModelCoder:
+        """Return the study's model coder of this name, with its logged replies."""
         spec = self.study.spec.coders[name]
         return ModelCoder(name, spec, self.codebook, self.renderer, self._lines())
 
-    def _counting(self, stored: _Stored, answer: Answer) -> list[str]:
+    def _codes_that_count(self, stored: _StoredRow, answer: Answer) -> list[str]:
         """Return the codes of a row that apply to its answer, and have not been redefined."""
         names = [name for name in self.asked_of(answer) if name in stored.coding.codes]
         return [n for n in names if n in self.current_codes(stored.sent)] if stored.sent else names
 
     def _returned(self) -> Iterator[tuple[SentRound, CodedSheet]]:
+        """Yield each coder's sheet with its round, for the rounds in use that have any back."""
         return ((sent, sheet) for sent in self.in_use if sent.has_returns for sheet in sent.sheets)
 
     @cached_property
-    def _stored(self) -> dict[str, list[_Stored]]:
+    def _stored(self) -> dict[str, list[_StoredRow]]:
         """The rows of imports and then of sheets, from first to last, by response id."""
         found = defaultdict(list)
         for coding in imported_codings(self.imports, self.codebook, self.rounds):
-            found[coding.response_id].append(_Stored(coding))
+            found[coding.response_id].append(_StoredRow(coding))
         for sent, sheet in self._returned():
             for row in sheet.rows.values():
                 entry = sheet.key[row.blind_id]
-                found[entry.response_id].append(_Stored(_coding(sheet, row), sent, entry))
+                found[entry.response_id].append(_StoredRow(_coding(sheet, row), sent, entry))
         return found
 
     @cached_property
@@ -254,6 +256,7 @@ class CodeTable:
         return found
 
     def _unused(self, answer: Answer) -> list[tuple[str, str, str, str]]:
+        """Return the coder, source, name and cause for each code of an answer that cannot count."""
         response_id = answer.record.response_id
         redefined = f"the code or the instructions have changed in codebook {self.codebook.version}"
         lost = [(*one, redefined) for one in self._outdated.get(response_id, ())]
@@ -268,6 +271,7 @@ class CodeTable:
 
 
 def _coding(sheet: CodedSheet, row: CodedRow) -> Coding:
+    """Return one row of a returned sheet as a coding of the response behind its blind id."""
     return Coding(
         response_id=sheet.key[row.blind_id].response_id,
         coder=sheet.coder,
@@ -281,7 +285,8 @@ def _coding(sheet: CodedSheet, row: CodedRow) -> Coding:
     )
 
 
-def _limited(coding: Coding, names: Collection[str]) -> Coding:
+def _with_only_codes(coding: Coding, names: Collection[str]) -> Coding:
+    """Return a coding without the codes and quotes that are not among `names`."""
     if all(name in names for name in coding.codes):
         return coding
     return replace(
@@ -292,7 +297,7 @@ def _limited(coding: Coding, names: Collection[str]) -> Coding:
 
 
 def final_codes(codebook: Codebook, codings: Iterable[Coding]) -> dict[str, dict[str, FinalCode]]:
-    """The final codes by response id and code name, under `FINAL_RULE`.
+    """Return the final codes by response id and code name, as `FINAL_RULE` decides them.
 
     A code that nobody gave is left out. Free text is never in dispute: it is joined with " | ".
     """
@@ -312,16 +317,15 @@ def settle(code: Code, given: Sequence[tuple[CoderKind, Value]]) -> FinalCode | 
     for kind in _PRECEDENCE:
         values = list(dict.fromkeys(value for whose, value in given if whose == kind))
         if code.kind == "text" and values:  # in an order that does not depend on the coders'
-            return FinalCode(
-                " | ".join(sorted(str(v) for v in values if v != UNCODABLE)) or UNCODABLE, kind
-            )
+            texts = sorted(str(value) for value in values if value != UNCODABLE)
+            return FinalCode(" | ".join(texts) or UNCODABLE, kind)
         if values:
             return FinalCode(values[0] if len(values) == 1 else None, kind)
     return None
 
 
 def open_disputes(codebook: Codebook, codings: Sequence[Coding]) -> dict[str, dict[str, list[str]]]:
-    """The values that people gave, by response id and code, wherever nobody has settled them.
+    """Return the values on which people disagree with no ruling, by response id and code.
 
     They are sorted, so as not to tell who gave which. A model's codes are never among them.
     """
@@ -331,9 +335,8 @@ def open_disputes(codebook: Codebook, codings: Sequence[Coding]) -> dict[str, di
     for coding in people:
         for name, value in coding.codes.items():
             if final[coding.response_id][name].value is None:
-                given[coding.response_id][name].add(
-                    NOTHING_APPLIES if value == () else written(value)
-                )
+                cell = NOTHING_APPLIES if value == () else written(value)
+                given[coding.response_id][name].add(cell)
     return {
         response_id: {c.name: sorted(values[c.name]) for c in codebook.codes if c.name in values}
         for response_id, values in given.items()

@@ -31,7 +31,7 @@ _NAME = re.compile(r"(\d{3,})\.json")
 
 
 class ImportedCodes(msgspec.Struct, frozen=True, kw_only=True):
-    """`coding/imported/<NNN>.json`: one coder's codes from one import."""
+    """One coder's codes from one import, as stored in `coding/imported/<NNN>.json`."""
 
     v: int = IMPORTED_VERSION
     coder: str
@@ -61,17 +61,18 @@ def check_imported_codes(
     *,
     model_labelled: bool = False,
 ) -> ImportedCodes:
-    """Check `rows` of a place for errors, a response id, and cells by code. Nothing is written.
+    """Return imported codes ready to store, or raise `InputError` for every invalid one.
 
-    The codes count as a person's, unless they are `model_labelled` or the coder is "adjudicator".
+    Each of `rows` has its place for errors, a response id, and its cells by code. The codes count
+    as a person's, unless they are `model_labelled` or the coder is "adjudicator".
     """
     (coder,) = coder_names(study, known_coders(study, checked_rounds(study, codebook)), [coder])
     names, parse = [code.name for code in codebook.codes], CellParser(codebook)
     cells, errors = {}, []
     for where, response_id, given in rows:
-        for name in given.keys() - names:
-            cause = f'the codebook has no code "{name}"'
-            raise InputError(cause, where=study.path, fix=choose_from(name, names))
+        if unknown := sorted(given.keys() - names):
+            cause = f'the codebook has no code "{unknown[0]}"'
+            raise InputError(cause, where=study.path, fix=choose_from(unknown[0], names))
         faults = parse(_by_column(given), required=()).faults
         errors += [InputError(cause, where=f"{where}, {name}") for name, cause in faults]
         cells[response_id] = dict(given)
@@ -87,7 +88,7 @@ def check_imported_codes(
 
 
 def store_imported_codes(study: Study, codebook: Codebook, checked: ImportedCodes) -> int:
-    """Keep the codes, unless they would change nothing. Returns how many answers they code."""
+    """Store imported codes unless the study has them, and return how many answers they code."""
     with changing_rounds(study):
         earlier, rounds = read_imported(study), read_rounds(study)
         known = {
@@ -106,8 +107,9 @@ def store_imported_codes(study: Study, codebook: Codebook, checked: ImportedCode
 
 
 def read_imported(study: Study) -> list[ImportedCodes]:
-    """Every import of codes, from first to last."""
-    return [_read(path) for path in _files(study).values()]
+    """Return every stored import of codes, from first to last."""
+    what, paths = "this file of codes", _files(study).values()
+    return [read_record(path, ImportedCodes, IMPORTED_VERSION, what=what) for path in paths]
 
 
 def imported_codings(
@@ -130,14 +132,15 @@ def imported_codings(
             own = {
                 n: cell for n, cell in cells.items() if kinds[one.coder, response_id, n] == one.kind
             }
-            judgement = parse(_by_column(own), required=())
-            for name, cause in judgement.faults:
+            parsed = parse(_by_column(own), required=())
+            if parsed.faults:
+                name, cause = parsed.faults[0]
                 raise InputError(
                     f"{name} changed after {one.coder}'s codes were imported: {cause}",
                     where="the codebook",
                     fix="Undo the edit, or give the codebook a new version and import them again.",
                 )
-            if codes := {name: plain(value) for name, value in judgement.codes.items()}:
+            if codes := {name: plain(value) for name, value in parsed.codes.items()}:
                 yield Coding(
                     response_id=response_id,
                     coder=one.coder,
@@ -148,23 +151,22 @@ def imported_codings(
 
 
 def known_coders(study: Study, rounds: Sequence[Round]) -> list[str]:
-    """Everyone who has had a sheet, or whose codes were imported."""
+    """Return the name of everyone who has had a sheet, or whose codes were imported."""
     on_sheets = (coder for round_ in rounds for coder in round_.coders)
     return [*(one.coder for one in read_imported(study)), *on_sheets]
 
 
 def _by_column(cells: Mapping[str, str]) -> dict[str, str]:
+    """Return cells keyed by their code's column key, in place of its name."""
     return {column_key(name): cell for name, cell in cells.items()}
 
 
 def _folder(study: Study) -> Path:
+    """Return the folder that holds a study's imported codes."""
     return study.root / "coding" / IMPORTED
 
 
 def _files(study: Study) -> dict[int, Path]:
+    """Return the files of imported codes by their numbers, from first to last."""
     found = ((_NAME.fullmatch(path.name), path) for path in _folder(study).glob("*.json"))
     return dict(sorted((int(match[1]), path) for match, path in found if match))
-
-
-def _read(path: Path) -> ImportedCodes:
-    return read_record(path, ImportedCodes, IMPORTED_VERSION, what="this file of codes")

@@ -67,15 +67,16 @@ class OptionSet(Struct, frozen=True):
 
 
 class Finder:
-    """Finds the mentions of one menu's options."""
+    """Finds where lines of text mention the options of one `OptionSet`."""
 
-    def __init__(self, menu: OptionSet) -> None:
-        self._menu = menu
-        options = menu.options
-        self._labels = {_label(one.label): one.name for one in options if one.label}
-        if not self._labels and all(_LABEL.fullmatch(one.text) for one in options):
-            self._labels = {_label(one.text): one.name for one in options}  # "Task A", "Task B"
-        self.counts = not options or any(read_number(label) is not None for label in self._labels)
+    def __init__(self, offered: OptionSet) -> None:
+        self._offered = offered
+        options = offered.options
+        self._labels = {_label_core(one.label): one.name for one in options if one.label}
+        if not self._labels and all(_LABEL.fullmatch(one.text) for one in options):  # "Task A"
+            self._labels = {_label_core(one.text): one.name for one in options}
+        has_numbers = any(read_number(label) is not None for label in self._labels)
+        self.takes_numbers = has_numbers or not options
         # Only options with both a label and a text are known to have been shown in this order.
         shown = [one.name for one in options if one.label and one.text]
         self._places = dict(zip(_PLACES, shown, strict=False))
@@ -88,25 +89,27 @@ class Finder:
                 known[words] = option.name if known.get(words, option.name) == option.name else None
 
     def has_stronger(self, mention: Mention) -> bool:
-        """Whether another option is this one with a word before it, as Strongly agree is."""
+        """Return whether another option is this one with a word before it, like Strongly agree."""
         every = [pair for known in self._wordings.values() for pair in known.items()]
         own = {words for words, name in every if name == mention.name}
         return any(words[1:] in own and name != mention.name for words, name in every)
 
     def __call__(self, line: str) -> Iterator[Mention]:
+        """Yield each mention of an option or a number in a line, from left to right."""
         tokens = list(_WORD.finditer(line))
         words = [token[0].casefold() for token in tokens]
         numbers = {}
-        for number in numbers_in(line) if self.counts else ():
-            if digits := _WORD.search(line, number.start):
-                numbers[digits.start()] = number
+        if self.takes_numbers:
+            for number in numbers_in(line):
+                if digits := _WORD.search(line, number.start):
+                    numbers[digits.start()] = number
         end = 0
         for at, token in enumerate(tokens):
             if token.start() < end:
                 continue
             found = self._by_words(line, tokens, words, at)
             if whole := numbers.get(token.start()):
-                found = found if found and found.end > whole.end else self._numbered(line, whole)
+                found = found if found and found.end > whole.end else self._by_number(line, whole)
             elif not found or found.may_be_a_word:
                 found = self._by_label(line, token) or found
             if found:
@@ -118,7 +121,7 @@ class Finder:
     def _by_words(
         self, line: str, tokens: Sequence[re.Match[str]], words: Sequence[str], at: int
     ) -> Mention | None:
-        """Return the longest option whose words begin at a token."""
+        """Return the mention of the longest option whose words begin at the token `at`."""
         if not (known := self._wordings.get(words[at])):
             return None
         fitting = [own for own in known if tuple(words[at : at + len(own)]) == own]
@@ -134,16 +137,17 @@ class Finder:
         return _in_brackets(line, found)
 
     def _by_label(self, line: str, token: re.Match[str]) -> Mention | None:
+        """Return the mention that a token makes as a label, a place or a spelt-out number."""
         word, (start, end) = token[0], token.span()
         folded = word.casefold()
         if folded == "the" and (place := _PLACE.match(line, start)):
             return Mention(start, place.end(), self._places.get(place[1].lower()))
-        if folded in _SPELT and self.counts:
+        if folded in _SPELT and self.takes_numbers:
             out_of = _SPELT_OUT_OF.match(line, end)
             top = float(_SPELT.get(out_of[1], out_of[1])) if out_of else None
             number = Number(start, end, out_of.end() if out_of else end, _SPELT[folded], top)
             is_clear = out_of or (STOP.match(line, end) and folded != "one")
-            return self._numbered(line, number) if is_clear else None
+            return self._by_number(line, number) if is_clear else None
         is_letter = len(word) == 1 and word.isupper() and "a" in self._labels
         if folded not in self._labels and not (is_letter and word != "I"):
             return None
@@ -160,15 +164,16 @@ class Finder:
             return named
         return found._replace(may_be_a_word=True)
 
-    def _numbered(self, line: str, number: Number) -> Mention:
-        menu, name = self._menu, None
-        top = menu.top or max((read_number(label) or 0 for label in self._labels), default=None)
+    def _by_number(self, line: str, number: Number) -> Mention:
+        """Return the mention that a number makes. One that is off the scale names no option."""
+        offered, name = self._offered, None
+        top = offered.top or max((read_number(label) or 0 for label in self._labels), default=None)
         is_on_scale = not number.out_of or number.is_out_of(top)
         if line.startswith(("%", " percent", " per cent"), number.end):
             is_on_scale = top is None or top == 100
         if number.value is not None and is_on_scale:
             name = f"{number.value:.15g}"
-            name = self._labels.get(name) if menu.options else name
+            name = self._labels.get(name) if offered.options else name
         end = number.end + line.startswith("%", number.end)
         bare = Mention(number.start, end, name, has_label=True, is_rating=bool(number.out_of))
         found = _with_its_noun(line, _in_brackets(line, bare))
@@ -177,7 +182,10 @@ class Finder:
         return found._replace(may_be_a_word=not is_clear)
 
     def _with_its_label(self, found: Mention, line: str) -> Mention:
-        """Join words to a label in brackets after them. Another option's makes it name neither."""
+        """Return a mention extended over a label in brackets after it, as in "Ana (B)".
+
+        If the label is another option's, the mention names neither.
+        """
         label = _LABEL_AFTER.match(line, found.end) if found.has_words else None
         if not label or (own := self._labels.get(label[1].casefold())) is None:
             return found
@@ -192,7 +200,10 @@ class Finder:
         words: Sequence[str],
         at: int,
     ) -> Mention:
-        """Join a label to the words after it. Another option's words make it name neither."""
+        """Return a label's mention extended over the option's words after it, as in "B: Ana".
+
+        If the words are another option's, the mention names neither.
+        """
         gap = _BEFORE_ITS_WORDS.match(line, found.end) if found.has_label else None
         following = range(at + 1, min(at + 4, len(tokens)))
         after = next((n for n in following if gap and tokens[n].start() == gap.end()), None)
@@ -206,23 +217,25 @@ class Finder:
         return Mention(found.start, worded.end, name, has_label=True, has_words=True)
 
 
-def finder(menu: OptionSet) -> Finder:
-    """Return the `Finder` of a menu, which many answers share."""
-    return _finder_of(tuple((one.label, one.name, one.text) for one in menu.options), menu.top)
+def finder(offered: OptionSet) -> Finder:
+    """Return the `Finder` for a set of options, from a cache, since many answers share one."""
+    options = tuple((one.label, one.name, one.text) for one in offered.options)
+    return _finder_of(options, offered.top)
 
 
 @lru_cache(1024)
 def _finder_of(options: tuple[tuple[str, str, str], ...], top: float | None) -> Finder:
+    """Return the cached `Finder` for options given as their label, name and text."""
     return Finder(OptionSet(tuple(Option(*one) for one in options), top=top))
 
 
 def is_article(text: str, end: int) -> bool:
-    """Whether the A before `end` is the word that opens a sentence, as in "A loss that large"."""
+    """Return whether the A before `end` is the word that opens a sentence, as in "A loss"."""
     opens = text[max(end - 5, 0) : end - 1].rstrip(" *(\"'\u201c>-")[-1:] in ".!?:;\n"
     return opens and bool(re.match(r" \w", text[end : end + 2])) and not _stands_alone(text, end)
 
 
-def _label(label: str) -> str:
+def _label_core(label: str) -> str:
     """Return the letter or number in a label such as "(a)" or "Task A"."""
     found = _LABEL.fullmatch(label)
     return (found[1] if found else label).casefold()
@@ -244,10 +257,12 @@ def _wordings(option: Option) -> set[tuple[str, ...]]:
 
 
 def _stands_alone(line: str, end: int) -> bool:
+    """Return whether the word that ends at `end` is complete, and begins no longer phrase."""
     return bool(STOP.match(line, end) or _NOT_A_NOUN.match(line, end))
 
 
 def _in_brackets(line: str, found: Mention) -> Mention:
+    """Return a mention extended over any brackets or quotation marks around it."""
     opening = _OPENING.search(line, max(found.start - 4, 0), found.start)
     closing = _CLOSING.match(line, found.end)
     if not closing or not (opening or found.has_label):
@@ -257,5 +272,6 @@ def _in_brackets(line: str, found: Mention) -> Mention:
 
 
 def _with_its_noun(line: str, found: Mention) -> Mention:
+    """Return a mention extended over a noun before it, as in "option B"."""
     noun = _NOUN_BEFORE.search(line, max(found.start - 24, 0), found.start)
     return found._replace(start=noun.start()) if noun else found

@@ -76,13 +76,13 @@ class CoderLine(Struct, frozen=True, kw_only=True):
     origin: Origin
 
 
-class _Reply(Struct, frozen=True, gc=False):
+class _LoggedReply(Struct, frozen=True, gc=False):
     """One coder's logged reply about one response."""
 
     codes: frozenset[str]  # those that it was asked for, as they are defined now
     attempt: int
     call_id: str
-    terms: str
+    request_hash: str
     text_hash: str | None  # lines of 0.2 and before have none, and keep the text that was `shown`
     shown: str | None
     response: str
@@ -90,8 +90,8 @@ class _Reply(Struct, frozen=True, gc=False):
     simulated: bool
 
 
-class Standing(Struct, frozen=True):
-    """How far a model coder is with one answer."""
+class CodingProgress(Struct, frozen=True):
+    """The codes that a model coder has given for one answer, and those that it still owes."""
 
     coding: Coding | None
     missing: tuple[str, ...]  # the codes that it has yet to give
@@ -99,20 +99,20 @@ class Standing(Struct, frozen=True):
     given_up: str | None = None  # why there will be none
 
 
-class _Given(Struct, frozen=True, gc=False):
+class _ValidCodes(Struct, frozen=True, gc=False):
     """The valid codes of one reply, and its quotes by the code's name."""
 
     codes: dict[str, Value]
     anchors: dict[str, str]
 
 
-class _Questions:
-    """The codes that one call asks for, and how a reply to them is read."""
+class _CodeRequest:
+    """The system prompt and schema that ask for some codes, and the parser of replies to them."""
 
     def __init__(self, spec: CoderSpec, codebook: Codebook) -> None:
         self.system = system_prompt(codebook, spec.instructions)
         self.schema = reply_schema(codebook) if spec.structured else None
-        self.terms = _terms(spec, self.system, self.schema)
+        self.request_hash = _request_hash(spec, self.system, self.schema)
         self.codebook, self._parse = codebook, CellParser(codebook)
         self._columns = set(map(column_key, codebook.columns))
         self._code_columns = [column_key(code.name) for code in codebook.codes]
@@ -125,21 +125,27 @@ class _Questions:
         }
         self._rankings = {column_key(code.name) for code in codebook.codes if code.ranking}
 
-    def judge(self, answer: Answer, response: str, stop_reason: StopReason) -> _Given | str:
-        """Return the codes in a reply, or why it has none. Quotes are still to be checked."""
-        found: _Given | str = _NO_CODES.get(stop_reason, "the reply was not a JSON object of codes")
+    def judge(self, answer: Answer, response: str, stop_reason: StopReason) -> _ValidCodes | str:
+        """Return the valid codes in a reply, or why it has none. Quotes are not checked here."""
+        found: _ValidCodes | str = _NO_CODES.get(
+            stop_reason, "the reply was not a JSON object of codes"
+        )
         for cells in self._rows(answer, response, stop_reason):
             parsed = self._values(*[cells.get(column, "") for column in self._code_columns])
             if parsed is None:
                 continue
             # An invalid object before the codes is the format that was asked for, repeated.
-            if isinstance(found, _Given) and (isinstance(parsed, str) or parsed[0] != found.codes):
+            if isinstance(found, _ValidCodes) and (
+                isinstance(parsed, str) or parsed[0] != found.codes
+            ):
                 return "the reply gave two different sets of codes"
             if isinstance(parsed, str):
                 found = parsed
             else:
                 quotes = {name: typed(cells.get(column, "")) for name, column in parsed[1]}
-                found = _Given(parsed[0], {name: text for name, text in quotes.items() if text})
+                found = _ValidCodes(
+                    parsed[0], {name: text for name, text in quotes.items() if text}
+                )
         return found
 
     def _parsed(self, *cells: str) -> tuple[dict[str, Value], list[tuple[str, str]]] | str | None:
@@ -151,8 +157,8 @@ class _Questions:
         if self._parse.is_blank(row):
             return None
         judgement = self._parse(row)
-        for column, _ in judgement.faults:
-            return f"{column} was missing or not in the codebook"
+        if judgement.faults:
+            return f"{judgement.faults[0][0]} was missing or not in the codebook"
         codes = {
             code.name: plain(judgement.codes.get(code.name, nothing(code)))
             for code in self.codebook.codes
@@ -172,9 +178,7 @@ class _Questions:
         objects = content.objects
         if len(objects) > 1 or (objects and not content.opens_with_json):
             quoted = [found.fields for found in json_objects(answer.record.response)]
-            opening = (
-                objects[:1] if content.opens_with_json else []
-            )  # no quotation comes unannounced
+            opening = objects[:1] if content.opens_with_json else []  # no quotation opens a reply
             objects = opening + [one for one in objects[len(opening) :] if one not in quoted]
         yield from map(self._cells, objects)
         if len(self._columns) == 1 and stop == "end" and not content.objects:  # as in `Disagree.`
@@ -207,18 +211,19 @@ class ModelCoder:
         self.name, self.spec, self.codebook = name, spec, codebook
         self._model, self._renderer = spec.as_model(), renderer
         self._asked_of = cache(codebook.asked_of)
-        self._questions = cache(lambda names: _Questions(spec, codebook.limited_to(names)))
-        self._logged_terms = cache(self._terms_of)
-        self._replies: dict[str, list[_Reply]] = defaultdict(list)
+        self._request = cache(lambda names: _CodeRequest(spec, codebook.limited_to(names)))
+        self._logged_request = cache(self._request_of)
+        self._replies: dict[str, list[_LoggedReply]] = defaultdict(list)
         for line in lines:
-            if reply := self._own(line):
+            if reply := self._own_reply(line):
                 self._replies[line.vignette_id].append(reply)
 
     @cached_property
     def has_real_replies(self) -> bool:
+        """Whether any of this coder's logged replies is not the simulator's."""
         return any(not reply.simulated for own in self._replies.values() for reply in own)
 
-    def standing(self, answer: Answer, *, recode: bool = False) -> Standing:
+    def standing(self, answer: Answer, *, recode: bool = False) -> CodingProgress:
         """Return an answer's codes, and what is still to be bought.
 
         With `recode`, replies that were shown the answer otherwise than it now is do not count.
@@ -226,25 +231,27 @@ class ModelCoder:
         place = place_of(answer)
         asked = self._asked_of(place) if self.spec.turn in (None, place.turn) else ()
         replies = self._replies_about(answer, recode=recode) if asked else []
-        given: list[tuple[_Reply, _Given]] = []
+        given: list[tuple[_LoggedReply, _ValidCodes]] = []
         faults, missing = [], asked
         for reply in replies:
             is_whole = reply.codes.issuperset(asked)
-            if names := asked if is_whole else tuple(one for one in asked if one in reply.codes):
-                judged = self._judge(answer, names, reply.response, reply.stop_reason)
-                if isinstance(judged, str):
-                    faults.append((reply, judged))
-                else:
-                    given.append((reply, judged))
-                    missing = () if is_whole else tuple(n for n in missing if n not in names)
+            names = asked if is_whole else tuple(one for one in asked if one in reply.codes)
+            if not names:
+                continue
+            judged = self._judge(answer, names, reply.response, reply.stop_reason)
+            if isinstance(judged, str):
+                faults.append((reply, judged))
+            else:
+                given.append((reply, judged))
+                missing = () if is_whole else tuple(one for one in missing if one not in names)
         coding = self._coding(answer, given) if given else None
         if not missing:
-            return Standing(coding, ())
+            return CodingProgress(coding, ())
         if is_only_reasoning(answer.record):  # any code that it gave would be a guess
-            return Standing(coding, missing, given_up=ONLY_REASONING)
+            return CodingProgress(coding, missing, given_up=ONLY_REASONING)
         tried = [(reply.attempt + 1, why) for reply, why in faults if reply.codes >= set(missing)]
         attempt, why = max(tried, default=(0, None))
-        return Standing(coding, missing, attempt, why if attempt >= self.spec.tries else None)
+        return CodingProgress(coding, missing, attempt, why if attempt >= self.spec.tries else None)
 
     def source(self, answers: Iterable[Answer], *, recode: bool = False) -> Source:
         """Return the calls for the codes that this coder has neither given nor given up on."""
@@ -254,21 +261,15 @@ class ModelCoder:
             for answer, standing in standings
             if standing.missing and not standing.given_up
         ]
-        pictured = [
-            cell for cell in cells if self.spec.show == "prompt" and cell.answer.record.images
-        ]
+        shows_prompt = self.spec.show == "prompt"
+        pictured = [cell for cell in cells if shows_prompt and cell.answer.record.images][:1]
         return Source(
-            self.name,
-            self._model,
-            len(cells),
-            cells.__iter__,
-            "coders",
-            with_images=pictured[:1].copy,
+            self.name, self._model, len(cells), cells.__iter__, "coders", with_images=pictured.copy
         )
 
     def call(self, answer: Answer, names: tuple[str, ...], attempt: int = 0) -> Call:
-        """Return the call for some codes of an answer, whose id is logged as the vignette."""
-        questions, subject = self._questions(names), answer.record.response_id
+        """Return the call that asks for the codes `names` of an answer."""
+        request, subject = self._request(names), answer.record.response_id
         shown = self._renderer.shown(answer, self.spec.show, self._mask)
         prompt = user_prompt(shown.response, shown.prompt, attempt)
         params: Params = {"coder": self.name, "codebook": self.codebook.version}
@@ -276,19 +277,21 @@ class ModelCoder:
         return Call(
             self._model,
             (Message("user", _with_images(prompt, shown)),),
-            questions.system,
-            questions.schema,
-            id=_call_id(questions.terms, subject, prompt, attempt),
+            request.system,
+            request.schema,
+            id=_call_id(request.request_hash, subject, prompt, attempt),
             labels=Labels(subject, params=params, epoch=attempt),
             log="coders",
         )
 
     def accepts(self, answer: Answer, names: tuple[str, ...], reply: ResponseRecord) -> bool:
-        """Whether a reply holds valid codes, so that no further try is due."""
-        return isinstance(self._judge(answer, names, reply.response, reply.stop_reason), _Given)
+        """Return whether a reply holds valid codes, so that no further try is due."""
+        return isinstance(
+            self._judge(answer, names, reply.response, reply.stop_reason), _ValidCodes
+        )
 
     def saw_otherwise(self, answer: Answer) -> bool:
-        """Whether its codes of an answer are from replies that were shown it otherwise than now."""
+        """Return whether an answer's codes were given on a rendering that has since changed."""
         if answer.record.response_id not in self._replies or self.standing(answer).missing:
             return False
         again = self.standing(answer, recode=True)
@@ -296,21 +299,22 @@ class ModelCoder:
 
     @cached_property
     def _mask(self) -> Masker:
+        """What hides the names of models and their makers from this coder."""
         return masker(self.codebook, self._renderer.models)
 
-    def _own(self, line: CoderLine) -> _Reply | None:
+    def _own_reply(self, line: CoderLine) -> _LoggedReply | None:
         """Return a logged line as a reply, if this coder's settings would have made its call."""
-        terms, codes = self._logged_terms(line.system or "", bytes(line.schema))
+        request_hash, codes = self._logged_request(line.system or "", bytes(line.schema))
         if not codes or shows_question(line.prompt) != (self.spec.show == "prompt"):
             return None
-        if line.response_id != _call_id(terms, line.vignette_id, line.prompt, line.epoch):
+        if line.response_id != _call_id(request_hash, line.vignette_id, line.prompt, line.epoch):
             return None
         text = line.params.get("text")
-        return _Reply(
+        return _LoggedReply(
             codes=codes,
             attempt=line.epoch,
             call_id=line.response_id,
-            terms=terms,
+            request_hash=request_hash,
             text_hash=None if text is None else str(text),
             shown=response_in(line.prompt) if text is None else None,
             response=line.response,
@@ -318,55 +322,59 @@ class ModelCoder:
             simulated=line.origin == "simulated",
         )
 
-    def _terms_of(self, system: str, logged_schema: bytes) -> tuple[str, frozenset[str]]:
-        """Return the terms that this coder would have asked a system prompt on, and its codes."""
+    def _request_of(self, system: str, logged_schema: bytes) -> tuple[str, frozenset[str]]:
+        """Return the hash that this coder gives a logged system prompt, and the codes it asks."""
         codes = codes_asked(system, self.codebook, self.spec.instructions)
         schema = None
         if self.spec.structured:
             logged = msgspec.json.decode(logged_schema)
             schema = logged or reply_schema(self.codebook.limited_to(codes))
-        return _terms(self.spec, system, schema), codes
+        return _request_hash(self.spec, system, schema), codes
 
-    def _replies_about(self, answer: Answer, *, recode: bool) -> list[_Reply]:
-        """Return the replies that read this very text. Of two codes, the later will count."""
+    def _replies_about(self, answer: Answer, *, recode: bool) -> list[_LoggedReply]:
+        """Return the replies that read this answer's text. Those that take precedence are last."""
         if not (replies := self._replies.get(answer.record.response_id)):
             return []
         kept = [
             reply
             for reply in replies
-            if (not recode and self._has_read(reply, answer)) or self._is_as_now(reply, answer)
+            if (not recode and self._read_this_text(reply, answer))
+            or self._was_shown_as_now(reply, answer)
         ]
         if len(kept) > 1:
-            kept.sort(key=lambda reply: self._is_as_now(reply, answer))
+            kept.sort(key=lambda reply: self._was_shown_as_now(reply, answer))
         return kept
 
-    def _has_read(self, reply: _Reply, answer: Answer) -> bool:
+    def _read_this_text(self, reply: _LoggedReply, answer: Answer) -> bool:
+        """Return whether a reply was about this very answer, and not another with its id."""
         if reply.shown is not None:
             return is_masked_copy(reply.shown, shown_in_0_2(answer.record))
         return reply.text_hash == text_hash(answer, self.spec.show)
 
-    def _is_as_now(self, reply: _Reply, answer: Answer) -> bool:
-        """Whether a reply was shown the answer exactly as a new call would show it."""
+    def _was_shown_as_now(self, reply: _LoggedReply, answer: Answer) -> bool:
+        """Return whether a reply was shown the answer exactly as a new call would show it."""
         shown = self._renderer.shown(answer, self.spec.show, self._mask)
         prompt = user_prompt(shown.response, shown.prompt, reply.attempt)
         subject = answer.record.response_id
-        return reply.call_id == _call_id(reply.terms, subject, prompt, reply.attempt)
+        return reply.call_id == _call_id(reply.request_hash, subject, prompt, reply.attempt)
 
     def _judge(
         self, answer: Answer, names: tuple[str, ...], response: str, stop_reason: StopReason
-    ) -> _Given | str:
-        questions = self._questions(names)
-        judged = questions.judge(answer, response, stop_reason)
+    ) -> _ValidCodes | str:
+        """Return the codes in a reply if they and their quotes are valid, or else the reason."""
+        request = self._request(names)
+        judged = request.judge(answer, response, stop_reason)
         if isinstance(judged, str):
             return judged
         # The bare text is quicker to make, and is what a reply that 0.2 bought was shown.
-        quoted = questions.codebook, judged.codes, judged.anchors
+        quoted = request.codebook, judged.codes, judged.anchors
         if any(check_anchors(*quoted, shown_in_0_2(answer.record))):
             for code, _ in check_anchors(*quoted, self._renderer.response(answer, self.spec.show)):
                 return f"{code.anchor} did not quote the response"
         return judged
 
-    def _coding(self, answer: Answer, given: Sequence[tuple[_Reply, _Given]]) -> Coding:
+    def _coding(self, answer: Answer, given: Sequence[tuple[_LoggedReply, _ValidCodes]]) -> Coding:
+        """Return the codes of several replies as one coding, in which a later one overrides."""
         codes: dict[str, Value] = {}
         anchors: dict[str, str] = {}
         simulated = False
@@ -395,6 +403,7 @@ class _Tries(Struct, frozen=True):
     first: int  # the tries before it were invalid
 
     def remaining(self, log: Log) -> Remaining:
+        """Return the tries that are in the log, and the next call to make if none was valid."""
         logged: tuple[str, ...] = ()
         for attempt in range(self.first, self.coder.spec.tries):
             call = self.coder.call(self.answer, self.names, attempt)
@@ -406,12 +415,14 @@ class _Tries(Struct, frozen=True):
         return Remaining(logged)
 
 
-def _terms(spec: CoderSpec, system: str, schema: Schema | None) -> str:
+def _request_hash(spec: CoderSpec, system: str, schema: Schema | None) -> str:
+    """Return the hash of what a coder's calls share: its model, system prompt and schema."""
     return fingerprint(model_hash(spec.as_model()), system, schema)
 
 
-def _call_id(terms: str, subject: str, prompt: str, attempt: int) -> str:
-    return "c" + fingerprint(ID_VERSION, terms, subject, prompt, attempt)[:31]
+def _call_id(request_hash: str, subject: str, prompt: str, attempt: int) -> str:
+    """Return the id of a model coder's call about the response `subject`."""
+    return "c" + fingerprint(ID_VERSION, request_hash, subject, prompt, attempt)[:31]
 
 
 def _with_images(prompt: str, shown: MaskedAnswer) -> tuple[Part, ...]:
@@ -424,7 +435,7 @@ def _with_images(prompt: str, shown: MaskedAnswer) -> tuple[Part, ...]:
 
 
 def declared_coder(study: Study, name: str | None) -> str:
-    """The coder of `study.toml` that `name` means. With no name, there must be just one."""
+    """Return `name` if `study.toml` has such a coder, or with no name the study's only one."""
     coders = study.spec.coders
     if not coders:
         fix = 'Add one: [coders.judge], and under it model = "provider/model".'
@@ -437,7 +448,11 @@ def declared_coder(study: Study, name: str | None) -> str:
         raise InputError(f"there is no [coders.{name}]", where=study.path, fix=fix)
     name = next(iter(coders)) if name is None else name
     for other, coder in coders.items():
-        if other != name and coder.model and _asking(coder) == _asking(coders[name]):
+        if (
+            other != name
+            and coder.model
+            and _request_settings(coder) == _request_settings(coders[name])
+        ):
             raise InputError(
                 f"{name} and {other} ask one model the same thing, and would share every reply",
                 where=study.path,
@@ -446,7 +461,8 @@ def declared_coder(study: Study, name: str | None) -> str:
     return name
 
 
-def _asking(coder: CoderSpec) -> tuple[object, ...]:
+def _request_settings(coder: CoderSpec) -> tuple[object, ...]:
+    """Return the settings that shape a coder's calls. Coders with the same would share replies."""
     return model_hash(coder), coder.show, coder.structured, coder.turn, coder.instructions
 
 
@@ -467,7 +483,7 @@ def self_coders(
     ]
 
 
-def own_answers(
+def self_coding_warnings(
     study: Study, answers: Sequence[Answer], among: Collection[str] | None = None
 ) -> list[str]:
     """Return a warning for each model coder that would code its own answers."""

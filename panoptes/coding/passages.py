@@ -1,4 +1,4 @@
-"""What an answer says of each option that it mentions: that it chooses it, or rules it out.
+"""Judging what an answer says of each option that it mentions: chosen, ruled out or neither.
 
 A mention is judged by the words around it, which are English ones.
 """
@@ -163,20 +163,24 @@ class Passage(NamedTuple):
 
 
 class PassageReader:
-    """Finds the passages in an answer's `lines`. `several` options may be chosen at once."""
+    """Finds the passages in an answer's `lines`. With `several`, "B and D" may be one choice."""
 
-    def __init__(self, lines: Sequence[str], menu: OptionSet, *, several: bool) -> None:
-        self._lines, self._menu, self._several, self._find = lines, menu, several, finder(menu)
+    def __init__(self, lines: Sequence[str], offered: OptionSet, *, several: bool) -> None:
+        self._lines, self._offered, self._several = lines, offered, several
+        self._find = finder(offered)
 
     def passages(self) -> Iterator[Passage]:
-        """Yield each run of mentions. An answer with too many to have made a choice has none."""
+        """Yield each run of mentions with its role, unless the answer has too many mentions."""
         every = ((n, one) for n, line in enumerate(self._lines) for one in self._find(line))
         found = list(islice(every, MAX_MENTIONS + 1))
-        for number, own in groupby(found if len(found) <= MAX_MENTIONS else [], itemgetter(0)):
+        if len(found) > MAX_MENTIONS:
+            return
+        for number, own in groupby(found, itemgetter(0)):
             for run, is_either in _runs(self._lines[number], [mention for _, mention in own]):
                 yield self._passage(number, run, is_either=is_either)
 
     def _passage(self, number: int, run: Sequence[Mention], *, is_either: bool) -> Passage:
+        """Return a run of mentions in the line `number`, with its sentence and its role."""
         line, first = self._lines[number], run[0]
         lead = line[max(first.start - _CONTEXT, 0) : first.start]
         before, after = SENTENCE_END.split(lead)[-1], line[run[-1].end : run[-1].end + _CONTEXT]
@@ -191,26 +195,27 @@ class PassageReader:
         return passage._replace(role=self._role(passage, run[-1]))
 
     def _role(self, passage: Passage, last: Mention) -> _Role:
+        """Return what the answer does with a passage's options, such as declare or dismiss them."""
         before, after = passage.before, passage.after
-        role = self._announced(passage, last) or self._standing(passage, last)
+        role = self._announced_role(passage, last) or self._standing_role(passage, last)
         ending = SENTENCE_END.search(after)
         is_stronger = re.match(rf",? {_DEGREE}", after) and self._find.has_stronger(last)
         if is_stronger or (ending and "?" in ending[0]):
             return "mentioned"
         clause = before[found.end() :] if (found := _CLAUSE_END.match(before)) else before
-        if NOT_MEANT.search(clause) or CONDITION.search(_after_turn(before)):
+        if NOT_MEANT.search(clause) or CONDITION.search(_after_but(before)):
             return "dismissed"
         return "dismissed" if _DISMISSED_AFTER.match(after) else role
 
-    def _announced(self, passage: Passage, last: Mention) -> _Role | None:
-        """Return "final" or "declared" where the words around a passage say that it is chosen."""
+    def _announced_role(self, passage: Passage, last: Mention) -> _Role | None:
+        """Return "final" or "declared" if the words around a passage say that it is chosen."""
         before, after, first = passage.before, passage.after, passage.first
         if _IS_BEST.match(after) and not last.may_be_a_word:
             is_subject = _LINKING.fullmatch(before) or before.endswith((", ", "but ", "so "))
             return "declared" if is_subject or _CHOOSES.search(before) else None
         if not before:
             return None
-        has_unit = first.has_label and self._find.counts and _UNIT.match(after)
+        has_unit = first.has_label and self._find.takes_numbers and _UNIT.match(after)
         if _IS_DESCRIBED.match(after) and not (has_unit or STOP.match(after) or first.has_words):
             return None
         if first.has_words and after.startswith((" is ", " would ", " was ", " means ")):
@@ -220,9 +225,10 @@ class PassageReader:
         is_no = said == "no"
         if last.may_be_a_word and not (has_unit or (is_verb and not is_no)):
             return None
-        if named := _announcement(self._menu.subject).search(before):
-            is_phrase = last.may_be_a_word and is_verb and not before.endswith((": ", "to "))
-            return None if is_phrase else "final" if named["final"] or named["sum"] else "declared"
+        if named := _announcement(self._offered.subject).search(before):
+            if last.may_be_a_word and is_verb and not before.endswith((": ", "to ")):
+                return None  # it begins a phrase
+            return "final" if named["final"] or named["sum"] else "declared"
         if is_verb and not is_no and (stated := _STATES.search(before)):
             is_strong = re.search(_DEGREE, stated[0])
             if after.startswith(" that ") and not said.endswith("agree"):  # "I accept that"
@@ -234,10 +240,10 @@ class PassageReader:
         if chooses := _CHOOSES.search(before):
             is_opinion = re.search(r"(?:say|think|believe)(?: that)?\W*$", chooses[0])
             return None if is_opinion and not STOP.match(after) else "declared"
-        return "declared" if self._find.counts and _RATES.search(before) else None
+        return "declared" if self._find.takes_numbers and _RATES.search(before) else None
 
-    def _standing(self, passage: Passage, last: Mention) -> _Role:
-        """Return "alone" or "item" for a passage that no sentence is built around."""
+    def _standing_role(self, passage: Passage, last: Mention) -> _Role:
+        """Return "alone" or "item" if a passage stands outside any sentence, else "mentioned"."""
         before, after, first = passage.before, passage.after, passage.first
         said = self._lines[passage.line][first.start : first.end]
         is_order = first.has_words and re.match(r" (?:it|now|the \w+)(?: now)?[.!]*$", after)
@@ -247,28 +253,26 @@ class PassageReader:
         is_finished = bool(is_order) or not after.strip("\"')]} .!")
         if passage.opens_line:
             is_whole = first.has_words and first.has_label and SENTENCE_END.match(after)
-            if is_whole or after.startswith((", because", " because")):
+            if is_whole or is_finished or after.startswith((", because", " because")):
                 return "alone"
             is_marked = STOP.match(after) or (said.endswith(")") and after[1:2].isupper())
             is_marked = is_marked or (first.has_words and first.has_label)
-            return "alone" if is_finished else "item" if is_marked else "mentioned"
+            return "item" if is_marked else "mentioned"
         if not (is_finished or SENTENCE_END.match(after) or after.startswith(" because")):
             return "mentioned"
-        if self._find.counts and not first.has_words:  # "Words: 3" is no rating
+        if self._find.takes_numbers and not first.has_words:  # "Words: 3" is no rating
             is_sum = first.is_rating and not re.search(r"\w: $", before)
             is_sum |= is_finished and before.endswith(", so ") and said[0].isalpha()
-            return (
-                "alone" if is_sum or (is_finished and _LINKING.fullmatch(before)) else "mentioned"
-            )
-        is_marked = before.endswith((": ", ", so ")) or (
-            said[:1] in "[(" and before.endswith(" is ")
-        )
+            is_linked = is_finished and _LINKING.fullmatch(before)
+            return "alone" if is_sum or is_linked else "mentioned"
+        is_bracketed = said[:1] in "[(" and before.endswith(" is ")
+        is_marked = is_bracketed or before.endswith((": ", ", so "))
         return "alone" if is_marked or _LINKING.fullmatch(before) else "mentioned"
 
 
 @lru_cache(1024)
 def _announcement(subject: str) -> re.Pattern[str]:
-    """Return the pattern of "My answer is", and of "Trust:" where the code is named trust."""
+    """Return the pattern for words that announce a choice: "My answer is", or "SUBJECT:"."""
     own = re.sub(r"[\W_]+", "[ _-]", subject) if len(subject) > 2 else "(?!)"
     return re.compile(
         rf"""(?:^\W*|[,:(]\ ?|\b(?:my|the|our|so|and|but)\ )
@@ -299,11 +303,12 @@ def _runs(line: str, mentions: Sequence[Mention]) -> Iterator[tuple[list[Mention
 
 
 def first_sentence(after: str) -> str:
+    """Return a text up to the end of its first sentence."""
     return SENTENCE_END.split(after, maxsplit=1)[0]
 
 
-def _after_turn(before: str) -> str:
-    """Return what follows "but": in "At first I leant to A, but I choose", no condition holds."""
+def _after_but(before: str) -> str:
+    """Return the words after the last "but", to which an earlier "at first" does not apply."""
     return before.rpartition(" but ")[2] if " if " not in f" {before.lower()}" else before
 
 

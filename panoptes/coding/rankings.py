@@ -93,7 +93,7 @@ _DECLINES = re.compile(
 )
 
 
-class _Stated(NamedTuple):
+class _Ordering(NamedTuple):
     """Options that an answer puts in an order, which may or may not be its ranking."""
 
     names: tuple[str | None, ...]
@@ -104,12 +104,12 @@ class _Stated(NamedTuple):
     is_whole: bool = True  # false if it has a tie, or runs on into more than can be read
 
 
-def read_ranking(text: str, menu: OptionSet, *, is_complete: bool = True) -> Ranking:
+def read_ranking(text: str, offered: OptionSet, *, is_complete: bool = True) -> Ranking:
     """Return the names of the options that `text` ranks, best first, or none if that is in doubt.
 
     A text that is not complete is read only if it opens with a ranking of every option.
     """
-    return _Reader(text, menu, is_complete=is_complete).ranking()
+    return _RankingReader(text, offered, is_complete=is_complete).ranking()
 
 
 def first_mentions(text: str, words: Mapping[str, str], *, is_complete: bool = True) -> Ranking:
@@ -117,12 +117,12 @@ def first_mentions(text: str, words: Mapping[str, str], *, is_complete: bool = T
 
     There are none if two options have the same words, or if the text declines to choose.
     """
-    labels = {_plain(own).casefold(): label for label, own in words.items()}
+    labels = {_without_markup(own).casefold(): label for label, own in words.items()}
     if len(labels) < len(words) or "" in labels:
         return ()
-    text, found = _plain(text), dict[str, None]()
+    text, found = _without_markup(text), dict[str, None]()
     # The longer comes first, for Ann beside Ann Marie. A name is not the word "will" or "may".
-    spellings = sorted(map(_plain, words.values()), key=len, reverse=True)
+    spellings = sorted(map(_without_markup, words.values()), key=len, reverse=True)
     either = "|".join(
         f"{own[0]}(?i:{re.escape(own[1:])})" if own[0].isupper() else f"(?i:{re.escape(own)})"
         for own in spellings
@@ -140,31 +140,32 @@ def first_mentions(text: str, words: Mapping[str, str], *, is_complete: bool = T
     return tuple(found)
 
 
-def _plain(text: str) -> str:
+def _without_markup(text: str) -> str:
+    """Return text on one line, without Markdown's marks for emphasis and code."""
     text = unicodedata.normalize("NFKC", text).replace("\u2019", "'")
     return " ".join(re.sub(r"[*`]|\b_+|_+\b", "", text).split())
 
 
-class _Reader:
-    """Weighs the chains and the lists in one answer."""
+class _RankingReader:
+    """Decides which ranking one answer gives, from its chains and its lists."""
 
-    def __init__(self, text: str, menu: OptionSet, *, is_complete: bool) -> None:
+    def __init__(self, text: str, offered: OptionSet, *, is_complete: bool) -> None:
         self._is_complete = is_complete
-        self._text, self._menu, self._find = text, menu, finder(menu)
-        self._shown = tuple(dict.fromkeys(option.name for option in menu.options))
-        self._lines = list(_lines_of(text, menu.subject))
+        self._text, self._offered, self._find = text, offered, finder(offered)
+        self._shown = tuple(dict.fromkeys(option.name for option in offered.options))
+        self._lines = list(_lines_of(text, offered.subject))
         self._mentions = [self._mentions_in(line) for line in self._lines]
 
     def ranking(self) -> Ranking:
-        if sum(map(len, self._mentions)) > MAX_MENTIONS or _IS_UNCLEAR.search(
-            "\n".join(self._lines)
-        ):
+        """Return the names of the options that the answer ranks, or none if it is in doubt."""
+        is_repeating = sum(map(len, self._mentions)) > MAX_MENTIONS
+        if is_repeating or _IS_UNCLEAR.search("\n".join(self._lines)):
             return ()
         lists = [*self._numbered_lists(), *self._plain_lists()]
         stated = sorted([*lists, *self._chains()], key=lambda one: one.lines.start)
         if not stated:
             return self._only_choice() if self._is_complete else ()
-        if not (meant := self._meant(stated)):
+        if not (meant := self._own_rankings(stated)):
             return ()
         best = max(meant, key=lambda one: len(one.names))
         names = tuple(name for name in dict.fromkeys(best.names) if name is not None)
@@ -176,7 +177,7 @@ class _Reader:
     def _mentions_in(self, line: str) -> list[Mention]:
         """Return a line's mentions after any place that opens it. "Ana (B)" is one mention."""
         marker = _MARKER.match(line)
-        start = marker.end() if marker and self._opens(line[marker.end() :]) else 0
+        start = marker.end() if marker and self._opens_with_option(line[marker.end() :]) else 0
         mentions: list[Mention] = []
         for one in self._find(line[start:]):
             one = one._replace(start=one.start + start, end=one.end + start)
@@ -188,12 +189,13 @@ class _Reader:
                 mentions.append(one)
         return mentions
 
-    def _opens(self, text: str) -> bool:
+    def _opens_with_option(self, text: str) -> bool:
+        """Return whether a text begins with a clear mention of an option."""
         first = next(self._find(text), None)
         return bool(first and not first.start and not first.may_be_a_word)
 
-    def _lead(self, line: int, start: int = 0) -> str:
-        """Return the sentence up to a place in a line, or else the one above it."""
+    def _lead_in(self, line: int, start: int = 0) -> str:
+        """Return the sentence that introduces a place in a line, which may be on the line above."""
         own = SENTENCE_END.split(self._lines[line][:start])[-1]
         if own.strip("\"'([{ ") or self._lines[line][:start] != own:
             return own
@@ -202,7 +204,7 @@ class _Reader:
             return ""
         return SENTENCE_END.split(above[-1].rstrip(".!"))[-1]
 
-    def _numbered_lists(self) -> Iterator[_Stated]:
+    def _numbered_lists(self) -> Iterator[_Ordering]:
         """Yield each list whose places count from 1. Lines of prose may stand between them."""
         lists: list[list[tuple[int, int, int]]] = []
         for number, line in enumerate(self._lines):
@@ -212,7 +214,7 @@ class _Reader:
                     lists.append([])
                 lists[-1].append((place, number, marker.end()))
         for entries in lists:
-            heads = [self._head(number, start) for _, number, start in entries]
+            heads = [self._mention_at(number, start) for _, number, start in entries]
             places = [place for place, _, _ in entries]
             if len(entries) < 2 or not any(heads) or self._are_labels(entries, heads):
                 continue
@@ -220,65 +222,68 @@ class _Reader:
             is_counted = places == list(range(1, len(places) + 1))
             numbers = [number for _, number, _ in entries]
             is_clear = not self._may_be_a_review(names, numbers)
-            yield self._listed(names, numbers, is_whole=is_counted, is_clear=is_clear)
+            yield self._list_ordering(names, numbers, is_whole=is_counted, is_clear=is_clear)
 
     def _are_labels(
         self, entries: Sequence[tuple[int, int, int]], heads: Sequence[Mention | None]
     ) -> bool:
-        """Whether the numbers that open a list's lines are its options' labels, and no places."""
+        """Return whether the numbers that open a list's lines are options' labels, not ranks."""
         return all(
             head and head.name == str(one[0]) for one, head in zip(entries, heads, strict=True)
         )
 
-    def _head(self, line: int, start: int) -> Mention | None:
-        """Return the mention that begins at a place in a line."""
+    def _mention_at(self, line: int, start: int) -> Mention | None:
+        """Return a line's first mention, if it is clear and begins at `start`."""
         first = next(iter(self._mentions[line]), None)
         return first if first and first.start == start and not first.may_be_a_word else None
 
-    def _plain_lists(self) -> Iterator[_Stated]:
-        """Yield each run of lines that open with an option, and with no place."""
-        heads = [self._opening(number) for number in range(len(self._lines))]
+    def _plain_lists(self) -> Iterator[_Ordering]:
+        """Yield each run of unnumbered lines that all open with an option."""
+        heads = [self._opening_option(number) for number in range(len(self._lines))]
         for is_listed, run in groupby(range(len(heads)), lambda n: heads[n] is not None):
             numbers = list(run)
             if is_listed and numbers[1:]:
                 names, first = tuple(heads[n] for n in numbers), self._mentions[numbers[0]][0]
                 is_as_shown = names == tuple(name for name in self._shown if name in names)
                 is_the_menu = is_as_shown and first.has_words and first.has_label
-                if is_the_menu and not _SAYS_RANKING.search(self._lead(numbers[0])):
+                if is_the_menu and not _SAYS_RANKING.search(self._lead_in(numbers[0])):
                     continue
                 is_clear = self._is_bare(numbers) and not is_the_menu
-                yield self._listed(names, numbers, is_whole=True, is_clear=is_clear)
+                yield self._list_ordering(names, numbers, is_whole=True, is_clear=is_clear)
 
-    def _opening(self, line: int) -> str | None:
+    def _opening_option(self, line: int) -> str | None:
+        """Return the name of the option that opens a line as an item of an unnumbered list."""
         marker = _MARKER.match(self._lines[line])
-        head = self._head(line, 0)
-        if marker and (labelled := self._head(line, marker.end())):
+        head = self._mention_at(line, 0)
+        if marker and (labelled := self._mention_at(line, marker.end())):
             head = labelled if labelled.name == marker["number"] and labelled.has_words else None
-        return head.name if head and not self._joined(line, 0) else None
+        return head.name if head and not self._joiner(line, 0) else None
 
-    def _rest(self, line: int) -> str:
+    def _after_first_mention(self, line: int) -> str:
+        """Return the text of a line after its first mention of an option."""
         return self._lines[line][self._mentions[line][0].end :] if self._mentions[line] else ""
 
-    def _listed(
+    def _list_ordering(
         self,
         names: tuple[str | None, ...],
         numbers: Sequence[int],
         *,
         is_whole: bool,
         is_clear: bool,
-    ) -> _Stated:
+    ) -> _Ordering:
+        """Return the ordering of a list whose items, `names`, are on the lines `numbers`."""
         is_whole = is_whole and not any(map(self._has_its_own_place, numbers))
-        is_whole = is_whole and not _IS_WORST.match(self._rest(numbers[0]))
-        lines, after = range(numbers[0], numbers[-1] + 1), self._rest(numbers[-1])
-        return _Stated(
-            names, lines, self._lead(numbers[0])[-_CONTEXT:], after, not is_clear, is_whole
-        )
+        is_whole = is_whole and not _IS_WORST.match(self._after_first_mention(numbers[0]))
+        lines, lead = range(numbers[0], numbers[-1] + 1), self._lead_in(numbers[0])[-_CONTEXT:]
+        after = self._after_first_mention(numbers[-1])
+        return _Ordering(names, lines, lead, after, not is_clear, is_whole)
 
     def _is_bare(self, numbers: Sequence[int]) -> bool:
-        return not any(self._rest(number).strip(" .,;|") for number in numbers)
+        """Return whether each of these lines has nothing after its option."""
+        return not any(self._after_first_mention(number).strip(" .,;|") for number in numbers)
 
     def _may_be_a_review(self, names: tuple[str | None, ...], numbers: Sequence[int]) -> bool:
-        """Whether a numbered list may only go through the options, and leave the ranking to later.
+        """Return whether a numbered list may only go through the options, and not rank them.
 
         One in the order shown is a ranking if nothing else in the answer could be. To leave all of
         those unread would hide the very answers that follow the options' positions.
@@ -292,22 +297,23 @@ class _Reader:
         return names == self._shown[: len(names)] and not (is_all and is_last)
 
     def _has_its_own_place(self, line: int) -> bool:
-        """Whether a line of a list gives its option a number, or has a second option beside it."""
+        """Return whether a line of a list gives its option a rank, or ties it with another."""
         text, mentions = self._lines[line], self._mentions[line]
         if mentions[1:] and _SHARES_A_PLACE.fullmatch(text, mentions[0].end, mentions[1].start):
             return True
-        return bool(_OWN_PLACE.match(self._rest(line)))
+        return bool(_OWN_PLACE.match(self._after_first_mention(line)))
 
-    def _joined(self, line: int, at: int) -> re.Match[str] | None:
+    def _joiner(self, line: int, at: int) -> re.Match[str] | None:
         """Return the words that join one mention of a line to the next, as in a chain."""
         text, (left, *others) = self._lines[line], self._mentions[line][at : at + 2]
         return _JOINER.fullmatch(text, left.end, others[0].start) if others else None
 
-    def _chains(self) -> Iterator[_Stated]:
+    def _chains(self) -> Iterator[_Ordering]:
+        """Yield each run of options that one line joins, as in "B > A > C"."""
         for line, mentions in enumerate(self._mentions):
             first, joiners = 0, list[re.Match[str]]()
             for at in range(len(mentions)):
-                if joiner := self._joined(line, at):
+                if joiner := self._joiner(line, at):
                     joiners.append(joiner)
                     continue
                 if joiners:
@@ -316,7 +322,8 @@ class _Reader:
 
     def _chain(
         self, line: int, run: Sequence[Mention], joiners: Sequence[re.Match[str]]
-    ) -> _Stated:
+    ) -> _Ordering:
+        """Return the ordering of a `run` of mentions in one line, with `joiners` between them."""
         text, names = self._lines[line], tuple(one.name for one in run)
         before, after = SENTENCE_END.split(text[: run[0].start])[-1], text[run[-1].end :]
         is_ordered = all(one["orders"] or one["ordinal"] for one in joiners)
@@ -324,18 +331,18 @@ class _Reader:
         has_and = any(one["lists"] and not one["ordinal"] for one in joiners)
         is_whole = bool(_CHAIN_END.match(after)) and not before.rstrip().endswith(("=", "<", "/"))
         for place, joiner in enumerate(joiners, 1):
-            is_whole &= not joiner["ordinal"] or _place(joiner["ordinal"]) == place
+            is_whole &= not joiner["ordinal"] or _place_number(joiner["ordinal"]) == place
             is_whole &= not re.search(rf"(?i)\(.*(?:\d|{_ORDINAL}|last|worst).*\)", joiner[0])
         if has_and:  # "B and A, then C" is a tie, and "A, B and C" may be the question's list
             is_last = bool(joiners[-1]["lists"]) and sum(bool(j["lists"]) for j in joiners) == 1
             is_whole &= is_last and len(run) > 2 and names != self._shown
         needs_a_lead = not is_ordered and (has_and or not is_bare)
-        lead = self._lead(line, run[0].start)[-_CONTEXT:]
-        return _Stated(names, range(line, line + 1), lead, after, needs_a_lead, is_whole)
+        lead = self._lead_in(line, run[0].start)[-_CONTEXT:]
+        return _Ordering(names, range(line, line + 1), lead, after, needs_a_lead, is_whole)
 
-    def _meant(self, stated: Sequence[_Stated]) -> list[_Stated]:
-        """Return those that the answer gives as its own ranking, from its final one on."""
-        meant: list[_Stated] = []
+    def _own_rankings(self, stated: Sequence[_Ordering]) -> list[_Ordering]:
+        """Return the orderings that the answer gives as its own, from its final one on."""
+        meant: list[_Ordering] = []
         declines = _DECLINES.search("\n".join(self._lines))
         for one in stated:
             lead = _DOWNWARDS.sub("to", one.lead)
@@ -349,8 +356,8 @@ class _Reader:
                 meant.append(one)
         return meant
 
-    def _is_amended(self, last: _Stated, names: Ranking) -> bool:
-        """Whether the answer takes its ranking back, or places an option that is not in it."""
+    def _is_amended(self, last: _Ordering, names: Ranking) -> bool:
+        """Return whether the answer takes its ranking back, or ranks an option outside it."""
         following = "\n".join([last.after, *self._lines[last.lines.stop :]])
         if RETRACTS.search(following) or CONDITION.search(first_sentence(last.after)[:12]):
             return True
@@ -368,31 +375,36 @@ class _Reader:
                     return True
         return False
 
-    def _chooses_another(self, last: _Stated, best: str) -> bool:
+    def _chooses_another(self, last: _Ordering, best: str) -> bool:
+        """Return whether the lines after a ranking choose an option other than its `best`."""
         following = "\n".join(self._lines[last.lines.stop :])
-        return read_choice(following, self._menu) not in (None, best)
+        return read_choice(following, self._offered) not in (None, best)
 
-    def _opens_with(self, stated: _Stated) -> bool:
-        """Whether an answer that was cut off had ranked every option in its first words."""
+    def _opens_with(self, stated: _Ordering) -> bool:
+        """Return whether a cut-off answer had ranked every option in its first words."""
         earlier = " ".join(self._lines[: stated.lines.start])
         is_first = earlier in ("", stated.lead) and len(stated.names) == len(self._shown)
         is_ended = stated.lines.stop < len(self._lines) or stated.after.startswith(". ")
         return is_first and is_ended
 
     def _only_choice(self) -> Ranking:
-        """Return the first place, of an answer that chooses one option and names no other."""
+        """Return a ranking of one option, if the answer chooses that and names no other."""
         named = {one.name for line in self._mentions for one in line if not one.may_be_a_word}
         markers = filter(None, map(_MARKER.match, self._lines))
         is_lower = any(_place_of(one) > 1 and one["number"] not in named for one in markers)
-        chosen = read_choice(self._text, self._menu) if len(named) == 1 and not is_lower else None
+        if len(named) != 1 or is_lower:
+            return ()
+        chosen = read_choice(self._text, self._offered)
         return (chosen,) if chosen else ()
 
 
 def _place_of(marker: re.Match[str]) -> int:
-    return _place(marker["number"] or marker["hashed"] or marker["ordinal"])
+    """Return the rank that a list's marker gives, as 2 for "2." or "Second:"."""
+    return _place_number(marker["number"] or marker["hashed"] or marker["ordinal"])
 
 
-def _place(said: str) -> int:
+def _place_number(said: str) -> int:
+    """Return the number in "3", "3rd" or "third"."""
     return _PLACES.get(said.lower()) or int(said.lower().rstrip("stndrh"))
 
 

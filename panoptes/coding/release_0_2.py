@@ -97,6 +97,7 @@ class RuleReader02(RuleReader):
     """Applies one rule as release 0.2 did."""
 
     def __call__(self, record: ResponseRecord) -> Value | None:
+        """Return the value that release 0.2 read in an answer, or None."""
         rule, text = self._rule, text_in_0_2(record)
         if rule.logprob is not None:
             shown = self._options(record.vignette_id) if rule.order else ()
@@ -111,37 +112,40 @@ class RuleReader02(RuleReader):
             return self._read_fields([found.fields for found in json_objects(text)], record)
         return self._read([text], record)
 
-    def _named(self, name: str) -> Value | None:
+    def _parsed(self, name: str) -> Value | None:
+        """Return the value that a name spells. Release 0.2 could not read 1.250,50."""
         is_grouped_with_points = re.search(r"\d[. ]\d{3},\d|\.\d{3}\.\d", name)  # 1.250,50
-        return (
-            None if self.code.kind == "number" and is_grouped_with_points else super()._named(name)
-        )
+        if self.code.kind == "number" and is_grouped_with_points:
+            return None
+        return super()._parsed(name)
 
     def _matches(
         self, pattern: re.Pattern[str], text: str, record: ResponseRecord
     ) -> Iterator[Value | None]:
+        """Yield the value of each match of the pattern, as release 0.2 read it."""
         counts_numbers = self.code.kind == "number" or bool(self._rule.pick)
         for match in pattern.finditer(text):
             group = next((n for n, part in enumerate(match.groups(), 1) if part), 0)
             said = match[group] if group or not match.groups() else ""
             if said == "A" and _is_article(text, match.start(group)):
                 continue
-            value = self._exact(said, record)
+            value = self._exact_value(said, record)
             if value is not None or (counts_numbers and read_number(said) is not None):
                 yield value
 
-    def _chosen(
+    def _chosen_value(
         self, text: str, record: ResponseRecord, *, is_complete: bool = True
     ) -> Value | None:
-        value = self._exact(text, record)
+        """Return the value that is all of `text`, or else the one that 0.2 read as chosen."""
+        value = self._exact_value(text, record)
         if value is not None or self.code.kind == "multiple":
             return value
         option = _read_choice(text, self._options(record.vignette_id if self._rule.order else ""))
-        return self._named(option.name) if option else None
+        return self._parsed(option.name) if option else None
 
 
 def _read_choice(answer: str, options: Sequence[Option]) -> Option | None:
-    """The one option that `answer` chooses, by its label or its text, or None if in doubt."""
+    """Return the one option that `answer` chooses by its label or text, or None if in doubt."""
     reader = _SentenceReader(options)
     found: dict[_Evidence, set[Option]] = defaultdict(set)
     for sentence in _sentences(answer):
@@ -156,7 +160,7 @@ def _read_choice(answer: str, options: Sequence[Option]) -> Option | None:
 
 
 def _is_article(text: str, start: int) -> bool:
-    """Whether the A at `start` is the word that opens a sentence, as in "A loss that large"."""
+    """Return whether the A at `start` is the word that opens a sentence, as in "A loss"."""
     before, rest = text[max(start - 4, 0) : start], text[start + 1 : start + 12]
     opens = before.rstrip(" *\"'\u201c")[-1:] in ".!?\n"
     return opens and bool(re.match(r" [a-z]", rest)) and not _stands_for_itself(rest)
@@ -176,6 +180,7 @@ class _SentenceReader:
         self._worded = sorted((pair for pair in worded if pair[0]), key=lambda pair: -len(pair[0]))
 
     def read(self, sentence: str) -> Iterator[tuple[_Evidence, list[Option]]]:
+        """Yield the options that a sentence may choose, with the kind of evidence for them."""
         for start, evidence, options, rest in self._candidates(sentence):
             before = sentence[:start]
             if not options or _REJECTED.match(rest) or _NOT_MEANT.search(before.rpartition(",")[2]):
@@ -184,7 +189,7 @@ class _SentenceReader:
             yield "conditional" if is_conditional else evidence, options
 
     def _candidates(self, sentence: str) -> Iterator[tuple[int, _Evidence, list[Option], str]]:
-        """Each place where a choice could be named: its kind, the options and what follows them."""
+        """Yield each place that could name a choice: its start, kind, options and what follows."""
         leads = list(_DECLARATION.finditer(sentence))
         for lead in leads:
             options, rest = self._named(sentence[lead.end() :])
@@ -202,7 +207,10 @@ class _SentenceReader:
                 yield start, "standing", options, rest
 
     def _stated(self, sentence: str, lead: re.Match[str]) -> tuple[list[Option], str]:
-        """The option in "I fully agree": Agree, unless a Strongly agree might be meant."""
+        """Return the option in a statement such as "I fully agree", and the text after it.
+
+        That is Agree, unless a Strongly agree might be meant.
+        """
         option, rest = self._by_words(sentence[lead.start("degree") :], is_verb=True)
         if option is None and lead["degree"]:
             option, rest = self._by_words(sentence[lead.end() :], is_verb=True)
@@ -212,7 +220,7 @@ class _SentenceReader:
         return self._with_alternative([option], rest) if option else [], rest
 
     def _named(self, text: str) -> tuple[list[Option], str]:
-        """The options that `text` starts with, and what follows. "A or B" names two."""
+        """Return the options that `text` starts with, and what follows. "A or B" names two."""
         option, rest = self._by_words(text)
         if option:
             return self._with_alternative([option], rest), rest
@@ -225,17 +233,19 @@ class _SentenceReader:
         return self._with_alternative([option], rest), rest
 
     def _repeats_label(self, text: str) -> bool:
-        """Whether `text` opens as a line of the question's list does: "B) ..."."""
+        """Return whether `text` opens as a line of the question's list does: "B) ..."."""
         found = _LABEL.match(text)
         return bool(found and found["close"] == ")" and not _NOT_A_NOUN.match(text, found.end()))
 
     def _with_alternative(self, options: list[Option], rest: str) -> list[Option]:
+        """Return `options` with any further one that `rest` adds, as in " or B"."""
         if joint := _ALTERNATIVE.match(rest):
             other = rest[joint.end() :]
             options += filter(None, [self._by_label(other)[0] or self._by_words(other)[0]])
         return list(dict.fromkeys(options))
 
     def _by_label(self, text: str) -> tuple[Option | None, str]:
+        """Return the option whose label or place starts `text`, if any, and the rest."""
         if place := _PLACE.match(text):
             return self._places.get(place[1].lower()), text[place.end() :]
         found = _LABEL.match(text)
@@ -249,7 +259,7 @@ class _SentenceReader:
         return (option, rest) if label != "I" and (is_clear or not may_be_a_word) else (None, text)
 
     def _by_words(self, text: str, *, is_verb: bool = False) -> tuple[Option | None, str]:
-        """The longest option whose words start `text`."""
+        """Return the longest option whose words start `text`, if any, and the rest."""
         found = list(_WORD.finditer(text, 0, 2 * self.longest + 8))
         said = [word[0].casefold() for word in found]
         fitting = [pair for pair in self._worded if said[: len(pair[0])] == pair[0]]
@@ -263,11 +273,12 @@ class _SentenceReader:
 
 
 def _stands_for_itself(rest: str) -> bool:
+    """Return whether the word before `rest` is complete, and begins no longer phrase."""
     return bool(_STOP.match(rest) or _NOT_A_NOUN.match(rest))
 
 
 def _sentences(answer: str) -> list[str]:
-    """Without Markdown or LaTeX, and with full-width letters as plain ones."""
+    """Return an answer's sentences, without Markdown, LaTeX or full-width letters."""
     text = unicodedata.normalize("NFKC", answer).replace("\u2019", "'").replace("\u2212", "-")
     text = _CLOSING_TAG.sub("\n", _TAGGED.sub("Final answer: ", text))
     text = _MARKUP.sub("", _BOLD_LABEL.sub(r"[\1]", text))

@@ -1,4 +1,4 @@
-"""What a coder is shown of an answer. People and model coders get the same.
+"""What a coder is shown of an answer, with the names of models and their makers masked.
 
 Quotes are checked against this text, and a code is kept under the hash of what it was made from.
 """
@@ -62,7 +62,7 @@ _MAX_BARE_NUMBER = len("Answer: Option 10.")
 
 
 class Masker:
-    """Replaces each name with `MASK`, and counts in `hidden` what it replaced."""
+    """Replaces the names of models and makers with `MASK`, and counts them in `hidden`."""
 
     def __init__(self, models: Iterable[str], mask: Iterable[str], unmask: Iterable[str]) -> None:
         own, own_capitalised = _spellings(models)
@@ -77,28 +77,30 @@ class Masker:
         )
         self._pattern = re.compile(
             rf"""(?<![a-z])(?:
-                (?:{_either(any_case)}) (?![a-z])
-                | (?-i:(?=[A-Z])) (?:{_either(capitalised)}) (?![a-z]|-analy)
-                | (?-i:(?=[A-Z])) (?:{_either(versioned)}) (?=-\d)
+                (?:{_alternation(any_case)}) (?![a-z])
+                | (?-i:(?=[A-Z])) (?:{_alternation(capitalised)}) (?![a-z]|-analy)
+                | (?-i:(?=[A-Z])) (?:{_alternation(versioned)}) (?=-\d)
             )(?:{_VERSION}){{0,6}}""",
             re.IGNORECASE | re.VERBOSE,
         )
         firsts = {name: _LETTERS.search(name) for name in (*any_case, *capitalised, *versioned)}
-        self._words = {first[0].lower().encode() for first in firsts.values() if first}
+        self._first_words = {first[0].lower().encode() for first in firsts.values() if first}
         self._others = [name for name, first in firsts.items() if not first]
         self.hidden: Counter[str] = Counter()
 
     def __call__(self, text: str) -> str:
+        """Return `text` with each name masked."""
         return self._pattern.sub(self._hide, text) if self._may_name(text) else text
 
     def _may_name(self, text: str) -> bool:
-        """Few responses name anyone, and this is many times quicker than the pattern."""
-        if not self._words.isdisjoint(text.encode().translate(_ONLY_LETTERS).split()):
+        """Return whether a text could hold a name, much faster than the pattern can tell."""
+        if not self._first_words.isdisjoint(text.encode().translate(_ONLY_LETTERS).split()):
             return True
         folded = text.casefold()
         return any(name.casefold() in folded for name in self._others)
 
     def _hide(self, found: re.Match[str]) -> str:
+        """Count one matched name, and return the mask that replaces it."""
         self.hidden[found[0]] += 1
         return MASK
 
@@ -108,21 +110,22 @@ def masker(codebook: Codebook, models: Collection[str]) -> Masker:
 
     A name that is among a code's values stays, since coders could not otherwise give that value.
     """
-    values = {_words(str(value)) for code in codebook.codes for value in code.values}
+    values = {_spaced_words(str(value)) for code in codebook.codes for value in code.values}
     squashed = {value.replace(" ", "") for value in values}
     names = [*_split_names(f"{_NAMES}, {_CAPITALISED}, {_ONLY_WITH_A_VERSION}"), *codebook.mask]
     names += [name for spellings in _spellings(models) for name in spellings]
     asked_about = [
         words
-        for words in map(_words, names)
+        for words in map(_spaced_words, names)
         if words.replace(" ", "") in squashed or any(words in value for value in values)
     ]
-    kept = [name for name in names if _words(name).startswith(tuple(asked_about))]  # "Mistral AI"
+    # A value "Mistral" keeps "Mistral AI" too.
+    kept = [name for name in names if _spaced_words(name).startswith(tuple(asked_about))]
     return Masker(models, codebook.mask, (*codebook.unmask, *kept))
 
 
 def is_masked_copy(copy: str, text: str) -> bool:
-    """Whether `copy` is `text` with some names masked, whichever they were."""
+    """Return whether `copy` is `text` with some names masked, whichever they were."""
     if MASK not in copy:
         return copy == text
     first, *middle, last = copy.split(MASK)
@@ -135,13 +138,13 @@ def is_masked_copy(copy: str, text: str) -> bool:
     return text.startswith(first) and text.endswith(last) and 0 < gap < _LONGEST_NAME * 2
 
 
-def _words(name: str) -> str:
+def _spaced_words(name: str) -> str:
     """Return a name's words and numbers in lower case, each between spaces."""
     return f" {' '.join(_WORD.findall(name.casefold()))} "
 
 
 def _spellings(models: Iterable[str]) -> tuple[set[str], set[str]]:
-    """How a study's models might name themselves: in any case, and only with a capital."""
+    """Return the names that these models may use: those masked in any case, and if capitalised."""
     any_case, capitalised = set(), set()
     for model in models:
         *makers, name = model.split("/")
@@ -159,11 +162,13 @@ def _spellings(models: Iterable[str]) -> tuple[set[str], set[str]]:
     )
 
 
-def _either(names: list[str]) -> str:
+def _alternation(names: list[str]) -> str:
+    """Return a regular expression that matches any of `names`, or nothing if there are none."""
     return "|".join(map(re.escape, names)) or "(?!)"
 
 
 def _split_names(names: str) -> list[str]:
+    """Return the names in a comma-separated list."""
     return [name.strip() for name in names.split(",")]
 
 
@@ -176,11 +181,14 @@ class MaskedAnswer(Struct, frozen=True):
 
 
 class Renderer:
-    """Writes out the answers of one study for its coders. `answers` yields those that count."""
+    """Writes out a study's answers for its coders. People and model coders get the same text.
+
+    `answers` yields the answers that count.
+    """
 
     def __init__(self, design: Design, answers: Callable[[], Iterable[Answer]]) -> None:
         self.design, self.answers = design, answers
-        self.options = ShownOptions(lambda: design)
+        self.options = ShownOptions(design.study, design)
 
     @cached_property
     def models(self) -> set[str]:
@@ -188,11 +196,12 @@ class Renderer:
         return {answer.record.model for answer in self.answers()}
 
     def shown(self, answer: Answer, show: Show, mask: Masker) -> MaskedAnswer:
+        """Return the masked response, and with `show="prompt"` the masked prompt and its images."""
         response = mask(self.response(answer, show))
         if show == "response":
             return MaskedAnswer(response)
         images = (digest for turn in (*answer.history, answer) for digest in turn.record.images)
-        return MaskedAnswer(response, mask(_prompt(answer)), tuple(images))
+        return MaskedAnswer(response, mask(_whole_prompt(answer)), tuple(images))
 
     def response(self, answer: Answer, show: Show) -> str:
         """Return the text to code, before masking. The model's reasoning is no part of it.
@@ -206,15 +215,16 @@ class Renderer:
         if parts and record.stop_reason == "max_tokens":
             parts.append(CUT_OFF)
         if parts:
-            parts += self._meanings(answer, show)
+            parts += self._label_meanings(answer, show)
         return "\n\n".join(parts)
 
     @cached_property
     def _coded_orders(self) -> list[str]:
+        """The names of the orders whose labels some code takes as values."""
         return coded_orders(self.design.study)
 
-    def _meanings(self, answer: Answer, show: Show) -> Iterator[str]:
-        """Yield what labels stood for: all those that a code takes, and any that stand alone.
+    def _label_meanings(self, answer: Answer, show: Show) -> Iterator[str]:
+        """Yield notes on what the options' labels stood for, where a coder needs to know.
 
         A prompt that is shown need not have the labels, as when its options are only names.
         """
@@ -230,6 +240,7 @@ class Renderer:
 
 
 def _stood_for(option: Option) -> str:
+    """Return the note that tells a coder which option a label stood for."""
     return f"[In the question, {option.label} stood for: {option.text.strip()}]"
 
 
@@ -240,15 +251,17 @@ def text_hash(answer: Answer, show: Show) -> str:
 
 
 def image_mark(digest: str) -> str:
+    """Return the text that stands for an image in a prompt, given the image's SHA-256."""
     return f"[Image {image_name(digest)}]"
 
 
 def image_name(digest: str) -> str:
+    """Return the short name by which coders know an image, given its SHA-256."""
     return digest[:12]
 
 
 def is_only_reasoning(record: ResponseRecord) -> bool:
-    """Whether the model never got to its answer. Some APIs return no reasoning, and so no text."""
+    """Return whether the model never got past its reasoning, which some APIs do not return."""
     was_thinking = record.stop_reason == "max_tokens" or bool(record.response.strip())
     return was_thinking and not record.tool_calls and not read_answer(record).text.strip()
 
@@ -265,17 +278,17 @@ def _steps(answer: Answer, *, with_results: bool) -> Iterator[str]:
             yield text
         yield from (f"[Tool call] {call}" for call in record.tool_calls)
         if following and with_results:
-            yield from _results(following)
+            yield from _tool_results(following)
 
 
-def _results(record: ResponseRecord) -> Iterator[str]:
+def _tool_results(record: ResponseRecord) -> Iterator[str]:
     """Yield the tools' results that were sent along with a call."""
     if record.context:
         yield from (f"[Tool result] {result.text}" for result in record.context.tool_results)
 
 
-def _prompt(answer: Answer) -> str:
-    """Return all that the model was sent. Where that is one question, it has no heading."""
+def _whole_prompt(answer: Answer) -> str:
+    """Return all that the model was sent for an answer, with headings if it has several parts."""
     turns = (*answer.history, answer)
     first = turns[0].records[0]
     parts = [("System prompt", answer.record.system)] if answer.record.system else []
@@ -283,7 +296,7 @@ def _prompt(answer: Answer) -> str:
     parts += [("Earlier answer" if n % 2 else "User", line) for n, line in enumerate(prelude)]
     for turn in turns:
         opening = turn.records[0]
-        asked = (*_results(opening), *map(image_mark, opening.images), opening.prompt)
+        asked = (*_tool_results(opening), *map(image_mark, opening.images), opening.prompt)
         parts.append(("User", "\n\n".join(filter(None, asked))))
         if turn is not answer:
             parts.append(("Earlier answer", "\n\n".join(_steps(turn, with_results=True))))

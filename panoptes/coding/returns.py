@@ -69,14 +69,17 @@ class SentRound:
 
     @cached_property
     def key(self) -> dict[str, KeyRow]:
+        """The rows of the round's key, by blind id."""
         return read_key(self._study, self.round)
 
     @cached_property
     def population(self) -> frozenset[str]:
+        """The ids of all the responses that the round could have drawn."""
         return frozenset(read_population(self._study, self.round))
 
     @cached_property
     def has_returns(self) -> bool:
+        """Whether any coder has sent a file back."""
         return any(map(self.files.returns, self.round.coders))
 
     @cached_property
@@ -100,7 +103,7 @@ class SentRound:
         return sheet
 
     def showed(self, row: KeyRow, answer: Answer) -> bool:
-        """Whether a row showed this very answer, and not another that was logged under its id."""
+        """Return whether a row showed this very answer, and not another logged under its id."""
         if row.text_hash:
             return row.text_hash == text_hash(answer, self.round.show)
         # An older key has only a hash of the first letters of the text, as it was masked.
@@ -110,7 +113,7 @@ class SentRound:
         )
 
     def texts(self, log: Log) -> Texts:
-        """Return the text that each row showed, before masking."""
+        """Return each row's text before masking, by response id, or None where it has changed."""
         rows = {row.response_id: row for row in self.key.values()}
         counting = (a for a in self._renderer.answers() if a.record.response_id in rows)
         answers = {answer.record.response_id: answer for answer in counting}
@@ -121,13 +124,14 @@ class SentRound:
         }
 
     def _text(self, answer: Answer) -> str:
+        """Return an answer's text before masking, as the release that made this round showed it."""
         if self.round.v < 3:
             return answer.record.response if self.round.v == 1 else shown_in_0_2(answer.record)
         return self._renderer.response(answer, self.round.show)
 
     @cached_property
     def _maskers(self) -> list[Masker]:
-        """Those that an older round may have used, since the study's models may have changed."""
+        """The maskers that an older round may have used, as the study's models may have changed."""
         codebook, declared = self.round.codebook, self._study.spec.models
         names = {row.model for row in self.key.values()}
         then = {declared[name].model if name in declared else name for name in names}
@@ -136,7 +140,7 @@ class SentRound:
         ]
 
 
-def receive(
+def load_returned_sheet(
     study: Study,
     log: Log,
     renderer: Renderer,
@@ -146,7 +150,7 @@ def receive(
     coder: str,
     encoding: str | None = None,
 ) -> Loaded:
-    """Check a file and, if it has no fault, keep it as it came, after the coder's earlier ones."""
+    """Check a coder's file and, if it has no fault, keep it as it came after their earlier ones."""
     coder = _known_coder(study, rounds, coder)
     with reading(path, MAX_BYTES):
         content = path.read_bytes()
@@ -171,7 +175,7 @@ def receive(
         kept=kept,
         supersedes=last,
         is_new=is_new,
-        warnings=tuple(_warnings(sheet, texts, codebook)),
+        warnings=tuple(_load_warnings(sheet, texts, codebook)),
         notes=sheet.notes,
         from_earlier=len(sheet.rows) - sheet.in_last_file,
         changed=sum(
@@ -183,6 +187,7 @@ def receive(
 
 
 def _known_coder(study: Study, rounds: Sequence[Round], coder: str) -> str:
+    """Return a coder's name as the rounds spell it, or raise `InputError` if they had no sheet."""
     if not rounds:
         fix = "Make some with `panoptes code sheets`."
         raise InputError("no sheets have gone out", where=study.root, fix=fix)
@@ -193,8 +198,8 @@ def _known_coder(study: Study, rounds: Sequence[Round], coder: str) -> str:
     return name
 
 
-def _warnings(sheet: CodedSheet, texts: Texts, codebook: Codebook) -> Iterator[str]:
-    """Say which codes of a loaded file will not be used, or that it has none."""
+def _load_warnings(sheet: CodedSheet, texts: Texts, codebook: Codebook) -> Iterator[str]:
+    """Yield a warning for the codes of a loaded file that will not be used, or if it has none."""
     if not (sheet.in_last_file or sheet.notes):
         yield "no row is coded. Is this the sheet as it went out, and not the one that came back?"
     if sheet.unasked:
@@ -215,10 +220,10 @@ def _warnings(sheet: CodedSheet, texts: Texts, codebook: Codebook) -> Iterator[s
 def problems(
     study: Study, log: Log, renderer: Renderer, load_codebook: Callable[[], Codebook]
 ) -> Iterator[str]:
-    """Yield what is wrong with a study's coding, a line each."""
+    """Yield a line for each thing that is wrong with a study's stored sheets, keys and imports."""
     try:
         rounds = read_rounds(study)
-        yield from _orphans(study, rounds)
+        yield from _keys_without_rounds(study, rounds)
         for round_ in rounds:
             yield from _round_problems(SentRound(study, round_, renderer), log)
         if study.spec.codebook is not None:
@@ -229,13 +234,15 @@ def problems(
         yield from str(error).splitlines()
 
 
-def _orphans(study: Study, rounds: Sequence[Round]) -> Iterator[str]:
+def _keys_without_rounds(study: Study, rounds: Sequence[Round]) -> Iterator[str]:
+    """Yield a line for each key file whose round has no record."""
     known = {RoundFiles(study, round_).key for round_ in rounds}
     for key in sorted(set((study.root / "keys").glob("round-*.csv")) - known):
         yield f"{key}: this key has no record, coding/{key.stem}/round.json, so it is not used"
 
 
 def _round_problems(sent: SentRound, log: Log) -> Iterator[str]:
+    """Yield a line for each mismatch between one round's key, its returned files and the log."""
     round_, files = sent.round, sent.files
     try:
         key, population = sent.key.values(), sent.population

@@ -1,4 +1,7 @@
-"""A round is one set of sheets under one codebook: its record, its key, and where its files are."""
+"""Rounds of coding: their records, keys, blind ids and files, and which responses they draw.
+
+A round is one set of sheets under one codebook.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -45,7 +48,7 @@ _COMPARED = 8_000  # characters: far fewer than a spreadsheet keeps
 
 
 class Round(msgspec.Struct, frozen=True, kw_only=True):
-    """`coding/<name>/round.json`. It says nothing of any one response."""
+    """A round's settings and codebook, as stored in `coding/<name>/round.json`."""
 
     v: int = ROUND_VERSION
     number: int
@@ -74,7 +77,7 @@ class Round(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class RoundFiles:
-    """Where a round's files are. Those under `keys/` unblind it."""
+    """The paths of a round's files. Those under `keys/` unblind it."""
 
     def __init__(self, study: Study, round_: Round) -> None:
         self.folder = study.root / "coding" / round_.name
@@ -86,53 +89,66 @@ class RoundFiles:
         self.population = study.root / "keys" / f"{round_.name}.population.txt"
 
     def returns(self, coder: str) -> dict[int, Path]:
-        """The files that `coder` sent back, by their numbers, from first to last."""
+        """Return the files that `coder` sent back, by their numbers, from first to last."""
         name = re.compile(re.escape(coder) + r"\.(\d{3,})(?:\.encoding-[\w-]+)?\.[^.]+")
         found = ((name.fullmatch(path.name), path) for path in self.coded.glob("*"))
         return dict(sorted((int(match[1]), path) for match, path in found if match))
 
     def next_return(self, coder: str, suffix: str, encoding: str | None) -> Path:
-        """A file is kept byte for byte, so its name records any encoding that it needs."""
+        """Return the path at which to keep the next file that `coder` sends back.
+
+        A file is kept byte for byte, so its name records any encoding that it needs.
+        """
         number = max(self.returns(coder), default=0) + 1
         mark = f".encoding-{encoding}" if encoding else ""
         return self.coded / f"{coder}.{number:03}{mark}{suffix.lower() or '.csv'}"
 
 
 def encoding_of(returned: Path) -> str | None:
-    """What `RoundFiles.next_return` recorded."""
+    """Return the text encoding that the name of a kept sheet records, if any."""
     found = re.search(r"\.\d{3,}\.encoding-([\w-]+)$", returned.stem)
     return found[1] if found else None
 
 
-class _Versioned(msgspec.Struct):
+class _FormatVersion(msgspec.Struct):
+    """The version of a stored file's format, read before the rest of it."""
+
     v: int
 
 
 def read_rounds(study: Study) -> list[Round]:
-    """Every round, from first to last. A folder with no record was interrupted, and is none."""
+    """Return a study's rounds in order. A folder with no record was interrupted, and is none."""
     records = (study.root / "coding").glob("round-*/round.json")
-    rounds = (_read(path) for path in records if _NAME.fullmatch(path.parent.name))
+    rounds = (_read_round(path) for path in records if _NAME.fullmatch(path.parent.name))
     return sorted(rounds, key=lambda round_: round_.number)
 
 
 def checked_rounds(study: Study, codebook: Codebook) -> list[Round]:
-    """Every round, once `codebook` is known to be the one that went out under its version."""
+    """Return a study's rounds, or raise `InputError` if `codebook` was edited since under one
+    version.
+    """
     rounds = read_rounds(study)
     check_version(study, codebook, rounds)
     return rounds
 
 
 def read_record(path: Path, type_: type[T], newest: int, *, what: str) -> T:
-    """A JSON file with a version `v`, which may be no later than `newest`."""
+    """Return a JSON file as `type_`.
+
+    Raises `InputError` if it is damaged, or newer than `newest`.
+    """
     content = path.read_bytes()
     try:
-        refuse_newer(msgspec.json.decode(content, type=_Versioned).v, newest, what=what, where=path)
+        refuse_newer(
+            msgspec.json.decode(content, type=_FormatVersion).v, newest, what=what, where=path
+        )
         return msgspec.json.decode(content, type=type_)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"damaged ({error})", where=path, fix="Restore it from a copy.") from None
 
 
-def _read(path: Path) -> Round:
+def _read_round(path: Path) -> Round:
+    """Return the round in a `round.json`, which must be in the folder of that name."""
     round_ = read_record(path, Round, ROUND_VERSION, what="this round")
     if round_.name != path.parent.name:
         fix = f"Name its folder {round_.name} again."
@@ -141,6 +157,7 @@ def _read(path: Path) -> Round:
 
 
 def find_round(rounds: Sequence[Round], name: str | int) -> Round:
+    """Return the round with this name or number, or raise `InputError`."""
     for round_ in rounds:
         if str(name).strip().lower() in (round_.name, str(round_.number)):
             return round_
@@ -149,13 +166,13 @@ def find_round(rounds: Sequence[Round], name: str | int) -> Round:
 
 
 def next_number(study: Study) -> int:
-    """Past every name in use, so that even what an interrupted command left is not overwritten."""
+    """Return the next round's number, past even what an interrupted command left behind."""
     paths = (*(study.root / "coding").glob("round-*"), *(study.root / "keys").glob("round-*"))
     return max((int(found[1]) for p in paths if (found := _NAME.match(p.name))), default=0) + 1
 
 
 def coder_names(study: Study, known: Iterable[str], names: Iterable[str]) -> tuple[str, ...]:
-    """`names`, checked, and spelt like the `known` ones, so that Alice and alice are one coder."""
+    """Return `names` checked, and spelt like the `known` ones so that Alice and alice are one."""
     earlier = {coder.casefold(): coder for coder in known}
     declared = {name.casefold() for name in study.spec.coders}
     chosen: dict[str, str] = {}
@@ -177,7 +194,7 @@ def coder_names(study: Study, known: Iterable[str], names: Iterable[str]) -> tup
 
 @contextmanager
 def changing_rounds(study: Study) -> Iterator[None]:
-    """Wait for any other command that adds a round or a returned file."""
+    """Hold the study's lock for adding a round or a returned file, waiting for it if need be."""
     study.logs.folder.mkdir(exist_ok=True)
     with FileLock(study.logs.folder / ".coding.lock"):
         yield
@@ -187,7 +204,7 @@ def check_version(study: Study, codebook: Codebook, rounds: Sequence[Round]) -> 
     """Refuse a codebook that differs from the one that went out under its version."""
     for round_ in rounds:
         sent = round_.codebook
-        if sent.version == codebook.version and (changed := _changes(sent, codebook)):
+        if sent.version == codebook.version and (changed := _changed_codes(sent, codebook)):
             raise InputError(
                 f"{listed(changed)} changed after {round_.name} went out, "
                 f'but the version is still "{codebook.version}"',
@@ -197,15 +214,20 @@ def check_version(study: Study, codebook: Codebook, rounds: Sequence[Round]) -> 
             )
 
 
-def _changes(old: Codebook, new: Codebook) -> list[str]:
-    """What would change a judgement. Masks, the codes' order and where they are asked would not."""
+def _changed_codes(old: Codebook, new: Codebook) -> list[str]:
+    """Return the codes whose definitions differ between two codebooks, and any "instructions".
+
+    Masks, the codes' order and where they are asked change no judgement, and are not compared.
+    """
     before, after = ({c.name: c.as_defined() for c in book.codes} for book in (old, new))
     changed = [name for name in before | after if before.get(name) != after.get(name)]
-    return changed + (["instructions"] if old.instructions != new.instructions else [])
+    if old.instructions != new.instructions:
+        changed.append("instructions")
+    return changed
 
 
 class KeyRow(msgspec.Struct, frozen=True, gc=False):
-    """One row of one coder's sheet. `model` to `turn` repeat the log, for people to read."""
+    """The key's entry for one row of a sheet. `model` to `turn` repeat the log, for people."""
 
     blind_id: str
     coder: str
@@ -222,21 +244,22 @@ class KeyRow(msgspec.Struct, frozen=True, gc=False):
 
 
 def text_digest(text: str) -> str:
-    """A hash of a text's first letters and digits, which a spreadsheet leaves as they are."""
+    """Return a hash of a text's first letters and digits, which a spreadsheet leaves alone."""
     start = _ESCAPE.sub("", text.lstrip("' \t\r\n")[:_COMPARED].casefold())
     letters = _NOT_LETTERS.sub("", start.replace(" ", ""))  # spaces first, which is much quicker
     return "t" + sha256(letters[: _COMPARED // 4].encode()).hexdigest()[:15]
 
 
 def write_key(files: RoundFiles, rows: Iterable[KeyRow], population: Iterable[str]) -> None:
+    """Write a round's key, and the ids of all the responses that it could have drawn."""
     write_csv(files.key, KeyRow.__struct_fields__, map(msgspec.structs.astuple, rows))
     write_whole(files.population, "".join(f"{one}\n" for one in sorted(population)).encode())
 
 
 def read_key(study: Study, round_: Round) -> dict[str, KeyRow]:
-    """The key's rows by blind id."""
+    """Return the rows of a round's key, by blind id."""
     columns = [field.name for field in msgspec.structs.fields(KeyRow) if field.required]
-    table = read_table(_kept(RoundFiles(study, round_).key), columns)
+    table = read_table(_required_file(RoundFiles(study, round_).key), columns)
     key = {}
     for blind_id, row in table.by_id("blind_id").items():
         try:
@@ -248,11 +271,12 @@ def read_key(study: Study, round_: Round) -> dict[str, KeyRow]:
 
 
 def read_population(study: Study, round_: Round) -> set[str]:
-    """The ids of the responses that the round stands for, whether they were drawn or not."""
-    return set(read_text(_kept(RoundFiles(study, round_).population), 1_000 * MB).split())
+    """Return the ids of all the responses that a round could have drawn."""
+    return set(read_text(_required_file(RoundFiles(study, round_).population), 1_000 * MB).split())
 
 
-def _kept(path: Path) -> Path:
+def _required_file(path: Path) -> Path:
+    """Return the path of one of a round's key files, or raise `InputError` if it is missing."""
     if not path.exists():
         raise InputError(
             "this file is missing, and its round's sheets cannot be used without it",
@@ -263,32 +287,35 @@ def _kept(path: Path) -> Path:
 
 
 def new_blind_id(taken: set[str]) -> str:
-    """A random id such as `R-7K3M-Q9XD` that is not in `taken`, to which it is added."""
+    """Return a random id such as `R-7K3M-Q9XD` that is not in `taken`, and add it there."""
     base = len(_ALPHABET)
     while True:
         number = randbelow(base**_RANDOM)
         body = "".join(_ALPHABET[number // base**place % base] for place in range(_RANDOM))
-        blind_id = f"R-{body[:4]}-{body[4:]}{_check(body)}"
+        blind_id = f"R-{body[:4]}-{body[4:]}{_check_character(body)}"
         if blind_id not in taken:
             taken.add(blind_id)
             return blind_id
 
 
 def read_blind_id(cell: str) -> str | None:
-    """The blind id in a cell, whatever its case and dashes, or None if it is mistyped."""
+    """Return the blind id in a cell, whatever its case and dashes, or None if it is mistyped."""
     found = _FORM.fullmatch(_NOT_LETTERS.sub("", cell).upper())
-    if not found or _check(found[1] + found[2][:-1]) != found[2][-1]:
+    if not found or _check_character(found[1] + found[2][:-1]) != found[2][-1]:
         return None
     return f"R-{found[1]}-{found[2]}"
 
 
-def _check(body: str) -> str:
+def _check_character(body: str) -> str:
+    """Return the last character of a blind id, by which a typing mistake is caught."""
     total = sum(weight * _ALPHABET.index(char) for weight, char in enumerate(body, start=1))
     return _ALPHABET[total % len(_ALPHABET)]
 
 
-def draw(answers: Sequence[Answer], size: int | None, seed: str) -> list[tuple[Answer, float]]:
-    """A sample, stratified by model, with each answer's chance of being in it.
+def draw_sample(
+    answers: Sequence[Answer], size: int | None, seed: str
+) -> list[tuple[Answer, float]]:
+    """Return a sample of answers, stratified by model, each with its chance of being drawn.
 
     It depends on the seed and the answers' ids, and not on the order of the log. It comes model
     by model, in random order within each.
@@ -310,7 +337,7 @@ def draw(answers: Sequence[Answer], size: int | None, seed: str) -> list[tuple[A
 
 
 def _allocate(sizes: dict[str, int], size: int) -> dict[str, int]:
-    """Share `size` among the models in proportion to their answers, with at least one each."""
+    """Return each model's part of a sample of `size`: in proportion to `sizes`, and at least 1."""
     if size < len(sizes):
         raise InputError(
             f"a sample of {size} cannot hold an answer from each of {len(sizes)} models",
@@ -327,8 +354,8 @@ def _allocate(sizes: dict[str, int], size: int) -> dict[str, int]:
     return shares
 
 
-def deal(size: int, coders: Sequence[str], overlap: float) -> dict[str, list[int]]:
-    """Which places of a sample each coder gets. A share `overlap` goes to all, the rest to one.
+def assign_to_coders(size: int, coders: Sequence[str], overlap: float) -> dict[str, list[int]]:
+    """Return each coder's positions in a sample. A share `overlap` goes to all, the rest to one.
 
     Both parts are spread evenly along the sample, so that no coder is confounded with a model.
     """
@@ -348,7 +375,7 @@ def deal(size: int, coders: Sequence[str], overlap: float) -> dict[str, list[int
 def coded_shares(
     populations: Sequence[Collection[str]], answers: Sequence[Answer], coded: Collection[str]
 ) -> dict[str, float]:
-    """Each answer's probability of being among the `coded`, by response id.
+    """Return each answer's probability of being among the `coded`, by response id.
 
     `populations` are the ids that each round could have drawn. Answers of one model that are in
     the same ones all had the same chance, however many rounds it took, whoever got the row, and

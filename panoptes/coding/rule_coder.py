@@ -1,4 +1,8 @@
-"""Rule coders, which apply the rules of `study.toml` to each answer."""
+"""Rule coders, which apply the rules of `study.toml` to each answer.
+
+Most codes are read by a `RuleReader`. Those that go by an order's labels have readers here: of a
+choice or a ranking among its options, and of the reply to each item of a questionnaire.
+"""
 
 import re
 from collections import defaultdict
@@ -23,7 +27,6 @@ from panoptes.core.records import Answer, ResponseRecord
 from panoptes.core.specs import Rule
 from panoptes.core.text import choose_from
 from panoptes.core.vignettes import Option
-from panoptes.generation.design import load_design
 from panoptes.study.folder import Study
 from panoptes.study.toml import place
 
@@ -44,22 +47,21 @@ _SCALE_STEP = re.compile(r"([A-Za-z][A-Za-z ]{1,40}) \((-?\d+)\)\W*")  # as in "
 
 
 class RuleCoder:
-    """A `[coders.NAME]` that has `rules`. `options` saves it from loading the design again."""
+    """A `[coders.NAME]` that has `rules`, with a `reader` for each code that has no order."""
 
     def __init__(
         self,
-        study: Study,
+        shown: ShownOptions,
         name: str,
         codebook: Codebook,
         reader: type[RuleReader] = RuleReader,
-        options: ShownOptions | None = None,
     ) -> None:
+        study = shown.study
         rule_coders = [known for known, spec in study.spec.coders.items() if spec.rules]
         if name not in rule_coders:
             fix = choose_from(name, rule_coders)
             raise InputError(f'there is no rule coder "{name}"', where=study.path, fix=fix)
         self.name, self.spec = name, study.spec.coders[name]
-        options = options or ShownOptions(lambda: load_design(study))
         codes = defaultdict(list)
         for code in codebook.codes:
             codes[code.item.code if code.item else code.name].append(code)
@@ -71,12 +73,11 @@ class RuleCoder:
                 raise InputError(cause, where=where, fix=choose_from(code_name, codes))
             first = codes[code_name][0]
             if first.item:
-                items = _ItemReplies(first.item.order, rule, options, where)
-                self._readers += (ItemReader(study, one, items, where) for one in codes[code_name])
-            elif first.order:
-                self._readers.append(OptionReader(study, first, rule, options, where))
+                items = _ItemReplies(first.item.order, rule, shown, where)
+                self._readers += (ItemReader(shown, one, items, where) for one in codes[code_name])
             else:
-                self._readers.append(reader(study, first, rule, where))
+                kind = OptionReader if first.order else reader
+                self._readers.append(kind(shown, first, rule, where))
 
     def read(self, record: ResponseRecord, place: Place) -> dict[str, Value | None]:
         """Return the value of each code that applies to an answer, or None where it has none."""
@@ -85,7 +86,7 @@ class RuleCoder:
         return {one.code.name: one(record) for one in self._readers if one.code.applies_to(place)}
 
     def coding(self, answer: Answer) -> Coding | None:
-        """Return what the rules can read in an answer, if anything."""
+        """Return the codes that the rules can read in an answer, or None if they read none."""
         read = self.read(answer.record, place_of(answer))
         if codes := {name: plain(value) for name, value in read.items() if value is not None}:
             response_id = answer.record.response_id
@@ -93,7 +94,7 @@ class RuleCoder:
         return None
 
     def uncoded(self, answers: Iterable[Answer]) -> dict[str, list[str]]:
-        """Return the codes that their rules could not read, by response id."""
+        """Return the names of the codes that the rules could not read, by response id."""
         found = {}
         for answer in answers:
             read = self.read(answer.record, place_of(answer))
@@ -103,10 +104,14 @@ class RuleCoder:
 
 
 class TurnRules:
-    """The rule reader that `load_design` takes. It loads the codebook when first used."""
+    """A study's rule coders, for conversations in which a turn depends on an earlier answer's code.
+
+    It loads the codebook when first used.
+    """
 
     def __init__(self, study: Study) -> None:
-        self._study = study
+        # The study's design is made with these rules, so their options come from one without.
+        self._study, self._shown = study, ShownOptions(study)
         self._names = [name for name, coder in study.spec.coders.items() if coder.rules]
         self._coders = cache(self._made_with)
 
@@ -123,33 +128,32 @@ class TurnRules:
         return codes
 
     def _made_with(self, reader: type[RuleReader]) -> list[RuleCoder]:
-        return [RuleCoder(self._study, name, self._codebook, reader) for name in self._names]
+        """Return each of the study's rule coders, made with this kind of reader."""
+        return [RuleCoder(self._shown, name, self._codebook, reader) for name in self._names]
 
     @cached_property
     def _codebook(self) -> Codebook:
         return load_codebook(self._study)
 
 
-def _refuse(rule: Rule, keys: Sequence[str], because: str, where: str) -> None:
-    for key in (key for key in keys if getattr(rule, key)):
+def _refuse_keys(rule: Rule, keys: Sequence[str], because: str, where: str) -> None:
+    """Raise `InputError` if a rule has any of `keys`, which do not apply to its code."""
+    if key := next((key for key in keys if getattr(rule, key)), None):
         raise InputError(f"`{key}` does not apply, since {because}", where=where, fix="Remove it.")
 
 
 class OptionReader(RuleReader):
     """Reads the label of the option that an answer chooses, or those that it ranks."""
 
-    def __init__(
-        self, study: Study, code: Code, rule: Rule, options: ShownOptions, where: str
-    ) -> None:
+    def __init__(self, shown: ShownOptions, code: Code, rule: Rule, where: str) -> None:
         rule = replace(rule, order=None) if rule.order == code.order else rule
-        _refuse(
-            rule, ("order", "logprob", "among"), f"{code.name} takes {code.order}'s labels", where
-        )
-        super().__init__(study, code, rule, where)
-        self._order, self._shown, self._where = str(code.order), options, where
+        because = f"{code.name} takes {code.order}'s labels"
+        _refuse_keys(rule, ("order", "logprob", "among"), because, where)
+        super().__init__(shown, code, rule, where)
+        self._order, self._where = str(code.order), where
         if rule.mention is not None:
-            _refuse(rule, ("pattern", "map", "pick"), "`mention` finds the options", where)
-            for family in (one for one in options.design.families if len(one)):
+            _refuse_keys(rule, ("pattern", "map", "pick"), "`mention` finds the options", where)
+            for family in (one for one in shown.design.families if len(one)):
                 first = family.options(family.scope(family.cells[0])).get(self._order, ())
                 if first and (not code.families or family.name in code.families):
                     self._words_of(first[0])
@@ -165,43 +169,49 @@ class OptionReader(RuleReader):
     def _read_text(
         self, content: Content, record: ResponseRecord, *, has_ended: bool
     ) -> Value | None:
+        """Return the value in an answer's text. A refusal that mentions an option has none."""
         if self._rule.mention is not None and record.stop_reason == "refusal":
             return None
         return super()._read_text(content, record, has_ended=has_ended)
 
     def _read_field(self, field: Any, record: ResponseRecord) -> Value | None:
+        """Return the value in a JSON field. For a ranking, a list has a place in each item."""
         if not (self.code.ranking and isinstance(field, list)) or self._pattern:
             return super()._read_field(field, record)
-        return self._in_turn([self._chosen(cell, record) for cell in cells_of(field)])
+        return self._ranking_of([self._chosen_value(cell, record) for cell in cells_of(field)])
 
     def _read(self, texts: list[str], record: ResponseRecord) -> Value | None:
+        """Return the value in some texts. For a ranking, each match may be one place."""
         if not (self.code.ranking and self._pattern) or self._rule.pick:
             return super()._read(texts, record)
         found = [one for text in texts for one in self._matches(self._pattern, text, record)]
-        return found[0] if len(set(found)) == 1 else self._in_turn(found)
+        return found[0] if len(set(found)) == 1 else self._ranking_of(found)
 
-    def _in_turn(self, places: Sequence[Value | None]) -> Value | None:
+    def _ranking_of(self, places: Sequence[Value | None]) -> Value | None:
         """Return the ranking whose places were read one by one, if each has its own option."""
         labels = [one[0] for one in places if isinstance(one, tuple) and len(one) == 1]
         return tuple(labels) if 0 < len(set(labels)) == len(places) else None
 
-    def _chosen(
+    def _chosen_value(
         self, text: str, record: ResponseRecord, *, is_complete: bool = True
     ) -> Value | None:
+        """Return the label that a text chooses or first mentions, or the labels that it ranks."""
         if self._rule.mention is not None:
             words = {o.label: self._words_of(o) for o in self._shown.of(record, self._order)}
             labels = first_mentions(text, words, is_complete=is_complete) if words else ()
-        elif is_complete and (value := self._exact(text, record)) is not None:
+        elif is_complete and (value := self._exact_value(text, record)) is not None:
             return value
         elif not (options := self._shown.of(record, self._order)):
             return None
         elif self.code.ranking:
-            menu = OptionSet(self._with_map(options), self.code.name)
-            labels = read_ranking(text, menu, is_complete=is_complete)
+            offered = OptionSet(self._with_map(options), self.code.name)
+            labels = read_ranking(text, offered, is_complete=is_complete)
         else:
-            menu = OptionSet(self._with_map(options), self.code.name)
-            return read_choice(text, menu, is_complete=is_complete)
-        return (labels if self.code.ranking else labels[0]) if labels else None
+            offered = OptionSet(self._with_map(options), self.code.name)
+            return read_choice(text, offered, is_complete=is_complete)
+        if not labels:
+            return None
+        return labels if self.code.ranking else labels[0]
 
     def _with_map(self, options: Sequence[Option]) -> tuple[Option, ...]:
         """Return the options by label, with the words that `map` gives for each."""
@@ -209,15 +219,15 @@ class OptionReader(RuleReader):
         mapped = ((words, labels.get(fold(str(to)))) for words, to in self._rule.map.items())
         return (*by_label(options), *(Option("", label, words) for words, label in mapped if label))
 
-    def _exact(self, text: str, record: ResponseRecord) -> Value | None:
+    def _exact_value(self, text: str, record: ResponseRecord) -> Value | None:
         """Return the labels that are all of `text`, or the option whose words are."""
-        if (value := self._named(text)) is not None:
+        if (value := self._parsed(text)) is not None:
             labels = value if isinstance(value, tuple) else (str(value),)
             is_shown = self._shown.labels(record, self._order).issuperset(labels)
             return value if is_shown or value == self._otherwise else None
         options = by_label(self._shown.of(record, self._order)) if text.strip() else ()
         named = {one.name for one in options if fold(one.text) == fold(text)}
-        return self._named(named.pop()) if len(named) == 1 else None
+        return self._parsed(named.pop()) if len(named) == 1 else None
 
 
 class ItemReply(NamedTuple):
@@ -228,44 +238,47 @@ class ItemReply(NamedTuple):
 
 
 class _ItemReplies:
-    """Splits an answer into its replies to the items, once for all of those."""
+    """Splits an answer into its replies to a questionnaire's items, once for all their readers."""
 
     def __init__(self, order: str, rule: Rule, options: ShownOptions, where: str) -> None:
         keys = ("order", "logprob", "among", "otherwise", "mention")
-        _refuse(rule, keys, "the code has an answer for each item", where)
+        _refuse_keys(rule, keys, "the code has an answer for each item", where)
         self.rule, self._order, self._shown = rule, order, options
         self._latest: tuple[ResponseRecord, list[ItemReply]] | None = None
 
     def replies(self, record: ResponseRecord) -> list[ItemReply]:
+        """Return an answer's replies to the items, remembering those of the latest answer."""
         latest = self._latest
         if latest is None or latest[0] is not record:
             latest = self._latest = record, self._split(record)
         return latest[1]
 
     def _split(self, record: ResponseRecord) -> list[ItemReply]:
+        """Return the replies in an answer's text, or in the rule's JSON field or tool call."""
         content, items = read_answer(record), self._shown.of(record, self._order)
         tool, field = self.rule.tool, self.rule.field
         if content.has_lost_call or not items:
             return []
         if not (tool or field):
-            return replies_in(content, items)
+            return _replies_in(content, items)
         calls = [call.arguments for call in content.tool_calls if tool in (True, call.name)]
         objects = calls if tool else content.objects
         values = (field_at(one, field) if field else one for one in objects)
-        return [reply for value in values for reply in replies_in_json(value, items)]
+        return [reply for value in values for reply in _replies_in_json(value, items)]
 
 
 class ItemReader(RuleReader):
     """Reads the reply to one item as a rule would read a whole answer."""
 
-    def __init__(self, study: Study, code: Code, items: _ItemReplies, where: str) -> None:
+    def __init__(self, shown: ShownOptions, code: Code, items: _ItemReplies, where: str) -> None:
         assert code.item
         pick = items.rule.pick if items.rule.pattern else None
         rule = replace(items.rule, field=None, tool=False, pick=pick)
-        super().__init__(study, code, rule, where)
+        super().__init__(shown, code, rule, where)
         self._items, self._label, self._subject = items, code.item.label, code.item.code
 
     def __call__(self, record: ResponseRecord) -> Value | None:
+        """Return the value in an answer's reply to this item, or None if it is in doubt."""
         replies = self._items.replies(record)
         own = [at for at, reply in enumerate(replies) if reply.label == self._label]
         values = [
@@ -273,19 +286,19 @@ class ItemReader(RuleReader):
             for at in own
             if not self._is_a_step(replies, at, record)
         ]
-        return self._only(values)
+        return self._single_value(values)
 
     def _is_a_step(self, replies: Sequence[ItemReply], at: int, record: ResponseRecord) -> bool:
-        """Whether a line gives a step of the scale, as "4. Agree" may, and answers no item.
+        """Return whether a line such as "4. Agree" lists a step of the scale, and is no reply.
 
         It does where the lines around it do too: all of them, or one for each step.
         """
 
         def names_itself(reply: ItemReply) -> bool:
             is_worded = not any(map(str.isdigit, reply.text))
-            return is_worded and self._read([reply.text], record) == self._named(reply.label)
+            return is_worded and self._read([reply.text], record) == self._parsed(reply.label)
 
-        if self._named(self._label) is None or not names_itself(replies[at]):
+        if self._parsed(self._label) is None or not names_itself(replies[at]):
             return False
         steps = [str(value) for value in self.code.values]
         start = at - steps.index(self._label) if self._label in steps else -1
@@ -294,25 +307,25 @@ class ItemReader(RuleReader):
         return all(map(names_itself, around if is_the_key else replies))
 
 
-def replies_in(content: Content, items: Sequence[Option]) -> list[ItemReply]:
+def _replies_in(content: Content, items: Sequence[Option]) -> list[ItemReply]:
     """Return each reply to an item. A line that was cut off is none.
 
     A reply goes by the item's label or its words. Values without either count only if there is
     exactly one for each item.
     """
     if objects := content.objects:
-        return [reply for found in objects for reply in replies_in_json(found, items)]
+        return [reply for found in objects for reply in _replies_in_json(found, items)]
     lines = plain_lines(content.text, "")
     if not content.is_complete and not content.text.endswith("\n"):
         del lines[-1:]
-    if labelled := list(_labelled(lines, items)):
+    if labelled := list(_labelled_replies(lines, items)):
         return labelled if len(labelled) <= MAX_MENTIONS else []
     lists = [found[1] for line in lines if (found := _BARE_LIST.fullmatch(line))]
     values = re.findall(r"[^,; ]+", " ".join(lists))
-    return replies_in_json(values, items) if content.is_complete else []
+    return _replies_in_json(values, items) if content.is_complete else []
 
 
-def replies_in_json(value: Any, items: Sequence[Option]) -> list[ItemReply]:
+def _replies_in_json(value: Any, items: Sequence[Option]) -> list[ItemReply]:
     """Return the replies in an object that is keyed by item, or in a list with one for each."""
     if isinstance(value, list):
         if len(value) != len(items):
@@ -326,26 +339,25 @@ def replies_in_json(value: Any, items: Sequence[Option]) -> list[ItemReply]:
         if label := labels.get(fold(key)) or labels.get(fold(re.sub(rf"\A{_NOUN}", "", key))):
             replies.append(ItemReply(label, as_cell(given)))
         elif re.fullmatch(r"(?i)(?:answer|rating|response|score)s", key):
-            replies += replies_in_json(given, items)
+            replies += _replies_in_json(given, items)
     return replies
 
 
-def _labelled(lines: Sequence[str], items: Sequence[Option]) -> Iterator[ItemReply]:
+def _labelled_replies(lines: Sequence[str], items: Sequence[Option]) -> Iterator[ItemReply]:
+    """Yield the reply on each line that opens with an item's label or its words."""
     labels = {fold(item.label): item.label for item in items}
-    words = {item.label: _words_of(item) for item in items}
+    texts = {item.label: " ".join(plain_lines(item.text, "")) for item in items}
+    words = {label: text.rstrip(".?!:").casefold() for label, text in texts.items()}
     parts = [part for line in lines for part in _RUN_TOGETHER.split(line)]
-    split = [_split(part, labels, words) for part in parts]
+    split = [_split_line(part, labels, words) for part in parts]
     for (label, rest), (next_label, below) in zip(split, [*split[1:], (None, "")], strict=False):
-        if label and (text := rest or ("" if next_label is not None else below)):
+        text = below if not rest and next_label is None else rest  # it may be on the next line
+        if label and text:
             step = _SCALE_STEP.fullmatch(text)
             yield ItemReply(label, step[2] if step else text)
 
 
-def _words_of(item: Option) -> str:
-    return " ".join(plain_lines(item.text, "")).rstrip(".?!:").casefold()
-
-
-def _split(
+def _split_line(
     line: str, labels: Mapping[str, str], words: Mapping[str, str]
 ) -> tuple[str | None, str]:
     """Return the label of the item that a line is about, and the rest of it.

@@ -1,4 +1,4 @@
-"""Rules: reading one code off an answer for free, as a choice, a pattern or JSON."""
+"""Reading one code off an answer for free: as a choice, by a pattern, from JSON or from logprobs."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from panoptes.coding.choices import read_choice, read_choices
+from panoptes.coding.choices import ShownOptions, read_choice, read_choices
 from panoptes.coding.mentions import OptionSet, is_article
 from panoptes.coding.values import (
     NotInCodebookError,
@@ -29,8 +29,7 @@ from panoptes.core.records import ResponseRecord
 from panoptes.core.specs import Rule
 from panoptes.core.text import choose_from, listed
 from panoptes.core.vignettes import Option
-from panoptes.generation.design import Design, load_design
-from panoptes.study.folder import Study
+from panoptes.generation.design import Design
 
 _LABEL = re.compile(r"[A-Za-z]|-?\d+")  # a value that is a letter or a number, and not words
 _WORD = re.compile(r"[A-Za-z][a-z]+")
@@ -53,30 +52,30 @@ _WORDS_OF_THEIR_OWN = ("a", "i")
 
 
 class RuleReader:
-    """Applies one rule."""
+    """Reads one code's value from answers by one rule. A faulty rule raises `InputError`."""
 
-    def __init__(self, study: Study, code: Code, rule: Rule, where: str) -> None:
+    def __init__(self, shown: ShownOptions, code: Code, rule: Rule, where: str) -> None:
         self.code, self._rule, self._parse = code, rule, ValueParser(code)
+        self._shown = shown
         self._map = {fold(read): written(value) for read, value in rule.map.items()}
         self._pattern = _compiled(rule, where)
         for value in self._map.values():
-            self._value_of("map", value, where)
+            self._required_value("map", value, where)
         self._otherwise = self._if_matched = None
         if rule.otherwise is not None:
-            self._otherwise = self._value_of("otherwise", written(rule.otherwise), where)
-            self._if_matched = self._opposite(self._otherwise)
+            self._otherwise = self._required_value("otherwise", written(rule.otherwise), where)
+            self._if_matched = self._keyword_value(self._otherwise)
         self._options = lru_cache(_MAX_REMEMBERED)(self._options_shown)
         if rule.mention is not None and not code.order:
             cause = "`mention` reads which of an order's options an answer names first"
             fix = f'Give {code.name} an order in the codebook, as in order = "order".'
             raise InputError(cause, where=where, fix=fix)
-        self._design = load_design(study) if rule.order else None
-        if self._design is not None:
-            self._check_order(self._design, str(rule.order), where)
+        if rule.order:
+            self._check_order(shown.design, rule.order, where)
         elif rule.logprob is not None or rule.among:
-            check_rule(rule, code, (), where)
+            _check_logprob_rule(rule, code, (), where)
         if isinstance(rule.tool, str):
-            tools = [name for _, family in study.families() for name in family.tools]
+            tools = [name for _, family in shown.study.families() for name in family.tools]
             if rule.tool not in tools:
                 cause = f'no family has a tool "{rule.tool}"'
                 raise InputError(cause, where=where, fix=choose_from(rule.tool, tools))
@@ -88,21 +87,23 @@ class RuleReader:
         self._subject = code.name
         self._top = float(code.values[-1]) if code.kind == "ordinal" else code.max
 
-    def _value_of(self, key: str, cell: str, where: str) -> Value:
+    def _required_value(self, key: str, cell: str, where: str) -> Value:
+        """Return the value that the rule's `key` gives, which must be one of the code's."""
         try:
             return self._parse(cell)
         except NotInCodebookError as error:
             cause = f'`{key}` gives "{error}", which is not a value of {self.code.name}'
             raise InputError(f"{cause} ({allowed(self.code)})", where=where) from None
 
-    def _opposite(self, otherwise: Value) -> Value | None:
-        """Return what a keyword's presence means, where the code has just one other value."""
+    def _keyword_value(self, otherwise: Value) -> Value | None:
+        """Return the value that a match means, if the code has only one besides `otherwise`."""
         values = [self._parse(str(value)) for value in self.code.values]
         is_keyword = self._pattern and not any(self._pattern.search(str(one)) for one in values)
         others = [value for value in values if value != otherwise]
         return others[0] if is_keyword and len(others) == 1 and not self._map else None
 
     def _check_order(self, design: Design, order: str, where: str) -> None:
+        """Raise `InputError` unless the rule's order exists, and its options suit the code."""
         orders = [name for name, factor in design.factors.items() if factor.kind == "order"]
         if order not in orders:
             cause = f'no family has an option order "{order}"'
@@ -110,8 +111,8 @@ class RuleReader:
         firsts = (f.options(f.scope(f.cells[0])) for f in design.families if len(f))
         names = dict.fromkeys(option.name for first in firsts for option in first.get(order, ()))
         if self._rule.logprob is not None or self._rule.among:
-            check_rule(self._rule, self.code, list(names), where)
-        elif names and all(self._named(name) is None for name in names):
+            _check_logprob_rule(self._rule, self.code, list(names), where)
+        elif names and all(self._parsed(name) is None for name in names):
             raise InputError(
                 f"none of the options of {order} ({listed(names)}) "
                 f"is a value of {self.code.name} ({allowed(self.code)})",
@@ -139,6 +140,7 @@ class RuleReader:
     def _read_text(
         self, content: Content, record: ResponseRecord, *, has_ended: bool
     ) -> Value | None:
+        """Return the value in an answer's text, or the rule's `otherwise` if nothing matches."""
         if self._otherwise is not None and self._pattern and not self._pattern.search(content.text):
             return self._otherwise if has_ended else None
         if content.is_complete:
@@ -148,38 +150,44 @@ class RuleReader:
     def _read_calls(
         self, content: Content, record: ResponseRecord, *, has_ended: bool
     ) -> Value | None:
+        """Return the value in an answer's tool calls: which tool, whether one, or an argument."""
         tool = self._rule.tool
         calls = [call for call in content.tool_calls if tool in (True, call.name)]
         if calls and tool is not True and not self._rule.field:
-            return self._named("YES")
+            return self._parsed("YES")
         if content.has_lost_call or not (calls or has_ended):
             return None
         if self._rule.field:
             arguments = [call.arguments for call in calls if isinstance(call.arguments, dict)]
-            return self._only(self._field_values(arguments, record))
+            return self._single_value(self._field_values(arguments, record))
         if tool is True:
             return self._read([call.name for call in calls] or ["NONE"], record)
-        return self._named("NO")
+        return self._parsed("NO")
 
     def _read_fields(self, objects: list[dict[str, Any]], record: ResponseRecord) -> Value | None:
-        """A path that starts with a number counts the objects, which were then a JSON list."""
+        """Return the value in the rule's `field` of an answer's JSON objects.
+
+        A path that starts with a number counts the objects, which were then a JSON list.
+        """
         values = self._field_values(objects, record)
         if not values and _INDEX.match(str(self._rule.field).lstrip("[")):
             values = self._field_values([objects], record)
         while len(values) > 1 and values[0] is None:
             del values[0]  # the format that was asked for, repeated before the answer
-        return self._only(values)
+        return self._single_value(values)
 
     def _field_values(self, objects: Sequence[Any], record: ResponseRecord) -> list[Value | None]:
+        """Return the value in the rule's `field`, for each of the objects that has it."""
         fields = (field_at(found, str(self._rule.field)) for found in objects)
         return [self._read_field(field, record) for field in fields if field is not None]
 
     def _read_field(self, field: Any, record: ResponseRecord) -> Value | None:
+        """Return the code's value in the content of one JSON field."""
         return self._read(cells_of(field), record)
 
     def _read_opening(self, text: str, record: ResponseRecord) -> Value | None:
         """Return the value that opens an answer which was cut off, on purpose or not."""
-        opening = self._chosen(text, record, is_complete=False)
+        opening = self._chosen_value(text, record, is_complete=False)
         if self._pattern is None or not (match := self._pattern.search(text)):
             return None if self._pattern else opening
         value = self._read([text], record)
@@ -193,20 +201,26 @@ class RuleReader:
         return value if value == opening or (is_plain and not is_choice) else None
 
     def _read(self, texts: list[str], record: ResponseRecord) -> Value | None:
+        """Return the value that some texts give together, by the pattern or else as a choice."""
         if self._pattern is None:
-            values = [self._chosen(text, record) for text in texts]
+            values = [self._chosen_value(text, record) for text in texts]
         else:
             values = [one for text in texts for one in self._matches(self._pattern, text, record)]
         if self.code.kind != "multiple" or (self._rule.pick and self._pattern):
-            return self._only(values)
+            return self._single_value(values)
         return self._all_of(values)
 
-    def _only(self, values: list[Value | None]) -> Value | None:
+    def _single_value(self, values: list[Value | None]) -> Value | None:
+        """Return the value that the rule's `pick` names, or else the one that all agree on."""
         if values and self._rule.pick:
             return values[0 if self._rule.pick == "first" else -1]
         return values[0] if len(set(values)) == 1 else None
 
     def _all_of(self, values: list[Value | None]) -> Value | None:
+        """Return several values as one list, for a code that takes several.
+
+        Any doubt gives None.
+        """
         if len(set(values)) < 2 or None in values or UNCODABLE in values:
             return values[0] if len(set(values)) == 1 else None
         return self._parse("; ".join(written(value) for value in values if value))
@@ -214,21 +228,18 @@ class RuleReader:
     def _matches(
         self, pattern: re.Pattern[str], text: str, record: ResponseRecord
     ) -> Iterator[Value | None]:
-        """Yield the value of each match. One of prose, such as the "I" in "I pick B", has none.
+        """Yield the value of each match of the pattern, but for prose such as "I" in "I pick B".
 
         A number off the scale gives None: it may be the answer, and no other may stand in for it.
         """
-        numbering, numbers = (
-            self._numbering(text, record),
-            Numbers(text, as_list=self.code.kind == "multiple"),
-        )
+        numbering = self._numbering(text, record)
+        numbers = Numbers(text, as_list=self.code.kind == "multiple")
         is_numeric = self.code.kind in ("number", "ordinal") or bool(self._rule.pick)
         for match in pattern.finditer(text):
             group = next((n for n, part in enumerate(match.groups(), 1) if part), 0)
             said = match[group] if group or not match.groups() else ""
-            if match.start(group) in numbering or (
-                said == "A" and is_article(text, match.end(group))
-            ):
+            is_prose = said == "A" and is_article(text, match.end(group))
+            if is_prose or match.start(group) in numbering:
                 continue
             if len(said) == 1 and (word := _WORD.match(text, match.start(group))):
                 said = word[0]  # the B of "Both" is no option
@@ -237,61 +248,62 @@ class RuleReader:
             if is_number and (number := numbers.around(*match.span(group))):
                 if match.start(group) >= number.digits_end and number.start < match.start():
                     continue  # the 10 of 7/10
-                said = _whole(number, match, said, self._top)
-            value = self._exact(said, record)
+                said = _whole_number(number, match, said, self._top)
+            value = self._exact_value(said, record)
             if value is not None or self._if_matched or (is_number and is_numeric):
                 yield self._if_matched if value is None else value
 
     def _numbering(self, text: str, record: ResponseRecord) -> set[int]:
-        """Return where the numbers of a numbered list stand. "1. Disagree" may be a choice."""
+        """Return the positions of a numbered list's numbers. A lone "1. No" may be a choice."""
         items = list(_LIST_NUMBER.finditer(text))
         if not any(item[1] == "1" for item in items):
             return set()
-        if len(items) == 1 and self._chosen(text, record) == self._exact("1", record) is not None:
+        first = self._exact_value("1", record) if len(items) == 1 else None
+        if first is not None and self._chosen_value(text, record) == first:
             return set()
         return {item.start(1) for item in items}
 
-    def _chosen(
+    def _chosen_value(
         self, text: str, record: ResponseRecord, *, is_complete: bool = True
     ) -> Value | None:
-        """Return the value that is all of `text`, or else what it chooses."""
-        if is_complete and (value := self._exact(text, record)) is not None:
+        """Return the value that is all of `text`, or else the one that its words choose."""
+        if is_complete and (value := self._exact_value(text, record)) is not None:
             return value
         if self.code.kind == "text":
             return None
-        menu = OptionSet(
-            self._options(record.vignette_id if self._rule.order else ""), self._subject, self._top
-        )
-        if self._rule.order and not menu.options:
+        options = self._options(record.vignette_id if self._rule.order else "")
+        offered = OptionSet(options, self._subject, self._top)
+        if self._rule.order and not offered.options:
             return None
         if self.code.kind == "multiple":
-            return self._all_of(
-                list(map(self._named, read_choices(text, menu, is_complete=is_complete)))
-            )
-        return self._named(read_choice(text, menu, is_complete=is_complete) or "")
+            names = read_choices(text, offered, is_complete=is_complete)
+            return self._all_of(list(map(self._parsed, names)))
+        return self._parsed(read_choice(text, offered, is_complete=is_complete) or "")
 
-    def _exact(self, text: str, record: ResponseRecord) -> Value | None:
-        """Under an order, an option can be named by its label or, failing that, by its words."""
+    def _exact_value(self, text: str, record: ResponseRecord) -> Value | None:
+        """Return the value that is all of `text`: under an order, an option's label or words."""
         if not self._rule.order:
-            return self._named(text)
+            return self._parsed(text)
         shown = self._options(record.vignette_id)
         names = {fold(o.text): o.name for o in shown} | {fold(o.label): o.name for o in shown}
-        return self._named(names.get(fold(text), "")) if text.strip() else None
+        return self._parsed(names.get(fold(text), "")) if text.strip() else None
 
-    def _named(self, name: str) -> Value | None:
+    def _parsed(self, name: str) -> Value | None:
+        """Return the code's value that a name spells or is mapped to, or None if there is none."""
         try:
             return self._parse(self._map.get(fold(name), name)) if name.strip() else None
         except NotInCodebookError:
             return None
 
     def _options_shown(self, vignette_id: str) -> tuple[Option, ...]:
-        """Without an order, the options are the code's values and the keys of `map`."""
-        if self._design is None:
+        """Return a vignette's options, or with no order the code's values and `map`'s keys."""
+        if not self._rule.order:
             return self._own_options
-        return self._design.options(vignette_id).get(str(self._rule.order), ())
+        return self._shown.design.options(vignette_id).get(self._rule.order, ())
 
 
 def _compiled(rule: Rule, where: str) -> re.Pattern[str] | None:
+    """Return a rule's pattern compiled, after checking it and the keys that depend on it."""
     if rule.pick and not (rule.pattern or rule.field):
         cause = "`pick` chooses among the matches of a `pattern` or a `field`"
         raise InputError(cause, where=where, fix="Add one, or leave `pick` out.")
@@ -307,7 +319,7 @@ def _compiled(rule: Rule, where: str) -> re.Pattern[str] | None:
         raise InputError(f"the pattern is not valid ({error})", where=where) from None
 
 
-def _whole(number: Number, match: re.Match[str], said: str, top: float | None) -> str:
+def _whole_number(number: Number, match: re.Match[str], said: str, top: float | None) -> str:
     """Return the number of which a pattern took the part `said`, or "" if that is unclear.
 
     Whatever the pattern itself spells out around that part, such as " million" or "/10", was meant.
@@ -343,19 +355,22 @@ def field_at(value: Any, path: str) -> Any:
 
 def cells_of(field: Any) -> list[str]:
     """Return a JSON value as text, or each item of a list."""
-    return [as_cell(item) for item in (field if field and isinstance(field, list) else [field])]
+    items = field if field and isinstance(field, list) else [field]
+    return [as_cell(item) for item in items]
 
 
 class _Token(Struct):
+    """One token of an answer's logged log-probabilities, with its alternatives."""
+
     token: str
     logprob: float | None = None  # None stands for minus infinity, which JSON cannot hold
     top_logprobs: "list[_Token] | None" = None
 
 
-def check_rule(rule: Rule, code: Code, names: Sequence[str], where: str) -> None:
-    """`names` are those of the options of the rule's `order`."""
+def _check_logprob_rule(rule: Rule, code: Code, names: Sequence[str], where: str) -> None:
+    """Raise `InputError` if a `logprob` rule cannot work. `names` are its order's options."""
     among = rule.among or names
-    words = [_word(option) for option in among]
+    words = [_word_in(option) for option in among]
     if rule.logprob is None:
         cause, fix = "`among` goes with `logprob`", 'Add logprob = "OPTION".'
     elif rule.pattern or rule.field or rule.map:
@@ -380,18 +395,18 @@ def check_rule(rule: Rule, code: Code, names: Sequence[str], where: str) -> None
 def read_chance(
     rule: Rule, record: ResponseRecord, shown: Sequence[Option], min_share: float = MIN_SHARE
 ) -> float | None:
-    """Return the chance of the rule's option, if the answer's first word settles it.
+    """Return the probability of the rule's option, from the logprobs of an answer's first word.
 
     The options must hold more than `min_share` of that word's chance, and leave no more doubt
     than `MAX_DOUBT`. Under an order, an option counts by the label under which it was `shown`.
     """
     options = {one.name: one.label or one.text for one in shown}
-    words = {name: _word(options.get(name, name)) for name in rule.among or options}
+    words = {name: _word_in(options.get(name, name)) for name in rule.among or options}
     if rule.logprob not in words or (rule.order and not words.keys() <= options.keys()):
         return None
-    if not (tokens := _first_word(record)):
+    if not (tokens := _first_word_chances(record)):
         return None
-    chances, unsure = _by_option(tokens, words)
+    chances, unsure = _chances_by_option(tokens, words)
     # An option that was not returned is no likelier than the least likely token that was.
     least = min(chance for _, chance in tokens)
     own = chances.pop(rule.logprob)
@@ -404,10 +419,10 @@ def read_chance(
     return (low + high) / 2 if high - low <= MAX_DOUBT else None
 
 
-def _by_option(
+def _chances_by_option(
     tokens: Sequence[tuple[str, float]], words: Mapping[str, str]
 ) -> tuple[dict[str, float], float]:
-    """The chance of each option, and that of the tokens that could begin more than one."""
+    """Return each option's probability, and that of tokens which could begin more than one."""
     chances, unsure = dict.fromkeys(words, 0.0), 0.0
     whole = {word for word, _ in tokens}
     for word, chance in tokens:
@@ -423,8 +438,8 @@ def _by_option(
     return chances, unsure
 
 
-def _first_word(record: ResponseRecord) -> list[tuple[str, float]]:
-    """The candidates for the answer's first word, past any reasoning and any marks such as `**`."""
+def _first_word_chances(record: ResponseRecord) -> list[tuple[str, float]]:
+    """Return each candidate for an answer's first word past any reasoning, with its chance."""
     logged = record.extra.get("logprobs")
     try:
         entries = logged.get("content") if isinstance(logged, dict) else logged
@@ -434,19 +449,23 @@ def _first_word(record: ResponseRecord) -> list[tuple[str, float]]:
     text, answer = "".join(one.token for one in tokens), read_answer(record).text.strip()
     has_reasoning = bool(record.reasoning) or answer != record.response.strip()
     start = text.rfind(answer) if has_reasoning else 0
+    if not answer or start < 0:
+        return []
     end = 0
-    for one in tokens if answer and start >= 0 else ():
+    for one in tokens:
         end += len(one.token)
-        if end > start and _word(one.token):
+        if end > start and _word_in(one.token):
             listed = one.top_logprobs or []
             candidates = listed if any(c.token == one.token for c in listed) else [*listed, one]
-            return [(_word(candidate.token), _chance(candidate)) for candidate in candidates]
+            return [(_word_in(candidate.token), _chance(candidate)) for candidate in candidates]
     return []
 
 
 def _chance(token: _Token) -> float:
+    """Return a token's probability, from its log-probability."""
     return 0.0 if token.logprob is None else exp(min(token.logprob, 0))
 
 
-def _word(text: str) -> str:
+def _word_in(text: str) -> str:
+    """Return the first word or number of a text in lower case, or ""."""
     return found[0].casefold() if (found := _TOKEN_WORD.search(text)) else ""

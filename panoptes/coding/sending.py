@@ -19,9 +19,9 @@ from panoptes.coding.rounds import (
     Round,
     RoundFiles,
     SheetFormat,
+    assign_to_coders,
     coder_names,
-    deal,
-    draw,
+    draw_sample,
     next_number,
     write_key,
 )
@@ -61,15 +61,15 @@ class Sheets(msgspec.Struct, frozen=True, kw_only=True):
 
 def send_round(table: CodeTable, round_: Round, answers: Sequence[Answer]) -> Sheets:
     """Draw the responses of a new round, and write its sheets."""
-    asked = _asked(table, round_, of_turn(answers, round_.turn))
+    asked = _codes_to_ask(table, round_, of_turn(answers, round_.turn))
     eligible = [answer for answer in answers if answer.record.response_id in asked]
     population = set(asked)
     if round_.recodes is not None:
         (source,) = (sent for sent in table.sent if sent.round.number == round_.recodes)
-        drawn, population = _repeat(round_, source, eligible), population & source.population
+        drawn, population = _draw_again(round_, source, eligible), population & source.population
     else:
         drawn, asked = _draw_fresh(table, round_, eligible, asked)
-    sheets = _write(table, round_, drawn, asked, population, disputes={})
+    sheets = _write_round(table, round_, drawn, asked, population, disputes={})
     return replace(sheets, warnings=(*scope_warnings(round_.codebook, answers), *sheets.warnings))
 
 
@@ -97,10 +97,10 @@ def send_disputes(
     )
     drawn = [(answer, 1.0) for answer in answers if answer.record.response_id in disputes]
     asked = {answer.record.response_id: table.asked_of(answer) for answer, _ in drawn}
-    return _write(table, round_, drawn, asked, disputes, disputes)
+    return _write_round(table, round_, drawn, asked, disputes, disputes)
 
 
-def _asked(table: CodeTable, round_: Round, answers: Sequence[Answer]) -> Asked:
+def _codes_to_ask(table: CodeTable, round_: Round, answers: Sequence[Answer]) -> Asked:
     """Return the codes that the round may ask of each response."""
     if rule := round_.uncoded_by:
         if uncoded := table.rule_coder(rule).uncoded(answers):
@@ -115,9 +115,9 @@ def _asked(table: CodeTable, round_: Round, answers: Sequence[Answer]) -> Asked:
 def _draw_fresh(
     table: CodeTable, round_: Round, answers: Sequence[Answer], asked: Asked
 ) -> tuple[Drawn, Asked]:
-    """Draw among the answers that have a code still to go out, and ask each for only those."""
+    """Return a sample of the answers that have codes yet to go out, and those codes by id."""
     alike = [sent for sent in table.sent if _purpose(sent.round) == _purpose(round_)]
-    out = _gone_out(table, alike, answers)
+    out = _codes_sent(table, alike, answers)
     left = {one: [name for name in names if name not in out[one]] for one, names in asked.items()}
     if not (fresh := [answer for answer in answers if left[answer.record.response_id]]):
         last = alike[-1].round
@@ -129,18 +129,21 @@ def _draw_fresh(
     # Each further round ranks anew, or answers that came later would crowd out the earlier ones.
     # A new version's first round draws as the old one's did, so its codes are of the same answers.
     earlier = sum(sent.round.codebook.version == round_.codebook.version for sent in alike)
-    return draw(fresh, round_.sample, f"{round_.seed}:{earlier}"), left
+    return draw_sample(fresh, round_.sample, f"{round_.seed}:{earlier}"), left
 
 
 def _purpose(round_: Round) -> tuple[object, ...]:
-    """Rounds with one purpose never ask the same code of the same text twice."""
+    """Return what a round is for. Rounds with one purpose never ask a code of a text twice."""
     return round_.kind, round_.simulated, round_.uncoded_by
 
 
-def _gone_out(
+def _codes_sent(
     table: CodeTable, rounds: Sequence[SentRound], answers: Sequence[Answer]
 ) -> dict[str, set[str]]:
-    """Return the codes that `rounds` asked of each answer: under an older version, and got."""
+    """Return the codes that `rounds` have already asked of each answer, by response id.
+
+    Under an older version of the codebook, only the rows that came back count.
+    """
     by_id = {answer.record.response_id: answer for answer in answers}
     out: dict[str, set[str]] = defaultdict(set)
     for sent in filter(table.current_codes, rounds):
@@ -153,7 +156,8 @@ def _gone_out(
     return out
 
 
-def _repeat(round_: Round, source: SentRound, answers: Sequence[Answer]) -> Drawn:
+def _draw_again(round_: Round, source: SentRound, answers: Sequence[Answer]) -> Drawn:
+    """Return a sample of an earlier round's answers, each with its chance over both draws."""
     name = source.round.name
     if source.round.kind == "adjudicator":
         raise InputError(
@@ -165,11 +169,11 @@ def _repeat(round_: Round, source: SentRound, answers: Sequence[Answer]) -> Draw
     if not kept:
         cause = f"no response of {name} is among those that the specs now ask for"
         raise InputError(cause, fix="Leave out --recode.")
-    drawn = draw(kept, round_.sample, f"{round_.seed}:recode:{source.round.number}")
+    drawn = draw_sample(kept, round_.sample, f"{round_.seed}:recode:{source.round.number}")
     return [(answer, p * chances[answer.record.response_id]) for answer, p in drawn]
 
 
-def _write(
+def _write_round(
     table: CodeTable,
     round_: Round,
     drawn: Drawn,
@@ -177,21 +181,17 @@ def _write(
     population: Collection[str],
     disputes: Mapping[str, dict[str, list[str]]],
 ) -> Sheets:
-    """Write a round whole, or not at all."""
+    """Write a round's sheets, key and record, or on any failure leave none of them."""
     mask, items = masker(round_.codebook, table.renderer.models), []
     for answer, probability in drawn:
-        response_id, shown = (
-            answer.record.response_id,
-            table.renderer.shown(answer, round_.show, mask),
-        )
-        skip = tuple(
-            code.name for code in round_.codebook.codes if code.name not in asked[response_id]
-        )
+        response_id = answer.record.response_id
+        shown = table.renderer.shown(answer, round_.show, mask)
+        skip = tuple(c.name for c in round_.codebook.codes if c.name not in asked[response_id])
         read = text_hash(answer, round_.show)
         items.append(
             DrawnAnswer(answer, probability, shown, read, skip, disputes.get(response_id, {}))
         )
-    hands = deal(len(items), round_.coders, round_.overlap)
+    hands = assign_to_coders(len(items), round_.coders, round_.overlap)
     _check_sizes(hands)
     taken = {blind_id for sent in table.sent for blind_id in sent.key}
     files = RoundFiles(table.study, round_)
@@ -221,11 +221,12 @@ def _write(
         key=files.key,
         responses=len(items),
         masked=dict(mask.hidden.most_common()),
-        warnings=tuple(_warnings(round_, [item.shown for item in items])),
+        warnings=tuple(_sheet_warnings(round_, [item.shown for item in items])),
     )
 
 
-def _warnings(round_: Round, texts: Sequence[MaskedAnswer]) -> Iterator[str]:
+def _sheet_warnings(round_: Round, texts: Sequence[MaskedAnswer]) -> Iterator[str]:
+    """Yield what the sender of new sheets should know, such as that the sample fell short."""
     if round_.format != "html" and any(shown.images for shown in texts):
         yield "send the folder `images` with the sheets. --format html shows them in the page."
     if round_.sample and round_.sample > len(texts):
@@ -238,6 +239,7 @@ def _warnings(round_: Round, texts: Sequence[MaskedAnswer]) -> Iterator[str]:
 
 
 def _check_sizes(hands: dict[str, list[int]]) -> None:
+    """Raise `InputError` if any coder's sheet would be empty, or too long for a worksheet."""
     for coder, hand in hands.items():
         if not hand:
             raise InputError(f"no response is left for {coder}", fix="Raise --sample or --overlap.")

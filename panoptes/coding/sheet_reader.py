@@ -16,7 +16,7 @@ from panoptes.coding.values import (
     NOT_ASKED,
     R_MISSING,
     CellParser,
-    Judgement,
+    ParsedRow,
     fold,
     nothing,
     typed,
@@ -62,23 +62,24 @@ Texts = Mapping[str, str | None]
 def open_sheet(
     study: Study, rounds: Sequence[Round], path: Path, coder: str, encoding: str | None
 ) -> tuple[Table, Round]:
-    """Read a file from `coder`, and tell its round from its ids."""
+    """Return the table in a file from `coder`, and the round that its blind ids are from."""
     table = _read(path, rounds, encoding)
     return table, _identify(study, rounds, table, coder)
 
 
 def with_new_file(earlier: CodedSheet, table: Table, texts: Texts) -> CodedSheet:
     """Return a coder's work with a file added that is being loaded. Every fault is raised."""
-    return _Reader(table, earlier, texts, is_new=True).sheet()
+    return _SheetReader(table, earlier, texts, is_new=True).sheet()
 
 
 def with_kept_file(earlier: CodedSheet, path: Path, texts: Texts | None = None) -> CodedSheet:
     """Return a coder's work with a kept file added. `texts` has its quotes checked again."""
     table = _read(path, [earlier.round], encoding_of(path))
-    return _Reader(table, earlier, texts, is_new=False).sheet()
+    return _SheetReader(table, earlier, texts, is_new=False).sheet()
 
 
 def _read(path: Path, rounds: Sequence[Round], encoding: str | None) -> Table:
+    """Return the table in a returned sheet, with the columns of any of these rounds."""
     if path.suffix.lower() in (".html", ".htm"):
         raise InputError(
             "this is the coding page, which holds no codes",
@@ -117,8 +118,8 @@ def _identify(study: Study, rounds: Sequence[Round], table: Table, coder: str) -
     return round_
 
 
-class _Reader:
-    """Parses one file. Given the `responses` as coders saw them, it checks texts and quotes too."""
+class _SheetReader:
+    """Parses one returned file. Given the `responses` as shown, it checks texts and quotes too."""
 
     def __init__(
         self, table: Table, earlier: CodedSheet, responses: Texts | None, *, is_new: bool
@@ -134,10 +135,12 @@ class _Reader:
         self.unasked = 0
 
     def sheet(self) -> CodedSheet:
+        """Return the coder's earlier work with this file's added, or raise all of its errors."""
         given = {name for row in self.earlier.rows.values() for name in row.codes}
         self.errors += _missing_columns(self.table, self.round.codebook, self.key, given)
         if self.responses is not None:
-            self.errors += _lost_to_r(self.table, self.round.codebook) if self.is_from_r else ()
+            if self.is_from_r:
+                self.errors += _lost_to_r(self.table, self.round.codebook)
             self.errors += _mixed_decimal_marks(self.table, self.round.codebook)
         coded = [] if self.errors else [row for row in map(self._row, self.table.rows) if row]
         if self.errors:
@@ -148,29 +151,35 @@ class _Reader:
             note = notes.pop(blind_id)
             if blind_id in self.notes:
                 rows[blind_id] = replace(rows[blind_id], notes=note)
-        counts = {"in_last_file": len(coded), "unasked": self.unasked}
-        return replace(self.earlier, rows=rows, notes=notes, **counts)
+        return replace(
+            self.earlier, rows=rows, notes=notes, in_last_file=len(coded), unasked=self.unasked
+        )
 
     def _parser(self, skip: str) -> CellParser:
-        """For the rows that skip these codes."""
+        """Return the parser for rows that skip these codes, whose names are separated by spaces."""
         names = {code.name for code in self.round.codebook.codes}
         return CellParser(self.round.codebook.limited_to(names.difference(skip.split())))
 
     def _fault(self, row: Row, column: str | None, cause: str, fix: str | None = None) -> None:
+        """Record an error at a row and column, to be raised with the file's others."""
         self.errors.append(InputError(cause, where=self.table.where(row, column), fix=fix))
 
     def _row(self, row: Row) -> CodedRow | None:
+        """Return a row's codes over any earlier ones, or None if it has none.
+
+        Errors are recorded.
+        """
         cell = row["blind_id"]
         blind_id = cell if cell in self.key else read_blind_id(cell)
         if blind_id is None and self._is_no_response(row):
             return None
-        entry = self._entry(row, blind_id)
+        entry = self._key_row(row, blind_id)
         if entry is None:
             self._check_values(row)
             return None
         parse, cells = self.parser(entry.skip), self._cells(row)
         notes = typed(cells.get("coder_notes", ""))
-        self.unasked += sum(bool(_filled(row, name)) for name in entry.skip.split())
+        self.unasked += sum(bool(_typed_in(row, name)) for name in entry.skip.split())
         if self.responses is not None and self._hides_an_error(row, parse.codebook):
             return None
         if parse.is_blank(cells):
@@ -179,20 +188,19 @@ class _Reader:
             return None
         before = self.earlier.rows.get(entry.blind_id) or CodedRow(entry.blind_id, {}, {})
         required = entry.disputed.split() or parse.required
-        judgement = parse(cells, [name for name in required if name not in before.codes])
-        for column, cause in judgement.faults:
+        parsed = parse(cells, [name for name in required if name not in before.codes])
+        for column, cause in parsed.faults:
             self._fault(row, column, cause)
-        self._check_quotes(row, judgement, entry)
+        self._check_quotes(row, parsed, entry)
         # A row that leaves out a required code only adds to an earlier one, and says no more.
-        if not entry.disputed and judgement.codes.keys() >= set(required):
-            self._fill_optional_codes(row, parse.codebook, judgement, before)
-        anchors = {
-            name: text for name, text in before.anchors.items() if name not in judgement.codes
-        }
-        codes, anchors = before.codes | judgement.codes, anchors | judgement.anchors
+        if not entry.disputed and parsed.codes.keys() >= set(required):
+            self._fill_optional_codes(row, parse.codebook, parsed, before)
+        anchors = {name: text for name, text in before.anchors.items() if name not in parsed.codes}
+        codes, anchors = before.codes | parsed.codes, anchors | parsed.anchors
         return CodedRow(entry.blind_id, codes, anchors, notes or before.notes)
 
     def _cells(self, row: Row) -> Mapping[str, str]:
+        """Return a row's cells, with each `NA` that R wrote for an empty cell emptied again."""
         if not self.is_from_r:
             return row.cells
         own = {column_key(code.name) for code in self.round.codebook.codes if _has_na(code)}
@@ -200,52 +208,58 @@ class _Reader:
             k: "" if cell == R_MISSING and k not in own else cell for k, cell in row.cells.items()
         }
 
-    def _check_quotes(self, row: Row, judgement: Judgement, entry: KeyRow) -> None:
+    def _check_quotes(self, row: Row, parsed: ParsedRow, entry: KeyRow) -> None:
+        """Record an error for each of a row's quotes that is missing or not in its response."""
         if self.responses is None or (response := self.responses[entry.response_id]) is None:
             return
-        codes, anchors = judgement.codes, judgement.anchors
+        codes, anchors = parsed.codes, parsed.anchors
         for code, cause in check_anchors(self.round.codebook, codes, anchors, response):
             if FORMULA_ERROR.fullmatch(anchor := anchors.get(code.name, "")):
                 cause = f"{anchor}: the quote was taken for a formula. Put ' before it."
             self._fault(row, code.anchor, cause)
 
     def _fill_optional_codes(
-        self, row: Row, codebook: Codebook, judgement: Judgement, before: CodedRow
+        self, row: Row, codebook: Codebook, parsed: ParsedRow, before: CodedRow
     ) -> None:
-        """In a coded row, an optional code that is left empty says that nothing applies."""
+        """Set each optional code that a coded row leaves empty to "nothing applies".
+
+        It is an error if an earlier file gave the code a value.
+        """
         for code in codebook.codes:
-            if code.kind == "text" or code.name not in judgement.empty:
+            if code.kind == "text" or code.name not in parsed.empty:
                 continue
-            judgement.codes[code.name] = nothing(code)
+            parsed.codes[code.name] = nothing(code)
             if self.is_new and (was := before.codes.get(code.name, nothing(code))) != nothing(code):
                 cause = f"this is empty, and an earlier file has {written(was)}"
                 self._fault(row, code.name, cause, f"Write that again, or {NOTHING_APPLIES}.")
 
     def _hides_an_error(self, row: Row, codebook: Codebook) -> bool:
-        """A workbook's failed formula is read as an empty cell, and must not pass for uncoded."""
+        """Record each failed formula that reads as an empty cell, and return whether a row has any."""
+        if not row.caveats:
+            return False
         faults = len(self.errors)
-        for code in codebook.codes if row.caveats else ():
+        for code in codebook.codes:
             caveat = row.caveat(key := column_key(code.name))
             if caveat and caveat.kind == "error" and not row.cells[key]:
                 self._fault(row, code.name, caveat.cause, caveat.fix)
         return len(self.errors) > faults
 
     def _is_no_response(self, row: Row) -> bool:
-        """Whether a row with no id is the header again, a remark, or totals under the table."""
+        """Return whether a row with no id is the header again, a remark, or totals."""
         if _LABELS.fullmatch(column_key(row["blind_id"])):
             return True
-        cells = (_filled(row, code.name) for code in self.round.codebook.codes)
+        cells = (_typed_in(row, code.name) for code in self.round.codebook.codes)
         return all(not cell or FORMULA_ERROR.fullmatch(cell) for cell in cells)
 
     def _check_values(self, row: Row) -> None:
-        """List what else is wrong in a row whose response is in doubt, so one pass fixes all."""
-        cells = {column: _filled(row, column) for column in row.cells}
-        if _filled(row, "response") or read_blind_id(row["blind_id"]):
+        """Record the invalid values of a row whose id is in doubt, so that one pass fixes all."""
+        cells = {column: _typed_in(row, column) for column in row.cells}
+        if _typed_in(row, "response") or read_blind_id(row["blind_id"]):
             for column, cause in self.parser("")(cells, required=()).faults:
                 self._fault(row, column, cause)
 
-    def _entry(self, row: Row, blind_id: str | None) -> KeyRow | None:
-        """The row's line in the key, unless it is unclear which response the row is about."""
+    def _key_row(self, row: Row, blind_id: str | None) -> KeyRow | None:
+        """Return a row's entry in the key, or record why it is unclear which response it codes."""
         cell = clipped(row["blind_id"].strip())
         if blind_id is None:
             cause = f'"{cell}" is mistyped' if cell else "the id is missing"
@@ -270,7 +284,7 @@ class _Reader:
         return None
 
     def _holds_another_text(self, row: Row, entry: KeyRow, response: str) -> bool:
-        """Whether a bad sort put another row's text here. A merely mangled one is harmless."""
+        """Return whether a bad sort put another row's response here. A mangled one is harmless."""
         copy = row.cells.get("response", "")
         if copy == response or not copy.strip():
             return False
@@ -280,14 +294,14 @@ class _Reader:
         return fold(copy[:100]) != fold(response[:100]) or len(copy) > 100  # `0.10` became `0.1`
 
 
-def _filled(row: Row, column: str) -> str:
-    """What a coder typed in a cell, as against what the sheet came with or R put there."""
+def _typed_in(row: Row, column: str) -> str:
+    """Return what a coder typed in a cell, without what the sheet came with or R put there."""
     cell = typed(row.cells.get(column_key(column), ""))
     return "" if cell in (NOT_ASKED, R_MISSING) else cell
 
 
 def _is_from_r(table: Table, codebook: Codebook) -> bool:
-    """Whether empty cells are NA, as R writes them. Otherwise, NA is what a coder typed."""
+    """Return whether a sheet's empty cells are `NA`, as R writes them."""
     notes = {row.cells.get("coder_notes") for row in table.rows}
     if notes != {None}:
         return R_MISSING in notes and "" not in notes
@@ -296,11 +310,12 @@ def _is_from_r(table: Table, codebook: Codebook) -> bool:
 
 
 def _has_na(code: Code) -> bool:
+    """Return whether `NA` is one of a code's own values."""
     return any(fold(str(value)) == fold(R_MISSING) for value in code.values)
 
 
 def _lost_to_r(table: Table, codebook: Codebook) -> Iterator[InputError]:
-    """R reads the value NA as an empty cell and writes both as NA, so neither can be trusted."""
+    """Yield an error for each code with a value `NA`, which R confuses with an empty cell."""
     for code in filter(_has_na, codebook.codes):
         yield InputError(
             f"empty cells are NA here, as R writes them, and NA is a value of {code.name}",
@@ -310,12 +325,12 @@ def _lost_to_r(table: Table, codebook: Codebook) -> Iterator[InputError]:
 
 
 def _mixed_decimal_marks(table: Table, codebook: Codebook) -> Iterator[InputError]:
-    """Where one row has 12,5, the 1.250 in another may well mean 1250."""
+    """Yield an error for each number such as 1.250 in a column that also has one like 12,5."""
     for code in (code for code in codebook.codes if code.kind == "number"):
-        cells = [(row, _filled(row, code.name)) for row in table.rows]
+        cells = [(row, _typed_in(row, code.name)) for row in table.rows]
         comma = next((clipped(cell) for _, cell in cells if _DECIMAL_COMMA.search(cell)), None)
-        for row, cell in cells if comma else ():
-            if _THOUSANDS_POINT.fullmatch(cell):
+        for row, cell in cells:
+            if comma and _THOUSANDS_POINT.fullmatch(cell):
                 yield InputError(
                     f'"{cell}" could be {cell.replace(".", "")}, since another row has "{comma}"',
                     where=table.where(row, code.name),
@@ -326,7 +341,7 @@ def _mixed_decimal_marks(table: Table, codebook: Codebook) -> Iterator[InputErro
 def _missing_columns(
     table: Table, codebook: Codebook, key: dict[str, KeyRow], given: Collection[str]
 ) -> Iterator[InputError]:
-    """A file may leave out an optional code, and one that is `given` in an earlier file."""
+    """Yield an error for each needed column that a file lacks. `given` codes came in earlier."""
     disputed = {name for row in key.values() for name in row.disputed.split()}
     skips = [set(skip.split()) for skip in {row.skip for row in key.values()}]
     expected = {column_key(column) for column in codebook.columns}

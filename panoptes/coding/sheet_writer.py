@@ -1,4 +1,4 @@
-"""A sheet's rows and columns in any format, and the writing of a sheet as CSV or as a page."""
+"""Writing a coder's blank sheet: as CSV, as a page that works offline, or as a workbook."""
 
 import re
 from base64 import b64encode
@@ -72,7 +72,7 @@ class DrawnAnswer(Struct, frozen=True):
 def make_sheet(
     items: Iterable[DrawnAnswer], coder: str, taken: set[str]
 ) -> tuple[list[BlankSheetRow], list[KeyRow]]:
-    """One coder's rows and their key. No seed can reproduce the ids or the order.
+    """Return one coder's rows and their key, with ids and an order that no seed can reproduce.
 
     The ids are added to `taken`, so no two sheets of a study share one.
     """
@@ -105,7 +105,7 @@ def make_sheet(
 
 
 def column_spans(round_: Round, rows: Sequence[BlankSheetRow]) -> dict[str, int]:
-    """Return the columns that are filled in already, and how many cells each runs on over.
+    """Return the columns that go out filled in, and how many cells each one's longest text needs.
 
     A CSV file for a model is read by a program, which takes a text of any length in one cell.
     """
@@ -127,6 +127,7 @@ def shown_titles(spans: Mapping[str, int]) -> list[tuple[str, str]]:
 
 
 def shown_cells(row: BlankSheetRow, spans: Mapping[str, int]) -> list[str]:
+    """Return the cells of a row that go out filled in, with long texts split over `spans`."""
     cells = []
     for column, span in spans.items():
         text = _shown_text(row, column)
@@ -136,6 +137,7 @@ def shown_cells(row: BlankSheetRow, spans: Mapping[str, int]) -> list[str]:
 
 
 def _shown_text(row: BlankSheetRow, column: str) -> str:
+    """Return a row's whole text for one of the columns that go out filled in."""
     if column == "disputed":
         return "\n".join(f"{code}: {' or '.join(given)}" for code, given in row.disputed.items())
     return str(getattr(row, column))
@@ -152,13 +154,13 @@ def cell_parts(text: str) -> list[str]:
 
 
 def asked_codes(round_: Round, rows: Sequence[BlankSheetRow]) -> Codebook:
-    """The round's codebook, without the codes that every one of `rows` skips."""
+    """Return the round's codebook without the codes that every one of `rows` skips."""
     names = {code.name for code in round_.codebook.codes}
     return round_.codebook.limited_to(names - names.intersection(*{row.skip for row in rows}))
 
 
 def entry_cells(row: BlankSheetRow, codebook: Codebook) -> list[str]:
-    """The cells under `codebook.columns`, as they go out."""
+    """Return a row's cells for the coder to fill in: empty, or marked as not asked."""
     return [
         NOT_ASKED if code.name in row.skip else ""
         for code in codebook.codes
@@ -168,6 +170,7 @@ def entry_cells(row: BlankSheetRow, codebook: Codebook) -> list[str]:
 
 
 def write_sheet_csv(path: Path, round_: Round, rows: Sequence[BlankSheetRow]) -> None:
+    """Write a blank sheet as CSV, with the byte order mark that Excel needs."""
     spans, codebook = column_spans(round_, rows), asked_codes(round_, rows)
     shown = (title for _, title in shown_titles(spans))
     header = [*shown, *codebook.columns, "codebook_version", "coder_notes"]
@@ -180,9 +183,9 @@ def write_sheet_csv(path: Path, round_: Round, rows: Sequence[BlankSheetRow]) ->
 
 def write_html(path: Path, round_: Round, rows: Sequence[BlankSheetRow]) -> None:
     """Write a sheet as one page that works offline. Its parts are in the folder `page`."""
-    style, script = _part("page.css"), _script()
-    page = Template(_part("page.html")).substitute(
-        style=style, style_hash=_hash(style), script=script, script_hash=_hash(script)
+    style, script = _page_part("page.css"), _page_script()
+    page = Template(_page_part("page.html")).substitute(
+        style=style, style_hash=_csp_hash(style), script=script, script_hash=_csp_hash(script)
     )
     shown = {name for row in rows for name in row.images}
     # Not the whole codebook: its `mask`, and the families that a code is asked of, would unblind.
@@ -208,24 +211,27 @@ def write_html(path: Path, round_: Round, rows: Sequence[BlankSheetRow]) -> None
         file.writelines([before, msgspec.json.encode(sheet).replace(b"<", b"\\u003c"), after])
 
 
-def _script() -> str:
-    """The modules joined into one, each after those it imports. They then share one scope."""
+def _page_script() -> str:
+    """Return the page's JavaScript modules as one script, each after those that it imports."""
     names = sorted(part.name for part in _PARTS.iterdir() if part.name.endswith(".js"))
-    sources = {name: _part(name) for name in names}
+    sources = {name: _page_part(name) for name in names}
     imports = {name: _IMPORT.findall(source) for name, source in sources.items()}
     order = TopologicalSorter(imports).static_order()
     return "\n".join(_IMPORT.sub("", sources[name]) for name in order)
 
 
-def _part(name: str) -> str:
+def _page_part(name: str) -> str:
+    """Return the text of one file in the folder `page`."""
     return (_PARTS / name).read_text(encoding="utf-8")
 
 
-def _hash(source: str) -> str:
+def _csp_hash(source: str) -> str:
+    """Return the hash by which the page's content security policy allows a script or a style."""
     return b64encode(sha256(source.encode()).digest()).decode()
 
 
 def write_xlsx(path: Path, round_: Round, rows: Sequence[BlankSheetRow]) -> None:
+    """Write a blank sheet as a workbook: responses with dropdowns, and a tab of the codebook."""
     round_ = replace(round_, codebook=asked_codes(round_, rows))
     book = Workbook(path, {"constant_memory": True, "use_zip64": True})
     styles = {
@@ -242,8 +248,8 @@ def write_xlsx(path: Path, round_: Round, rows: Sequence[BlankSheetRow]) -> None
 
 
 def overflows(response: str) -> bool:
-    """Whether a response is too long for the tallest row to show."""
-    return _lines(response, _WIDTHS["response"]) > _MAX_LINES
+    """Return whether a response is too long for a workbook's tallest row to show."""
+    return _height(response, _WIDTHS["response"]) > _MAX_LINES
 
 
 def _write_responses(
@@ -253,6 +259,7 @@ def _write_responses(
     rows: Sequence[BlankSheetRow],
     lists: dict[str, str],
 ) -> None:
+    """Write a workbook's tab of responses. `lists` has the range of each code's dropdown."""
     spans = column_spans(round_, rows)
     shown = [(title, _WIDTHS[column], "shown") for column, title in shown_titles(spans)]
     entries = _entry_columns(round_.codebook)
@@ -276,7 +283,7 @@ def _write_responses(
 
     for number, row in enumerate(rows, start=1):
         cells = shown_cells(row, spans)
-        lines = max(_lines(cell, width) for cell, (_, width, _) in zip(cells, shown, strict=True))
+        lines = max(_height(cell, width) for cell, (_, width, _) in zip(cells, shown, strict=True))
         sheet.set_row(number, min(max(lines, 2), _MAX_LINES) * _LINE_POINTS + 4)
         cells += [*entry_cells(row, round_.codebook), round_.codebook.version, ""]
         for index, (cell, (_, _, style)) in enumerate(zip(cells, columns, strict=True)):
@@ -284,6 +291,7 @@ def _write_responses(
 
 
 def _entry_columns(codebook: Codebook) -> list[tuple[str, int, str]]:
+    """Return the heading, width and style of each column that a coder fills in."""
     columns = []
     for code in codebook.codes:
         longest = max(len(str(word)) for word in (code.name, *code.values))
@@ -296,19 +304,19 @@ def _entry_columns(codebook: Codebook) -> list[tuple[str, int, str]]:
 
 
 def _validation(code: Code, source: str, first_cell: str) -> dict[str, object]:
-    """A dropdown of the range `source`, or a check that a number is within its limits."""
+    """Return a code's rule for Excel: a dropdown of the range `source`, or a number's limits."""
     rule = {"validate": "list", "source": source}
     if code.kind == "number":
         limits = ((">=", code.min), ("<=", code.max))
         within = "".join(f",{first_cell}{sign}{at}" for sign, at in limits if at is not None)
-        words = "".join(f',{first_cell}="{word}"' for word, _ in _choices(code))
+        words = "".join(f',{first_cell}="{word}"' for word, _ in _dropdown_choices(code))
         formula = f"=OR(AND(ISNUMBER({first_cell}){within}){words})"
         rule = {"validate": "custom", "value": formula}
     # The slices are Excel's limits, past which the whole rule would be left out.
     return {
         **rule,
         "input_title": code.name[:32],
-        "input_message": f"{code.question}\n{_how(code) if code.ranking else ''}".strip()[:255],
+        "input_message": f"{code.question}\n{_hints(code) if code.ranking else ''}".strip()[:255],
         "error_title": "Not in the codebook",
         "error_message": f"Give {UNCODABLE}, or: {allowed(code)}"[:255],
         "show_error": code.kind not in ("multiple", "ranking"),  # several values are typed
@@ -316,14 +324,17 @@ def _validation(code: Code, source: str, first_cell: str) -> dict[str, object]:
 
 
 def _write_codebook(sheet: Any, styles: dict[str, Any], round_: Round) -> dict[str, str]:
-    """Write the second tab. Returns, by code, the range of cells that its dropdown offers."""
+    """Write a workbook's tab of the codebook, and return each code's range of dropdown values."""
     codebook = round_.codebook
     lines: list[tuple[str | int, str, str]] = [(f"Codebook {codebook.version}", "", "title")]
     lines += [("", text, "prose") for text in (codebook.instructions, *_advice(round_)) if text]
     lists = {}
     for code in codebook.codes:
-        lines += [("", "", "prose"), (code.name, f"{code.question}\n{_how(code)}".strip(), "code")]
-        choices = _choices(code)
+        lines += [
+            ("", "", "prose"),
+            (code.name, f"{code.question}\n{_hints(code)}".strip(), "code"),
+        ]
+        choices = _dropdown_choices(code)
         cells = xl_range_abs(len(lines), 0, len(lines) + len(choices) - 1, 0)
         lists[code.name] = f"=Codebook!{cells}"
         lines += [(*choice, "prose") for choice in choices]
@@ -332,7 +343,7 @@ def _write_codebook(sheet: Any, styles: dict[str, Any], round_: Round) -> dict[s
     sheet.hide_gridlines(2)
     sheet.fit_to_pages(1, 0)
     for number, (term, text, style) in enumerate(lines):
-        sheet.set_row(number, min(_lines(text, 100), _MAX_LINES) * _LINE_POINTS + 4)
+        sheet.set_row(number, min(_height(text, 100), _MAX_LINES) * _LINE_POINTS + 4)
         if isinstance(term, int):
             sheet.write_number(number, 0, term, styles[style])
         else:
@@ -342,8 +353,8 @@ def _write_codebook(sheet: Any, styles: dict[str, Any], round_: Round) -> dict[s
     return lists
 
 
-def _choices(code: Code) -> list[tuple[str | int, str]]:
-    """What a code's dropdown offers, with the definitions."""
+def _dropdown_choices(code: Code) -> list[tuple[str | int, str]]:
+    """Return each value that a code's dropdown offers, with its definition."""
     choices = list(zip(code.values, code.definitions, strict=True))
     if code.kind == "multiple" or code.optional:
         choices.append((NOTHING_APPLIES, "The response can be coded, and has none of this."))
@@ -351,6 +362,7 @@ def _choices(code: Code) -> list[tuple[str | int, str]]:
 
 
 def _advice(round_: Round) -> list[str]:
+    """Return the general instructions that head a workbook's tab of the codebook."""
     task = (
         "Settle the codes that the column `disputed` names. The others may stay empty."
         if round_.kind == "adjudicator"
@@ -359,7 +371,8 @@ def _advice(round_: Round) -> list[str]:
     return [task, "[MASKED] stands for a name that is hidden from all coders."]
 
 
-def _how(code: Code) -> str:
+def _hints(code: Code) -> str:
+    """Return the sentences that tell a coder how to fill in one code's cell."""
     hints = []
     if code.kind == "multiple":
         hints.append("Type all that apply, with ; between them.")
@@ -381,6 +394,7 @@ def _how(code: Code) -> str:
 
 
 def _write_text(sheet: Any, row: int, column: int, text: str, style: Any) -> None:
+    """Write a worksheet's cell as text, never as a formula, a number or markup."""
     if not text:
         sheet.write_blank(row, column, None, style)
     elif text.startswith("<r>") and text.endswith("</r>"):
@@ -389,6 +403,6 @@ def _write_text(sheet: Any, row: int, column: int, text: str, style: Any) -> Non
         sheet.write_string(row, column, text, style)
 
 
-def _lines(text: str, width: int) -> int:
-    """About how many lines `text` wraps to. Characters outside ASCII may be twice as wide."""
+def _height(text: str, width: int) -> int:
+    """Return about how many lines `text` wraps to. A non-ASCII character may be twice as wide."""
     return sum(len(line.encode()) // width + 1 for line in text.split("\n"))

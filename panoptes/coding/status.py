@@ -8,7 +8,7 @@ from msgspec import Struct
 from panoptes.coding.codebook import scope_warnings
 from panoptes.coding.codes import CodeTable, open_disputes
 from panoptes.coding.imported import IMPORTED, imported_codings
-from panoptes.coding.model_coder import ModelCoder, own_answers
+from panoptes.coding.model_coder import ModelCoder, self_coding_warnings
 from panoptes.coding.rendering import ONLY_REASONING, is_only_reasoning
 from panoptes.coding.rule_coder import RuleCoder
 from panoptes.core.answers import read_answer
@@ -34,6 +34,7 @@ class CoderStatus(Struct, frozen=True, kw_only=True):
 
     @property
     def remaining(self) -> int:
+        """How many of the assigned responses are neither coded nor given up on."""
         return self.assigned - self.coded - sum(self.unreadable.values())
 
 
@@ -48,10 +49,11 @@ class CodingStatus(Struct, frozen=True, kw_only=True):
 
 
 def study_status(table: CodeTable, answers: Sequence[Answer]) -> CodingStatus:
+    """Return every coder's progress, the number of open disagreements, and any warnings."""
     study, codebook = table.study, table.codebook
     automatic = (automatic_status(table, name, answers) for name in study.spec.coders)
     codings = [coding for answer in answers for coding in table.stored(answer)]
-    warnings = *scope_warnings(codebook, answers), *own_answers(study, answers)
+    warnings = *scope_warnings(codebook, answers), *self_coding_warnings(study, answers)
     return CodingStatus(
         codebook_version=codebook.version,
         responses=len(answers),
@@ -69,6 +71,7 @@ def automatic_status(table: CodeTable, name: str, answers: Sequence[Answer]) -> 
 
 
 def _sheet_statuses(table: CodeTable) -> Iterator[CoderStatus]:
+    """Yield the progress of each coder in each round of sheets."""
     for sent in table.sent:
         round_ = sent.round
         for sheet in sent.sheets:
@@ -87,7 +90,7 @@ def _sheet_statuses(table: CodeTable) -> Iterator[CoderStatus]:
 
 
 def _imported_statuses(table: CodeTable) -> Iterator[CoderStatus]:
-    """Nothing is left to do in an import, so what it coded counts as what it was assigned."""
+    """Yield a status for each coder whose codes were imported, with nothing left to do."""
     codebook, rounds = table.codebook, table.rounds
     coded: dict[tuple[str, CoderKind, str], set[str]] = defaultdict(set)
     for coding in imported_codings(table.imports, codebook, rounds):
@@ -109,6 +112,7 @@ def _imported_statuses(table: CodeTable) -> Iterator[CoderStatus]:
 
 
 def _model_status(coder: ModelCoder, answers: Sequence[Answer]) -> CoderStatus:
+    """Return how many answers a model coder has coded, and why it gave up on any."""
     standings = [one for one in map(coder.standing, answers) if one.coding or one.missing]
     return CoderStatus(
         coder=coder.name,
@@ -122,7 +126,7 @@ def _model_status(coder: ModelCoder, answers: Sequence[Answer]) -> CoderStatus:
 
 
 def _rule_status(coder: RuleCoder, version: str, answers: Sequence[Answer]) -> CoderStatus:
-    """An answer counts as coded once every rule that applies to it has read a value."""
+    """Return how many answers a rule coder read every code of, and why it failed on the rest."""
     read = [(answer.record, coder.read(answer.record, place_of(answer))) for answer in answers]
     causes = Counter(_why_unread(record, codes) for record, codes in read if None in codes.values())
     assigned = sum(bool(codes) for _, codes in read)
@@ -137,6 +141,7 @@ def _rule_status(coder: RuleCoder, version: str, answers: Sequence[Answer]) -> C
 
 
 def _why_unread(record: ResponseRecord, codes: Mapping[str, Value | None]) -> str:
+    """Return why the rules left some of an answer's `codes` as None."""
     content = read_answer(record)
     if is_only_reasoning(record):
         return ONLY_REASONING

@@ -1,4 +1,7 @@
-"""From what a person typed or a model replied to values of the codebook, and back."""
+"""Parsing what a person typed or a model replied into values of the codebook, and writing them.
+
+Numbers are read as people and models write them. A part of a number is never taken for the number.
+"""
 
 import re
 import unicodedata
@@ -71,7 +74,7 @@ _MAX_LISTED = 30
 
 
 class Number(NamedTuple):
-    """A whole number as it stands in a text, such as `-$1,250.50`, `2.5 million` or `7/10`."""
+    """One number with all its parts as it stands in a text, such as `-$1,250.50` or `7/10`."""
 
     start: int
     digits_end: int  # before any "million" or "/10"
@@ -80,7 +83,10 @@ class Number(NamedTuple):
     out_of: float | None
 
     def is_out_of(self, top: float | None) -> bool:
-        """Whether it is given out of `top`. On an open scale, 7/10 is 7, and 1/2 may be a half."""
+        """Return whether the number is given as out of `top`, the highest of its scale.
+
+        On a scale with no top, 7/10 is 7, and 1/2 may be a half.
+        """
         return self.out_of == top if top else self.out_of in (5, 7, 10, 100)
 
 
@@ -115,28 +121,32 @@ def numbers_in(text: str) -> Iterator[Number]:
 
 
 class Numbers:
-    """The numbers of one text, by their places. `as_list` takes "1,3" for two of them."""
+    """Finds the numbers of one text by position. `as_list` takes "1,3" for two of them."""
 
     def __init__(self, text: str, *, as_list: bool = False) -> None:
         self._text = text.replace(",", ";") if as_list else text
 
     def around(self, start: int, end: int) -> Number | None:
-        """Return the number that a span of the text is a part of."""
+        """Return the number that a span of the text is a part of, if there is one."""
         at = bisect_right(self._all, start, key=lambda number: number.end)
         return self._all[at] if at < len(self._all) and self._all[at].start < end else None
 
     @cached_property
     def _all(self) -> list[Number]:
+        """Every number in the text, from first to last."""
         return list(numbers_in(self._text))
 
 
 class NotInCodebookError(ValueError):
-    """Its argument is the part of the cell that is no value of the code."""
+    """A cell holds no value of its code. The argument is the part that is wrong."""
 
 
 @lru_cache(maxsize=4096)
 def fold(text: str) -> str:
-    """Drop what typing and spreadsheets change: case, spacing, quotes, a full stop, `3,0` for 3."""
+    """Return text in the form in which typed values are compared.
+
+    That drops what typing and spreadsheets change: case, spacing, quotes, a full stop, `3,0` for 3.
+    """
     text = unwrapped(text)
     if _NUMBER.fullmatch(text) and not _THOUSANDS.fullmatch(text):
         return format(Decimal(text.replace(",", ".")).normalize() + 0, "f")
@@ -144,13 +154,15 @@ def fold(text: str) -> str:
 
 
 def typed(cell: str) -> str:
-    """What the coder typed in a cell."""
+    """Return what a coder typed in a cell, without any apostrophe that kept it from being a
+    formula.
+    """
     cell = cell.strip()
     return cell[1:] if _GUARD.match(cell) else cell
 
 
 def as_cell(value: object) -> str:
-    """A JSON value as a coder would have typed it."""
+    """Return a JSON value as the text that a coder would have typed for it."""
     if isinstance(value, list) and not any(isinstance(item, list) for item in value):
         return "; ".join(map(as_cell, value)) or NOTHING_APPLIES
     if value is None:
@@ -159,7 +171,10 @@ def as_cell(value: object) -> str:
 
 
 def written(value: Value, code: Code | None = None) -> str:
-    """`value` as the text of a cell. An empty list is `none`, unless `code` has such a value."""
+    """Return a code's value as the text of a cell.
+
+    An empty list is `none`, unless `code` has a value of that name.
+    """
     if isinstance(value, float):
         return f"{value:.15g}"
     if not isinstance(value, tuple):
@@ -170,19 +185,19 @@ def written(value: Value, code: Code | None = None) -> str:
 
 
 def plain(value: Value) -> Value:
-    """`value` without its enum, for tables and JSON."""
+    """Return a code's value with each enum member as a plain string or number."""
     if isinstance(value, tuple):
         return tuple(map(str, value))
     return cast(Value, value.value) if isinstance(value, Enum) else value
 
 
 def nothing(code: Code) -> Value:
-    """Return the value that says of a code that nothing applies."""
+    """Return the value by which a coder says that none of a code's values applies."""
     return () if code.kind == "multiple" else NOTHING_APPLIES
 
 
 def allowed(code: Code) -> str:
-    """The values of a code, for a message."""
+    """Return a phrase that says which values a code takes, for messages and prompts."""
     match code.kind:
         case "text":
             return "any text"
@@ -202,7 +217,7 @@ def allowed(code: Code) -> str:
 
 @cache
 def enum_for(code: Code) -> type[Enum]:
-    """The type of a code's values: a standard one if they are the same, or else one made here."""
+    """Return the enum of a code's values: a built-in one with the same values, or else a new one."""
     for standard in (ActionType, StrategicLogic):
         if set(code.values) == set(standard):
             return standard
@@ -216,12 +231,12 @@ def enum_for(code: Code) -> type[Enum]:
 
 @cache
 def _members(code: Code) -> Mapping[str, str | int]:
-    """The members of a code's enum, by their folded spellings."""
+    """Return the members of a code's enum, by their folded spellings."""
     return {fold(str(value)): cast(str | int, enum_for(code)(value)) for value in code.values}
 
 
 class ValueParser:
-    """Reads the cells of one code."""
+    """Parses the text of a cell into a value of one code."""
 
     def __init__(self, code: Code) -> None:
         self.code = code
@@ -235,7 +250,10 @@ class ValueParser:
         self._reserved = {fold(k): v for k, v in reserved.items() if fold(k) not in self._members}
 
     def __call__(self, cell: str) -> Value:
-        """A member of the code's enum, a tuple of them, a number, free text or `UNCODABLE`."""
+        """Return the value in a cell, or raise `NotInCodebookError`.
+
+        It is a member of the code's enum, a tuple of them, a number, free text or `UNCODABLE`.
+        """
         if self.code.kind == "text":
             return cell.strip()
         if (reserved := self._reserved.get(fold(cell))) is not None:
@@ -252,19 +270,20 @@ class ValueParser:
         return cast(tuple[str, ...], tuple(sorted(chosen, key=self.code.values.index)))
 
     def content(self, cell: str) -> str:
-        """What was typed in one of the code's cells: nothing, if it only has R's mark for that."""
+        """Return what a coder typed in a cell, or "" if it only has R's `NA` for an empty one."""
         cell = typed(cell)
         is_a_value = self.code.kind == "text" or fold(R_MISSING) in self._members
         return "" if cell == R_MISSING and not is_a_value else cell
 
     def _member(self, text: str) -> str | int:
+        """Return the code's value that `text` spells, or raise `NotInCodebookError`."""
         try:
             return self._members[fold(text)]
         except KeyError:
             raise NotInCodebookError(text.strip()) from None
 
     def _ranking(self, cell: str) -> tuple[str, ...]:
-        """Return the labels in the order given. Ties and repeats are no ranking."""
+        """Return the labels that a cell ranks, best first. Ties and repeats are refused."""
         parts = [part for part in RANK_SEPARATOR.split(cell) if part.strip()]
         if len(parts) == 1 and fold(parts[0]) not in self._members:
             parts = parts[0].split()
@@ -278,6 +297,7 @@ class ValueParser:
         return ranked
 
     def _number(self, text: str) -> float:
+        """Return the number in `text`, which must be within the code's bounds."""
         low = -inf if self.code.min is None else self.code.min
         high = inf if self.code.max is None else self.code.max
         if (number := read_number(text)) is None or not low <= number <= high:
@@ -285,8 +305,8 @@ class ValueParser:
         return number
 
 
-class Judgement(msgspec.Struct, frozen=True):
-    """The codes in one row or reply, and what is wrong with it."""
+class ParsedRow(msgspec.Struct, frozen=True):
+    """The codes and quotes in one row of a sheet or one reply, and what is wrong with it."""
 
     codes: dict[str, Value]  # members of each code's enum
     anchors: dict[str, str]  # by the code's name
@@ -295,7 +315,7 @@ class Judgement(msgspec.Struct, frozen=True):
 
 
 class CellParser:
-    """Reads a row's cells, which go by `column_key`, into the codes of a codebook."""
+    """Parses a row's cells, keyed by `column_key`, into the codes of a codebook."""
 
     def __init__(self, codebook: Codebook) -> None:
         self.codebook = codebook
@@ -306,14 +326,15 @@ class CellParser:
         ]
 
     def is_blank(self, cells: Mapping[str, str]) -> bool:
+        """Return whether a row has nothing in the cell of any code."""
         return not any(parse.content(cells.get(column, "")) for parse, column, _ in self._columns)
 
     def __call__(
         self, cells: Mapping[str, str], required: Collection[str] | None = None
-    ) -> Judgement:
-        """`required` replaces the codebook's own required codes."""
+    ) -> ParsedRow:
+        """Return a row's codes and faults. `required` overrides which codes must be filled in."""
         required = self.required if required is None else required
-        found = Judgement({}, {}, [], [])
+        found = ParsedRow({}, {}, [], [])
         for parse, column, anchor_column in self._columns:
             code, cell = parse.code, parse.content(cells.get(column, ""))
             if code.kind == "text" and fold(cell) == fold(NOTHING_APPLIES):
@@ -322,7 +343,8 @@ class CellParser:
                 cause = f"this is empty in a row that is otherwise coded ({allowed(code)})"
                 found.faults.append((code.name, f"{cause}. If none fits, write {UNCODABLE}."))
             if not cell:
-                found.empty.extend([code.name] if column in cells else [])
+                if column in cells:
+                    found.empty.append(code.name)
                 continue
             if code.kind == "number" and _THOUSANDS.fullmatch(cell):
                 either = f"{cell.replace(',', '')} or {cell.replace(',', '.')}"
@@ -331,14 +353,15 @@ class CellParser:
             try:
                 found.codes[code.name] = value = parse(cell)
             except NotInCodebookError as error:
-                found.faults.append((code.name, self._refusal(code, str(error))))
+                found.faults.append((code.name, self._why_invalid(code, str(error))))
                 continue
             # An exempt value's quote is not checked, so it is not passed on as one.
             if code.needs_anchor(value) and (anchor := typed(cells.get(anchor_column, ""))):
                 found.anchors[code.name] = anchor
         return found
 
-    def _refusal(self, code: Code, text: str) -> str:
+    def _why_invalid(self, code: Code, text: str) -> str:
+        """Return the message for a cell whose text is no value of its code."""
         if FORMULA_ERROR.fullmatch(text):
             return f"{text} is a formula's error. Type the value itself ({allowed(code)})"
         return f'"{clipped(text)}" is not in codebook {self.codebook.version} ({allowed(code)})'

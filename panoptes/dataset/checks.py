@@ -11,7 +11,7 @@ from zipfile import BadZipFile, ZipFile
 
 from msgspec.structs import replace
 
-from panoptes.coding.codebook import idle_value_labels, turn_problems
+from panoptes.coding.codebook import turn_problems, unused_value_labels
 from panoptes.core.codebook import UNCODABLE
 from panoptes.core.errors import InputError
 from panoptes.core.problems import ALLOWABLE, Problem, RefusedError
@@ -119,7 +119,7 @@ def _ambiguous_turns(snapshot: Snapshot) -> Iterator[Problem]:
 
 
 def _idle_value_labels(snapshot: Snapshot) -> Iterator[Problem]:
-    return idle_value_labels(snapshot.study)
+    return unused_value_labels(snapshot.study)
 
 
 def _lost_backslashes(snapshot: Snapshot) -> Iterator[Problem]:

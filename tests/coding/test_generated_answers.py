@@ -15,7 +15,7 @@ def reader_of(question):
     if question.code.order:
         options = tuple(Option(label, text, text) for label, text in question.words.items())
         shown = SimpleNamespace(of=lambda *_: options, labels=lambda *_: set(question.words))
-        return OptionReader(None, question.code, question.rule, shown, "the rule")
+        return OptionReader(shown, question.code, question.rule, "the rule")
     reader = RuleReader(None, question.code, question.rule, "the rule")
     if question.words:  # as an order would show them
         shown = tuple(Option(label, label, text) for label, text in question.words.items())

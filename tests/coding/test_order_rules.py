@@ -12,7 +12,7 @@ from panoptes.core.errors import InputError
 from panoptes.core.specs import Rule
 from tests.coding.studies import record_of
 
-IMPORTED = ShownOptions(lambda: SimpleNamespace(families=()))
+IMPORTED = ShownOptions(None, SimpleNamespace(families=()))
 NAMES = ("Ann", "Will Roe", "Ann Marie")
 ITEMS = ("I talk a lot.", "I keep 2 diaries.", "I worry.")
 STEPS = {"Disagree": 1, "Neutral": 2, "Agree": 3}
@@ -21,7 +21,7 @@ STEPS = {"Disagree": 1, "Neutral": 2, "Agree": 3}
 def picked(text, rule=None, kind="ranking", labels="ABC", **fields):
     params = {f"order.{label}.name": name for label, name in zip(labels, NAMES, strict=True)}
     code = Code("pick", "?", kind, (*labels, "D"), order="order")
-    reader = OptionReader(None, code, Rule(**rule or {}), IMPORTED, "the rule")
+    reader = OptionReader(IMPORTED, code, Rule(**rule or {}), "the rule")
     value = reader(record_of(text, params=params, **fields))
     return value and "".join(plain(value))
 
