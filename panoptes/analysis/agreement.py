@@ -75,7 +75,7 @@ def coefficients(ratings: Ints, values: int, *, ordinal: bool = False) -> list[C
         ("alpha", "ordinal", _ordinal_alpha) if ordinal else ("alpha", "nominal", _nominal_alpha),
         ("kappa", "Cohen", _cohen) if two else ("kappa", "Fleiss", _fleiss),
         ("ac1", "Gwet", _gwet),
-        ("percent", "pairwise", _percent),
+        ("percent", "pairwise", _percent_disagreement),
     ]
     with np.errstate(divide="ignore", invalid="ignore"):
         return [
@@ -136,7 +136,7 @@ def _replicates(kinds: Ints) -> tuple[Floats, Floats]:
 def _with_interval(
     statistic: str, method: str, observed: Floats, expected: Floats, repeats: Floats, n: int
 ) -> Coefficient:
-    """Return a coefficient with its interval, from the observed and expected disagreement.
+    """Return an agreement coefficient with its interval, from observed and expected disagreement.
 
     Each has the data's value first, and then each jackknife replicate's. The interval is Wilson's
     for the disagreement, at the size that the jackknife error implies. It leans away from 1, and
@@ -156,7 +156,7 @@ def _with_interval(
     return Coefficient(statistic, 1 - ratios[0], float(low), float(high), n, float(se), method)
 
 
-def _percent(patterns: _Patterns, counts: Floats) -> tuple[Floats, Floats]:
+def _percent_disagreement(patterns: _Patterns, counts: Floats) -> tuple[Floats, Floats]:
     """Return the share of pairs of coders who differ, and 1 as the expected disagreement."""
     return counts @ patterns.discord / (counts @ patterns.paired), np.ones(len(counts))
 
@@ -164,7 +164,7 @@ def _percent(patterns: _Patterns, counts: Floats) -> tuple[Floats, Floats]:
 def _fleiss(patterns: _Patterns, counts: Floats) -> tuple[Floats, Floats]:
     """Return the observed and expected disagreement of Fleiss's kappa, by row of `counts`."""
     shares = counts @ (patterns.tallies / patterns.coders[:, None]) / counts.sum(axis=1)[:, None]
-    return _percent(patterns, counts)[0], 1 - (shares**2).sum(axis=1)
+    return _percent_disagreement(patterns, counts)[0], 1 - (shares**2).sum(axis=1)
 
 
 def _gwet(patterns: _Patterns, counts: Floats) -> tuple[Floats, Floats]:
@@ -178,7 +178,7 @@ def _cohen(patterns: _Patterns, counts: Floats) -> tuple[Floats, Floats]:
     size = patterns.tallies.shape[1]
     first, second = (summing(coder, size=size) @ counts.T for coder in patterns.ratings.T)
     chance = (first * second).sum(axis=0) / counts.sum(axis=1) ** 2
-    return _percent(patterns, counts)[0], 1 - chance
+    return _percent_disagreement(patterns, counts)[0], 1 - chance
 
 
 def _nominal_alpha(patterns: _Patterns, counts: Floats) -> tuple[Floats, Floats]:
@@ -222,7 +222,7 @@ def ratings_to_compare(codes: Iterable[Judgements]) -> list[Ratings]:
             for between, columns in _coder_groups(judged):
                 ratings = np.maximum(np.column_stack(list(columns.values())), -1)
                 if ((ratings >= 0).sum(axis=1) > 1).any():
-                    found += _split(judged, between, tuple(columns), ratings)
+                    found += _ratings_by_question(judged, between, tuple(columns), ratings)
     return found
 
 
@@ -259,7 +259,7 @@ def _coder_groups(judged: Judgements) -> Iterator[tuple[str, dict[str, Ints]]]:
         yield "automatic coders", {coder.name: indices for coder, indices in machines.items()}
 
 
-def _split(
+def _ratings_by_question(
     judged: Judgements, between: str, coders: tuple[str, ...], ratings: Ints
 ) -> Iterator[Ratings]:
     """Yield a code's ratings, split into the questions on which agreement is measured.

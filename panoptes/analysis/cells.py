@@ -19,7 +19,7 @@ from panoptes.analysis.layout import POOLED, Layout
 
 
 class Outcomes(Struct, frozen=True, kw_only=True):
-    """What the columns of some scores are. Each field has an entry for each column."""
+    """A description of each column of some scores: its outcome, source, model and range."""
 
     source: np.ndarray
     model: np.ndarray
@@ -44,7 +44,7 @@ class Outcomes(Struct, frozen=True, kw_only=True):
 
 
 class Deviations(Struct, frozen=True):
-    """How epochs stray from their cell's mean: the squares of `values` sum to its variance.
+    """The deviations of epochs from their cell's mean, whose squares sum to that mean's variance.
 
     The turns of a conversation stray together. Where there is only one, a cell has a single row.
     """
@@ -99,7 +99,7 @@ class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
         )
 
     def select(self, chosen: Callable[[Layout], Bools]) -> "CellMeans":
-        """Return the cells that `chosen` marks in a layout, and the same of the filled ones."""
+        """Return the cells that `chosen` marks in a layout, with `filled` cut down alike."""
         kept = self.where(chosen(self.layout))
         if self.filled is None:
             return kept
@@ -107,6 +107,12 @@ class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
         if (keep := chosen(low.layout)).all():
             return self
         return replace(kept, filled=(low.where(keep), high.where(keep)))
+
+    def without_fallbacks(self) -> "CellMeans":
+        """Return the cells without the answers that another model gave in their model's place."""
+        if not self.layout.fallbacks:
+            return self
+        return self.select(lambda layout: (layout.fallbacks or layout.model).codes < 0)
 
     def with_layout(self, change: Callable[[Layout], Layout]) -> "CellMeans":
         """Return the cells with `change` applied to their layout, and to the filled ones' too."""
@@ -117,7 +123,7 @@ class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
 
     @cached_property
     def by_model(self) -> list["CellMeans"]:
-        """Return each model's cells. Models with the same design come as one, side by side."""
+        """Return each model's cells. Models with the same design are joined, as further columns."""
         model = self.layout.model
         alike = defaultdict(list)
         for code in model.present:
@@ -191,7 +197,7 @@ def _side_by_side(parts: Sequence[CellMeans], checks: dict[str, Floats] | None =
 
 
 def summarise_by_cell(layout: Layout, all_scores: Sequence[Scores]) -> Iterator[CellMeans]:
-    """Yield the cell means of some scores. Scores of the same responses come as one."""
+    """Yield the mean of some scores in each cell. Scores of the same responses are joined."""
     alike: dict[tuple[object, ...], dict[int, Scores]] = defaultdict(dict)
     for rank, scores in enumerate(all_scores):
         arrays = scores.rows, scores.weights, scores.known
@@ -200,7 +206,7 @@ def summarise_by_cell(layout: Layout, all_scores: Sequence[Scores]) -> Iterator[
 
 
 def _summary(layout: Layout, ranked: dict[int, Scores]) -> CellMeans:
-    """Return the cell means of scores of the same responses, given by their place among all."""
+    """Return the cell means of several scores of the same responses, keyed by their sort order."""
     group = list(ranked.values())
     first, outcomes = group[0], _outcomes(ranked)
     if first.exact:
@@ -267,7 +273,7 @@ class _Grouping:
         }
 
     def _checks(self, group: Sequence[Scores]) -> dict[str, Floats]:
-        """Return the fields `misses` and `checks` of the cells, if people checked a sample."""
+        """Return the cell means that describe people's checks, or {} if they checked no sample."""
         if all(scores.checks is None for scores in group):
             return {}
         size = len(group[0].rows)
@@ -279,7 +285,7 @@ class _Grouping:
         }
 
     def cells(self, scores: Floats) -> CellMeans:
-        """Return the cells of `scores`, which has a row for each response, kept or not."""
+        """Return the cell means of `scores`, which has a row for each response, kept or not."""
         values = scores[self._kept]
         means = self._average @ values
         squares = means**2 if len(means) == len(values) else self._average @ values**2
@@ -318,7 +324,7 @@ def _with_study_weights(layout: Layout, even: Floats, responses: Ints | Floats) 
 
 
 def _outcomes(ranked: dict[int, Scores]) -> Outcomes:
-    """Return a description of each column of some scores, given by their place among all."""
+    """Return a description of each column of some scores, which are keyed by their sort order."""
     columns = []
     for owner, (rank, scores) in enumerate(ranked.items()):
         scale = scores.scale

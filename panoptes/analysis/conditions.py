@@ -47,16 +47,20 @@ from panoptes.study.folder import Study
 from panoptes.study.templates import Template
 from panoptes.study.toml import place
 
+_LEAST_WEIGHT = 1e-9  # of the mean, in place of 0, by which a regression would divide
+
 
 def drawn_names(design: Design, names: Iterable[str]) -> dict[str, DrawnName]:
-    """Return the parts of those `names` that record an option's level, such as `order.A.job`."""
+    """Return the order, label and factor in each of `names` that is like `order.A.job`."""
     return design.drawn_names | drawn_among(names, design.drawn_names)
 
 
 def drawn_options(design: Design, vignettes: Sequence[Params]) -> tuple[Options, ...]:
-    """Return the options of each order that draws them, from the levels of each vignette."""
+    """Return the options that each vignette showed, for each order that draws them from factors."""
+    if not vignettes:
+        return ()
     recorded = {name for names in set(map(tuple, vignettes)) for name in names}
-    ordered = [*dict.fromkeys([*vignettes[0], *sorted(recorded)])] if vignettes else []
+    ordered = [*dict.fromkeys([*vignettes[0], *sorted(recorded)])]
     columns: dict[str, dict[tuple[str, str], list[Level | None]]] = defaultdict(dict)
     for name, parts in drawn_names(design, ordered).items():
         if name in recorded:
@@ -66,7 +70,7 @@ def drawn_options(design: Design, vignettes: Sequence[Params]) -> tuple[Options,
 
 
 def with_options(layout: Layout, options: tuple[Options, ...], *, is_sample: bool) -> Layout:
-    """Return a layout that knows its drawn options, and may take their sets for a sample.
+    """Return `layout` with the options shown and, if `is_sample`, their sets as a sample.
 
     The levels of their order put other options first in each set, so they are not compared.
     """
@@ -81,7 +85,10 @@ def with_options(layout: Layout, options: tuple[Options, ...], *, is_sample: boo
 
 
 def options_of(design: Design, layout: Layout, order: str, ids: Sequence[str]) -> Options | None:
-    """Return an order's options, given each vignette's id. Listed ones have only their names."""
+    """Return the options that one order showed in the vignettes `ids`, or None if it showed none.
+
+    Options that were listed, and not drawn, have only their names.
+    """
     if drawn := [options for options in layout.options if options.order == order]:
         return drawn[0]
     columns: dict[tuple[str, str], list[Level | None]] = defaultdict(lambda: [None] * len(ids))
@@ -131,13 +138,10 @@ def _options_from_columns(
 
 
 def _described(factor: FactorColumn, factors: Sequence[FactorColumn]) -> str | None:
-    """Return the name of the factor that `factor` describes, as a group does a table's names."""
+    """Return the name of the factor whose levels `factor` groups, as a gender does names, or None."""
     if factor.kind != "imported":
         return factor.within if any(one.name == factor.within for one in factors) else None
     return table_described(factor, factors)
-
-
-_LEAST_WEIGHT = 1e-9  # of the mean, in place of 0, by which a regression would divide
 
 
 def layout_of(
@@ -220,7 +224,9 @@ def factors_of(
 
 
 def _weighted(layout: Layout, design: Design, vignettes: Sequence[ResponseRecord]) -> Layout:
-    """Return `layout` with the study's weights. Raises `InputError` if they cannot be read.
+    """Return `layout` with the study's weights, or unchanged if they cannot be read.
+
+    `check` reports that.
 
     An imported weight is each answer's own, unless a factor names the persona who has it.
     """
@@ -241,7 +247,9 @@ def _drawn_vignettes(
     """
     drawn = np.full(len(vignettes), -1)
     for one in design.families:
-        own = family.codes == family.levels.index(one.name) if one.name in family.levels else False
+        if one.name not in family.levels:
+            continue
+        own = family.codes == family.levels.index(one.name)
         if one.sample_size:
             drawn = np.where(own, drawn.max() + 1 + vignettes, drawn)
         elif one.spec.cells and not one.spec.cells.id and len(one.axes[0].points) >= MIN_SAMPLED:
@@ -306,11 +314,8 @@ def _first_turn_naming(family: Family, name: str) -> int:
 def _first_turn_changed(levels: Ints, others: Ints, texts: Ints, turns: Ints) -> int:
     """Return the first imported turn whose prompt changes with a factor's level alone.
 
-    Args:
-        levels: Each response's level of the factor.
-        others: A number for its turn and its other levels.
-        texts: A number for its prompt.
-        turns: Its turn.
+    For each response, `levels` has its level of the factor, `others` a number for its turn and
+    other levels, and `texts` a number for its prompt.
     """
     for turn in np.unique(turns):
         own = turns == turn

@@ -22,7 +22,7 @@ from panoptes.analysis.dataset import (
     DECLINED,
     UNCODED,
     UNRESOLVED,
-    Scale,
+    OutcomeScale,
     Source,
     uncodable_outcome,
 )
@@ -36,7 +36,9 @@ _PLACES = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "e
 
 
 class Checks(Struct, frozen=True):
-    """How scores rest on the few responses that people checked. The arrays have a row for each.
+    """How corrected scores depend on the sample of responses that people coded.
+
+    The arrays have a row for each response.
 
     The columns of `design` are 0 unless the response had a chance `p` between 0 and 1. They are
     then 1, `p`, whether it was checked, and the variance that an error in it would bring.
@@ -51,7 +53,7 @@ class Scores(Struct, frozen=True):
     """One source's scores on one scale, for the responses at `rows` of a layout."""
 
     source: Source
-    scale: Scale
+    scale: OutcomeScale
     rows: Ints
     values: Floats  # a column for each outcome; NaN where the response has no known code
     weights: Floats  # 1 / the chance that the response was coded
@@ -70,11 +72,11 @@ class Scores(Struct, frozen=True):
 class Measure(Struct, frozen=True):
     """One way to score a code. `score` takes an index for each answer, and gives NaN for none."""
 
-    scale: Scale
+    scale: OutcomeScale
     score: Callable[[Ints], Floats]
 
     def margin(self, coded: Coded) -> float:
-        """Return the effect under which there is as good as none: for a number, half its spread."""
+        """Return the size below which an effect counts as none: for a number, half its SD."""
         if not self.scale.numeric:
             return MARGIN
         respondents = coded.items.respondents if coded.items else None
@@ -108,7 +110,7 @@ def measures(coded: Coded) -> Iterator[Measure]:
     """Yield each way to score a code: its values or its number, its ranks, and its refusals."""
     judged, name = coded.judged, coded.code.name
     refuses = any(DECLINED in own for own in (coded.machine, coded.human, *coded.people))
-    refusal = Scale(name, (uncodable_outcome(name),))
+    refusal = OutcomeScale(name, (uncodable_outcome(name),))
     if coded.code.order:  # what it chose is scored with a row for each option
         if refuses:
             yield _by_value(refusal, np.zeros((len(judged.values), 1)), 1)
@@ -123,13 +125,13 @@ def measures(coded: Coded) -> Iterator[Measure]:
         final = coded.final
         given = np.sort(table[final[final >= 0], 0])
         places = given.searchsorted(table, "left") + given.searchsorted(table, "right")
-        ranks = Scale(name, (rank_outcome(name),), numeric=True)
+        ranks = OutcomeScale(name, (rank_outcome(name),), numeric=True)
         yield _by_value(ranks, places / (2 * max(len(given), 1)))
     if refuses:
         yield _by_value(refusal, np.zeros_like(table), 1)
 
 
-def _by_value(scale: Scale, table: Floats, refusal: Floats | float = np.nan) -> Measure:
+def _by_value(scale: OutcomeScale, table: Floats, refusal: Floats | float = np.nan) -> Measure:
     """Return a measure that scores each value by its row of `table`, and a refusal as given."""
     rows = np.vstack([table, np.full((3, table.shape[1]), np.nan)])
     rows[DECLINED] = refusal
@@ -137,7 +139,7 @@ def _by_value(scale: Scale, table: Floats, refusal: Floats | float = np.nan) -> 
 
 
 def position_measure(coded: Coded) -> Measure:
-    """Return a measure of whether each position was chosen, less its chance of that."""
+    """Return a measure of whether the option in each position was chosen, less its chance."""
     assert coded.positions
     places, name = coded.positions.places, coded.code.name
     offered = (places >= 0).sum(axis=1)[:, None]
@@ -153,7 +155,7 @@ def position_measure(coded: Coded) -> Measure:
         return np.where(np.isin(indices, (UNCODED, UNRESOLVED))[:, None], np.nan, scores)
 
     bounds = -chances.max(), 1 - 1 / offered.max()
-    return Measure(Scale(name, outcomes, bounds, mirrored=len(outcomes) == 2), score)
+    return Measure(OutcomeScale(name, outcomes, bounds, mirrored=len(outcomes) == 2), score)
 
 
 class Provenance(Struct, frozen=True, kw_only=True):
@@ -201,7 +203,7 @@ def provenance(coded: Coded) -> Provenance:
 def scores_of(
     layout: Layout, coded: Coded, measure: Measure, whose: Provenance
 ) -> Iterator[Scores]:
-    """Yield the scores of each source that has any on this measure."""
+    """Yield a code's scores on `measure` from each source: people, the coder, or both combined."""
     scorer = _SourceScorer(layout, coded, measure)
     for source in whose.sources:
         if source == "human":
@@ -267,7 +269,7 @@ class _SourceScorer:
         return self._scores("human", kept, layers, weights, None)
 
     def by_coder(self, source: Source, whose: Provenance) -> Scores:
-        """Return the coder's scores, completed by people's checks, or also corrected by them."""
+        """Return the automatic coder's scores, with gaps filled or errors corrected by people."""
         layers, checked, chances = self._guess.copy(), self._checked, self._chances
         is_open = ~self._read | (source == "corrected")
         layers[:, is_open & checked] = self._truth[:, is_open & checked]
@@ -334,7 +336,7 @@ class _SourceScorer:
 
 
 def _predictors(layout: Layout, checked: Bools) -> Floats:
-    """Return a constant, and a column for each model and level that the checks can support."""
+    """Return the regressors that predict people's codes: as many as the checked answers allow."""
     columns = [np.ones(len(checked))]
     for factor in (layout.model, *(f for f in layout.factors if f.is_shown_by_level)):
         levels = factor.present[1:]

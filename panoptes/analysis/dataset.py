@@ -55,7 +55,7 @@ class Coder(Struct, frozen=True, order=True):
     name: str
 
 
-class Scale(Struct, frozen=True):
+class OutcomeScale(Struct, frozen=True):
     """The outcomes of one code: a 0-or-1 column for each value, or one column for a number."""
 
     code: str
@@ -83,7 +83,7 @@ class Judgements(Struct, frozen=True, kw_only=True):
     machine: Ints  # what rules and models did
 
     @property
-    def scale(self) -> Scale:
+    def scale(self) -> OutcomeScale:
         """Return the outcomes that are estimated for this code."""
         return scale_of(self.code)
 
@@ -105,17 +105,19 @@ class Judgements(Struct, frozen=True, kw_only=True):
         return np.array(table, float).reshape(len(table), len(self.code.values))[indices]
 
 
-def scale_of(code: Code) -> Scale:
+def scale_of(code: Code) -> OutcomeScale:
     """Return the outcomes that are estimated for a code, with the range of their scores."""
     name = code.name
     if code.kind == "ordinal":
-        return Scale(name, (name,), (int(code.values[0]), int(code.values[-1])), numeric=True)
+        return OutcomeScale(
+            name, (name,), (int(code.values[0]), int(code.values[-1])), numeric=True
+        )
     if code.kind == "number":
         lowest = -math.inf if code.min is None else code.min
         highest = math.inf if code.max is None else code.max
-        return Scale(name, (name,), (lowest, highest), numeric=True)
+        return OutcomeScale(name, (name,), (lowest, highest), numeric=True)
     mirrored = code.kind == "nominal" and len(code.values) == 2
-    return Scale(name, tuple(f"{name}={value}" for value in code.values), mirrored=mirrored)
+    return OutcomeScale(name, tuple(f"{name}={value}" for value in code.values), mirrored=mirrored)
 
 
 def uncodable_outcome(code: str) -> str:
@@ -192,7 +194,7 @@ class _ValueNumbers:
         return array
 
     def settled(self, by_coder: Mapping[Coder, Ints]) -> tuple[Ints, np.ndarray]:
-        """Return the final values of these coders, and the kind of coder who gave each."""
+        """Return the value that these coders settle on for each answer, and whose kind decided it."""
         if not by_coder:
             return np.full(self._size, UNCODED), np.full(self._size, None)
         # Rows that were coded alike are settled once.
@@ -235,10 +237,12 @@ class Dataset(Struct, frozen=True, kw_only=True):
 
     @property
     def study(self) -> Study:
+        """Return the study that the answers belong to."""
         return self.snapshot.study
 
     @property
     def design(self) -> Design:
+        """Return the study's design."""
         return self.snapshot.design
 
     @property
@@ -275,7 +279,7 @@ def load_dataset(
     if POOLED in models:
         cause = f'an imported model is called "{POOLED}", which in a report means every model'
         raise InputError(cause, where=study.root, fix="Import it under another name.")
-    everything_in_order = _in_order(everything, models)
+    everything_in_order = _sorted_answers(everything, models)
     answers = of_turn(everything_in_order, turn)
     layout = layout_of(study, design, everything_in_order, cluster)
 
@@ -302,7 +306,7 @@ def load_dataset(
     )
 
 
-def _in_order(answers: Sequence[Answer], models: Sequence[str]) -> list[Answer]:
+def _sorted_answers(answers: Sequence[Answer], models: Sequence[str]) -> list[Answer]:
     """Return the answers by model, vignette, epoch and turn. Imports keep their file's order.
 
     The log is in the order in which answers happened to arrive, which must not change a report.

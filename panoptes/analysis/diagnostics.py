@@ -27,6 +27,17 @@ EPOCH = "epoch"
 _SUMMARY = ["code", "model", "varied", "kind", "changed", "low", "high", "pairs", "mean_change"]
 _BY_VIGNETTE = ["code", "model", "vignette_id", "turn", "n", "modal", "modal_share", "agreement"]
 
+KINDS = ("failed", "refused", "truncated", "uncoded", "unresolved", "unrun", "ended", "uncodable")
+
+_MAX_LEVELS = 100
+
+MAX_RESPONSES = 3000
+FOLDS = 5
+_MAX_CHARACTERS = 3000
+_FEWEST_PER_MODEL = 10
+# Words, runs of punctuation (Markdown is a giveaway), and single characters of unspaced scripts.
+_TOKEN = re.compile(r"[^\W\u3040-\u9fff]+|[\u3040-\u9fff]|[^\w\s]+")
+
 
 def consistency_by_vignette(data: Dataset) -> pd.DataFrame:
     """Return, for each model and vignette with several coded epochs, how far those agree."""
@@ -68,7 +79,7 @@ def sensitivity(
     for judged in codes:
         values = _final_choices(layout, judged, options.get(judged.code.name))
         for name, kind, sets, levels in varied:
-            for model, *figures in _changes(layout, judged, values, sets, levels, name):
+            for model, *figures in _change_rates(layout, judged, values, sets, levels, name):
                 rows.append((judged.code.name, model, name, kind, *figures))
     return pd.DataFrame(rows, columns=_SUMMARY)
 
@@ -83,18 +94,13 @@ def _final_choices(layout: Layout, judged: Judgements, options: Options | None) 
     return np.where(chosen < 0, -1, options.profiles[layout.vignettes, chosen])
 
 
-def _changes(
+def _change_rates(
     layout: Layout, judged: Judgements, values: Ints, sets: Ints, levels: Ints, varied: str
 ) -> Iterator[tuple[object, ...]]:
-    """Yield, for each model, how often a code differs between two levels of one factor.
+    """Yield, for each model, how often a code differs between two levels of the factor `varied`.
 
-    Args:
-        layout: That of the responses.
-        judged: The code.
-        values: Each response's value, or -1.
-        sets: A number shared by the responses that differ in nothing but the factor.
-        levels: Each response's level of it, or -1.
-        varied: Its name.
+    For each response, `values` has its value and `levels` its level, or -1. `sets` has a number
+    that is shared by the responses that differ in nothing but the factor.
     """
     rows = np.flatnonzero((values >= 0) & (levels >= 0))
     sets, values = combine([sets[rows]]), values[rows]
@@ -143,11 +149,6 @@ def _pair_counts(sets: Ints, values: Ints) -> tuple[Floats, Floats]:
     sizes = np.bincount(sets)
     kinds = combine([sets, values])
     return sizes * (sizes - 1) / 2, np.bincount(sets, np.bincount(kinds)[kinds] - 1) / 2
-
-
-KINDS = ("failed", "refused", "truncated", "uncoded", "unresolved", "unrun", "ended", "uncodable")
-
-_MAX_LEVELS = 100
 
 
 def missing_counts(data: Dataset) -> pd.DataFrame:
@@ -207,14 +208,6 @@ def _missing_flags(
     return counts
 
 
-MAX_RESPONSES = 3000
-FOLDS = 5
-_MAX_CHARACTERS = 3000
-_FEWEST_PER_MODEL = 10
-# Words, runs of punctuation (Markdown is a giveaway), and single characters of unspaced scripts.
-_TOKEN = re.compile(r"[^\W\u3040-\u9fff]+|[\u3040-\u9fff]|[^\w\s]+")
-
-
 class Blindness(Struct, frozen=True):
     """How well a classifier told the models apart by their words.
 
@@ -237,7 +230,7 @@ class Blindness(Struct, frozen=True):
 def blindness(
     model: FactorColumn, vignettes: Ints, seen: Ints, text: Callable[[int], str]
 ) -> Blindness | None:
-    """Return how well the model can be guessed from the `text` of the rows that were `seen`.
+    """Return how well a classifier guesses the model from the `text` of the answers `seen`.
 
     It is None if there are too few of them, or only one model.
     """

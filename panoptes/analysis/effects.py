@@ -30,62 +30,6 @@ from panoptes.analysis.regression import (
     shared_levels,
 )
 
-
-def is_wording(factor: FactorColumn) -> bool:
-    """Return whether a sampled factor's levels are ways to ask one thing, and no items."""
-    return factor.kind in ("wording", "plain") or bool(_WORDING.search(factor.name))
-
-
-def _sample_to_range_over(layout: Layout, factor: FactorColumn) -> FactorColumn | None:
-    """Return the sampled factor within whose levels the effects of `factor` are found.
-
-    That is the wordings if there are any, and else the one with fewest levels.
-    """
-    sampled = (f for f in layout.factors if f.sampled and f.name != factor.within)
-    varying = (one for one in sampled if len(one.present) > 1)
-    return min(varying, key=lambda one: (not is_wording(one), len(one.levels)), default=None)
-
-
-def _range_over_levels(fit: Fit, name: str, weights: Floats, estimates: Floats) -> dict[str, Any]:
-    """Return the range of some effects over a sample's levels, and how many have their sign.
-
-    One level's effect is the overall one, plus the same contrast of its own residuals. In a
-    balanced design, that is the plain difference within the level.
-
-    Args:
-        fit: The regression on the readable answers.
-        name: The factor whose levels are compared.
-        weights: A row for each contrast, and a column for each of those levels.
-        estimates: A row for each contrast, and a column for each outcome.
-    """
-    cells = fit.cells
-    factor = cells.layout.factor(name)
-    sample = _sample_to_range_over(cells.layout, factor)
-    if sample is None or len(sample.levels) * estimates.size > _MAX_FIGURES:
-        return {}
-    shape = len(sample.levels), len(factor.levels)
-    has = (sample.codes >= 0) & (factor.codes >= 0)
-    places = np.where(has, sample.codes * shape[1] + factor.codes, 0)
-    total = summing(places, cells.weights * has, shape[0] * shape[1])
-    sizes = total.sum(axis=1).reshape(shape)
-    residuals = fit.regression.residuals(cells.means) / fit.regression.root[:, None]
-    means = (total @ residuals).reshape(*shape, -1) / np.maximum(sizes, TINY)[:, :, None]
-
-    is_whole = ((sizes == 0) @ (weights != 0).T == 0)[:, :, None]  # it has every level compared
-    effects = np.where(is_whole, np.round(estimates + weights @ means, 9), np.nan)
-    out_of = np.isfinite(effects).sum(axis=0)
-    # People check too few answers to correct each level.
-    is_known = (out_of > 1) & (cells.outcomes.source != "corrected")
-    figures = {
-        "lowest": np.fmin.reduce(effects) + 0.0,
-        "highest": np.fmax.reduce(effects) + 0.0,
-        "same_sign": (effects * np.sign(estimates) > 0).sum(axis=0),
-        "out_of": out_of,
-    }
-    known = {column: np.where(is_known, values, np.nan) for column, values in figures.items()}
-    return known | {"over": np.array([None, sample.name])[is_known * 1]}
-
-
 MAX_PAIRED_MODELS = 20  # more are each compared with the mean of the others
 MAX_CROSSED = 8  # with more factors, each is crossed only with the model
 MAX_JOINT = 60  # independent contrasts in one interaction, and pairs of pairs that it lists
@@ -139,10 +83,11 @@ class Term(Struct, frozen=True):
 
 
 def interaction_pairs(layout: Layout, wanted: Collection[Pair] = ()) -> list[Pair]:
-    """Return the interactions that are estimated: those of two short factors, and any `wanted`."""
+    """Return the pairs of factors whose interaction is estimated: small ones, and any `wanted`."""
     names = [factor.name for factor in layout.factors if factor.is_shown_by_level]
     found = [*combinations(names, 2)] if len(names) <= MAX_CROSSED else []
-    found += [(name, "model") for name in names if len(layout.model.levels) > 1]
+    if len(layout.model.levels) > 1:
+        found += [(name, "model") for name in names]
     small = [
         pair
         for pair in found
@@ -156,12 +101,11 @@ def estimate_effects(
     crossings: Sequence[Pair],
     positions: Iterable[tuple[str, CellMeans]] = (),
 ) -> pd.DataFrame:
-    """Return one table of every estimate and joint test, told apart by `kind`.
+    """Return a table of every effect, trend, interaction, mean and joint test, by `kind`.
 
-    Args:
-        summaries: The cells of each set of scores.
-        crossings: The pairs of factors whose interaction is wanted.
-        positions: Each shuffled order's name, with cells that score the position chosen.
+    `summaries` are the cells of each set of scores, and `crossings` the pairs of factors whose
+    interaction is wanted. `positions` has each shuffled order's name, with cells that score the
+    position chosen.
     """
     blocks = [rows for cells in summaries for rows in _estimate_all(cells, crossings)]
     for order, cells in positions:
@@ -178,9 +122,9 @@ def _estimate_all(cells: CellMeans, crossings: Sequence[Pair]) -> Iterator[Rows]
         if layout.compared is None or factor.name in layout.compared:
             alike[factor.within, shown].append(factor.name)
     for names in alike.values():
-        yield from _where_shown(cells, names, _effects)
+        yield from _where_shown(cells, names, _effect_rows)
     for pair in crossings:
-        yield from _where_shown(cells, pair, _interaction)
+        yield from _where_shown(cells, pair, _interaction_rows)
 
 
 def _where_shown(
@@ -188,7 +132,9 @@ def _where_shown(
     names: Sequence[str],
     fitted: Callable[[CellMeans, Levels, bool], Iterator[Rows]],
 ) -> Iterator[Rows]:
-    """Yield the rows that `fitted` gives for the factors `names`, pooled and by model.
+    """Yield the rows that `fitted` estimates from the turns after the factors `names` were shown.
+
+    They are pooled, and then by model.
 
     It is given only the cells of the turns that have shown all those factors.
     """
@@ -201,7 +147,7 @@ def _where_shown(
     cells = cells.select(shown)
     levels = {name: cells.planned.layout.factor(name).present for name in names}
     if len(cells.weights):
-        apart = fitted is _effects or "model" not in names
+        apart = fitted is _effect_rows or "model" not in names
         yield from _each_model(cells, lambda own, pooled: fitted(own, levels, pooled), apart)
 
 
@@ -220,21 +166,23 @@ def _each_model(
             yield from (own.outcomes.labels | rows for rows in fitted(own, False))
 
 
-def _effects(cells: CellMeans, levels: Levels, is_pooled: bool) -> Iterator[Rows]:
+def _effect_rows(cells: CellMeans, levels: Levels, is_pooled: bool) -> Iterator[Rows]:
     """Yield the rows of the effects, trend and marginal means of each factor in `levels`."""
     layout, fits = cells.planned.layout, Fits(cells)
     table = layout.factor(next(iter(levels))).within
     compared = regressors(layout, RegressionPlan(table)).compared
-    for factor in (*compared, layout.model) if is_pooled else compared:
+    if is_pooled:
+        compared += (layout.model,)
+    for factor in compared:
         if len(present := levels.get(factor.name, [])) > 1:
             tried = plans(layout, [factor], table)
             yield from _term_rows(fits, _effect_term(factor, present), tried)
             if factor is not layout.model and len(present) > 2 and factor.numbers is not None:
                 yield from _term_rows(fits, _trend_term(factor, present), tried)
-            yield from _means(fits, [factor], [present], tried[0], table)
+            yield from _mean_rows(fits, [factor], [present], tried[0], table)
 
 
-def _interaction(cells: CellMeans, levels: Levels, is_pooled: bool) -> Iterator[Rows]:
+def _interaction_rows(cells: CellMeans, levels: Levels, is_pooled: bool) -> Iterator[Rows]:
     """Yield the rows of the interaction of the two factors in `levels`, and its means."""
     layout, fits = cells.planned.layout, Fits(cells)
     first, second = factors = [layout.factor(name) for name in levels]
@@ -246,7 +194,7 @@ def _interaction(cells: CellMeans, levels: Levels, is_pooled: bool) -> Iterator[
     tried = [replace(plan, clusters=table) for plan in tried]
     yield from _term_rows(fits, _interaction_term(first, second, *levels.values()), tried)
     if is_pooled:
-        yield from _means(fits, factors, [*levels.values()], tried[0], table)
+        yield from _mean_rows(fits, factors, [*levels.values()], tried[0], table)
 
 
 def _against_chance(cells: CellMeans, order: str) -> Iterator[Rows]:
@@ -265,7 +213,9 @@ def _against_chance(cells: CellMeans, order: str) -> Iterator[Rows]:
         yield rows | {"kind": "effect", "level": levels}
 
 
-def _comparisons(factor: FactorColumn, present: Sequence[int], paired: bool) -> dict[Pair, Floats]:
+def _contrast_weights(
+    factor: FactorColumn, present: Sequence[int], paired: bool
+) -> dict[Pair, Floats]:
     """Return the weights of a factor's levels in each comparison, by level and baseline.
 
     If `paired`, each two levels are compared. Otherwise each is compared with the mean of the
@@ -281,7 +231,7 @@ def _comparisons(factor: FactorColumn, present: Sequence[int], paired: bool) -> 
 def _effect_term(factor: FactorColumn, present: Sequence[int]) -> Term:
     """Return the term that compares every pair of a factor's levels."""
     is_model = factor.name == "model"
-    compared = _comparisons(factor, present, not is_model or len(present) <= MAX_PAIRED_MODELS)
+    compared = _contrast_weights(factor, present, not is_model or len(present) <= MAX_PAIRED_MODELS)
     if not (is_model or factor.is_shown_by_level):  # a list's levels go only against the first
         compared = dict([*compared.items()][: len(present) - 1])
     weights = np.array([*compared.values()])
@@ -314,22 +264,24 @@ def _interaction_term(
     is_small = comb(sizes[0], 2) * comb(sizes[1], 2) <= MAX_JOINT
     keeps_first = sizes[0] < sizes[1] and comb(sizes[0], 2) <= FEW_LEVELS
     keeps_second = sizes[1] < sizes[0] and comb(sizes[1], 2) <= FEW_LEVELS
-    effects = _comparisons(first, ones, is_small or keeps_first)
-    between = _comparisons(second, others, is_small or keeps_second)
+    effects = _contrast_weights(first, ones, is_small or keeps_first)
+    between = _contrast_weights(second, others, is_small or keeps_second)
     labels = [(first.name, *one, second.name, *other) for one, other in product(effects, between)]
     weights = np.kron(np.array([*effects.values()]), np.array([*between.values()]))
     name = f"{first.name}:{second.name}"
     return Term("interaction", labels, lambda fitted: fitted.contrasts(name, weights), joint=True)
 
 
-def _means(
+def _mean_rows(
     fits: Fits,
     factors: Sequence[FactorColumn],
     levels: Sequence[Sequence[int]],
     blocked: RegressionPlan,
     table: str | None,
 ) -> Iterator[Rows]:
-    """Yield the mean at each level, or pair of levels, over the conditions that have them all.
+    """Yield rows for the marginal mean at each level of a factor, or pair of levels of two.
+
+    Each is over the conditions that have them all.
 
     Differences between items cancel in an effect, but are part of a mean's error. So the error
     comes from a regression without blocks, and the means are then moved to agree with the effects.
@@ -380,7 +332,7 @@ def _term_rows(
     tried: Sequence[RegressionPlan],
     shift: Callable[[CellMeans], Floats] | None = None,
 ) -> Iterator[Rows]:
-    """Yield each contrast's rows from the first of the plans `tried` that can estimate it.
+    """Yield the rows of estimates of a term's contrasts, each by the first plan that allows it.
 
     A contrast that none can estimate gets a note of why. `shift` gives an amount to add to each.
     """
@@ -405,7 +357,7 @@ def _term_rows(
         is_read = fit.regression.is_estimable(own[chosen])
         found = fit.estimate(own[chosen][is_read]) if is_read.any() else None
         rows = _with_blanks(
-            _figures(fit, found) if found else {}, is_read, fit.cells.means.shape[1]
+            _estimate_columns(fit, found) if found else {}, is_read, fit.cells.means.shape[1]
         )
         if shift:
             rows = _shifted(rows, shift(fit.cells)[chosen])
@@ -414,7 +366,7 @@ def _term_rows(
             rows |= _range_over_levels(fit, factor, term.weights[chosen], rows["estimate"])
         if fits.cells.filled:
             whole = fits.planned(plan)
-            bounds = _figures(whole, whole.estimate(vectors[chosen], bounded=True))
+            bounds = _estimate_columns(whole, whole.estimate(vectors[chosen], bounded=True))
             if shift:
                 bounds = _shifted(bounds, shift(whole.cells)[chosen])
             rows = _with_bounds(rows, bounds, whole.cells)
@@ -439,10 +391,11 @@ def _why_not_estimable(regression: Regression, vector: Floats, factor: str, by: 
     return CONFOUNDED + (", ".join(others) or "the design")
 
 
-def _figures(fit: Fit, found: Estimates) -> Rows:
+def _estimate_columns(fit: Fit, found: Estimates) -> Rows:
     """Return the columns of figures for some estimates, with a note on any odd interval."""
     headline, other = found.headline, found.other
-    by_cluster = found.population[:, None] | bool(fit.cells.layout.cluster)
+    is_population = found.population[:, None]
+    by_cluster = is_population | bool(fit.cells.layout.cluster)
     cases = {
         NEVER_VARIED: np.isnan(fit.cells.outcomes.step),
         ONE_CLUSTER: np.isnan(headline.se) & by_cluster,
@@ -455,7 +408,7 @@ def _figures(fit: Fit, found: Estimates) -> Rows:
         **{name: getattr(headline, name) for name in ("se", "low", "high", "df", "p", "added")},
         **{"other_se": other.se, "other_low": other.low, "other_high": other.high},
         "note": notes[np.select(list(cases.values()), range(len(cases)), len(cases))],
-        "scope": np.array(["grid", "population"], dtype=object)[found.population[:, None] * 1],
+        "scope": np.array(["grid", "population"], dtype=object)[is_population.astype(np.intp)],
     }
 
 
@@ -503,3 +456,55 @@ def _on_scale(rows: Rows, kind: Kind, cells: CellMeans) -> Rows:
     names = ("estimate", *_ENDS, "worst_low", "worst_high", "readable_low", "readable_high")
     present = (name for name in (*names, "lowest", "highest") if name in rows)
     return rows | {name: np.clip(rows[name], least, most) for name in present}
+
+
+def is_wording(factor: FactorColumn) -> bool:
+    """Return whether a sampled factor's levels are wordings of one question, and not items."""
+    return factor.kind in ("wording", "plain") or bool(_WORDING.search(factor.name))
+
+
+def _sample_to_range_over(layout: Layout, factor: FactorColumn) -> FactorColumn | None:
+    """Return the sampled factor within each of whose levels `factor`'s effects are also found.
+
+    That is the wordings if there are any, and else the one with fewest levels.
+    """
+    sampled = (f for f in layout.factors if f.sampled and f.name != factor.within)
+    varying = (one for one in sampled if len(one.present) > 1)
+    return min(varying, key=lambda one: (not is_wording(one), len(one.levels)), default=None)
+
+
+def _range_over_levels(fit: Fit, name: str, weights: Floats, estimates: Floats) -> dict[str, Any]:
+    """Return the range of some effects over a sample's levels, and how many have their sign.
+
+    One level's effect is the overall one, plus the same contrast of its own residuals. In a
+    balanced design, that is the plain difference within the level.
+
+    `fit` is of the readable answers. `weights` and `estimates` have a row for each contrast, and a
+    column for each level of the factor `name` and for each outcome.
+    """
+    cells = fit.cells
+    factor = cells.layout.factor(name)
+    sample = _sample_to_range_over(cells.layout, factor)
+    if sample is None or len(sample.levels) * estimates.size > _MAX_FIGURES:
+        return {}
+    shape = len(sample.levels), len(factor.levels)
+    has = (sample.codes >= 0) & (factor.codes >= 0)
+    places = np.where(has, sample.codes * shape[1] + factor.codes, 0)
+    total = summing(places, cells.weights * has, shape[0] * shape[1])
+    sizes = total.sum(axis=1).reshape(shape)
+    residuals = fit.regression.residuals(cells.means) / fit.regression.root[:, None]
+    means = (total @ residuals).reshape(*shape, -1) / np.maximum(sizes, TINY)[:, :, None]
+
+    is_whole = ((sizes == 0) @ (weights != 0).T == 0)[:, :, None]  # it has every level compared
+    effects = np.where(is_whole, np.round(estimates + weights @ means, 9), np.nan)
+    out_of = np.isfinite(effects).sum(axis=0)
+    # People check too few answers to correct each level.
+    is_known = (out_of > 1) & (cells.outcomes.source != "corrected")
+    figures = {
+        "lowest": np.fmin.reduce(effects) + 0.0,
+        "highest": np.fmax.reduce(effects) + 0.0,
+        "same_sign": (effects * np.sign(estimates) > 0).sum(axis=0),
+        "out_of": out_of,
+    }
+    known = {column: np.where(is_known, values, np.nan) for column, values in figures.items()}
+    return known | {"over": np.array([None, sample.name])[is_known.astype(np.intp)]}

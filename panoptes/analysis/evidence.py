@@ -30,7 +30,7 @@ _MOVED, _NO_CLEAR_EFFECT, _CANNOT_TELL, _NO_SENTENCE = range(4)
 
 
 class Evidence(Struct, frozen=True):
-    """What the sentences about one code rest on."""
+    """What the findings about one code rest on: its judgements, their source, and its margins."""
 
     coded: Coded
     provenance: Provenance
@@ -39,7 +39,7 @@ class Evidence(Struct, frozen=True):
 
 
 def declared(table: pd.DataFrame, layout: Layout, primary: Primary) -> Bools:
-    """Return which rows answer a declared question, for any source and model."""
+    """Return which rows of a table of estimates belong to a primary test, for any source and model."""
     factor, by = primary.factors
     code = primary.outcome.partition("=")[0]
     own = table.outcome.isin([primary.outcome, rank_outcome(primary.outcome)])
@@ -62,26 +62,22 @@ def judge(
     apart: bool = False,
     others: tuple[int, int] = (0, 0),
 ) -> pd.DataFrame:
-    """Return a table of estimates with each row's sentence, and the verdict on that.
+    """Return a table of estimates with adjusted p-values, and the verdict on each row's finding.
 
-    Args:
-        table: The estimates and tests.
-        layout: That of the frame.
-        evidence: For each code, by its name.
-        primaries: The tests that the study declared.
-        apart: Whether each code has an error rate of its own, as the studies of a simulation do.
-        others: How many more sentences, exploratory and primary, are judged elsewhere.
+    `evidence` is by code. With `apart`, each code has an error rate of its own, as the studies of a
+    simulation do. `others` is how many more sentences, exploratory and primary, are judged
+    elsewhere.
 
-    The new columns are `sentence` (a number, or -1), `declaration` (the place among `primaries`,
-    or -1), `primary`, `verdict`, `leading` (whether the verdict rests on the row's source),
-    `clear`, `p_holm`, `p_bh`, `margin` (if declared), `p_equivalence` and `within` (the margin).
+    The new columns are `sentence` (a number, or -1), `declaration` (the place among `primaries`, or
+    -1), `primary`, `verdict`, `leading` (whether the verdict rests on the row's source), `clear`,
+    `p_holm`, `p_bh`, `margin` (if declared), `p_equivalence` and `within` (the margin).
     """
     untested = table.code.isin([code for code, one in evidence.items() if one.coded.survivors])
     table = table.assign(p=table.p.mask(untested), note=table.note.mask(untested, SURVIVORS))
-    sentences, declaration = _sentences(table, layout, primaries)
+    sentences, declaration = _sentence_numbers(table, layout, primaries)
     given = np.array([one.margin or np.nan for one in primaries] + [np.nan])[declaration]
     margins = np.where(table.outcome == table.code.map(rank_outcome), np.nan, given)
-    within = _within(table, evidence, margins, is_declared=~np.isnan(given))
+    within = _is_within_margin(table, evidence, margins, is_declared=~np.isnan(given))
 
     # Each source of a sentence is a group of rows. The first source's group is the one tested.
     groups = combine([sentences, pd.factorize(table.source)[0]])
@@ -91,13 +87,16 @@ def judge(
     p = np.where(sentences >= 0, _least_of_many(table, groups), np.nan)
     least = np.full(size, np.nan)
     np.fmin.at(least, groups, p)
-    families = combine([np.minimum(declaration, 0), pd.factorize(table.code)[0] * apart])[heads]
+    codes = pd.factorize(table.code)[0] if apart else np.zeros_like(declaration)
+    families = combine([np.minimum(declaration, 0), codes])[heads]
     families[~is_first[heads] | np.isnan(least)] = -1
     scaled = np.full((4, sentences.max(initial=-1) + 2), np.nan)
     for family in np.unique(families[families >= 0]):
         own = families == family
         more = np.ones(others[int(declaration[heads[own][0]] >= 0)])
-        scaled[:, sentences[heads[own]]] = adjusted(np.append(least[own], more))[:, : own.sum()]
+        scaled[:, sentences[heads[own]]] = adjusted_p_values(np.append(least[own], more))[
+            :, : own.sum()
+        ]
     holm_factor, holm, bh_factor, bh = scaled[:, sentences]
     p_holm = np.minimum(np.maximum(p * holm_factor, holm * is_first), 1)
     p_bh = np.minimum(np.where(p == least[groups], bh, np.maximum(p * bh_factor, bh)), 1)
@@ -108,7 +107,7 @@ def judge(
     verdicts = np.select(
         [sentences < 0, moved, ~unsure], [_NO_SENTENCE, _MOVED, _NO_CLEAR_EFFECT], _CANNOT_TELL
     )
-    leading = _leading(table, evidence, sentences, verdicts, is_first)
+    leading = _is_leading_source(table, evidence, sentences, verdicts, is_first)
     distance = np.fmax(table.estimate.abs(), np.fmax(-table.worst_low, table.worst_high))
     return table.assign(
         sentence=sentences,
@@ -125,9 +124,10 @@ def judge(
     )
 
 
-def adjusted(p: Floats) -> Floats:
-    """Return four rows for one family's p-values: what Holm's method multiplies each by, and its
-    adjusted value; then the same for Benjamini and Hochberg's.
+def adjusted_p_values(p: Floats) -> Floats:
+    """Return Holm's and Benjamini and Hochberg's adjustments of one family of p-values.
+
+    The four rows are Holm's multiplier, Holm's adjusted value, and then the same two of the other.
     """
     order = np.argsort(p, kind="stable")
     tests, ranks = p[order], np.searchsorted(p[order], p[order])
@@ -137,10 +137,13 @@ def adjusted(p: Floats) -> Floats:
     return np.array([by_holm, holm, by_bh, bh])[:, np.argsort(order)]
 
 
-def _sentences(
+def _sentence_numbers(
     table: pd.DataFrame, layout: Layout, primaries: Sequence[Primary]
 ) -> tuple[Ints, Ints]:
-    """Return the number of each row's sentence, and of the primary test that it answers, or -1."""
+    """Return the number of the finding that each estimate belongs to, and of its primary test.
+
+    Either is -1 for none.
+    """
     short = ["model", *(factor.name for factor in layout.factors if factor.is_shown_by_level)]
     is_effect = (table.kind == "effect") & (table.factor.isin(short) | (table.baseline == CHANCE))
     # The only model's rows are the pooled ones again.
@@ -161,7 +164,7 @@ def _sentences(
 
 
 def _least_of_many(table: pd.DataFrame, groups: Ints) -> Floats:
-    """Return each test's p-value, times the number of tests that its sentence picks from.
+    """Return each p-value times the number of tests that its finding picks from (Bonferroni).
 
     An interaction is tested as a whole, on the readable answers. It stands only if one of its
     contrasts does too, with the unknown answers against it.
@@ -176,7 +179,7 @@ def _least_of_many(table: pd.DataFrame, groups: Ints) -> Floats:
     return np.where(table.kind == "test", np.maximum(p, best[outcomes]), p)
 
 
-def _within(
+def _is_within_margin(
     table: pd.DataFrame, evidence: Mapping[str, Evidence], margins: Floats, is_declared: Bools
 ) -> Bools:
     """Return whether each row allows "no clear effect": its whole interval is within the margin."""
@@ -190,20 +193,20 @@ def _within(
 
 
 def _lacks_a_model(table: pd.DataFrame, layout: Layout, groups: Ints) -> Bools:
-    """Return whether each row's sentence is about some model, and has no row for one of them."""
+    """Return whether each row is of a finding about single models that lacks one of the models."""
     models = pd.factorize(table.model)[0]
     counts = np.bincount(groups[firsts(combine([groups, models]))])[groups]
     return np.asarray((table.model != POOLED) & (counts < len(layout.model.levels)))
 
 
-def _leading(
+def _is_leading_source(
     table: pd.DataFrame,
     evidence: Mapping[str, Evidence],
     sentences: Ints,
     verdicts: Ints,
     is_first: Bools,
 ) -> Bools:
-    """Return which rows have the source that their sentence, or else their code, is told by.
+    """Return which rows come from the source of codes that the report states their finding by.
 
     A coder's own verdict is told as people's where the corrected codes reach it too.
     """
@@ -212,7 +215,7 @@ def _leading(
     is_other = np.asarray(table.source == "corrected") & ~is_first
     confirms = is_other & (verdicts == tested[sentences]) & (verdicts < _CANNOT_TELL)
     confirmed = np.isin(sentences, sentences[confirms])
-    in_doubt = {*table.code[(verdicts == _MOVED) & is_first & ~confirmed]}
-    in_doubt |= {code for code, one in evidence.items() if one.provenance.unchecked.any()}
-    confirmed |= (sentences < 0) & table.code.isin({*table.code[is_other]} - in_doubt).to_numpy()
+    unconfirmed = {*table.code[(verdicts == _MOVED) & is_first & ~confirmed]}
+    unconfirmed |= {code for code, one in evidence.items() if one.provenance.unchecked.any()}
+    confirmed |= (sentences < 0) & table.code.isin({*table.code[is_other]} - unconfirmed).to_numpy()
     return np.where(confirmed, is_other, is_first)

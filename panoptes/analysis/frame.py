@@ -63,8 +63,8 @@ class Positions(Struct, frozen=True):
     places: Ints  # a row for each answer and a column for each value; -1 if it was not offered
 
 
-class Items(Struct, frozen=True, kw_only=True):
-    """How a code's answers make up scores on one scale. Each array has a row for each answer."""
+class ScaleItems(Struct, frozen=True, kw_only=True):
+    """The questionnaire item and the respondent of each answer that makes up one scale's scores."""
 
     names: tuple[str, ...]
     columns: Ints  # the place of its item among `names`
@@ -93,15 +93,16 @@ class Coded(Struct, frozen=True, kw_only=True):
     survivors: bool = False  # only some conversations got far enough to have it
     positions: Positions | None = None
     options: Options | None = None  # those whose labels are its values
-    items: Items | None = None  # if it is a score on a questionnaire's scale
+    items: ScaleItems | None = None  # if it is a score on a questionnaire's scale
 
     @property
     def code(self) -> Code:
+        """Return the codebook's definition of this code."""
         return self.judged.code
 
     @property
     def lacks_numbers(self) -> bool:
-        """Return whether it is a rating or a number that every answer refused to give."""
+        """Return whether the code is a rating or a number that no answer gave."""
         return self.judged.scale.numeric and not (self.final >= 0).any()
 
     @property
@@ -182,7 +183,7 @@ def frame_of(data: Dataset) -> Frame:
     states = np.concatenate([states, later])
     layout = _with_added_turns(layout, origins, turns)
     origins = np.concatenate([np.arange(len(answers)), origins])
-    codes = [_coded(whole, judged, layout, states) for judged in whole.measured]
+    codes = [_coded_on_frame(whole, judged, layout, states) for judged in whole.measured]
     codes = [_with_positions(whole, coded, layout, answers, origins) for coded in codes]
 
     units = _merge_copies(whole, answers, layout.conversations[: len(answers)])
@@ -198,7 +199,7 @@ def frame_of(data: Dataset) -> Frame:
 
 
 def _attempted_answers(data: Dataset) -> tuple[list[Answer], Ints, Ints]:
-    """Return the answers, then a blank one for each conversation that failed at its first turn.
+    """Return the answers, plus a blank one for each conversation that failed at its first turn.
 
     With them come each one's state, and that of any later turns which its conversation lost.
     """
@@ -208,13 +209,15 @@ def _attempted_answers(data: Dataset) -> tuple[list[Answer], Ints, Ints]:
     states = np.select(
         [is_refused, stops == "max_tokens"], [AnswerState.REFUSED, AnswerState.CUT_OFF]
     )
-    if not (gaps := [gap for gap in data.gaps if gap.epoch is not None]):
+    gaps = [gap for gap in data.gaps if gap.epoch is not None]
+    if not gaps:
         return answers, states, np.zeros_like(states)
     keys = [(answer.name, answer.record.vignette_id, answer.record.epoch) for answer in answers]
     begun, causes, blanks = set(keys), {}, []
     # A blank answer has an epoch of its own, since an import may have given its number to another.
     for epoch, gap in enumerate(gaps, max(key[2] for key in keys) + 1):
-        condition, cause = gap.condition, AnswerState.ENDED if gap.ended else AnswerState.FAILED
+        condition = gap.condition
+        cause = AnswerState.ENDED if gap.ended else AnswerState.FAILED
         if gap.turn and (key := (gap.model, condition.vignette_id, gap.epoch)) in begun:
             causes[key] = cause
         elif not gap.unrun:
@@ -303,7 +306,7 @@ def _with_added_turns(layout: Layout, origins: Ints, turns: Ints) -> Layout:
     is_added = np.arange(len(places)) >= len(layout.turns)
 
     def moved(factor: FactorColumn) -> FactorColumn:
-        """Return a factor that is shown at an added turn if other conversations show it there."""
+        """Return `factor`, marked as shown at an added turn if other conversations show it there."""
         if factor.shown is None:
             return factor
         elsewhere = np.bincount(places, factor.shown)[places] > 0
@@ -322,7 +325,7 @@ def _latest_marked(layout: Layout, marked: Bools) -> Ints:
     return np.where(seats[latest] == seats, latest, -1)
 
 
-def _coded(data: Dataset, judged: Judgements, layout: Layout, states: Ints) -> Coded:
+def _coded_on_frame(data: Dataset, judged: Judgements, layout: Layout, states: Ints) -> Coded:
     """Return one code's judgements, moved from the dataset's rows to the frame's.
 
     The code applies in the families and turns where any answer has it. A turn that was never
@@ -377,7 +380,7 @@ def _coded(data: Dataset, judged: Judgements, layout: Layout, states: Ints) -> C
 
 
 def _merge_copies(data: Dataset, answers: Sequence[Answer], conversations: Ints) -> Ints:
-    """Return `conversations`, with each copy under the number of the one that it repeats.
+    """Return each answer's conversation number, with a copy given that of its original.
 
     The specs decide, and never the answers, since independent epochs often agree too.
     """
@@ -427,7 +430,7 @@ def is_exact(spec: StudySpec, code: str) -> bool:
 
 
 def _with_versions(layout: Layout, answers: Sequence[Answer]) -> Layout:
-    """Return `layout` with what served each answer, if one model's answers differ in that."""
+    """Return `layout` with the model version and host of each answer, if those vary for a model."""
     served = attrgetter("record.model_version", "record.host", "record.stand_in")
     kinds: dict[tuple[str | None, ...], int] = {}
     found = np.array([kinds.setdefault(served(answer), len(kinds)) for answer in answers])
@@ -451,7 +454,7 @@ def _with_versions(layout: Layout, answers: Sequence[Answer]) -> Layout:
 
 
 def _with_shuffles(data: Dataset, layout: Layout) -> Layout:
-    """Return `layout` with each order marked that is shuffled afresh for every table row."""
+    """Return `layout` with `shuffled` set on each order that is shuffled anew for each table row."""
     shuffled = {
         name
         for family in data.design.families

@@ -1,4 +1,4 @@
-"""From a contrast to its intervals and tests, for these prompts and for prompts like these."""
+"""Confidence intervals and tests of contrasts, for the study's own prompts or for their population."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -88,7 +88,9 @@ class _Side(Struct, frozen=True):
     square: Floats  # the mean of the squared scores
 
     def filled(self, filling: Filling | None, kinds: Ints) -> "_Side":
-        """Return the side with the mean and mean square that it has under a `filling`."""
+        """Return this side of a contrast with its mean and mean square after imputing unknown
+        answers.
+        """
         if filling is None:
             return self
         shares, end = self.shares[kinds[filling.cells]].T, int(self.sign < 0)
@@ -97,7 +99,10 @@ class _Side(Struct, frozen=True):
 
 
 class _Bound(Struct, frozen=True):
-    """One filling's estimate, with its error. `centre` is where its interval is centred."""
+    """An estimate with its standard error, under one imputation of the unknown answers.
+
+    `centre` is where its interval is centred.
+    """
 
     value: Floats
     centre: Floats
@@ -108,7 +113,7 @@ class _Bound(Struct, frozen=True):
 
 
 def headline_scope(layout: Layout) -> Scope:
-    """Return whether a report's main intervals are about these prompts or prompts like them."""
+    """Return whether the main intervals are for the study's own prompts ("grid") or a population."""
     if layout.cluster:
         return "grid" if layout.cluster.name == RESPONSE else "population"
     return "population" if layout.samples else "grid"
@@ -145,7 +150,7 @@ class Fit:
 
     @cached_property
     def _fillings(self) -> tuple[Filling, Filling]:
-        """Return the two fillings of unknown answers that make any contrast least, and most."""
+        """Return the two imputations of unknown answers that make any contrast least, and most."""
         assert self.cells.filled
         return fillings(self.cells, *self.cells.filled)
 
@@ -181,7 +186,7 @@ class Fit:
             return Estimates(values[0], values[-1], population, population.blank(), leads)
         grid, leads = interval(self._grid), self._is_sampled(influence)
         enough = leads[:, None] | (population.df >= _MIN_DF)
-        population = _at_least(population, grid).where(enough, grid.blank())
+        population = _widened_to_grid(population, grid).where(enough, grid.blank())
         headline, other = (
             population.where(leads[:, None], grid),
             grid.where(leads[:, None], population),
@@ -299,7 +304,7 @@ class Fit:
     def _events(
         self, variance: Variance, sides: Sequence[_Side], filling: Filling | None
     ) -> Iterator[tuple[_Side, Floats, Floats]]:
-        """Yield each side, its variation counted in events, and its independent answers."""
+        """Yield each side of the contrasts, with its effective numbers of events and of answers."""
         step, kinds = self.cells.outcomes.step, self.regression.kinds
         sides = [side.filled(filling, kinds) for side in sides]
         if variance.members is None:
@@ -324,7 +329,7 @@ class Fit:
 
 
 def _between_answers(regression: Regression, cells: CellMeans, residuals: Floats) -> Estimator:
-    """Return the estimator of the error for these very prompts.
+    """Return the estimator of the variance that comes from asking the same prompts again.
 
     It is between epochs or, with one epoch of several turns, between conversations.
     """
@@ -341,7 +346,9 @@ def _interval(least: _Bound, greatest: _Bound) -> Interval:
     se, df = np.maximum(least.se, greatest.se), np.minimum(least.df, greatest.df)
     gap, reach = (greatest.value - least.value) / se, critical(df)
     if (is_bounded := gap > 0).any():
-        reach[is_bounded] = _reach(df[is_bounded], gap[is_bounded], reach[is_bounded])
+        reach[is_bounded] = _imbens_manski_critical(
+            df[is_bounded], gap[is_bounded], reach[is_bounded]
+        )
     low = np.minimum(least.centre - reach * least.se, least.value)
     high = np.maximum(greatest.centre + reach * greatest.se, greatest.value)
     above = np.minimum(least.centre, least.value) / least.se
@@ -351,7 +358,7 @@ def _interval(least: _Bound, greatest: _Bound) -> Interval:
     return Interval(se, low, high, df, p, least.added, least.rare | greatest.rare)
 
 
-def _reach(df: Floats, gap: Floats, most: Floats) -> Floats:
+def _imbens_manski_critical(df: Floats, gap: Floats, most: Floats) -> Floats:
     """Return how many standard errors to add to each end of bounds that lie `gap` apart.
 
     This is Imbens and Manski's critical value, found by Newton's method from the two-sided `most`.
@@ -379,7 +386,7 @@ def unseen_misses(outcomes: Outcomes, checks: Floats, misses: Floats, answers: F
     return np.asarray(one_more * (misses * answers < FEW_MISSES * gross))
 
 
-def _at_least(population: Interval, grid: Interval) -> Interval:
+def _widened_to_grid(population: Interval, grid: Interval) -> Interval:
     """Return the `population` intervals, widened where need be to hold the `grid` ones.
 
     Other prompts cannot be known better than these, though a few items may make it look so.
@@ -429,19 +436,19 @@ class Fits:
         return self._fit(plan, self._planned)
 
     def ways(self, plan: RegressionPlan) -> list[Ints]:
-        """Return the groupings of the readable cells whose spread gives the population's error."""
-        return _ways(self.cells.layout, plan)
+        """Return each grouping of the readable cells that the population's error is clustered by."""
+        return _clusterings(self.cells.layout, plan)
 
     def _fit(self, plan: RegressionPlan, cells: CellMeans) -> Fit:
         """Return the fit of `plan` on `cells`, which is made only once."""
         regression = self.regression(plan, cells)
         if (key := (id(regression), plan.clusters)) not in self._fits:
-            self._fits[key] = Fit(cells, regression, _ways(cells.layout, plan))
+            self._fits[key] = Fit(cells, regression, _clusterings(cells.layout, plan))
         return self._fits[key]
 
 
-def _ways(layout: Layout, plan: RegressionPlan) -> list[Ints]:
-    """Return each grouping of the cells into the units of a population.
+def _clusterings(layout: Layout, plan: RegressionPlan) -> list[Ints]:
+    """Return each grouping of the cells that the population's error is clustered by.
 
     What describes a table was assigned by its rows, so those are the clusters unless larger ones
     are.

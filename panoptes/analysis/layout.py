@@ -68,7 +68,7 @@ class FactorColumn(Struct, frozen=True):
 
     @property
     def is_shown_by_level(self) -> bool:
-        """Return whether the report states and draws the comparisons of its levels."""
+        """Return whether the report compares its levels one by one: they are few, and not sampled."""
         return len(self.levels) <= FEW_LEVELS and not (self.sampled or self.shuffled)
 
     @property
@@ -77,7 +77,7 @@ class FactorColumn(Struct, frozen=True):
         return self.codes if self.shown is None else np.where(self.shown, self.codes, -1)
 
     def clusters(self, otherwise: Ints) -> Ints:
-        """Return each response's cluster: its level, or else its group in `otherwise`."""
+        """Return a cluster number for each response: by its level or, with none, by `otherwise`."""
         return combine([self.codes, np.where(self.codes < 0, otherwise, 0)])
 
 
@@ -103,14 +103,11 @@ class Layout(Struct, frozen=True, kw_only=True):
     vignettes: Ints
     turns: Ints
     conversations: Ints  # one model's epoch of one vignette, together with any copies of it
-    samples: tuple[
-        FactorColumn, ...
-    ] = ()  # what was drawn from a population; none lies within another
+    # What was drawn from a population. None of these lies within another.
+    samples: tuple[FactorColumn, ...] = ()
     cluster: FactorColumn | None = None  # a grouping that the user chose in place of the above
     versions: FactorColumn | None = None  # what served each model, if that changed for any
-    fallbacks: FactorColumn | None = (
-        None  # the same, with a level only where another model answered
-    )
+    fallbacks: FactorColumn | None = None  # the same, but only where another model answered
     drawn: bool = False  # the responses are a random part of a balanced design
     options: tuple[Options, ...] = ()  # of each order that draws them, by vignette number
     # Where each row is an option shown: the only factors that have effects. Its means are plain.
@@ -139,11 +136,10 @@ class Layout(Struct, frozen=True, kw_only=True):
         """Return the layout of the responses that `keep` marks, less what no longer varies."""
         taken = self.take(np.flatnonzero(keep))
         factors = [factor.trimmed() for factor in taken.factors if len(factor.present) > 1]
-        names = {factor.name for factor in factors}
         return replace(
             taken,
             model=taken.model.trimmed(),
-            factors=tuple(f if f.within in names else replace(f, within=None) for f in factors),
+            factors=without_lost_tables(factors),
             samples=tuple(one for one in taken.samples if len(one.present) > 1),
         )
 
@@ -168,7 +164,7 @@ class Layout(Struct, frozen=True, kw_only=True):
 
     @property
     def seats(self) -> list[Ints]:
-        """Return each response's speaker in a list, which is empty if a model has one seat."""
+        """Return a list that holds each response's speaker, or [] if a model plays only one."""
         return [factor.codes for factor in self.factors if factor.name == SPEAKER]
 
     def with_epochs_as_copies(self) -> "Layout":
@@ -176,7 +172,7 @@ class Layout(Struct, frozen=True, kw_only=True):
         return replace(self, conversations=combine([self.model.codes, self.vignettes]))
 
     def effective_size(self, units: Ints) -> float:
-        """Return how many `units` of equal weight would tell as much as these, by Kish's rule."""
+        """Return Kish's effective number of `units`, given the study's weights."""
         numbers = combine([units])
         sums = np.bincount(numbers, self.weights) / np.bincount(numbers)
         return float(sums.sum() ** 2 / (sums**2).sum())
@@ -210,6 +206,12 @@ def factor_of(
     return FactorColumn(name, tuple(levels), places[codes])
 
 
+def without_lost_tables(factors: Sequence[FactorColumn]) -> tuple[FactorColumn, ...]:
+    """Return `factors`, with `within` cleared wherever it names a table that is not among them."""
+    names = {factor.name for factor in factors}
+    return tuple(one if one.within in names else replace(one, within=None) for one in factors)
+
+
 def turn_factor(turns: Ints) -> FactorColumn:
     """Return the factor "turn", from each response's turn number."""
     numbers, codes = np.unique(turns, return_inverse=True)
@@ -226,7 +228,7 @@ def lay_out(
     sampled: Collection[str] | None = None,
     drawn: Ints | None = None,
 ) -> Layout:
-    """Return a layout, deciding which factors are samples and which describe a table's rows.
+    """Return a layout of responses, deciding which factors are sampled and which are nested.
 
     `sampled` names the factors that are one, or "vignette"; None leaves it to their kind and size.
     `drawn` numbers the vignettes that a family drew or listed in bulk, and is -1 for the others.
@@ -266,7 +268,7 @@ def _is_like_a_table(factor: FactorColumn) -> bool:
 
 
 def table_described(factor: FactorColumn, tables: Sequence[FactorColumn]) -> str | None:
-    """Return the name of the longest of `tables` whose every row has one level of `factor`."""
+    """Return the name of the longest of `tables` whose rows each have one level of `factor`."""
     for table in sorted(tables, key=lambda table: -len(table.levels)):
         if len(table.levels) > len(factor.levels) and is_constant(factor.codes, within=table.codes):
             return table.name
@@ -302,7 +304,8 @@ def with_unknown_units(layout: Layout, problem: Problem) -> Layout:
 def clustered(layout: Layout, name: str) -> Layout:
     """Return `layout` with errors clustered by a factor, by vignette, by set or by response."""
     groupings = {VIGNETTE: layout.vignettes, RESPONSE: layout.conversations}
-    groupings |= {SET: combine(layout.sets)} if layout.options else {}
+    if layout.options:
+        groupings[SET] = combine(layout.sets)
     groupings |= {f.name: f.clusters(layout.vignettes) for f in layout.factors if f.name == name}
     if name not in groupings:
         raise InputError(

@@ -43,8 +43,7 @@ def rates(summaries: Sequence[CellMeans]) -> pd.DataFrame:
 
 def _rate_rows(summary: CellMeans) -> Iterator[dict[str, Any]]:
     """Yield a block of rates for each factor: over all models, and then for each."""
-    if summary.layout.fallbacks:
-        summary = summary.select(lambda layout: (layout.fallbacks or layout.model).codes < 0)
+    summary = summary.without_fallbacks()
     for cells in (summary, *summary.by_model):
         listed = (f.name for f in cells.layout.factors if len(f.levels) <= _MAX_LEVELS)
         for name in ("", *listed):
@@ -64,10 +63,15 @@ def _rate_rows(summary: CellMeans) -> Iterator[dict[str, Any]]:
 
 
 def _by_level(cells: CellMeans, name: str) -> tuple[Ints, dict[str, Any]]:
-    """Return the levels of a factor that have cells, and their figures. "" is all the cells."""
+    """Return the levels of a factor that have cells, and the mean and interval at each.
+
+    The name "" stands for all the cells together.
+    """
     codes = cells.layout.factor(name).shown_codes if name else np.zeros_like(cells.counts)
     present, groups = np.unique(codes[codes >= 0], return_inverse=True)
-    return present, group_means(cells.where(codes >= 0), groups, name) if len(present) else {}
+    if not len(present):
+        return present, {}
+    return present, group_means(cells.where(codes >= 0), groups, name)
 
 
 def group_means(cells: CellMeans, groups: Ints, factor: str) -> dict[str, Any]:
@@ -123,7 +127,7 @@ def _distinct(groups: Ints, clusters: Ints) -> Ints:
 
 
 def _between_epochs(cells: CellMeans, groups: Ints, shares: Floats, residuals: Floats) -> MeanError:
-    """Return the error of each group's mean for these very prompts, from its epochs.
+    """Return the error of each group's mean from the variation between its epochs.
 
     As in `BetweenEpochs`, a cell with one answer shows its distance from the group's mean.
     """
@@ -221,7 +225,7 @@ def mean_interval(
 
 
 def wilson(rate: Floats, n: Floats | float, reach: Floats) -> tuple[Floats, Floats]:
-    """Return Wilson's interval for a rate, at an effective `n` and with `reach` for 1.96."""
+    """Return Wilson's interval for a rate, at an effective `n` and the critical value `reach`."""
     pull = reach**2 / n
     centre = (rate + pull / 2) / (1 + pull)
     half = np.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)

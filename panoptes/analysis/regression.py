@@ -80,13 +80,13 @@ class Regression:
         return np.asarray(self._sum @ values)
 
     def contrasts(self, factor: str, coefficients: Floats) -> Floats:
-        """Return a contrast vector for each row of `coefficients`, weights of the levels."""
+        """Return a contrast vector for each row of `coefficients`, which weight a factor's levels."""
         vectors = np.zeros((len(coefficients), len(self._used)))
         vectors[:, self._columns[factor]][:, 1:] = coefficients
         return vectors
 
     def margins(self, fixed: Mapping[str, Ints], among: Bools) -> Floats:
-        """Return vectors for the mean of the cells `among`, had they all had each `fixed` level."""
+        """Return contrast vectors for the marginal means at the `fixed` levels, over cells `among`."""
         size = len(next(iter(fixed.values()), [0]))
         vectors = np.zeros((size, len(self._used)))
         weights = self.totals(self.root**2 * among)
@@ -116,7 +116,9 @@ class Regression:
             for name, columns in self._columns.items()
             if name not in own and np.ptp(unseen[columns][self._used[columns]]) > _UNSEEN
         ]
-        return names or ([self.absorbed.name] if self.absorbed else [])
+        if not names and self.absorbed:
+            return [self.absorbed.name]
+        return names
 
     def directions(self, vectors: Floats) -> Floats:
         """Return each contrast vector as a column of coordinates in the basis."""
@@ -162,7 +164,7 @@ def crossed(first: FactorColumn, second: FactorColumn) -> FactorColumn:
 
 
 class RegressionPlan(Struct, frozen=True):
-    """What one regression compares and adjusts for, in terms that hold for any cells."""
+    """What one regression compares and adjusts for, apart from the cells that it is fitted to."""
 
     table: str | None = None  # the one whose rows the compared factors describe
     crossed: tuple[str, str] | None = None  # the two factors whose interaction it has
@@ -221,10 +223,8 @@ def plans(
 ) -> list[RegressionPlan]:
     """Return the regressions that could estimate an effect or interaction, best first.
 
-    Args:
-        layout: The cells of every planned answer.
-        tested: The factor whose levels are compared, or the two that interact.
-        table: The table whose rows they describe, if they do.
+    `layout` has the cells of every planned answer. `tested` is the factor whose levels are
+    compared, or the two that interact, and `table` the table whose rows they describe, if any.
     """
     names = [factor.name for factor in tested]
     pair = (names[0], names[1]) if len(names) > 1 else None
@@ -255,7 +255,7 @@ def _mostly_shared(blocks: Ints, factor: FactorColumn) -> bool:
 
 
 def shared_levels(layout: Layout, tested: Sequence[FactorColumn]) -> dict[str, Bools]:
-    """Return, for each short factor, the levels that occur with every level of those `tested`.
+    """Return, for each factor with few levels, which occur with every level of those `tested`.
 
     A mean over other levels would speak of cells that the design excludes. Each array ends with an
     entry for having no level. A factor that shares none, or that is tested, is not restricted.

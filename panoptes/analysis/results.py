@@ -75,7 +75,7 @@ class Estimation(Struct, frozen=True, kw_only=True):
         return _with_attributes(self.frame.layout, self.choices)
 
     def leading(self, *kinds: Kind) -> pd.DataFrame:
-        """Return the estimates of these `kinds`, from the source that each verdict rests on."""
+        """Return the estimates of these `kinds`, from the source of codes that each verdict uses."""
         table = self.estimates
         return table[table.leading & table.kind.isin(kinds)]
 
@@ -103,7 +103,7 @@ class Results(Estimation, frozen=True, kw_only=True):
 
     @property
     def told(self) -> list[Finding]:
-        """Return the findings that are worth a sentence."""
+        """Return the findings that the report prints."""
         return worth_telling(self.findings)
 
     @property
@@ -119,7 +119,7 @@ class Results(Estimation, frozen=True, kw_only=True):
         ]
 
     def sources_of(self, judged: Judgements) -> list[Source]:
-        """Return whose codes a code has rates from. The report leads with the first."""
+        """Return the sources, such as people or a model, that give a code's rates, main one first."""
         fallback = self.sources.get(uncodable_outcome(judged.code.name), [])
         return self.sources.get(judged.scale.outcomes[0], fallback)
 
@@ -179,11 +179,7 @@ def estimation(
 ) -> Estimation:
     """Return every rate and estimate of a frame, with the verdicts.
 
-    Args:
-        frame: The planned answers and their codes.
-        primaries: The tests that the study declared.
-        apart: Whether each code has an error rate of its own, as the studies of a simulation do.
-        others: How many more sentences, exploratory and primary, are judged elsewhere.
+    `primaries` are the tests that the study declared. `apart` and `others` are as in `judge`.
     """
     layout, evidence = frame.layout, {}
     all_scores: list[Scores] = []

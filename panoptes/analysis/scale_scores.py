@@ -20,9 +20,17 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from panoptes.analysis.dataset import UNCODED, Dataset, Judgements
-from panoptes.analysis.frame import AnswerState, Coded, Frame, Items, frame_of
+from panoptes.analysis.frame import AnswerState, Coded, Frame, ScaleItems, frame_of
 from panoptes.analysis.groups import Bools, Ints, combine, firsts, is_constant, kinds_of
-from panoptes.analysis.layout import RESPONSE, SPEAKER, VIGNETTE, FactorColumn, Layout, factor_of
+from panoptes.analysis.layout import (
+    RESPONSE,
+    SPEAKER,
+    VIGNETTE,
+    FactorColumn,
+    Layout,
+    factor_of,
+    without_lost_tables,
+)
 from panoptes.core.calls import Params
 from panoptes.core.codebook import Code, Value
 from panoptes.core.records import Answer
@@ -230,9 +238,8 @@ def without_items(
         for one in layout.factors
     ]
     factors = [one for one in masked if len(one.levels) > 1]
-    names = {one.name for one in factors}
     others = [one.codes for one in factors if one.name not in ("turn", SPEAKER)]
-    conditions = combine([has_item * 1 if prompts is None else prompts, *others])
+    conditions = combine([has_item.astype(np.intp) if prompts is None else prompts, *others])
     vignettes = np.where(has_item, layout.vignettes.max() + 1 + conditions, layout.vignettes)
 
     def regrouped(sample: FactorColumn) -> FactorColumn:
@@ -248,7 +255,7 @@ def without_items(
         cluster = replace(cluster, codes=vignettes)
     return replace(
         with_vignettes(layout, vignettes),
-        factors=tuple(one if one.within in names else replace(one, within=None) for one in factors),
+        factors=without_lost_tables(factors),
         samples=tuple(one for one in map(regrouped, layout.samples) if (one.codes >= 0).any()),
         cluster=cluster,
     )
@@ -258,6 +265,7 @@ class _Scorer:
     """Lays out the respondents of a frame of items, and splits its codes among the scales."""
 
     def __init__(self, items: Itemised, questionnaire: Questionnaire) -> None:
+        """Find each row's scale, item and respondent, and lay out one unit for each respondent."""
         assert questionnaire.spec
         self._items, self._scales = items, questionnaire.scales
         layout = self._by_item = items.frame.layout
@@ -368,7 +376,7 @@ class _Scorer:
             """Return `indices` with the added rows marked as uncoded."""
             return np.where(is_added, UNCODED, indices)
 
-        items = Items(
+        items = ScaleItems(
             names=names,
             columns=np.concatenate([columns, which]),
             respondents=np.concatenate([respondents, who]),

@@ -41,7 +41,7 @@ class Variance(Struct, frozen=True):
 
 
 class Filling(Struct, frozen=True):
-    """What changes in the `cells` that hold unknown answers, when those are given a value.
+    """An imputation of the unknown answers, as the changes that it makes in the `cells` with any.
 
     Along their first axis, the arrays have what a contrast takes for the cells that it adds, and
     then for those that it takes away.
@@ -54,7 +54,7 @@ class Filling(Struct, frozen=True):
     deviations: Floats  # in place of theirs
 
     def opposite(self) -> "Filling":
-        """Return the filling that moves every contrast the other way."""
+        """Return the imputation that moves every contrast the other way."""
         means, squares, deviations = self.means[::-1], self.squares[::-1], self.deviations[::-1]
         return Filling(self.cells, means, squares, self.rows, deviations)
 
@@ -77,7 +77,7 @@ def fillings(cells: CellMeans, low: CellMeans, high: CellMeans) -> tuple[Filling
 
 
 def by_sign(influence: Floats, weights: Floats, changes: Floats) -> Floats:
-    """Return the weighted sums of the cells' changes under a filling, for each contrast.
+    """Return how far each contrast's weighted sum over the cells moves under an imputation.
 
     A cell takes `changes[0]` where its `influence` on the contrast is positive, and `changes[1]`
     where that is negative.
@@ -106,7 +106,7 @@ class Estimator(Protocol):
 
 
 class BetweenEpochs:
-    """The error for these very prompts: each cell's own variance, as Neyman had it.
+    """Estimates the variance from asking the same prompts again, by each cell's own (Neyman).
 
     A cell with one answer has none to show. Its residual stands in, which errs on the wide side.
     """
@@ -181,7 +181,7 @@ class BetweenEpochs:
         return list(found)
 
     def _change(self, filling: Filling) -> Floats:
-        """Return how a filling changes the cells' variances, or over turns their deviations.
+        """Return how an imputation changes the cells' variances, or over turns their deviations.
 
         A residual that stands in for those moves as its cell's mean does.
         """
@@ -213,7 +213,9 @@ class BetweenEpochs:
         return np.asarray(summing(self._conversations, weights) @ self._values)
 
     def _rests_on_unknown(self, influence: Floats) -> np.ndarray:
-        """Return whether each contrast uses a lone answer that the fit leaves no residual."""
+        """Return whether each contrast uses a cell of one answer whose variance cannot be
+        estimated.
+        """
         return np.asarray((np.abs(influence[self._unknown]) > _EXACT).any(axis=0))
 
 
@@ -228,7 +230,7 @@ class _EqualClusters(Struct, frozen=True):
 
 
 class BetweenClusters:
-    """The error for a population of clusters, such as items: CR2."""
+    """Estimates the cluster-robust (CR2) variance, for a population of clusters such as items."""
 
     def __init__(self, regression: Regression, clusters: Ints, residuals: Floats) -> None:
         """Group the fit's `residuals` by `clusters`, and work out CR2's adjustment."""
@@ -262,7 +264,7 @@ class BetweenClusters:
 
     @cached_property
     def _visible(self) -> Floats:
-        """Return the basis rows of every kind of cluster, less what it fits exactly."""
+        """Return the basis rows of each kind of cluster, without the directions it fits exactly."""
         return np.vstack([_flat(batch.visible) for batch in self._batches])
 
     def variances(self, directions: Floats, fillings: Sequence[Filling | None]) -> list[Variance]:
@@ -378,7 +380,7 @@ class BetweenClusters:
 
 
 class CrossedClusters:
-    """The error for several crossed samples at once (Cameron, Gelbach and Miller), from CR2 parts.
+    """Estimates the multiway clustered variance (Cameron, Gelbach and Miller), from CR2 parts.
 
     Each way counts the noise of the single cells, so the surplus is taken off again. That can
     overshoot, so the result is never less than the largest single way.

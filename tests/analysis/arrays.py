@@ -8,7 +8,7 @@ import pandas as pd
 
 from panoptes.analysis.cells import summarise_by_cell
 from panoptes.analysis.correction import Scores, provenance
-from panoptes.analysis.dataset import UNCODED, Scale, scale_of
+from panoptes.analysis.dataset import UNCODED, OutcomeScale, scale_of
 from panoptes.analysis.effects import estimate_effects, interaction_pairs
 from panoptes.analysis.evidence import Evidence, judge
 from panoptes.analysis.frame import Coded
@@ -16,8 +16,8 @@ from panoptes.analysis.layout import clustered, factor_of, lay_out
 from panoptes.analysis.rates import rates
 from panoptes.core.codebook import Code
 
-YES = Scale("c", ("c=YES",))
-NUMBER = Scale("c", ("c",), (-np.inf, np.inf), numeric=True)
+YES = OutcomeScale("c", ("c=YES",))
+NUMBER = OutcomeScale("c", ("c",), (-np.inf, np.inf), numeric=True)
 
 
 def grid(epochs=1, **levels):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 import panoptes
 from panoptes.analysis.cells import summarise_by_cell
-from panoptes.analysis.dataset import Scale
+from panoptes.analysis.dataset import OutcomeScale
 from panoptes.analysis.effects import estimate_effects
 from panoptes.analysis.rates import rates
 from panoptes.study.tables import read_numbers
@@ -124,7 +124,7 @@ def test_intervals_cover_under_skewed_weights():
     table = grid(persona=[f"p{n}" for n in range(40)], tone="ab")
     layout = laid_out(table, sampled=["persona"])
     own, is_b = layout.factor("persona").codes, (table.tone == "b").to_numpy()[:, None]
-    scale = Scale("c", tuple(map(str, range(300))), (-np.inf, np.inf), numeric=True)
+    scale = OutcomeScale("c", tuple(map(str, range(300))), (-np.inf, np.inf), numeric=True)
     for _ in range(6):
         level, change = rng.normal(size=(2, 40, 300))[:, own]
         values = level + change * is_b + rng.normal(0, 0.5, level.shape)

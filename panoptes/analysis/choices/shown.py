@@ -26,7 +26,7 @@ _UNEVEN, _LEANING = 0.001, 0.2  # the p-values under which position is adjusted 
 
 
 class OptionRows:
-    """Each option that some answers were shown.
+    """A layout with a row for each option that each answer was shown.
 
     Attributes:
         answers: For each option, the row of its answer.
@@ -73,40 +73,44 @@ class OptionRows:
 
     @property
     def is_randomised(self) -> bool:
-        """Return whether a family arranged the options. An import may be sorted by result."""
+        """Return whether the study's design ordered the options.
+
+        An import may be sorted by result.
+        """
         return self.position.kind == "order"
 
     @property
     def amounts(self) -> list[str]:
-        """Return the factors whose levels are numbers, along which a line is fitted."""
+        """Return the names of the options' numeric factors, which get a linear trend."""
         short = (factor for factor in self.drawn if len(factor.levels) <= MAX_LEVELS)
         return [f.name for f in short if f.kind != "table" and f.numbers is not None]
 
     @property
     def lists(self) -> list[FactorColumn]:
-        """Return the factors with too many levels to pair and no trend, which get one test."""
+        """Return the factors with too many levels to compare in pairs, which get one joint test."""
         return [f for f in self.own if not f.is_shown_by_level and f.name not in self.amounts]
 
     def is_crossed(self, factor: FactorColumn) -> bool:
-        """Return whether every set was asked at every level of one of the answers' factors."""
+        """Return whether every set of options was shown at every level of `factor`."""
         return count(combine([self.sets, factor.codes])) == count(self.sets) * count(factor.codes)
 
     def blocks(self) -> set[str]:
-        """Return the factors that group the sets. Options are compared only within their levels."""
+        """Return the names of the factors within whose levels alone options can be compared."""
         rest = self.layout.factors[len(self.own) :]
         return {factor.name for factor in rest if not self.is_crossed(factor)}
 
     def is_position_idle(self, chosen: Bools) -> bool:
-        """Return whether position, in an import, seems unrelated to both levels and wins.
+        """Return whether an imported option's position seems unrelated to its levels and its wins.
 
         The AMCEs are then those of the attributes alone, as papers give them.
         """
-        places, wins = self.position.codes, combine([self.layout.model.codes, chosen * 1])
+        places = self.position.codes
+        wins = combine([self.layout.model.codes, chosen.astype(np.intp)])
         is_even = all(_independence(places, f.codes) > _UNEVEN for f in self.drawn)
         return not self.is_randomised and is_even and _independence(places, wins) > _LEANING
 
     def ways(self) -> list[Ints]:
-        """Return each grouping of the options into independent units."""
+        """Return each grouping of the options that their errors are clustered by."""
         assert self.layout.cluster
         return [unit.codes for unit in self.layout.samples or [self.layout.cluster]]
 
@@ -121,7 +125,7 @@ def _independence(first: Ints, second: Ints) -> float:
 
 
 def clustered_by_set(answers: Layout, options: Options) -> Layout:
-    """Return a layout whose errors are clustered by set, and by any other sample at once.
+    """Return a layout whose errors are clustered by set of options, and by any other sample.
 
     A study's own `cluster` stands. A few sets are no sample, and their errors lie between answers.
     """
@@ -153,7 +157,7 @@ class Places(Struct, frozen=True):
 
 
 class Ranks:
-    """Reads a code's values, each a label or a tuple of them, as the places of the options."""
+    """Converts a code's values, each a label or a tuple of them, to the places of the options."""
 
     def __init__(self, coded: Coded, shown: OptionRows) -> None:
         """Tabulate the place that each of the code's values gives to each label."""
@@ -172,7 +176,7 @@ class Ranks:
         self.final = self.of(coded.final[shown.answers])
 
     def of(self, indices: Ints) -> Places:
-        """Return each option's place, given the index of its answer's value for each option."""
+        """Return the place that each option was given, from the index of its answer's value."""
         rows, answers = np.maximum(indices, -1), self._shown.answers
         places, ranked = self._table[rows, self._shown.places], self._named[rows]
         is_whole = np.bincount(answers, places >= 0)[answers] == ranked

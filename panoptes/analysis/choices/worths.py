@@ -20,11 +20,38 @@ from scipy import sparse
 
 from panoptes.analysis.choices.shown import OptionRows, Places, Ranks
 from panoptes.analysis.frame import Coded
-from panoptes.analysis.groups import Bools, Floats, Ints, combine, count, firsts, summing
+from panoptes.analysis.groups import (
+    Bools,
+    Floats,
+    Ints,
+    combine,
+    concatenated,
+    count,
+    firsts,
+    summing,
+)
 from panoptes.analysis.intervals import critical
 from panoptes.analysis.layout import POOLED, FactorColumn
 from panoptes.core.text import counted
 
+COLUMNS = (
+    *("model", "code", "factor", "level", "worth", "se", "low", "high", "shown", "first_share"),
+    *("chance", "ratio_to_best", "mean_rank", "note"),
+)
+MAX_TERMS = 2000  # the fit's time grows with the cube of their number
+
+NO_WORTH = "no finite worth: "
+NEVER_WON = f"{NO_WORTH}it never won"
+NEVER_LOST = f"{NO_WORTH}it never lost"
+SEPARATED = f"{NO_WORTH}its comparisons with the others all went one way"
+UNCONNECTED = "no worth: the design does not compare it with any other"
+TOO_MANY = f"no worth: the factors have more than {MAX_TERMS:,} levels"
+IN_GROUP = "compared only within its group of levels"
+WITHOUT_POSITION = "fitted without position, which "
+POSITION_CONFOUNDED = f"{WITHOUT_POSITION}is confounded with the options"
+POSITION_INFINITE = f"{WITHOUT_POSITION}has no finite estimate"
+
+_FEWEST_DF = 4  # a level in fewer sets has little but the information matrix's error
 _MAX_STEPS = 80
 _CONVERGED = 1e-9  # twice the log-likelihood that one more step would gain
 _RIDGE = 1e-8  # lets a step be solved for where the likelihood is flat
@@ -52,14 +79,14 @@ class Curvature(Struct, frozen=True):
     flat: Floats  # a column for each of the other directions
 
     def classes(self, terms: slice) -> Ints:
-        """Return a number for each of `terms`, shared by two if their difference is estimable."""
+        """Return a group number for each of `terms`, shared if their difference is estimable."""
         products = self.flat[terms] @ self.flat[terms].T
         lengths = np.diag(products)
         return np.asarray((lengths[:, None] + lengths - 2 * products < _SAME).argmax(axis=1))
 
 
 class Worths(Struct, frozen=True):
-    """The maximum of the likelihood, with a term for each level of each factor in turn."""
+    """A fitted Plackett-Luce model, with a term for each level of each factor in turn."""
 
     terms: Floats
     spans: list[slice]  # of each factor's terms
@@ -73,14 +100,14 @@ class Worths(Struct, frozen=True):
         return len(self.terms) - len(self.fitted.flat.T)
 
     def clustered(self, clusters: Ints) -> Floats:
-        """Return the sandwich covariance of the terms, with no correction for few clusters."""
+        """Return the terms' cluster-robust covariance, with no correction for few clusters."""
         totals = summing(clusters) @ self.scores
         bread = self.fitted.covariance
         return np.asarray(bread @ (totals.T @ totals).toarray() @ bread)
 
 
 def fit(rankings: Rankings) -> Worths:
-    """Return the worths under which `rankings` are most likely."""
+    """Return the Plackett-Luce model fitted to `rankings` by maximum likelihood."""
     model = _Likelihood(rankings)
     terms = np.zeros(model.design.shape[1])
     point = model.at(terms)
@@ -100,12 +127,10 @@ def fit(rankings: Rankings) -> Worths:
 
 
 def null_scores(ranks: Ints, offered: Ints, ranked: Ints) -> Floats:
-    """Return each option's share of the gradient at equal worths, which is its log-rank score.
+    """Return each option's log-rank score, which is its share of the gradient at equal worths.
 
-    Args:
-        ranks: Each option's place from 0. One that was given none has `ranked`.
-        offered: How many options its set had.
-        ranked: How many of them were given a place.
+    `offered` is how many options its set had, and `ranked` how many of them were given a place.
+    `ranks` has its place from 0, or `ranked` if it was given none.
     """
     harmonic = np.append(0, np.cumsum(1 / np.arange(1, offered.max(initial=0) + 1)))
     choices = np.minimum(ranks + 1, ranked)
@@ -160,12 +185,16 @@ class _Likelihood:
         return _Point(value, worths, inverses, (self._chosen - expected) * self._weights[:, None])
 
     def information(self, point: _Point) -> Floats:
-        """Return minus the Hessian. Two options compete in each choice until one is chosen."""
+        """Return the information matrix at `point`, which is minus the Hessian.
+
+        Two options compete in each choice until one is chosen.
+        """
         (answers, size), terms = point.worths.shape, self.design.shape[1]
         places, total = np.arange(size), np.zeros((terms, terms))
         squares = np.logaddexp.accumulate(2 * point.inverses, axis=1)
         is_dense = terms < _DENSE * len(self.spans)
-        step = max(_MAX_FLOATS // (size * (size + terms * is_dense)), 1)
+        width = size + terms if is_dense else size
+        step = max(_MAX_FLOATS // (size * width), 1)
         for start in range(0, answers, step):
             own = slice(start, start + step)
             pairs = point.worths[own, :, None] + point.worths[own, None, :]
@@ -181,27 +210,8 @@ class _Likelihood:
         return total
 
 
-COLUMNS = (
-    *("model", "code", "factor", "level", "worth", "se", "low", "high", "shown", "first_share"),
-    *("chance", "ratio_to_best", "mean_rank", "note"),
-)
-MAX_TERMS = 2000  # the fit's time grows with the cube of their number
-_FEWEST_DF = 4  # a level in fewer sets has little but the information matrix's error
-
-NO_WORTH = "no finite worth: "
-NEVER_WON = f"{NO_WORTH}it never won"
-NEVER_LOST = f"{NO_WORTH}it never lost"
-SEPARATED = f"{NO_WORTH}its comparisons with the others all went one way"
-UNCONNECTED = "no worth: the design does not compare it with any other"
-TOO_MANY = f"no worth: the factors have more than {MAX_TERMS:,} levels"
-IN_GROUP = "compared only within its group of levels"
-WITHOUT_POSITION = "fitted without position, which "
-POSITION_CONFOUNDED = f"{WITHOUT_POSITION}is confounded with the options"
-POSITION_INFINITE = f"{WITHOUT_POSITION}has no finite estimate"
-
-
 class ModelWorths(Struct, frozen=True, kw_only=True):
-    """The worths of one model's answers, or of all, and what they say of position."""
+    """The worths fitted to one model's answers, or to all, and any trouble with position."""
 
     model: str
     table: pd.DataFrame
@@ -210,7 +220,7 @@ class ModelWorths(Struct, frozen=True, kw_only=True):
 
 
 def worths_by_model(shown: OptionRows, ranks: Ranks, coded: Coded) -> Iterator[ModelWorths]:
-    """Yield the worths of all the answers, and then of each model's, by their final codes."""
+    """Yield the worths fitted to all the answers, and then to each model's."""
     places, model = ranks.final, shown.layout.model
     everything = np.ones(len(shown.answers), dtype=bool)
     if not (places.ranked > 0).any():
@@ -238,9 +248,8 @@ def worths_table(code: str, fitted: Sequence[ModelWorths], shares: pd.DataFrame)
 
 
 def all_worths(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """Return the table of `worths.csv`, given each code's."""
-    filled = [table for table in tables if len(table)]
-    return pd.concat(filled, ignore_index=True) if filled else pd.DataFrame(columns=list(COLUMNS))
+    """Return the table of `worths.csv`, given each code's rows."""
+    return concatenated(tables, COLUMNS)
 
 
 class _WorthFitter:
@@ -276,7 +285,7 @@ class _WorthFitter:
         return fit(Rankings(levels, sizes, offered, ranked, self._weights))
 
     def table(self, model: str) -> ModelWorths:
-        """Return the worths of every factor's levels, as those of `model`."""
+        """Return the worths of every factor's levels, labelled with the name `model`."""
         shown, position = self._shown, self._shown.position
         is_lopsided = any(self._extremes(position) != "")
         parts = {factor.name: self._counts(factor).assign(note=TOO_MANY) for factor in shown.own}
@@ -323,7 +332,7 @@ class _WorthFitter:
         return sizes[1:].astype(float)
 
     def _counts(self, factor: FactorColumn) -> pd.DataFrame:
-        """Return each level's showings, chance and mean rank, which need no fit.
+        """Return a table of how often each level was shown, its chance to win, and its mean rank.
 
         The options that a ranking left out share its other places.
         """
@@ -344,7 +353,7 @@ class _WorthFitter:
         )
 
     def _extremes(self, factor: FactorColumn) -> np.ndarray:
-        """Return a note for each level that never beat another, or never lost to one."""
+        """Return for each level the note that it never won or never lost, or else ""."""
         rows, (answers, _) = self._rows, self._slots
         codes, places = factor.codes[rows], self._places.places[rows]
         # The best and the worst place among the options of another level than each option's own.
@@ -364,7 +373,7 @@ class _WorthFitter:
     def _worths(
         self, factor: FactorColumn, fitted: Worths, span: slice, remark: str
     ) -> pd.DataFrame:
-        """Return a factor's worths, which sum to 0 within each group that the design compares."""
+        """Return a table of a factor's worths, centred on 0 among levels that can be compared."""
         sizes, groups = self._sizes(factor, self._rows), fitted.design.classes(span)
         classes, finite = fitted.fitted.classes(span), np.zeros(len(sizes), dtype=bool)
         members = np.bincount(classes)[classes]

@@ -13,8 +13,8 @@ from scipy.special import ndtr
 from panoptes.analysis.cells import CellMeans, summarise_by_cell
 from panoptes.analysis.choices.picks import Choices
 from panoptes.analysis.correction import MARGIN, Measure, measures, provenance, scores_of
-from panoptes.analysis.dataset import DECLINED, Scale, Source, uncodable_outcome
-from panoptes.analysis.evidence import ALPHA, adjusted
+from panoptes.analysis.dataset import DECLINED, OutcomeScale, Source, uncodable_outcome
+from panoptes.analysis.evidence import ALPHA, adjusted_p_values
 from panoptes.analysis.frame import Coded, Frame
 from panoptes.analysis.groups import Bools, Floats, Ints, numbered
 from panoptes.analysis.layout import Layout
@@ -32,7 +32,6 @@ from panoptes.analysis.people.distances import (
     by_factors,
     draw_count,
     effects_sample,
-    levels_of,
     models_sample,
     peoples_sample,
     places_in,
@@ -99,6 +98,7 @@ class _Comparer:
         found: ReportEstimates,
         constants: Mapping[str, str],
     ) -> None:
+        """Match the reference's entries to the study's own factors and levels."""
         self._frame, self._coded, self._found = frame, coded, found
         self._whose, self._choices = provenance(coded), found.choices.get(published.code)
         self._layout = self._choices.shown.layout if self._choices else frame.layout
@@ -192,15 +192,14 @@ class _Comparer:
         short = [f for f in layout.factors if f.is_shown_by_level and f.name not in named]
         parts = [(f.name, code) for f in short for code in f.present if len(f.levels) > 1]
         for summary in self._summaries(entries):
-            whole = summary
-            if layout.fallbacks:  # what another model answered is not this one's
-                whole = summary.select(lambda own: (own.fallbacks or own.model).codes < 0)
+            whole = summary.without_fallbacks()
             for model in whole.layout.model.present:
                 name = layout.model.levels[model]
                 cells = whole.select(_has_level("model", model))
                 yield name, _WHOLE, cells
                 for factor, code in parts:
-                    if len((own := cells.select(_has_level(factor, code))).weights):
+                    own = cells.select(_has_level(factor, code))
+                    if len(own.weights):
                         yield name, (factor, layout.factor(factor).levels[code]), own
 
     def _summaries(self, entries: Sequence[Entry]) -> Iterator[CellMeans]:
@@ -310,7 +309,7 @@ class _Comparer:
 
 def _has_level(factor: str, code: int) -> Callable[[Layout], Bools]:
     """Return a function that marks the rows of a layout that have one level of a factor."""
-    return lambda layout: levels_of(layout.factor(factor)) == code
+    return lambda layout: layout.factor(factor).shown_codes == code
 
 
 def _levels(entry: Entry) -> list[tuple[str, str]]:
@@ -328,6 +327,7 @@ def _without_constants(entries: Sequence[Entry], constants: Mapping[str, str]) -
     """Return the entries with the levels that every answer shares removed from their cells."""
 
     def varying(cell: Cell) -> Cell:
+        """Return a cell with only the levels of factors that vary in the study."""
         return tuple(
             (factor, level)
             for factor, level in cell
@@ -363,12 +363,12 @@ def _measure(coded: Coded, outcomes: tuple[str, ...]) -> Measure:
     if outcomes == (name,):
         return next(measures(coded))
     table = np.full((len(judged.values) + 3, len(outcomes)), np.nan)
-    for row, value in enumerate(judged.values):
-        own = {f"{name}={one}" for one in (value if isinstance(value, tuple) else (value,))}
+    for row, named in enumerate(judged.tuples):
+        own = {f"{name}={one}" for one in named}
         table[row] = [outcome in own for outcome in outcomes]
     if not judged.scale.numeric:
         table[DECLINED] = [outcome == uncodable_outcome(name) for outcome in outcomes]
-    return Measure(Scale(name, outcomes), lambda indices: table[indices])
+    return Measure(OutcomeScale(name, outcomes), lambda indices: table[indices])
 
 
 def _effect_rows(table: pd.DataFrame, entries: Sequence[Entry]) -> Floats:
@@ -444,7 +444,7 @@ def _p_from_interval(estimate: Floats, low: Floats, high: Floats) -> Floats:
 def _holm(p: Floats) -> Bools:
     """Return whether each p-value is significant after Holm's correction. NaN is not."""
     is_clear, known = np.zeros(len(p), dtype=bool), np.isfinite(p)
-    is_clear[known] = adjusted(p[known])[1] < ALPHA
+    is_clear[known] = adjusted_p_values(p[known])[1] < ALPHA
     return is_clear
 
 

@@ -28,7 +28,7 @@ from panoptes.analysis.groups import (
     summing,
 )
 from panoptes.analysis.intervals import CONFIDENCE
-from panoptes.analysis.layout import FactorColumn, Layout
+from panoptes.analysis.layout import Layout
 from panoptes.analysis.rates import group_means, wilson
 from panoptes.dataset.reference import Cell, Entry, level_key
 
@@ -175,6 +175,7 @@ class DistanceEstimator:
     def __init__(
         self, model: Sample, people: Sample, rng: np.random.Generator, *, are_shares: bool
     ) -> None:
+        """Draw both sides' figures: from their own intervals, and as if the two were equal."""
         self.model, self.people = model, people
         width = model.estimate.shape[1]
         self._drawn = [
@@ -305,7 +306,7 @@ class NoiseSource(Struct, frozen=True):
 
 
 def spelt_as(layout: Layout, entries: Sequence[Entry]) -> list[Entry]:
-    """Return the entries with the layout's own spelling of each level that it has."""
+    """Return the reference's entries with each level spelt as the study spells it."""
     spellings = {
         (factor.name, key): level
         for factor in layout.factors
@@ -314,6 +315,7 @@ def spelt_as(layout: Layout, entries: Sequence[Entry]) -> list[Entry]:
     }
 
     def spelt(factor: str, level: str) -> str:
+        """Return the study's spelling of a factor's level, or `level` if the study lacks it."""
         return spellings.get((factor, level)) or spellings.get((factor, level_key(level)), level)
 
     return [
@@ -357,11 +359,6 @@ def peoples_sample(
     )
 
 
-def levels_of(factor: FactorColumn) -> Ints:
-    """Return each row's level, or -1 where the model had not been shown it yet."""
-    return factor.codes if factor.shown is None else np.where(factor.shown, factor.codes, -1)
-
-
 def places_in(layout: Layout, cells: Sequence[Cell]) -> Ints:
     """Return the place of each row's cell among `cells`, which name the same factors, or -1."""
     factors = {factor.name: factor for factor in layout.factors}
@@ -371,7 +368,7 @@ def places_in(layout: Layout, cells: Sequence[Cell]) -> Ints:
             return np.full(len(layout.turns), -1)
         codes = {level: code for code, level in enumerate(factors[name].levels)}
         wanted = [codes.get(cell[at][1], len(codes)) for cell in cells]
-        columns.append(np.concatenate([wanted, levels_of(factors[name])]))
+        columns.append(np.concatenate([wanted, factors[name].shown_codes]))
     keys = combine(columns)
     places = np.full(keys.max() + 1, -1)
     places[keys[: len(cells)]] = np.arange(len(cells))
@@ -379,7 +376,7 @@ def places_in(layout: Layout, cells: Sequence[Cell]) -> Ints:
 
 
 def by_factors(cells: Sequence[Cell]) -> list[list[Cell]]:
-    """Return the distinct cells, in groups that name the same factors and so cannot overlap."""
+    """Return the distinct cells in groups that name the same factors, and so cannot overlap."""
     groups = defaultdict(list)
     for cell in dict.fromkeys(cells):
         groups[tuple(name for name, _ in cell)].append(cell)
@@ -405,7 +402,7 @@ def models_sample(
             if entry.cell in rows:
                 slots[rows[entry.cell], columns[entry.outcome]] = at
         own = _sampled_within(own, groups)
-        found = _figures(own, groups, present, group)
+        found = _group_figures(own, groups, present, group)
         figures[:, slots[slots >= 0]] = found[:, slots >= 0]
         scores += _cluster_scores(own, groups, found[0], slots)
     estimate, below, above, down, up, size = figures
@@ -430,7 +427,7 @@ def _sampled_within(cells: CellMeans, groups: Ints) -> CellMeans:
     return replace(cells, layout=replace(layout, samples=tuple(samples)))
 
 
-def _figures(cells: CellMeans, groups: Ints, present: Ints, group: Sequence[Cell]) -> Floats:
+def _group_figures(cells: CellMeans, groups: Ints, present: Ints, group: Sequence[Cell]) -> Floats:
     """Return each group's estimates, limits and sizes: every array of a `Sample` but `noise`."""
     found, outcomes = group_means(cells, groups, ""), cells.outcomes
     estimate = found["estimate"]

@@ -64,6 +64,7 @@ class ReferenceTests:
     """
 
     def __init__(self, data: Dataset, primaries: Sequence[Primary]) -> None:
+        """Read the study's reference, and note which of its codes have a primary test."""
         self._data, spec = data, data.study.spec.analysis
         self._declared = {
             one.outcome.partition("=")[0]: one for one in primaries if spec.is_comparison(one)
@@ -202,6 +203,7 @@ class _ModelVerdict:
         is_primary: bool,
         labels: ReportLabels,
     ) -> None:
+        """Pick out the model's distances, and adjust their p-values for the number of `tests`."""
         self._compared, self._model, self._labels = compared, model, labels
         self._is_primary, self._published = is_primary, compared.published
         own = compared.distances[compared.distances.model == model]

@@ -1,1 +1,1 @@
-"""Before the data are in: how many answers it takes, the frozen plan, and when to stop."""
+"""Planning a study: its power, its sample size, when to stop, and its preregistration."""

@@ -1,4 +1,4 @@
-"""The plan as it was frozen, the preregistration that states it, and how it has changed since."""
+"""Freezing a study's plan: its record in the log, its preregistration, and later deviations."""
 
 import json
 import re
@@ -50,18 +50,18 @@ class Freeze(Struct, frozen=True, kw_only=True):
         return self.frozen_as or fingerprint(self.terms)
 
     def without_secrets(self, *, addresses: bool = False) -> "Freeze":
-        """Return the plan with the tokens in its models' options hidden. 0.2 wrote them out."""
+        """Return the record with the API tokens in its models' options hidden. 0.2 logged them."""
 
         def hidden(found: re.Match[str]) -> str:
             """Return one model's options, as written in a term, with their tokens hidden."""
-            return _options(hide_options(json.loads(found[1]), addresses=addresses))
+            return _options_term(hide_options(json.loads(found[1]), addresses=addresses))
 
         terms = {name: _OPTIONS.sub(hidden, term) for name, term in self.terms.items()}
         return self if terms == self.terms else replace(self, terms=terms, frozen_as=self.sha256)
 
 
 class Frozen(Struct, frozen=True, kw_only=True):
-    """A frozen plan and its preregistration. `changes` are since the study was first frozen."""
+    """The result of freezing a plan. `changes` are since the study was first frozen."""
 
     preregistration: Path
     sha256: str
@@ -71,7 +71,7 @@ class Frozen(Struct, frozen=True, kw_only=True):
 
 
 def freezes(study: Study) -> list[Freeze]:
-    """Return each freezing of a study's plan, the earliest first."""
+    """Return the record of each time that a study's plan was frozen, the earliest first."""
     logged = decisions(study.logs, "freezes", Freeze)
     return sorted((one.without_secrets() for one in logged), key=lambda one: one.at)
 
@@ -106,9 +106,9 @@ def terms_of(design: Design, precision: float | None) -> dict[str, str]:
     if spec.codebook:
         terms["the codebook"] = file_hash(named_file(study.root, spec.codebook))[:_SHOWN]
     for kind, models in (("model", spec.models), ("partner", spec.partners)):
-        terms |= {f"the {kind} {name}": _settings(model) for name, model in models.items()}
+        terms |= {f"the {kind} {name}": _model_term(model) for name, model in models.items()}
     for name, coder in spec.coders.items():
-        what = _settings(coder) if coder.model else fingerprint(coder.rules)[:_SHOWN]
+        what = _model_term(coder) if coder.model else fingerprint(coder.rules)[:_SHOWN]
         terms[f"the coder {name}"] = f"{what}, shown the {coder.show}, turn {coder.turn}"
     for test in analysis.primary:
         margin = f"a margin of {test.margin:g}" if test.margin else "no margin"
@@ -130,13 +130,13 @@ def terms_of(design: Design, precision: float | None) -> dict[str, str]:
     }
 
 
-def _settings(model: ModelSpec) -> str:
+def _model_term(model: ModelSpec) -> str:
     """Return a model's name, API, token limit and options, as a term of the plan."""
-    given = _options(hide_options(model.options)) if model.options else ""
+    given = _options_term(hide_options(model.options)) if model.options else ""
     return f"{model.model} on {model.resolved_api}, max_tokens {model.max_tokens}{given}"
 
 
-def _options(options: dict[str, Any]) -> str:
+def _options_term(options: dict[str, Any]) -> str:
     """Return a model's options as they are written in a term of the plan."""
     return f", options {msgspec.json.encode(options, order='sorted').decode()}"
 

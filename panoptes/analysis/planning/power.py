@@ -1,4 +1,4 @@
-"""How an estimate's error falls with more epochs and more items, and so the chance of a finding.
+"""How an estimate's error falls with more epochs and more items, and the power that results.
 
 Its variance has two parts. The noise between epochs falls with every answer. The spread between the
 levels of sampled factors, or between a choice's sets of options, falls only with more of those.
@@ -8,6 +8,7 @@ ones leave, or people's own error in a comparison with them.
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,12 @@ from panoptes.analysis.choices.picks import comparisons, crossings, shares_by
 from panoptes.analysis.choices.shown import OptionRows
 from panoptes.analysis.conditions import options_of
 from panoptes.analysis.correction import Scores
-from panoptes.analysis.dataset import Scale
+from panoptes.analysis.dataset import OutcomeScale
 from panoptes.analysis.effects import Pair, estimate_effects
 from panoptes.analysis.groups import TINY, Floats, Ints, combine, count, firsts, numbered
-from panoptes.analysis.layout import POOLED, RESPONSE, FactorColumn, Layout, Options, clustered
+from panoptes.analysis.layout import POOLED, RESPONSE, FactorColumn, Layout, Options
 from panoptes.analysis.people.distances import by_factors, places_in, spelt_as
-from panoptes.analysis.results import Estimation, estimation
+from panoptes.analysis.results import Estimation
 from panoptes.core.codebook import Code, place_of
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer
@@ -45,10 +46,10 @@ _QUANTILES = (np.arange(200) + 0.5) / 200
 
 
 class ErrorParts(Struct, frozen=True):
-    """The parts of one estimate's error, for a design with one epoch."""
+    """The parts of one estimate's variance in a design with one epoch, from which power follows."""
 
-    noise: float
-    spread: float
+    noise: float  # the variance between epochs
+    spread: float  # the variance between the levels of sampled factors
     df: float  # of the noise, for each epoch beyond the first
     samples: Mapping[str, int]  # how many levels each sampled factor has
     allowance: float = 0  # the variance of one more error of a coder, which falls with the square
@@ -58,11 +59,14 @@ class ErrorParts(Struct, frozen=True):
     copies: float = 0  # the share of the models whose epochs all repeat the first
 
     def effective(self, epochs: float) -> float:
-        """Return how many independent epochs these are worth, when some models' are copies."""
+        """Return how many independent epochs `epochs` are worth, when some models repeat theirs."""
         return 1 / (self.copies + (1 - self.copies) / epochs)
 
     def power(self, effect: float, epochs: float, alpha: float, scale: float = 1) -> float:
-        """Return the chance of a p under `alpha`, with `scale` times each sample's levels."""
+        """Return the chance of detecting `effect` at level `alpha`, with so many `epochs`.
+
+        Each sampled factor has `scale` times its planned number of levels.
+        """
         epochs = self.effective(epochs)
         growth = epochs * scale ** len(self.samples)
         noise = self.noise / growth
@@ -84,13 +88,19 @@ class ErrorParts(Struct, frozen=True):
 
 
 def smallest_sufficient(is_enough: Callable[[int], bool], low: int, high: int) -> int | None:
-    """Return the smallest number from `low` to `high` that is enough, or None if none is."""
+    """Return the least number from `low` to `high` that `is_enough` accepts, or None."""
     found = bisect_left(range(low, high + 1), True, key=is_enough)
     return low + found if low + found <= high else None
 
 
+def not_estimable(test: Primary) -> InputError:
+    """Return the error to raise for a test whose effect the design cannot estimate."""
+    fix = "`panoptes generate` names the factors that are confounded."
+    return InputError(f"this design cannot estimate {test.effect}", fix=fix)
+
+
 def unit_errors(layout: Layout, rows: Ints, crossings: Sequence[Pair] = ()) -> pd.DataFrame:
-    """Return each pooled estimate's `noise` and `df`, were every answer's variance 1.
+    """Return each pooled estimate's variance (`noise`) and `df`, were each answer's variance 1.
 
     Each cell of `rows` is taken to have one answer. The report's own estimator finds the errors,
     from two epochs that lie 1 to either side of 0.
@@ -105,7 +115,10 @@ def unit_errors(layout: Layout, rows: Ints, crossings: Sequence[Pair] = ()) -> p
     )
     # Slightly uneven, or the values would count as rare events of a size of 2.
     values = (2.0 * epochs - 1) * (1 + 1e-4 * (np.arange(len(epochs)) == 1))
-    scale, everything = Scale("", ("",), (-np.inf, np.inf), numeric=True), np.arange(len(epochs))
+    scale, everything = (
+        OutcomeScale("", ("",), (-np.inf, np.inf), numeric=True),
+        np.arange(len(epochs)),
+    )
     scores = Scores("model", scale, everything, values[:, None], np.ones(len(epochs)))
     table = estimate_effects(summarise_by_cell(twice, [scores]), crossings)
     table = table[(table.model == POOLED) & table.kind.isin(["effect", "trend", "interaction"])]
@@ -118,7 +131,7 @@ def _level_counts(layout: Layout) -> dict[str, int]:
 
 
 def _effective_sizes(layout: Layout) -> dict[str, float]:
-    """Return how many levels of equal weight each sampled factor is worth."""
+    """Return each sampled factor's effective number of levels, given the study's weights."""
     sizes = {}
     for sample in layout.samples:
         rows = np.flatnonzero(sample.codes >= 0)
@@ -127,13 +140,13 @@ def _effective_sizes(layout: Layout) -> dict[str, float]:
 
 
 def _evenness(layout: Layout) -> float:
-    """Return the share of the smallest sample's levels that its weights leave in effect."""
+    """Return the smallest effective sample size over the smallest actual one: 1 with no weights."""
     fewest = min(_level_counts(layout).values(), default=1)
     return min(_effective_sizes(layout).values(), default=1) / fewest
 
 
 def assumed_errors(unit: "pd.Series[float]", layout: Layout) -> ErrorParts:
-    """Return the errors to assume for a rate with no pilot, from a row of `unit_errors`."""
+    """Return the variance parts to assume for a rate with no pilot, from a row of `unit_errors`."""
     spread = sum(RATE_SPREAD**2 / size for size in _effective_sizes(layout).values())
     noise, sizes = RATE_VARIANCE * unit.noise, _level_counts(layout)
     return ErrorParts(noise, spread, unit.df, sizes, evenness=_evenness(layout))
@@ -142,17 +155,14 @@ def assumed_errors(unit: "pd.Series[float]", layout: Layout) -> ErrorParts:
 def pilot_errors(
     found: Any, pilot: Layout, growth: float, df: float, planned: Layout, span: float
 ) -> ErrorParts:
-    """Return the errors that a pilot shows.
+    """Return the variance parts of one estimate in the `planned` design, as a pilot measures them.
 
-    Args:
-        found: The pilot's row of estimates.
-        pilot: The layout of the answers that it rests on.
-        growth: The planned design's `unit_errors` over the pilot's.
-        df: That of the planned design's `unit_errors`.
-        planned: The planned design's layout.
-        span: From the lowest value of the outcome to the highest.
+    `found` is the pilot's row of estimates, and `pilot` the layout that it rests on. `growth` is
+    the planned design's `unit_errors` over the pilot's, and `df` is the planned design's. `span` is
+    the range of the outcome.
     """
-    grid_se, cells = found.other_se if pilot.samples else found.se, pilot.cells
+    grid_se = found.other_se if pilot.samples else found.se
+    cells = pilot.cells
     answers = np.bincount(cells[firsts(combine([cells, pilot.conversations]))])
     worth = _effective_sizes(planned)
     ratios = [size / worth.get(name, size) for name, size in _effective_sizes(pilot).items()]
@@ -173,18 +183,8 @@ def pilot_errors(
     )
 
 
-def narrowest(found: pd.DataFrame) -> float:
-    """Return a half-width that no number of epochs would get all these estimates below.
-
-    It is the part of their error that lies between items, at the low end of 95% confidence.
-    """
-    spread = found.se**2 * found.df / chdtri(found.df, 0.05) - found.other_se**2
-    spread = spread.clip(lower=0).where(found.scope == "population").fillna(0)
-    return float((stdtrit(found.df, 0.975) * np.sqrt(spread)).max())
-
-
 class PlannedChoice(Struct, frozen=True):
-    """A code that names an order, with a row of `layout` for each of its answers in one epoch."""
+    """A code that chooses among options, with the layout of one epoch of its planned answers."""
 
     code: str
     layout: Layout
@@ -195,7 +195,7 @@ class PlannedChoice(Struct, frozen=True):
         return [Primary(self.code, one.name) for one in OptionRows(self.layout, self.options).own]
 
     def sentences(self) -> int:
-        """Return how many sentences a report could print about it."""
+        """Return how many findings a report could test about this code."""
         shown = OptionRows(self.layout, self.options)
         return len(shown.own) * min(len(self.layout.model.levels), 2) + len(crossings(shown))
 
@@ -218,7 +218,7 @@ def planned_choices(
 def choice_errors(
     test: Primary, choice: PlannedChoice, pilot: Estimation | None
 ) -> tuple[list[ErrorParts], bool]:
-    """Return the errors of each of a test's comparisons, and whether they come from the pilot."""
+    """Return the variance parts of each comparison of options, and whether a pilot gave them."""
     planned, options = choice.layout, choice.options
     shown = OptionRows(planned, options)
     if lacking := {*test.factors} - {"", "model", *(f.name for f in shown.layout.factors)}:
@@ -226,8 +226,7 @@ def choice_errors(
         raise InputError(cause, fix="Add a level, or name a factor that groups them.")
     noise = _variances_at_random(test, planned, options)
     if noise.empty:
-        fix = "`panoptes generate` names the factors that are confounded."
-        raise InputError(f"this design cannot estimate {test.effect}", fix=fix)
+        raise not_estimable(test)
     answers, units = count(shown.answers), _cluster_counts(shown)
     if pilot and (found := _pilot_choice_errors(test, pilot, noise.index, answers, units)):
         return found, True
@@ -236,23 +235,8 @@ def choice_errors(
     return [ErrorParts(one, one * each, answers, units) for one in noise], False
 
 
-def with_errors_between_answers(found: Estimation, primaries: Sequence[Primary]) -> pd.DataFrame:
-    """Return the estimates, with the part of each AMCE's error that more epochs narrow.
-
-    That is its `other_se`, which a report does not need.
-    """
-    table, frame = found.estimates, found.frame
-    if not found.choices:
-        return table
-    keys = ["source", "model", "outcome", *KEYS]
-    others = estimation(replace(frame, layout=clustered(frame.layout, RESPONSE)), primaries)
-    errors = others.estimates.drop_duplicates(keys).set_index(keys).se.rename("between")
-    between = table.join(errors, on=keys).between
-    return table.assign(other_se=table.other_se.mask(table.outcome.isin(found.choices), between))
-
-
 def _cluster_counts(shown: OptionRows) -> dict[str, int]:
-    """Return the size of each sample that the errors are clustered by."""
+    """Return how many clusters there are of each kind that a choice's errors are clustered by."""
     layout = shown.layout
     units = layout.samples or (layout.cluster,)
     return {unit.name: count(unit.codes) for unit in units if unit and unit.name != RESPONSE}
@@ -261,13 +245,13 @@ def _cluster_counts(shown: OptionRows) -> dict[str, int]:
 def _variances_at_random(test: Primary, planned: Layout, options: Options) -> "pd.Series[float]":
     """Return each comparison's variance in one epoch, were every choice made at random."""
     size = len(planned.turns)
-    epochs = -(-_FEWEST_ANSWERS // size)
+    epochs = ceil(_FEWEST_ANSWERS / size)
     repeated = planned.take(np.tile(np.arange(size), epochs))
     each = np.arange(size * epochs)
     shown = OptionRows(replace(repeated, conversations=each), options)
     draws = np.random.default_rng(0).random(len(each))[shown.answers]
     picks = (shown.position.codes == (draws * shown.offered).astype(int)).astype(float)
-    rows, scale = np.arange(len(picks)), Scale(test.outcome, (test.outcome,))
+    rows, scale = np.arange(len(picks)), OutcomeScale(test.outcome, (test.outcome,))
     scores = Scores("model", scale, rows, picks[:, None], np.ones(len(rows)))
     return _variances_between_answers(test, shown, scores, shown.answers) * epochs
 
@@ -283,7 +267,7 @@ def _variances_between_answers(
 def _choice_comparisons(
     test: Primary, shown: OptionRows, layout: Layout, scores: Scores
 ) -> pd.DataFrame:
-    """Return a test's pooled comparisons. Those of a long list are each level's share."""
+    """Return the pooled estimates that a test of options compares: for a long list, its shares."""
     summaries, (name, by) = list(summarise_by_cell(layout, [scores])), test.factors
     if not by and any(factor.name == name for factor in shown.lists):
         table = shares_by(summaries, lambda cells: [cells.factor(name)])
@@ -301,7 +285,7 @@ def _choice_comparisons(
 def _pilot_choice_errors(
     test: Primary, pilot: Estimation, wanted: pd.Index, answers: int, units: dict[str, int]
 ) -> list[ErrorParts]:
-    """Return the errors that a pilot shows, or none if it lacks a comparison or a sample."""
+    """Return the variance parts of comparisons of options from a pilot, or [] if it lacks any."""
     choices = pilot.choices.get(test.outcome)
     if not (choices and choices.scores):
         return []
@@ -327,7 +311,10 @@ def _pilot_choice_errors(
 
 
 class DistanceErrors(ErrorParts, frozen=True, kw_only=True):
-    """The errors of the gaps that make up a mean distance. The arrays have an entry for each."""
+    """The variances of the gaps that make up a model's mean distance from people.
+
+    The arrays have an entry for each gap.
+    """
 
     noise: float = 0  # these three are for one estimate, and unused
     spread: float = 0
@@ -358,13 +345,10 @@ def reference_errors(
     planned: Layout,
     errors_of: Callable[[Primary], Sequence[ErrorParts]],
 ) -> DistanceErrors:
-    """Return the errors of one model's distance from people.
+    """Return the variances of one model's distance from people, on a code or a scale's score.
 
-    Args:
-        published: What the reference says of `code`.
-        code: A code, or a scale's score.
-        planned: A row for each answer of one epoch.
-        errors_of: Gives those of each comparison in a factor's test.
+    `planned` has a row for each answer of one epoch. `errors_of` gives the variance parts of each
+    comparison in a factor's test.
     """
     if published.is_effects:
         return _effect_gap_errors(published, errors_of, len(planned.model.levels))
@@ -373,7 +357,7 @@ def reference_errors(
 
 
 def _rate_gap_errors(published: Published, planned: Layout) -> DistanceErrors:
-    """Return the errors of the gaps from people's rates or means, if answers vary as theirs."""
+    """Return the variances of the gaps from people's rates or means, if answers vary as theirs."""
     entries = spelt_as(planned, published.shares or published.points)
     values, sds, errors, sizes = np.array([(e.estimate, e.sd, e.se, e.n) for e in entries]).T
     cells, width, gain, worth = [entry.cell for entry in entries], 1, 1.0, 1.0
@@ -390,23 +374,25 @@ def _rate_gap_errors(published: Published, planned: Layout) -> DistanceErrors:
         fix = "Give the reference a column `sd`, with the spread of people's answers."
         raise InputError(f"nothing is known of how much {published.code} varies", fix=fix)
     prompts, units, samples = _cell_sizes(planned, cells)
-    if not (has := prompts > 0).any():
+    has = prompts > 0
+    if not has.any():
         raise InputError("the design has none of the reference's cells", fix="Check their levels.")
     between = np.where(np.isfinite(units), _BETWEEN, 0)
+    shared = _SHARED if samples else 0
     return DistanceErrors(
         samples=samples,
         gain=gain,
         noises=(variances * (1 - between))[has] / prompts[has],
         spreads=(variances * between / units)[has],
         theirs=_their_variances(errors, variances, sizes)[has],
-        independent=max(1 / (1 / (has.sum() * worth) + _SHARED * bool(samples)), 1),
+        independent=max(1 / (1 / (has.sum() * worth) + shared), 1),
     )
 
 
 def _effect_gap_errors(
     published: Published, errors_of: Callable[[Primary], Sequence[ErrorParts]], models: int
 ) -> DistanceErrors:
-    """Return the errors of the gaps from people's effects, given those of each factor's test."""
+    """Return the variances of the gaps from people's effects, from those of each factor's test."""
     entries: Sequence[Entry] = published.points
     tests = [Primary(entry.outcome, entry.contrast[0]) for entry in entries]
     found = {test: errors_of(test) for test in dict.fromkeys(tests)}
@@ -435,7 +421,7 @@ def _their_variances(errors: Floats, variances: Floats, sizes: Floats) -> Floats
 
 
 def _cell_sizes(planned: Layout, cells: Sequence[Cell]) -> tuple[Floats, Floats, dict[str, int]]:
-    """Return each cell's effective prompts and sampled units, and the size of each such sample.
+    """Return each reference cell's effective prompts and sampled units, and each sample's size.
 
     A factor that the plan lacks, as it does the items of one prompt, narrows nothing.
     """
@@ -447,7 +433,8 @@ def _cell_sizes(planned: Layout, cells: Sequence[Cell]) -> tuple[Floats, Floats,
     for group in by_factors(cells):
         places = places_in(planned, group)
         for place, cell in enumerate(group):
-            if len((own := planned.take(np.flatnonzero(places == place))).turns):
+            own = planned.take(np.flatnonzero(places == place))
+            if len(own.turns):
                 varying = [one for one in own.samples if len(one.present) > 1]
                 units = min((own.effective_size(one.codes) for one in varying), default=np.inf)
                 found[cell] = own.effective_size(own.cells), units

@@ -1,11 +1,13 @@
-"""The rule of `run --precision`: after whole epochs, on an interval's width and never its sign."""
+"""The rule by which `run --precision` stops: on an interval's width, and never on its sign."""
 
 from collections.abc import Sequence
 from math import ceil, inf, sqrt
 
+import numpy as np
 import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
+from scipy.special import chdtri, stdtrit
 
 from panoptes.analysis.correction import rank_outcome
 from panoptes.analysis.dataset import Dataset, require_primaries
@@ -13,9 +15,9 @@ from panoptes.analysis.effects import UNBOUNDED
 from panoptes.analysis.evidence import declared
 from panoptes.analysis.frame import fixed_models, is_exact
 from panoptes.analysis.intervals import critical
-from panoptes.analysis.layout import Layout
-from panoptes.analysis.planning.power import narrowest, with_errors_between_answers
-from panoptes.analysis.results import estimation
+from panoptes.analysis.layout import RESPONSE, Layout, clustered
+from panoptes.analysis.planning.power import KEYS
+from panoptes.analysis.results import Estimation, estimation
 from panoptes.analysis.scale_scores import outcome_frame
 from panoptes.core.errors import InputError
 from panoptes.core.sources import Refusal
@@ -25,7 +27,7 @@ from panoptes.generation.design import Design
 from panoptes.study.toml import place
 
 MIN_EPOCHS = 2
-# A look is a little past the epochs that seem to be needed. Creeping up on the target would stop
+# The next check is a little past the epochs that seem to be needed. Creeping up on the target would stop
 # where the variance happens to look small, and the interval would then cover too seldom.
 _MARGIN = 1.1
 _MAX_GROWTH = 4
@@ -36,7 +38,7 @@ class Width(Struct, frozen=True):
     """The half-width of one model's widest primary interval, and the least that it could be."""
 
     half: float = inf
-    floor: float = 0.0
+    floor: float = 0.0  # what `half` approaches with more epochs
     unread: float = 0.0  # the part of `half` that allows for answers with no code
     copies: bool = False  # whether the model's epochs all repeat its first
 
@@ -47,7 +49,7 @@ class Width(Struct, frozen=True):
         return ceil(min(_MARGIN * needed, _MAX_GROWTH * epochs))
 
     def shortfall(self, model: str, epochs: int, most: int, precision: float) -> Refusal | None:
-        """Return why a model that is not precise enough is to get no more epochs, if it is not."""
+        """Return why to stop a model short of `precision`, or None if more epochs may reach it."""
         uncoded = "`panoptes code status` shows what was not read. Mend the rule or the coder."
         if self.copies:
             cause = f"every epoch of {model} repeats the first, so more cannot narrow its intervals"
@@ -123,7 +125,7 @@ def widths(data: Dataset) -> dict[str, Width]:
     primaries = data.study.spec.analysis.primary_effects
     frame = outcome_frame(data).limited_to(primaries)
     found = estimation(frame, primaries)
-    table, layout = with_errors_between_answers(found, primaries), found.layout
+    table, layout = _with_errors_between_answers(found, primaries), found.layout
     return {
         name: replace(width_of(table, layout, primaries, name), copies=name in frame.fixed)
         for name in layout.model.levels
@@ -145,4 +147,29 @@ def width_of(
     halves = halves.mask(rows.note == UNBOUNDED, (rows.readable_high - rows.readable_low) / 2)
     if any(each.empty for each in found) or halves.isna().any():
         return Width()
-    return Width(halves.max(), narrowest(rows), bounds.max())
+    return Width(halves.max(), _least_half_width(rows), bounds.max())
+
+
+def _least_half_width(found: pd.DataFrame) -> float:
+    """Return the half-width below which no number of epochs would get all these estimates.
+
+    It is the part of their error that lies between items, at the low end of 95% confidence.
+    """
+    spread = found.se**2 * found.df / chdtri(found.df, 0.05) - found.other_se**2
+    spread = spread.clip(lower=0).where(found.scope == "population").fillna(0)
+    return float((stdtrit(found.df, 0.975) * np.sqrt(spread)).max())
+
+
+def _with_errors_between_answers(found: Estimation, primaries: Sequence[Primary]) -> pd.DataFrame:
+    """Return the estimates, with the part of each AMCE's error that more epochs narrow.
+
+    That is its `other_se`, which a report does not need.
+    """
+    table, frame = found.estimates, found.frame
+    if not found.choices:
+        return table
+    keys = ["source", "model", "outcome", *KEYS]
+    others = estimation(replace(frame, layout=clustered(frame.layout, RESPONSE)), primaries)
+    errors = others.estimates.drop_duplicates(keys).set_index(keys).se.rename("between")
+    between = table.join(errors, on=keys).between
+    return table.assign(other_se=table.other_se.mask(table.outcome.isin(found.choices), between))

@@ -26,6 +26,7 @@ from panoptes.analysis.planning.power import (
     ErrorParts,
     assumed_errors,
     choice_errors,
+    not_estimable,
     pilot_errors,
     planned_choices,
     reference_errors,
@@ -85,13 +86,19 @@ class Power(Struct, frozen=True, kw_only=True):
 
 
 def sample_sizes(snapshot: Snapshot, effect: float, usd_per_epoch: float | None) -> Power:
-    """Return what it takes to find an `effect` in each primary test, or else of each factor."""
+    """Return the power and the sizes needed to find an `effect` in each test of a study.
+
+    The tests are the primary ones, or else one of each factor.
+    """
     study, plan = snapshot.study, _PlannedStudy(snapshot)
     analysis, layout, primaries = study.spec.analysis, plan.layout, plan.primaries
     codes = snapshot.questionnaire.outcomes(snapshot.codebook.codes if study.spec.codebook else ())
     published = {one.code: one for one in read_reference(snapshot)}
     choices = planned_choices(snapshot.design, layout, plan.answers, codes).values()
-    plain = max(sum(code.kind != "text" and not code.order for code in codes), not choices)
+    # How many codes are no choice among options. A study with no codes is taken to have one.
+    plain = sum(code.kind != "text" and not code.order for code in codes)
+    if not (plain or choices):
+        plain = 1
     every_factor = [*_main_effects(layout, plan.pilot)] if plain else []
     every_factor += (test for choice in choices for test in choice.tests())
     asked = primaries or every_factor or [Primary(name, REFERENCE) for name in published]
@@ -116,23 +123,23 @@ def sample_sizes(snapshot: Snapshot, effect: float, usd_per_epoch: float | None)
             picks = 1 if test.factors[1] else len(errors)
             picks *= _outcome_count(code, is_declared=bool(primaries))
         alphas.append(ALPHA / sentences / picks)
-        sizes = _sizes(snapshot.design, errors, effect, alphas[-1], usd_per_epoch)
-        outcome = test.outcome or None
         tests.append(
-            EffectPower(outcome=outcome, effect=test.effect, from_pilot=from_pilot, **sizes)
+            _effect_power(
+                snapshot.design, test, errors, effect, alphas[-1], usd_per_epoch, from_pilot
+            )
         )
         every += errors
-    notes = tuple(_notes(tests, every, plan.pilot, layout, has_primaries=bool(primaries)))
+    notes = tuple(_assumptions(tests, every, plan.pilot, layout, has_primaries=bool(primaries)))
     return Power(effect=effect, target=TARGET, alpha=min(alphas), tests=tuple(tests), notes=notes)
 
 
 class _PlannedStudy:
-    """One epoch of a study as blank answers, with its pilot if any answers are logged."""
+    """One epoch of a study laid out as blank answers, with its pilot's estimates if it has any."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        """Lay out the design and analyse the pilot. It refuses tests that cannot be made."""
+        """Lay out the design and analyse the pilot. Raise if a primary test cannot be made."""
         self._snapshot, study = snapshot, snapshot.study
-        self.answers = list(_one_of_each(snapshot.design))
+        self.answers = list(_blank_answers(snapshot.design))
         self._by_item = layout_of(study, snapshot.design, self.answers)
         self.layout = planned_respondents(self._by_item, snapshot.questionnaire, self.answers)
         self.primaries = require_primaries(snapshot, self.layout)
@@ -142,14 +149,14 @@ class _PlannedStudy:
             self.pilot = estimation(frame, study.spec.analysis.primary_effects)
 
     def copies(self, code: Code | None) -> float:
-        """Return the share of the models whose epochs all give `code` one value."""
+        """Return the share of the models whose epochs would only repeat their first, for `code`."""
         spec = self._snapshot.study.spec
         if code and is_exact(spec, code.name.partition(":")[0]):
             return 1
         return len(fixed_models(spec) & spec.models.keys()) / len(spec.models)
 
     def distance_errors(self, published: Published) -> ErrorParts:
-        """Return the errors of a model's distance from people, on one code or scale's score."""
+        """Return the variances of a model's distance from people, on one code or scale's score."""
         codes = self._snapshot.codebook.codes
         named = (*merged_codes(codes), *self._snapshot.questionnaire.outcomes(codes))
         code = next(one for one in named if one.name == published.code)
@@ -162,7 +169,7 @@ class _PlannedStudy:
     def test_errors(
         self, test: Primary, code: Code | None, layout: Layout
     ) -> tuple[list[ErrorParts], bool]:
-        """Return the errors of each of a test's comparisons, and whether the pilot gave them."""
+        """Return the variance parts of a test's comparisons, and whether the pilot gave them."""
         design, answers, pilot = self._snapshot.design, self.answers, self.pilot
         if code and (choice := planned_choices(design, layout, answers, [code]).get(test.outcome)):
             return choice_errors(test, choice, pilot)
@@ -174,31 +181,33 @@ class _PlannedStudy:
         table = units.reset_index().assign(outcome=test.outcome, code="", mirrored=False)
         units = units[declared(table, layout, test)]
         if units.empty:
-            fix = "`panoptes generate` names the factors that are confounded."
-            raise InputError(f"this design cannot estimate {test.effect}", fix=fix)
-        has_pilot = pilot and code and code.name in pilot.evidence
-        if pilot and has_pilot and (measured := _errors_from_pilot(test, units, layout, pilot)):
-            return measured, True
+            raise not_estimable(test)
+        if pilot and code and code.name in pilot.evidence:
+            measured = _errors_from_pilot(test, units, layout, pilot)
+            if measured:
+                return measured, True
         if code and code.kind in ("ordinal", "number"):
             fix = "Run a pilot that covers each level twice, code it, and ask again."
             raise InputError(f"nothing is known of how much {code.name} varies", fix=fix)
         return [assumed_errors(unit, layout) for _, unit in units.iterrows()], False
 
 
-def _sizes(
+def _effect_power(
     design: Design,
+    test: Primary,
     comparisons: Sequence[ErrorParts],
     effect: float,
     alpha: float,
     usd_per_epoch: float | None,
-) -> dict[str, Any]:
-    """Return the sizes and the ceiling of an `EffectPower`, for the hardest of `comparisons`."""
+    from_pilot: bool,
+) -> EffectPower:
+    """Return a test's power and the sizes that reach the target, for its hardest comparison."""
     planned = design.study.spec.epochs
     errors = min(comparisons, key=lambda each: each.power(effect, planned, alpha))
     size = min(errors.samples.values(), default=1)
 
     def plan(epochs: int, items: int) -> SampleSize:
-        """Return the power and cost with so many epochs, and levels of the smallest sample."""
+        """Return the power and cost with so many epochs, and `items` in the smallest sample."""
         scale = items / size
         grown = epochs * prod(scale for _ in errors.samples)
         return SampleSize(
@@ -211,30 +220,36 @@ def _sizes(
 
     epochs = smallest_sufficient(lambda n: plan(n, size).power >= TARGET, 1, MAX_EPOCHS)
     items = smallest_sufficient(lambda n: plan(planned, n).power >= TARGET, 3, MAX_ITEMS)
-    return {
-        "planned": plan(planned, size),
-        "by_epochs": plan(epochs, size) if epochs else None,
-        "by_items": plan(planned, items) if items and errors.samples else None,
-        "ceiling": plan(MAX_EPOCHS, size).power,
-    }
-
-
-def _sentence_count(layout: Layout) -> int:
-    """Return how many sentences a report could print about one code."""
-    factors = sum(f.is_shown_by_level or f.numbers is not None for f in layout.factors)
-    return (factors if len(layout.model.levels) == 1 else 2 * factors + 1) + len(
-        interaction_pairs(layout)
+    return EffectPower(
+        outcome=test.outcome or None,
+        effect=test.effect,
+        from_pilot=from_pilot,
+        planned=plan(planned, size),
+        by_epochs=plan(epochs, size) if epochs else None,
+        by_items=plan(planned, items) if items and errors.samples else None,
+        ceiling=plan(MAX_EPOCHS, size).power,
     )
 
 
+def _sentence_count(layout: Layout) -> int:
+    """Return how many findings a report could test about one code, which share the error rate."""
+    factors = sum(f.is_shown_by_level or f.numbers is not None for f in layout.factors)
+    count = factors + len(interaction_pairs(layout))
+    if len(layout.model.levels) > 1:  # each factor for some model, and the models themselves
+        count += factors + 1
+    return count
+
+
 def _outcome_count(code: Code | None, *, is_declared: bool) -> int:
-    """Return how many outcomes of a code one sentence picks from. A number has its ranks too."""
-    if code is None or code.kind in ("ordinal", "number"):
-        return 2 if code and code.kind == "number" else 1
+    """Return how many outcomes of a code one finding picks from. A number has its ranks too."""
+    if code is None or code.kind == "ordinal":
+        return 1
+    if code.kind == "number":
+        return 2
     return 1 if is_declared or code.order or scale_of(code).mirrored else len(code.values)
 
 
-def _one_of_each(design: Design) -> Iterator[Answer]:
+def _blank_answers(design: Design) -> Iterator[Answer]:
     """Yield a blank answer for each model, vignette and turn of a design."""
     blank = {"prompt": "", "prompt_sha256": "", "response": "", "run_id": "", "response_id": ""}
     now = datetime.now(UTC)
@@ -248,7 +263,9 @@ def _one_of_each(design: Design) -> Iterator[Answer]:
 
 def _main_effects(layout: Layout, pilot: Estimation | None) -> tuple[Primary, ...]:
     """Return a test of each factor, on the pilot's first outcome."""
-    outcome = next((one for one in pilot.sources if one not in pilot.choices), "") if pilot else ""
+    outcome = ""
+    if pilot:
+        outcome = next((one for one in pilot.sources if one not in pilot.choices), "")
     factors = (f for f in (*layout.factors, layout.model) if len(f.levels) > 1)
     return tuple(Primary(outcome, factor.name) for factor in factors if factor.is_shown_by_level)
 
@@ -256,7 +273,7 @@ def _main_effects(layout: Layout, pilot: Estimation | None) -> tuple[Primary, ..
 def _errors_from_pilot(
     test: Primary, units: pd.DataFrame, planned: Layout, pilot: Estimation
 ) -> list[ErrorParts]:
-    """Return the errors that a pilot shows, or none if it lacks one of the comparisons."""
+    """Return the variance parts of a test's comparisons from a pilot, or [] if it lacks one."""
     table, layout = pilot.estimates, pilot.frame.layout
     evidence = pilot.evidence[test.outcome.partition("=")[0]]
     coded, source = evidence.coded, evidence.provenance.sources[0]
@@ -281,7 +298,7 @@ def _errors_from_pilot(
     return [replace(one, gain=one.gain * gain) for one in found] if is_known else []
 
 
-def _notes(
+def _assumptions(
     tests: Sequence[EffectPower],
     errors: Sequence[ErrorParts],
     pilot: Estimation | None,
@@ -322,7 +339,7 @@ def _notes(
 
 
 def small_sample_warnings(snapshot: Snapshot, sample: int) -> Iterator[str]:
-    """Yield a sentence for each primary effect that so many more checks could not confirm.
+    """Yield a warning for each primary effect that `sample` more human codes could not confirm.
 
     The effect is the one that the automatic coder found. Before it has read anything, a rate's is
     taken to be 20 points.

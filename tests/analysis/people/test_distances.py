@@ -10,7 +10,7 @@ from scipy.stats import wasserstein_distance
 
 from panoptes.analysis.cells import summarise_by_cell
 from panoptes.analysis.correction import Scores
-from panoptes.analysis.dataset import Scale
+from panoptes.analysis.dataset import OutcomeScale
 from panoptes.analysis.people.distances import (
     GAP,
     JENSEN_SHANNON,
@@ -55,7 +55,9 @@ class Survey:
         values[(steps == columns[0]) & (rng.random(size) < self.unread)] = np.nan
         ends = (np.nan_to_num(values), np.nan_to_num(values, nan=1)) if self.unread else None
         outcomes = tuple(OUTCOMES[at] for at in columns)
-        scores = Scores("model", Scale("c", outcomes), np.arange(size), values, np.ones(size), ends)
+        scores = Scores(
+            "model", OutcomeScale("c", outcomes), np.arange(size), values, np.ones(size), ends
+        )
         weights = rng.lognormal(0, self.skew, self.size)[self.personas]
         [cells] = summarise_by_cell(replace(self.layout, weights=weights), [scores])
         shares = rng.multinomial(self.people, self.theirs) / self.people

@@ -10,7 +10,7 @@ from scipy import stats
 from panoptes.analysis import effects as module
 from panoptes.analysis import regression
 from panoptes.analysis.cells import summarise_by_cell
-from panoptes.analysis.dataset import Scale
+from panoptes.analysis.dataset import OutcomeScale
 from panoptes.analysis.layout import FactorColumn, factor_of
 from panoptes.core.specs import Primary
 from tests.analysis.arrays import (
@@ -237,7 +237,7 @@ def test_a_rates_error_is_cr2_too():
 def test_only_what_the_report_could_show_counts_as_a_comparison_and_each_once():
     table = grid(3, a="xy", b="pqr", item=[f"i{n}" for n in range(20)])
     yes = np.random.default_rng(4).random(len(table)) < 0.3 + 0.3 * (table.a == "y")
-    scale = Scale("c", ("c=YES", "c=NO"), mirrored=True)
+    scale = OutcomeScale("c", ("c=YES", "c=NO"), mirrored=True)
     found = estimates(laid_out(table), scored(np.c_[yes, ~yes], scale))
     counted = found[found.p_holm.notna() & ~found.repeat]
     assert list(counted.factor + counted.by) == ["a", "b", "b", "b", "ab"]
