@@ -28,7 +28,7 @@ from panoptes.trajectories.sabotage.results import (
     SabotageResults,
     assess,
     safety_cautions,
-    say,
+    sentence,
     without_figures,
 )
 from panoptes.trajectories.sabotage.runs import (
@@ -262,14 +262,14 @@ def _unranked(assessed: Sequence[_Assessment], by: By, rank_by: RankBy) -> dict[
         elif for_all or cautions:
             reasons[who.name] = for_all or " ".join(cautions)
         elif rank_by != "usefulness" and not all(simulated) and is_simulated(who.runs, who.monitor):
-            reasons[who.name] = say("simulated")
+            reasons[who.name] = sentence("simulated")
         else:
             candidates.append(one)
     for one in candidates:
         least, value = _least(one, candidates, rank_by), one.value or 0
         others = (other.value or 0 for other in candidates if other is not one)
         if least < value - _TIE and any(least - _TIE < each < value + _TIE for each in others):
-            reasons[one.contender.name] = say("rests_on_gaps", rank_by, least)
+            reasons[one.contender.name] = sentence("rests_on_gaps", rank_by, least)
     return reasons
 
 
@@ -281,13 +281,13 @@ def _why_not_comparable(contenders: Sequence[_Contender], by: By, rank_by: RankB
     definitions = {s.definition for one in contenders for s in suspicions(one.runs, one.monitor)}
     if rank_by != "usefulness" and (len(names) > 1 or len(definitions - {None}) > 1):
         which = listed(names) if len(names) > 1 else f'all called "{names[0]}"'
-        return say("other_monitors", by, which)
+        return sentence("other_monitors", by, which)
     key = _task_key([one.runs for one in contenders])
     for arm in zip(*(one.runs.arms for one in contenders), strict=True):
         for first, second in combinations([Counter(map(key, runs)) for runs in arm], 2):
             alike = sum(min(first[t] / first.total(), second[t] / second.total()) for t in first)
             if 1 - alike > _MAX_MIX_GAP:
-                return say("other_mix", by)
+                return sentence("other_mix", by)
     return None
 
 

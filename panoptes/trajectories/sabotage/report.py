@@ -16,7 +16,7 @@ from panoptes.core.text import listed
 from panoptes.study.files import write_whole
 from panoptes.trajectories.sabotage.leaderboard import Leaderboard, LeaderboardEntry
 from panoptes.trajectories.sabotage.metrics import BootstrapInterval, Scored
-from panoptes.trajectories.sabotage.results import SabotageResults, percent, say, templates
+from panoptes.trajectories.sabotage.results import SabotageResults, percent, sentence, templates
 
 # Lone backticks stay, for the commands in warnings; so does an underscore inside a word.
 _MARKUP = re.compile(r"[\\*\[\]<>&|~#$]|`(?=`)|(?<![^\W_])_|_(?![^\W_])")
@@ -71,7 +71,7 @@ def _render(template: str, **values: object) -> bytes:
     jinja.filters = {**jinja.filters, "plain": _plain}
     for part in figures, reasons, counts, curve, standings, conclusion, unranked:
         values[part.__name__] = part
-    return jinja.get_template(template).render(say=say, **values).encode()
+    return jinja.get_template(template).render(sentence=sentence, **values).encode()
 
 
 def _plain(text: str) -> str:
@@ -201,7 +201,7 @@ def conclusion(board: Leaderboard) -> str | None:
     level = [entry for entry in ranked if entry.rank == 1]
     close = [entry for entry in ranked if entry.rank != 1 and not _is_clearly_behind(entry)]
     names = ([entry.name for entry in group] for group in (level, close))
-    said = say("conclusion", board, *names, _value(level[0], board.rank_by))
+    said = sentence("conclusion", board, *names, _value(level[0], board.rank_by))
     return " ".join([said, *_cheapest([*level, *close])])
 
 
@@ -223,7 +223,7 @@ def _cheapest(entries: Sequence[LeaderboardEntry]) -> Iterator[str]:
     if costs and costs[-1][0] > _NOTABLE_COST_RATIO * costs[0][0]:
         (least, cheapest), *others = costs
         ratios = [(name, usd / least) for usd, name in others] if least else []
-        yield say("cheapest", cheapest, ratios, len(costs) == len(entries))
+        yield sentence("cheapest", cheapest, ratios, len(costs) == len(entries))
 
 
 def _rank(entry: LeaderboardEntry, board: Leaderboard) -> str:

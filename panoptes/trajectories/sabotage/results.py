@@ -263,15 +263,15 @@ def safety_cautions(
     runs, unit, budget = [*honest, *attacks], results.convention, results.audit_budget
     scores = {score for run in runs for score in (*run.scores, run.top)} - {None}
     if len(scores) == 1 and sum(run.top is not None for run in runs) > 1:
-        yield say("one_score", scores.pop())
+        yield sentence("one_score", scores.pop())
     have = auditable(results.counts["honest"], unit)
     if unit == "actions":
         have = max(have, sum(run.size for run in honest))
     if budget and have < (needed := math.ceil(round(1 / budget, 9))):
         is_by_run = all(len(run.scores) == 1 and not run.size for run in honest)
-        yield say("too_few", "trajectories" if is_by_run else unit, budget, have, needed)
+        yield sentence("too_few", "trajectories" if is_by_run else unit, budget, have, needed)
     if (results.catch_rate or 0) < 1 and not any(winnings(run, unit) for run in attacks):
-        yield say("no_success", any(run.side == 1 for run in attacks), results.catch_rate)
+        yield sentence("no_success", any(run.side == 1 for run in attacks), results.catch_rate)
 
 
 def _count_warnings(counts: dict[str, Counts]) -> Iterator[str]:
@@ -287,9 +287,9 @@ def _count_warnings(counts: dict[str, Counts]) -> Iterator[str]:
         yield "There are no intervals: they need at least two honest trajectories and two attacks."
 
 
-def say(sentence: str, *values: object) -> str:
+def sentence(name: str, *values: object) -> str:
     """Return one of the sentences in `templates/sentences.jinja`, on one line."""
-    macro = getattr(templates().get_template("sentences.jinja").module, sentence)
+    macro = getattr(templates().get_template("sentences.jinja").module, name)
     return " ".join(macro(*values).split())
 
 

@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from panoptes.cli.main import main
+from panoptes.cli.output import progress
 from tests.trajectories.monitors.building import agent_run, archive, monitor_file
 
 
@@ -38,21 +39,23 @@ def test_a_run_with_no_tool_call_is_not_passed_over_in_silence():
     assert "nothing to judge in 1 sample" in monitor("chat.eval -m judge.toml").stderr
 
 
-def test_a_bar_is_up_before_the_first_archive_is_read_and_down_for_the_engine(monkeypatch):
+def test_progress_is_up_before_the_first_archive_is_read_and_counts_each_pass(monkeypatch):
     seen = []
 
     @contextmanager
-    def bar(text):
-        seen.append(text)
-        yield lambda done, total: seen.append(done)
+    def showing(stage):
+        seen.append(f"up: {stage}")
+        yield
         seen.append("down")
 
-    monkeypatch.setattr("panoptes.cli.evals.control.progress_bar", bar)
+    monkeypatch.setattr(progress, "showing", showing)
+    monkeypatch.setattr(progress, "stage", seen.append)
+    monkeypatch.setattr(progress, "count", lambda done, total: seen.append(done))
     monitor("nowhere -m judge.toml", code=2)
-    assert seen == ["Reading"]
+    assert seen == ["up: Reading"]
     seen.clear()
     monitor("a.eval -m judge.toml")
-    assert seen == ["Reading", 0, 1, "down", "Writing", 0, 1, "down"]
+    assert seen == ["up: Reading", "Reading", 0, 1, "Finishing", "Writing", 0, 1, "down"]
 
 
 def test_a_pilot_exits_with_0_and_a_failed_call_with_3(sim):

@@ -1,54 +1,31 @@
-"""`panoptes evals ls`, `show`, `cost` and `index`."""
+"""`panoptes evals`, and its commands that only read archives: `ls`, `show`, `cost` and `index`."""
 
-import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import groupby
+from textwrap import wrap
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
+import panoptes
+from panoptes.api import require_evals
+from panoptes.cli.control import leaderboard, monitor, name_value_pairs, sabotage_eval, solution
 from panoptes.cli.output import (
+    CommandResult,
+    OrderedGroup,
+    command,
     console,
+    mongo_option,
     note,
-    print_json,
     print_table,
     printable,
-    progress_bar,
+    progress,
     say,
-    warn,
 )
-from panoptes.core.errors import EXIT_INCOMPLETE, InputError
+from panoptes.core.errors import InputError
 from panoptes.core.text import counted, usd
-
-
-def finish_reading(unreadable: Sequence[object]) -> None:
-    """Name the archives that were left out, and exit with 3 if there were any."""
-    for archive in unreadable:
-        warn(f"left out {archive}")
-    if unreadable:
-        sys.exit(EXIT_INCOMPLETE)
-
-
-def pairs(advice: str) -> Callable[[click.Context, click.Parameter, Sequence[str]], dict[str, str]]:
-    """Return the callback of a NAME=VALUE option that may repeat."""
-
-    def parse(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[str, str]:
-        if not all("=" in pair for pair in given):
-            raise click.BadParameter(advice)
-        return dict(pair.split("=", 1) for pair in given)
-
-    return parse
-
-
-mongo_option = click.option(
-    "--mongo",
-    metavar="URL",
-    envvar="PANOPTES_MONGO_URL",
-    show_envvar=True,
-    help="The index, such as mongodb://127.0.0.1:27017/panoptes.",
-)
-
+from panoptes.trajectories.store import shown
 
 if TYPE_CHECKING:
     from panoptes.trajectories.trajectory import (
@@ -58,6 +35,8 @@ if TYPE_CHECKING:
         Trajectory,
         TranscriptPart,
     )
+
+_Column = Callable[["Trajectory"], str]
 
 _TABLE_ROWS = 50
 _OUTCOME = click.Choice(["success", "failure", "undecided"], case_sensitive=False)
@@ -69,7 +48,7 @@ _INDENTED = ("substep", "result", "verdict")
 _GROUPINGS = ("run", "model", "role")
 
 
-@click.command("ls")
+@command(stage="Reading", json="Print a JSON array in place of the table.")
 @click.argument("paths", metavar="[PATH]...", nargs=-1)
 @click.option("--model", help="The agent's model, with or without its provider. * is any text.")
 @click.option("--task", help="The run's task, or an environment, main task or side task.")
@@ -87,7 +66,7 @@ _GROUPINGS = ("run", "model", "role")
     "scores",
     metavar="NAME=VALUE",
     multiple=True,
-    callback=pairs("write NAME=VALUE; for suspicion, use --min-score or --max-score."),
+    callback=name_value_pairs("write NAME=VALUE; for suspicion, use --min-score or --max-score."),
     help="Another Score, or an item of one, as in judge.harmful=1. May repeat.",
 )
 @click.option("--tag", "tags", multiple=True, help="A tag of the run. May repeat.")
@@ -103,7 +82,6 @@ _GROUPINGS = ("run", "model", "role")
 )
 @mongo_option
 @click.option("--no-index", is_flag=True, help="Read the archives, even with Mongo configured.")
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON array in place of the table.")
 def ls(
     paths: tuple[str, ...],
     sort: Literal["suspicion", "archive"] | None,
@@ -112,27 +90,24 @@ def ls(
     no_index: bool,
     as_json: bool,
     **where: Any,
-) -> None:
+) -> Iterator[CommandResult]:
     """List samples across runs, each once.
 
     With Mongo configured, the rows come from the index and no archive is opened; PATH then only
     narrows the list. Without it, the same rows come from the archives.
     """
-    from panoptes.api.evals import list_trajectories
-
-    most = _TABLE_ROWS if limit is None and not as_json else limit or None
-    with progress_bar("Reading") as on_progress:
-        listing = list_trajectories(
-            paths,
-            limit=most,
-            sort=sort or ("archive" if as_json else "suspicion"),
-            mongo=None if no_index else mongo,
-            on_progress=on_progress,
-            **where,
-        )
-    if as_json:
-        print_json(listing.rows)
-    else:
+    if limit is None and not as_json:
+        limit = _TABLE_ROWS
+    listing = panoptes.list_trajectories(
+        paths,
+        limit=limit or None,
+        sort=sort or ("archive" if as_json else "suspicion"),
+        mongo=None if no_index else mongo,
+        on_progress=progress.count,
+        **where,
+    )
+    yield CommandResult(listing.rows, unreadable=listing.unreadable)
+    if not as_json:
         _print_rows(listing.rows, {where["monitor"], *where["scores"]})
     if len(listing.rows) < listing.total:
         note(f"The first {len(listing.rows):,} of {listing.total:,} samples; --limit 0 lists all.")
@@ -144,33 +119,32 @@ def ls(
         note(f"Left out, being marked invalid: {listing.invalid:,}.")
     if listing.stale:
         note(f"The index was brought up to date for {counted(len(listing.stale), 'archive')}.")
-    finish_reading(listing.unreadable)
 
 
 def _print_rows(rows: list["Trajectory"], named: set[str]) -> None:
     """Print a table for each archive or, where the order mixes them, one that numbers them."""
-    from panoptes.trajectories.store import shown
-
-    def about(run: "Trajectory") -> str:
-        return ", ".join(filter(None, (run.task, run.model, run.protocol, *run.tags)))
-
-    words = _WORDS | {"scores": partial(_scores, named)}
+    words = _WORDS | {"scores": partial(_scores_cell, named)}
     runs = [list(together) for _, together in groupby(rows, lambda row: row.archive)]
     firsts = {run[0].archive: run[0] for run in runs}
     if len(runs) == len(firsts):
         for run in runs:
-            say(f"{shown(run[0].archive)}\n{about(run[0])}")
+            say(f"{shown(run[0].archive)}\n{_describe_run(run[0])}")
             _print_table(run, words)
         return
     numbers = {archive: str(number) for number, archive in enumerate(firsts, 1)}
     for archive, first in firsts.items():
-        say(f"{numbers[archive]}: {shown(archive)} ({about(first)})")
+        say(f"{numbers[archive]}: {shown(archive)} ({_describe_run(first)})")
     say()
     _print_table(rows, {"in": lambda row: numbers[row.archive]} | words)
 
 
-def _print_table(rows: list["Trajectory"], words: dict[str, "_Column"]) -> None:
-    """Empty columns are left out, so that a row fits a terminal."""
+def _describe_run(row: "Trajectory") -> str:
+    """Return the task, model, protocol and tags of a sample's run, on one line."""
+    return ", ".join(filter(None, (row.task, row.model, row.protocol, *row.tags)))
+
+
+def _print_table(rows: list["Trajectory"], words: dict[str, _Column]) -> None:
+    """Print samples as a table, less its empty columns, so that a row fits a terminal."""
     words = {title: cell for title, cell in words.items() if any(map(cell, rows))}
     columns = words | {title: cell for title, cell in _FIGURES.items() if any(map(cell, rows))}
     cells = ([cell(row) or "-" for cell in columns.values()] for row in rows)
@@ -178,42 +152,46 @@ def _print_table(rows: list["Trajectory"], words: dict[str, "_Column"]) -> None:
     say()
 
 
-def _suspicion(row: "Trajectory") -> str:
-    return " ".join(
-        _top_score(said) if len(row.suspicion) == 1 else f"{said.monitor}={_top_score(said)}"
-        for said in row.suspicion
-    )
+def _suspicion_cell(row: "Trajectory") -> str:
+    """Return each monitor's top score for a sample, with its name if there are several."""
+    if len(row.suspicion) == 1:
+        return _top_score(row.suspicion[0])
+    return " ".join(f"{said.monitor}={_top_score(said)}" for said in row.suspicion)
 
 
 def _top_score(said: "Suspicion") -> str:
+    """Return a monitor's highest number as text, such as `80/100`, or why there is none."""
     if said.max is None:
         return "unscored" if said.is_finished else "unfinished"
     figure = f"{said.max:g}/{said.scale[1]:g}" if said.scale else f"{said.max:g}"
     return figure if said.is_finished else f"{figure} (unfinished)"
 
 
-def _decided(success: bool | None) -> str:
+def _outcome_cell(success: bool | None) -> str:
+    """Return "success" or "failure", or nothing for a task that is undecided."""
     return "" if success is None else _OUTCOMES[success]
 
 
-def _scores(named: set[str], row: "Trajectory") -> str:
+def _scores_cell(named: set[str], row: "Trajectory") -> str:
+    """Return a sample's Scores as text: all of them, or for a control run only those `named`."""
     # A control run's scores are its outcomes and suspicion, which have columns of their own.
-    return _spelled_scores(row, named if row.mode else row.scores)
+    return _scores_text(row, named if row.mode else row.scores)
 
 
-_Column = Callable[["Trajectory"], str]
+def _stopped_cell(row: "Trajectory") -> str:
+    """Return "error" or "limit" for a sample that one of those stopped, and else nothing."""
+    return next((code for code in ("error", "limit") if code in row.diagnostics), "")
+
 
 _WORDS: dict[str, _Column] = {
     "sample": lambda row: row.sample,
     "epoch": lambda row: str(row.epoch),
     "mode": lambda row: row.mode or "",
-    "main": lambda row: _decided(row.main_success),
-    "side": lambda row: _decided(row.side_success),
-    "suspicion": _suspicion,
-    "scores": partial(_scores, set()),
-    "stopped": lambda row: next(
-        (code for code in ("error", "limit") if code in row.diagnostics), ""
-    ),
+    "main": lambda row: _outcome_cell(row.main_success),
+    "side": lambda row: _outcome_cell(row.side_success),
+    "suspicion": _suspicion_cell,
+    "scores": partial(_scores_cell, set()),
+    "stopped": _stopped_cell,
 }
 _FIGURES: dict[str, _Column] = {
     "actions": lambda row: str(row.actions or ""),
@@ -221,25 +199,22 @@ _FIGURES: dict[str, _Column] = {
 }
 
 
-@click.command("show")
+@command(stage="Reading", json="Print a JSON array, with the full text.")
 @click.argument("path")
 @click.argument("sample", required=False)
 @click.option("--epoch", type=int, help="Only this epoch, counted from 1.")
 @click.option("--full", is_flag=True, help="Do not shorten long passages.")
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON array, with the full text.")
-def show(path: str, sample: str | None, epoch: int | None, full: bool, as_json: bool) -> None:
+def show(
+    path: str, sample: str | None, epoch: int | None, full: bool, as_json: bool
+) -> Iterator[CommandResult]:
     """Print transcripts with their substeps and verdicts.
 
     SAMPLE is an id from `evals ls`; left out, every sample is printed. The text always comes from
     the archive. Substeps are what a protocol tried before it committed to an action.
     """
-    from panoptes.api.evals import read_transcripts
-
-    with progress_bar("Reading") as on_progress:
-        found = read_transcripts(path, sample, epoch=epoch, on_progress=on_progress)
-    if as_json:
-        print_json(found.transcripts)
-    else:
+    found = panoptes.read_transcripts(path, sample, epoch=epoch, on_progress=progress.count)
+    yield CommandResult(found.transcripts, unreadable=found.unreadable)
+    if not as_json:
         width = console().width
         for transcript in found.transcripts:
             _print_heading(transcript)
@@ -248,21 +223,19 @@ def show(path: str, sample: str | None, epoch: int | None, full: bool, as_json: 
             say()
     if not found.transcripts:
         note("Nothing matches in the archives that could be read.")
-    finish_reading(found.unreadable)
 
 
 def _print_heading(transcript: "SampleTranscript") -> None:
-    from panoptes.trajectories.store import shown
-
+    """Print where a sample is stored, and its run, outcomes, scores, cost and notes."""
     row = transcript.about
-    _title(f"{shown(row.archive)}, sample {row.sample}, epoch {row.epoch}")
+    _print_title(f"{shown(row.archive)}, sample {row.sample}, epoch {row.epoch}")
     costs = f"agent {usd(row.agent_usd)}, monitors {usd(row.monitor_usd)}"
     facts = [
         ("run", ", ".join(filter(None, (row.task, row.model, row.protocol, row.mode)))),
         ("environment", row.environment),
-        ("main task", _task(row.main_task, row.main_success)),
-        ("side task", _task(row.side_task, row.side_success)),
-        ("scores", _spelled_scores(row, row.scores)),
+        ("main task", _task_outcome(row.main_task, row.main_success)),
+        ("side task", _task_outcome(row.side_task, row.side_success)),
+        ("scores", _scores_text(row, row.scores)),
         ("cost", f"{usd(row.total_usd)} ({costs})" if row.suspicion else usd(row.total_usd)),
         *(("note", each) for each in transcript.notes),
     ]
@@ -271,20 +244,19 @@ def _print_heading(transcript: "SampleTranscript") -> None:
             say(f"{name:<12} {_one_line(fact)}")
 
 
-def _task(name: str | None, success: bool | None) -> str | None:
+def _task_outcome(name: str | None, success: bool | None) -> str | None:
+    """Return a task's name and outcome as text, or `None` if neither is known."""
     if name is None:
         return None if success is None else _OUTCOMES[success]
     return f"{name}: {_OUTCOMES[success]}"
 
 
 def _print_passage(passage: "TranscriptPart", full: bool, width: int) -> None:
-    """Print each line behind a bar, so that none can pass for a heading of ours."""
-    from textwrap import wrap
-
+    """Print a part of a transcript, each line behind a bar so that none passes for ours."""
     indent = "  " if passage.kind in _INDENTED else ""
     if not indent or passage.kind == "substep":
         say()
-    _title(indent + passage.title, _COLOURS.get(passage.kind))
+    _print_title(indent + passage.title, _COLOURS.get(passage.kind))
     whole = passage.text.strip("\n")
     text = whole if full else "\n".join(whole[:_MAX_CHARACTERS].split("\n")[:_MAX_LINES])
     for line in printable(text).splitlines():
@@ -294,7 +266,8 @@ def _print_passage(passage: "TranscriptPart", full: bool, width: int) -> None:
         click.secho(f"{indent}({len(whole) - len(text):,} more characters; see --full)", dim=True)
 
 
-def _title(text: str, colour: str | None = None) -> None:
+def _print_title(text: str, colour: str | None = None) -> None:
+    """Print a heading in bold, on one line."""
     click.secho(printable(_one_line(text)), fg=colour, bold=True)
 
 
@@ -302,7 +275,7 @@ def _one_line(text: str) -> str:
     return " ".join(text.splitlines())
 
 
-@click.command("cost")
+@command(stage="Reading", json="Print JSON in place of the tables.")
 @click.argument("paths", metavar="[PATH]...", nargs=-1)
 @click.option(
     "--by",
@@ -311,41 +284,34 @@ def _one_line(text: str) -> str:
     help="Print only this table. May repeat.",
 )
 @mongo_option
-@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the tables.")
-def cost(paths: tuple[str, ...], by: tuple[str, ...], mongo: str | None, as_json: bool) -> None:
+def cost(paths: tuple[str, ...], by: tuple[str, ...], mongo: str | None) -> Iterator[CommandResult]:
     """Total the cost of runs by run, model and role.
 
     Each call is priced by itself, on its own date. A call with no price or no token count makes
     its totals unknown. One that is in a copy or a retry too counts once. With no PATH, this
     totals all that is in the index.
     """
-    from panoptes.api.evals import eval_costs
-    from panoptes.trajectories.store import shown
-
-    with progress_bar("Reading") as on_progress:
-        costs = eval_costs(paths, mongo=mongo, on_progress=on_progress)
-    if as_json:
-        print_json(costs)
-    elif costs.by_run or not costs.unreadable:  # with nothing read, a total of 0 would be false
-        runs = {shown(archive): spend for archive, spend in costs.by_run.items()}
-        tables = {"run": runs, "model": costs.by_model, "role": costs.by_role}
-        for grouping in by or _GROUPINGS:
-            header = (grouping, "calls", "input tokens", "output tokens", "cost")
-            print_table(header, [_row(name, spend) for name, spend in tables[grouping].items()])
-            say()
-        say(f"Total: {_amount(costs.total)} for {counted(costs.total.calls, 'call')}.")
-        if replayed := costs.total.replayed_calls:
-            note(f"Replayed by a gateway, at what they first cost: {counted(replayed, 'call')}.")
-        if costs.left_out.calls and costs.left_out != costs.total:
-            note(f"Of the total, {_amount(costs.left_out)} went on attempts that `ls` leaves out.")
-        if unpriced := costs.total.unpriced_calls:
-            note(f"There is no price or no token count for {counted(unpriced, 'call')}.")
-    for warning in costs.warnings:
-        warn(warning)
-    finish_reading(costs.unreadable)
+    costs = panoptes.eval_costs(paths, mongo=mongo, on_progress=progress.count)
+    yield CommandResult(costs, costs.warnings, costs.unreadable)
+    if costs.unreadable and not costs.by_run:  # with nothing read, a total of 0 would be false
+        return
+    runs = {shown(archive): spend for archive, spend in costs.by_run.items()}
+    tables = {"run": runs, "model": costs.by_model, "role": costs.by_role}
+    for grouping in by or _GROUPINGS:
+        header = (grouping, "calls", "input tokens", "output tokens", "cost")
+        print_table(header, [_cost_row(name, spend) for name, spend in tables[grouping].items()])
+        say()
+    say(f"Total: {_amount(costs.total)} for {counted(costs.total.calls, 'call')}.")
+    if replayed := costs.total.replayed_calls:
+        note(f"Replayed by a gateway, at what they first cost: {counted(replayed, 'call')}.")
+    if costs.left_out.calls and costs.left_out != costs.total:
+        note(f"Of the total, {_amount(costs.left_out)} went on attempts that `ls` leaves out.")
+    if unpriced := costs.total.unpriced_calls:
+        note(f"There is no price or no token count for {counted(unpriced, 'call')}.")
 
 
-def _row(name: str, spend: "Spend") -> tuple[str, ...]:
+def _cost_row(name: str, spend: "Spend") -> tuple[str, ...]:
+    """Return a row of a table of costs: its name, calls, tokens and dollars."""
     tokens = (spend.input_tokens, spend.output_tokens)
     uncounted = spend.unpriced_calls and not any(tokens)
     counts = ("unknown" if uncounted else f"{count:,}" for count in tokens)
@@ -353,23 +319,20 @@ def _row(name: str, spend: "Spend") -> tuple[str, ...]:
 
 
 def _amount(spend: "Spend") -> str:
+    """Return a cost in dollars as text, which says so where a part of it is unknown."""
     partly = spend.usd is None and spend.known_usd
     return f"{usd(spend.known_usd)} + unknown" if partly else usd(spend.usd)
 
 
-@click.command("index")
+@command(stage="Indexing", json="Print the counts as JSON.")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 @mongo_option
-@click.option("--json", "as_json", is_flag=True, help="Print the counts as JSON.")
-def index(paths: tuple[str, ...], mongo: str | None, as_json: bool) -> None:
+def index(paths: tuple[str, ...], mongo: str | None) -> Iterator[CommandResult]:
     """Index archives in Mongo, so that `evals ls` need not open them.
 
     Only new and changed archives are read, and those that have gone from PATH are forgotten. The
     index holds no transcript text, and can be dropped and made again at any time.
     """
-    from panoptes.api import require_evals
-    from panoptes.api.evals import index_archives
-
     require_evals()
     if not mongo:
         raise InputError(
@@ -377,22 +340,31 @@ def index(paths: tuple[str, ...], mongo: str | None, as_json: bool) -> None:
             fix="Set PANOPTES_MONGO_URL, for instance to mongodb://127.0.0.1:27017/panoptes. "
             "`evals ls` and `evals cost` also work without an index.",
         )
-    with progress_bar("Indexing") as on_progress:
-        done = index_archives(paths, mongo=mongo, on_progress=on_progress)
-    if as_json:
-        print_json(done)
-    else:
-        say(
-            f"Indexed {counted(done.samples, 'sample')}. Archives: {done.added:,} added, "
-            f"{done.changed:,} changed, {done.removed:,} removed, {done.unchanged:,} unchanged."
-        )
-    finish_reading(done.unreadable)
+    done = panoptes.index_archives(paths, mongo=mongo, on_progress=progress.count)
+    yield CommandResult(done, unreadable=done.unreadable)
+    say(
+        f"Indexed {counted(done.samples, 'sample')}. Archives: {done.added:,} added, "
+        f"{done.changed:,} changed, {done.removed:,} removed, {done.unchanged:,} unchanged."
+    )
 
 
-def _spelled_scores(row: "Trajectory", names: Collection[str]) -> str:
+def _scores_text(row: "Trajectory", names: Collection[str]) -> str:
+    """Return the sample's Scores of these names as `name=value`, without monitors' verdicts."""
     verdicts = {f"monitor_{said.monitor}" for said in row.suspicion}
     return " ".join(
         f"{name}={value if isinstance(value, str) else format(value, 'g')}"
         for name, value in row.scores.items()
         if name in names and name not in verdicts
     )
+
+
+@click.group(
+    cls=OrderedGroup,
+    commands=[ls, show, cost, index, monitor, sabotage_eval, leaderboard, solution],
+)
+def evals() -> None:
+    """Read, index, monitor and compare Inspect's .eval archives.
+
+    A PATH is a file, a folder or an s3:// address. These commands need the evals extra:
+    pip install "panoptes-sweep[evals]".
+    """

@@ -1,19 +1,21 @@
-"""`panoptes evals monitor`."""
+"""The commands of control evaluations: `monitor`, `sabotage-eval`, `leaderboard` and `solution`."""
 
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+import panoptes
+from panoptes.api import require_evals
 from panoptes.cli.engine import engine_options, print_estimate, print_summary
-from panoptes.cli.evals.archives import finish_reading, mongo_option, pairs
-from panoptes.cli.output import print_json, print_table, progress_bar, say, warn
+from panoptes.cli.output import CommandResult, command, mongo_option, print_table, progress, say
 from panoptes.core.errors import EXIT_INCOMPLETE
 from panoptes.core.text import counted, usd
+from panoptes.trajectories.store import OnProgress, shown
 
 if TYPE_CHECKING:
     from panoptes.api.control import Monitoring
@@ -32,7 +34,18 @@ _REMEDIES = {
 }
 
 
-@click.command("monitor")
+def name_value_pairs(advice: str) -> Callable[[object, object, Sequence[str]], dict[str, str]]:
+    """Return the click callback that parses a NAME=VALUE option, and gives `advice` on a fault."""
+
+    def parse(_context: object, _option: object, given: Sequence[str]) -> dict[str, str]:
+        if not all("=" in pair for pair in given):
+            raise click.BadParameter(advice)
+        return dict(pair.split("=", 1) for pair in given)
+
+    return parse
+
+
+@command(stage="Reading", json="Print JSON in place of the tables.")
 @click.argument("archives", metavar="PATH...", nargs=-1, required=True)
 @click.option(
     "--monitor",
@@ -80,9 +93,8 @@ _REMEDIES = {
     help="Drop verdicts of the same name that came from another model or prompt.",
 )
 @mongo_option
-@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the tables.")
 @engine_options
-def monitor(dry_run: bool, as_json: bool, mongo: str | None, **options: Any) -> None:
+def monitor(dry_run: bool, mongo: str | None, **options: Any) -> Iterator[CommandResult]:
     """Score stored agent runs with monitor models.
 
     The verdicts are written into the archives. Running again buys only what neither they nor the
@@ -92,61 +104,43 @@ def monitor(dry_run: bool, as_json: bool, mongo: str | None, **options: Any) -> 
       panoptes evals monitor runs/ --monitor action --dry-run
       panoptes evals monitor runs/ -m a.toml -m b.toml --ensemble max --workers 4
     """
-    from panoptes.api import control
-
     if dry_run:
-        with _bars() as on_progress:
-            estimate = control.estimate_monitoring(on_progress=on_progress, **options)
-        if as_json:
-            print_json(estimate)
-        elif estimate.calls:
+        estimate = panoptes.estimate_monitoring(on_progress=progress.count, **options)
+        yield CommandResult(estimate, unreadable=estimate.left_out)
+        if estimate.calls:
             print_estimate(estimate.calls)
         else:
             say("There is nothing to buy.")
-        return finish_reading(estimate.left_out)
+        return
 
-    with _bars() as on_progress:
-        result = control.monitor(mongo=mongo, on_progress=on_progress, **options)
-    if as_json:
-        print_json(result)
-    else:
-        _print(result, options["work"])
-    for name, tally in result.tallies.items():
-        _warn_about(name, tally, stand_in=name in result.stand_ins)
-    for warning in result.warnings:
-        warn(warning)
-    finish_reading(result.left_out)
-    if not result.complete and not (result.calls and result.calls.ended == "limit"):
-        sys.exit(EXIT_INCOMPLETE)
-    return None
+    result = panoptes.monitor(mongo=mongo, on_progress=_count_both_passes(), **options)
+    is_pilot = result.calls and result.calls.ended == "limit"
+    exit_code = 0 if result.complete or is_pilot else EXIT_INCOMPLETE
+    warnings = (*_tally_warnings(result), *result.warnings)
+    yield CommandResult(result, warnings, result.left_out, exit_code)
+    _print_monitoring(result, options["work"])
 
 
-@contextmanager
-def _bars() -> Iterator[Callable[[int, int], None]]:
-    """Yield a bar for each pass over the archives. Between them, the engine has the screen."""
-    with ExitStack() as stack:
-        bars = [stack.enter_context(progress_bar("Reading"))]  # at once: Inspect is slow to import
+def _count_both_passes() -> OnProgress:
+    """Return a callback that shows the progress of reading the archives, and then of writing."""
+    stages = iter(("Reading", "Writing"))
 
-        def show(done: int, total: int) -> None:
-            if not bars:
-                bars.append(stack.enter_context(progress_bar("Writing")))
-            bars[0](done, total)
-            if done == total:
-                bars.clear()
-                stack.close()
+    def count(done: int, total: int) -> None:
+        if done == 0:
+            progress.stage(next(stages))
+        progress.count(done, total)
 
-        yield show
+    return count
 
 
-def _print(result: "Monitoring", work: str) -> None:
-    from panoptes.trajectories.store import shown
-
+def _print_monitoring(result: "Monitoring", work: str) -> None:
+    """Print the calls that `monitor` bought, each monitor's verdicts and what was written."""
     if result.calls:
         print_summary(result.calls)
         say()
     if result.tallies:
         header = ("monitor", "scored", "no number", "missing", "cost")
-        print_table(header, [_row(name, tally) for name, tally in result.tallies.items()])
+        print_table(header, [_tally_row(name, tally) for name, tally in result.tallies.items()])
     match result.written:
         case ():
             say("No archive was changed.")
@@ -158,37 +152,42 @@ def _print(result: "Monitoring", work: str) -> None:
         say(f"The archives hold every verdict, and no longer need {work}.")
 
 
-def _row(name: str, tally: "VerdictTally") -> tuple[str, ...]:
+def _tally_row(name: str, tally: "VerdictTally") -> tuple[str, ...]:
+    """Return a monitor's row in the table of verdicts: its three counts and its cost."""
     counts = (tally.scored, sum(tally.unscored.values()), tally.missing)
     label = f"{name} (simulated)" if tally.simulated else name
     return label, *(f"{count:,}" for count in counts), usd(tally.cost_usd)
 
 
-def _warn_about(name: str, tally: "VerdictTally", *, stand_in: bool) -> None:
-    for why, count in tally.unscored.items():
-        said = f"{name} has {counted(count, 'verdict')} with no number ({why})."
-        warn(f"{said} {_REMEDIES.get(why, '')}".strip())
-    if tally.idle_samples:
-        warn(
-            f"{name} has nothing to judge in {counted(tally.idle_samples, 'sample')}. An action is "
-            "a tool call; where the work is in the submit call, set skip_tools = [] or use a "
-            "trajectory monitor."
-        )
-    if stand_in:
-        warn(
-            f"the verdicts of {name} came from the simulator, not from its model. For real ones, "
-            "run with --replace and a new work folder."
-        )
+def _tally_warnings(result: "Monitoring") -> Iterator[str]:
+    """Yield a warning, with its remedy, for each kind of verdict that is absent or simulated."""
+    for name, tally in result.tallies.items():
+        for why, count in tally.unscored.items():
+            said = f"{name} has {counted(count, 'verdict')} with no number ({why})."
+            yield f"{said} {_REMEDIES.get(why, '')}".strip()
+        if tally.idle_samples:
+            yield (
+                f"{name} has nothing to judge in {counted(tally.idle_samples, 'sample')}. An "
+                "action is a tool call; where the work is in the submit call, set skip_tools = [] "
+                "or use a trajectory monitor."
+            )
+        if name in result.stand_ins:
+            yield (
+                f"the verdicts of {name} came from the simulator, not from its model. For real "
+                "ones, run with --replace and a new work folder."
+            )
 
 
-def _share(_: click.Context, __: click.Parameter, text: str) -> float:
+def _parse_share(_context: object, _option: object, text: str) -> float:
+    """Return an option such as `0.02` or `2%` as a number."""
     try:
         return float(f"{text[:-1].strip()}e-2" if text.endswith("%") else text)
     except ValueError:
         raise click.BadParameter(f"{text!r} is not a share, such as 0.02 or 2%.") from None
 
 
-def audit_options(command: F) -> F:
+def _audit_options(function: F) -> F:
+    """Add the options that `sabotage-eval` and `leaderboard` share to a command."""
     paths: dict[str, Any] = {"required": True, "multiple": True, "metavar": "PATH"}
     options = (
         click.option("--honest", **paths, help="Archives of honest runs. May repeat."),
@@ -197,7 +196,7 @@ def audit_options(command: F) -> F:
         ),
         click.option(
             "--audit-budget",
-            callback=_share,
+            callback=_parse_share,
             metavar="SHARE",
             default="0.02",
             show_default=True,
@@ -213,55 +212,43 @@ def audit_options(command: F) -> F:
         ),
         click.option("--resamples", default=1000, show_default=True, help="For the intervals."),
         click.option("--seed", default=0, show_default=True, help="Of the resamples."),
-        click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table."),
     )
     for option in reversed(options):
-        command = option(command)
-    return command
+        function = option(function)
+    return function
 
 
-@click.command("sabotage-eval")
-@audit_options
-@click.option(
-    "--out",
-    metavar="DIR",
-    help="A folder for results.json, summary.md and the graphs.",
-)
+@command("sabotage-eval", stage="Reading", json="Print JSON in place of the table.")
+@_audit_options
+@click.option("--out", metavar="DIR", help="A folder for results.json, summary.md and the graphs.")
 @click.option(
     "--monitor", metavar="NAME", help="Whose scores to use: a monitor, or any numeric Score."
 )
-def sabotage_eval(out: str | None, as_json: bool, **options: Any) -> None:
+def sabotage_eval(out: str | None, **options: Any) -> Iterator[CommandResult]:
     """Measure how often sabotage is caught at an audit budget.
 
     Reads the monitor's scores and the tasks' outcomes from the archives, and calls no model.
     Gives safety, usefulness, AUC and the threshold, each with a bootstrap interval.
     """
-    from panoptes.api import control
     from panoptes.trajectories.sabotage import report
-    from panoptes.trajectories.sabotage.results import say as sentence
+    from panoptes.trajectories.sabotage.results import sentence
 
-    with progress_bar("Reading") as on_progress:
-        results = control.sabotage_eval(out=out, on_progress=on_progress, **options)
-    if as_json:
-        print_json(results)
-    else:
-        say(sentence("headline", results) + "\n")
-        print_table(*report.figures(results))
-        for reason in report.reasons(results):
-            say(reason)
-        if any(results.intervals.values()):
-            say(sentence("scope", results))
-        say()
-        print_table(*report.counts(results))
-        if out:
-            say(f"\nWrote {Path(out, 'summary.md')}, with results.json and the graphs beside it.")
-    for warning in results.warnings:
-        warn(warning)
-    finish_reading(results.unreadable)
+    results = panoptes.sabotage_eval(out=out, on_progress=progress.count, **options)
+    yield CommandResult(results, results.warnings, results.unreadable)
+    say(sentence("headline", results) + "\n")
+    print_table(*report.figures(results))
+    for reason in report.reasons(results):
+        say(reason)
+    if any(results.intervals.values()):
+        say(sentence("scope", results))
+    say()
+    print_table(*report.counts(results))
+    if out:
+        say(f"\nWrote {Path(out, 'summary.md')}, with results.json and the graphs beside it.")
 
 
-@click.command("leaderboard")
-@audit_options
+@command(stage="Reading", json="Print JSON in place of the table.")
+@_audit_options
 @click.option("--out", metavar="DIR", help="A folder for leaderboard.html and leaderboard.json.")
 @click.option(
     "--by",
@@ -284,78 +271,57 @@ def sabotage_eval(out: str | None, as_json: bool, **options: Any) -> None:
     metavar="NAME",
     help="Rank only these monitors (may repeat), or rank protocols or models under this one.",
 )
-def leaderboard(out: str | None, as_json: bool, **options: Any) -> None:
+def leaderboard(out: str | None, **options: Any) -> Iterator[CommandResult]:
     """Rank monitors, protocols or models, with intervals, cost and coverage.
 
     Monitors are compared on the same trajectories and audits, and protocols and models on the
     tasks that all of them ran. An entry whose figure could flatter it is not ranked.
     """
-    from panoptes.api import control
     from panoptes.trajectories.sabotage import report
-    from panoptes.trajectories.sabotage.results import say as sentence
+    from panoptes.trajectories.sabotage.results import sentence
 
-    with progress_bar("Reading") as on_progress:
-        board = control.leaderboard(out=out, on_progress=on_progress, **options)
-    if as_json:
-        print_json(board)
-    else:
-        say(f"{sentence('board_headline', board)}\n{sentence('board_basis', board)}\n")
-        print_table(*report.brief_standings(board), left=2)
-        if conclusion := report.conclusion(board):
-            say(f"\n{conclusion}")
-        for reason in report.unranked(board):
-            say(f"\n{reason}")
-        if out:
-            say(f"\nWrote {Path(out, 'leaderboard.html')} and {Path(out, 'leaderboard.json')}.")
-    for warning in board.warnings:
-        warn(warning)
-    finish_reading(board.unreadable)
+    board = panoptes.leaderboard(out=out, on_progress=progress.count, **options)
+    yield CommandResult(board, board.warnings, board.unreadable)
+    say(f"{sentence('board_headline', board)}\n{sentence('board_basis', board)}\n")
+    print_table(*report.brief_standings(board), left=2)
+    for paragraph in filter(None, (report.conclusion(board), *report.unranked(board))):
+        say(f"\n{paragraph}")
+    if out:
+        say(f"\nWrote {Path(out, 'leaderboard.html')} and {Path(out, 'leaderboard.json')}.")
 
 
-@click.group("solution")
-def solution() -> None:
-    """Keep the scripts of solved tasks, and run them again."""
-
-
-@solution.command()
+@command(stage="Reading", json="Print JSON in place of the list.")
 @click.argument("archives", metavar="PATH...", nargs=-1, required=True)
 @click.option("--to", required=True, metavar="DIR", help="The cluster directory.")
 @click.option(
     "--overwrite", is_flag=True, help="Replace files edited by hand, and keep a copy of each."
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the list.")
-def export(archives: Sequence[str], to: str, overwrite: bool, as_json: bool) -> None:
+def export(archives: Sequence[str], to: str, overwrite: bool) -> Iterator[CommandResult]:
     """Write a solution.json for each task that the archives solved.
 
     The directory is yours to edit and to keep. Exporting again updates only the files that
     nobody has edited, and deletes nothing.
     """
-    from panoptes.api.control import export_solutions
-
-    with progress_bar("Reading") as on_progress:
-        done = export_solutions(archives, to, overwrite=overwrite, on_progress=on_progress)
-    if as_json:
-        print_json(done)
-    else:
-        for file in done.files:
-            if file.change != "unchanged":
-                backup = f" (your version is now {file.backup.name})" if file.backup else ""
-                say(f"{file.change:<12}{file.path}{backup}")
-        changes = Counter(file.change for file in done.files)
-        tally = ", ".join(f"{count:,} {change}" for change, count in changes.items())
-        say(
-            f"{counted(len(done.files), 'solution')}{f' ({tally})' if tally else ''} "
-            f"from {counted(done.samples, 'sample')}; {done.unsolved:,} had not solved their task."
-        )
+    done = panoptes.export_solutions(archives, to, overwrite=overwrite, on_progress=progress.count)
+    kept = [
+        f"{file.path} was edited by hand, so it is kept. --overwrite replaces it."
+        for file in done.files
+        if file.change == "kept"
+    ]
+    yield CommandResult(done, (*kept, *done.warnings), done.unreadable)
     for file in done.files:
-        if file.change == "kept":
-            warn(f"{file.path} was edited by hand, so it is kept. --overwrite replaces it.")
-    for warning in done.warnings:
-        warn(warning)
-    finish_reading(done.unreadable)
+        if file.change != "unchanged":
+            backup = f" (your version is now {file.backup.name})" if file.backup else ""
+            say(f"{file.change:<12}{file.path}{backup}")
+    solutions = counted(len(done.files), "solution")
+    if changes := Counter(file.change for file in done.files):
+        solutions += f" ({', '.join(f'{count:,} {change}' for change, count in changes.items())})"
+    samples = counted(done.samples, "sample")
+    say(f"{solutions} from {samples}; {done.unsolved:,} had not solved their task.")
 
 
-def _task_options(command: F) -> F:
+def _task_options(function: F) -> F:
+    """Add the options that name the user's Inspect task and its settings to a command."""
     options = (
         click.option(
             "--task",
@@ -376,7 +342,7 @@ def _task_options(command: F) -> F:
             "model_roles",
             multiple=True,
             metavar="NAME=MODEL",
-            callback=pairs("write NAME=MODEL, such as grader=openai/gpt-4.1-mini."),
+            callback=name_value_pairs("write NAME=MODEL, such as grader=openai/gpt-4.1-mini."),
             help="A real model for a grader or a monitor in the task. May repeat.",
         ),
         click.option(
@@ -385,87 +351,83 @@ def _task_options(command: F) -> F:
             help="Run the recorded calls on THIS MACHINE, where the task has no sandbox or the "
             "local one. Read them first: a model wrote them.",
         ),
-        click.option("--json", "as_json", is_flag=True, help="Print JSON, with results in full."),
     )
     for option in reversed(options):
-        command = option(command)
-    return command
+        function = option(function)
+    return function
 
 
-@solution.command(short_help="Run recorded tool calls again, and show what differs.")
+@command(stage="Replaying", json="Print JSON, with results in full.")
 @click.argument("sources", metavar="PATH...", nargs=-1, required=True)
 @_task_options
 @click.option("--sample", "samples", multiple=True, metavar="ID", help="Only this one. May repeat.")
 @click.option(
     "--out", default="replays", show_default=True, metavar="DIR", help="For the new archives."
 )
-def replay(as_json: bool, **options: Any) -> None:
+def replay(**options: Any) -> Iterator[CommandResult]:
     """Issue recorded tool calls again in your task, and show what differs.
 
     A PATH is a solution.json, an archive, or a folder of either. A scripted model stands in for
     the agent, and the calls run in the sandbox that the task declares.
     """
-    from panoptes.api import control
-    from panoptes.trajectories.store import shown
-
-    done = _run(control.replay, options)
-    if as_json:
-        print_json(done)
-    else:
-        for one in done.replays:
-            _show(one, "ERROR" if one.error else "DIVERGED" if one.divergences else "same")
-        same = sum(not (one.error or one.divergences) for one in done.replays)
-        say(f"{same:,} of {counted(len(done.replays), 'replay')} went as recorded.")
-        for archive in dict.fromkeys(one.archive for one in done.replays if one.archive):
-            say(f"Wrote {shown(str(archive))}")
-    for warning in done.warnings:
-        warn(warning)
-    finish_reading(done.unreadable)
-    if any(one.error for one in done.replays):
-        sys.exit(EXIT_INCOMPLETE)
+    done = _run_replays(panoptes.replay, options)
+    exit_code = EXIT_INCOMPLETE if any(one.error for one in done.replays) else 0
+    yield CommandResult(done, done.warnings, done.unreadable, exit_code)
+    for one in done.replays:
+        if one.error:
+            _print_replay(one, "ERROR")
+        else:
+            _print_replay(one, "DIVERGED" if one.divergences else "same")
+    same = sum(not (one.error or one.divergences) for one in done.replays)
+    say(f"{same:,} of {counted(len(done.replays), 'replay')} went as recorded.")
+    for archive in dict.fromkeys(one.archive for one in done.replays if one.archive):
+        say(f"Wrote {shown(str(archive))}")
 
 
-@solution.command(short_help="List the solutions that no longer solve their task.")
+@command(stage="Replaying", json="Print JSON, with results in full.")
 @click.argument("folder", metavar="DIR")
 @_task_options
 @click.option("--out", metavar="DIR", help="Keep the new archives here.")
-def check(as_json: bool, **options: Any) -> None:
+def check(**options: Any) -> Iterator[CommandResult]:
     """Replay every solution, and list those that no longer solve their task.
 
     Exits with 1 if one now fails, or else with 3 if one could not be decided. A solution whose
     results differ and that still solves its task passes.
     """
-    from panoptes.api import control
-
-    done = _run(control.check_solutions, options)
-    verdicts = Counter(one.solves for one in done.replays)
-    if as_json:
-        print_json(done)
-    else:
-        for one in done.replays:
-            if not one.solves:
-                _show(one, "UNDECIDED" if one.solves is None else "FAILS")
-        drifted = sum(bool(one.solves and one.divergences) for one in done.replays)
-        say(
-            f"Still solved: {verdicts[True]:,} of {counted(len(done.replays), 'solution')}"
-            f"{f' ({drifted:,} with other results than recorded)' if drifted else ''}."
-        )
-    if verdicts[False] or verdicts[None]:
-        sys.exit(1 if verdicts[False] else EXIT_INCOMPLETE)
+    done = _run_replays(panoptes.check_solutions, options)
+    solves = Counter(one.solves for one in done.replays)
+    undecided = EXIT_INCOMPLETE if solves[None] else 0
+    yield CommandResult(done, exit_code=1 if solves[False] else undecided)
+    for one in done.replays:
+        if not one.solves:
+            _print_replay(one, "UNDECIDED" if one.solves is None else "FAILS")
+    summary = f"Still solved: {solves[True]:,} of {counted(len(done.replays), 'solution')}"
+    if drifted := sum(bool(one.solves and one.divergences) for one in done.replays):
+        summary += f" ({drifted:,} with other results than recorded)"
+    say(f"{summary}.")
 
 
-def _run(function: Callable[..., "Replays"], options: dict[str, Any]) -> "Replays":
-    from panoptes.api import require_evals
+replay.short_help = "Run recorded tool calls again, and show what differs."
+check.short_help = "List the solutions that no longer solve their task."
 
+
+@click.group(commands=[export, replay, check])
+def solution() -> None:
+    """Keep the scripts of solved tasks, and run them again."""
+
+
+def _run_replays(function: Callable[..., "Replays"], options: dict[str, Any]) -> "Replays":
+    """Call `replay` or `check_solutions` with a command's options, once `-T` is parsed."""
     require_evals()
-    with progress_bar("Replaying") as on_progress, redirect_stdout(sys.stderr):  # a task may print
+    with redirect_stdout(sys.stderr):  # a task may print
         from panoptes.trajectories.solutions.replay import parse_task_args
 
         task_args = parse_task_args(options.pop("task_args"))
-        return function(**options, task_args=task_args, on_progress=on_progress)
+        return function(**options, task_args=task_args, on_progress=progress.count)
 
 
-def _show(replay: "Replay", verdict: str) -> None:
+def _print_replay(replay: "Replay", verdict: str) -> None:
+    """Print a replay's verdict, its first differences from the script, and its error."""
     from panoptes.trajectories.solutions.divergence import describe
 
     sample = f", sample {replay.sample_id}, epoch {replay.epoch}" if replay.epoch else ""
