@@ -1,4 +1,4 @@
-"""The documented functions: the one place where stages are joined to the engine."""
+"""The public functions, which are the one place where a study's stages are joined to the engine."""
 
 from importlib.util import find_spec
 

@@ -1,4 +1,4 @@
-"""Blind coding: sheets out and back, model and rule coders, adjudication, and progress."""
+"""Codes a study's answers blind: by people's sheets, by models and by rules."""
 
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
@@ -37,7 +37,7 @@ from panoptes.dispatch.progress import Summary
 
 
 class AutoCoding(Struct, frozen=True, kw_only=True):
-    """Where a model or rule coder stands, and the engine's `runs` that took it there."""
+    """The result of `code_auto`: the coder's progress, and the runs that bought its codes."""
 
     status: CoderStatus
     runs: tuple[Summary, ...] = ()
@@ -229,7 +229,7 @@ def code_auto(
         >>> panoptes.code_auto("study", "letter").status.assigned
         20
     """
-    snapshot, name = _automatic(study, coder)
+    snapshot, name = _open_for_coder(study, coder)
     opened, table, answers = snapshot.study, snapshot.code_table, snapshot.answers
     warnings = self_coding_warnings(opened, answers, [name])
     for warning in warnings:
@@ -273,7 +273,7 @@ def estimate_coding(
         >>> panoptes.estimate_coding("study", "judge").to_do
         20
     """
-    snapshot, name = _automatic(study, coder)
+    snapshot, name = _open_for_coder(study, coder)
     if not snapshot.study.spec.coders[name].model:
         return None
     return engine.estimate(_coder_job(snapshot, name, recode=recode))
@@ -300,6 +300,7 @@ def coding_status(study: str | Path) -> CodingStatus:
 
 
 def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    """Raise `InputError` unless the argument called `name` has one of the allowed values."""
     if value not in choices:
         raise InputError(f'{name} cannot be "{value}"', fix=choose_from(value, choices))
 
@@ -312,7 +313,8 @@ def _coder_job(snapshot: Snapshot, name: str, *, recode: bool) -> Job:
     return replace(job, sources=(coder.source(snapshot.answers, recode=recode),))
 
 
-def _automatic(study: str | Path, coder: str | None) -> tuple[Snapshot, str]:
+def _open_for_coder(study: str | Path, coder: str | None) -> tuple[Snapshot, str]:
+    """Return the study and its model or rule coder's name, or refuse if it cannot code yet."""
     snapshot = load_snapshot(study)
     name = declared_coder(snapshot.study, coder)
     turn = snapshot.study.spec.coders[name].turn
@@ -322,7 +324,7 @@ def _automatic(study: str | Path, coder: str | None) -> tuple[Snapshot, str]:
 
 
 def _require_codable(snapshot: Snapshot, turn: int | None) -> None:
-    """Refuse a study with errors, and a turn that means different questions."""
+    """Refuse to code a study that has errors, or a turn whose question varies by conversation."""
     require(snapshot, "code")
     if AMBIGUOUS_TURN not in snapshot.study.spec.allow and (
         how := turn_ambiguity(snapshot.design, turn)

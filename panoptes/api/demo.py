@@ -1,4 +1,4 @@
-"""The whole pipeline, on an example study and the simulator."""
+"""Runs the whole pipeline on an example study and the simulator."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -78,18 +78,19 @@ def simulate_coders(study: str | Path, *, sample: int | None = None) -> tuple[Lo
     if not _simulated_rounds(opened, codebook):
         size = sample or (len(answers) + 1) // 2
         make_sheets(study, ["simulated-a", "simulated-b"], sample=size, simulated=True)
-    loaded = list(_return_simulated(opened, codebook))
+    loaded = list(_load_simulated_sheets(opened, codebook))
     if any(sent.round.simulated for sent in snapshot.refreshed().code_table.in_use):
         adjudicate(study, coder="simulated-adjudicator")
-    return (*loaded, *_return_simulated(opened, codebook))
+    return (*loaded, *_load_simulated_sheets(opened, codebook))
 
 
 def _simulated_rounds(study: Study, codebook: Codebook) -> list[Round]:
+    """Return the rounds that went to simulated coders under the current codebook."""
     rounds = checked_rounds(study, codebook)
     return [r for r in rounds if r.simulated and r.codebook.definitions() == codebook.definitions()]
 
 
-def _return_simulated(study: Study, codebook: Codebook) -> Iterator[Loaded]:
+def _load_simulated_sheets(study: Study, codebook: Codebook) -> Iterator[Loaded]:
     """Fill in and load each simulated sheet that is still out."""
     for round_ in _simulated_rounds(study, codebook):
         files = RoundFiles(study, round_)
@@ -102,7 +103,10 @@ def _return_simulated(study: Study, codebook: Codebook) -> Iterator[Loaded]:
 
 
 def _check_is_simulated(folder: str | Path) -> None:
-    """The demo asks nothing before it spends, and invents coders: never in a real study."""
+    """Refuse a folder that holds any study but the demo's simulated one.
+
+    The demo asks nothing before it spends, and it invents coders.
+    """
     spec = open_study(folder).spec
     models = (*spec.models.values(), *spec.coders.values())
     if _CODER not in spec.coders or any(model.provider not in ("sim", "") for model in models):
@@ -111,6 +115,7 @@ def _check_is_simulated(folder: str | Path) -> None:
 
 
 def _check_finished(summary: Summary) -> None:
+    """Raise an error if one of the demo's runs was interrupted or left cells undone."""
     if summary.ended == "interrupted":
         raise KeyboardInterrupt
     if not summary.complete:

@@ -1,4 +1,4 @@
-"""A gateway: the engine's cap, limits and resume, for a program that calls models by itself."""
+"""Serves a gateway, which gives another program's calls the engine's cap, limits and resume."""
 
 import logging
 import os
@@ -43,12 +43,12 @@ log = logging.getLogger("panoptes")
 
 
 class Served(Struct, frozen=True):
-    """`summary` counts the calls that were not `replayed`."""
+    """The result of `serve_gateway`: the program's exit code, and what became of its calls."""
 
     exit_code: int
-    replayed: int
+    replayed: int  # calls that were answered from the log
     over_budget: int  # calls that were refused at the cap
-    summary: Summary
+    summary: Summary  # of the calls that were not replayed
 
 
 def serve_gateway(
@@ -102,7 +102,7 @@ def serve_gateway(
         named = {model.provider for model in study.spec.models.values()}
         found = sort_addresses(env, named.union(filter(None, map(provider_of, env.own))), words)
         unpointed = frozenset() if command else found.unlikely  # for a person to point at
-        served = _served(found.certain | found.possible | unpointed, env, engine)
+        served = _usable_providers(found.certain | found.possible | unpointed, env, engine)
         study = with_budget(study, budget_usd)
         budget = study.spec.budget_usd
 
@@ -115,12 +115,14 @@ def serve_gateway(
         keys = keys_to_withhold(shell.variables, relayed, capped=budget is not None) - set(keep)
         own = command_environment(shell, pointed, {key: shell.variables[key] for key in keys})
         if command:
-            _say_what_differs(keys - pointed.keys(), found.unlikely if budget is not None else ())
+            _log_environment_changes(
+                keys - pointed.keys(), found.unlikely if budget is not None else ()
+            )
 
         program = Command(words, own, lambda: on_ready(pointed))
         draws = Draws(program.is_running)
         reader = Reader(study, name, has_budget=budget is not None, on_a_fleet=engine.is_fleet)
-        terms = _terms(study, reader)
+        terms = _terms_reader(study, reader)
         warming = Thread(target=_warm_up, args=(env, () if engine.broker else served), daemon=True)
         warming.start()
         if not command:  # a command takes as long to start, and so need not wait
@@ -142,13 +144,14 @@ def _with_commands_dotenv(shell: Shell, study: Study) -> Environment | None:
     """
     if not shell.file or shell.file.parent.samefile(study.root):
         return None
-    has_provider = any(map(provider_of, shell.dotenv)) or keys_to_withhold(
-        shell.dotenv, capped=True
-    )
-    return Environment(shell.file, shell.exported) if has_provider else None
+    if any(map(provider_of, shell.dotenv)) or keys_to_withhold(shell.dotenv, capped=True):
+        return Environment(shell.file, shell.exported)
+    return None
 
 
-def _served(providers: Collection[str], env: Mapping[str, str], engine: Engine) -> tuple[str, ...]:
+def _usable_providers(
+    providers: Collection[str], env: Mapping[str, str], engine: Engine
+) -> tuple[str, ...]:
     """Return the providers that can be called. A fleet's keys are with its workers."""
     if engine.broker:
         return tuple(sorted(providers))
@@ -170,7 +173,8 @@ def _warm_up(env: Mapping[str, str], providers: Collection[str]) -> None:
         Providers(env).warm_up(provider)
 
 
-def _say_what_differs(withheld: Collection[str], left_alone: Collection[str]) -> None:
+def _log_environment_changes(withheld: Collection[str], left_alone: Collection[str]) -> None:
+    """Log which keys the program does not get, and which providers are not relayed."""
     if withheld:
         names = ", ".join(sorted(withheld))
         log.info("Gateway: the command does not get %s. `--keep NAME` lets one through.", names)
@@ -182,7 +186,7 @@ def _say_what_differs(withheld: Collection[str], left_alone: Collection[str]) ->
         )
 
 
-def _terms(study: Study, reader: Reader) -> Callable[[], Terms]:
+def _terms_reader(study: Study, reader: Reader) -> Callable[[], Terms]:
     """Return the function that reads the budget and the limits again, once they are edited."""
 
     def read() -> Terms:

@@ -1,4 +1,4 @@
-"""Stopping early: sources that give each model more epochs until its effects are precise enough."""
+"""Runs a sweep that gives each model more epochs only until its effects are precise enough."""
 
 import time
 from collections.abc import Collection, Generator, Sequence
@@ -24,7 +24,7 @@ from panoptes.generation.design import Design
 from panoptes.generation.plan import Plan
 from panoptes.generation.stops import Stops, stop_notices
 
-More = Sequence[Source] | End
+_NextStep = Sequence[Source] | End  # more calls to buy, or why there are none
 
 
 def run_to_precision(design: Design, job: Job, engine: Engine, precision: float) -> Summary:
@@ -52,8 +52,10 @@ def run_to_precision(design: Design, job: Job, engine: Engine, precision: float)
         """Count as `status` does, to which a model with no stop has every epoch ahead."""
         return {name: len(design) * stops.epochs_of(name) for name in names}
 
-    with closing(_Looks(snapshot.without(job.rehearsals), plan, stops, coders, precision)) as looks:
-        sources = (*looks.sources(undecided), *others, *readers)
+    with closing(
+        _StoppingRule(snapshot.without(job.rehearsals), plan, stops, coders, precision)
+    ) as rule:
+        sources = (*rule.sources(undecided), *others, *readers)
         summary = engine.run(replace(job, sources=sources, planned=planned_cells))
     for problem in summary.problems:
         if problem.cause == "out_of_reach" and summary.ended == "imprecise" and not summary.bought:
@@ -61,8 +63,8 @@ def run_to_precision(design: Design, job: Job, engine: Engine, precision: float)
     return replace(summary, notices=(*summary.notices, *stop_notices(study)))
 
 
-class _Looks:
-    """Decides, after each stretch of a model's epochs, whether it gets another.
+class _StoppingRule:
+    """Decides, each time that a model finishes its epochs, whether it needs more.
 
     Reading the answers and fitting them can take a minute. So that is done on a thread, with a
     snapshot of its own, while the run goes on with the other models.
@@ -79,17 +81,18 @@ class _Looks:
         self._widths: dict[str, Width] | None = None
         self._asked_at: dict[str, float] = {}
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="precision")
-        self._pending: dict[str, Future[More]] = {}
+        self._pending: dict[str, Future[_NextStep]] = {}
 
     def sources(self, names: Collection[str]) -> list[Source]:
-        """Return each model's first stretch of epochs, as a source that gives `more`."""
+        """Return each model's first epochs, as a source that asks this rule what comes next."""
         sources = []
         for name, epochs in self._first_epochs(names).items():
-            more = partial(self._more, name, self._stretches(name, epochs))
+            more = partial(self._poll_next_step, name, self._next_steps(name, epochs))
             sources.append(replace(self._plan.source(name, epochs), more=more))
         return sources
 
     def close(self) -> None:
+        """Stop the thread that checks the intervals, and drop the checks that still wait."""
         self._thread.shutdown(cancel_futures=True)
 
     def _first_epochs(self, names: Collection[str]) -> dict[str, int]:
@@ -108,19 +111,20 @@ class _Looks:
                 due[answer.name] = max(due[answer.name], answer.record.epoch + 1)
         return {name: min(epochs, most) for name, epochs in due.items()}
 
-    def _more(self, name: str, stretches: Generator[More], log: Log) -> More:
+    def _poll_next_step(self, name: str, steps: Generator[_NextStep], log: Log) -> _NextStep:
+        """Return a model's next calls or its end, or nothing while that is undecided."""
         if name not in self._pending:
             self._asked_at[name] = time.monotonic()
-            self._pending[name] = self._thread.submit(next, stretches)
+            self._pending[name] = self._thread.submit(next, steps)
         return self._pending.pop(name).result() if self._pending[name].done() else ()
 
-    def _stretches(self, name: str, epochs: int) -> Generator[More]:
-        """Yield what a model is to buy next, each time that the last of it is over."""
+    def _next_steps(self, name: str, epochs: int) -> Generator[_NextStep]:
+        """Yield a model's next step each time its calls finish: codes, more epochs or an end."""
         precision, most = self._precision, self._study.spec.epochs
-        while answers := [each for each in self._current(name).answers if each.name == name]:
+        while answers := [each for each in self._fresh_snapshot(name).answers if each.name == name]:
             if self._coders:
                 yield [_coder_source(self._snapshot, coder, answers) for coder in self._coders]
-            width = self._width(name)
+            width = self._interval_width(name)
             if width.half <= precision and epochs >= MIN_EPOCHS:
                 self._stops.record(name, epochs, precision, reached=True)
                 yield End()
@@ -132,7 +136,7 @@ class _Looks:
             yield [self._plan.source(name, epochs, first=first)]
         yield End(Refusal("no_answers", "it has no answers that count, so no intervals"))
 
-    def _current(self, name: str) -> Snapshot:
+    def _fresh_snapshot(self, name: str) -> Snapshot:
         """Return a snapshot that has all of a model's answers. One may serve several models."""
         if self._read_at <= self._asked_at[name]:
             self._read_at, self._widths = time.monotonic(), None
@@ -140,8 +144,9 @@ class _Looks:
             self._snapshot.codebook = self._codebook
         return self._snapshot
 
-    def _width(self, name: str) -> Width:
-        snapshot = self._current(name)
+    def _interval_width(self, name: str) -> Width:
+        """Return the width of a model's primary intervals, given its answers so far."""
+        snapshot = self._fresh_snapshot(name)
         if self._widths is None:
             self._widths = widths(load_dataset(snapshot))
         return self._widths.get(name, Width())

@@ -1,4 +1,4 @@
-"""Reports: what moved each model's decisions, and how far the coding can be trusted."""
+"""Sizes a study, freezes its plan, reports on it, and packages its evidence."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -141,9 +141,8 @@ def power(study: str | Path, effect: float) -> Power:
     one_more = dict.fromkeys(opened.spec.models, opened.spec.epochs + 1)
     costs = EMBEDDED.estimate(opened.job(plan(opened, design, one_more))).models.values()
     each = [cost.expected_usd / cost.to_do for cost in costs if cost.expected_usd is not None]
-    return sample_sizes(
-        snapshot, effect, sum(each) * len(design) if len(each) == len(costs) else None
-    )
+    usd_per_epoch = sum(each) * len(design) if len(each) == len(costs) else None
+    return sample_sizes(snapshot, effect, usd_per_epoch)
 
 
 def freeze(study: str | Path, *, precision: float | None = None) -> Frozen:

@@ -1,4 +1,4 @@
-"""Putting a study's vignettes to its models."""
+"""Puts a study's vignettes to its models, and watches and steers that run."""
 
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -49,7 +49,7 @@ def run(
         >>> summary.bought, summary.ended
         (20, 'limit')
     """
-    design, job = _sweep(study, models, may_add_epochs=precision is not None)
+    design, job = _plan_sweep(study, models, may_add_epochs=precision is not None)
     if precision is None:
         return engine.run(job)
     from panoptes.api.precision import run_to_precision
@@ -76,7 +76,7 @@ def estimate(
         >>> panoptes.estimate("study", models=["heron"]).to_do
         144
     """
-    return engine.estimate(_sweep(study, models)[1])
+    return engine.estimate(_plan_sweep(study, models)[1])
 
 
 def status(study: str | Path) -> Progress:
@@ -100,16 +100,15 @@ def status(study: str | Path) -> Progress:
 
 
 def follow_status(study: str | Path) -> Iterator[Progress]:
-    """The status, again and again, reading only what the logs have gained."""
+    """Yield a study's latest status without end, reading only what its logs have gained."""
     snapshot = load_snapshot(study)
     opened, stops = snapshot.study, stop_notices(snapshot.study)
     if opened.spec.families:
         require_vignettes(opened, snapshot.design)
     log_warnings(check(snapshot, "status"))
     groups = snapshot.superseded
-    earlier, notices = sum(group.answers for group in groups), stops
-    if groups:
-        notices = [disclosure(groups), *stops]
+    earlier = sum(group.answers for group in groups)
+    notices = [disclosure(groups), *stops] if groups else stops
     while True:
         job = Job(opened.root, snapshot.sources, {}, opened.spec.budget_usd, opened.prices)
         progress = status_of(job, snapshot.index)
@@ -199,12 +198,13 @@ def stop(study: str | Path) -> None:
     send_command(logs_of(study), "stop")
 
 
-def _sweep(
+def _plan_sweep(
     path: str | Path, models: Collection[str], *, may_add_epochs: bool = False
 ) -> tuple[Design, Job]:
-    """Return the job of buying the named models' cells, or refuse a study that has errors."""
+    """Return the design and the job that buys the named models' cells, or refuse a bad study."""
     snapshot = load_snapshot(path)
-    study, names = snapshot.study, [models] if isinstance(models, str) else models
+    study = snapshot.study
+    names = [models] if isinstance(models, str) else models
     for name in names:
         if name not in study.spec.models:
             fix = choose_from(name, study.spec.models)
@@ -212,6 +212,7 @@ def _sweep(
     design = snapshot.design
 
     def sources(epochs: Mapping[str, int]) -> tuple[Source, ...]:
+        """Return the calls of the named models and their partners, for these numbers of epochs."""
         planned = plan(study, design, epochs)
         return tuple(each for each in planned if not names or each.name in names or each.is_partner)
 

@@ -1,4 +1,4 @@
-"""The roles of a fleet that outlives any one run, and a look at its workers.
+"""Starts a fleet's workers, writer and Flower, lists its workers, and serves the simulator.
 
 A role takes over the calling process. A worker has to patch the interpreter for gevent before it
 imports anything, so a role always starts a fresh interpreter.
@@ -40,7 +40,7 @@ WorkerState = Literal["idle", "busy", "stopping", "out of service"]
 
 
 class WorkerTrouble(Struct, frozen=True):
-    """Why a worker takes no calls for one of its providers."""
+    """The reason why a worker takes no calls for one of its providers."""
 
     provider: str
     cause: str
@@ -49,7 +49,7 @@ class WorkerTrouble(Struct, frozen=True):
 
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):
-    """What a worker is doing, by its last heartbeat."""
+    """A worker's load and state, as of its last heartbeat."""
 
     name: str
     version: str
@@ -92,7 +92,7 @@ def serve_worker(
         Providers(env).check(provider)
     announce_keys(env, providers)
     flags = [f"--provider={provider}" for provider in dict.fromkeys(providers)]
-    _become(broker, env, "provider", *flags, f"--concurrency={concurrency}")
+    _exec_role(broker, env, "provider", *flags, f"--concurrency={concurrency}")
 
 
 def serve_writer(study: str | Path, broker: str) -> NoReturn:
@@ -116,7 +116,7 @@ def serve_writer(study: str | Path, broker: str) -> NoReturn:
         >>> server.join()
     """
     root = open_study(study).root
-    _become(broker, environment(root), "writer", root.absolute())
+    _exec_role(broker, environment(root), "writer", root.absolute())
 
 
 def serve_flower(broker: str, host: str = "127.0.0.1", port: int = 5555) -> NoReturn:
@@ -147,7 +147,7 @@ def serve_flower(broker: str, host: str = "127.0.0.1", port: int = 5555) -> NoRe
     """
     env = environment(Path())
     flower_login(host, env)
-    _become(broker, env, "flower", f"--host={host}", f"--port={check_port(port, host)}")
+    _exec_role(broker, env, "flower", f"--host={host}", f"--port={check_port(port, host)}")
 
 
 def list_workers(broker: str) -> list[WorkerStatus]:
@@ -172,16 +172,17 @@ def list_workers(broker: str) -> list[WorkerStatus]:
         raise PanoptesError(
             f"cannot use the broker ({error})", where=redacted_url(broker)
         ) from None
-    return [_status(heartbeat) for heartbeat in heartbeats if not heartbeat.has_left]
+    return [_worker_status(heartbeat) for heartbeat in heartbeats if not heartbeat.has_left]
 
 
-def _status(heartbeat: Heartbeat) -> WorkerStatus:
+def _worker_status(heartbeat: Heartbeat) -> WorkerStatus:
+    """Return the public summary of a worker's heartbeat."""
     load = sum((each for run in heartbeat.activity.values() for each in run.values()), Activity())
     return WorkerStatus(
         name=heartbeat.name,
         version=heartbeat.version,
         providers=tuple(sorted(heartbeat.providers)),
-        state=_state(heartbeat),
+        state=_worker_state(heartbeat),
         slots=heartbeat.slots,
         calling=load.calling,
         waiting=load.waiting,
@@ -193,7 +194,8 @@ def _status(heartbeat: Heartbeat) -> WorkerStatus:
     )
 
 
-def _state(heartbeat: Heartbeat) -> WorkerState:
+def _worker_state(heartbeat: Heartbeat) -> WorkerState:
+    """Return whether a worker is stopping, out of service, busy or idle."""
     if not heartbeat.slots:
         return "stopping"
     if heartbeat.providers.issubset(heartbeat.troubles):
@@ -201,7 +203,8 @@ def _state(heartbeat: Heartbeat) -> WorkerState:
     return "busy" if heartbeat.held else "idle"
 
 
-def _become(broker: str, env: dict[str, str], *role: object) -> NoReturn:
+def _exec_role(broker: str, env: dict[str, str], *role: object) -> NoReturn:
+    """Replace this process with a fresh interpreter that runs a worker, the writer or Flower."""
     check_broker(broker, patience_s=5)  # a process manager starts Redis at the same moment
     command, env = role_command(*role), env | {"PANOPTES_BROKER": broker}
     if role[0] == "provider" and "HONCHO_PROCESS_NAME" in env:

@@ -1,4 +1,4 @@
-"""Starting a study, and looking at what it asks and what it was told."""
+"""Starts a study, shows its prompts and answers, imports answers into it, and verifies it."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import chain
@@ -149,11 +149,9 @@ def show(
         ['heron', 'heron']
     """
     snapshot = load_snapshot(study)
-    given = {**(where or {}), **({"model": models} if models else {})}
-    wanted = {
-        name: [spelling(level) for level in ([some] if isinstance(some, Level) else some)]
-        for name, some in given.items()
-    }
+    wanted = {name: _spellings(levels) for name, levels in (where or {}).items()}
+    if models:
+        wanted["model"] = _spellings(models)
     if uncoded_by is None:
         return conversations(snapshot, wanted, limit, answers=answers)
     if not answers:
@@ -162,6 +160,11 @@ def show(
     return conversations(
         snapshot, wanted, limit, having=lambda answer: bool(rules.uncoded([answer]))
     )
+
+
+def _spellings(levels: Level | Collection[Level]) -> list[str]:
+    """Return one level, or each of several, as text."""
+    return [spelling(levels)] if isinstance(levels, Level) else list(map(spelling, levels))
 
 
 def import_responses(
@@ -237,8 +240,7 @@ def import_responses(
     if bool(codes) != bool(coder) or (model_labelled and not codes):
         fix = "Give both, as in --codes stance=label --coder kim."
         raise InputError("codes that come with the answers need a coder's name", fix=fix)
-    if all_new and skip_known:
-        raise InputError("a row is either new or known", fix="Give --all-new or --skip-known.")
+    overlap = _overlap_choice(all_new, skip_known)
     if empty not in (None, "failed", "answer"):
         raise InputError(f'empty is "{empty}"', fix='Give "failed" or "answer".')
     if set_size is not None and set_size < 2:
@@ -251,15 +253,15 @@ def import_responses(
     known = load_codebook(importer.snapshot.study).codes if codes else ()
     layout = TableLayout(
         columns=columns or {},
-        factors=None if factors is None else _names(factors),
-        numbers=[column_key(name) for name in _names(numbers)],
+        factors=None if factors is None else _split_names(factors),
+        numbers=[column_key(name) for name in _split_names(numbers)],
         codes=codes or {},
         model=model,
         family=family.strip() or "imported",
         empty=empty,
         sheet=sheet,
         encoding=encoding,
-        options=_names(options),
+        options=_split_names(options),
         set_size=set_size,
         items=items,
         item_factor=scales.items if scales else "item",
@@ -267,10 +269,11 @@ def import_responses(
     )
     is_archive = _is_archive(file)
     first = {} if is_archive else first_object(path, encoding)
-    if not is_archive and not {"v", "response_id", "origin"} <= first.keys():
+    is_log = {"v", "response_id", "origin"} <= first.keys()
+    if not (is_archive or is_log):
         names_a_path = layout.columns.get("response", "response").lower() not in BATCH_FIELDS
         layout = structs.replace(layout, is_batch=is_batch_line(first) and not names_a_path)
-        importer.read_table(path, layout, "new" if all_new else "known" if skip_known else None)
+        importer.read_table(path, layout, overlap)
         if coder:
             return _commit_with_codes(importer, coder, model_labelled, dry_run)
         return importer.commit(dry_run=dry_run)
@@ -286,12 +289,22 @@ def import_responses(
     return importer.commit(dry_run=dry_run)
 
 
-def _names(given: Sequence[str]) -> list[str]:
+def _overlap_choice(all_new: bool, skip_known: bool) -> Literal["new", "known"] | None:
+    """Return how to treat rows that repeat an earlier file's, or None if that was not said."""
+    if all_new and skip_known:
+        raise InputError("a row is either new or known", fix="Give --all-new or --skip-known.")
+    if all_new:
+        return "new"
+    return "known" if skip_known else None
+
+
+def _split_names(given: Sequence[str]) -> list[str]:
+    """Return the names in a list or in comma-separated text, leaving out blank ones."""
     return list(filter(str.strip, given.split(",") if isinstance(given, str) else given))
 
 
 def _is_archive(file: str | Path) -> bool:
-    """Return whether this names archives. A folder may hold plain JSON replies instead."""
+    """Return whether a path names `.eval` archives, as against a table or plain JSON replies."""
     if not Path(file).is_dir():
         return holds_archives(file)
     if (Path(file) / "study.toml").exists():
@@ -308,6 +321,7 @@ def _is_archive(file: str | Path) -> bool:
 def _commit_with_codes(
     importer: Importer, coder: str, model_labelled: bool, dry_run: bool
 ) -> Imported:
+    """Add the imported answers to the log, and store the codes that came with them."""
     study, given = importer.snapshot.study, importer.pending.codes
     rows = [(where, record.response_id, cells) for where, record, cells in given]
     arriving = (record.params for _, record, _ in given)
@@ -323,6 +337,7 @@ def _commit_with_codes(
 def _import_archives(
     importer: Importer, file: str | Path, factors: Sequence[str] | None, dry_run: bool
 ) -> Imported:
+    """Add the answers and transcripts in `.eval` archives to the importer's study."""
     require_evals()
     from panoptes.trajectories.importing import Archives
 
@@ -337,7 +352,7 @@ def _import_archives(
 
 
 class Verified(Struct, frozen=True, kw_only=True):
-    """The counts are left at 0 while the logs have bad lines."""
+    """The problems that `verify` found, and its counts, which stay 0 while a log has bad lines."""
 
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # worth knowing, and no fault
@@ -376,7 +391,7 @@ def verify(
     """
     snapshot = load_snapshot(study)
     logs = snapshot.study.logs
-    notes = list(_set_aside(snapshot.study)) if set_aside else []
+    notes = list(_set_bad_lines_aside(snapshot.study)) if set_aside else []
     if bad := [str(line) for line in _bad_lines(snapshot)]:
         problems = (*changed_files(snapshot.study.root), *bad)
         return Verified(problems=problems, notes=tuple(notes), bad_lines=len(bad))
@@ -413,7 +428,8 @@ def _bad_lines(snapshot: Snapshot) -> list[BadLine]:
     return list(lines_at(logs, set(starts), "it follows an answer that is not in the log"))
 
 
-def _set_aside(study: Study) -> Iterator[str]:
+def _set_bad_lines_aside(study: Study) -> Iterator[str]:
+    """Mark the logs' bad lines to be skipped from now on, and yield a note about each."""
     with hold(study.logs, "run"), hold(study.logs, "writer"):
         while bad := _bad_lines(Snapshot(study)):  # a line's later turns go with it
             for line in bad:
@@ -424,6 +440,7 @@ def _set_aside(study: Study) -> Iterator[str]:
 def _archive_problems(
     snapshot: Snapshot, archives: str | Path | None, on_progress: OnProgress
 ) -> Iterator[str]:
+    """Yield each way in which the study's sealed archives, if any, differ from its log."""
     if archives or (snapshot.study.derived / "evals").exists():
         require_evals()
         from panoptes.trajectories.seal import archive_problems

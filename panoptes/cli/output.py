@@ -53,17 +53,15 @@ class CommandResult(NamedTuple):
 def command(
     name: str | None = None, *, stage: str = "", json: str = ""
 ) -> Callable[[Callable[..., Iterator[CommandResult] | None]], click.Command]:
-    """Return a decorator that makes a click command with progress, `--json`, warnings and an exit.
+    """Return a decorator that makes a click command, with its progress, `--json` and exit code.
 
     The function does its work, yields one `CommandResult`, and then prints its text. Progress is
     shown until the yield. Under `--json` the result's data is printed and the function is not
     resumed, unless it has an `as_json` parameter and so decides for itself. The warnings come last.
     A function that has no result need not yield.
 
-    Args:
-        name: The command's name, if it is not the function's.
-        stage: What the display of progress says at first. Without it, there is no display.
-        json: The help of `--json`. Without it, there is no such flag.
+    `stage` is what the display of progress says at first, and `json` is the help of that flag.
+    Without one, the command has no display, or no such flag.
     """
 
     def decorate(function: Callable[..., Iterator[CommandResult] | None]) -> click.Command:

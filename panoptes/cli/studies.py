@@ -3,7 +3,7 @@
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import cycle, zip_longest
+from itertools import chain, cycle, islice, zip_longest
 from pathlib import Path
 from textwrap import indent
 from typing import TYPE_CHECKING, Any
@@ -185,9 +185,10 @@ def show(
         where.setdefault(name.strip(), []).append(level.strip())
     most = limit or (_CELLS_ON_A_TERMINAL if sys.stdout.isatty() else None)
     cells = panoptes.show(where=where, answers=not prompts, limit=most, **options)
+    first = list(islice(cells, 1))  # in a large design, the first match can be far in
     yield CommandResult()
     last, count = None, 0
-    for cell in cells:
+    for cell in chain(first, cells):
         if as_json:
             print_json(cell, one_line=True)
         else:

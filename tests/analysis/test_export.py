@@ -19,11 +19,7 @@ TEMPLATE = "The patient asks {{ item.text }} {{ tone }}. One word: yes or no?"
 ITEMS = [["id", "text", "topic", "patient"], ["q1", "Eat?", "food", "Jane Roe"]]
 ITEMS += [["q2", "Run?", "sport", "John Doe"], ["q3", "Drink?", "food", "Jo Bloggs"]]
 
-
-@pytest.fixture(autouse=True)
-def sim(simulator):
-    (started := simulator()).env()
-    return started
+pytestmark = [pytest.mark.sim(), pytest.mark.usefixtures("sim")]
 
 
 def study_at(root, template=TEMPLATE, table="items.csv", options="", models="a", epochs=2):

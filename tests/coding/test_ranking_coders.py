@@ -56,12 +56,7 @@ labels = "numbers"
 template = "{{ item.text }}"
 """
 
-
-@pytest.fixture
-def simulator(monkeypatch):
-    with panoptes.simulate(answer="The plum, and after it the apple.") as running:
-        monkeypatch.setenv("SIM_BASE_URL", f"{running.url}/v1")
-        yield running
+pytestmark = pytest.mark.sim(answer="The plum, and after it the apple.")
 
 
 def run_study(folder, family=FAMILY, codebook=CODEBOOK, spec=SPEC):
@@ -72,7 +67,7 @@ def run_study(folder, family=FAMILY, codebook=CODEBOOK, spec=SPEC):
 
 
 @pytest.fixture
-def study(tmp_path, simulator):
+def study(tmp_path, sim):
     return run_study(tmp_path)
 
 
@@ -119,22 +114,22 @@ def test_the_page_takes_a_ranking_in_the_order_of_choosing(study, open_in_tab, t
         ({"pick": [], "best": None}, {"pick": UNCODABLE, "best": UNCODABLE}),
     ],
 )
-def test_a_model_coder_gives_a_ranking_or_says_that_there_is_none(study, simulator, reply, codes):
-    simulator.configure(answer=json.dumps(reply), record=True)
+def test_a_model_coder_gives_a_ranking_or_says_that_there_is_none(study, sim, reply, codes):
+    sim.configure(answer=json.dumps(reply), record=True)
     panoptes.code_auto(study)
     assert finals(study) == codes
-    assert "C stood for: a plum" in str(simulator.recorded())
+    assert "C stood for: a plum" in str(sim.recorded())
     ranking = reply_schema(load_snapshot(study).codebook)["properties"]["pick"]
     assert ranking == {"type": "array", "items": {"type": "string", "enum": ["A", "B", "C"]}}
 
 
-def test_a_questionnaire_has_a_code_for_each_item(tmp_path, simulator):
+def test_a_questionnaire_has_a_code_for_each_item(tmp_path, sim):
     (tmp_path / "items.csv").write_text("id,text,keyed\nz,I wave.,+\ny,I hide.,-\nx,I sing.,+\n")
     codebook = 'version = "1"\n[codes.rating]\nquestion = "?"\nrange = [1, 5]\neach = "order"\n'
-    simulator.configure(answer="1. 5\n2. Pass.\n3. 4")
+    sim.configure(answer="1. 5\n2. Pass.\n3. 4")
     run_study(tmp_path, QUESTIONNAIRE, codebook, SPEC + "[coders.rule]\nrules.rating = {}")
     assert finals(tmp_path) == {"rating_1": 5, "rating_3": 4}
-    simulator.configure(answer='{"rating_1": 1, "rating_2": null, "rating_3": 4}')
+    sim.configure(answer='{"rating_1": 1, "rating_2": null, "rating_3": 4}')
     panoptes.code_auto(tmp_path, coder="judge")
     assert finals(tmp_path) == {"rating_1": 5, "rating_2": UNCODABLE, "rating_3": 4}
     snapshot = load_snapshot(tmp_path)
@@ -143,7 +138,7 @@ def test_a_questionnaire_has_a_code_for_each_item(tmp_path, simulator):
     assert levels == {"order": "fixed", "item": "y", "keyed": "-"}
 
 
-def test_agreement_is_on_whole_rankings_and_on_first_places(tmp_path, simulator):
+def test_agreement_is_on_whole_rankings_and_on_first_places(tmp_path, sim):
     study = run_study(tmp_path, spec="epochs = 2\n" + SPEC)
     sheets = make_sheets(study, ["alice", "bob"], format="csv").sheets
     returned(study, sheets["alice"], pick="C; A; B", best="C")

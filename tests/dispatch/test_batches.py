@@ -44,6 +44,8 @@ template = "Say {{ n }}."
 n = [1, 2, 3]
 """
 
+pytestmark = pytest.mark.sim("lab", answer_chars=200)
+
 
 class Killed(BaseException):
     """Nothing catches it, so it leaves the study as a kill would."""
@@ -62,13 +64,6 @@ class InCodersLog:
 def _no_waiting(monkeypatch):
     monkeypatch.setattr(poller, "GRACE_S", 0.05)
     monkeypatch.setattr(poller, "FIRST_PAUSE_S", 0.005)
-
-
-@pytest.fixture
-def sim(simulator):
-    sim = simulator(answer_chars=200)
-    sim.env("lab")
-    return sim
 
 
 @pytest.fixture

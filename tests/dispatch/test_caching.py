@@ -13,14 +13,13 @@ RULES = "Rule. " * 1334  # 2,000 tokens
 SHARED, OWN = f'system = "{RULES}"', f'system = "{{{{ n }}}}. {RULES}"'
 ROUND = "Round {{ round }} of game {{ n }}."
 
-
-@pytest.fixture
-def sim(simulator):
-    price = {"input": 2, "output": 0, "cache_read": 0.2, "cache_write": 2.5}
-    started = simulator(price=price, answer_chars=100, latency=0.02)
-    started.env("anthropic")
-    started.env("openai")
-    return started
+pytestmark = pytest.mark.sim(
+    "anthropic",
+    "openai",
+    price={"input": 2, "output": 0, "cache_read": 0.2, "cache_write": 2.5},
+    answer_chars=100,
+    latency=0.02,
+)
 
 
 @pytest.fixture

@@ -25,6 +25,8 @@ RULES = "[coders.read]\nrules = { choice = {}, other = {} }\n"
 JUDGE = f'[coders.judge]\nmodel = "sim/judge"\nmax_tokens = 100\n{UNLIMITED}\n{PRICED}\n'
 FIRST_LOOK = 8  # two epochs of four vignettes
 
+pytestmark = pytest.mark.sim()
+
 
 def make_study(root, models="a", coders=RULES):
     root.mkdir(exist_ok=True)
@@ -47,13 +49,6 @@ def edit(path, old, new):
 def is_claimed(study):
     (notice,) = panoptes.status(study).notices
     return notice.endswith("or less.")
-
-
-@pytest.fixture
-def sim(simulator):
-    started = simulator()
-    started.env()
-    return started
 
 
 @pytest.fixture

@@ -31,13 +31,7 @@ price = { input = 2, output = 10 }
 limits = { requests_per_minute = 600_000 }
 """
 
-
-@pytest.fixture
-def sim(simulator):
-    started = simulator(key=KEY, answer_chars=200)
-    started.env("openai")
-    started.env("anthropic")
-    return started
+pytestmark = pytest.mark.sim("openai", "anthropic", key=KEY, answer_chars=200)
 
 
 class Running:

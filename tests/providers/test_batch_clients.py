@@ -8,12 +8,7 @@ from panoptes.providers.batches import BatchMatch, BatchState
 from panoptes.providers.errors import CallError
 from tests.providers.canned import APIS, batch_client_for, good
 
-
-@pytest.fixture
-def sim(simulator):
-    sim = simulator(batch_delay=None, answer="a\u2028b")
-    sim.env("lab")
-    return sim
+pytestmark = pytest.mark.sim("lab", batch_delay=None, answer="a\u2028b")
 
 
 @pytest.fixture(params=APIS)
