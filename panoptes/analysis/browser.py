@@ -1,4 +1,4 @@
-"""The answers that the page carries, for its browser. They are bounded, so it can be mailed."""
+"""The answers that a report's page holds for browsing, limited in size so that it can be mailed."""
 
 from collections.abc import Iterable, Iterator
 from itertools import cycle
@@ -35,11 +35,11 @@ _NO_MESSAGE = -1
 
 
 def browsable(data: Dataset) -> dict[str, Any]:
-    """Return all the answers or, if they are too many or too long, a seeded random sample."""
+    """Return the data for the page's answer browser: every answer, or a sample if too many."""
     conversations, size = _Conversations(), 0
     chosen: dict[int, dict[str, Any]] = {}
     for row in np.random.default_rng(0).permutation(len(data.answers))[:MAX_ANSWERS].tolist():
-        card = _card(data.answers[row].record)
+        card = _answer_card(data.answers[row].record)
         card["prompt"] = conversations.add(data.answers[row])
         size += len((card["text"] + card["reasoning"]).encode())
         if chosen and size + conversations.size > MAX_BYTES:
@@ -49,10 +49,10 @@ def browsable(data: Dataset) -> dict[str, Any]:
     for row, card in chosen.items():
         card["values"] = [
             *([f.levels[f.codes[row]]] if f.codes[row] >= 0 else [] for f in factors),
-            *(_final(judged, row) for judged in data.measured),
+            *(_final_values(judged, row) for judged in data.measured),
             [data.answers[row].record.stop_reason],
         ]
-        card["coders"] = [line for judged in data.codes if (line := _coders(judged, row))]
+        card["coders"] = [line for judged in data.codes if (line := _coders_line(judged, row))]
     codes = [judged.code.name for judged in data.measured]
     return {
         "total": len(data.answers),
@@ -60,18 +60,19 @@ def browsable(data: Dataset) -> dict[str, Any]:
         "conditions": len(factors),
         "texts": list(conversations.texts),
         "messages": list(conversations.messages),
-        "images": dict(_images(data, conversations.images)),
+        "images": dict(_image_urls(data, conversations.images)),
         "answers": [chosen[row] for row in sorted(chosen)],
     }
 
 
-def _card(record: ResponseRecord) -> dict[str, Any]:
+def _answer_card(record: ResponseRecord) -> dict[str, Any]:
+    """Return the id, title, text and reasoning that the page shows for one answer."""
     reasoning, text = split_reasoning(record.response, record.stop_reason)
     return {
         "id": record.response_id,
         "title": f"{record.vignette_id}, epoch {record.epoch}",
-        "text": with_tool_calls(_cut(text, _LONGEST_ANSWER), record.tool_calls),
-        "reasoning": _cut(reasoning or record.reasoning or "", _LONGEST_ANSWER),
+        "text": with_tool_calls(_truncated(text, _LONGEST_ANSWER), record.tool_calls),
+        "reasoning": _truncated(reasoning or record.reasoning or "", _LONGEST_ANSWER),
     }
 
 
@@ -98,13 +99,14 @@ class _Conversations:
             if turn.record.response_id not in self._prompts:
                 for record in turn.records:
                     for role, text in _new_messages(record, before):
-                        last = self._store(role, _cut(text, _LONGEST_MESSAGE), last)
+                        last = self._store(role, _truncated(text, _LONGEST_MESSAGE), last)
                     before = record
                 self._prompts[turn.record.response_id] = last
             last, before = self._prompts[turn.record.response_id], turn.records[-1]
         return last
 
     def _store(self, role: str, text: str, previous: int) -> int:
+        """Store a message unless it is already there, and return its number."""
         if text not in self.texts:
             self.texts[text] = len(self.texts)
             self.size += len(text.encode())
@@ -133,8 +135,8 @@ def _new_messages(
         yield "user", record.prompt
 
 
-def _images(data: Dataset, digests: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Yield as many as fit, each with its SHA-256."""
+def _image_urls(data: Dataset, digests: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Yield the SHA-256 and data URL of each of these images that fits the page's size limit."""
     store, room = ImageStore(data.study.logs), MAX_IMAGE_BYTES
     for digest in digests:
         if (path := store.path(digest)) and path.stat().st_size <= room:
@@ -142,12 +144,14 @@ def _images(data: Dataset, digests: Iterable[str]) -> Iterator[tuple[str, str]]:
             yield digest, store.read(digest).url
 
 
-def _cut(text: str, longest: int) -> str:
+def _truncated(text: str, longest: int) -> str:
+    """Return `text` cut to `longest` characters, with a line that says how many were cut."""
     rest = len(text) - longest
     return text if rest <= 0 else f"{text[:longest]}\n[{rest:,} more characters are in the log]"
 
 
-def _final(judged: Judgements, row: int) -> list[str]:
+def _final_values(judged: Judgements, row: int) -> list[str]:
+    """Return one answer's final values of a code as text, or none if it was not asked."""
     if not judged.asked[row]:
         return []
     if (index := judged.final[row]) < 0:
@@ -156,7 +160,8 @@ def _final(judged: Judgements, row: int) -> list[str]:
     return list(value) if isinstance(value, tuple) and value else [written(value, judged.code)]
 
 
-def _coders(judged: Judgements, row: int) -> str:
+def _coders_line(judged: Judgements, row: int) -> str:
+    """Return a line that lists what each coder gave one answer for a code, or "" if none did."""
     given = [
         f"{coder.name}{'' if coder.kind == 'person' else f' ({coder.kind})'} "
         + (_NO_VALUE[index] if index < 0 else written(judged.values[index], judged.code)[:200])

@@ -1,4 +1,4 @@
-"""Why the data cannot tell, and what would let them: the cause, and the cure with its size."""
+"""Why a finding is "cannot tell", and what to do about it, with how much data that takes."""
 
 from collections.abc import Mapping, Sequence
 from math import ceil, floor, log10
@@ -31,10 +31,11 @@ from panoptes.dataset.weights import BAD_WEIGHTS
 _POWER = float(ndtri(0.8))  # the standard errors by which to clear a threshold four times in five
 _FEWEST_UNREAD = 40  # people's codes for so many find nearly all that reading every answer would
 _FEWEST_CHECKS = 60  # fewer seldom confirm an effect of 20 points
+_NO_INTERVAL = (NO_RESPONSES, ONE_ANSWER, ONE_CLUSTER, NEVER_VARIED)
 
 
 class Cause(Struct, frozen=True):
-    """Why a sentence has no verdict. `row` is the comparison that shows it best."""
+    """Why a finding is "cannot tell", and the remedy. `row` is the comparison that shows it."""
 
     name: str  # in a few words
     remark: str
@@ -43,7 +44,7 @@ class Cause(Struct, frozen=True):
 
 
 class Question(Struct, frozen=True, kw_only=True):
-    """One sentence's comparisons, as rows of the estimates, and what they rest on."""
+    """The comparisons that one finding chooses among, as rows of the estimates, with their data."""
 
     rows: Sequence[Any]
     evidence: Evidence
@@ -53,47 +54,49 @@ class Question(Struct, frozen=True, kw_only=True):
     labels: ReportLabels
 
     def answers(self, row: Any) -> Bools:
-        """Return which of the code's answers a comparison rests on."""
+        """Return a mask of the code's answers that the comparison `row` rests on."""
         model = self.layout.model
         own = np.ones(len(model.codes), dtype=bool)
         if row.model != POOLED:
             own = model.codes == model.levels.index(row.model)
         for factor in map(self.layout.factor, filter(None, (row.factor, row.by))):
-            own = own & (factor.codes >= 0) & (True if factor.shown is None else factor.shown)
+            own &= factor.codes >= 0
+            if factor.shown is not None:
+                own &= factor.shown
         return own
 
 
 def cause_of(question: Question) -> Cause:
-    """Return the first thing that stands between a sentence and a verdict."""
+    """Return why a finding is "cannot tell": the first of the possible causes that applies."""
     rows = question.rows
     if problem := question.layout.unit_problem:
-        return Cause(*unknown_units(problem), _largest(rows))
+        return Cause(*unknown_units(problem), _largest_estimate(rows))
     if question.evidence.coded.survivors:
         remark = (
             "Only the conversations that `when` let through have this code, so it is described "
             "and not tested. Ask it of every conversation."
         )
-        return Cause("only some got there", remark, _largest(rows))
+        return Cause("only some got there", remark, _largest_estimate(rows))
     if question.evidence.coded.lacks_numbers:
         remark = "No answer gave a number. Word the question so that fewer refuse it."
-        return Cause("no numbers", remark, _largest(rows))
+        return Cause("no numbers", remark, _largest_estimate(rows))
     if confounded := [row for row in rows if row.note.startswith(CONFOUNDED)]:
-        return _confounded(question, confounded[0])
-    if in_doubt := [row for row in rows if row.note == ONE_PLACE]:
+        return _confounding_cause(question, confounded[0])
+    if one_sided := [row for row in rows if row.note == ONE_PLACE]:
         remark = (
             "One position never won, or never lost, so position and the options cannot be told "
             "apart. If an imported file is sorted by its results, import the order shown. Else "
             "ask more sets, or reword the question."
         )
-        return Cause("it could be position", remark, _largest(in_doubt))
+        return Cause("it could be position", remark, _largest_estimate(one_sided))
     if unchosen := [row for row in rows if row.note == NO_CHOICES]:
         remark = "No answer chose an option. Word the question so that fewer refuse it."
         return Cause("no choices", remark, unchosen[0])
-    if bounded := [row for row in rows if _bounds_matter(row)]:
-        return _unknown(question, _largest(bounded))
+    if bounded := [row for row in rows if _unknown_answers_matter(row)]:
+        return _unknown_answers_cause(question, _largest_estimate(bounded))
     if lacking := [row for row in rows if row.note in _NO_INTERVAL]:
-        return _no_interval(question, _largest(lacking))
-    return _too_few(question)
+        return _no_interval_cause(question, _largest_estimate(lacking))
+    return _sample_size_cause(question)
 
 
 def unknown_units(problem: Problem) -> tuple[str, str]:
@@ -104,7 +107,7 @@ def unknown_units(problem: Problem) -> tuple[str, str]:
     return "unknown units", f"{remark}{problem.cause}. {problem.fix}"
 
 
-def _largest(rows: Sequence[Any]) -> Any:
+def _largest_estimate(rows: Sequence[Any]) -> Any:
     """Return the row with the largest estimate, preferring a number's mean to its ranks."""
     plain = [row for row in rows if not row.outcome.startswith("rank(")] or rows
     return max(plain, key=lambda row: round(np.nan_to_num(abs(row.estimate), nan=-1), 9))
@@ -121,7 +124,8 @@ def least_certain(rows: Sequence[Any]) -> Any:
     return max(plain, key=lambda row: round(np.nan_to_num(row.se), 9))
 
 
-def _confounded(question: Question, row: Any) -> Cause:
+def _confounding_cause(question: Question, row: Any) -> Cause:
+    """Return the `Cause` for a comparison that cannot be told apart from other factors."""
     names, labels = row.note.removeprefix(CONFOUNDED).split(", "), question.labels
     sides = " and ".join(labels.level(row.factor, level) for level in (row.baseline, row.level))
     if VERSION in names:
@@ -137,8 +141,8 @@ def _confounded(question: Question, row: Any) -> Cause:
     return Cause(f"confounded with {others}", f"{remark}.", row)
 
 
-def _bounds_matter(row: Any) -> bool:
-    """Return whether unknown answers take up a good part of an interval that gives no verdict."""
+def _unknown_answers_matter(row: Any) -> bool:
+    """Return whether answers with no known code widen a comparison's interval much."""
     if row.within:
         return False
     width, readable = row.worst_high - row.worst_low, row.readable_high - row.readable_low
@@ -167,7 +171,8 @@ def unknown_answers(question: Question, row: Any) -> dict[str, int]:
     return dict(sorted(((k, n) for k, n in sizes.items() if n), key=lambda one: -one[1]))
 
 
-def _unknown(question: Question, row: Any) -> Cause:
+def _unknown_answers_cause(question: Question, row: Any) -> Cause:
+    """Return the `Cause` that counts the answers with no known code, and says how to get them."""
     sizes, total = unknown_answers(question, row), int(question.answers(row).sum())
     kind, size = next(iter(sizes.items()), ("unread", 0))
     whose = question.evidence.provenance
@@ -190,10 +195,8 @@ def _unknown(question: Question, row: Any) -> Cause:
     return Cause(f"{size:,} {kind}", f"{remark} {cure}", row, readable=kind != "unchecked")
 
 
-_NO_INTERVAL = (NO_RESPONSES, ONE_ANSWER, ONE_CLUSTER, NEVER_VARIED)
-
-
-def _no_interval(question: Question, row: Any) -> Cause:
+def _no_interval_cause(question: Question, row: Any) -> Cause:
+    """Return the `Cause` for a comparison with too few answers or clusters to have an interval."""
     layout = question.layout
     if row.note == NO_RESPONSES:
         return Cause(
@@ -212,20 +215,9 @@ def _no_interval(question: Question, row: Any) -> Cause:
     return Cause("only one answer", f"A level rests on a single answer. {cure}", row)
 
 
-def _too_few(question: Question) -> Cause:
-    """Return how much more it takes to find the clearest effect, or else to rule them all out."""
-    rows = [row for row in question.rows if row.se > 0]
-    # The level that stands out in a long list is the best of them all.
-    alpha = question.alpha / (len(rows) if rows and rows[0].kind == "spread" else 1)
-    shown, needed = least_certain(question.rows), float(-ndtri(alpha / 2)) + _POWER
-    margins = question.evidence.margins
-    ratios = np.array([abs(row.estimate) / row.se for row in rows])
-    rooms = np.array([margin_of(row, margins) / row.se for row in rows]) - ratios
-    with np.errstate(divide="ignore"):
-        to_find = needed / np.nanmax(ratios, initial=0)
-        to_exclude = (_POWER - ndtri(ALPHA / 2)) / max(np.nanmin(rooms, initial=np.inf), 0)
-    growth = float(np.clip(min(to_find, to_exclude) ** 2, 1.5, 1e6))
-
+def _sample_size_cause(question: Question) -> Cause:
+    """Return the `Cause` that says how many more answers, items or people's checks are needed."""
+    shown, growth = least_certain(question.rows), _growth_needed(question)
     layout, own, coded = question.layout, question.answers(shown), question.evidence.coded
     if shown.model != POOLED:
         own = np.ones_like(own)
@@ -242,28 +234,39 @@ def _too_few(question: Question) -> Cause:
     else:
         size = count(layout.conversations[own])
         noun = "conversations" if layout.turns[own].any() else "answers"
-        noun = "respondents" if coded.items else noun
-        noun = f"{noun} that are no copies" if question.has_copies else noun
+        if coded.items:
+            noun = "respondents"
+        if question.has_copies:
+            noun += " that are no copies"
     remark = f"There are too few {noun}: about {rounded_up(size * growth):,}, in place of {size:,},"
     return Cause(f"too few {noun.split(' that')[0]}", f"{remark} should do.", shown)
 
 
+def _growth_needed(question: Question) -> float:
+    """Return how many times the data it takes to find the clearest effect, or rule them all out."""
+    rows = [row for row in question.rows if row.se > 0]
+    # The level that stands out in a long list is the best of them all.
+    alpha = question.alpha / (len(rows) if rows and rows[0].kind == "spread" else 1)
+    margins = question.evidence.margins
+    ratios = np.array([abs(row.estimate) / row.se for row in rows])
+    rooms = np.array([margin_of(row, margins) / row.se for row in rows]) - ratios
+    with np.errstate(divide="ignore"):
+        to_find = (_POWER - ndtri(alpha / 2)) / np.nanmax(ratios, initial=0)
+        to_exclude = (_POWER - ndtri(ALPHA / 2)) / max(np.nanmin(rooms, initial=np.inf), 0)
+    return float(np.clip(min(to_find, to_exclude) ** 2, 1.5, 1e6))
+
+
 def margin_of(row: Any, margins: Mapping[str, float]) -> float:
-    """Return the margin that a row is judged by: the declared one, or else its outcome's."""
+    """Return the size under which a row's effect counts as none: as declared, or by default."""
     return float(row.margin if np.isfinite(row.margin) else margins[row.outcome])
 
 
 def checks_to_confirm(effect: float, se: float, alpha: float, sides: int, total: int) -> int:
-    """Return how many agreeing checks confirm an effect that an automatic coder found.
+    """Return how many answers people must check to confirm an automatic coder's effect.
 
-    However many agree, a corrected interval allows for one more error on each side.
-
-    Args:
-        effect: The coder's estimate, as a share of the largest error that it could make.
-        se: Its error, in the same units.
-        alpha: The p-value that it must be under.
-        sides: Into how many parts the checks fall, of which two are compared.
-        total: The answers that people could check.
+    `effect` and its `se` are shares of the largest error that the coder could make, and its p-value
+    must be under `alpha`. The checks are drawn from `total` answers, and fall into `sides` groups.
+    However many agree, a corrected interval allows for one more error in the two that are compared.
     """
     threshold = -ndtri(alpha / 2)
     wanted = max(min(threshold + _POWER, (threshold + abs(effect) / se) / 2), threshold)
@@ -274,10 +277,11 @@ def checks_to_confirm(effect: float, se: float, alpha: float, sides: int, total:
 
 
 def _some_of(sample: int, size: int) -> str:
+    """Return "40 of" for a sample of 40, or "all of" if the sample is no less than `size`."""
     return f"{sample:,} of" if sample < size else "all of"
 
 
 def rounded_up(size: float) -> int:
-    """Return a size rounded up to two figures, and at least to tens."""
+    """Return a size rounded up to two significant figures, and at least to tens."""
     step = 10 ** max(floor(log10(max(size, 1))) - 1, 1)
     return int(ceil(size / step) * step)

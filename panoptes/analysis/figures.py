@@ -29,6 +29,7 @@ from panoptes.analysis.people.section import against_people
 from panoptes.analysis.results import Results
 from panoptes.analysis.scale_section import profile, scored_codes
 from panoptes.analysis.svg import COLOURS, INK, PAGE_WIDTH, VERMILION, Drawing
+from panoptes.analysis.tables import rows_of
 from panoptes.analysis.wording import SOURCE_NAMES, UNKNOWN, coming_first
 
 KINDS = (
@@ -60,6 +61,8 @@ _STATISTICS = {"alpha": "Krippendorff's alpha", "kappa": "Kappa", "ac1": "Gwet's
 
 
 class Figure(Struct, frozen=True):
+    """A figure of a report, as SVG, with the name of its file."""
+
     file: str
     svg: bytes
     width: float  # as a share of the page
@@ -69,7 +72,7 @@ Figures = dict[tuple[str, str], Figure]  # by kind and code
 
 
 def draw(results: Results, *, simulated: bool) -> Figures:
-    """Return every figure that has data. Each says so if the data is `simulated`."""
+    """Return every figure of a report that has data, each marked if the data is `simulated`."""
     figures, stems = {}, set()
     for kind, code, drawing in _drawings(results):
         if drawing is None:
@@ -86,6 +89,7 @@ def draw(results: Results, *, simulated: bool) -> Figures:
 
 
 def _drawings(results: Results) -> Iterator[tuple[str, str, Drawing | None]]:
+    """Yield the kind, the code and the drawing of each figure, or None for one with no data."""
     for judged in results.coded[:_MAX_CODES]:
         name, figures = judged.code.name, _CodeFigures(results, judged)
         yield "effects", name, figures.effects()
@@ -104,7 +108,7 @@ def _drawings(results: Results) -> Iterator[tuple[str, str, Drawing | None]]:
         yield "scales", name, profile(results, name)
     for compared in results.people.codes[:_MAX_CODES]:
         yield "people", compared.published.code, against_people(results, compared)
-    yield "agreement", "", _agreement(results)
+    yield "agreement", "", _agreement_figure(results)
 
 
 class _CodeFigures:
@@ -121,7 +125,7 @@ class _CodeFigures:
         self.leading = self.estimates[self.estimates.leading]
 
     def effects(self) -> Drawing | None:
-        """Draw each comparison, pooled and, where the palette has colours enough, by model."""
+        """Draw a forest plot of the code's effects, pooled and, if they are few, by model."""
         models = self.layout.model.levels
         each = models if 1 < len(models) <= len(COLOURS) else ()
         rows = self.leading[self.leading.model.isin([POOLED, *each])]
@@ -129,14 +133,14 @@ class _CodeFigures:
         return self._forest(rows.assign(series=rows.model.replace(POOLED, _ALL)), series)
 
     def models(self) -> Drawing | None:
-        """Where the models are too many for `effects`, draw each one's effect of each factor."""
+        """Draw each factor's clearest effect with a row for each model, if models are many."""
         labels, marks = self.labels, []
         effects = self.leading[(self.leading.kind == "effect") & (self.leading.factor != "model")]
         if not len(COLOURS) < len(self.layout.model.levels) <= _MAX_ROWS:
             return None
         keys = ["outcome", "factor", "level", "baseline"]
         clearest = effects.dropna(subset="p").sort_values("p").drop_duplicates("factor")
-        for row in _records(clearest[keys].head(_MAX_PANELS).merge(effects)):
+        for row in rows_of(clearest[keys].head(_MAX_PANELS).merge(effects)):
             sides = labels.condition(row.factor, row.level), labels.level(row.factor, row.baseline)
             panel = f"{labels.heading(labels.outcome(row.outcome))}: {' vs '.join(sides)}"
             name = _ALL if row.model == POOLED else row.model
@@ -154,11 +158,12 @@ class _CodeFigures:
         return self._forest(rows, series)
 
     def _forest(self, rows: pd.DataFrame, series: Sequence[Series]) -> Drawing | None:
-        effects, labels = self._fitting(rows[rows.kind == "effect"]), self.labels
+        """Draw the effects among `rows` as a forest plot, with a panel for each outcome."""
+        effects, labels = self._effects_that_fit(rows[rows.kind == "effect"]), self.labels
         if effects.estimate.isna().all():
             return None
         marks = []
-        for row in _records(effects):
+        for row in rows_of(effects):
             sides = (labels.level(row.factor, side) for side in (row.level, row.baseline))
             panel, group = labels.outcome(row.outcome), labels.factor(row.factor)
             place = {"panel": labels.heading(panel), "group": labels.heading(group)}
@@ -166,17 +171,19 @@ class _CodeFigures:
         return forest(marks, series, self._change_axis(marks))
 
     def _change_axis(self, marks: Sequence[Mark]) -> Axis:
+        """Return an axis that is centred on no effect and holds all the marks."""
         figures = np.array([(mark.low, mark.estimate, mark.high) for mark in marks])
         reach = (np.abs(figures[np.isfinite(figures)]).max(initial=0) or 1) * 1.06
         change = "the mean" if self.numeric else "the rate, in percentage points"
         return Axis(f"Effects on {self.name}: change in {change}", -reach, reach, reference=0)
 
     def _mark(self, row: Any, name: str, series: str, **place: Any) -> Mark:
+        """Return a row's estimate and interval as a chart's mark, in percent for a rate."""
         scale = 1 if self.numeric else 100
         estimate, low, high = (scale * value for value in (row.estimate, row.low, row.high))
         return Mark(estimate=estimate, low=low, high=high, row=name, series=series, **place)
 
-    def _fitting(self, effects: pd.DataFrame) -> pd.DataFrame:
+    def _effects_that_fit(self, effects: pd.DataFrame) -> pd.DataFrame:
         """Return the clearest factors' effects that fit a page, in the factors' declared order."""
         shown = [factor for factor in self.layout.factors if factor.is_shown_by_level]
         parts = []
@@ -194,7 +201,7 @@ class _CodeFigures:
         """Draw the means behind the clear or declared interactions, or else the strongest."""
         pooled, panels = self.leading[self.leading.model == POOLED], []
         tests = pooled[(pooled.kind == "test") & (pooled.by != "")]
-        for test in _records(self._chosen(tests)):
+        for test in rows_of(self._tests_to_draw(tests)):
             means = pooled[(pooled.kind == "mean") & (pooled.outcome == test.outcome)]
             means = means[(means.factor == test.factor) & (means.by == test.by)]
             along, by = test.factor, test.by
@@ -204,7 +211,7 @@ class _CodeFigures:
             means = means[means.by_level.isin(means.by_level.unique()[: len(COLOURS)])]
             names = [self.labels.condition(by, level) for level in means.by_level]
             panels.append(self._line_panel(test.outcome, along, means.assign(series=names)))
-        return _lines(panels)
+        return _line_chart(panels)
 
     def trends(self) -> Drawing | None:
         """Draw the means along each numeric factor with a clear or declared trend."""
@@ -212,14 +219,14 @@ class _CodeFigures:
         rows, panels = self.leading, []
         means = rows[(rows.kind == "mean") & (rows.by == "")]
         means = means[means.model.isin(models if len(models) <= len(COLOURS) else [POOLED])]
-        trends = self._chosen(rows[rows.kind == "trend"])
-        for trend in _records(trends.drop_duplicates(["outcome", "factor"])):
+        trends = self._tests_to_draw(rows[rows.kind == "trend"])
+        for trend in rows_of(trends.drop_duplicates(["outcome", "factor"])):
             own = means[(means.outcome == trend.outcome) & (means.factor == trend.factor)]
             own = own.assign(series=own.model)
             panels.append(self._line_panel(trend.outcome, trend.factor, own, by_size=True))
-        return _lines(panels)
+        return _line_chart(panels)
 
-    def _chosen(self, tests: pd.DataFrame) -> pd.DataFrame:
+    def _tests_to_draw(self, tests: pd.DataFrame) -> pd.DataFrame:
         """Return the declared and clear tests, each factor's best first, or else the best."""
         if self.judged.scale.mirrored:
             tests = tests[tests.outcome.isin(self.outcomes[:1])]
@@ -231,6 +238,7 @@ class _CodeFigures:
     def _line_panel(
         self, outcome: str, along: str, means: pd.DataFrame, *, by_size: bool = False
     ) -> LinePanel:
+        """Return a panel of lines through an outcome's means at the levels of `along`."""
         names = {level: self.labels.level(along, level) for level in means.level}
         title = f"{'Mean' if self.numeric else 'Rate of'} {self.labels.outcome(outcome)}"
         if self.judged.code.order:
@@ -238,13 +246,13 @@ class _CodeFigures:
         return LinePanel(
             title=title,
             along=self.labels.heading(self.labels.factor(along)),
-            marks=[self._mark(row, names[row.level], row.series) for row in _records(means)],
+            marks=[self._mark(row, names[row.level], row.series) for row in rows_of(means)],
             unit="" if self.numeric else "%",
             numbers={name: float(level) for level, name in names.items()} if by_size else None,
         )
 
     def rates(self) -> Drawing | None:
-        """Draw the final codes over the grid of conditions, for each model."""
+        """Draw a heat map of the final codes in each condition, for each model."""
         judged, labels = self.judged, self.labels
         # A questionnaire has its profile instead.
         factors = [] if self.results.frame.items else grid_factors(self.results, judged)
@@ -269,16 +277,15 @@ class _CodeFigures:
             known = means[np.isfinite(means)]
             low, high = (known.min(), known.max()) if len(known) else (0, 1)
         scale = Axis(f"Mean {self.name}", low, high if high > low else low + max(abs(low), 1))
-        digits = 0 if high - low > 200 else 1 if high - low > 2 else 2
+        digits = 1 if high - low > 2 else 2
+        if high - low > 200:
+            digits = 0
         grids = {"": means[:, :, 0].T.tolist()}
         return heat_map(HeatMap(grids=grids, stub=stub, columns=models, scale=scale, digits=digits))
 
 
-def _records(table: pd.DataFrame) -> Iterator[Any]:
-    return iter(table.itertuples())
-
-
-def _lines(panels: Sequence[LinePanel]) -> Drawing | None:
+def _line_chart(panels: Sequence[LinePanel]) -> Drawing | None:
+    """Draw the first few panels that have marks as one chart, or return None if none has."""
     drawn = [panel for panel in panels if panel.marks][:_MAX_PANELS]
     return lines(drawn) if drawn else None
 
@@ -318,7 +325,8 @@ def _cell_means(judged: Judgements, layout: Layout, conditions: Ints) -> Floats:
     return means.reshape(len(model.levels), size, -1)
 
 
-def _agreement(results: Results) -> Drawing | None:
+def _agreement_figure(results: Results) -> Drawing | None:
+    """Draw a forest plot of the coders' agreement on each code, or return None if it has none."""
     table = results.agreement
     table = table[(table.between != "two people") & table.statistic.isin(_STATISTICS)]
     table = table[table.code.isin(table.code.unique()[:_MAX_ROWS])]
@@ -334,7 +342,7 @@ def _agreement(results: Results) -> Drawing | None:
             series=row.coders.replace("+", " and "),
             panel=_STATISTICS[row.statistic],
         )
-        for row in _records(table)
+        for row in rows_of(table)
     ]
     lowest = min(0.4, table[["low", "value"]].min().fillna(1).min()) - 0.04
     axis = Axis(f"Agreement (the line is at {FLOOR})", lowest, 1.03, reference=FLOOR)
@@ -342,6 +350,8 @@ def _agreement(results: Results) -> Drawing | None:
 
 
 class _ChoiceFigures:
+    """The figures of one choice among options. Each method returns None if it has no data."""
+
     def __init__(self, results: Results, code: str) -> None:
         self._labels, self._choices = results.labels, results.choices[code]
         self._first = coming_first(results.code(code))
@@ -353,7 +363,7 @@ class _ChoiceFigures:
         self._short = [f for f, size in zip(short, sizes, strict=True) if size <= _MAX_CHOICE_ROWS]
 
     def amces(self) -> Drawing | None:
-        """Draw each level against the first that it was compared with, which stands at 0."""
+        """Draw each attribute's effects on being chosen (AMCEs), with its baseline at 0."""
         effects, parts = self._rows[self._rows.kind == "effect"], []
         for factor in self._short:
             own = effects[effects.factor == factor.name].drop_duplicates(["model", "level"])
@@ -367,6 +377,7 @@ class _ChoiceFigures:
         return self._forest(parts, title, 0, scale=100)
 
     def shares(self) -> Drawing | None:
+        """Draw how often an option with each level was chosen or ranked first."""
         means, worths = self._rows[self._rows.kind == "mean"], self._choices.worths
         parts = [means[means.factor == factor.name].assign(clear=True) for factor in self._short]
         chance = 100 * worths.chance[worths.model == POOLED]
@@ -375,18 +386,19 @@ class _ChoiceFigures:
         return self._forest(parts, title, line, scale=100)
 
     def worths(self) -> Drawing | None:
-        """Draw the longest lists first, and of one that does not fit, its two ends."""
+        """Draw each level's worth from best to worst, or the two ends of a long list."""
         table, room, parts = self._choices.worths, _MAX_CHOICE_ROWS, list[pd.DataFrame]()
         table = table.assign(estimate=table.worth, clear=True, aside=table.note.map(_ASIDES))
         for factor in sorted(self._choices.shown.drawn, key=lambda factor: -len(factor.levels)):
             if len(factor.levels) <= room or not parts:
-                parts.append(_ranked(table, factor, room))
+                parts.append(_ranked_worths(table, factor, room))
                 room -= len(factor.levels)
         return self._forest(parts, "Worth, in log-odds against the average", 0, scale=1)
 
     def _forest(
         self, parts: Sequence[pd.DataFrame], title: str, line: float | None, scale: float
     ) -> Drawing | None:
+        """Draw these rows as a forest plot, times `scale`, with a reference at `line`."""
         rows = pd.concat(parts) if parts else pd.DataFrame(columns=["estimate", "low"])
         if rows.low.isna().all():
             return None
@@ -394,13 +406,16 @@ class _ChoiceFigures:
         series = [Series(POOLED, INK, "D"), *styled_series(self._models if has_room else ())]
         rows = rows[rows.model.isin([one.name for one in series])]
         marks = [self._mark(row, scale) for row in rows.itertuples()]
-        ends = np.array([line or 0, *(x for m in marks for x in (m.low, m.estimate, m.high))])
-        low, high = np.nanmin(ends[line is None :]), np.nanmax(ends[line is None :])
+        ends = [end for mark in marks for end in (mark.low, mark.estimate, mark.high)]
+        if line is not None:
+            ends.append(line)
+        low, high = np.nanmin(ends), np.nanmax(ends)
         spare = (high - low) * 0.04 or 1
         series[0] = Series(_ALL, INK, "D")
         return forest(marks, series, Axis(title, low - spare, high + spare, reference=line))
 
     def _mark(self, row: Any, scale: float) -> Mark:
+        """Return one level's estimate and interval, times `scale`, as a chart's mark."""
         labels, aside, part = self._labels, getattr(row, "aside", ""), getattr(row, "part", "")
         return Mark(
             estimate=scale * row.estimate,
@@ -413,8 +428,8 @@ class _ChoiceFigures:
         )
 
 
-def _ranked(table: pd.DataFrame, factor: FactorColumn, room: int) -> pd.DataFrame:
-    """Return a factor's rows from its best level to its worst, with at most `room` levels."""
+def _ranked_worths(table: pd.DataFrame, factor: FactorColumn, room: int) -> pd.DataFrame:
+    """Return a factor's worths from its best level to its worst, for at most `room` levels."""
     own = table[table.factor == factor.name]
     pooled = own[own.model == POOLED].set_index("level")
     ends = pooled.note.map({NEVER_LOST: np.inf, NEVER_WON: -np.inf}).astype(float)

@@ -1,4 +1,4 @@
-"""A report's records: the finding on each question that it asks, and what it merely describes."""
+"""What a report says: a finding on each question it tests, and sentences that only describe."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -18,8 +18,8 @@ from panoptes.analysis.choices.worths import (
 from panoptes.analysis.correction import rank_outcome
 from panoptes.analysis.dataset import Source
 from panoptes.analysis.evidence import Verdict
-from panoptes.analysis.frame import Frame
-from panoptes.analysis.layout import POOLED, FactorColumn
+from panoptes.analysis.frame import Coded, Frame
+from panoptes.analysis.layout import POOLED
 from panoptes.analysis.wording import (
     ReportLabels,
     coming_first,
@@ -32,9 +32,23 @@ from panoptes.analysis.wording import (
 from panoptes.core.codebook import Code
 from panoptes.core.text import counted
 
+BY_AUTOMATIC_CODES = ", by the automatic codes"
+# The fields that a finding takes from its row of the estimates.
+COMPARISON = (
+    *("code", "factor", "by", "model", "source", "outcome", "level", "baseline"),
+    *("by_level", "by_baseline", "estimate", "low", "high"),
+)
+COLUMNS = ("verdict", *COMPARISON, "p", "primary", "cause", "text")
+_WHY_NO_WORTH = {
+    NEVER_LOST: "never lost to another",
+    NEVER_WON: "never won against another",
+    SEPARATED: "only won or only lost against the rest",
+    UNCONNECTED: "cannot be compared with another",
+}
+
 
 class Point(Struct, frozen=True):
-    """A rate, or a mean, at one level. It is a row of `means.csv` or else of `rates.csv`."""
+    """A rate or a mean at one level of a factor, with its interval."""
 
     level: str
     by_level: str  # of the second factor, in an interaction
@@ -82,26 +96,20 @@ class Finding(Struct, frozen=True, kw_only=True):
 
     @property
     def is_main(self) -> bool:
-        """Whether it is about one factor, over all the models."""
+        """Whether the finding is about one factor alone, pooled over the models."""
         return not self.by and self.model == POOLED
 
     @property
     def moved_each_model(self) -> bool:
-        """Whether it is a pooled effect that speaks for every model."""
+        """Whether each model's own effect is at least half of this pooled one."""
         effects = [effect.estimate for effect in self.model_effects]
         return bool(effects) and speaks_for(self.estimate, effects)
 
     @property
     def text(self) -> str:
-        """The whole finding, in plain sentences."""
+        """The whole finding as sentences: its claim, its figures and its remarks."""
         claim = f"{self.lead}: {self.detail}." if self.detail else f"{self.lead}."
         return f"{claim} {self.remark}".rstrip()
-
-
-COLUMNS = (
-    *("verdict", "code", "factor", "by", "model", "source", "outcome", "level", "baseline"),
-    *("by_level", "by_baseline", "estimate", "low", "high", "p", "primary", "cause", "text"),
-)
 
 
 def findings_table(findings: Sequence[Finding]) -> pd.DataFrame:
@@ -138,94 +146,101 @@ class Description(Struct, frozen=True):
 
     @property
     def text(self) -> str:
+        """The whole sentence."""
         return f"{self.lead}: {self.detail}."
 
 
 def describe(
     frame: Frame, rates: pd.DataFrame, findings: Sequence[Finding], labels: ReportLabels
 ) -> Iterator[Description]:
-    """Yield the rate of each code that has no finding, and the range over each long list."""
+    """Yield sentences on what was not tested: codes with no finding, and factors of many levels."""
     pooled = rates[(rates.model == POOLED) & rates.estimate.notna()]
     for coded in frame.codes:
         name = coded.code.name
         own = pooled[(pooled.code == name) & (pooled.outcome != rank_outcome(name))]
-        whole = own[own.leading & (own.factor == "")]
-        if len(whole) and not any(finding.code == name for finding in findings):
-            is_mean = whole.outcome == name
-            top = whole.iloc[int(whole.estimate.round(9).mask(is_mean, np.inf).to_numpy().argmax())]
-            numeric = top.outcome == name
-            what = "the mean" if numeric else labels.outcome(top.outcome)
-            interval = span(level(top.low, numeric), level(top.high, numeric))
-            detail = f"{what} was {level(top.estimate, numeric)} ({interval})"
-            if unknown := len(coded.rows) - top.n if top.source != "human" else 0:
-                detail += f", where the interval allows for {counted(unknown, 'unknown answer')}"
-            raw = ", by the automatic codes" if top.source == "model" else ""
-            yield Description(labels.heading(labels.code(name)) + raw, detail)
-    lists = (f for f in frame.layout.factors if not f.is_shown_by_level and not f.shuffled)
-    for factor in (f for f in lists if not any(one.factor == f.name for one in findings)):
-        # People check too few answers to correct each level.
-        own = pooled[(pooled.factor == factor.name) & (pooled.source != "corrected")]
-        own = own[~own.outcome.str.contains("(", regex=False)]
-        if len(own):
-            own = own[(own.code == own.code.iloc[0]) & (own.source == own.source.iloc[0])]
-            spreads = own.groupby("outcome", sort=False).estimate.var(ddof=0).round(12)
-            outcome, code = str(spreads.idxmax()), own.code.iloc[0]
-            values, numeric = own.estimate[own.outcome == outcome], outcome == code
-            low, middle, high = (level(q, numeric) for q in values.quantile([0, 0.5, 1]))
-            what = f"the mean of {labels.code(code)}" if numeric else labels.outcome(outcome)
-            raw = ", by the automatic codes" if own.source.iloc[0] == "model" else ""
-            yield Description(
-                f"Over the {len(values):,} levels of {labels.factor(factor.name)}{raw}",
-                f"{what} ran from {low} to {high}, with a median of {middle}",
-            )
+        overall = own[own.leading & (own.factor == "")]
+        if len(overall) and not any(finding.code == name for finding in findings):
+            yield _describe_code(coded, overall, labels)
+    # People check too few answers to correct each level.
+    plain = pooled[(pooled.source != "corrected") & ~pooled.outcome.str.contains("(", regex=False)]
+    tested = {finding.factor for finding in findings}
+    for factor in frame.layout.factors:
+        if factor.is_shown_by_level or factor.shuffled or factor.name in tested:
+            continue
+        if len(own := plain[plain.factor == factor.name]):
+            yield _describe_long_list(factor.name, own, labels)
 
 
-_CAUSES = {
-    NEVER_LOST: "never lost to another",
-    NEVER_WON: "never won against another",
-    SEPARATED: "only won or only lost against the rest",
-    UNCONNECTED: "cannot be compared with another",
-}
+def _describe_code(coded: Coded, rates: pd.DataFrame, labels: ReportLabels) -> Description:
+    """Return a sentence on a code's overall mean or, if it has none, its most frequent value."""
+    name = coded.code.name
+    sizes = rates.estimate.round(9).mask(rates.outcome == name, np.inf)
+    top = rates.iloc[int(sizes.to_numpy().argmax())]
+    numeric = top.outcome == name
+    what = "the mean" if numeric else labels.outcome(top.outcome)
+    interval = span(level(top.low, numeric), level(top.high, numeric))
+    detail = f"{what} was {level(top.estimate, numeric)} ({interval})"
+    if top.source != "human" and (unknown := len(coded.rows) - top.n):
+        detail += f", where the interval allows for {counted(unknown, 'unknown answer')}"
+    whose = BY_AUTOMATIC_CODES if top.source == "model" else ""
+    return Description(labels.heading(labels.code(name)) + whose, detail)
+
+
+def _describe_long_list(factor: str, rates: pd.DataFrame, labels: ReportLabels) -> Description:
+    """Return a sentence on how far one rate ranges over the many levels of a factor.
+
+    The rate is that of the first code's outcome that varies most.
+    """
+    code, source = rates.code.iloc[0], rates.source.iloc[0]
+    own = rates[(rates.code == code) & (rates.source == source)]
+    outcome = str(own.groupby("outcome", sort=False).estimate.var(ddof=0).round(12).idxmax())
+    values, numeric = own.estimate[own.outcome == outcome], outcome == code
+    low, middle, high = (level(q, numeric) for q in values.quantile([0, 0.5, 1]))
+    what = f"the mean of {labels.code(code)}" if numeric else labels.outcome(outcome)
+    whose = BY_AUTOMATIC_CODES if source == "model" else ""
+    return Description(
+        f"Over the {len(values):,} levels of {labels.factor(factor)}{whose}",
+        f"{what} ran from {low} to {high}, with a median of {middle}",
+    )
 
 
 def with_position_label(labels: ReportLabels, choices: Mapping[str, Choices]) -> ReportLabels:
-    """Return the labels with words for position, which is no name of the study's own."""
+    """Return `labels` with a label added for the factor of an option's position."""
     own = {one.shown.position.name: "position" for one in choices.values()}
     own |= {name: "the option's position" for name in own if name != "position"}
     return replace(labels, factors={**own, **labels.factors})
 
 
 def describe_choices(choices: Mapping[str, Choices], labels: ReportLabels) -> Iterator[Description]:
-    """Yield the ends of each list, each group's first places, and the levels with no worth."""
+    """Yield the sentences that describe the worths of each choice or ranking code."""
     for one in choices.values():
-        yield from _descriptions(one.code, one, labels)
+        yield from _describe_choice(one, labels)
 
 
-def _descriptions(code: Code, choices: Choices, labels: ReportLabels) -> Iterator[Description]:
-    pooled = choices.worths[choices.worths.model == POOLED]
+def _describe_choice(choices: Choices, labels: ReportLabels) -> Iterator[Description]:
+    """Yield sentences on one choice's range of worths, first places and missing worths."""
+    code, pooled = choices.code, choices.worths[choices.worths.model == POOLED]
     for factor in choices.shown.drawn:
         own = pooled[pooled.factor == factor.name]
         own = own.assign(name=[labels.level(factor.name, level) for level in own.level])
         about = f"{labels.factor(factor.name)}, in {labels.code(code.name)}"
         is_list = not factor.is_shown_by_level or len(choices.shown.drawn) == 1
         if is_list and own.worth.notna().any():
-            yield Description(f"The worths of {about}", _range(own))
-        if _is_audited(code, factor) and own.ratio_to_best.notna().any():
-            yield Description(f"First places by {about}", _first_places(code, own))
+            yield Description(f"The worths of {about}", _worth_range(own))
+        is_group = factor.is_shown_by_level and (code.ranking or factor.within is not None)
+        if is_group and own.ratio_to_best.notna().any():
+            yield Description(f"First places by {about}", _first_place_rates(code, own))
         lacking = [
             f"{joined(list(names), 8)} {cause}"
-            for note, cause in _CAUSES.items()
+            for note, cause in _WHY_NO_WORTH.items()
             if len(names := own.name[own.note == note])
         ]
         if lacking:
             yield Description(f"Levels of {about}, that have no finite worth", "; ".join(lacking))
 
 
-def _is_audited(code: Code, factor: FactorColumn) -> bool:
-    return factor.is_shown_by_level and (code.ranking or factor.within is not None)
-
-
-def _range(own: pd.DataFrame) -> str:
+def _worth_range(own: pd.DataFrame) -> str:
+    """Return a clause that names the levels with the lowest and the highest worth."""
     ranked = own.dropna(subset="worth").sort_values("worth", kind="stable")
     low, high = (
         f"{number(row.worth)} for {row['name']} ({span(number(row.low), number(row.high))})"
@@ -235,7 +250,8 @@ def _range(own: pd.DataFrame) -> str:
     return ", ".join([f"in log-odds, they ran from {low} to {high}", *remarks])
 
 
-def _first_places(code: Code, own: pd.DataFrame) -> str:
+def _first_place_rates(code: Code, own: pd.DataFrame) -> str:
+    """Return a clause on how often the best level and the worst one came first."""
     ranked = own.sort_values("first_share", kind="stable")
     worst, best = ranked.iloc[0], ranked.iloc[-1]
     return (

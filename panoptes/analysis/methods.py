@@ -1,10 +1,9 @@
-"""The methods, as paragraphs for a paper, and the hashes and versions behind them."""
+"""The report's Methods: paragraphs for a paper, the design's limits, and hashes and versions."""
 
 import json
 import platform
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from datetime import datetime
+from collections.abc import Iterator
 from hashlib import sha256
 from importlib.metadata import version
 from itertools import combinations
@@ -14,7 +13,6 @@ from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from msgspec.structs import replace
 
 from panoptes import __version__
 from panoptes.analysis import wording
@@ -22,16 +20,15 @@ from panoptes.analysis.dataset import DECLINED, UNCODED, Dataset
 from panoptes.analysis.effects import MAX_CROSSED, RARE, UNBOUNDED
 from panoptes.analysis.evidence import ALPHA
 from panoptes.analysis.groups import combine, count, firsts
-from panoptes.analysis.layout import FEW_LEVELS, POOLED, VIGNETTE, FactorColumn
+from panoptes.analysis.layout import FEW_LEVELS, POOLED, VIGNETTE, FactorColumn, Layout
 from panoptes.analysis.planning.freezing import plan_deviations
 from panoptes.analysis.regression import MAX_LEVELS, RegressionPlan, regressors
 from panoptes.analysis.results import Results
-from panoptes.analysis.trust import sampled_names, simulation
+from panoptes.analysis.trust import sampled_names, simulation_notice
 from panoptes.analysis.wording import joined
 from panoptes.coding.codes import FINAL_RULE
 from panoptes.coding.model_coder import self_coders
 from panoptes.coding.rounds import read_rounds
-from panoptes.core.records import Answer
 from panoptes.core.secrets import hide_options
 from panoptes.core.text import counted
 from panoptes.dataset.answers import disclosure
@@ -43,7 +40,7 @@ _LIBRARIES = ("numpy", "scipy", "pandas", "genai-prices")
 
 
 def method_paragraphs(results: Results) -> tuple[list[str], list[str]]:
-    """Return the paragraphs for a paper, and those of advice on `study.toml`."""
+    """Return the Methods paragraphs for a paper, and the paragraphs of advice on `study.toml`."""
     environment = Environment(
         loader=PackageLoader("panoptes.analysis"),
         undefined=StrictUndefined,
@@ -53,28 +50,31 @@ def method_paragraphs(results: Results) -> tuple[list[str], list[str]]:
     environment.filters |= {"joined": joined, "counted": counted, "distinct": count}
     data = results.data
     facts = {"results": results, "data": data, "layout": data.layout, "wording": wording}
-    facts |= _collection(results) | _coding(data) | _statistics(results)
+    facts |= _collection_facts(results) | _coding_facts(data) | _statistics_facts(results)
     template: Any = environment.get_template("methods.txt").make_module(facts)
     return _paragraphs(template.methods()), _paragraphs(template.advice())
 
 
 def _paragraphs(text: str) -> list[str]:
+    """Return a text's paragraphs, split at blank lines, each on one line."""
     return [" ".join(part.split()) for part in text.split("\n\n") if part.strip()]
 
 
-def _collection(results: Results) -> dict[str, Any]:
+def _collection_facts(results: Results) -> dict[str, Any]:
+    """Return the values that the Methods template needs on how the answers were collected."""
     data, labels = results.data, results.labels
     bought = [answer.record for answer in data.answers if answer.record.origin != "imported"]
     times = [record.run_at for record in bought]
     factors = []
     for factor in data.layout.factors:
         label, size = labels.factor(factor.name), counted(len(factor.levels), "level")
-        factors.append(f"{label} ({size if label == factor.name else f'{factor.name}, {size}'})")
+        aside = size if label == factor.name else f"{factor.name}, {size}"
+        factors.append(f"{label} ({aside})")
     superseded = data.snapshot.superseded
     return {
         "factors": factors,
-        "models": list(_models(data)),
-        "simulated": simulation(data),
+        "models": list(_model_descriptions(data)),
+        "simulated": simulation_notice(data),
         "dates": sorted({f"{end(times):%Y-%m-%d}" for end in (min, max) if times}),
         "epochs": max((record.epoch for record in bought), default=0) + 1,
         "imported": len(data.answers) - len(bought),
@@ -86,30 +86,26 @@ def _collection(results: Results) -> dict[str, Any]:
     }
 
 
-def _served_versions(answers: Sequence[Answer]) -> dict[str, dict[str, list[datetime]]]:
-    """When each version of each model answered."""
-    times: dict[str, dict[str, list[datetime]]] = defaultdict(lambda: defaultdict(list))
-    for answer in answers:
-        if version := answer.record.model_version:
-            times[answer.name][version].append(answer.record.run_at)
-    return times
-
-
-def _models(data: Dataset) -> Iterator[str]:
-    served = _served_versions(data.answers)
+def _model_descriptions(data: Dataset) -> Iterator[str]:
+    """Yield each model's name with its id, settings and served versions in brackets."""
+    served: dict[str, dict[str, None]] = defaultdict(dict)  # each model's versions, in order
+    for answer in data.answers:
+        if answer.record.model_version:
+            served[answer.name][answer.record.model_version] = None
     for name in data.layout.model.levels:
         spec = data.study.spec.models.get(name)
-        facts = [spec.model, f"max_tokens {spec.max_tokens}"] if spec else []
+        facts = []
         if spec:
-            facts += [
-                f"{key} {json.dumps(value)}" for key, value in hide_options(spec.options).items()
-            ]
-        if others := [one for one in served.get(name, ()) if not spec or one != spec.model_id]:
+            facts = [spec.model, f"max_tokens {spec.max_tokens}"]
+            options = hide_options(spec.options)
+            facts += [f"{key} {json.dumps(value)}" for key, value in options.items()]
+        if others := [one for one in served[name] if not spec or one != spec.model_id]:
             facts.append(f"served as {joined(others)}")
         yield f"{name} ({', '.join(facts)})" if facts else name
 
 
-def _coding(data: Dataset) -> dict[str, Any]:
+def _coding_facts(data: Dataset) -> dict[str, Any]:
+    """Return the values that the Methods template needs on who coded the answers."""
     specs = data.study.spec.coders
     sheets = {
         (coding.kind, coding.coder, coding.simulated, coding.round) for coding in data.codings
@@ -134,7 +130,8 @@ def _coding(data: Dataset) -> dict[str, Any]:
     }
 
 
-def _statistics(results: Results) -> dict[str, Any]:
+def _statistics_facts(results: Results) -> dict[str, Any]:
+    """Return the values that tell the Methods template which statistics were used."""
     layout, table = results.frame.layout, results.estimates[results.estimates.leading]
     tested = [finding.primary for finding in results.findings if finding.p >= 0]
     cells, codes = layout.cells, results.frame.codes
@@ -161,7 +158,7 @@ def _statistics(results: Results) -> dict[str, Any]:
 
 
 def spec_hashes(data: Dataset) -> dict[str, str]:
-    """The SHA-256 of each spec, template and table as it is now."""
+    """Return the SHA-256 of each spec, template and table as it is now, by its path."""
     study = data.study
     return {
         Path(relpath(path, study.root)).as_posix(): sha256(path.read_bytes()).hexdigest()
@@ -170,7 +167,7 @@ def spec_hashes(data: Dataset) -> dict[str, str]:
 
 
 def versions(data: Dataset) -> Iterator[tuple[str, str]]:
-    """The versions of the families, of each set of runs with reported answers, and of this."""
+    """Yield a name and its software or spec versions, for each family, run and this report."""
     for family in data.design.families:
         yield f"Family {family.name}", f"version {family.spec.version}"
     used = {answer.record.run_id.partition(".")[0] for answer in data.answers}  # without a batch
@@ -188,25 +185,26 @@ def versions(data: Dataset) -> Iterator[tuple[str, str]]:
 
 
 def _listed(versions: dict[str, str]) -> str:
+    """Return versions as text, such as "numpy 2.1, scipy 1.14"."""
     return ", ".join(f"{name} {number}" for name, number in versions.items())
 
 
-def limits(results: Results) -> list[str]:
-    """What the design cannot estimate, and what it estimates in a way that needs saying."""
-    data = results.data
-    if results.frame.items:  # whose factors are those of the respondents
-        data = replace(data, layout=results.frame.layout)
-    small = [f for f in data.layout.factors if f.is_shown_by_level and not f.within]
+def design_limits(results: Results) -> list[str]:
+    """Return sentences on what the design cannot estimate, or estimates only with a caveat."""
+    # A questionnaire's factors are those of its respondents.
+    layout = results.frame.layout if results.frame.items else results.data.layout
+    small = [f for f in layout.factors if f.is_shown_by_level and not f.within]
     return [
-        *_unestimated(results),
-        *(text for pair in combinations(small, 2) for text in _empty_cells(*pair)),
-        *_large_factors(data),
-        *_turns(data),
-        *_left_out(results),
+        *_unestimated_limits(results),
+        *(text for pair in combinations(small, 2) for text in _empty_cell_limits(*pair)),
+        *_factor_limits(layout),
+        *_turn_limits(layout),
+        *_left_out_limits(results),
     ]
 
 
-def _unestimated(results: Results) -> Iterator[str]:
+def _unestimated_limits(results: Results) -> Iterator[str]:
+    """Yield a sentence for each factor whose effects have no standard error, with the reason."""
     effects = results.leading("effect")
     for (factor, note), rows in effects[effects.se.isna()].groupby(["factor", "note"], sort=False):
         models = list(rows.model.unique())
@@ -215,7 +213,8 @@ def _unestimated(results: Results) -> Iterator[str]:
         yield f"{factor}, {joined(contrasts, 3)}{whose}. {str(note)[0].upper()}{str(note)[1:]}."
 
 
-def _empty_cells(first: FactorColumn, second: FactorColumn) -> Iterator[str]:
+def _empty_cell_limits(first: FactorColumn, second: FactorColumn) -> Iterator[str]:
+    """Yield a sentence that names the pairs of two factors' levels that no answer has, if any."""
     both = (first.codes >= 0) & (second.codes >= 0)
     seen = np.zeros((len(first.levels), len(second.levels)), dtype=bool)
     seen[first.codes[both], second.codes[both]] = True
@@ -231,8 +230,9 @@ def _empty_cells(first: FactorColumn, second: FactorColumn) -> Iterator[str]:
         )
 
 
-def _large_factors(data: Dataset) -> Iterator[str]:
-    layout = data.layout
+def _factor_limits(layout: Layout) -> Iterator[str]:
+    """Yield sentences on factors that are too many, have too many levels, or are nested."""
+    is_fixed = layout.cluster is None or layout.cluster.name == VIGNETTE
     if ignored := [factor.name for factor in regressors(layout, RegressionPlan()).ignored]:
         yield f"There are too many levels to compare, or to adjust for, {joined(ignored)}."
     if sum(factor.is_shown_by_level for factor in layout.factors) > MAX_CROSSED:
@@ -252,24 +252,23 @@ def _large_factors(data: Dataset) -> Iterator[str]:
         if size > MAX_LEVELS:
             yield f"{factor.name} has {size:,} levels: too many to compare."
         is_list = factor.numbers is None or factor.kind == "table"
-        if is_list and size < count(layout.vignettes) and _is_fixed(data):
+        if is_list and size < count(layout.vignettes) and is_fixed:
             setting = (
                 f"--cluster {factor.name}" if layout.cluster else f'sampled = ["{factor.name}"]'
             )
             yield f"To generalise beyond these levels of {factor.name}, use `{setting}`."
 
 
-def _is_fixed(data: Dataset) -> bool:
-    return data.layout.cluster is None or data.layout.cluster.name == VIGNETTE
-
-
-def _left_out(results: Results) -> Iterator[str]:
-    """Yield the answers that no estimate has, and why."""
+def _left_out_limits(results: Results) -> Iterator[str]:
+    """Yield a sentence for each code that was asked in a family or turn but never read there."""
     layout, whole = results.frame.layout, results.data.layout
-    is_whole = results.data.turn is None and not results.frame.items
+    if results.data.turn is not None or results.frame.items:
+        return
     for factor in (one for one in layout.factors if one.name in ("family", "turn")):
         asked = next((one for one in whole.factors if one.name == factor.name), factor)
-        for coded in results.frame.codes if asked is not factor and is_whole else ():
+        if asked is factor:
+            continue
+        for coded in results.frame.codes:
             found = {factor.levels[code] for code in factor.take(coded.rows).present}
             wanted = asked.take(np.flatnonzero(coded.judged.asked))
             if lacking := [one for one in wanted.trimmed().levels if one not in found]:
@@ -279,8 +278,9 @@ def _left_out(results: Results) -> Iterator[str]:
                 )
 
 
-def _turns(data: Dataset) -> Iterator[str]:
-    for factor in data.layout.factors:
+def _turn_limits(layout: Layout) -> Iterator[str]:
+    """Yield sentences on how the turns of a conversation bear on each factor's effect."""
+    for factor in layout.factors:
         if factor.shown is not None and not factor.shown.any():
             yield f"{factor.name} is not shown until a later turn, so it has no effect here."
         elif factor.shown is not None and not factor.shown.all():

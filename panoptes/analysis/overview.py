@@ -39,6 +39,8 @@ class ModelGroup(Struct, frozen=True):
 
 
 class Cell(Struct, frozen=True, kw_only=True):
+    """What the grid of verdicts says about one factor and one code."""
+
     finding: Finding
     words: str  # its verdict
     gist: str  # what moved, or why the data cannot tell
@@ -46,15 +48,15 @@ class Cell(Struct, frozen=True, kw_only=True):
     models: list[ModelGroup]  # empty where the models have one verdict
 
 
-class Grid(Struct, frozen=True):
-    """A cell for each factor and code. It is None where nothing was tested."""
+class VerdictGrid(Struct, frozen=True):
+    """The table at the top of the page: a cell for each factor and code, or None if untested."""
 
     columns: list[str]
     rows: list[tuple[str, list[Cell | None]]]
 
     @property
     def size(self) -> str:
-        """How much each cell can say: "full", "brief", or "tiny" with only its marks."""
+        """How much each cell has room to say: "full", "brief", or "tiny" for marks alone."""
         for size, (rows, columns) in _SIZES.items():
             if len(self.rows) <= rows and len(self.columns) <= columns:
                 return size
@@ -62,15 +64,17 @@ class Grid(Struct, frozen=True):
 
     @property
     def cells(self) -> list[Cell]:
+        """The cells that have a verdict, row by row."""
         return [cell for _, cells in self.rows for cell in cells if cell]
 
     @property
     def findings(self) -> list[Finding]:
+        """The finding that each cell shows."""
         return [cell.finding for cell in self.cells]
 
 
-def verdict_grid(results: Results) -> Grid:
-    """Return the grid of every factor, the models, and each declared or clear interaction.
+def verdict_grid(results: Results) -> VerdictGrid:
+    """Return the grid of verdicts for each factor, the models, and the notable interactions.
 
     That a factor's effect depends on the model is told in the factor's own cell.
     """
@@ -91,18 +95,23 @@ def verdict_grid(results: Results) -> Grid:
     codes = [judged.code.name for judged in results.measured]
     codes = [code for code in codes if any(code in asked[one] for one in questions)]
 
-    is_turned = len(codes) > max(len(questions), _SIZES["brief"][1])  # there is more room downwards
-    room = _GRID_CHARACTERS // max(len(questions if is_turned else codes), 1)
+    is_transposed = len(codes) > max(
+        len(questions), _SIZES["brief"][1]
+    )  # there is more room downwards
+    room = _GRID_CHARACTERS // max(len(questions if is_transposed else codes), 1)
     code_names = [labels.heading(labels.code(code)) for code in codes]
     names = [_question_name(results, *question) for question in questions]
-    cells = [[_cell(results, asked[one][code], room) for code in codes] for one in questions]
-    if is_turned:
-        turned = map(list, zip(*cells, strict=True))
-        return Grid(names, list(zip(code_names, turned, strict=True)))
-    return Grid(code_names, list(zip(names, cells, strict=True)))
+    cells = [
+        [_verdict_cell(results, asked[one][code], room) for code in codes] for one in questions
+    ]
+    if is_transposed:
+        transposed = map(list, zip(*cells, strict=True))
+        return VerdictGrid(names, list(zip(code_names, transposed, strict=True)))
+    return VerdictGrid(code_names, list(zip(names, cells, strict=True)))
 
 
 def _question_name(results: Results, factor: str, by: str) -> str:
+    """Return the grid's heading for a factor or, with `by`, for an interaction."""
     labels = results.labels
     name = labels.heading(labels.factor(factor))
     if name in ("model", "family", "turn", "speaker"):
@@ -110,8 +119,11 @@ def _question_name(results: Results, factor: str, by: str) -> str:
     return f"{name} \N{MULTIPLICATION SIGN} {labels.factor(by)}" if by else name
 
 
-def _cell(results: Results, findings: Sequence[Finding], room: int) -> Cell | None:
-    """Return the cell of the finding that says most: a clear, declared, plain or pooled one."""
+def _verdict_cell(results: Results, findings: Sequence[Finding], room: int) -> Cell | None:
+    """Return the cell for the most telling of these findings, or None if there are none.
+
+    A finding that moved comes first, then a declared one, a plain one and a pooled one.
+    """
     if not findings:
         return None
     finding = min(
@@ -137,7 +149,7 @@ def _cell(results: Results, findings: Sequence[Finding], room: int) -> Cell | No
 
 
 def model_groups(finding: Finding) -> list[ModelGroup]:
-    """Return the models by their own verdicts, or nothing if the models did not differ.
+    """Return the models grouped by their own verdicts, or nothing if they did not differ.
 
     Where all of them moved much alike, it is no difference that only some are clear alone.
     """
@@ -153,7 +165,7 @@ def model_groups(finding: Finding) -> list[ModelGroup]:
 
 
 def _fitted_groups(groups: Sequence[ModelGroup], room: int) -> list[ModelGroup]:
-    """Return the groups in `room` characters: named as far as that fits, and else counted."""
+    """Return the groups with their names shortened, or only counted, to fit `room` characters."""
     short = _without_vendors([name for group in groups for name in group.members])
     names = [", ".join(short[name] for name in group.members) for group in groups]
     sizes = [len(group.members) for group in groups]
@@ -167,7 +179,7 @@ def _fitted_groups(groups: Sequence[ModelGroup], room: int) -> list[ModelGroup]:
 
 
 def _without_vendors(models: Sequence[str]) -> dict[str, str]:
-    """Return each model's name after its last slash, unless only that tells two apart."""
+    """Return each model's name without its vendor's prefix, unless two would then be alike."""
     short = {name: name.rpartition("/")[2] for name in models}
     return short if len(set(short.values())) == len(short) else {name: name for name in models}
 
@@ -184,6 +196,8 @@ class Bar(Struct, frozen=True, kw_only=True):
 
 
 class Difference(Struct, frozen=True):
+    """A row under a finding's chart, with a difference or another figure that it quotes."""
+
     name: str
     value: str
     interval: str = ""
@@ -200,9 +214,9 @@ class RateChart(Struct, frozen=True, kw_only=True):
 
 
 def rate_chart(results: Results, finding: Finding) -> RateChart:
-    """Return the chart that stands beside a finding."""
+    """Return the small chart of rates and differences that stands beside a finding."""
     labels, points = results.labels, _shown_points(finding)
-    axis = _axis(results, finding, points)
+    axis = _chart_axis(results, finding, points)
     names = {point.level: labels.level(finding.factor, point.level) for point in points}
     if finding.factor == "model":
         names = _without_vendors(list(names))
@@ -237,12 +251,13 @@ def rate_chart(results: Results, finding: Finding) -> RateChart:
 
 
 def _is_quoted(finding: Finding, point: Point) -> bool:
+    """Return whether a point is one of those that the finding's sentence compares."""
     sides, groups = (finding.level, finding.baseline), (finding.by_level, finding.by_baseline)
     return point.level in sides and point.by_level in groups
 
 
 def _shown_points(finding: Finding) -> list[Point]:
-    """Return the points that fit, which are always those quoted. Models go from high to low."""
+    """Return the points that fit a finding's chart, always with the quoted ones among them."""
     points = [point for point in finding.points if not math.isnan(point.estimate)]
     if finding.by:
         if len(points) > _MAX_GROUPED_BARS:
@@ -255,8 +270,8 @@ def _shown_points(finding: Finding) -> list[Point]:
     return [one for at, one in enumerate(points) if at % step == 0 or _is_quoted(finding, one)]
 
 
-def _axis(results: Results, finding: Finding, points: Sequence[Point]) -> Axis:
-    """Return a share's or a rating's whole scale, or else one that just holds the points."""
+def _chart_axis(results: Results, finding: Finding, points: Sequence[Point]) -> Axis:
+    """Return the axis of a finding's chart: the whole scale, or else one that holds the points."""
     figures = [x for one in points for x in (one.low, one.estimate, one.high) if math.isfinite(x)]
     if not finding.numeric:
         return Axis("", 0, _RARE if max(figures, default=1) <= _RARE else 1)
@@ -271,7 +286,7 @@ def _axis(results: Results, finding: Finding, points: Sequence[Point]) -> Axis:
 
 
 def _differences(results: Results, finding: Finding) -> Iterator[Difference]:
-    """Yield a row for each figure of the sentence that is not one of its points."""
+    """Yield the rows under a finding's chart, for the quoted figures that have no bar."""
     labels, numeric = results.labels, finding.numeric
     if math.isnan(finding.estimate):
         return

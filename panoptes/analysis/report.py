@@ -1,4 +1,7 @@
-"""A report's folder: its tables as CSV, its figures as SVG, and its page."""
+"""Writing a report's folder: its tables as CSV, its figures as SVG, and its page.
+
+The page, `index.html`, holds the whole report in one file, and needs no network.
+"""
 
 import re
 from base64 import b64encode
@@ -34,7 +37,7 @@ from panoptes.analysis.tidy import tidy_table
 from panoptes.analysis.trust import (
     Note,
     scope_note,
-    simulation,
+    simulation_notice,
     trust_notes,
     warning_note,
     warnings,
@@ -77,13 +80,13 @@ class Summary(Struct, frozen=True, kw_only=True):
 
     @property
     def notes(self) -> list[Note]:
-        """Everything that bears on trust, the gravest first."""
+        """The warnings, the scope and the notes on trust, the gravest first."""
         notes = [*map(warning_note, self.warnings), *filter(None, [self.scope]), *self.trust]
         return sorted(notes, key=lambda note: _TONES.index(note.tone))
 
 
-class Written(Struct, frozen=True, kw_only=True):
-    """A report that is on disk."""
+class WrittenReport(Struct, frozen=True, kw_only=True):
+    """A report that is on disk: its page's path, what it says, and its tables."""
 
     page: Path
     responses: int
@@ -99,48 +102,50 @@ def write_report(
     turn: int | None,
     cluster: str | None,
     on_progress: Callable[[str], None],
-) -> Written:
-    """Analyse a study, and write its report into `folder`. The rest is as for `panoptes.report`."""
+) -> WrittenReport:
+    """Analyse a study and write its report into `folder`. `panoptes.report` has the options."""
     data = load_dataset(snapshot, turn=turn, cluster=cluster)
     on_progress(f"Analysing {len(data.answers):,} responses")
     results = analyse(data)
     on_progress("Writing the report")
     summary, tables = summarise(results), csv_tables(results)
     drawn = draw(results, simulated=bool(summary.simulated))
-    page = render(results, summary, drawn)
+    page = render_page(results, summary, drawn)
     try:
         _write_files(folder, {"tidy": tidy_table(data), **tables}, drawn, page)
     except OSError as error:
         raise NotWritableError(Path(error.filename2 or folder), error) from None
-    return Written(page=folder / PAGE, responses=len(data.answers), summary=summary, tables=tables)
+    return WrittenReport(
+        page=folder / PAGE, responses=len(data.answers), summary=summary, tables=tables
+    )
 
 
 def csv_tables(results: Results) -> dict[str, pd.DataFrame]:
-    """Return every table but the tidy one, by the name of its file."""
+    """Return every table of a report but the tidy one, by the name of its CSV file."""
 
-    def of(kind: str, columns: str) -> pd.DataFrame:
+    def rows_of(kind: str, columns: str) -> pd.DataFrame:
         own = results.estimates[results.estimates.kind == kind]
         return own[f"{_WHAT} {columns}".split()].reset_index(drop=True)
 
-    def ranged(kind: str, columns: str) -> pd.DataFrame:
-        table = of(kind, f"level baseline {_EFFECT} {columns} {_RANGE}")
+    def with_ranges(kind: str, columns: str) -> pd.DataFrame:
+        table = rows_of(kind, f"level baseline {_EFFECT} {columns} {_RANGE}")
         return table.astype(dict.fromkeys(("same_sign", "out_of"), "Int64"))
 
     layout = results.data.layout
-    trends = ranged("trend", _EQUIVALENCE)
+    trends = with_ranges("trend", _EQUIVALENCE)
     width = trends.level.astype(float) - trends.baseline.astype(float)
-    tests = of("test", f"by f df1 df p p_holm p_bh code repeat scope {_VERDICT}")
+    tests = rows_of("test", f"by f df1 df p p_holm p_bh code repeat scope {_VERDICT}")
     rest = f"n clusters df code note {_SCOPE} leading"
     return {
         "findings": findings_table([*results.findings, *results.people.findings]),
         "rates": results.rates,
-        "effects": ranged("effect", f"{_EQUIVALENCE} {_BOUNDS}"),
+        "effects": with_ranges("effect", f"{_EQUIVALENCE} {_BOUNDS}"),
         "trends": trends.assign(slope=trends.estimate / width),
-        "interactions": of(
+        "interactions": rows_of(
             "interaction", f"level baseline {_PAIR} {_INTERVAL} p {rest} primary {_EQUIVALENCE}"
         ),
         "joint_tests": tests.rename(columns={"df": "df2"}).astype({"df1": int}),
-        "means": of("mean", f"level by by_level {_INTERVAL} {rest}"),
+        "means": rows_of("mean", f"level by by_level {_INTERVAL} {rest}"),
         "worths": all_worths([one.worths for one in results.choices.values()]),
         "scales": results.scales,
         "items": items_table(results.data, results.frame),
@@ -161,7 +166,10 @@ def csv_tables(results: Results) -> dict[str, pd.DataFrame]:
 def _write_files(
     folder: Path, tables: Mapping[str, pd.DataFrame], figures: Figures, page: str
 ) -> None:
-    """Write every table, if only as a header, so that none is left from an older report."""
+    """Write a report's tables, figures and page, in place of any older report's.
+
+    An empty table is written as its header, so that no stale one is left.
+    """
     for name, table in tables.items():
         write_table(folder / f"{name}.csv", table)
     for old in (folder / "figures").glob("*.svg"):
@@ -173,33 +181,34 @@ def _write_files(
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
-    """Write the bytes that `write_csv` would, a column at a time, which is five times as fast.
+    """Write a table as CSV, with the bytes that `write_csv` gives but five times as fast.
 
-    Rows go out in chunks, since a copy of every answer would be large.
+    It formats a column at a time. Rows go out in chunks, since a copy of every answer is large.
     """
-    columns = [_fields(column) for _, column in table.items()]
+    columns = [_csv_fields(column) for _, column in table.items()]
     with replacing(path) as scratch, scratch.open("wb") as file:
-        file.write(f"{','.join(map(_field, table.columns))}\r\n".encode())
+        file.write(f"{','.join(map(_csv_field, table.columns))}\r\n".encode())
         rows = map(",".join, zip(*columns, strict=True))
         while chunk := list(islice(rows, _CHUNK)):
             file.write("\r\n".join([*chunk, ""]).encode())
 
 
-def _fields(column: "pd.Series[Any]") -> Iterable[str]:
+def _csv_fields(column: "pd.Series[Any]") -> Iterable[str]:
     """Return a column as CSV fields. Each distinct value is formatted once, where they repeat."""
     if column.dtype == object:  # its values may be of several types, or long texts
-        return map(_field, column.where(column.notna(), None).tolist())
+        return map(_csv_field, column.where(column.notna(), None).tolist())
     codes, values = pd.factorize(column)
     if isinstance(values, pd.DatetimeIndex):  # as `str` would write them in UTC, and far faster
         times = np.datetime_as_string(values.tz_convert(None).to_numpy(), "us").tolist()
         distinct = [f"{time.replace('T', ' ').removesuffix('.000000')}+00:00" for time in times]
     else:
-        distinct = list(map(_field, values.tolist()))
+        distinct = list(map(_csv_field, values.tolist()))
     fields: list[str] = np.array([*distinct, ""], dtype=object)[codes].tolist()
     return fields
 
 
-def _field(value: object) -> str:
+def _csv_field(value: object) -> str:
+    """Return one value as a CSV field, quoted if need be, that no spreadsheet runs as a formula."""
     if isinstance(value, bool):
         return "true" if value else "false"
     if not isinstance(value, str):
@@ -211,11 +220,12 @@ def _field(value: object) -> str:
 
 
 def summarise(results: Results) -> Summary:
+    """Return a report's sentences, notes and warnings, for its page and for a terminal."""
     told = sorted([*results.told, *results.people.findings], key=lambda one: not one.primary)
     labels = ("Exploratory: ", "Primary: ") if any(one.primary for one in told) else ("", "")
     trust = [*scales.notes(results), *trust_notes(results)]
     return Summary(
-        simulated=simulation(results.data),
+        simulated=simulation_notice(results.data),
         scope=scope_note(results) if results.coded or results.choices else None,
         sentences=(
             *(labels[finding.primary] + finding.text for finding in told),
@@ -228,8 +238,8 @@ def summarise(results: Results) -> Summary:
     )
 
 
-def render(results: Results, summary: Summary, drawn: figures.Figures) -> str:
-    """Return the page."""
+def render_page(results: Results, summary: Summary, drawn: figures.Figures) -> str:
+    """Return the HTML of `index.html`, with its figures, styles and script inside it."""
     environment = Environment(
         loader=PackageLoader("panoptes.analysis"),
         autoescape=True,
@@ -238,16 +248,16 @@ def render(results: Results, summary: Summary, drawn: figures.Figures) -> str:
         lstrip_blocks=True,
     )
     anchors = {id(finding): f"finding-{n}" for n, finding in enumerate(results.findings, 1)}
-    environment.filters |= {"data_url": data_url, "commands": _commands, "counted": counted}
+    environment.filters |= {"data_url": data_url, "commands": _with_code_tags, "counted": counted}
     environment.filters["anchor"] = lambda finding: anchors[id(finding)]
     environment.globals["verdicts"] = overview.VERDICTS
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
-    data, script, grid = results.data, _asset("report.js"), overview.verdict_grid(results)
+    data, script, grid = results.data, _read_asset("report.js"), overview.verdict_grid(results)
     titles = [family.spec.title for family in data.design.families]
     return environment.get_template("report.html").render(
         title=titles[0] if len(titles) == 1 and titles[0] else data.study.root.resolve().name,
         made=datetime.now(UTC),
-        css=Markup(_asset("report.css")),
+        css=Markup(_read_asset("report.css")),
         script=Markup(script),
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
         results=results,
@@ -255,11 +265,11 @@ def render(results: Results, summary: Summary, drawn: figures.Figures) -> str:
         labels=results.labels,
         summary=summary,
         grid=grid,
-        sections=_sections(results, grid),
+        sections=_findings_by_heading(results, grid),
         drawn=drawn,
         answers=browsable(data),
         floor=FLOOR,
-        limits=methods.limits(results),
+        limits=methods.design_limits(results),
         scope=wording.SCOPES[headline_scope(data.layout)],
         vignettes=count(data.layout.vignettes),
         figures=figures,
@@ -272,8 +282,8 @@ def render(results: Results, summary: Summary, drawn: figures.Figures) -> str:
     )
 
 
-def _sections(results: Results, grid: overview.Grid) -> dict[str, list[Finding]]:
-    """Return, under their headings, the findings that are told or that a cell leads to."""
+def _findings_by_heading(results: Results, grid: overview.Grid) -> dict[str, list[Finding]]:
+    """Return the findings that the page spells out, under the headings of their verdicts."""
     shown = set(map(id, [*results.told, *grid.findings]))
     sections: dict[str, list[Finding]] = {heading: [] for heading in _HEADINGS.values()}
     factors = [factor.name for factor in (*results.layout.factors, results.layout.model)]
@@ -290,10 +300,11 @@ def _sections(results: Results, grid: overview.Grid) -> dict[str, list[Finding]]
     return {heading: found for heading, found in sections.items() if found}
 
 
-def _asset(name: str) -> str:
+def _read_asset(name: str) -> str:
+    """Return the text of the page's stylesheet or script, from the templates' folder."""
     return (files("panoptes.analysis") / "templates" / name).read_text(encoding="utf-8")
 
 
-def _commands(text: str) -> Markup:
-    """Return `text` with what is in backticks set as code."""
+def _with_code_tags(text: str) -> Markup:
+    """Return `text` escaped as HTML, with what is in backticks set in `<code>`."""
     return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))

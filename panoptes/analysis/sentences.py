@@ -1,4 +1,4 @@
-"""From judged estimates to findings: the comparison that tells each verdict, and its words."""
+"""From judged estimates to findings: the comparison to quote for each verdict, and its words."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from panoptes.analysis.cures import (
 from panoptes.analysis.dataset import PEOPLE, Source, uncodable_outcome
 from panoptes.analysis.effects import AVERAGE, CHANCE, OTHERS, UNBOUNDED, is_wording
 from panoptes.analysis.evidence import ALPHA, Evidence, Verdict
-from panoptes.analysis.findings import COLUMNS, Finding, Point, speaks_for
+from panoptes.analysis.findings import BY_AUTOMATIC_CODES, COMPARISON, Finding, Point, speaks_for
 from panoptes.analysis.frame import Coded, Frame
 from panoptes.analysis.groups import Bools
 from panoptes.analysis.layout import POOLED
@@ -57,36 +57,36 @@ def find(
     for row in estimates[estimates.leading & (estimates.sentence >= 0)].itertuples():
         sentences[row.sentence].append(row)
     tested = [rows[0].primary for rows in sentences.values() if any(r.p_holm >= 0 for r in rows)]
-    report = _Report(list(sentences.values()), estimates, rates)
-    found = []
+    context = _Context(list(sentences.values()), estimates, rates)
+    declared: dict[int, list[Finding]] = defaultdict(list)  # by their place among the primaries
+    exploratory = []
     for rows in sentences.values():
-        if (
-            rows[0].by
-            and not rows[0].primary
-            and all(np.isnan(r.worst_low) and np.isnan(r.estimate) for r in rows)
-        ):
+        is_empty = all(np.isnan(row.worst_low) and np.isnan(row.estimate) for row in rows)
+        if rows[0].by and not rows[0].primary and is_empty:
             continue  # the design does not cross them, so the question does not arise
         tests = sum(r.p_holm >= 0 and not r.repeat for r in rows) * tested.count(rows[0].primary)
         question = Question(
-            rows=_comparisons(rows, primaries),
+            rows=_distinct_comparisons(rows, primaries),
             evidence=evidence[rows[0].code],
             layout=evidence[rows[0].code].layout,
             alpha=ALPHA / max(tests, 1),
             has_copies=bool(frame.copies or frame.fixed) or evidence[rows[0].code].coded.exact,
             labels=labels,
         )
-        finding = _Sentence(question, rows, report).finding()
-        rank = _ORDER[finding.verdict], finding.p if finding.verdict == "moved" else 0
-        found.append(((0, rows[0].declaration) if finding.primary else (1, *rank), finding))
-    answered = {rows[0].declaration for rows in sentences.values()}
-    found += [
-        ((0, n), _untested(one, labels)) for n, one in enumerate(primaries) if n not in answered
-    ]
-    return [finding for _, finding in sorted(found, key=lambda one: one[0])]
+        finding = _FindingWriter(question, rows, context).finding()
+        if finding.primary:
+            declared[rows[0].declaration].append(finding)
+        else:
+            exploratory.append(finding)
+    exploratory.sort(key=lambda one: (_ORDER[one.verdict], one.p if one.verdict == "moved" else 0))
+    first = []
+    for place, primary in enumerate(primaries):
+        first += declared[place] or [_untested_finding(primary, labels)]
+    return first + exploratory
 
 
-def _comparisons(rows: Sequence[Any], primaries: Sequence[Primary]) -> list[Any]:
-    """Return each of a sentence's comparisons once. Of two mirrored outcomes, one says it all."""
+def _distinct_comparisons(rows: Sequence[Any], primaries: Sequence[Primary]) -> list[Any]:
+    """Return the rows that a finding may quote, without joint tests or mirrored repeats."""
     rows = [row for row in rows if row.kind != "test"]
     rows = [row for row in rows if row.model == POOLED] or rows
     if rows[0].mirrored and rows[0].baseline != CHANCE:
@@ -95,7 +95,8 @@ def _comparisons(rows: Sequence[Any], primaries: Sequence[Primary]) -> list[Any]
     return rows
 
 
-def _untested(primary: Primary, labels: ReportLabels) -> Finding:
+def _untested_finding(primary: Primary, labels: ReportLabels) -> Finding:
+    """Return the "cannot tell" finding for a declared test that had no answers to compare."""
     (factor, by), code = primary.factors, primary.outcome.partition("=")[0]
     return Finding(
         verdict="cannot_tell",
@@ -118,29 +119,29 @@ def _untested(primary: Primary, labels: ReportLabels) -> Finding:
 
 
 def _claim(verdict: Verdict, code: str, name: str, by: str, labels: ReportLabels) -> str:
-    """Return the claim about a code, given in words, and the factors `name` and `by`."""
-    name, by = (by, name) if name == "model" and by else (name, by)
-    factor, other = labels.factor(name), "the model" if by == "model" else labels.factor(by)
+    """Return a finding's opening words, such as "Tone moved trust", for factors `name` and `by`."""
+    if name == "model" and by:
+        name, by = by, name
+    factor = labels.factor(name)
     if by:
+        other = "the model" if by == "model" else labels.factor(by)
+        subject = "The model" if by == "model" else labels.heading(other)
         moved = f"The effect of {factor} on {code} depended on {other}"
-        unmoved = (
-            f"{labels.heading(other).replace('the', 'The', by == 'model')} had no clear effect"
-        )
-        unmoved += f" on what {factor} did to {code}"
+        no_effect = f"{subject} had no clear effect on what {factor} did to {code}"
         asked = f"the effect of {factor} on {code} depends on {other}"
     elif name == "model":
         moved, asked = f"The models differed on {code}", f"the models differ on {code}"
-        unmoved = f"The choice of model had no clear effect on {code}"
+        no_effect = f"The choice of model had no clear effect on {code}"
     else:
         subject = "An option's position" if name == CHANCE else labels.heading(factor)
-        moved, unmoved = f"{subject} moved {code}", f"{subject} had no clear effect on {code}"
+        moved, no_effect = f"{subject} moved {code}", f"{subject} had no clear effect on {code}"
         asked = f"{subject.lower() if name == CHANCE else factor} affects {code}"
-    claims = {"moved": moved, "no_clear_effect": unmoved}
+    claims = {"moved": moved, "no_clear_effect": no_effect}
     return claims.get(verdict, f"The data cannot tell whether {asked}")
 
 
 def as_read_by(coded: Coded, source: Source) -> str:
-    """Return the clause that names whose codes a claim is about, unless they are people's."""
+    """Return a clause such as ", as the rule read it" for automatic codes, and else ""."""
     if source != "model":
         return ""
     kinds = {coder.kind for coder in coded.judged.by_coder}
@@ -153,8 +154,8 @@ def as_read_by(coded: Coded, source: Source) -> str:
     return f", as {joined(names) or 'the coder'} read it"
 
 
-class _Report:
-    """What one sentence needs to know of the others, and of the tables."""
+class _Context:
+    """What the writer of one finding needs to look up: the other verdicts, and the means."""
 
     def __init__(
         self, sentences: Sequence[Sequence[Any]], estimates: pd.DataFrame, rates: pd.DataFrame
@@ -175,15 +176,16 @@ class _Report:
         rates = pd.concat([rates, whole.assign(factor="model", level=whole.model, model=POOLED)])
         tables = estimates[estimates.kind == "mean"], rates.assign(by="", by_level="")
         keys = ["source", "model", "outcome", "factor", "by"]
-        self._tables = [
-            (own[list(Point.__struct_fields__)].to_numpy(), own.groupby(keys).indices)
-            for table in tables
-            for own in [table[table.estimate.notna() & (table.level != POOLED)]]
-        ]
+        known = [table[table.estimate.notna() & (table.level != POOLED)] for table in tables]
+        fields = list(Point.__struct_fields__)
+        self._tables = [(one[fields].to_numpy(), one.groupby(keys).indices) for one in known]
         self._ranged = estimates[estimates.same_sign.notna() & (estimates.source == "model")]
 
     def with_range(self, row: Any) -> Any:
-        """Return a row that has a range over wordings: for corrected codes, the coder's own."""
+        """Return the row that has a comparison's range over wordings.
+
+        Corrected codes have no range, so for them it is the automatic coder's row.
+        """
         if row.source != "corrected":
             return row
         keys = ("kind", "model", "outcome", "factor", "level", "baseline")
@@ -191,23 +193,23 @@ class _Report:
         return next(self._ranged[is_same].itertuples(), row)
 
     def points(self, row: Any) -> Iterator[tuple[Point, ...]]:
-        """Yield a comparison's marginal means, and then its plain rates."""
+        """Yield the marginal means at each level of a row's factor, and then the plain rates."""
         for values, places in self._tables:
             own = places.get((row.source, row.model, row.outcome, row.factor, row.by), [])
             own = own if row.baseline == AVERAGE else own[:_MAX_POINTS]
             yield tuple(Point(*one) for one in values[own].tolist())
 
 
-class _Sentence:
-    """Puts one sentence's verdict into words."""
+class _FindingWriter:
+    """Chooses the comparison that one finding quotes, and writes the finding's sentences."""
 
-    def __init__(self, question: Question, rows: Sequence[Any], report: _Report) -> None:
-        self._question, self._report, self._labels = question, report, question.labels
+    def __init__(self, question: Question, rows: Sequence[Any], context: _Context) -> None:
+        self._question, self._context, self._labels = question, context, question.labels
         self._verdict: Verdict = rows[0].verdict
         self._p = float(np.fmin.reduce([row.p_holm for row in rows]))
         self._cause = cause_of(question) if self._verdict == "cannot_tell" else None
         if self._verdict == "moved":
-            self._row = _clearest(question.rows, rows)
+            self._row = _clearest_comparison(question.rows, rows)
         else:
             self._row = self._cause.row if self._cause else least_certain(question.rows)
         row, coded = self._row, question.evidence.coded
@@ -216,27 +218,34 @@ class _Sentence:
         self._numbers = coded.numbers if coded.code.kind == "number" else np.array([])
 
     def finding(self) -> Finding:
+        """Return the finding, with its figures and all of its text."""
         row, (points, ends) = self._row, self._points()
         if self._is_rank and not row.by:
             ends = self._medians()
         models = defaultdict(list)
-        for one in () if row.by else self._report.by_model.get((row.code, row.factor), ()):
-            models[one.model].append(one)
-        each = self._each_model(models)
+        if not row.by:
+            for one in self._context.by_model.get((row.code, row.factor), ()):
+                models[one.model].append(one)
+        each = self._rows_by_model(models)
         is_unconfirmed = self._verdict == "moved" and row.source == "model"
         checks = _checks_needed(self._question, row) if is_unconfirmed else 0
-        remarks = [self._models(each), self._wordings(), self._blocks(), self._limits()]
-        remarks.append(self._checks(checks))
+        remarks = [
+            self._models_remark(each),
+            self._wordings_remark(),
+            self._blocks_remark(),
+            self._limits_remark(),
+            self._checks_remark(checks),
+        ]
         return Finding(
             verdict=self._verdict,
-            **{name: getattr(row, name) for name in COLUMNS[1:14]},
+            **{name: getattr(row, name) for name in COMPARISON},
             p=self._p,
             primary=row.primary,
             numeric=self._numeric,
             points=points,
             ends=ends,
             model_effects=tuple(Point(r.model, "", r.estimate, r.low, r.high) for r in each),
-            by_model={model: _own_verdict(rows) for model, rows in models.items()},
+            by_model={model: _model_verdict(rows) for model, rows in models.items()},
             checks=checks,
             cause=self._cause.name if self._cause else "",
             lead=self._lead(),
@@ -245,6 +254,7 @@ class _Sentence:
         )
 
     def _lead(self) -> str:
+        """Return the finding's claim without figures, such as "Tone moved trust for model a"."""
         row, labels = self._row, self._labels
         name = CHANCE if row.baseline == CHANCE else row.factor
         lead = _claim(self._verdict, labels.code(row.code), name, row.by, labels)
@@ -253,53 +263,55 @@ class _Sentence:
             moved = list(dict.fromkeys([row.model, *(one.model for one in rows if one.clear)]))
             whom = {"moved": joined(moved, 3), "no_clear_effect": "any one model"}
             lead += f" for {whom.get(self._verdict, 'some model')}"
-        elif self._is_average():
+        elif self._is_only_average():
             lead += " on average"
         return lead + as_read_by(self._question.evidence.coded, row.source)
 
-    def _is_average(self) -> bool:
-        """Return whether a pooled sentence that did not move must allow for parts that may have."""
-        row, report = self._row, self._report
-        may_vary = report.may_vary if self._verdict == "no_clear_effect" else set()
-        is_main = not row.by and row.model == POOLED and self._verdict != "moved"
-        return is_main and (row.code, row.factor) in report.varies | may_vary
+    def _is_only_average(self) -> bool:
+        """Return whether a pooled claim needs "on average", as some part may have moved."""
+        row, context = self._row, self._context
+        if row.by or row.model != POOLED or self._verdict == "moved":
+            return False
+        key = row.code, row.factor
+        may_vary = self._verdict == "no_clear_effect" and key in context.may_vary
+        return may_vary or key in context.varies
 
     def _points(self) -> tuple[tuple[Point, ...], tuple[float, ...]]:
-        """Return the rates to chart, and any two figures that differ by the estimate."""
+        """Return the rates to chart, and the two figures whose difference is the estimate.
+
+        The second tuple is empty where no two figures differ by just that.
+        """
         row = self._row
         if row.baseline == CHANCE:
-            positions = self._question.evidence.coded.positions
-            assert positions
-            offered = (positions.places[self._question.answers(row)] >= 0).sum(axis=1)
-            chance = float(np.mean(1 / offered[offered > 0]))
-            shares = np.clip(np.array([row.estimate, row.low, row.high]) + chance, 0, 1).tolist()
-            both = Point(CHANCE, "", chance, chance, chance), Point(row.level, "", *shares)
-            return both, (chance, shares[0])
-        found = [points for points in self._report.points(row) if points]
+            return self._points_against_chance()
+        found = [points for points in self._context.points(row) if points]
         if row.baseline == AVERAGE:
             ranked = sorted(found[0], key=lambda point: -point.estimate)
             own = next(point for point in ranked if point.level == row.level)
             shown = {own, *ranked[:_MAX_EXTREMES], *ranked[-_MAX_EXTREMES:]}
-            return tuple(p for p in ranked if p in shown), (
-                own.estimate - row.estimate,
-                own.estimate,
-            )
+            average = own.estimate - row.estimate
+            return tuple(point for point in ranked if point in shown), (average, own.estimate)
         tolerance = _SAME * (abs(row.estimate) + row.se if self._numeric and row.se > 0 else 1)
-        for points in found if row.kind != "trend" else ():
-            ends = tuple(_mean(points, one, row.level, "", "") for one in (row.baseline, row.level))
-            if row.by:
-                ends = tuple(
-                    _mean(points, row.level, row.level, at, row.by_level)
-                    - _mean(points, row.baseline, row.level, at, row.by_level)
-                    for at in (row.by_baseline, row.by_level)
-                )
-            if abs(ends[1] - ends[0] - row.estimate) <= tolerance:
-                return points, ends
+        if row.kind != "trend":
+            for points in found:
+                ends = _compared_ends(points, row)
+                if abs(ends[1] - ends[0] - row.estimate) <= tolerance:
+                    return points, ends
         return next(iter(found), ()), ()
 
+    def _points_against_chance(self) -> tuple[tuple[Point, ...], tuple[float, ...]]:
+        """Return chance and one position's rate of being chosen, as points and as two figures."""
+        row, positions = self._row, self._question.evidence.coded.positions
+        assert positions
+        offered = (positions.places[self._question.answers(row)] >= 0).sum(axis=1)
+        chance = float(np.mean(1 / offered[offered > 0]))
+        shares = np.clip(np.array([row.estimate, row.low, row.high]) + chance, 0, 1).tolist()
+        both = Point(CHANCE, "", chance, chance, chance), Point(row.level, "", *shares)
+        return both, (chance, shares[0])
+
     def _is_adjusted(self) -> bool:
-        """Return whether the two means differ from the plain rates, as where a side lacks items."""
-        row, (means, rates) = self._row, self._report.points(self._row)
+        """Return whether adjusting for other factors took a mean out of its raw interval."""
+        row, (means, rates) = self._row, self._context.points(self._row)
         plain = {point.level: point for point in rates}
         return not (row.by or self._is_rank) and any(
             not plain[one.level].low <= one.estimate <= plain[one.level].high
@@ -309,8 +321,9 @@ class _Sentence:
         )
 
     def _medians(self) -> tuple[float, ...]:
+        """Return the median at the baseline and at the compared level, or () if one has none."""
         row = self._row
-        if not self._is_rank or row.kind != "effect":
+        if row.kind != "effect":
             return ()
         factor = self._question.layout.factor(row.factor)
         known = self._question.answers(row) & ~np.isnan(self._numbers)
@@ -322,21 +335,24 @@ class _Sentence:
         return tuple(map(self._median, sides)) if all(map(np.any, sides)) else ()
 
     def _median(self, answers: Bools) -> float:
+        """Return the median of these answers' numbers, by the study's weights if it has any."""
         numbers, weights = self._numbers[answers], self._question.layout.weights
         if weights is None:
             return float(np.median(numbers))
         return float(np.quantile(numbers, 0.5, method="inverted_cdf", weights=weights[answers]))
 
     def _detail(self, ends: Sequence[float]) -> str:
+        """Return the clause with a finding's figures, such as "Yes rose from 20% to 40%"."""
         row = self._row
         is_bounded = self._cause is not None and self._cause.readable
         interval = span(*(change(x, self._numeric, signed=False) for x in (row.low, row.high)))
         figures = f"{self._amount(row.estimate)}, {interval}"
         opening = "among the readable answers, " if is_bounded else ""
-        opening += "like for like, " if ends and not is_bounded and self._is_adjusted() else ""
+        if ends and not is_bounded and self._is_adjusted():
+            opening = "like for like, "
         if row.model != POOLED and (self._verdict != "moved" or self._lead().count(" and ")):
             opening += f"for {row.model}, "
-        start, end = (self._at(row.factor, one) for one in (row.baseline, row.level))
+        start, end = (self._at_level(row.factor, one) for one in (row.baseline, row.level))
         steps = f"from {start.partition(' ')[2]} to {end.partition(' ')[2]}"
         subject = self._subject(bool(ends))
         if np.isnan(row.estimate):  # one side has no readable answers, and the bounds remain
@@ -344,7 +360,7 @@ class _Sentence:
             what = "a gap between two changes in" if row.by else "the change in"
             return f"{steps}, {what} {subject} could be from {ends_of_interval}"
         if row.by:
-            here, there = (self._at(row.by, one) for one in (row.by_baseline, row.by_level))
+            here, there = (self._at_level(row.by, one) for one in (row.by_baseline, row.by_level))
             if not ends:
                 how = "changed differently" if self._verdict == "moved" else "was compared"
                 return f"{opening}{steps}, {subject} {how} {here} and {there} (a gap of {figures})"
@@ -370,6 +386,7 @@ class _Sentence:
         return f"{opening}{told} ({figures})"
 
     def _subject(self, has_ends: bool) -> str:
+        """Return the words for what was measured, such as "the mean" or a value's label."""
         row = self._row
         if self._is_rank:
             return "the median" if has_ends and not row.by else "the mean rank"
@@ -379,8 +396,8 @@ class _Sentence:
             return f"an option's chance of being {coming_first(code)}"
         return "the mean" if self._numeric else self._labels.outcome(row.outcome)
 
-    def _at(self, factor: str, name: str) -> str:
-        """Return a level's words, after the one word that joins them to a figure."""
+    def _at_level(self, factor: str, name: str) -> str:
+        """Return a phrase that names a level, such as "with a rude tone" or "at turn 2"."""
         if factor == "model" or name == OTHERS:
             return f"{'for' if factor == 'model' else 'with'} {name}"
         if (options := self._question.evidence.coded.options) and factor == options.position.name:
@@ -392,11 +409,14 @@ class _Sentence:
         return f"with {self._labels.level(factor, name)}"
 
     def _amount(self, value: float, *, signed: bool = True) -> str:
-        unit = "" if self._numeric else " points of rank" if self._is_rank else " points"
-        return change(value, self._numeric, signed=signed) + unit
+        """Return a difference as text with its unit, such as "+12 points"."""
+        text = change(value, self._numeric, signed=signed)
+        if self._numeric:
+            return text
+        return f"{text} points of rank" if self._is_rank else f"{text} points"
 
-    def _each_model(self, models: Mapping[str, Sequence[Any]]) -> list[Any]:
-        """Return each model's row for the comparison that is told, if that moved when pooled."""
+    def _rows_by_model(self, models: Mapping[str, Sequence[Any]]) -> list[Any]:
+        """Return each model's own row for the quoted comparison, if the pooled one moved."""
         row = self._row
         if self._verdict != "moved" or row.model != POOLED:
             return []
@@ -404,8 +424,8 @@ class _Sentence:
         each = [r for rows in models.values() for r in rows if np.isfinite(r.estimate)]
         return [r for r in each if (r.outcome, r.kind, r.level, r.baseline) == same]
 
-    def _models(self, each: Sequence[Any]) -> str:
-        """Return how the models differ, where the pooled effect does not speak for each."""
+    def _models_remark(self, each: Sequence[Any]) -> str:
+        """Return a sentence on the effect's range over models if they differ much, else ""."""
         row = self._row
         each = sorted(each, key=lambda one: one.estimate / row.estimate)
         if len(each) < 2 or speaks_for(row.estimate, [one.estimate for one in each]):
@@ -415,29 +435,31 @@ class _Sentence:
         only = f", and was clear only for {joined(clear, 3)}" if 0 < len(clear) < len(each) else ""
         return f"By model it ran from {' to '.join(ends)}{only}."
 
-    def _wordings(self) -> str:
-        """Return the effect's range over sampled wordings, and in how many it has its sign."""
-        row = self._report.with_range(self._row)
+    def _wordings_remark(self) -> str:
+        """Return a sentence on the effect's range over sampled wordings, if there are any."""
+        row = self._context.with_range(self._row)
         sample = next((f for f in self._question.layout.factors if f.name == row.over), None)
         if sample is None or not is_wording(sample):
             return ""
         name = self._labels.factor(sample.name)
         size = f"{row.out_of:,.0f} {'wordings' if name == 'wording' else f'levels of {name}'}"
         ends = f"from {change(row.lowest, self._numeric)} to {self._amount(row.highest)}"
-        whose = "" if row is self._row else ", by the automatic codes"
+        whose = "" if row is self._row else BY_AUTOMATIC_CODES
         if self._verdict == "no_clear_effect" or not row.estimate:
             return f"Over the {size}, it ran {ends}{whose}."
         how = "held in" if self._verdict == "moved" else "had this sign in"
         return f"It {how} {row.same_sign:,.0f} of {size}, and ran {ends}{whose}."
 
-    def _blocks(self) -> str:
+    def _blocks_remark(self) -> str:
+        """Return a sentence of caution if no item or family has both compared levels, else ""."""
         row = self._row
         if not row.across or np.isnan(row.se):
             return ""
         names = joined([self._labels.factor(name) for name in row.across.split(", ")])
         return f"No {names} has both sides, so they are compared across its levels."
 
-    def _limits(self) -> str:
+    def _limits_remark(self) -> str:
+        """Return the sentences that qualify a verdict: its cause, margin or unknown answers."""
         row, rows = self._row, self._question.rows
         if self._cause:
             looks_clear = row.low * row.high > 0 and self._cause.name.startswith("too few")
@@ -446,7 +468,7 @@ class _Sentence:
         margin = self._amount(margin_of(row, self._question.evidence.margins), signed=False)
         remarks = []
         if self._verdict == "no_clear_effect":
-            effect = "average effect" if self._is_average() else "effect"
+            effect = "average effect" if self._is_only_average() else "effect"
             remarks.append(f"Any {effect} is under {margin}.")
         elif np.isfinite(row.margin) and all(one.within for one in rows):
             remarks.append(f"That is within the margin of {margin}.")
@@ -463,8 +485,8 @@ class _Sentence:
             remarks.append(f"The interval allows for the unknown answers: {each}.")
         return " ".join(remarks)
 
-    def _checks(self, needed: int) -> str:
-        """Return why people's checks do not confirm what the automatic coder found."""
+    def _checks_remark(self, needed: int) -> str:
+        """Return a sentence on how many more checks by people would confirm the effect, or ""."""
         row, question = self._row, self._question
         whose = question.evidence.provenance
         if not (needed and whose.checks):
@@ -478,20 +500,21 @@ class _Sentence:
 
 
 def _checks_needed(question: Question, row: Any) -> int:
-    """Return how many agreeing checks of a random sample would confirm a comparison."""
+    """Return how many answers people must check to confirm the automatic coder's effect."""
     layout, judged = question.layout, question.evidence.coded.judged
     names = [row.factor, row.by, "model" if row.model != POOLED else ""]
     sides = int(np.prod([len(layout.factor(name).present) for name in names if name]))
     error = 1.0
     if row.outcome == row.code and judged.scale.numeric:
         error = float(np.ptp(np.array(judged.values, dtype=float))) / np.sqrt(2)
-    error *= np.sqrt(2) if row.by else 1  # an interaction has four sides
+    if row.by:
+        error *= np.sqrt(2)  # an interaction has four sides
     size = len(layout.turns)
     return checks_to_confirm(row.estimate / error, row.se / error, question.alpha, sides, size)
 
 
-def _clearest(comparisons: Sequence[Any], rows: Sequence[Any]) -> Any:
-    """Return the comparison that tells a sentence which moved: one of the code's own, if it can."""
+def _clearest_comparison(comparisons: Sequence[Any], rows: Sequence[Any]) -> Any:
+    """Return the row to quote for a finding that moved: the clearest, of a plain value if any."""
     if rows[0].by:
         clear = {row.outcome for row in rows if row.clear}
         told = [row for row in comparisons if row.outcome in clear or row.mirrored]
@@ -509,17 +532,32 @@ def _clearest(comparisons: Sequence[Any], rows: Sequence[Any]) -> Any:
     return min(told or comparisons, key=rank)
 
 
-def _mean(points: Sequence[Point], name: str, one: str, by_name: str, by_one: str) -> float:
-    """Return the mean at a pair of levels. Either may be the others: all but `one`, or `by_one`."""
+def _compared_ends(points: Sequence[Point], row: Any) -> tuple[float, ...]:
+    """Return the two means that a row compares or, for an interaction, the two effects."""
+    if not row.by:
+        return tuple(_mean_at(points, row, level, "") for level in (row.baseline, row.level))
+    return tuple(
+        _mean_at(points, row, row.level, at) - _mean_at(points, row, row.baseline, at)
+        for at in (row.by_baseline, row.by_level)
+    )
+
+
+def _mean_at(points: Sequence[Point], row: Any, level: str, by_level: str) -> float:
+    """Return the mean of the points at these levels. `OTHERS` means all but the row's own level."""
 
     def is_at(own: str, wanted: str, but: str) -> bool:
         return own != but if wanted == OTHERS else own == wanted
 
-    own = [p for p in points if is_at(p.level, name, one) and is_at(p.by_level, by_name, by_one)]
-    return float(np.mean([point.estimate for point in own])) if own else np.nan
+    estimates = [
+        point.estimate
+        for point in points
+        if is_at(point.level, level, row.level) and is_at(point.by_level, by_level, row.by_level)
+    ]
+    return float(np.mean(estimates)) if estimates else np.nan
 
 
-def _own_verdict(rows: Sequence[Any]) -> Verdict:
+def _model_verdict(rows: Sequence[Any]) -> Verdict:
+    """Return one model's own verdict on a factor, from that model's rows of the estimates."""
     if any(row.clear for row in rows):
         return "moved"
     return "no_clear_effect" if all(row.within for row in rows) else "cannot_tell"

@@ -41,7 +41,7 @@ _STATISTICS = {"alpha": "Alpha", "kappa": "Kappa", "ac1": "AC1", "percent": "Agr
 
 
 class Text(Struct, frozen=True):
-    """What one place of a table holds."""
+    """One cell of a table on the page, with any small print and emphasis."""
 
     text: str
     aside: str = ""  # in smaller type, such as an interval
@@ -52,14 +52,16 @@ Row = Sequence[str | Text]
 
 
 class Table(Struct, frozen=True):
-    """The first `left` columns name a row, and the others are figures."""
+    """A table on the page. Its first `left` columns name a row, and the others are figures."""
 
     header: Sequence[str]
     rows: Sequence[Row]
     left: int = 1
 
 
-class Matrix(Struct, frozen=True):
+class ConfusionMatrix(Struct, frozen=True):
+    """How often one coder gave each value of a code where another gave each."""
+
     code: str
     down: str
     across: str
@@ -68,36 +70,44 @@ class Matrix(Struct, frozen=True):
     largest: int
 
 
-def _records(table: pd.DataFrame) -> Iterator[Any]:
+def rows_of(table: pd.DataFrame) -> Iterator[Any]:
+    """Return a table's rows as named tuples, typed so that any column can be read."""
     return iter(table.itertuples())
 
 
-def _leading(results: Results, judged: Judgements, *kinds: Kind) -> pd.DataFrame:
+def _estimates_of(results: Results, judged: Judgements, *kinds: Kind) -> pd.DataFrame:
+    """Return one code's estimates of these kinds, from the source that its verdicts rest on."""
     rows = results.leading(*kinds)
     rows = rows[rows.code == judged.code.name]
     return rows[rows.model == POOLED] if len(results.data.layout.model.levels) == 1 else rows
 
 
-def _name(results: Results, code: str) -> str:
+def _code_heading(results: Results, code: str) -> str:
+    """Return a code's label as a table shows it, with a capital."""
     return results.labels.heading(results.labels.code(code))
 
 
-def _value(results: Results, outcome: str) -> str:
+def _outcome_heading(results: Results, outcome: str) -> str:
+    """Return an outcome's label as a table shows it, with a capital."""
     return results.labels.heading(results.labels.outcome(outcome))
 
 
-def _comparison(results: Results, factor: str, level: str, baseline: str) -> Text:
+def _comparison_text(results: Results, factor: str, level: str, baseline: str) -> Text:
+    """Return a cell with a factor's label, and "level vs baseline" in small print."""
     labels = results.labels
     sides = (labels.level(factor, side) for side in (level, baseline))
     return Text(labels.heading(labels.factor(factor)), " vs ".join(sides))
 
 
-def _change(results: Results, row: Any, *, strong: bool = False) -> Text:
+def _change_text(results: Results, row: Any, *, strong: bool = False) -> Text:
+    """Return a cell with a row's effect, and its interval in small print."""
     ends = (change(x, results.is_numeric(row.outcome)) for x in (row.estimate, row.low, row.high))
     return Text(next(ends), span(*ends), "strong" if strong else "")
 
 
-def _clearest(results: Results, rows: pd.DataFrame, keys: Sequence[str], most: int) -> pd.DataFrame:
+def _clearest_rows(
+    results: Results, rows: pd.DataFrame, keys: Sequence[str], most: int
+) -> pd.DataFrame:
     """Return every row that a finding quotes and the `most` clearest, the declared ones first."""
     quoted = {tuple(getattr(finding, key) for key in keys) for finding in results.told}
     rows = rows.sort_values(["primary", "p"], ascending=[False, True], kind="stable")
@@ -108,27 +118,30 @@ def _clearest(results: Results, rows: pd.DataFrame, keys: Sequence[str], most: i
     return rows[is_quoted | rows.index.isin(spread.index[:most])]
 
 
-def _level(results: Results, row: Any) -> Text:
+def _level_text(results: Results, row: Any) -> Text:
+    """Return a cell with a row's rate or mean, and its interval in small print."""
     ends = (level(x, results.is_numeric(row.outcome)) for x in (row.estimate, row.low, row.high))
     return Text(next(ends), span(*ends))
 
 
 def effects_table(results: Results, judged: Judgements) -> Table:
-    """Return the clearest comparisons of two levels, and the trends."""
-    own = _leading(results, judged, "effect", "trend").dropna(subset="estimate")
-    own = _clearest(results, own, ("model", "outcome", "factor", "level", "baseline"), _MAX_EFFECTS)
+    """Return the table of a code's clearest effects and trends."""
+    own = _estimates_of(results, judged, "effect", "trend").dropna(subset="estimate")
+    own = _clearest_rows(
+        results, own, ("model", "outcome", "factor", "level", "baseline"), _MAX_EFFECTS
+    )
     has_other = own.other_se.notna().any()
     rows: list[Row] = []
-    for row in _records(own):
-        compared = _comparison(results, row.factor, row.level, row.baseline)
+    for row in rows_of(own):
+        compared = _comparison_text(results, row.factor, row.level, row.baseline)
         marks = {"(trend)": row.kind == "trend", "(primary)": row.primary, "*": row.note}
         aside = " ".join([compared.aside, *(mark for mark, applies in marks.items() if applies)])
         cells: list[str | Text] = [
-            _value(results, row.outcome),
+            _outcome_heading(results, row.outcome),
             Text(compared.text, aside),
             row.model,
         ]
-        cells.append(_change(results, row, strong=row.clear))
+        cells.append(_change_text(results, row, strong=row.clear))
         if has_other:
             ends = (
                 change(x, results.is_numeric(row.outcome)) for x in (row.other_low, row.other_high)
@@ -148,24 +161,24 @@ def effects_table(results: Results, judged: Judgements) -> Table:
 
 
 def interactions_table(results: Results, judged: Judgements) -> Table:
-    """Return the clearest joint tests of interactions, each with its clearest gap."""
+    """Return the table of a code's clearest interactions: each one's test and clearest gap."""
     keys = ["model", "outcome", "factor", "by"]
-    tests = _leading(results, judged, "test").dropna(subset="p")
-    tests = _clearest(results, tests[tests.by != ""], keys, _MAX_INTERACTIONS)
-    gaps = _leading(results, judged, "interaction").sort_values("p", kind="stable")
+    tests = _estimates_of(results, judged, "test").dropna(subset="p")
+    tests = _clearest_rows(results, tests[tests.by != ""], keys, _MAX_INTERACTIONS)
+    gaps = _estimates_of(results, judged, "interaction").sort_values("p", kind="stable")
     gaps = gaps.drop_duplicates(keys).merge(tests[keys])
-    clearest = {tuple(getattr(gap, key) for key in keys): gap for gap in _records(gaps)}
+    clearest = {tuple(getattr(gap, key) for key in keys): gap for gap in rows_of(gaps)}
     rows: list[Row] = []
-    for test in _records(tests):
+    for test in rows_of(tests):
         if gap := clearest.get(tuple(getattr(test, key) for key in keys)):
             freedom = f"df {test.df1:.0f}, {test.df:.0f}"
             rows.append(
                 (
-                    _value(results, test.outcome),
-                    _comparison(results, gap.factor, gap.level, gap.baseline),
-                    _comparison(results, gap.by, gap.by_level, gap.by_baseline),
+                    _outcome_heading(results, test.outcome),
+                    _comparison_text(results, gap.factor, gap.level, gap.baseline),
+                    _comparison_text(results, gap.by, gap.by_level, gap.by_baseline),
                     test.model,
-                    _change(results, gap, strong=test.clear),
+                    _change_text(results, gap, strong=test.clear),
                     Text(number(test.f), freedom),
                     *map(p_value, (test.p, test.p_holm)),
                 )
@@ -175,15 +188,15 @@ def interactions_table(results: Results, judged: Judgements) -> Table:
 
 
 def corrections_table(results: Results) -> Table:
-    """Return the pooled effects that people's codes changed most."""
+    """Return the table of the pooled effects that people's codes changed most."""
     rows = [
         (
-            _value(results, row.outcome),
-            _comparison(results, row.factor, row.level, row.baseline),
+            _outcome_heading(results, row.outcome),
+            _comparison_text(results, row.factor, row.level, row.baseline),
             change(row.raw, results.is_numeric(row.outcome)),
-            _change(results, row),
+            _change_text(results, row),
         )
-        for row in _records(corrected_effects(results).head(_MAX_CORRECTIONS))
+        for row in rows_of(corrected_effects(results).head(_MAX_CORRECTIONS))
     ]
     return Table(
         ("Outcome", "Comparison", SOURCE_NAMES["model"], SOURCE_NAMES["corrected"]), rows, 2
@@ -191,15 +204,18 @@ def corrections_table(results: Results) -> Table:
 
 
 def means_table(results: Results, judged: Judgements) -> Table:
-    """The marginal means, with the models side by side where they fit."""
-    layout, means = results.data.layout, _leading(results, judged, "mean")
+    """Return the table of a code's marginal means, with the models side by side if they fit."""
+    layout, means = results.data.layout, _estimates_of(results, judged, "mean")
     short = [factor.name for factor in layout.factors if factor.is_shown_by_level]
     means = means[(means.by == "") & means.factor.isin(short)]
     models = [POOLED, *(layout.model.levels if 1 < len(layout.model.levels) <= 3 else ())]
     found: dict[tuple[str, str], dict[str, Text]] = defaultdict(dict)
-    for row in _records(means[means.model.isin(models)]):
-        names = _value(results, row.outcome), results.labels.condition(row.factor, row.level)
-        found[names][row.model] = _level(results, row)
+    for row in rows_of(means[means.model.isin(models)]):
+        names = (
+            _outcome_heading(results, row.outcome),
+            results.labels.condition(row.factor, row.level),
+        )
+        found[names][row.model] = _level_text(results, row)
     order = list(dict.fromkeys(value for value, _ in found))
     rows = [
         (*names, *(found[names].get(model, UNKNOWN) for model in models))
@@ -209,7 +225,7 @@ def means_table(results: Results, judged: Judgements) -> Table:
 
 
 def lists_table(results: Results, judged: Judgements) -> Table:
-    """Return how far the pooled rates range over each factor whose levels are not shown."""
+    """Return the table of a code's lowest, median and highest rate over each many-level factor."""
     lists = [factor.name for factor in results.data.layout.factors if not factor.is_shown_by_level]
     rates = results.rates.dropna(subset="estimate")
     # People check too few answers to correct each level.
@@ -220,7 +236,7 @@ def lists_table(results: Results, judged: Judgements) -> Table:
     rows: list[Row] = []
     for _, own in rates.groupby(["outcome", "factor", "source"], sort=False):
         first, ends = own.iloc[0], own.estimate.quantile([0, 0.5, 1])
-        names = _value(results, first.outcome), results.labels.factor(first.factor)
+        names = _outcome_heading(results, first.outcome), results.labels.factor(first.factor)
         figures = (level(end, judged.scale.numeric) for end in ends)
         rows.append((*names, SOURCE_NAMES[first.source], f"{len(own):,}", *figures))
     header = "Outcome", "Factor", "Codes", "Levels", "Lowest", "Median", "Highest"
@@ -228,15 +244,17 @@ def lists_table(results: Results, judged: Judgements) -> Table:
 
 
 def rates_table(results: Results, judged: Judgements) -> Table:
-    """Each model's overall rates, with the sources of codes side by side."""
+    """Return the table of each model's overall rates, with the sources of codes side by side."""
     rates, name = results.rates, judged.code.name
     own = rates[(rates.code == name) & (rates.factor == "")]
-    found = {(row.outcome, row.model, row.source): _level(results, row) for row in _records(own)}
+    found = {
+        (row.outcome, row.model, row.source): _level_text(results, row) for row in rows_of(own)
+    }
     sources = [source for source in SOURCE_NAMES if source in set(own.source)]
     models = results.data.layout.model.levels
     rows = [
         (
-            _value(results, outcome),
+            _outcome_heading(results, outcome),
             model,
             *(found.get((outcome, model, source), UNKNOWN) for source in sources),
         )
@@ -248,6 +266,8 @@ def rates_table(results: Results, judged: Judgements) -> Table:
 
 
 def agreement_table(results: Results) -> Table:
+    """Return the table of agreement coefficients for each code and set of coders."""
+
     def cell(row: Any) -> Text:
         if pd.isna(row.value):
             return Text("undefined")
@@ -258,32 +278,40 @@ def agreement_table(results: Results) -> Table:
 
     rows = []
     for (code, coders), own in results.agreement.groupby(["code", "coders"], sort=False):
-        found = {row.statistic: cell(row) for row in _records(own)}
-        names = _name(results, str(code)), str(coders).replace("+", ", "), f"{own.n.max():,}"
+        found = {row.statistic: cell(row) for row in rows_of(own)}
+        names = (
+            _code_heading(results, str(code)),
+            str(coders).replace("+", ", "),
+            f"{own.n.max():,}",
+        )
         rows.append((*names, *(found.get(statistic, UNKNOWN) for statistic in _STATISTICS)))
     return Table(("Code", "Coders", "n", *_STATISTICS.values()), rows[:MAX_ROWS], 2)
 
 
-def matrices(results: Results) -> list[Matrix]:
+def confusion_matrices(results: Results) -> list[ConfusionMatrix]:
+    """Return a confusion matrix for each code of few values and each pair of coders."""
     order = {
         judged.code.name: list(map(str, judged.code.values)) for judged in results.data.measured
     }
     found = []
     for key, own in results.confusion.groupby(["code", "coder_a", "coder_b"], sort=False):
         code, down, across = map(str, key)
-        counts = {(row.value_a, row.value_b): int(row.n) for row in _records(own)}
+        counts = {(row.value_a, row.value_b): int(row.n) for row in rows_of(own)}
         used = {value for pair in counts for value in pair}
         places = {value: place for place, value in enumerate(order.get(code, ()))}
         labels = sorted(used, key=lambda value: (places.get(value, len(places)), value))
         if len(labels) <= FEW_LEVELS:
             grid = [[counts.get((a, b), 0) for b in labels] for a in labels]
             found.append(
-                Matrix(_name(results, code), down, across, labels, grid, max(counts.values()))
+                ConfusionMatrix(
+                    _code_heading(results, code), down, across, labels, grid, max(counts.values())
+                )
             )
     return found[:_MAX_MATRICES]
 
 
 def sensitivity_table(results: Results) -> Table:
+    """Return the table of how often a code changed when one thing alone was varied."""
     table, labels = results.sensitivity, results.labels
     columns = table.drop_duplicates("varied").sort_values(
         "kind", key=lambda kind: ~kind.isin([EPOCH, "order", "wording"]), kind="stable"
@@ -292,9 +320,9 @@ def sensitivity_table(results: Results) -> Table:
     for (code, model), own in table.groupby(["code", "model"], sort=False):
         cells = {
             row.varied: Text(percent(row.changed), span(percent(row.low), percent(row.high)))
-            for row in _records(own)
+            for row in rows_of(own)
         }
-        names = _name(results, str(code)), str(model)
+        names = _code_heading(results, str(code)), str(model)
         rows.append((*names, *(cells.get(one, UNKNOWN) for one in columns.varied)))
     header = [
         "Asked again" if varied == EPOCH else labels.heading(labels.factor(varied))
@@ -303,23 +331,25 @@ def sensitivity_table(results: Results) -> Table:
     return Table(("Code", "Model", *header), rows[:MAX_ROWS], 2)
 
 
-def unsteady_table(results: Results) -> Table:
+def inconsistent_table(results: Results) -> Table:
+    """Return the table of the vignettes whose codes differed most between epochs."""
     table = results.consistency
     worst = table[table.agreement < 1].sort_values("agreement", kind="stable").head(15)
     rows = [
         (
             row.vignette_id,
             row.model,
-            _name(results, row.code),
+            _code_heading(results, row.code),
             results.labels.outcome(f"{row.code}={row.modal}"),
             f"{row.modal_share * row.n:.0f} of {row.n}",
         )
-        for row in _records(worst)
+        for row in rows_of(worst)
     ]
     return Table(("Vignette", "Model", "Code", "Most frequent value", "Epochs"), rows, 4)
 
 
 def missing_table(results: Results, *, by_condition: bool) -> Table:
+    """Return the table that counts missing and uncoded answers, by model or by condition too."""
     table = results.missing
     table = table[(table.factor != "") == by_condition]
     if by_condition:
@@ -337,7 +367,7 @@ def missing_table(results: Results, *, by_condition: bool) -> Table:
                 for n in (getattr(row, k) for k in KINDS)
             ),
         )
-        for row in _records(table.head(MAX_ROWS))
+        for row in rows_of(table.head(MAX_ROWS))
     ]
     names = ("Model", "Condition") if by_condition else ("Model",)
     return Table(
@@ -348,6 +378,8 @@ def missing_table(results: Results, *, by_condition: bool) -> Table:
 
 
 def cost_table(results: Results) -> Table:
+    """Return the table of calls, tokens and dollars for each model and coder, with a total."""
+
     def row(cost: Cost) -> Row:
         tokens = (f"{n:,}" if n else UNKNOWN for n in (cost.input_tokens, cost.output_tokens))
         rest = f"and {cost.unpriced:,} of unknown price" if cost.unpriced else ""
@@ -362,7 +394,7 @@ def cost_table(results: Results) -> Table:
 
 
 def worths_table(results: Results, code: str) -> Table:
-    """Return the pooled worths, each factor's from the best down, with their first places."""
+    """Return the table of a choice's pooled worths and first places, each factor's best first."""
     labels, choices = results.labels, results.choices[code]
     worths = choices.worths[choices.worths.model == POOLED]
     means = results.leading("mean")
@@ -370,11 +402,10 @@ def worths_table(results: Results, code: str) -> Table:
     ends = means.set_index(["factor", "level"])[["low", "high"]].add_prefix("share_")
     is_ranking = results.code(code).ranking
     rows: list[Row] = []
-    row: Any
     for name, own in worths.join(ends, on=["factor", "level"]).groupby("factor", sort=False):
         if name != choices.shown.position.name:
             own = own.sort_values(["worth", "first_share"], ascending=False, kind="stable")
-        for row in own.itertuples():
+        for row in rows_of(own):
             interval = span(number(row.low), number(row.high))
             cause = row.note.rpartition(": ")[2].removeprefix(WITHOUT_POSITION)
             shares = span(percent(row.share_low), percent(row.share_high))

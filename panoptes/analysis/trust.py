@@ -1,7 +1,7 @@
-"""How far to trust a report: whom its intervals speak of, its coding, and its models' answers."""
+"""How far to trust a report: notes on its scope, coding and consistency, and its warnings."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -38,16 +38,18 @@ class Note(Struct, frozen=True):
 
     @property
     def text(self) -> str:
+        """The lead and the detail as one paragraph."""
         return f"{self.lead} {self.detail}".rstrip()
 
 
 def warning_note(text: str) -> Note:
+    """Return a warning as a `Note` whose lead is its first sentence."""
     lead, *rest = _END_OF_SENTENCE.split(text, maxsplit=1)
     return Note(lead, "".join(rest), "warning")
 
 
 def scope_note(results: Results) -> Note:
-    """Return which question the intervals answer. The methods say how to ask the other."""
+    """Return the note on whether intervals hold for these prompts alone or for others like them."""
     layout = results.data.layout
     alone = "Intervals speak of these prompts alone."
     alike = "Intervals speak of prompts like these."
@@ -66,18 +68,27 @@ def scope_note(results: Results) -> Note:
 
 
 def sampled_names(layout: Layout) -> str:
+    """Return words for what is treated as a sample, such as "the levels of item"."""
     names = (sample.name for sample in layout.samples)
     return joined([f"the {n}s" if n in (VIGNETTE, SET) else f"the levels of {n}" for n in names])
 
 
 def trust_notes(results: Results) -> list[Note]:
-    """Return what the checks of the coding and of the models' answers showed."""
-    checks = (_unknown, _unchecked, _agreement, _correction, _consistency, _sensitivity, _blindness)
+    """Return the notes on what the checks of the coding and of the models' answers showed."""
+    checks = (
+        _unknown_notes,
+        _unchecked_notes,
+        _agreement_notes,
+        _correction_notes,
+        _consistency_notes,
+        _sensitivity_notes,
+        _blindness_notes,
+    )
     return [note for check in checks for note in check(results)]
 
 
-def _unknown(results: Results) -> Iterator[Note]:
-    """Tell of the code that most answers lack, where intervals had to allow for them."""
+def _unknown_notes(results: Results) -> Iterator[Note]:
+    """Yield a note on the code that most answers lack, if the intervals had to allow for that."""
     effects = results.leading("effect")
     bounded = set(
         effects.code[(effects.worst_high > effects.worst_low) | (effects.note == UNBOUNDED)]
@@ -94,7 +105,8 @@ def _unknown(results: Results) -> Iterator[Note]:
         yield Note(lead, "The intervals allow for whatever they held.", "limit", "missing")
 
 
-def _unchecked(results: Results) -> Iterator[Note]:
+def _unchecked_notes(results: Results) -> Iterator[Note]:
+    """Yield a note that names the automatic codes that no person has checked, if any."""
     names = [
         results.labels.code(code)
         for code, evidence in results.evidence.items()
@@ -107,9 +119,15 @@ def _unchecked(results: Results) -> Iterator[Note]:
         yield Note(lead, detail, "limit")
 
 
-def _agreement(results: Results) -> Iterator[Note]:
+def _alphas(results: Results) -> pd.DataFrame:
+    """Return the agreement table's rows for Krippendorff's alpha, without each pair of people."""
     table = results.agreement
-    alphas = table[(table.statistic == "alpha") & (table.between != "two people")]
+    return table[(table.statistic == "alpha") & (table.between != "two people")]
+
+
+def _agreement_notes(results: Results) -> Iterator[Note]:
+    """Yield a note for each set of coders on how well they agreed."""
+    alphas = _alphas(results)
     for coders, rows in alphas.groupby("coders", sort=False):
         who, names = joined(str(coders).split("+")), rows.code.map(results.labels.code)
         figures = [
@@ -127,10 +145,11 @@ def _agreement(results: Results) -> Iterator[Note]:
             yield Note(f"{who} used only one value.", detail, "neutral", "agreement")
 
 
-def _correction(results: Results) -> Iterator[Note]:
+def _correction_notes(results: Results) -> Iterator[Note]:
+    """Yield a note on the rate and the effect that people's checks corrected most, if any."""
     labels, rates = results.labels, results.rates
     rates = rates[rates.code.isin(_corrected_codes(results))]
-    moved = by_correction(results, rates[(rates.factor == "") & (rates.model != POOLED)])
+    moved = _ranked_by_correction(results, rates[(rates.factor == "") & (rates.model != POOLED)])
     if moved.empty:
         return
     rate: Any = moved.iloc[0]
@@ -149,9 +168,9 @@ def _correction(results: Results) -> Iterator[Note]:
 
 
 def corrected_effects(results: Results) -> pd.DataFrame:
-    """Return the pooled effects that were corrected, as `by_correction` does."""
+    """Return the pooled effects that people's codes corrected, the most changed first."""
     table = results.estimates[results.estimates.code.isin(_corrected_codes(results))]
-    return by_correction(results, table[(table.kind == "effect") & (table.model == POOLED)])
+    return _ranked_by_correction(results, table[(table.kind == "effect") & (table.model == POOLED)])
 
 
 def _corrected_codes(results: Results) -> list[str]:
@@ -159,8 +178,8 @@ def _corrected_codes(results: Results) -> list[str]:
     return [code for code, evidence in results.evidence.items() if evidence.provenance.errors]
 
 
-def by_correction(results: Results, table: pd.DataFrame) -> pd.DataFrame:
-    """Return corrected rows with their `raw` estimates, from the furthest moved for its scale."""
+def _ranked_by_correction(results: Results, table: pd.DataFrame) -> pd.DataFrame:
+    """Return a table's corrected rows, the most changed first, with their `raw` estimates."""
     keys = [key for key in ("model", "outcome", "factor", "level", "baseline") if key in table]
     raw = table[table.source == "model"].set_index(keys).estimate.rename("raw")
     table = table[table.outcome.isin([o for j in results.coded for o in j.scale.outcomes])]
@@ -172,11 +191,15 @@ def by_correction(results: Results, table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _how_often(share: float) -> str:
+    """Return "often", "sometimes" or "seldom" for a share of changed answers."""
     return next(word for least, word in _HOW_OFTEN.items() if round(share, 2) >= least)
 
 
-def _consistency(results: Results) -> Iterator[Note]:
-    """Tell of the least steady code. The lead speaks only of the models that it is true of."""
+def _consistency_notes(results: Results) -> Iterator[Note]:
+    """Yield a note on how often asking again changed the least consistent code.
+
+    Its lead names only the models that it is true of.
+    """
     again = results.sensitivity[results.sensitivity.varied == EPOCH]
     again = again[~again.model.isin(results.frame.fixed)]  # whose epochs are copies
     if again.empty:
@@ -200,8 +223,8 @@ def _consistency(results: Results) -> Iterator[Note]:
     yield Note(lead, detail, "good" if word == "seldom" else "neutral", "consistency")
 
 
-def _sensitivity(results: Results) -> Iterator[Note]:
-    """Tell of each order, and of a factor with wordings only where it stands out.
+def _sensitivity_notes(results: Results) -> Iterator[Note]:
+    """Yield notes on how much the order of options, or the wording, changed the answers.
 
     Counting changed answers is a weaker test than the factor's effect, and never denies that.
     """
@@ -234,7 +257,8 @@ def _sensitivity(results: Results) -> Iterator[Note]:
             yield Note(lead, yardstick, "neutral", "consistency")
 
 
-def _blindness(results: Results) -> Iterator[Note]:
+def _blindness_notes(results: Results) -> Iterator[Note]:
+    """Yield a note on whether an answer's style gives its model away to a coder."""
     if (found := results.blindness) is None:
         return
     detail = (
@@ -250,8 +274,8 @@ def _blindness(results: Results) -> Iterator[Note]:
         yield Note("Style did not give the model away.", detail, "good", "blindness")
 
 
-def simulation(data: Dataset) -> str | None:
-    """The notice for a study whose answers or codes are not real."""
+def simulation_notice(data: Dataset) -> str | None:
+    """Return sentences that say which answers or codes are simulated, or None if none are."""
     records = [answer.record for answer in data.answers if answer.record.origin == "simulated"]
     posing = sorted({record.model for record in records if not record.model.startswith("sim/")})
     coders = sorted({coding.coder for coding in data.codings if coding.simulated})
@@ -267,7 +291,7 @@ def simulation(data: Dataset) -> str | None:
 
 
 def warnings(results: Results) -> list[str]:
-    """Return what is unusual about a study. Its findings are right all the same."""
+    """Return the warnings about what is unusual in a study. Its findings hold all the same."""
     data = results.data
     codebook = data.codebook if data.turn is None else None
     problems = [
@@ -278,18 +302,18 @@ def warnings(results: Results) -> list[str]:
         problems.append(unusable)
     return [
         *dict.fromkeys(map(str, problems)),
-        *_incomplete(results),
-        *_uncoded(results),
-        *_fallbacks(results),
+        *_incomplete_warnings(results),
+        *_uncoded_warnings(results),
+        *_fallback_warnings(results),
         *_agreement_warnings(results),
         *(data.snapshot.code_table.unused(data.answers) if data.codebook else ()),
         *(scope_warnings(codebook, data.answers) if codebook else ()),
-        *_misapplied(data),
+        *_misapplied_code_warnings(data),
         *self_coding_warnings(data.study, data.answers),
     ]
 
 
-def _incomplete(results: Results) -> Iterator[str]:
+def _incomplete_warnings(results: Results) -> Iterator[str]:
     """Yield a warning if planned or imported answers are missing, and say what can bring them."""
     whole = results.missing[results.missing.factor == ""].set_index("model")
     lacking = (whole.failed + whole.unrun).to_dict()
@@ -307,8 +331,8 @@ def _incomplete(results: Results) -> Iterator[str]:
     yield " ".join([*sentences, f"`panoptes run` continues it{but}."])
 
 
-def _uncoded(results: Results) -> Iterator[str]:
-    """Yield why a code has no figures: its rule read nothing, or nobody has coded it."""
+def _uncoded_warnings(results: Results) -> Iterator[str]:
+    """Yield a warning for each code whose rule read nothing, or one if nothing is coded."""
     data, coded = results.data, {one.code.name for one in results.frame.by_item.codes}
     unread = False
     for name, coder in data.study.spec.coders.items():
@@ -326,8 +350,8 @@ def _uncoded(results: Results) -> Iterator[str]:
 
 
 def _agreement_warnings(results: Results) -> Iterator[str]:
-    table = results.agreement
-    alphas = table[(table.statistic == "alpha") & (table.between != "two people")]
+    """Yield warnings where coders agreed too little, or no two people coded one answer."""
+    alphas = _alphas(results)
     for coders, rows in alphas[alphas.value < FLOOR].groupby("coders", sort=False):
         who = joined(str(coders).split("+"))
         yield f"Agreement between {who} is under {FLOOR} for {joined(list(rows.code))}."
@@ -341,48 +365,56 @@ def _agreement_warnings(results: Results) -> Iterator[str]:
         yield f"No response was coded by two people, so agreement on {joined(alone)} is unknown."
 
 
-def _misapplied(data: Dataset) -> Iterator[str]:
-    """Signs that a code was written for one family or turn, and is being read from the others."""
-    factors = {factor.name: factor for factor in data.layout.factors}
+def _misapplied_code_warnings(data: Dataset) -> Iterator[str]:
+    """Yield a warning for each code that is read everywhere but seems meant for one place."""
     coded = [judged for judged in data.measured if (judged.final != UNCODED).any()]
-    anywhere = [judged for judged in coded if not judged.code.families]
-    for judged in anywhere if "family" in factors else ():
-        name, family = judged.code.name, factors["family"]
-        twins = [j.code.name for j in anywhere if j is not judged and _same_codes(j, judged)]
-        if name in family.levels:
-            sign = "one family has its name"
-        elif twins:
-            sign = f"it always has the same value as {joined(twins)}"
-        elif lean := _read_mostly_in(judged, family, judged.final):
-            sign = f"it was read mostly in {lean}"
-        else:
-            continue
-        yield (
-            f"{name} is read from every family, though {sign}. If it belongs to some only, give it "
-            "`families = [...]` in the codebook."
-        )
-    for judged in coded if "turn" in factors else ():
-        lean = _read_mostly_in(judged, factors["turn"], judged.machine)
-        if lean and judged.code.turn is None:
-            yield (
-                f"{judged.code.name} is read from every turn, though mostly in turn {lean}. If it "
-                f"belongs to that one, give it `turn = {lean}` in the codebook."
-            )
+    factors = {factor.name: factor for factor in data.layout.factors}
+    if family := factors.get("family"):
+        anywhere = [judged for judged in coded if not judged.code.families]
+        for judged in anywhere:
+            if sign := _sign_of_one_family(judged, anywhere, family):
+                yield (
+                    f"{judged.code.name} is read from every family, though {sign}. If it belongs "
+                    "to some only, give it `families = [...]` in the codebook."
+                )
+    if turns := factors.get("turn"):
+        for judged in coded:
+            turn = _level_read_mostly_in(judged, turns, judged.machine)
+            if turn and judged.code.turn is None:
+                yield (
+                    f"{judged.code.name} is read from every turn, though mostly in turn {turn}. If "
+                    f"it belongs to that one, give it `turn = {turn}` in the codebook."
+                )
 
 
-def _same_codes(one: Judgements, other: Judgements) -> bool:
+def _sign_of_one_family(
+    judged: Judgements, others: Sequence[Judgements], family: FactorColumn
+) -> str | None:
+    """Return a clause that says why a code seems meant for only some families, if it does."""
+    if judged.code.name in family.levels:
+        return "one family has its name"
+    if twins := [j.code.name for j in others if j is not judged and _always_agree(j, judged)]:
+        return f"it always has the same value as {joined(twins)}"
+    if name := _level_read_mostly_in(judged, family, judged.final):
+        return f"it was read mostly in {name}"
+    return None
+
+
+def _always_agree(one: Judgements, other: Judgements) -> bool:
+    """Return whether two codes have the same value on every answer, and that value varies."""
     return one.values == other.values and count(one.final) > 1 and (one.final == other.final).all()
 
 
-def _read_mostly_in(judged: Judgements, factor: FactorColumn, indices: Ints) -> str | None:
-    """The level where the code is nearly always found, if at another it is found, but seldom."""
+def _level_read_mostly_in(judged: Judgements, factor: FactorColumn, indices: Ints) -> str | None:
+    """Return the level where a code nearly always has a value, if at another it seldom does."""
     asked = np.bincount(factor.codes[judged.asked], minlength=len(factor.levels))
     shares = np.bincount(factor.codes, indices >= 0) / np.maximum(asked, 1)
     is_lopsided = shares.max() > 0.8 and ((shares > 0) & (shares < 0.4)).any()
     return factor.levels[shares.argmax()] if is_lopsided else None
 
 
-def _fallbacks(results: Results) -> Iterator[str]:
+def _fallback_warnings(results: Results) -> Iterator[str]:
+    """Yield a warning that counts the answers that a fallback model gave, if there are any."""
     if fallbacks := results.frame.layout.fallbacks:
         size = counted(int((fallbacks.codes >= 0).sum()), "answer")
         yield f"A fallback model gave {size}. They are in no rate, and are compared only together."
