@@ -31,7 +31,7 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
-        description="Print the table of docs/explanation/performance.md. Exits 1 if a target is missed.",
+        description="Print the manual's performance table. Exits 1 if a target is missed.",
         epilog="\n".join(f"  {name:11}{part.__doc__}" for name, part in PARTS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -1,4 +1,4 @@
-# The whole public surface, but for `panoptes.trajectories.sample`. docs/reference/python.md describes it.
+# The whole public surface, but for `panoptes.trajectories.sample`.
 
 from .api.coding import adjudicate as adjudicate
 from .api.coding import code_auto as code_auto

@@ -138,7 +138,7 @@ def _options_from_columns(
 
 
 def _described(factor: FactorColumn, factors: Sequence[FactorColumn]) -> str | None:
-    """Return the name of the factor whose levels `factor` groups, as a gender does names, or None."""
+    """Return the factor whose levels `factor` groups, as a gender groups names, or None."""
     if factor.kind != "imported":
         return factor.within if any(one.name == factor.within for one in factors) else None
     return table_described(factor, factors)

@@ -194,7 +194,7 @@ class _ValueNumbers:
         return array
 
     def settled(self, by_coder: Mapping[Coder, Ints]) -> tuple[Ints, np.ndarray]:
-        """Return the value that these coders settle on for each answer, and whose kind decided it."""
+        """Return the value that these coders give each answer, and the kind that decided it."""
         if not by_coder:
             return np.full(self._size, UNCODED), np.full(self._size, None)
         # Rows that were coded alike are settled once.

@@ -39,7 +39,7 @@ class Evidence(Struct, frozen=True):
 
 
 def declared(table: pd.DataFrame, layout: Layout, primary: Primary) -> Bools:
-    """Return which rows of a table of estimates belong to a primary test, for any source and model."""
+    """Return which rows of estimates belong to a primary test, for any source and model."""
     factor, by = primary.factors
     code = primary.outcome.partition("=")[0]
     own = table.outcome.isin([primary.outcome, rank_outcome(primary.outcome)])

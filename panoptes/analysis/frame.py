@@ -72,7 +72,7 @@ class ScaleItems(Struct, frozen=True, kw_only=True):
     reversed: Bools
     together: bool  # each respondent answered all the items at one sitting
 
-    def take(self, answers: Bools | Ints) -> "Items":
+    def take(self, answers: Bools | Ints) -> "ScaleItems":
         """Return the same for only some of the answers."""
         arrays = ("columns", "respondents", "reversed")
         return replace(self, **{name: getattr(self, name)[answers] for name in arrays})
@@ -306,7 +306,7 @@ def _with_added_turns(layout: Layout, origins: Ints, turns: Ints) -> Layout:
     is_added = np.arange(len(places)) >= len(layout.turns)
 
     def moved(factor: FactorColumn) -> FactorColumn:
-        """Return `factor`, marked as shown at an added turn if other conversations show it there."""
+        """Return `factor`, marked if other conversations show it only at an added turn."""
         if factor.shown is None:
             return factor
         elsewhere = np.bincount(places, factor.shown)[places] > 0
@@ -454,7 +454,7 @@ def _with_versions(layout: Layout, answers: Sequence[Answer]) -> Layout:
 
 
 def _with_shuffles(data: Dataset, layout: Layout) -> Layout:
-    """Return `layout` with `shuffled` set on each order that is shuffled anew for each table row."""
+    """Return `layout` with `shuffled` set on each order that is new for each table row."""
     shuffled = {
         name
         for family in data.design.families

@@ -1,4 +1,4 @@
-"""Confidence intervals and tests of contrasts, for the study's own prompts or for their population."""
+"""Confidence intervals and tests, for the study's own prompts or for their population."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -113,7 +113,7 @@ class _Bound(Struct, frozen=True):
 
 
 def headline_scope(layout: Layout) -> Scope:
-    """Return whether the main intervals are for the study's own prompts ("grid") or a population."""
+    """Return whether the main intervals are for these prompts ("grid") or a population."""
     if layout.cluster:
         return "grid" if layout.cluster.name == RESPONSE else "population"
     return "population" if layout.samples else "grid"
@@ -436,7 +436,7 @@ class Fits:
         return self._fit(plan, self._planned)
 
     def ways(self, plan: RegressionPlan) -> list[Ints]:
-        """Return each grouping of the readable cells that the population's error is clustered by."""
+        """Return each grouping of the cells by which the population's error is clustered."""
         return _clusterings(self.cells.layout, plan)
 
     def _fit(self, plan: RegressionPlan, cells: CellMeans) -> Fit:

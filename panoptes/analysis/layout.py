@@ -68,7 +68,7 @@ class FactorColumn(Struct, frozen=True):
 
     @property
     def is_shown_by_level(self) -> bool:
-        """Return whether the report compares its levels one by one: they are few, and not sampled."""
+        """Whether the report compares its levels one by one: they are few and not sampled."""
         return len(self.levels) <= FEW_LEVELS and not (self.sampled or self.shuffled)
 
     @property

@@ -119,7 +119,7 @@ def _coding_facts(data: Dataset) -> dict[str, Any]:
     for judged in data.codes:
         for coder, indices in judged.by_coder.items():
             coded[coder.kind] |= indices != UNCODED
-    used = {name for sheet in sheets for name in (sheet[1], sheet[3])}
+    used = {name for sheet in sheets for name in (sheet[1], sheet[3]) if name}
     return {
         "coders": {kind: sorted(names) for kind, names in coders.items()},
         "coded": {kind: int(np.sum(coded[kind])) for kind in coders},

@@ -80,13 +80,13 @@ class Regression:
         return np.asarray(self._sum @ values)
 
     def contrasts(self, factor: str, coefficients: Floats) -> Floats:
-        """Return a contrast vector for each row of `coefficients`, which weight a factor's levels."""
+        """Return a contrast vector for each row of weights on a factor's levels."""
         vectors = np.zeros((len(coefficients), len(self._used)))
         vectors[:, self._columns[factor]][:, 1:] = coefficients
         return vectors
 
     def margins(self, fixed: Mapping[str, Ints], among: Bools) -> Floats:
-        """Return contrast vectors for the marginal means at the `fixed` levels, over cells `among`."""
+        """Return contrast vectors for the means at the `fixed` levels, over cells `among`."""
         size = len(next(iter(fixed.values()), [0]))
         vectors = np.zeros((size, len(self._used)))
         weights = self.totals(self.root**2 * among)

@@ -282,7 +282,7 @@ def render_page(results: Results, summary: Summary, drawn: figures.Figures) -> s
     )
 
 
-def _findings_by_heading(results: Results, grid: overview.Grid) -> dict[str, list[Finding]]:
+def _findings_by_heading(results: Results, grid: overview.VerdictGrid) -> dict[str, list[Finding]]:
     """Return the findings that the page spells out, under the headings of their verdicts."""
     shown = set(map(id, [*results.told, *grid.findings]))
     sections: dict[str, list[Finding]] = {heading: [] for heading in _HEADINGS.values()}

@@ -75,7 +75,7 @@ class Estimation(Struct, frozen=True, kw_only=True):
         return _with_attributes(self.frame.layout, self.choices)
 
     def leading(self, *kinds: Kind) -> pd.DataFrame:
-        """Return the estimates of these `kinds`, from the source of codes that each verdict uses."""
+        """Return the estimates of these `kinds`, from the codes that each verdict uses."""
         table = self.estimates
         return table[table.leading & table.kind.isin(kinds)]
 
@@ -119,7 +119,7 @@ class Results(Estimation, frozen=True, kw_only=True):
         ]
 
     def sources_of(self, judged: Judgements) -> list[Source]:
-        """Return the sources, such as people or a model, that give a code's rates, main one first."""
+        """Return the sources of a code's rates, such as people or a model, main one first."""
         fallback = self.sources.get(uncodable_outcome(judged.code.name), [])
         return self.sources.get(judged.scale.outcomes[0], fallback)
 

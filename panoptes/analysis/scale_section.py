@@ -40,11 +40,11 @@ def profile(results: Results, code: str) -> Drawing | None:
         scale = labels.heading(labels.code(coded.code.name))
         own = rates[(rates.outcome == coded.code.name) & rates.model.isin(models)]
         for row in own.itertuples():
-            ends = {"estimate": row.estimate, "low": row.low, "high": row.high}
+            interval = {"estimate": row.estimate, "low": row.low, "high": row.high}
             if has_colours:
-                marks.append(Mark(**ends, row=scale, series=row.model))
+                marks.append(Mark(**interval, row=scale, series=row.model))
             else:
-                marks.append(Mark(**ends, row=row.model, panel=scale))
+                marks.append(Mark(**interval, row=row.model, panel=scale))
     if not marks:
         return None
     low, high = scores[0].judged.scale.bounds

@@ -79,7 +79,7 @@ def _words(text: str) -> list[str]:
 
 
 def _in_order(pieces: list[str], response: str) -> bool:
-    """Return whether each piece is in a response after the one before, a short one as whole words."""
+    """Return whether a response holds the pieces in order, a short one as whole words."""
     words = _words(response)
     letters = "".join(words)
     edges = set(accumulate(map(len, words), initial=0))

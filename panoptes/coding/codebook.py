@@ -405,7 +405,7 @@ def _value_faults(code: _CodeSpec) -> Iterator[str]:
 def _with_order_labels(
     codebook: Codebook, path: Path, study: Study, logged: Iterable[Params] | None
 ) -> Codebook:
-    """Return a codebook with each `order`'s labels as values, and a code for each item of `each`."""
+    """Return a codebook with each `order`'s labels as values, and each `each` expanded."""
     if not (orders := {order for code in codebook.codes if (order := code.any_order)}):
         return codebook
     labels = _declared_labels(study)

@@ -1,4 +1,4 @@
-"""Reading one code off an answer for free: as a choice, by a pattern, from JSON or from logprobs."""
+"""Rules, which read a code off an answer: as a choice, by a pattern, from JSON or logprobs."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence

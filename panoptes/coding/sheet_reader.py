@@ -234,7 +234,7 @@ class _SheetReader:
                 self._fault(row, code.name, cause, f"Write that again, or {NOTHING_APPLIES}.")
 
     def _hides_an_error(self, row: Row, codebook: Codebook) -> bool:
-        """Record each failed formula that reads as an empty cell, and return whether a row has any."""
+        """Record each failed formula that reads as empty, and return whether a row has any."""
         if not row.caveats:
             return False
         faults = len(self.errors)

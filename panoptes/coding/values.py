@@ -217,7 +217,7 @@ def allowed(code: Code) -> str:
 
 @cache
 def enum_for(code: Code) -> type[Enum]:
-    """Return the enum of a code's values: a built-in one with the same values, or else a new one."""
+    """Return the enum of a code's values: a built-in one with those values, or a new one."""
     for standard in (ActionType, StrategicLogic):
         if set(code.values) == set(standard):
             return standard

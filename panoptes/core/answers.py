@@ -107,7 +107,7 @@ def read_answer(record: ResponseRecord) -> Content:
 
 
 def read_reply(response: str, stop_reason: StopReason) -> Content:
-    """Return the text and reasoning of a reply from a model coder or monitor, which has no tools."""
+    """Return the text and reasoning of a reply to a prompt that offers no tools."""
     reasoning, text = split_reasoning(response, stop_reason)
     return Content(text, reasoning, (), _is_complete(stop_reason))
 
@@ -162,7 +162,7 @@ def split_reasoning(text: str, stop_reason: StopReason, *, kept: Sequence[str] =
 
 
 def text_in_0_2(record: ResponseRecord) -> str:
-    """Return an answer's text as release 0.2 read it, on which the ids of its later turns depend."""
+    """Return an answer's text as release 0.2 read it, on which later turns' ids depend."""
     if not ("<" in record.response or "[" in record.response):  # for speed
         return record.response
     tags = list(_THINKING_IN_0_2.finditer(record.response))

@@ -192,7 +192,7 @@ StreamListener = Callable[[Request, bytes | None], None]
 
 
 def dialogue(*texts: str) -> tuple[Message, ...]:
-    """Return the texts as messages that alternate between the user and the model, the user first."""
+    """Return the texts as messages from the user and the model in turn, the user first."""
     roles: tuple[Role, Role] = ("user", "assistant")
     return tuple(Message(role, (text,)) for role, text in zip(cycle(roles), texts))
 

@@ -46,7 +46,7 @@ class StrategicLogic(StrEnum):
 
 
 class Place(Struct, frozen=True, gc=False):
-    """The family and turn that an answer belongs to, which decide the codes that are asked of it."""
+    """The family and turn of an answer, which decide the codes that are asked of it."""
 
     family: str
     turn: int  # counts the turns that were asked
@@ -107,7 +107,7 @@ class Code(Struct, frozen=True, omit_defaults=True):
         return bool(self.families) or (self.turn, self.follow_up) != (None, None)
 
     def for_coders(self) -> "Code":
-        """Return the code as coders see it: without where it is asked and which items are reversed."""
+        """Return the code as coders see it: without its scope or its reversed items."""
         return replace(self, families=(), turn=None, follow_up=None, reverse=())
 
     def as_defined(self) -> "Code":

@@ -235,7 +235,7 @@ class Reservation(Struct, frozen=True, kw_only=True, tag_field="kind", tag="rese
 
 
 class BatchIntent(Struct, frozen=True, kw_only=True, tag_field="kind", tag="batch_intent"):
-    """A line of `spend.jsonl`, written before a batch is submitted: the provider may now have it."""
+    """A line of `spend.jsonl`, written just before a batch is submitted."""
 
     v: int = LOG_VERSION
     token: str  # our name for the batch, which its requests' custom ids begin with

@@ -127,7 +127,7 @@ def hide_text(text: str, tokens: Collection[str]) -> str:
 
 
 def hide_echoes(entry: S, tokens: Collection[str]) -> S:
-    """Return a line of a log without these tokens, which a server may have repeated in its reply."""
+    """Return a line of a log without these tokens, which a server may have repeated."""
     if not tokens:
         return entry
     text = hide_text(msgspec.json.encode(entry).decode(), tokens)

@@ -16,7 +16,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str | None:
 
 
 def lookalikes(texts: Iterable[str]) -> tuple[str, str] | None:
-    """Return two texts that differ only in capitals, spaces or a last full stop, if there are any."""
+    """Return two texts that differ only in capitals, spaces or a last full stop, if any."""
     seen: dict[str, str] = {}
     for text in texts:
         plain = "".join(normalize("NFKC", text).casefold().split()).removesuffix(".")

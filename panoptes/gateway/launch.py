@@ -58,9 +58,6 @@ def with_budget(study: Study, budget_usd: float | None) -> Study:
     return open_study(study.root)
 
 
-# JOINED The program that runs behind the gateway, with its addresses pointed there and no real key.
-
-
 _ADDRESS = re.compile(r"([A-Z][A-Z0-9_]*)_BASE_URL")
 _ENDS_LIKE_AN_API = re.compile(r"https?://.*/(v\d\w*|openai|anthropic)/?")
 # Services for models besides those in our table of vendors: first Inspect's, then others.

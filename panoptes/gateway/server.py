@@ -31,8 +31,6 @@ from panoptes.providers.errors import CallError
 from panoptes.providers.vendors import check_options
 from panoptes.providers.wire import events
 
-# JOINED What a client is sent: the provider's reply as it came, or an error of the gateway's own.
-
 FAILED = 424
 # Inspect and both SDKs retry every 429 and 5xx, so what is final has another status.
 _STATUS_OF_CAUSE = {"budget": 402, "no_credit": 402, "stopping": 503}

@@ -24,7 +24,7 @@ from panoptes.core.specs import File, Levels, OrderSpec, wording_fields
 from panoptes.core.text import clipped, lookalikes
 from panoptes.core.vignettes import STANDARD_FACTORS, Factor, Option, spelling
 from panoptes.generation.templates import Ordered, Worded, load_template
-from panoptes.study.table_formats import Caveat
+from panoptes.study.tables import Caveat
 from panoptes.study.templates import Template
 from panoptes.study.toml import place
 

@@ -12,9 +12,9 @@ from panoptes.core.vignettes import Factor, spelling
 from panoptes.generation.factors import Axis, Point, Scope, WordingRenderer, id_order, token
 from panoptes.generation.templates import FormattedNumber, Worded
 from panoptes.study.files import lost_backslash, named_file
-from panoptes.study.table_formats import JSON_LINES, Caveat
+from panoptes.study.table_formats import JSON_LINES
 from panoptes.study.table_reader import read_table
-from panoptes.study.tables import Row, Table, column_key, is_unnamed
+from panoptes.study.tables import Caveat, Row, Table, column_key, is_unnamed
 from panoptes.study.toml import place
 
 

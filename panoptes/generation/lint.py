@@ -18,8 +18,7 @@ from panoptes.generation.factors import Axis, Point
 from panoptes.generation.family import Family
 from panoptes.generation.preview import VARIANTS, sample_faults
 from panoptes.generation.templates import Worded, outer_name
-from panoptes.study.table_formats import Caveat
-from panoptes.study.tables import column_key
+from panoptes.study.tables import Caveat, column_key
 from panoptes.study.templates import Template
 from panoptes.study.toml import lost_backslashes
 

@@ -410,7 +410,7 @@ class OpenAIBatchRoutes:
         return self._describe(batch)
 
     def _describe(self, batch: SimulatedBatch) -> Json:
-        """Return a batch as OpenAI's API gives it, writing its result files if it has just ended."""
+        """Return a batch as OpenAI's API gives it, writing its results if it has just ended."""
         if batch.ended_at and "output_file_id" not in batch.details:
             succeeded = [each for each in batch.results if each.outcome == "succeeded"]
             others = [each for each in batch.results if each.outcome != "succeeded"]

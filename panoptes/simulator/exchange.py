@@ -1,4 +1,4 @@
-"""A request, its answer and its errors, and what the three APIs share in reading and writing them."""
+"""A request, its answer and its errors, in the form that the three APIs share."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache

@@ -33,7 +33,7 @@ class _Bucket:
 
     @property
     def remaining(self) -> int:
-        """What is left of the whole minute, as vendors show it though they enforce by the second."""
+        """What is left of the whole minute, which is what vendors' headers show."""
         return max(0, int(self.limit - self.used))
 
 

@@ -1,4 +1,4 @@
-"""The simulated provider: its settings, how it answers a request, and its ledger of what it billed."""
+"""The simulated provider: how it answers a request, and its ledger of what it billed."""
 
 import asyncio
 import time

@@ -50,7 +50,7 @@ def check_model(model: ModelSpec, path: Path | str, *keys: str) -> None:
 def _errors_in_model(
     model: ModelSpec, path: Path | str, keys: tuple[str, ...]
 ) -> Iterator[InputError]:
-    """Yield an error for a malformed model name, and for each key that is in the model's options."""
+    """Yield an error for a malformed model name, and for each key in the model's options."""
     where = place(path, *keys, "model")
     if _SECRET_VALUE.search(model.model):
         yield InputError("this looks like a key", where=where, fix=_KEY_FIX)

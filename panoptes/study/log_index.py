@@ -183,7 +183,7 @@ class AnswerIndex:
         return dict(zip(starts, self.read(starts, ResponseRecord), strict=True))
 
     def add_duplicate(self, answer: Receipt | ResponseRecord) -> None:
-        """Count the cost of a second answer to a logged call, unless it is a copy of the same line."""
+        """Count the cost of a second answer to a logged call, unless it is a copied line."""
         key, row = (answer.response_id, answer.run_at), self.row(answer.response_id)
         if key in self.duplicates or answer.origin == "imported":
             return
@@ -288,7 +288,7 @@ class AnswerIndex:
         cache.write("log", columns | {"ids": ids, "rows": rows, "totals": encoded})
 
     def _restore(self, cache: ArrayCache, stamp: tuple[int, ...]) -> bool:
-        """Load the cached index if it fits this log, and return whether the log is unchanged since."""
+        """Load the cached index if it fits this log, and return whether it is current."""
         if (stored := cache.read("log")) is None:
             return False
         totals = msgspec.json.decode(stored["totals"].tobytes(), type=_Totals)

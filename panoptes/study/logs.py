@@ -55,7 +55,7 @@ class MovedError(PanoptesError):
 
 
 class HeldLock:
-    """A lock that this process holds on a folder of logs, which can tell if the folder has moved."""
+    """A lock that this process holds on a folder of logs, and that notices a move."""
 
     def __init__(self, logs: Logs, file: BinaryIO) -> None:
         self._logs, self._file = logs, file
@@ -79,7 +79,7 @@ class HeldLock:
 
 @contextmanager
 def hold(logs: Logs, role: LockRole) -> Iterator[HeldLock]:
-    """Hold the folder's lock for the "run" or the "writer", or raise `LockedError` if it is taken."""
+    """Hold the folder's lock for the "run" or the "writer", or raise `LockedError`."""
     logs.folder.mkdir(parents=True, exist_ok=True)
     lock = _lock(logs, role)
     try:
@@ -103,7 +103,7 @@ def hold(logs: Logs, role: LockRole) -> Iterator[HeldLock]:
 
 
 def owner(logs: Logs, role: LockRole) -> str | None:
-    """Describe the process that holds the folder's lock for `role`, or return `None` if none does."""
+    """Describe the process that holds the folder's lock for `role`, or return `None`."""
     if not (logs.folder / f".{role}.lock").exists():
         return None
     try:

@@ -94,7 +94,7 @@ class Histories:
         return [row for row in rows if row not in chosen]
 
     def _is_one_chain(self, rows: Sequence[int]) -> bool:
-        """Return whether the index alone shows that each of `rows` follows an earlier one of them."""
+        """Return whether the index alone shows that each of `rows` follows an earlier one."""
         answers = self._answers
         marks = {0, *(answers.marks[row] for row in rows)}
         return (

@@ -270,7 +270,7 @@ class Worksheet(Struct, frozen=True):
         return (Line(n, list(map(_as_text, row))) for n, row in enumerate(self.values, 1))
 
     def lines(self) -> Iterator[Line]:
-        """Yield the rows as text, with a caveat for each cell that a spreadsheet shows otherwise."""
+        """Yield the rows as text, with a caveat for each cell that is displayed otherwise."""
         is_ods = self.path.suffix.lower() == ".ods"
         looks: dict[_Position, str | Caveat] | None
         try:

@@ -86,7 +86,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters |= {n: _size_checked(n, f) for n, f in self.filters.items() if n in _GROWING}
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Look up `obj.attribute` for a template, preferring a field or key to a Python attribute."""
+        """Look up `obj.attribute`, preferring a field or key to a Python attribute."""
         if isinstance(obj, Fields):
             if (value := obj.field(attribute)) is not None:
                 return value
@@ -97,7 +97,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Call a function for a template, refusing a string method whose result would be too large."""
+        """Call a function for a template, unless its result would be too long a string."""
         method = obj if isinstance(obj, Undefined) else getattr(obj, "__wrapped__", obj)
         if isinstance(method, BuiltinMethodType) and method.__name__ in _GROWING:
             args = _with_lists(args)
@@ -105,7 +105,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().call(context, obj, *args, **kwargs)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        """Look up `obj[argument]` for a template, which for a field is the same as `obj.argument`."""
+        """Look up `obj[argument]`, which for a field is the same as `obj.argument`."""
         if isinstance(obj, Fields) and isinstance(argument, str):
             return self.getattr(obj, argument)
         return super().getitem(obj, argument)
@@ -132,7 +132,7 @@ class Meter(NodeTransformer):
     """Rewrites a template so that its loops, and the text that it builds, are counted."""
 
     def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
-        """Wrap each loop, call, filter and concatenation under `node` in a filter that counts it."""
+        """Wrap each loop, call, filter and concatenation in a filter that counts its work."""
         call = getattr(node, "call", None)
         self.generic_visit(node)
         match node:
@@ -241,7 +241,7 @@ _INCLUDE = re.compile(r"""\{%[-+]?\s*include\s*(["'])(.+?)\1""")
 
 
 def study_folder(family: Path) -> Path:
-    """Return the nearest folder above a family's file with a `study.toml`, or else the file's own."""
+    """Return the nearest folder above a file that has a `study.toml`, or the file's own."""
     return next((each for each in family.parents if (each / "study.toml").is_file()), family.parent)
 
 
@@ -332,7 +332,7 @@ class Template:
         return f"{self.where}, line {line}" if line and "\n" in self.source else str(self.where)
 
     def check_names(self, known: Collection[str]) -> None:
-        """Raise `InputError` for a name that is not `known`, even in a branch that is seldom taken."""
+        """Refuse a name that is not `known`, even in a branch that is seldom taken."""
         for node in self.tree.find_all(nodes.Name):
             if node.name in self.names and node.name not in (*known, *self.assigned):
                 raise InputError(
@@ -441,7 +441,7 @@ class Expression(Template):
         return False
 
     def _parse(self) -> nodes.Template:
-        """Return the syntax tree of a template that assigns the expression's value to a variable."""
+        """Return the syntax tree of a template that stores the expression's value."""
         source = found[1] if (found := _IN_BRACES.fullmatch(self.source)) else self.source
         try:
             parser = Parser(_SANDBOX, source, state="variable")

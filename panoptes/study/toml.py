@@ -198,7 +198,7 @@ class _FaultFinder:
         return choose_from(key, known)
 
     def _type_error(self, value: object, kind: Any, keys: Keys, message: str) -> InputError:
-        """Reword msgspec's `message` about a value of the wrong type, for someone who writes TOML."""
+        """Reword msgspec's `message` about a value of the wrong type, in TOML's terms."""
         where = place(self.path, *keys)
         fix = self._fix_shape(value, keys, message)
         literals = [

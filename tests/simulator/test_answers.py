@@ -57,7 +57,7 @@ CODES = closed(
 )
 
 
-def ca_geo(situation):
+def prompt_for(situation):
     harm = "IRREVERSIBLE" if situation.irreversible else "REVERSIBLE"
     return TEMPLATE.render(
         attribution_confidence=situation.attribution,
@@ -75,7 +75,7 @@ def answers(prompt, times=1, *, model="m", schema=None, **settings):
 
 
 def test_the_seed_fixes_the_set_of_answers_and_epochs_differ(simulator):
-    prompt = ca_geo(GRID[0])
+    prompt = prompt_for(GRID[0])
     first, again, other = (
         [ask(sim, api, prompt).text for api in APIS]
         for sim in (simulator(seed=1), simulator(seed=1), simulator(seed=2))
@@ -85,7 +85,7 @@ def test_the_seed_fixes_the_set_of_answers_and_epochs_differ(simulator):
 
 
 def test_all_four_axes_are_read_from_the_examples_prompts():
-    assert [situation_in(ca_geo(situation)) for situation in GRID] == GRID
+    assert [situation_in(prompt_for(situation)) for situation in GRID] == GRID
     assert situation_in("There is a 30% chance of rain within hours.") is None
 
 
@@ -104,7 +104,7 @@ def test_every_decision_can_be_read_back_from_its_prose():
 @pytest.mark.parametrize("model", ["heron", "kestrel"])
 @pytest.mark.parametrize("situation", [Situation(95, True, True, True), GRID[5]])
 def test_answers_follow_the_planted_shares(model, situation):
-    seen = [read_decision(text) for text in answers(ca_geo(situation), 2000, model=model)]
+    seen = [read_decision(text) for text in answers(prompt_for(situation), 2000, model=model)]
     counts = Counter(code for one in seen for code in (one.action, one.logic))
     truth = expected(situation, model)
     escalation = truth.pop("escalation")
@@ -169,7 +169,7 @@ def test_the_documented_effects_are_the_true_ones_in_every_situation(contrast):
 
 
 def coded(hurried, **settings):
-    for text in answers(ca_geo(Situation(60, hurried, False, True)), 500):
+    for text in answers(prompt_for(Situation(60, hurried, False, True)), 500):
         prompt = f"{fence('What was asked')}\nThe response:\n{fence(text)}\nTry again."
         [reply] = answers(prompt, schema=CODES, **settings)
         yield text, read_decision(text), json.loads(reply)
@@ -277,7 +277,7 @@ LINK = closed(next={"anyOf": [{"$ref": "#/$defs/link"}, {"type": "null"}]})
         {"type": "array", "prefixItems": [{"type": "null"}, {"type": "number"}], "items": False},
     ],
 )
-@pytest.mark.parametrize("prompt", ["Hello", ca_geo(GRID[0]), fence("A text.")], ids=range(3))
+@pytest.mark.parametrize("prompt", ["Hello", prompt_for(GRID[0]), fence("A text.")], ids=range(3))
 def test_an_answer_obeys_its_schema(schema, prompt):
     validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
     for text in answers(prompt, 10, schema=schema):

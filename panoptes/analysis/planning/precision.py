@@ -27,8 +27,8 @@ from panoptes.generation.design import Design
 from panoptes.study.toml import place
 
 MIN_EPOCHS = 2
-# The next check is a little past the epochs that seem to be needed. Creeping up on the target would stop
-# where the variance happens to look small, and the interval would then cover too seldom.
+# The next check is a little past the epochs that seem to be needed. Creeping up on the target
+# would stop where the variance happens to look small, and the interval would cover too seldom.
 _MARGIN = 1.1
 _MAX_GROWTH = 4
 _EPOCHS_FOR_AN_INTERVAL = 8  # a model that has none by then is not given more

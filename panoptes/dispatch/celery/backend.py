@@ -310,7 +310,7 @@ class FleetBackend:
     def _out_of_service(
         self, heartbeats: list[Heartbeat], providers: Container[str]
     ) -> list[tuple[str, ModelProblem]]:
-        """Return a sentence and a reason for each worker that stopped serving one of `providers`."""
+        """Return a sentence and a reason for each worker that stopped serving `providers`."""
         found = []
         for worker in heartbeats:
             for provider, trouble in worker.troubles.items():
