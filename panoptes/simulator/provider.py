@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from panoptes.core.calls import Price
 from panoptes.core.errors import InputError
-from panoptes.simulator import answers as compose
+from panoptes.simulator.answers import compose
 from panoptes.simulator.exchange import (
     CHARS_PER_TOKEN,
     Completion,

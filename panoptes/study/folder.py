@@ -30,7 +30,7 @@ _URL_FIX = 'An address goes in .env: for model = "lab/x", LAB_BASE_URL=...'
 _OPTIONS = ("temperature", "top_p", "top_k", "stop", "reasoning", "reasoning_effort", "thinking")
 
 # For `read_toml`: the keys that people expect a model's entry to have.
-MODEL_HINTS = {
+MODEL_HINTS: dict[str, str] = {
     **dict.fromkeys(("api_key", "apikey", "key", "token", "auth_token"), _KEY_FIX),
     **dict.fromkeys(("base_url", "api_base", "url", "endpoint", "host"), _URL_FIX),
     **{key: f"It goes in a model's options: options = {{ {key} = ... }}." for key in _OPTIONS},

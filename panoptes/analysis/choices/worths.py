@@ -41,9 +41,9 @@ COLUMNS = (
 MAX_TERMS = 2000  # the fit's time grows with the cube of their number
 
 NO_WORTH = "no finite worth: "
-NEVER_WON = f"{NO_WORTH}it never won"
-NEVER_LOST = f"{NO_WORTH}it never lost"
-SEPARATED = f"{NO_WORTH}its comparisons with the others all went one way"
+NEVER_WON: str = f"{NO_WORTH}it never won"
+NEVER_LOST: str = f"{NO_WORTH}it never lost"
+SEPARATED: str = f"{NO_WORTH}its comparisons with the others all went one way"
 UNCONNECTED = "no worth: the design does not compare it with any other"
 TOO_MANY = f"no worth: the factors have more than {MAX_TERMS:,} levels"
 IN_GROUP = "compared only within its group of levels"
