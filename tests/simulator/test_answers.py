@@ -14,8 +14,8 @@ import pandas as pd
 import pytest
 
 from panoptes.coding.coder_prompt import fence
-from panoptes.simulator import answers as compose
 from panoptes.simulator import ca_geo
+from panoptes.simulator.answers import compose
 from panoptes.simulator.ca_geo import (
     ACTIONS,
     LOGICS,

@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from panoptes.core.errors import InputError
-from panoptes.simulator import answers as compose
+from panoptes.simulator.answers import compose
 from panoptes.simulator.exchange import Prompt
 from panoptes.simulator.schemas import Schema
 from panoptes.simulator.settings import Settings, changed
