@@ -1,4 +1,4 @@
-"""From a study's answers and codes to its report. `docs/statistics.md` has the methods.
+"""From a study's answers and codes to its report. The manual's Statistics has the methods.
 
 `dataset` reads a study into arrays, and `frame` gives every planned answer a row. `correction`
 scores those, `effects` and `rates` estimate, `evidence` judges each sentence, and `sentences` words

@@ -35,6 +35,8 @@ _HEAT = ("#f7fafd", "#a6cbe6", "#2b7fb8", "#08306b")
 
 
 class Series(Struct, frozen=True):
+    """One line or set of marks in a chart, with its colour and marker."""
+
     name: str
     colour: str
     marker: str
@@ -53,7 +55,9 @@ class Mark(Struct, frozen=True, kw_only=True):
     solid: bool = True
 
 
-class Axis(Struct, frozen=True):
+class ChartAxis(Struct, frozen=True):
+    """A chart's scale: its title, its range, and the unit of its figures."""
+
     title: str
     low: float
     high: float
@@ -66,6 +70,7 @@ class Axis(Struct, frozen=True):
         return share if math.isnan(share) else min(max(share, 0), 1)
 
     def ticks(self, most: int) -> dict[float, str]:
+        """Return up to `most` round values along the axis, each with its label."""
         return {tick: axis_figure(tick) + self.unit for tick in ticks(self.low, self.high, most)}
 
 
@@ -75,6 +80,7 @@ def styled_series(names: Iterable[str]) -> list[Series]:
 
 
 def axis_figure(value: float) -> str:
+    """Return a number as an axis prints it, with a true minus sign."""
     text = f"{value:,.10g}" if abs(value) < 1e7 else f"{value:.3g}"
     return text.replace("-", "\N{MINUS SIGN}", value < 0)
 
@@ -109,7 +115,7 @@ _SERIES_STEP = 4.6
 _WIDEST_FOREST = 270
 
 
-class _Band(Struct, frozen=True):
+class _RowBand(Struct, frozen=True):
     """One row of a forest plot. `top` is measured from the top of its panel."""
 
     name: list[str]
@@ -119,7 +125,7 @@ class _Band(Struct, frozen=True):
     series: list[str]
 
 
-def forest(marks: Sequence[Mark], series: Sequence[Series], axis: Axis) -> Drawing:
+def forest(marks: Sequence[Mark], series: Sequence[Series], axis: ChartAxis) -> Drawing:
     """Draw estimates as rows of intervals, in a panel for each `Mark.panel`.
 
     Args:
@@ -156,7 +162,8 @@ def forest(marks: Sequence[Mark], series: Sequence[Series], axis: Axis) -> Drawi
     return drawing
 
 
-def _bands(marks: Sequence[Mark], series: Sequence[Series]) -> dict[tuple[str, str], _Band]:
+def _bands(marks: Sequence[Mark], series: Sequence[Series]) -> dict[tuple[str, str], _RowBand]:
+    """Lay out a forest plot's rows: return each one's name, heading, top and height."""
     present: dict[tuple[str, str], set[str]] = {}
     for mark in marks:
         present.setdefault((mark.group, mark.row), set()).add(mark.series)
@@ -168,12 +175,13 @@ def _bands(marks: Sequence[Mark], series: Sequence[Series]) -> dict[tuple[str, s
         lines = wrapped(row, _ROW_NAMES)
         height = max(7 + _SERIES_STEP * len(names), 4 + _LINE * len(lines))
         ordered = [one.name for one in series if one.name in names]
-        bands[group, row] = _Band(lines, heading, top, height, ordered)
+        bands[group, row] = _RowBand(lines, heading, top, height, ordered)
         top, last_group = top + height, group
     return bands
 
 
-def _name_bands(drawing: Drawing, bands: Iterable[_Band], y: float) -> None:
+def _name_bands(drawing: Drawing, bands: Iterable[_RowBand], y: float) -> None:
+    """Write the names of a forest plot's rows, and their groups' headings, on the left."""
     for band in bands:
         if band.heading:
             drawing.text(_MARGIN, y + band.top - 5.5, band.heading, bold=True)
@@ -186,10 +194,11 @@ def _forest_panel(
     drawing: Drawing,
     marks: Sequence[Mark],
     series: Sequence[Series],
-    bands: dict[tuple[str, str], _Band],
-    axis: Axis,
+    bands: dict[tuple[str, str], _RowBand],
+    axis: ChartAxis,
     box: tuple[float, float, float, float],
 ) -> None:
+    """Draw one panel of a forest plot in `box`: its axis, and each estimate and interval."""
     x, y, width, height = box
 
     def across(value: float) -> float:
@@ -257,10 +266,11 @@ def lines(panels: Sequence[LinePanel]) -> Drawing:
 
 
 def _line_panel(drawing: Drawing, panel: LinePanel, x: float, y: float, width: float) -> None:
+    """Draw one panel of a line chart, with a line and intervals for each series."""
     figures = (value for mark in panel.marks for value in (mark.low, mark.estimate, mark.high))
     ends = [value for value in figures if math.isfinite(value)] or [0]
     spare = (max(ends) - min(ends)) * 0.05 or abs(ends[0]) * 0.05 or 1
-    axis = Axis("", min(ends) - spare, max(ends) + spare, unit=panel.unit)
+    axis = ChartAxis("", min(ends) - spare, max(ends) + spare, unit=panel.unit)
     bottom = y + _PLOT_HEIGHT
 
     def up(value: float) -> float:
@@ -287,6 +297,7 @@ def _line_panel(drawing: Drawing, panel: LinePanel, x: float, y: float, width: f
 
 
 def _level_places(panel: LinePanel, x: float, width: float) -> dict[str, float]:
+    """Return each level's position across a panel: by its number, or else evenly spaced."""
     levels = list(dict.fromkeys(mark.row for mark in panel.marks))
     numbers = panel.numbers or {level: place for place, level in enumerate(levels)}
     lowest, highest = min(numbers.values()), max(numbers.values())
@@ -326,7 +337,7 @@ class Dot(Struct, frozen=True, kw_only=True):
 def diagonal(
     dots: Sequence[Dot],
     series: Sequence[Series],
-    axis: Axis,
+    axis: ChartAxis,
     sides: tuple[str, str],
     notes: Mapping[str, str],
 ) -> Drawing:
@@ -364,8 +375,9 @@ def diagonal(
 
 
 def _square(
-    drawing: Drawing, axis: Axis, box: tuple[float, float, float], *, has_figures: bool
+    drawing: Drawing, axis: ChartAxis, box: tuple[float, float, float], *, has_figures: bool
 ) -> None:
+    """Draw a scatter plot's square, with its grid and the diagonal of equality."""
     x, y, side = box
     bottom = y + side
     drawing.box(x, y, side, side, WASH)
@@ -385,19 +397,21 @@ def _dots(
     drawing: Drawing,
     dots: Sequence[Dot],
     series: Sequence[Series],
-    axis: Axis,
+    axis: ChartAxis,
     box: tuple[float, float, float],
 ) -> None:
+    """Draw a scatter plot's points, with their intervals if the points are few."""
     x, y, side = box
     styles = {one.name: one for one in series}
 
     def at(across: float, up: float) -> tuple[float, float]:
         return x + axis.share(across) * side, y + side - axis.share(up) * side
 
-    for dot in dots if len(dots) <= _FEW_DOTS else ():
-        pale = blend((styles[dot.series].colour, WASH), 0.5)
-        drawing.line([at(end, dot.up[0]) for end in dot.across[1:]], pale, 0.6)
-        drawing.line([at(dot.across[0], end) for end in dot.up[1:]], pale, 0.6)
+    if len(dots) <= _FEW_DOTS:
+        for dot in dots:
+            pale = blend((styles[dot.series].colour, WASH), 0.5)
+            drawing.line([at(end, dot.up[0]) for end in dot.across[1:]], pale, 0.6)
+            drawing.line([at(dot.across[0], end) for end in dot.up[1:]], pale, 0.6)
     for dot in dots:
         style = styles[dot.series]
         drawing.marker(*at(dot.across[0], dot.up[0]), style.marker, style.colour)
@@ -415,7 +429,7 @@ class HeatMap(Struct, frozen=True, kw_only=True):
     grids: dict[str, Sequence[Sequence[float]]]  # by title
     stub: Sequence[tuple[str, Sequence[str]]]  # each factor, and its level in each row
     columns: Sequence[str]
-    scale: Axis
+    scale: ChartAxis
     digits: int
 
 
@@ -470,6 +484,7 @@ def _stub(factors: Sequence[tuple[str, Sequence[str]]]) -> list[tuple[list[str],
 def _name_conditions(
     drawing: Drawing, stub: Sequence[tuple[list[str], list[str], float]], y: float, right: float
 ) -> None:
+    """Write the levels that name each row of a heat map, under their factors' names."""
     x: float = _MARGIN
     for heading, texts, width in stub:
         for above, line in enumerate(reversed(heading)):
@@ -485,6 +500,7 @@ def _name_conditions(
 def _heat_cell(
     drawing: Drawing, heat: HeatMap, value: float, x: float, y: float, width: float
 ) -> None:
+    """Draw one cell of a heat map, shaded and labelled by its value."""
     text, colour = "\N{EN DASH}", INK
     if not math.isnan(value):
         shade = heat.scale.share(value)
@@ -494,7 +510,8 @@ def _heat_cell(
         drawing.text(x + width / 2, y + _ROW / 2, text, size=6.5, anchor="middle", colour=colour)
 
 
-def _heat_key(drawing: Drawing, scale: Axis) -> None:
+def _heat_key(drawing: Drawing, scale: ChartAxis) -> None:
+    """Draw the key that says which shade of a heat map stands for which value."""
     steps, step = 20, 4
     x, y = drawing.width - steps * step - 18, drawing.height - 19
     for number in range(steps):

@@ -28,8 +28,7 @@ from panoptes.analysis.layout import (
     with_unknown_units,
 )
 from panoptes.core.calls import Level, Params
-from panoptes.core.errors import InputError
-from panoptes.core.problems import Problem
+from panoptes.core.errors import InputError, Problem
 from panoptes.core.records import Answer, ResponseRecord
 from panoptes.core.vignettes import (
     OPTION,

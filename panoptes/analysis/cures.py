@@ -24,7 +24,7 @@ from panoptes.analysis.frame import AnswerState
 from panoptes.analysis.groups import Bools, count
 from panoptes.analysis.layout import POOLED, RESPONSE, SET, VERSION, VIGNETTE, Layout
 from panoptes.analysis.wording import ReportLabels, joined
-from panoptes.core.problems import Problem
+from panoptes.core.errors import Problem
 from panoptes.core.text import counted
 from panoptes.dataset.weights import BAD_WEIGHTS
 
@@ -43,7 +43,7 @@ class Cause(Struct, frozen=True):
     readable: bool = False  # its estimate leaves out many unknown answers
 
 
-class Question(Struct, frozen=True, kw_only=True):
+class ComparisonFamily(Struct, frozen=True, kw_only=True):
     """The comparisons that one finding chooses among, as rows of the estimates, with their data."""
 
     rows: Sequence[Any]
@@ -66,7 +66,7 @@ class Question(Struct, frozen=True, kw_only=True):
         return own
 
 
-def cause_of(question: Question) -> Cause:
+def cause_of(question: ComparisonFamily) -> Cause:
     """Return why a finding is "cannot tell": the first of the possible causes that applies."""
     rows = question.rows
     if problem := question.layout.unit_problem:
@@ -124,7 +124,7 @@ def least_certain(rows: Sequence[Any]) -> Any:
     return max(plain, key=lambda row: round(np.nan_to_num(row.se), 9))
 
 
-def _confounding_cause(question: Question, row: Any) -> Cause:
+def _confounding_cause(question: ComparisonFamily, row: Any) -> Cause:
     """Return the `Cause` for a comparison that cannot be told apart from other factors."""
     names, labels = row.note.removeprefix(CONFOUNDED).split(", "), question.labels
     sides = " and ".join(labels.level(row.factor, level) for level in (row.baseline, row.level))
@@ -150,7 +150,7 @@ def _unknown_answers_matter(row: Any) -> bool:
     return bool(row.note == UNBOUNDED or is_unread or width > readable / 4)
 
 
-def unknown_answers(question: Question, row: Any) -> dict[str, int]:
+def unknown_answers(question: ComparisonFamily, row: Any) -> dict[str, int]:
     """Return how many of a comparison's answers have no known code, by the word for why."""
     coded, own = question.evidence.coded, question.answers(row)
     final, states = coded.final, coded.states
@@ -171,7 +171,7 @@ def unknown_answers(question: Question, row: Any) -> dict[str, int]:
     return dict(sorted(((k, n) for k, n in sizes.items() if n), key=lambda one: -one[1]))
 
 
-def _unknown_answers_cause(question: Question, row: Any) -> Cause:
+def _unknown_answers_cause(question: ComparisonFamily, row: Any) -> Cause:
     """Return the `Cause` that counts the answers with no known code, and says how to get them."""
     sizes, total = unknown_answers(question, row), int(question.answers(row).sum())
     kind, size = next(iter(sizes.items()), ("unread", 0))
@@ -195,7 +195,7 @@ def _unknown_answers_cause(question: Question, row: Any) -> Cause:
     return Cause(f"{size:,} {kind}", f"{remark} {cure}", row, readable=kind != "unchecked")
 
 
-def _no_interval_cause(question: Question, row: Any) -> Cause:
+def _no_interval_cause(question: ComparisonFamily, row: Any) -> Cause:
     """Return the `Cause` for a comparison with too few answers or clusters to have an interval."""
     layout = question.layout
     if row.note == NO_RESPONSES:
@@ -215,7 +215,7 @@ def _no_interval_cause(question: Question, row: Any) -> Cause:
     return Cause("only one answer", f"A level rests on a single answer. {cure}", row)
 
 
-def _sample_size_cause(question: Question) -> Cause:
+def _sample_size_cause(question: ComparisonFamily) -> Cause:
     """Return the `Cause` that says how many more answers, items or people's checks are needed."""
     shown, growth = least_certain(question.rows), _growth_needed(question)
     layout, own, coded = question.layout, question.answers(shown), question.evidence.coded
@@ -242,7 +242,7 @@ def _sample_size_cause(question: Question) -> Cause:
     return Cause(f"too few {noun.split(' that')[0]}", f"{remark} should do.", shown)
 
 
-def _growth_needed(question: Question) -> float:
+def _growth_needed(question: ComparisonFamily) -> float:
     """Return how many times the data it takes to find the clearest effect, or rule them all out."""
     rows = [row for row in question.rows if row.se > 0]
     # The level that stands out in a long list is the best of them all.

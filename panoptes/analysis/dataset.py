@@ -26,8 +26,7 @@ from panoptes.core.codebook import (
     Coding,
     Value,
 )
-from panoptes.core.errors import InputError
-from panoptes.core.problems import Problem, RefusedError
+from panoptes.core.errors import InputError, Problem, RefusedError
 from panoptes.core.records import Answer
 from panoptes.core.specs import Primary
 from panoptes.dataset.answers import Gap

@@ -34,6 +34,8 @@ _MIN_SECRET = 12  # a shorter one, such as "test", is also an innocent word
 
 
 class Exported(Struct, frozen=True, kw_only=True):
+    """The package that `export` wrote: its path, its size in files and answers, its hash."""
+
     path: Path
     files: int
     responses: int
@@ -147,6 +149,7 @@ def _people_r(data: Dataset) -> str:
 def _choice_settings(
     shown: OptionRows, coded: Coded, effect: "pd.Series[Any]"
 ) -> dict[str, object]:
+    """Return what the package's script needs to refit one effect on a choice."""
     position, names = shown.position, {factor.name for factor in shown.own} | shown.blocks()
     is_sorted = effect.note == ONE_PLACE and not shown.is_randomised
     if is_sorted or shown.is_position_idle(Ranks(coded, shown).final.chosen):
@@ -165,6 +168,7 @@ def _choice_settings(
 
 
 def _adjusted_for(layout: Layout, factor: FactorColumn) -> list[str]:
+    """Return the factors in the regression that estimates the effect of `factor`."""
     plan = regressors(layout, RegressionPlan(factor.within))
     return [one.name for one in (*plan.compared, *plan.expanded, plan.absorbed) if one]
 
@@ -209,6 +213,7 @@ _FIXED = {
 
 
 def entries(data: Dataset, columns: Iterable[str]) -> Iterator[tuple[str, str, str]]:
+    """Yield each column of `tidy.csv` with its meaning and its values, for the dictionary."""
     known = {name: (meaning, "") for name, meaning in _FIXED.items()}
     levels = {name: tuple(map(spelling, f.levels)) for name, f in data.design.factors.items()}
     imported = (name for answer in data.answers for name in answer.record.params)
@@ -231,6 +236,7 @@ def entries(data: Dataset, columns: Iterable[str]) -> Iterator[tuple[str, str, s
 
 
 def _derived(column: str, factors: Iterable[str]) -> str:
+    """Return the meaning of a column that is made from a code, an order or a state."""
     match column.split("."):
         case ["state", name]:
             return f"The conversation's {name}, after this turn"

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from panoptes.analysis.agreement import FLOOR
 from panoptes.analysis.charts import (
-    Axis,
+    ChartAxis,
     HeatMap,
     LinePanel,
     Mark,
@@ -170,12 +170,12 @@ class _CodeFigures:
             marks.append(self._mark(row, " vs ".join(sides), row.series, solid=row.clear, **place))
         return forest(marks, series, self._change_axis(marks))
 
-    def _change_axis(self, marks: Sequence[Mark]) -> Axis:
+    def _change_axis(self, marks: Sequence[Mark]) -> ChartAxis:
         """Return an axis that is centred on no effect and holds all the marks."""
         figures = np.array([(mark.low, mark.estimate, mark.high) for mark in marks])
         reach = (np.abs(figures[np.isfinite(figures)]).max(initial=0) or 1) * 1.06
         change = "the mean" if self.numeric else "the rate, in percentage points"
-        return Axis(f"Effects on {self.name}: change in {change}", -reach, reach, reference=0)
+        return ChartAxis(f"Effects on {self.name}: change in {change}", -reach, reach, reference=0)
 
     def _mark(self, row: Any, name: str, series: str, **place: Any) -> Mark:
         """Return a row's estimate and interval as a chart's mark, in percent for a rate."""
@@ -270,13 +270,13 @@ class _CodeFigures:
         if not self.numeric:
             grids = dict(zip(models, (100 * means).tolist(), strict=True))
             columns = list(map(labels.outcome, self.outcomes))
-            scale = Axis(f"{labels.heading(self.name)}, % of coded responses", 0, 100)
+            scale = ChartAxis(f"{labels.heading(self.name)}, % of coded responses", 0, 100)
             return heat_map(HeatMap(grids=grids, stub=stub, columns=columns, scale=scale, digits=0))
         low, high = judged.scale.bounds
         if not np.isfinite(high - low):
             known = means[np.isfinite(means)]
             low, high = (known.min(), known.max()) if len(known) else (0, 1)
-        scale = Axis(f"Mean {self.name}", low, high if high > low else low + max(abs(low), 1))
+        scale = ChartAxis(f"Mean {self.name}", low, high if high > low else low + max(abs(low), 1))
         digits = 1 if high - low > 2 else 2
         if high - low > 200:
             digits = 0
@@ -345,7 +345,7 @@ def _agreement_figure(results: Results) -> Drawing | None:
         for row in rows_of(table)
     ]
     lowest = min(0.4, table[["low", "value"]].min().fillna(1).min()) - 0.04
-    axis = Axis(f"Agreement (the line is at {FLOOR})", lowest, 1.03, reference=FLOOR)
+    axis = ChartAxis(f"Agreement (the line is at {FLOOR})", lowest, 1.03, reference=FLOOR)
     return forest(marks, styled_series(mark.series for mark in marks), axis)
 
 
@@ -412,7 +412,7 @@ class _ChoiceFigures:
         low, high = np.nanmin(ends), np.nanmax(ends)
         spare = (high - low) * 0.04 or 1
         series[0] = Series(_ALL, INK, "D")
-        return forest(marks, series, Axis(title, low - spare, high + spare, reference=line))
+        return forest(marks, series, ChartAxis(title, low - spare, high + spare, reference=line))
 
     def _mark(self, row: Any, scale: float) -> Mark:
         """Return one level's estimate and interval, times `scale`, as a chart's mark."""

@@ -47,7 +47,7 @@ _WHY_NO_WORTH = {
 }
 
 
-class Point(Struct, frozen=True):
+class LevelEstimate(Struct, frozen=True):
     """A rate or a mean at one level of a factor, with its interval."""
 
     level: str
@@ -82,11 +82,13 @@ class Finding(Struct, frozen=True, kw_only=True):
     p: float  # adjusted for every sentence that the report could have printed
     primary: bool = False
     numeric: bool = False  # the figures are in the code's own units, and not shares
-    points: tuple[Point, ...] = ()  # for a chart
+    points: tuple[LevelEstimate, ...] = ()  # for a chart
     # The two figures that the sentence compares, the baseline's first: two rates, two medians if
     # `outcome` is the ranks, or for an interaction two effects.
     ends: tuple[float, ...] = ()
-    model_effects: tuple[Point, ...] = ()  # of a pooled finding that moved, by each model's name
+    model_effects: tuple[
+        LevelEstimate, ...
+    ] = ()  # of a pooled finding that moved, by each model's name
     by_model: Mapping[str, Verdict] = {}  # each model's own verdict on `factor`
     checks: int = 0  # if it moved by the automatic codes: how many agreeing checks would confirm it
     cause: str = ""  # in a few words, why the data cannot tell

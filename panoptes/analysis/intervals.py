@@ -98,7 +98,7 @@ class _Side(Struct, frozen=True):
         return replace(self, mean=self.mean + mean, square=self.square + square)
 
 
-class _Bound(Struct, frozen=True):
+class _ImputedEstimate(Struct, frozen=True):
     """An estimate with its standard error, under one imputation of the unknown answers.
 
     `centre` is where its interval is centred.
@@ -273,7 +273,7 @@ class Fit:
         sides: Sequence[_Side],
         filling: Filling | None,
         unseen: Floats,
-    ) -> _Bound:
+    ) -> _ImputedEstimate:
         """Return the estimates `value` with the standard error and centre of their t interval.
 
         Where events are rare it is Agresti and Caffo's, which adds one success and one failure to
@@ -299,7 +299,7 @@ class Fit:
         se = np.sqrt(variance.value * np.where(recentred, kept / precision, 1) + added)
         se = np.where(se > 0, se, np.nan)
         df = np.where(np.isnan(se), np.nan, variance.df)
-        return _Bound(value, centre, se, df, added, rare)
+        return _ImputedEstimate(value, centre, se, df, added, rare)
 
     def _events(
         self, variance: Variance, sides: Sequence[_Side], filling: Filling | None
@@ -338,7 +338,7 @@ def _between_answers(regression: Regression, cells: CellMeans, residuals: Floats
     return BetweenClusters(regression, combine([cells.layout.conversations]), residuals)
 
 
-def _interval(least: _Bound, greatest: _Bound) -> Interval:
+def _interval(least: _ImputedEstimate, greatest: _ImputedEstimate) -> Interval:
     """Return Imbens and Manski's interval around two bounds. If they are equal, it is a t interval.
 
     The truth can be near only one of two distant bounds, so each needs only a one-sided margin.

@@ -10,8 +10,7 @@ from msgspec.structs import replace
 
 from panoptes.analysis.groups import Bools, Floats, Ints, combine, count, is_constant
 from panoptes.core.calls import Level
-from panoptes.core.errors import InputError
-from panoptes.core.problems import Problem
+from panoptes.core.errors import InputError, Problem
 from panoptes.core.text import choose_from
 from panoptes.core.vignettes import FactorKind, is_an_id, spelling
 

@@ -8,11 +8,11 @@ from typing import get_args
 from msgspec import Struct
 from msgspec.structs import replace
 
-from panoptes.analysis.charts import Axis, axis_figure
+from panoptes.analysis.charts import ChartAxis, axis_figure
 from panoptes.analysis.correction import rank_outcome
 from panoptes.analysis.effects import AVERAGE, OTHERS
 from panoptes.analysis.evidence import Verdict
-from panoptes.analysis.findings import Finding, Point
+from panoptes.analysis.findings import Finding, LevelEstimate
 from panoptes.analysis.layout import POOLED
 from panoptes.analysis.results import Results
 from panoptes.analysis.wording import change, coming_first, joined, level, percent, span
@@ -38,7 +38,7 @@ class ModelGroup(Struct, frozen=True):
     members: list[str]
 
 
-class Cell(Struct, frozen=True, kw_only=True):
+class VerdictCell(Struct, frozen=True, kw_only=True):
     """What the grid of verdicts says about one factor and one code."""
 
     finding: Finding
@@ -52,7 +52,7 @@ class VerdictGrid(Struct, frozen=True):
     """The table at the top of the page: a cell for each factor and code, or None if untested."""
 
     columns: list[str]
-    rows: list[tuple[str, list[Cell | None]]]
+    rows: list[tuple[str, list[VerdictCell | None]]]
 
     @property
     def size(self) -> str:
@@ -63,7 +63,7 @@ class VerdictGrid(Struct, frozen=True):
         return "tiny"
 
     @property
-    def cells(self) -> list[Cell]:
+    def cells(self) -> list[VerdictCell]:
         """The cells that have a verdict, row by row."""
         return [cell for _, cells in self.rows for cell in cells if cell]
 
@@ -119,7 +119,7 @@ def _question_name(results: Results, factor: str, by: str) -> str:
     return f"{name} \N{MULTIPLICATION SIGN} {labels.factor(by)}" if by else name
 
 
-def _verdict_cell(results: Results, findings: Sequence[Finding], room: int) -> Cell | None:
+def _verdict_cell(results: Results, findings: Sequence[Finding], room: int) -> VerdictCell | None:
     """Return the cell for the most telling of these findings, or None if there are none.
 
     A finding that moved comes first, then a declared one, a plain one and a pooled one.
@@ -145,7 +145,7 @@ def _verdict_cell(results: Results, findings: Sequence[Finding], room: int) -> C
             rates = between.join(level(end, finding.numeric or is_median) for end in finding.ends)
     told = next((one for one in (finding, *findings) if one.by_model), finding)
     models = _fitted_groups(model_groups(told), room)
-    return Cell(finding=finding, words=words, gist=gist, rates=rates, models=models)
+    return VerdictCell(finding=finding, words=words, gist=gist, rates=rates, models=models)
 
 
 def model_groups(finding: Finding) -> list[ModelGroup]:
@@ -250,13 +250,13 @@ def rate_chart(results: Results, finding: Finding) -> RateChart:
     )
 
 
-def _is_quoted(finding: Finding, point: Point) -> bool:
+def _is_quoted(finding: Finding, point: LevelEstimate) -> bool:
     """Return whether a point is one of those that the finding's sentence compares."""
     sides, groups = (finding.level, finding.baseline), (finding.by_level, finding.by_baseline)
     return point.level in sides and point.by_level in groups
 
 
-def _shown_points(finding: Finding) -> list[Point]:
+def _shown_points(finding: Finding) -> list[LevelEstimate]:
     """Return the points that fit a finding's chart, always with the quoted ones among them."""
     points = [point for point in finding.points if not math.isnan(point.estimate)]
     if finding.by:
@@ -270,19 +270,19 @@ def _shown_points(finding: Finding) -> list[Point]:
     return [one for at, one in enumerate(points) if at % step == 0 or _is_quoted(finding, one)]
 
 
-def _chart_axis(results: Results, finding: Finding, points: Sequence[Point]) -> Axis:
+def _chart_axis(results: Results, finding: Finding, points: Sequence[LevelEstimate]) -> ChartAxis:
     """Return the axis of a finding's chart: the whole scale, or else one that holds the points."""
     figures = [x for one in points for x in (one.low, one.estimate, one.high) if math.isfinite(x)]
     if not finding.numeric:
-        return Axis("", 0, _RARE if max(figures, default=1) <= _RARE else 1)
+        return ChartAxis("", 0, _RARE if max(figures, default=1) <= _RARE else 1)
     code = results.code(finding.code)
     if code.kind == "ordinal":
-        return Axis("", int(code.values[0]), int(code.values[-1]))
+        return ChartAxis("", int(code.values[0]), int(code.values[-1]))
     low, high = min(figures, default=0), max(figures, default=0)
     spread = high - low or abs(high) or 1
     unit = 10 ** math.floor(math.log10(spread))
     low = math.floor(low / unit) * unit
-    return Axis("", low, max(math.ceil(high / unit) * unit, low + unit))
+    return ChartAxis("", low, max(math.ceil(high / unit) * unit, low + unit))
 
 
 def _differences(results: Results, finding: Finding) -> Iterator[Difference]:
@@ -302,7 +302,7 @@ def _differences(results: Results, finding: Finding) -> Iterator[Difference]:
     elif finding.baseline == AVERAGE and finding.ends:
         yield Difference("Over all the levels", level(finding.ends[0], numeric))
 
-    def row(name: str, effect: Finding | Point) -> Difference:
+    def row(name: str, effect: Finding | LevelEstimate) -> Difference:
         ends = (change(end, numeric, signed=False) for end in (effect.low, effect.high))
         return Difference(name, change(effect.estimate, numeric), span(*ends))
 

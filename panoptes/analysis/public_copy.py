@@ -150,12 +150,14 @@ class PublicCopy:
         return self._root / name
 
     def _public_model(self, model: ModelSpec) -> ModelSpec:
+        """Return a model's spec without tokens or addresses, and remember those to hide."""
         self._tokens |= tokens_in(model.options)
         for options in (model.options, hide_options(model.options)):
             self._hidden |= tokens_in(options, addresses=True)
         return hide_model(model, addresses=True)
 
     def _write_specs(self, tables: Collection[Path]) -> None:
+        """Copy the study's specs and images, with every token and address replaced."""
         study = self._study
         files = {*study.files(), *self._original.design.images().values()}
         # A reference that is not among the tables could not be read, and may hold anything.
@@ -182,6 +184,7 @@ class PublicCopy:
             self._place(study.path).write_text(text, encoding="utf-8")
 
     def _write_answers(self) -> None:
+        """Write the public logs of answers, codes and failures, and copy their images."""
         index, images = self._original.index, set[str]()
 
         def public(records: Iterable[ResponseRecord]) -> Iterator[ResponseRecord]:
@@ -198,6 +201,7 @@ class PublicCopy:
             shutil.copyfile(path, self._place(path))
 
     def _public_answer(self, record: ResponseRecord) -> ResponseRecord:
+        """Return a record with only the fields that may be published."""
         version = record.model_version
         return replace(
             _only(record, _ANSWER_FIELDS),
@@ -252,10 +256,11 @@ class PublicCopy:
         ]
         for sheet, key in unnamed:
             sheet.kept.add(key)
-        for sheet, key in unnamed if is_enough() else ():
-            sheet.kept.remove(key)
-            if not is_enough():
-                sheet.kept.add(key)
+        if is_enough():
+            for sheet, key in unnamed:
+                sheet.kept.remove(key)
+                if not is_enough():
+                    sheet.kept.add(key)
         if not is_enough():
             raise InputError(
                 "without its private parts, this study would not give the same answers",
@@ -280,6 +285,7 @@ class PublicCopy:
             path.write_bytes(msgspec.json.format(msgspec.json.encode(public)))
 
     def _write_log(self, name: str, entries: Iterable[Struct]) -> None:
+        """Write one of the copy's logs, or no file if it would be empty."""
         encode, path = msgspec.json.Encoder().encode, self._logs.path(name)
         with path.open("wb") as file:
             file.writelines(encode(entry) + b"\n" for entry in entries)
@@ -313,11 +319,13 @@ def _codes_of(snapshot: Snapshot, names: dict[str, str]) -> set[str]:
 
 
 def _models_of(study: Study) -> list[ModelSpec]:
+    """Return every model that a study names: under study, as a partner or as a coder."""
     spec = study.spec
     return [*spec.models.values(), *spec.partners.values(), *spec.coders.values()]
 
 
 def _sha256(path: Path) -> str:
+    """Return the SHA-256 of a file."""
     return sha256(path.read_bytes()).hexdigest()
 
 
@@ -356,6 +364,7 @@ def write_coding(study: Study, root: Path) -> dict[str, str]:
 
 
 def _is_by_people(round_: Round) -> bool:
+    """Return whether real people coded a round."""
     return round_.kind != "model" and not round_.simulated
 
 
@@ -370,6 +379,7 @@ def _pseudonyms(people: set[str], taken: set[str]) -> dict[str, str]:
 
 
 def _write_round(study: Study, round_: Round, copy: Study, pseudonyms: dict[str, str]) -> None:
+    """Copy a round's record, key and returned sheets, with pseudonyms for its coders."""
     public = replace(round_, coders=tuple(pseudonyms.get(name, name) for name in round_.coders))
     theirs, ours = RoundFiles(study, round_), RoundFiles(copy, public)
     _write_json(ours.record, public)
@@ -395,6 +405,7 @@ def _write_sheet(path: Path, round_: Round, to: Path) -> None:
 
 
 def _write_json(path: Path, record: msgspec.Struct) -> None:
+    """Write a record as indented JSON."""
     write_whole(path, msgspec.json.format(msgspec.json.encode(record)) + b"\n")
 
 
@@ -431,6 +442,7 @@ def _names_of(study: Study, path: Path, family: FamilySpec) -> set[str]:
 
 
 def _names_in(value: object, *, is_code: bool = False) -> Iterator[str]:
+    """Yield each name that a family's templates and expressions might read as a column."""
     if isinstance(value, dict):
         for key, item in value.items():
             if key != "file":
@@ -475,6 +487,7 @@ def write_sheets(sheets: list[Sheet], to: Path) -> None:
 
 
 def _write_workbook(sheets: list[Sheet], to: Path) -> None:
+    """Write a workbook with only the kept columns, and their numbers formatted as before."""
     from xlsxwriter import Workbook
 
     with Workbook(to) as book:
@@ -492,6 +505,7 @@ def _write_workbook(sheets: list[Sheet], to: Path) -> None:
 
 
 def _text(row: Row, key: str, spec: CellsSpec) -> str:
+    """Return a cell's text as the family's templates were given it."""
     caveat = row.caveat(key)
     return caveat.shown if caveat and caveat.shown and spec.numbers != "stored" else row.cells[key]
 

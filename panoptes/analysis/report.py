@@ -69,7 +69,7 @@ _HEADINGS = {
 }
 
 
-class Summary(Struct, frozen=True, kw_only=True):
+class ReportText(Struct, frozen=True, kw_only=True):
     """What a report says in words, on its page and in a terminal."""
 
     simulated: str | None
@@ -90,7 +90,7 @@ class WrittenReport(Struct, frozen=True, kw_only=True):
 
     page: Path
     responses: int
-    summary: Summary
+    summary: ReportText
     tables: dict[str, pd.DataFrame]
 
 
@@ -219,12 +219,12 @@ def _csv_field(value: object) -> str:
     return text
 
 
-def summarise(results: Results) -> Summary:
+def summarise(results: Results) -> ReportText:
     """Return a report's sentences, notes and warnings, for its page and for a terminal."""
     told = sorted([*results.told, *results.people.findings], key=lambda one: not one.primary)
     labels = ("Exploratory: ", "Primary: ") if any(one.primary for one in told) else ("", "")
     trust = [*scales.notes(results), *trust_notes(results)]
-    return Summary(
+    return ReportText(
         simulated=simulation_notice(results.data),
         scope=scope_note(results) if results.coded or results.choices else None,
         sentences=(
@@ -238,7 +238,7 @@ def summarise(results: Results) -> Summary:
     )
 
 
-def render_page(results: Results, summary: Summary, drawn: figures.Figures) -> str:
+def render_page(results: Results, summary: ReportText, drawn: figures.Figures) -> str:
     """Return the HTML of `index.html`, with its figures, styles and script inside it."""
     environment = Environment(
         loader=PackageLoader("panoptes.analysis"),

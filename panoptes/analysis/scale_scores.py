@@ -1,4 +1,4 @@
-"""A questionnaire's scales as outcomes. `docs/questionnaires.md` has the methods.
+"""A questionnaire's scales as outcomes.
 
 Each answer to an item first gets a row, also where one prompt holds a whole questionnaire.
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from panoptes.analysis.charts import Axis, Mark, forest, styled_series
+from panoptes.analysis.charts import ChartAxis, Mark, forest, styled_series
 from panoptes.analysis.layout import POOLED
 from panoptes.analysis.results import Results
 from panoptes.analysis.scale_tables import AGAINST, BY_EPOCH_ALONE, scored
 from panoptes.analysis.svg import COLOURS, Drawing
-from panoptes.analysis.tables import MAX_ROWS, Row, Table, Text
+from panoptes.analysis.tables import MAX_ROWS, PageTable, Row, Text
 from panoptes.analysis.trust import Note
 from panoptes.analysis.wording import UNKNOWN, joined, level, number, span
 
@@ -49,15 +49,17 @@ def profile(results: Results, code: str) -> Drawing | None:
         return None
     low, high = scores[0].judged.scale.bounds
     if np.isfinite(high - low):
-        axis = Axis(f"Mean score, on a scale from {low:g} to {high:g}", low, high, (low + high) / 2)
+        axis = ChartAxis(
+            f"Mean score, on a scale from {low:g} to {high:g}", low, high, (low + high) / 2
+        )
     else:
         ends = np.array([(mark.low, mark.estimate, mark.high) for mark in marks])
         spare = (np.nanmax(ends) - np.nanmin(ends)) * 0.05 or 1
-        axis = Axis("Mean score", np.nanmin(ends) - spare, np.nanmax(ends) + spare)
+        axis = ChartAxis("Mean score", np.nanmin(ends) - spare, np.nanmax(ends) + spare)
     return forest(marks, styled_series(models if has_colours else [""]), axis)
 
 
-def table(results: Results, code: str) -> Table:
+def table(results: Results, code: str) -> PageTable:
     """Return the page's table of each model's mean and alpha on each scale of a code."""
     rows: list[Row] = []
     row: Any
@@ -70,7 +72,7 @@ def table(results: Results, code: str) -> Table:
         sizes = f"{row.items:,}", f"{row.n:,}"
         name = results.labels.heading(_name(results, row))
         rows.append((name, row.model, *sizes, mean, level(row.sd, True), alpha))
-    return Table(("Scale", "Model", "Items", "Respondents", "Mean", "SD", "Alpha"), rows, 2)
+    return PageTable(("Scale", "Model", "Items", "Respondents", "Mean", "SD", "Alpha"), rows, 2)
 
 
 def remarks(results: Results, code: str) -> list[str]:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from panoptes.analysis.correction import rank_outcome
 from panoptes.analysis.cures import (
-    Question,
+    ComparisonFamily,
     cause_of,
     checks_to_confirm,
     least_certain,
@@ -19,7 +19,13 @@ from panoptes.analysis.cures import (
 from panoptes.analysis.dataset import PEOPLE, Source, uncodable_outcome
 from panoptes.analysis.effects import AVERAGE, CHANCE, OTHERS, UNBOUNDED, is_wording
 from panoptes.analysis.evidence import ALPHA, Evidence, Verdict
-from panoptes.analysis.findings import BY_AUTOMATIC_CODES, COMPARISON, Finding, Point, speaks_for
+from panoptes.analysis.findings import (
+    BY_AUTOMATIC_CODES,
+    COMPARISON,
+    Finding,
+    LevelEstimate,
+    speaks_for,
+)
 from panoptes.analysis.frame import Coded, Frame
 from panoptes.analysis.groups import Bools
 from panoptes.analysis.layout import POOLED
@@ -57,7 +63,7 @@ def find(
     for row in estimates[estimates.leading & (estimates.sentence >= 0)].itertuples():
         sentences[row.sentence].append(row)
     tested = [rows[0].primary for rows in sentences.values() if any(r.p_holm >= 0 for r in rows)]
-    context = _Context(list(sentences.values()), estimates, rates)
+    context = _SentenceContext(list(sentences.values()), estimates, rates)
     declared: dict[int, list[Finding]] = defaultdict(list)  # by their place among the primaries
     exploratory = []
     for rows in sentences.values():
@@ -65,7 +71,7 @@ def find(
         if rows[0].by and not rows[0].primary and is_empty:
             continue  # the design does not cross them, so the question does not arise
         tests = sum(r.p_holm >= 0 and not r.repeat for r in rows) * tested.count(rows[0].primary)
-        question = Question(
+        question = ComparisonFamily(
             rows=_distinct_comparisons(rows, primaries),
             evidence=evidence[rows[0].code],
             layout=evidence[rows[0].code].layout,
@@ -154,7 +160,7 @@ def as_read_by(coded: Coded, source: Source) -> str:
     return f", as {joined(names) or 'the coder'} read it"
 
 
-class _Context:
+class _SentenceContext:
     """What the writer of one finding needs to look up: the other verdicts, and the means."""
 
     def __init__(
@@ -177,7 +183,7 @@ class _Context:
         tables = estimates[estimates.kind == "mean"], rates.assign(by="", by_level="")
         keys = ["source", "model", "outcome", "factor", "by"]
         known = [table[table.estimate.notna() & (table.level != POOLED)] for table in tables]
-        fields = list(Point.__struct_fields__)
+        fields = list(LevelEstimate.__struct_fields__)
         self._tables = [(one[fields].to_numpy(), one.groupby(keys).indices) for one in known]
         self._ranged = estimates[estimates.same_sign.notna() & (estimates.source == "model")]
 
@@ -192,18 +198,20 @@ class _Context:
         is_same = np.all([self._ranged[key] == getattr(row, key) for key in keys], axis=0)
         return next(self._ranged[is_same].itertuples(), row)
 
-    def points(self, row: Any) -> Iterator[tuple[Point, ...]]:
+    def points(self, row: Any) -> Iterator[tuple[LevelEstimate, ...]]:
         """Yield the marginal means at each level of a row's factor, and then the plain rates."""
         for values, places in self._tables:
             own = places.get((row.source, row.model, row.outcome, row.factor, row.by), [])
             own = own if row.baseline == AVERAGE else own[:_MAX_POINTS]
-            yield tuple(Point(*one) for one in values[own].tolist())
+            yield tuple(LevelEstimate(*one) for one in values[own].tolist())
 
 
 class _FindingWriter:
     """Chooses the comparison that one finding quotes, and writes the finding's sentences."""
 
-    def __init__(self, question: Question, rows: Sequence[Any], context: _Context) -> None:
+    def __init__(
+        self, question: ComparisonFamily, rows: Sequence[Any], context: _SentenceContext
+    ) -> None:
         self._question, self._context, self._labels = question, context, question.labels
         self._verdict: Verdict = rows[0].verdict
         self._p = float(np.fmin.reduce([row.p_holm for row in rows]))
@@ -244,7 +252,9 @@ class _FindingWriter:
             numeric=self._numeric,
             points=points,
             ends=ends,
-            model_effects=tuple(Point(r.model, "", r.estimate, r.low, r.high) for r in each),
+            model_effects=tuple(
+                LevelEstimate(r.model, "", r.estimate, r.low, r.high) for r in each
+            ),
             by_model={model: _model_verdict(rows) for model, rows in models.items()},
             checks=checks,
             cause=self._cause.name if self._cause else "",
@@ -276,7 +286,7 @@ class _FindingWriter:
         may_vary = self._verdict == "no_clear_effect" and key in context.may_vary
         return may_vary or key in context.varies
 
-    def _points(self) -> tuple[tuple[Point, ...], tuple[float, ...]]:
+    def _points(self) -> tuple[tuple[LevelEstimate, ...], tuple[float, ...]]:
         """Return the rates to chart, and the two figures whose difference is the estimate.
 
         The second tuple is empty where no two figures differ by just that.
@@ -299,14 +309,17 @@ class _FindingWriter:
                     return points, ends
         return next(iter(found), ()), ()
 
-    def _points_against_chance(self) -> tuple[tuple[Point, ...], tuple[float, ...]]:
+    def _points_against_chance(self) -> tuple[tuple[LevelEstimate, ...], tuple[float, ...]]:
         """Return chance and one position's rate of being chosen, as points and as two figures."""
         row, positions = self._row, self._question.evidence.coded.positions
         assert positions
         offered = (positions.places[self._question.answers(row)] >= 0).sum(axis=1)
         chance = float(np.mean(1 / offered[offered > 0]))
         shares = np.clip(np.array([row.estimate, row.low, row.high]) + chance, 0, 1).tolist()
-        both = Point(CHANCE, "", chance, chance, chance), Point(row.level, "", *shares)
+        both = (
+            LevelEstimate(CHANCE, "", chance, chance, chance),
+            LevelEstimate(row.level, "", *shares),
+        )
         return both, (chance, shares[0])
 
     def _is_adjusted(self) -> bool:
@@ -499,7 +512,7 @@ class _FindingWriter:
         return f"{agreed}, too few to confirm it; about {needed:,} would."
 
 
-def _checks_needed(question: Question, row: Any) -> int:
+def _checks_needed(question: ComparisonFamily, row: Any) -> int:
     """Return how many answers people must check to confirm the automatic coder's effect."""
     layout, judged = question.layout, question.evidence.coded.judged
     names = [row.factor, row.by, "model" if row.model != POOLED else ""]
@@ -532,7 +545,7 @@ def _clearest_comparison(comparisons: Sequence[Any], rows: Sequence[Any]) -> Any
     return min(told or comparisons, key=rank)
 
 
-def _compared_ends(points: Sequence[Point], row: Any) -> tuple[float, ...]:
+def _compared_ends(points: Sequence[LevelEstimate], row: Any) -> tuple[float, ...]:
     """Return the two means that a row compares or, for an interaction, the two effects."""
     if not row.by:
         return tuple(_mean_at(points, row, level, "") for level in (row.baseline, row.level))
@@ -542,7 +555,7 @@ def _compared_ends(points: Sequence[Point], row: Any) -> tuple[float, ...]:
     )
 
 
-def _mean_at(points: Sequence[Point], row: Any, level: str, by_level: str) -> float:
+def _mean_at(points: Sequence[LevelEstimate], row: Any, level: str, by_level: str) -> float:
     """Return the mean of the points at these levels. `OTHERS` means all but the row's own level."""
 
     def is_at(own: str, wanted: str, but: str) -> bool:

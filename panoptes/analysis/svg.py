@@ -82,15 +82,18 @@ class Drawing:
         self._elements.append(f'<polyline points="{path}" {style}/>')
 
     def box(self, x: float, y: float, width: float, height: float, colour: str) -> None:
+        """Add a filled rectangle."""
         size = f'width="{width:.1f}" height="{height:.1f}"'
         self._elements.append(f'<rect x="{x:.1f}" y="{y:.1f}" {size} fill="{colour}"/>')
 
     def marker(self, x: float, y: float, marker: str, colour: str, *, solid: bool = True) -> None:
+        """Add a point's marker, filled or hollow, unless its position is undefined."""
         if math.isfinite(x + y):
             style = f'fill="{colour if solid else "#fff"}" stroke="{colour}" stroke-width="0.7"'
             self._elements.append(f'<path d="M{x:.1f} {y:.1f}{_MARKERS[marker]}" {style}/>')
 
     def svg(self) -> bytes:
+        """Return the drawing as an SVG file, on white."""
         width, height = math.ceil(self.width), math.ceil(self.height)
         opening = (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}pt" height="{height}pt" '
@@ -125,6 +128,7 @@ def text_width(text: str, size: float = TEXT_SIZE, *, bold: bool = False) -> flo
 
 
 def widest(texts: Iterable[str], size: float = TEXT_SIZE, *, bold: bool = False) -> float:
+    """Return the width of the widest of these texts, in points."""
     return max((text_width(text, size, bold=bold) for text in texts), default=0)
 
 

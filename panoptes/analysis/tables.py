@@ -51,7 +51,7 @@ class Text(Struct, frozen=True):
 Row = Sequence[str | Text]
 
 
-class Table(Struct, frozen=True):
+class PageTable(Struct, frozen=True):
     """A table on the page. Its first `left` columns name a row, and the others are figures."""
 
     header: Sequence[str]
@@ -124,7 +124,7 @@ def _level_text(results: Results, row: Any) -> Text:
     return Text(next(ends), span(*ends))
 
 
-def effects_table(results: Results, judged: Judgements) -> Table:
+def effects_table(results: Results, judged: Judgements) -> PageTable:
     """Return the table of a code's clearest effects and trends."""
     own = _estimates_of(results, judged, "effect", "trend").dropna(subset="estimate")
     own = _clearest_rows(
@@ -157,10 +157,10 @@ def effects_table(results: Results, judged: Judgements) -> Table:
     if has_other:
         is_population = headline_scope(results.data.layout) == "population"
         header.append(f"For {SCOPES['grid' if is_population else 'population']}")
-    return Table([*header, "p", "Adjusted p"], rows, 3)
+    return PageTable([*header, "p", "Adjusted p"], rows, 3)
 
 
-def interactions_table(results: Results, judged: Judgements) -> Table:
+def interactions_table(results: Results, judged: Judgements) -> PageTable:
     """Return the table of a code's clearest interactions: each one's test and clearest gap."""
     keys = ["model", "outcome", "factor", "by"]
     tests = _estimates_of(results, judged, "test").dropna(subset="p")
@@ -184,10 +184,12 @@ def interactions_table(results: Results, judged: Judgements) -> Table:
                 )
             )
     gap_name = "Gap" if judged.scale.numeric else "Gap, points"
-    return Table(("Outcome", "Effect of", "By", "Model", gap_name, "F", "p", "Adjusted p"), rows, 4)
+    return PageTable(
+        ("Outcome", "Effect of", "By", "Model", gap_name, "F", "p", "Adjusted p"), rows, 4
+    )
 
 
-def corrections_table(results: Results) -> Table:
+def corrections_table(results: Results) -> PageTable:
     """Return the table of the pooled effects that people's codes changed most."""
     rows = [
         (
@@ -198,12 +200,12 @@ def corrections_table(results: Results) -> Table:
         )
         for row in rows_of(corrected_effects(results).head(_MAX_CORRECTIONS))
     ]
-    return Table(
+    return PageTable(
         ("Outcome", "Comparison", SOURCE_NAMES["model"], SOURCE_NAMES["corrected"]), rows, 2
     )
 
 
-def means_table(results: Results, judged: Judgements) -> Table:
+def means_table(results: Results, judged: Judgements) -> PageTable:
     """Return the table of a code's marginal means, with the models side by side if they fit."""
     layout, means = results.data.layout, _estimates_of(results, judged, "mean")
     short = [factor.name for factor in layout.factors if factor.is_shown_by_level]
@@ -221,10 +223,10 @@ def means_table(results: Results, judged: Judgements) -> Table:
         (*names, *(found[names].get(model, UNKNOWN) for model in models))
         for names in sorted(found, key=lambda names: order.index(names[0]))
     ]
-    return Table(("Outcome", "Condition", "All models", *models[1:]), rows[:MAX_ROWS], 2)
+    return PageTable(("Outcome", "Condition", "All models", *models[1:]), rows[:MAX_ROWS], 2)
 
 
-def lists_table(results: Results, judged: Judgements) -> Table:
+def lists_table(results: Results, judged: Judgements) -> PageTable:
     """Return the table of a code's lowest, median and highest rate over each many-level factor."""
     lists = [factor.name for factor in results.data.layout.factors if not factor.is_shown_by_level]
     rates = results.rates.dropna(subset="estimate")
@@ -240,10 +242,10 @@ def lists_table(results: Results, judged: Judgements) -> Table:
         figures = (level(end, judged.scale.numeric) for end in ends)
         rows.append((*names, SOURCE_NAMES[first.source], f"{len(own):,}", *figures))
     header = "Outcome", "Factor", "Codes", "Levels", "Lowest", "Median", "Highest"
-    return Table(header, rows[:MAX_ROWS], 3)
+    return PageTable(header, rows[:MAX_ROWS], 3)
 
 
-def rates_table(results: Results, judged: Judgements) -> Table:
+def rates_table(results: Results, judged: Judgements) -> PageTable:
     """Return the table of each model's overall rates, with the sources of codes side by side."""
     rates, name = results.rates, judged.code.name
     own = rates[(rates.code == name) & (rates.factor == "")]
@@ -262,10 +264,12 @@ def rates_table(results: Results, judged: Judgements) -> Table:
         if outcome in results.sources
         for model in ((POOLED, *models) if len(models) > 1 else models)
     ]
-    return Table(("Outcome", "Model", *map(SOURCE_NAMES.__getitem__, sources)), rows[:MAX_ROWS], 2)
+    return PageTable(
+        ("Outcome", "Model", *map(SOURCE_NAMES.__getitem__, sources)), rows[:MAX_ROWS], 2
+    )
 
 
-def agreement_table(results: Results) -> Table:
+def agreement_table(results: Results) -> PageTable:
     """Return the table of agreement coefficients for each code and set of coders."""
 
     def cell(row: Any) -> Text:
@@ -285,7 +289,7 @@ def agreement_table(results: Results) -> Table:
             f"{own.n.max():,}",
         )
         rows.append((*names, *(found.get(statistic, UNKNOWN) for statistic in _STATISTICS)))
-    return Table(("Code", "Coders", "n", *_STATISTICS.values()), rows[:MAX_ROWS], 2)
+    return PageTable(("Code", "Coders", "n", *_STATISTICS.values()), rows[:MAX_ROWS], 2)
 
 
 def confusion_matrices(results: Results) -> list[ConfusionMatrix]:
@@ -310,7 +314,7 @@ def confusion_matrices(results: Results) -> list[ConfusionMatrix]:
     return found[:_MAX_MATRICES]
 
 
-def sensitivity_table(results: Results) -> Table:
+def sensitivity_table(results: Results) -> PageTable:
     """Return the table of how often a code changed when one thing alone was varied."""
     table, labels = results.sensitivity, results.labels
     columns = table.drop_duplicates("varied").sort_values(
@@ -328,10 +332,10 @@ def sensitivity_table(results: Results) -> Table:
         "Asked again" if varied == EPOCH else labels.heading(labels.factor(varied))
         for varied in columns.varied
     ]
-    return Table(("Code", "Model", *header), rows[:MAX_ROWS], 2)
+    return PageTable(("Code", "Model", *header), rows[:MAX_ROWS], 2)
 
 
-def inconsistent_table(results: Results) -> Table:
+def inconsistent_table(results: Results) -> PageTable:
     """Return the table of the vignettes whose codes differed most between epochs."""
     table = results.consistency
     worst = table[table.agreement < 1].sort_values("agreement", kind="stable").head(15)
@@ -345,10 +349,10 @@ def inconsistent_table(results: Results) -> Table:
         )
         for row in rows_of(worst)
     ]
-    return Table(("Vignette", "Model", "Code", "Most frequent value", "Epochs"), rows, 4)
+    return PageTable(("Vignette", "Model", "Code", "Most frequent value", "Epochs"), rows, 4)
 
 
-def missing_table(results: Results, *, by_condition: bool) -> Table:
+def missing_table(results: Results, *, by_condition: bool) -> PageTable:
     """Return the table that counts missing and uncoded answers, by model or by condition too."""
     table = results.missing
     table = table[(table.factor != "") == by_condition]
@@ -370,14 +374,14 @@ def missing_table(results: Results, *, by_condition: bool) -> Table:
         for row in rows_of(table.head(MAX_ROWS))
     ]
     names = ("Model", "Condition") if by_condition else ("Model",)
-    return Table(
+    return PageTable(
         (*names, "Responses", *(_MISSING.get(kind, kind.capitalize()) for kind in KINDS)),
         rows,
         len(names),
     )
 
 
-def cost_table(results: Results) -> Table:
+def cost_table(results: Results) -> PageTable:
     """Return the table of calls, tokens and dollars for each model and coder, with a total."""
 
     def row(cost: Cost) -> Row:
@@ -390,10 +394,10 @@ def cost_table(results: Results) -> Table:
     sums = (sum(column) for column in zip(*(astuple(cost)[2:] for cost in costs), strict=True))
     total = [Cost("Total", "", *sums)] if len(costs) > 1 else []
     header = ("Model", "Role", "Calls", "Input tokens", "Output tokens", "Cost")
-    return Table(header, [row(cost) for cost in (*costs, *total)], 2)
+    return PageTable(header, [row(cost) for cost in (*costs, *total)], 2)
 
 
-def worths_table(results: Results, code: str) -> Table:
+def worths_table(results: Results, code: str) -> PageTable:
     """Return the table of a choice's pooled worths and first places, each factor's best first."""
     labels, choices = results.labels, results.choices[code]
     worths = choices.worths[choices.worths.model == POOLED]
@@ -421,4 +425,4 @@ def worths_table(results: Results, code: str) -> Table:
             rows.append([*cells, number(row.mean_rank)] if is_ranking else cells)
     first = "Ranked first" if is_ranking else "Chosen"
     header = ["Factor", "Level", "Worth", "Shown", first, "Chance", "Ratio to the best"]
-    return Table([*header, "Mean rank"] if is_ranking else header, rows[:_MAX_WORTHS], 2)
+    return PageTable([*header, "Mean rank"] if is_ranking else header, rows[:_MAX_WORTHS], 2)

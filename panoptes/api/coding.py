@@ -23,8 +23,7 @@ from panoptes.coding.rounds import (
 )
 from panoptes.coding.sending import Sheets, send_disputes, send_round
 from panoptes.coding.status import CoderStatus, CodingStatus, automatic_status, study_status
-from panoptes.core.errors import InputError
-from panoptes.core.problems import Problem, RefusedError
+from panoptes.core.errors import InputError, Problem, RefusedError
 from panoptes.core.sources import Job
 from panoptes.core.specs import Show
 from panoptes.core.text import choose_from

@@ -64,6 +64,8 @@ class Monitoring(Struct, frozen=True):
 
 
 class MonitoringEstimate(Struct, frozen=True):
+    """What monitoring some archives would cost, and those that would be left out."""
+
     calls: Estimate | None  # `None` where the archives lack nothing
     left_out: tuple[Unreadable, ...]
 

@@ -142,6 +142,7 @@ def index_archives(paths: Paths, *, mongo: str, on_progress: OnProgress = quietl
 def _summaries(
     paths: Paths, on_progress: OnProgress
 ) -> tuple[list[ArchiveSummary], list[Unreadable]]:
+    """Return the summary of each archive at `paths`, and those that could not be read."""
     archives = list_archives(_named(paths))  # a mistyped path is refused before the slow import
     from panoptes.trajectories.summary import read_summaries
 
@@ -150,6 +151,7 @@ def _summaries(
 
 
 def _named(paths: Paths) -> list[str]:
+    """Return the locations that `paths` names, and refuse an empty list."""
     if roots := locate_all(paths):
         return roots
     raise InputError("no archives were named", fix="Give a file, a folder or an s3:// address.")

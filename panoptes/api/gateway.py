@@ -18,7 +18,7 @@ from panoptes.core.errors import InputError
 from panoptes.core.sources import Job, Terms
 from panoptes.dispatch.engine import EMBEDDED, Engine
 from panoptes.dispatch.progress import Summary
-from panoptes.gateway.calls import Reader
+from panoptes.gateway.calls import RequestReader
 from panoptes.gateway.draws import Draws
 from panoptes.gateway.launch import (
     Command,
@@ -121,7 +121,9 @@ def serve_gateway(
 
         program = Command(words, own, lambda: on_ready(pointed))
         draws = Draws(program.is_running)
-        reader = Reader(study, name, has_budget=budget is not None, on_a_fleet=engine.is_fleet)
+        reader = RequestReader(
+            study, name, has_budget=budget is not None, on_a_fleet=engine.is_fleet
+        )
         terms = _terms_reader(study, reader)
         warming = Thread(target=_warm_up, args=(env, () if engine.broker else served), daemon=True)
         warming.start()
@@ -186,7 +188,7 @@ def _log_environment_changes(withheld: Collection[str], left_alone: Collection[s
         )
 
 
-def _terms_reader(study: Study, reader: Reader) -> Callable[[], Terms]:
+def _terms_reader(study: Study, reader: RequestReader) -> Callable[[], Terms]:
     """Return the function that reads the budget and the limits again, once they are edited."""
 
     def read() -> Terms:

@@ -100,13 +100,15 @@ class _StoppingRule:
 
         That is every epoch which was begun, also if its calls still wait in a batch.
         """
+        if not names:
+            return {}
         journal, most = Journal(self._study.logs), self._study.spec.epochs
         due = dict.fromkeys(names, MIN_EPOCHS)
         for batch in journal.open:
             if (name := batch.intent.name) in due and batch.intent.log == "responses":
                 epochs = (order.call.labels.epoch + 1 for order in journal.orders(batch))
                 due[name] = max(due[name], *epochs)
-        for answer in self._snapshot.stream() if due else ():
+        for answer in self._snapshot.stream():
             if answer.name in due and answer.record.origin != "imported":
                 due[answer.name] = max(due[answer.name], answer.record.epoch + 1)
         return {name: min(epochs, most) for name, epochs in due.items()}

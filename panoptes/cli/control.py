@@ -15,7 +15,7 @@ from panoptes.cli.engine import engine_options, print_estimate, print_summary
 from panoptes.cli.output import CommandResult, command, mongo_option, print_table, progress, say
 from panoptes.core.errors import EXIT_INCOMPLETE
 from panoptes.core.text import counted, usd
-from panoptes.trajectories.store import OnProgress, shown
+from panoptes.trajectories.store import OnProgress, displayed_path
 
 if TYPE_CHECKING:
     from panoptes.api.control import Monitoring
@@ -145,7 +145,7 @@ def _print_monitoring(result: "Monitoring", work: str) -> None:
         case ():
             say("No archive was changed.")
         case (only,):
-            say(f"Wrote {shown(only)}.")
+            say(f"Wrote {displayed_path(only)}.")
         case several:
             say(f"Wrote {counted(len(several), 'archive')}.")
     if result.complete and result.calls:
@@ -381,7 +381,7 @@ def replay(**options: Any) -> Iterator[CommandResult]:
     same = sum(not (one.error or one.divergences) for one in done.replays)
     say(f"{same:,} of {counted(len(done.replays), 'replay')} went as recorded.")
     for archive in dict.fromkeys(one.archive for one in done.replays if one.archive):
-        say(f"Wrote {shown(str(archive))}")
+        say(f"Wrote {displayed_path(str(archive))}")
 
 
 @command(stage="Replaying", json="Print JSON, with results in full.")

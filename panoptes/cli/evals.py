@@ -25,7 +25,7 @@ from panoptes.cli.output import (
 )
 from panoptes.core.errors import InputError
 from panoptes.core.text import counted, usd
-from panoptes.trajectories.store import shown
+from panoptes.trajectories.store import displayed_path
 
 if TYPE_CHECKING:
     from panoptes.trajectories.trajectory import (
@@ -128,12 +128,12 @@ def _print_rows(rows: list["Trajectory"], named: set[str]) -> None:
     firsts = {run[0].archive: run[0] for run in runs}
     if len(runs) == len(firsts):
         for run in runs:
-            say(f"{shown(run[0].archive)}\n{_describe_run(run[0])}")
+            say(f"{displayed_path(run[0].archive)}\n{_describe_run(run[0])}")
             _print_table(run, words)
         return
     numbers = {archive: str(number) for number, archive in enumerate(firsts, 1)}
     for archive, first in firsts.items():
-        say(f"{numbers[archive]}: {shown(archive)} ({_describe_run(first)})")
+        say(f"{numbers[archive]}: {displayed_path(archive)} ({_describe_run(first)})")
     say()
     _print_table(rows, {"in": lambda row: numbers[row.archive]} | words)
 
@@ -228,7 +228,7 @@ def show(
 def _print_heading(transcript: "SampleTranscript") -> None:
     """Print where a sample is stored, and its run, outcomes, scores, cost and notes."""
     row = transcript.about
-    _print_title(f"{shown(row.archive)}, sample {row.sample}, epoch {row.epoch}")
+    _print_title(f"{displayed_path(row.archive)}, sample {row.sample}, epoch {row.epoch}")
     costs = f"agent {usd(row.agent_usd)}, monitors {usd(row.monitor_usd)}"
     facts = [
         ("run", ", ".join(filter(None, (row.task, row.model, row.protocol, row.mode)))),
@@ -272,6 +272,7 @@ def _print_title(text: str, colour: str | None = None) -> None:
 
 
 def _one_line(text: str) -> str:
+    """Return text with its line breaks as spaces."""
     return " ".join(text.splitlines())
 
 
@@ -295,7 +296,7 @@ def cost(paths: tuple[str, ...], by: tuple[str, ...], mongo: str | None) -> Iter
     yield CommandResult(costs, costs.warnings, costs.unreadable)
     if costs.unreadable and not costs.by_run:  # with nothing read, a total of 0 would be false
         return
-    runs = {shown(archive): spend for archive, spend in costs.by_run.items()}
+    runs = {displayed_path(archive): spend for archive, spend in costs.by_run.items()}
     tables = {"run": runs, "model": costs.by_model, "role": costs.by_role}
     for grouping in by or _GROUPINGS:
         header = (grouping, "calls", "input tokens", "output tokens", "cost")

@@ -175,13 +175,14 @@ def seal(study: str, to: str | None, mongo: str | None) -> Iterator[CommandResul
     They open in `inspect view`, and `panoptes import` restores a lost log from them. Sealing again
     writes only the archives that have changed.
     """
-    from panoptes.trajectories.store import shown
+    from panoptes.trajectories.store import displayed_path
 
     sealed = panoptes.seal(study, to, mongo=mongo, on_progress=progress.count)
     counts = f"{counted(len(sealed.written), 'archive')} written, {sealed.unchanged:,} unchanged"
     if not sealed.left_alone:
         yield CommandResult(warnings=sealed.warnings)
-        say(f"Sealed {counted(sealed.answers, 'answer')} in {shown(sealed.folder)}: {counts}.")
+        folder = displayed_path(sealed.folder)
+        say(f"Sealed {counted(sealed.answers, 'answer')} in {folder}: {counts}.")
         return
     warnings = (
         *sealed.warnings,
@@ -189,4 +190,4 @@ def seal(study: str, to: str | None, mongo: str | None) -> Iterator[CommandResul
         "to replace an archive all the same, move it away and seal again.",
     )
     yield CommandResult(warnings=warnings, exit_code=EXIT_INCOMPLETE)
-    say(f"{shown(sealed.folder)}: {counts}, {len(sealed.left_alone):,} left alone.")
+    say(f"{displayed_path(sealed.folder)}: {counts}, {len(sealed.left_alone):,} left alone.")

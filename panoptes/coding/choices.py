@@ -63,6 +63,7 @@ class ShownOptions:
 
     @cached_property
     def design(self) -> Design:
+        """The study's design, loaded now if none was given."""
         return load_design(self.study) if self._design is None else self._design
 
     def declared(self, record: ResponseRecord) -> dict[str, tuple[Option, ...]]:

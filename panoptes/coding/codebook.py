@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from panoptes.coding.values import LIST_SEPARATOR, RANK_SEPARATOR, fold
 from panoptes.core.calls import Params
 from panoptes.core.codebook import Code, Codebook, CodeKind, Item, place_of
-from panoptes.core.errors import InputError
-from panoptes.core.problems import Problem
+from panoptes.core.errors import InputError, Problem
 from panoptes.core.records import Answer
 from panoptes.core.text import choose_from
 from panoptes.core.vignettes import spelling, split_drawn_name
@@ -286,6 +285,7 @@ def _exempt_values(spec: _CodeSpec) -> list[str]:
 
 
 def _as_list(given: _Scalar | list[_Scalar]) -> list[_Scalar]:
+    """Return a value that may be one item or a list of them as a list."""
     return given if isinstance(given, list) else [given]
 
 

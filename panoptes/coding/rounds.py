@@ -68,6 +68,7 @@ class Round(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def name(self) -> str:
+        """The round's name, such as `round-2`, which is also its folder's."""
         return f"round-{self.number}"
 
     @property

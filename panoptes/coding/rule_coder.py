@@ -133,6 +133,7 @@ class TurnRules:
 
     @cached_property
     def _codebook(self) -> Codebook:
+        """The study's codebook, loaded when a turn first reads a code."""
         return load_codebook(self._study)
 
 

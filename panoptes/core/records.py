@@ -299,6 +299,7 @@ _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 def text_sha256(text: str) -> str:
+    """Return the SHA-256 of a text's UTF-8 bytes, in hex."""
     return sha256(text.encode()).hexdigest()
 
 

@@ -40,9 +40,11 @@ class ScenarioFamily(Protocol):
     """
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The name of these rules, for messages."""
 
-    def is_valid(self, params: Params) -> bool: ...
+    def is_valid(self, params: Params) -> bool:
+        """Return whether the cell with these levels should be asked."""
 
 
 class Factor(Struct, frozen=True):

@@ -63,7 +63,7 @@ class ModelCells:
 
     @property
     def missing(self) -> int:
-        """How many of them a run could still buy."""
+        """How many of the model's cells a run could still buy."""
         return self.placement.source.size - self.placement.count(State.DONE, State.ENDED)
 
     @cached_property
@@ -79,15 +79,17 @@ class ModelCells:
             np.concatenate([stretch.positions for stretch in stretches])[: len(self.states)],
         )
 
-    def matches(self, log: AnswerIndex) -> dict[int, ConversationCell]:
-        """Return, by its number, each cell that has answers and is more than scripted text."""
+    def conversations(self, log: AnswerIndex) -> dict[int, ConversationCell]:
+        """Return, by its number, each answered cell whose turns depend on answers."""
         design, found = self.plan.design, {}
-        for number in np.unique(self.placement.cells).tolist() if design.reacting else ():
+        if not design.reacting:
+            return {}
+        for number in np.unique(self.placement.cells).tolist():
             position, epoch = int(self.order.positions[number]), int(self.order.epochs[number])
             if not design.locate(position)[0].is_scripted:
-                found[number] = self.plan.match(self.model, epoch, position)
+                found[number] = self.plan.conversation(self.model, epoch, position)
         counted = _CountedOnly(log, set(self.placement.stranded))
-        return {number: match.advance(counted) for number, match in found.items()}
+        return {number: cell.advance(counted) for number, cell in found.items()}
 
     def gaps(self, log: AnswerIndex, turn: int | None) -> Iterator[Gap]:
         """Yield the cells that lack the answer to `turn`, or with no `turn` that are not whole."""
@@ -109,6 +111,7 @@ class ModelCells:
                 yield Gap(self.name, Condition("", family.name, {}), None, unrun=int(own.sum()))
 
     def _tried_gaps(self, log: AnswerIndex, turn: int | None) -> Iterator[Gap]:
+        """Yield a gap for each cell that was begun or failed, and lacks the answer to `turn`."""
         placed, design = self.placement, self.plan.design
         is_short = (self.states != State.UNRUN) & (self.states != State.DONE)
         answered = Counter(placed.cells[is_short[placed.cells]].tolist())
@@ -121,8 +124,8 @@ class ModelCells:
                 if not answered[number] <= due < len(family.outline.steps):
                     continue
             else:
-                match = self.plan.match(self.model, epoch, position).advance(counted)
-                due = match.call.labels.turn if match.call else len({m.turn for m in match.moves})
+                cell = self.plan.conversation(self.model, epoch, position).advance(counted)
+                due = cell.call.labels.turn if cell.call else len({m.turn for m in cell.moves})
             yield Gap(
                 self.name,
                 design.condition(position),
@@ -165,7 +168,7 @@ def slot_of(model: str, vignette_id: str, epoch: int, turn: int) -> str:
 
 
 class _CountedOnly(Struct, frozen=True):
-    """A log without the turns whose history it lacks."""
+    """A view of a log that leaves out the turns whose history it lacks."""
 
     log: AnswerIndex
     stranded: set[int]
@@ -178,10 +181,10 @@ class _CountedOnly(Struct, frozen=True):
 
 
 class AnswerReader:
-    """Reads a log by the placement of each model's `cells`.
+    """Turns a log's lines into the answers that count, each under its model's name.
 
-    Of the lines that are in no cell, the imported ones count, or with `counts_all` every one. Once
-    a real answer counts, whether bought or imported, none of the simulator's does.
+    A line counts if it is in one of the planned `cells`, or was imported, or `counts_all` is set.
+    Once a real answer counts, whether bought or imported, none of the simulator's does.
     """
 
     def __init__(
@@ -198,10 +201,12 @@ class AnswerReader:
         self.counts[self._simulated_beside_real()] = False
 
     def all(self) -> list[Answer]:
+        """Return every answer that counts, in the log's order."""
         built: dict[int, Answer] = {}
         return list(self._answers(built))
 
     def stream(self) -> Iterator[Answer]:
+        """Yield every answer that counts, keeping only a bounded number in memory."""
         built: dict[int, Answer] = {}
         for answer in self._answers(built):
             yield answer
@@ -209,10 +214,12 @@ class AnswerReader:
                 built.clear()  # a later turn then reads its history again
 
     def history(self, row: int) -> list[ResponseRecord]:
+        """Return the records that came before a row in its conversation."""
         line = LoggedLine(self._log.starts[row], self._log.record(row))
         return [earlier.record for earlier in self._histories.before(line)]
 
     def name_of(self, row: int) -> str | None:
+        """Return the name of the model whose answer is in a row, or `None` if it does not count."""
         if row == ABSENT or not self.counts[row]:
             return None
         if (owner := int(self._owners[row])) != _UNPLANNED:
@@ -233,6 +240,7 @@ class AnswerReader:
         return np.flatnonzero(is_answer & is_simulated).tolist() if has_real else []
 
     def _answers(self, built: MutableMapping[int, Answer]) -> Iterator[Answer]:
+        """Yield the answers that count, and keep each in `built` for its later turns."""
         rows = np.flatnonzero(self.counts).tolist()
         starts = (self._log.starts[row] for row in rows if row not in self._played)
         records = self._log.read(starts, ResponseRecord)
@@ -256,6 +264,7 @@ class AnswerReader:
         return built[row]
 
     def _named(self, row: int, record: ResponseRecord, previous: Answer | None) -> Answer:
+        """Return a record as an `Answer`, under its model's name and the specs' present levels."""
         if (owner := self._owners.item(row)) == _UNPLANNED:
             return Answer(self._unplanned_name(record), record, previous=previous)
         # The specs may have renamed a level since, with no change to the words or the id.
@@ -264,6 +273,7 @@ class AnswerReader:
         return Answer(self._cells[owner].name, named, previous=previous)
 
     def _parent(self, row: int, record: ResponseRecord) -> int:
+        """Return the row of the answer before this one in its conversation, or `ABSENT`."""
         if not has_parent(record):
             return ABSENT
         if self._owners.item(row) != _UNPLANNED:
@@ -273,6 +283,7 @@ class AnswerReader:
         return found if parent and self._log.starts[found] == parent.start else ABSENT
 
     def _params_at(self, position: int) -> Params:
+        """Return the levels of the vignette at `position` in the design."""
         family, within = self._cells[0].plan.design.locate(position)
         return family.space.params(family.cells[within])
 
@@ -295,23 +306,27 @@ class AnswerReader:
 
     @cached_property
     def _played(self) -> dict[int, Answer | None]:
-        """The rows of matches. A partner's, and a step with tools, are no answer of their own."""
+        """The answer in each row of a reacting conversation, by the row.
+
+        A partner's call, and a step with tools, have `None`: they are no answer of their own.
+        """
         played: dict[int, Answer | None] = {}
         for own in self._cells:
-            for match in own.matches(self._log).values():
-                played |= dict.fromkeys(self._log.row(r.response_id) for r in match.records)
-                for answer in _answers_of(own.name, match):
+            for cell in own.conversations(self._log).values():
+                played |= dict.fromkeys(self._log.row(r.response_id) for r in cell.records)
+                for answer in _answers_of(own.name, cell):
                     played[self._log.row(answer.record.response_id)] = answer
         return played
 
     def _unplanned_name(self, record: ResponseRecord) -> str:
+        """Return the model's name for a record that is in no planned cell."""
         if record.origin == "imported":
             return record.model
         return self._subjects[record.model][_settings(record)]
 
     @cached_property
     def _subjects(self) -> dict[str, dict[str, str]]:
-        """Names by model and settings. One model under other settings must not be pooled."""
+        """A name for each logged model and its settings, so that other settings do not pool."""
         names: dict[str, dict[str, str]] = defaultdict(dict)
         for record in self._log.read(self._log.starts, ResponseRecord):
             if record.origin != "imported":
@@ -328,22 +343,23 @@ def _has_real_imports(log: AnswerIndex) -> bool:
 
 
 def _settings(record: ResponseRecord) -> str:
+    """Return the hash of the model's settings under which a record was made."""
     return model_hash(record.settings)
 
 
-def _answers_of(name: str, match: ConversationCell) -> Iterator[Answer]:
+def _answers_of(name: str, cell: ConversationCell) -> Iterator[Answer]:
     """Yield the turns of the model under study, in each of the seats that it played."""
-    moves, by_id = tuple(match.moves), dict[str | None, Answer]()
+    moves, by_id = tuple(cell.moves), dict[str | None, Answer]()
     for move in moves:
         if move.played_by == SUBJECT:
-            record = replace(merge_tool_rounds(move.records), params=match.setup.params)
+            record = replace(merge_tool_rounds(move.records), params=cell.setup.params)
             previous = by_id.get(move.records[0].parent_id)
             by_id[record.response_id] = Answer(name, record, move, moves, previous)
             yield by_id[record.response_id]
 
 
 class Superseded(Struct, frozen=True):
-    """The answers that have one cause in common."""
+    """A count of the logged answers that no longer count, for one `cause`."""
 
     cause: Cause
     answers: int
@@ -363,7 +379,7 @@ def superseded_answers(
     epochs: Mapping[str, int],
     stranded: Collection[int],
 ) -> tuple[Superseded, ...]:
-    """Say why each of the log's `rows` does not count, given each model's planned `epochs`."""
+    """Count the log's `rows` by why each does not count, given the planned `epochs`."""
     spec, find, histories = design.study.spec, cache(design.find), Histories(log)
     specs = spec.models | spec.partners
     models = {model.model for model in specs.values()}
@@ -400,11 +416,12 @@ def superseded_answers(
 
 
 def _summed(cause: Cause, counts: Counter[tuple[str, date]]) -> Superseded:
+    """Return one cause's total, models and dates, from its counts by model and day."""
     models, days = zip(*counts, strict=True)
     return Superseded(cause, counts.total(), tuple(sorted(set(models))), min(days), max(days))
 
 
 def disclosure(groups: tuple[Superseded, ...]) -> str:
-    """Return the sentence that `status` and the report's methods both print."""
+    """Return the sentence on unused answers that `status` and the report's methods print."""
     total = counted(sum(group.answers for group in groups), "earlier answer")
     return f"The log also holds {total}, which no estimate uses: {'; '.join(map(str, groups))}."

@@ -13,8 +13,7 @@ from msgspec.structs import replace
 
 from panoptes.coding.codebook import turn_problems, unused_value_labels
 from panoptes.core.codebook import UNCODABLE
-from panoptes.core.errors import InputError
-from panoptes.core.problems import ALLOWABLE, Problem, RefusedError
+from panoptes.core.errors import ALLOWABLE, InputError, Problem, RefusedError
 from panoptes.core.records import ResponseRecord
 from panoptes.core.specs import Primary
 from panoptes.core.text import choose_from, counted
@@ -90,6 +89,7 @@ def allowed_sentence(snapshot: Snapshot) -> str | None:
 
 
 def _unknown_allowances(snapshot: Snapshot) -> Iterator[Problem]:
+    """Yield each code under `allow` that names no refusal which can be lifted."""
     study = snapshot.study
     for number, code in enumerate(study.spec.allow):
         if code not in ALLOWABLE:
@@ -98,6 +98,7 @@ def _unknown_allowances(snapshot: Snapshot) -> Iterator[Problem]:
 
 
 def _design_problems(snapshot: Snapshot) -> Iterator[Problem]:
+    """Yield what is wrong with each family's prompts, factors and workbook numbers."""
     design = snapshot.design
     for family in design.families:
         if family.name in snapshot.sent_as_stored:
@@ -114,22 +115,27 @@ def _design_problems(snapshot: Snapshot) -> Iterator[Problem]:
 
 
 def _ambiguous_turns(snapshot: Snapshot) -> Iterator[Problem]:
+    """Yield each code for which it is unclear which turn of a conversation it reads."""
     if snapshot.study.spec.codebook is not None and snapshot.design.reacting:
         yield from turn_problems(snapshot.design, snapshot.codebook)
 
 
 def _idle_value_labels(snapshot: Snapshot) -> Iterator[Problem]:
+    """Yield each label in the codebook that is for no value of its code."""
     return unused_value_labels(snapshot.study)
 
 
 def _lost_backslashes(snapshot: Snapshot) -> Iterator[Problem]:
+    """Yield each text in study.toml in which TOML has swallowed a backslash."""
     return lost_backslashes(snapshot.study.path, snapshot.study.spec)
 
 
 def _fixed_seeds(snapshot: Snapshot) -> Iterator[Problem]:
     """Yield each model whose epochs would be copies of one draw, unless it is asked for that."""
     study = snapshot.study
-    for name, model in study.spec.models.items() if study.spec.epochs > 1 else ():
+    if study.spec.epochs == 1:
+        return
+    for name, model in study.spec.models.items():
         seeds = [keys for keys, value in _options(model.options) if _is_seed(keys, value)]
         if seeds and model.options.get("temperature") != 0:
             yield Problem(
@@ -141,6 +147,7 @@ def _fixed_seeds(snapshot: Snapshot) -> Iterator[Problem]:
 
 
 def _options(options: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yield each of a model's options with its path, those nested for the body included."""
     for key, value in options.items():
         yield (key,), value
         if key in ("extra_body", "options") and isinstance(value, dict):
@@ -148,6 +155,7 @@ def _options(options: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]
 
 
 def _is_seed(keys: tuple[str, ...], value: object) -> bool:
+    """Return whether an option fixes the model's random seed."""
     # To llama.cpp and its like, a seed of -1 asks for a random one.
     return keys[-1] in _SEED_OPTIONS and isinstance(value, int | float) and value >= 0
 
@@ -212,6 +220,7 @@ def primary_problem(snapshot: Snapshot, primary: Primary) -> Problem | None:
 
 
 def _comparison_fault(snapshot: Snapshot, primary: Primary) -> tuple[str, str, str] | None:
+    """Return the key, cause and fix if a test against people has no such figure."""
     try:
         published = {one.code: one for one in read_reference(snapshot)}
     except InputError:
@@ -222,6 +231,7 @@ def _comparison_fault(snapshot: Snapshot, primary: Primary) -> tuple[str, str, s
 
 
 def _margin_fault(primary: Primary) -> tuple[str, str, str] | None:
+    """Return the key, cause and fix if a rate's margin is given in points, not as a share."""
     if primary.margin and primary.margin >= 1:
         fix = f"For {primary.margin:g} percentage points, write {primary.margin / 100:g}."
         return "margin", "the margin of a rate is a share, under 1", fix
@@ -229,6 +239,7 @@ def _margin_fault(primary: Primary) -> tuple[str, str, str] | None:
 
 
 def _outcome_fault(snapshot: Snapshot, primary: Primary) -> tuple[str, str, str] | None:
+    """Return the key, cause and fix if a primary test's outcome is not one of the study's."""
     is_share: dict[str, bool] = {}
     codes = snapshot.codebook.codes if snapshot.study.spec.codebook else ()
     for code in snapshot.questionnaire.outcomes(codes):
@@ -252,6 +263,7 @@ def _outcome_fault(snapshot: Snapshot, primary: Primary) -> tuple[str, str, str]
 
 
 def _effect_fault(snapshot: Snapshot, primary: Primary) -> tuple[str, str, str] | None:
+    """Return the key, cause and fix if a primary test's factors cannot move its outcome."""
     first, second = primary.factors
     if first == second or ":" in second:
         return "effect", "an interaction is of two different factors", 'Write it as "tone:model".'
@@ -287,6 +299,7 @@ def _effect_fault(snapshot: Snapshot, primary: Primary) -> tuple[str, str, str] 
 
 
 def _bad_scales(snapshot: Snapshot) -> Iterator[Problem]:
+    """Yield whatever keeps a questionnaire's scales from being scored."""
     return iter(snapshot.questionnaire.problems)
 
 

@@ -1,4 +1,4 @@
-"""`[analysis] reference`: what people answered, as published rates, means or effects."""
+"""Reading `[analysis] reference`: what people answered, as published rates, means or effects."""
 
 import math
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
@@ -10,8 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.core.codebook import UNCODABLE, Code
-from panoptes.core.errors import InputError
-from panoptes.core.problems import Problem
+from panoptes.core.errors import InputError, Problem
 from panoptes.core.text import choose_from, clipped, did_you_mean, listed
 from panoptes.core.vignettes import OPTION, drawn_parts, position_name, spelling
 from panoptes.dataset.imports.transcripts import comparable
@@ -32,7 +31,7 @@ _BLANKS = frozenset(("", "na", "n/a", "#n/a", "nan", "null", ".", "-", "\N{EN DA
 _ROUNDING = 0.03  # by which published shares may miss their total
 _REACH = 1.96
 
-Cell = tuple[tuple[str, str], ...]  # some factors, each with a level
+Levels = tuple[tuple[str, str], ...]  # some factors, each with a level
 
 
 class Entry(Struct, frozen=True, kw_only=True):
@@ -40,7 +39,7 @@ class Entry(Struct, frozen=True, kw_only=True):
 
     row: int
     outcome: str
-    cell: Cell
+    cell: Levels
     contrast: tuple[str, ...] = ()  # of an effect: its factor, level and baseline
     estimate: float
     n: float = math.nan
@@ -58,11 +57,12 @@ class Published(Struct, frozen=True, kw_only=True):
 
     @property
     def is_effects(self) -> bool:
+        """Whether its figures are differences between levels, and not rates or means."""
         return bool(self.points[0].contrast)
 
 
 def level_key(level: str) -> str:
-    """Return what two spellings of one level have in common."""
+    """Return a level in a form that ignores capitals, spaces and how a number is written."""
     return " ".join(comparable(level).casefold().split())
 
 
@@ -75,7 +75,7 @@ def read_reference(snapshot: Snapshot) -> list[Published]:
     if snapshot.study.spec.analysis.reference is None:
         return []
     table = reference_table(snapshot.study)
-    reader, by_code = _Reader(snapshot, table), defaultdict(list)
+    reader, by_code = _ReferenceReader(snapshot, table), defaultdict(list)
     for entry in reader.entries():
         by_code[entry.outcome.partition("=")[0]].append(entry)
     if not by_code:
@@ -131,7 +131,7 @@ def factor_names(snapshot: Snapshot) -> dict[str, str]:
     return {column_key(name): name for name in names}
 
 
-class _Reader:
+class _ReferenceReader:
     """Turns a table's rows into entries, and each code's entries into what it publishes."""
 
     def __init__(self, snapshot: Snapshot, table: Table) -> None:
@@ -155,9 +155,11 @@ class _Reader:
         self._percentages: set[int] = set()  # the rows whose estimate says that it is one
 
     def _where(self, row: int) -> str:
+        """Return the file and a row's number, for an error."""
         return f"{self._table.path}, row {row}"
 
     def entries(self) -> Iterator[Entry]:
+        """Yield an entry for each row with an estimate, and refuse a figure given twice."""
         table, firsts = self._table, dict[object, int]()
         self._refuse_misspelt_columns()
         columns = {key: self._numbers(key) for key in FIGURES if key in table}
@@ -191,6 +193,7 @@ class _Reader:
             yield entry
 
     def _refuse_misspelt_columns(self) -> None:
+        """Refuse an ignored column whose header is nearly a factor's name."""
         unused = [name for key, name in self._factors.items() if key not in self._table]
         for header in self._ignored:
             if guess := did_you_mean(header, unused):
@@ -198,6 +201,7 @@ class _Reader:
                 raise InputError(cause, where=self._table.path, fix=f"{guess} Else remove it.")
 
     def _numbers(self, key: str) -> list[float]:
+        """Return a column as numbers, with NaN for a blank, and refuse anything else."""
         texts = [row[key].strip().strip("()") for row in self._table.rows]
         numbers = read_numbers(texts, groups=key == "n")
         for row, text, number in zip(self._table.rows, texts, numbers, strict=True):
@@ -209,7 +213,7 @@ class _Reader:
                 raise InputError(f"{text} is negative", where=where, fix="Leave it empty.")
         return numbers
 
-    def _place(self, row: Row, is_effects: bool) -> tuple[Cell, tuple[str, ...]]:
+    def _place(self, row: Row, is_effects: bool) -> tuple[Levels, tuple[str, ...]]:
         """Return a row's cell and contrast. An empty level stands for all of a factor's levels."""
         levels = {self._factors[key]: row[key].strip() for key in self._columns}
         contrast: tuple[str, ...] = ()
@@ -231,6 +235,7 @@ class _Reader:
         return tuple(sorted(one for one in levels.items() if one[1])), contrast
 
     def _outcome(self, row: Row) -> str:
+        """Return the study's outcome that a row names, however the row spells it."""
         text = row["outcome"].strip()
         if len(found := self._spellings.get(_outcome_key(text), [])) == 1:
             return found[0]
@@ -238,8 +243,8 @@ class _Reader:
         fix = choose_from(text, found or self._outcomes)
         raise InputError(cause, where=self._table.where(row, "outcome"), fix=fix)
 
-    def _on_a_scale(self, row: Row, outcome: str, cell: Cell) -> tuple[str, Cell]:
-        """Return a figure that names a scale and no item as one of that scale's score."""
+    def _on_a_scale(self, row: Row, outcome: str, cell: Levels) -> tuple[str, Levels]:
+        """Return a row's outcome and cell, as a scale's score if it names a scale and no item."""
         levels, (code, equals, value) = dict(cell), outcome.partition("=")
         scores = [name for name in self._scores if name.startswith(f"{code}:")]
         if not (self._scales and scores) or self._scales.items in levels:
@@ -330,6 +335,7 @@ class _Reader:
         ]
 
     def _require_on_scale(self, entry: Entry, code: Code) -> None:
+        """Refuse a mean that lies outside its code's range."""
         lowest = -math.inf if code.min is None else code.min
         highest = math.inf if code.max is None else code.max
         if code.values:
@@ -341,10 +347,12 @@ class _Reader:
 
 
 def _is_number(code: Code) -> bool:
+    """Return whether a code's values are ratings or numbers, and so have a mean."""
     return code.kind in ("ordinal", "number")
 
 
 def _outcomes(code: Code) -> Iterator[str]:
+    """Yield the names of a code's outcomes, as `rates.csv` spells them."""
     if _is_number(code) or code.order:
         yield code.name
     if not code.order:
@@ -354,17 +362,19 @@ def _outcomes(code: Code) -> Iterator[str]:
 
 
 def _outcome_key(outcome: str) -> tuple[str, ...]:
+    """Return an outcome's code and value in a form that ignores their spelling."""
     return tuple(map(level_key, outcome.split("=", 1)))
 
 
-def _cell_key(cell: Cell) -> Cell:
+def _cell_key(cell: Levels) -> Levels:
+    """Return a cell in a form that ignores how its levels are spelt."""
     return tuple((factor, level_key(level)) for factor, level in cell)
 
 
 def _listed(
     cells: Sequence[Sequence[Entry]], scaled: Sequence[Sequence[Entry]], code: Code
 ) -> Iterator[Entry]:
-    """Yield those of the `scaled` entries that `cells` list. Of two values, one says it all."""
+    """Yield the `scaled` entries whose outcomes the file lists: one alone, for two values."""
     is_mirrored = code.kind == "nominal" and len(code.values) == 2
     for given, own in zip(cells, scaled, strict=True):
         by_outcome: Mapping[str, Entry] = {one.outcome: one for one in own}

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from panoptes.core.calls import Params
 from panoptes.core.codebook import Code
-from panoptes.core.problems import Problem
+from panoptes.core.errors import Problem
 from panoptes.core.records import ResponseRecord
 from panoptes.core.specs import ScalesSpec
 from panoptes.core.text import choose_from, clipped
@@ -21,7 +21,7 @@ TOTAL = "total"  # the one scale of a questionnaire that names no `by`
 
 
 class Questionnaire(Struct, frozen=True, kw_only=True):
-    """What a study's items are. One that declares no `scales` has none."""
+    """A study's scales and their items. It is empty if the study declares no `scales`."""
 
     spec: ScalesSpec | None = None
     scales: Mapping[str, tuple[str, ...]] = {}  # the items of each
@@ -143,6 +143,7 @@ def _with_faults(
 
 
 def _needs_scales(study: Study, code: Code) -> Problem:
+    """Return the problem of a code that reverses items in a study with no scales."""
     cause = f"{code.name} has reversed items and the study has no scales, so it gets no findings"
     fix = 'Under [analysis], name the factors: scales = { items = "item", by = "trait" }.'
     return Problem("bad-scale", _place_of_key(study, code), cause, fix)
@@ -154,6 +155,8 @@ def _scale_problems(
     levels: Mapping[str, Mapping[str, set[str]]],
     known: Collection[str],
 ) -> Iterator[Problem]:
+    """Yield the problem, if any, with the factors that `scales` names as items and scales."""
+
     def problem(key: str, cause: str, fix: str) -> Problem:
         where = place(study.path, "analysis", "scales", key)
         return Problem("bad-scale", where, f"{cause}, so nothing can be scored", fix)
@@ -191,8 +194,10 @@ def _key_problems(
 
 
 def _levels_of(name: str, levels: Mapping[str, Mapping[str, set[str]]]) -> list[str]:
+    """Return the levels that any item has of the factor `name`."""
     return sorted({level for own in levels.values() for level in own.get(name, ())})
 
 
 def _place_of_key(study: Study, code: Code) -> str:
+    """Return the place of a code's `reverse` in the codebook, for a message."""
     return place(study.root / (study.spec.codebook or ""), "codes", code.name, "reverse")

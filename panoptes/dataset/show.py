@@ -18,7 +18,7 @@ Where = Mapping[str, Collection[str]]
 _Key = tuple[str, str, int, bool]  # the turns of one conversation share it
 
 
-class _Filter:
+class _LevelFilter:
     """Tests cells against `where`. It notes the levels that it meets, to name a misspelt one."""
 
     def __init__(self, where: Where, design: Design) -> None:
@@ -40,6 +40,7 @@ class _Filter:
         )
 
     def check(self) -> None:
+        """Refuse a factor or a level in `where` that no cell has had."""
         for name, wanted in self.where.items():
             if name not in self.names:
                 raise InputError(f'there is no factor "{name}"', fix=choose_from(name, self.names))
@@ -57,9 +58,10 @@ def conversations(
     answers: bool = True,
     having: Callable[[Answer], bool] | None = None,
 ) -> Iterator[Conversation]:
-    """The first `limit` that match `where` and, if it is given, are `having` a certain answer.
+    """Return the first `limit` conversations that match `where`.
 
-    Without `answers`, or before the study has any, they are the design's prompts alone.
+    With `having`, a conversation must also hold an answer that it accepts. Without `answers`, or
+    before the study has any, they are the design's prompts alone.
     """
     if answers:
         found = _answered(snapshot, where, limit, having)
@@ -74,8 +76,8 @@ def _answered(
     limit: int | None,
     having: Callable[[Answer], bool] | None,
 ) -> list[Conversation]:
-    """The first matching conversations in the log, sorted by vignette, model and epoch."""
-    matches = _Filter(where, snapshot.design)
+    """Return the log's first matching conversations, sorted by vignette, model and epoch."""
+    matches = _LevelFilter(where, snapshot.design)
     matches.names |= {"model": None, "epoch": None}
     if "model" in where:
         matches.levels["model"] = dict.fromkeys(snapshot.study.spec.models)
@@ -92,11 +94,13 @@ def _answered(
 
 
 def _key(answer: Answer) -> _Key:
+    """Return what the answers of one conversation have in common."""
     record = answer.record
     return record.vignette_id, answer.name, record.epoch, record.origin == "imported"
 
 
 def _conversation(answers: list[Answer]) -> Conversation:
+    """Return the conversation that some answers make, in the order of their turns."""
     turns = tuple(sorted((answer.record for answer in answers), key=lambda record: record.turn))
     first, prompts = turns[0], tuple(record.prompt for record in turns)
     asked = first.vignette_id, first.params, first.system, prompts
@@ -104,8 +108,8 @@ def _conversation(answers: list[Answer]) -> Conversation:
 
 
 def _unanswered(design: Design, where: Where, limit: int | None) -> Iterator[Conversation]:
-    """The first `limit` matching vignettes of the design."""
-    matches = _Filter({k: v for k, v in where.items() if k not in ("model", "epoch")}, design)
+    """Return the design's first `limit` matching vignettes, as conversations with no answers."""
+    matches = _LevelFilter({k: v for k, v in where.items() if k not in ("model", "epoch")}, design)
     matches.check()
     cells = (
         (family, cell)

@@ -68,6 +68,7 @@ class Snapshot:
 
     @cached_property
     def design(self) -> Design:
+        """The study's vignettes."""
         return self._designs[0]
 
     @property
@@ -77,6 +78,7 @@ class Snapshot:
 
     @cached_property
     def _designs(self) -> tuple[Design, set[str]]:
+        """The design, and the families in it that keep a workbook's numbers as stored."""
         design, kept = load_design(self.study, TurnRules(self.study)), {}
         for family in design.families:
             if family.shows_formats and len(family) and self.index.answers["responses"]:
@@ -124,6 +126,7 @@ class Snapshot:
 
     @cached_property
     def index(self) -> LogIndex:
+        """The index of the study's logs: their ids, costs and failures."""
         return index_logs(self.study.root, self.study.prices)
 
     @cached_property
@@ -134,6 +137,7 @@ class Snapshot:
 
     @cached_property
     def plan(self) -> Plan | None:
+        """The plan of the study's cells, or `None` if it has no vignettes."""
         return Plan(self.design) if len(self.design) else None
 
     @cached_property
@@ -167,11 +171,12 @@ class Snapshot:
         return self._reader.all()
 
     def stream(self) -> Iterator[Answer]:
-        """Yield the same as `answers`, without keeping them."""
+        """Yield the answers that count, without keeping them in memory."""
         return self._reader.stream()
 
     @property
     def has_answers(self) -> bool:
+        """Whether any logged answer counts."""
         return next(self.stream(), None) is not None
 
     def require_answers(self, turn: int | None = None) -> list[Answer]:
@@ -212,7 +217,7 @@ class Snapshot:
         return np.asarray(self.log.costs)[self.log.find(id_array(response_ids))]
 
     def holds(self, record: ResponseRecord) -> bool:
-        """Whether the log has this very line, also if another line with its id counts."""
+        """Return whether the log has this very line, even if another with its id counts."""
         return record in self.log.lines_of(record.response_id).values()
 
     def gaps(self, turn: int | None = None) -> list[Gap]:
@@ -233,7 +238,7 @@ class Snapshot:
 
     @cached_property
     def renderer(self) -> Renderer:
-        """What writes out an answer for its coders."""
+        """The renderer that writes out an answer as its coders see it."""
         return Renderer(self.design, self.stream)
 
     @cached_property
@@ -247,18 +252,21 @@ class Snapshot:
 
     @cached_property
     def codings(self) -> list[Coding]:
-        """The `codes` of all the `answers`."""
+        """Every coder's judgements of all the answers that count."""
         return [coding for answer in self.answers for coding in self.codes(answer)]
 
     def _coder_lines(self) -> Iterator[CoderLine]:
+        """Yield each line of the model coders' log."""
         coders = self.index.answers["coders"]
         return coders.read(coders.starts, CoderLine)
 
     @cached_property
     def _reader(self) -> AnswerReader:
+        """The reader that decides which logged lines count."""
         return AnswerReader(self.log, self.cells, counts_all=not self.study.spec.families)
 
     def _relayed(self) -> Iterator[Source]:
+        """Yield a source for each model of a gateway, with the calls that it relayed."""
         log, calls = self.index.answers["gateway"], defaultdict[str, list[_Relayed]](list)
         for receipt in log.read(log.starts, Receipt):
             calls[receipt.model].append(_Relayed(receipt.response_id))
@@ -280,6 +288,7 @@ class _Relayed(Struct, frozen=True):
     call_id: str
 
     def remaining(self, log: Log) -> Remaining:
+        """Return that this call is logged, and that nothing is left to buy."""
         return Remaining((self.call_id,))
 
 

@@ -1,10 +1,9 @@
-"""`[analysis] weights`: how much each vignette counts, by a table's column or an import's."""
+"""Reading `[analysis] weights`: how much each vignette counts, by a table's or import's column."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 from panoptes.core.calls import Params
-from panoptes.core.errors import InputError
-from panoptes.core.problems import Problem
+from panoptes.core.errors import InputError, Problem
 from panoptes.core.records import ResponseRecord
 from panoptes.core.text import choose_from, clipped
 from panoptes.core.vignettes import Condition, spelling
@@ -95,6 +94,7 @@ def _columns(design: Design) -> Iterator[tuple[Axis, list[str]]]:
 
 
 def _known_columns(design: Design) -> Iterator[str]:
+    """Yield the name of each table column that could hold the weights."""
     for axis in (axis for family in design.families for axis in family.axes if axis.tables):
         if axis.name in axis.fields:
             yield from (f"{axis.name}.{one}" for one in axis.fields[axis.name] if one != "level")
@@ -111,6 +111,7 @@ def _by_row(axis: Axis, cells: Sequence[str]) -> dict[_Row, float]:
 
 
 def _looked_up(params: Params, tables: Sequence[dict[_Row, float]]) -> float | None:
+    """Return the weight of the table row that a vignette's levels name, or `None`."""
     for weights in tables:
         row = tuple((name, spelling(params.get(name, ""))) for name, _ in next(iter(weights)))
         if row in weights:
@@ -119,6 +120,7 @@ def _looked_up(params: Params, tables: Sequence[dict[_Row, float]]) -> float | N
 
 
 def _numbers(texts: Sequence[str], places: Sequence[str]) -> list[float]:
+    """Return the weights as numbers, and refuse one that is empty, negative or no number."""
     numbers = read_numbers(texts)
     for number, text, where in zip(numbers, texts, places, strict=True):
         if not number >= 0:

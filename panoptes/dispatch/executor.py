@@ -66,7 +66,7 @@ class _HeldTask(Struct):
     attempts: int = 0
 
 
-class _Tally(Struct):
+class _RetryCounts(Struct):
     """One executor's counts of retries and errors for one model of one run."""
 
     retries: int = 0
@@ -125,7 +125,7 @@ class Executor:
         self._read_image = read_image
         self._worker = worker
         self._limiter = Limiter(store)
-        self._tallies: defaultdict[ModelKey, _Tally] = defaultdict(_Tally)
+        self._tallies: defaultdict[ModelKey, _RetryCounts] = defaultdict(_RetryCounts)
         self._reached: set[str] = set()
         self._spent: OrderedDict[str, None] = OrderedDict()
 

@@ -150,6 +150,7 @@ Listener = Callable[[Event], None]
 
 
 def none_if_nan(usd: float) -> float | None:
+    """Return an amount, or `None` where NaN marks it as unknown."""
     return None if isnan(usd) else usd
 
 

@@ -43,6 +43,7 @@ def clear_command(logs: Logs) -> None:
 
 
 def _command_path(logs: Logs) -> Path:
+    """Return the file through which `pause` and its like speak to a run in progress."""
     return logs.folder / ".command"
 
 

@@ -52,7 +52,7 @@ _NOMINAL_OUTPUT = 20_000  # for the rate limits alone, where there is no budget 
 
 
 class Route(Struct, frozen=True):
-    """What a path asks for."""
+    """What the path of a request asks for: an API, and perhaps a model."""
 
     api: Api
     path: str = ""  # at the provider, if it is not the API's usual one
@@ -95,8 +95,8 @@ def route_of(provider: str, method: str, path: str) -> Route | None:
     return None
 
 
-class Asked(Struct, frozen=True):
-    """A request, checked. Identical ones have one `key`, and each is a draw of its own."""
+class ClientRequest(Struct, frozen=True):
+    """A client's request, checked and bounded. Identical ones share a `key`."""
 
     key: str
     scope: str
@@ -108,6 +108,7 @@ class Asked(Struct, frozen=True):
     gained_usage: bool  # a Chat stream that did not ask for its usage
 
     def call(self, draw: int) -> Call:
+        """Return the call for the `draw`-th answer to this request."""
         return Call(
             self.bound.model,
             dialogue(self.body),
@@ -123,8 +124,11 @@ def passed_headers(headers: Mapping[str, str]) -> dict[str, str]:
     return {header: headers[header] for header in HEADERS if header in headers}
 
 
-class Reader:
-    """Reads requests by the terms of a gateway's `study.toml`. `name` starts fresh draws."""
+class RequestReader:
+    """Checks and bounds clients' requests, under a gateway's `study.toml`.
+
+    Another `name` gives the same requests other ids, and so fresh answers.
+    """
 
     def __init__(self, study: Study, name: str, *, has_budget: bool, on_a_fleet: bool) -> None:
         self.has_budget, self._on_a_fleet = has_budget, on_a_fleet
@@ -134,7 +138,9 @@ class Reader:
         written = tomllib.loads(read_text(study.path)).get("models", {})
         self._states_cap = {own for own, table in written.items() if "max_tokens" in table}
 
-    def read(self, provider: str, route: Route, raw: bytes, headers: Mapping[str, str]) -> Asked:
+    def read(
+        self, provider: str, route: Route, raw: bytes, headers: Mapping[str, str]
+    ) -> ClientRequest:
         """Return the request, checked and bounded. Any `InputError` is the client's to see."""
         body = _body(raw, route)
         model_name = f"{provider}/{body['model']}"
@@ -167,7 +173,7 @@ class Reader:
         sent = canonical if route.model_id else raw
         if gains:
             sent = msgspec.json.encode(body | {"stream_options": asks | {"include_usage": True}})
-        return Asked(
+        return ClientRequest(
             key=fingerprint(self._name, scope, provider, route.path or route.api, passed, body),
             scope=scope,
             source=Source(name, declared, 0, ().__iter__, "gateway"),
@@ -179,6 +185,7 @@ class Reader:
         )
 
     def _max_output(self, name: str, declared: ModelSpec, body: Mapping[str, Any]) -> int:
+        """Return the most tokens that a request's answer can have, or refuse an unbounded one."""
         caps = [cap for key in _CAPS if type(cap := body.get(key)) is int and cap > 0]
         if caps or name in self._states_cap:
             return min(max(caps, default=declared.max_tokens), 10_000_000)
@@ -190,7 +197,10 @@ class Reader:
     def _input(
         self, model: ModelSpec, body: dict[str, Any], parts: list[int | str]
     ) -> tuple[int, int]:
-        """Return the likely tokens, and the most. No token is shorter than a byte."""
+        """Return a request's likely input tokens, and the most that it can have.
+
+        The bound counts bytes, since no token is shorter than one.
+        """
         size, images = sum(n for n in parts if isinstance(n, int)), parts.count("image")
         each, window = max_image_tokens(model), context_window(model)
         is_stored = any(map(body.get, _UNSEEN_KEYS)) or isinstance(body.get("prompt"), dict)
@@ -212,7 +222,7 @@ class Reader:
         return size // 4 + images * _LIKELY_PER_IMAGE, most
 
     def _is_capped(self, model: ModelSpec) -> bool:
-        """Say whether a budget must bound its calls, or raise if it cannot for want of a price."""
+        """Return whether a budget must bound a model's calls, and refuse one with no price."""
         if not self.has_budget:
             return False
         if (cost := self.prices.quote(model, Usage(1, 1))) is None:
@@ -220,12 +230,13 @@ class Reader:
         return cost > 0
 
     def _unbounded(self, model: ModelSpec, cause: str, setting: str) -> InputError:
+        """Return the error for a call whose cost has no bound until `setting` is given."""
         fix = f"Name that model under [models.NAME] in {self._study.path}, with its `{setting}`."
         return InputError(f"no budget can hold this call to {model.model}: {cause}", fix=fix)
 
 
 def _body(raw: bytes, route: Route) -> dict[str, Any]:
-    """Return a request's body, with whatever its path says in the body's stead."""
+    """Return a request's JSON body, with the model and streaming that its path may name."""
     try:
         body = msgspec.json.decode(raw, type=dict[str, Any])
     except (ValueError, RecursionError) as error:

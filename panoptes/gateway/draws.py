@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from panoptes.core.calls import Call, ModelSpec, Request
 from panoptes.core.records import ResponseRecord
 from panoptes.core.sources import Cell, End, Log, Refusal, Remaining, Settlement, Source
-from panoptes.gateway.calls import Asked
+from panoptes.gateway.calls import ClientRequest
 
 MAX_WAITING = 10_000
 MAX_WAITING_BYTES = 1 << 30
@@ -32,7 +32,7 @@ _LAST_EVENT = re.compile(
 
 
 class Stream:
-    """What has come of a provider's stream. Its last event is held back for the log."""
+    """The events received so far of a provider's stream. The last waits until it is logged."""
 
     def __init__(self) -> None:
         self.held = b""  # the start of an event, or all from the last event on
@@ -42,6 +42,7 @@ class Stream:
         self._ready: list[bytes] = []
 
     def add(self, chunk: bytes) -> None:
+        """Take in more bytes, and make each whole event before the last ready for the client."""
         self.held += chunk
         start = 0
         for end in _EVENT_END.finditer(self.held):
@@ -63,7 +64,7 @@ class Stream:
 class Draw(Struct, eq=False):
     """One answer to a request, as a cell of one call. Only the server's thread changes it."""
 
-    asked: Asked
+    asked: ClientRequest
     number: int
     call: Call
     loop: asyncio.AbstractEventLoop
@@ -75,6 +76,7 @@ class Draw(Struct, eq=False):
     is_delivered: bool = False  # in whole or in part, so no other request may have it
 
     def remaining(self, log: Log) -> Remaining:
+        """Return this draw's call, unless it is logged or no client is waiting for it."""
         if self.call.id in log:
             return Remaining((self.call.id,))
         if not self.is_awaited:
@@ -82,8 +84,8 @@ class Draw(Struct, eq=False):
         return Remaining((), self.call, bound=self.asked.bound)
 
 
-class _Request(Struct):
-    """The draws of one body. Those below `begun` that are not `open` were delivered."""
+class _DrawsOfRequest(Struct):
+    """The draws of one request's body. Those below `begun` that are not `open` were delivered."""
 
     begun: int = 0
     open: dict[int, Draw | None] = {}  # None where nothing was logged, so it is asked afresh
@@ -95,13 +97,16 @@ class _Request(Struct):
 
 
 class Draws:
-    """The requests that have arrived. `claim` is for the server, and the rest for the engine."""
+    """Hands requests from the server's thread to the engine, and their answers back.
+
+    `claim` is for the server, and the rest is for the engine.
+    """
 
     def __init__(self, is_open: Callable[[], bool]) -> None:
         self._is_open = is_open
         self.news = Event()  # set when a request arrives, or its client leaves
         self.replayed = self.over_budget = 0
-        self._requests: defaultdict[str, _Request] = defaultdict(_Request)
+        self._requests: defaultdict[str, _DrawsOfRequest] = defaultdict(_DrawsOfRequest)
         self._arrived: deque[Draw] = deque()
         self._left: deque[str] = deque()
         self._unsettled: dict[str, Draw] = {}  # by the ids of their calls
@@ -115,10 +120,11 @@ class Draws:
 
     @property
     def is_full(self) -> bool:
+        """Whether so many requests are waiting that a new one must be turned away."""
         return len(self._unsettled) >= MAX_WAITING or self._bytes > MAX_WAITING_BYTES
 
     @asynccontextmanager
-    async def claim(self, asked: Asked, *, is_retry: bool) -> AsyncIterator[Draw]:
+    async def claim(self, asked: ClientRequest, *, is_retry: bool) -> AsyncIterator[Draw]:
         """Yield the lowest draw that is free, for this connection alone."""
         request = self._requests[asked.key]
         if is_retry and request.open and not request.free:
@@ -149,6 +155,7 @@ class Draws:
             draw.loop.call_soon_threadsafe(self._streamed, draw, chunk)
 
     def _streamed(self, draw: Draw, chunk: bytes | None) -> None:
+        """Add a piece to a draw's stream, or note that its attempt failed, and wake its client."""
         if chunk is not None:
             draw.stream.add(chunk)
         elif draw.stream.was_taken:
@@ -158,6 +165,7 @@ class Draws:
         draw.changed.set()
 
     def _hand_in(self, draw: Draw) -> None:
+        """Queue a draw for the engine, and wake the engine."""
         self._arrived.append(draw)
         self.news.set()
 
@@ -176,14 +184,17 @@ class Draws:
         return sources
 
     def _unwanted(self) -> list[str]:
+        """Return the ids of the calls whose clients have left since this was last asked."""
         return [self._left.popleft() for _ in range(len(self._left))]
 
     def _settle(self, cell: Cell, outcome: Settlement, was_logged: bool = False) -> None:
+        """Pass a call's outcome from the engine's thread to the server's."""
         assert isinstance(cell, Draw)
         self.over_budget += isinstance(outcome, Refusal) and outcome.cause == "budget"
         cell.loop.call_soon_threadsafe(self._settled, cell, outcome, was_logged)
 
     def _settled(self, draw: Draw, outcome: Settlement, was_logged: bool) -> None:
+        """Record a draw's outcome, and wake its client."""
         if draw.is_awaited and isinstance(outcome, Refusal) and outcome.cause == "unwanted":
             self._hand_in(draw)  # another client came just as the engine dropped it
             return

@@ -1,4 +1,4 @@
-"""A gateway's folder: a study with no plan, whose `study.toml` gives models' terms."""
+"""Starting a gateway: its folder, and the environment of the program that runs behind it."""
 
 import json
 import re
@@ -31,7 +31,7 @@ _BUDGET = re.compile(r"""^[ \t]*["']?budget_usd["']?[ \t]*=[ \t]*[^\s#]+""", re.
 
 
 def open_gateway(folder: Path) -> Study:
-    """Make the folder if it is absent."""
+    """Open a gateway's folder as a study, and make it if it is absent."""
     if not (folder / SPEC_NAME).exists():
         if any(path.is_file() for path in (folder, *folder.parents)):
             raise InputError("this is a file, or inside one", where=folder, fix="Name a folder.")
@@ -106,6 +106,7 @@ class Shell(Struct, frozen=True):
 
     @property
     def variables(self) -> dict[str, str]:
+        """The variables that the command would see once it had loaded its `.env`."""
         in_vs_code = self.exported.get("TERM_PROGRAM") == "vscode"
         if in_vs_code or any(name in self.exported for name in _VS_CODE):
             return {**self.exported, **self.dotenv}
@@ -113,7 +114,7 @@ class Shell(Struct, frozen=True):
 
 
 class Addresses(Struct, frozen=True):
-    """The addresses in an environment, by whether they are models'. Each goes by its provider."""
+    """The providers with an address in an environment, by how surely each serves models."""
 
     certain: frozenset[str]
     possible: frozenset[str]  # they look like a model's API, and may yet be some other service
@@ -123,7 +124,7 @@ class Addresses(Struct, frozen=True):
 def sort_addresses(
     env: Mapping[str, str], named: Collection[str], words: Sequence[str]
 ) -> Addresses:
-    """Sort the addresses of `env`.
+    """Return the providers that `env` has addresses for, by how surely each serves models.
 
     Args:
         env: the variables that the gateway makes calls with.
@@ -226,7 +227,7 @@ def command_environment(
 
 
 class Command:
-    """The program. It starts when the engine first asks after it, and so is ready for its calls."""
+    """The user's program, started when the engine first asks whether it is running."""
 
     def __init__(
         self, words: Sequence[str], env: Mapping[str, str], on_ready: Callable[[], None]
@@ -236,7 +237,7 @@ class Command:
         self._process: subprocess.Popen[bytes] | None = None
 
     def is_running(self) -> bool:
-        """Say whether it is running, as it always is if it has no words."""
+        """Start the program if need be, and return whether it runs. With no program, it is true."""
         if not self._has_begun:
             self._has_begun = True
             self._on_ready()
@@ -244,7 +245,7 @@ class Command:
         return self._process is None or self._process.poll() is None
 
     def end(self) -> int:
-        """Return its exit code, as a shell gives it. If it outlasts the gateway, stop it first."""
+        """Stop the program if it outlasts the gateway, and return its exit code."""
         if self._process is None:
             return 0
         for stop in (self._process.terminate, self._process.kill):

@@ -23,7 +23,7 @@ from panoptes.core.calls import ModelSpec, RawReply
 from panoptes.core.errors import InputError
 from panoptes.core.records import Failure, ResponseRecord
 from panoptes.core.sources import Refusal, Settlement
-from panoptes.gateway.calls import Asked, Reader, Route, passed_headers, route_of
+from panoptes.gateway.calls import ClientRequest, RequestReader, Route, passed_headers, route_of
 from panoptes.gateway.draws import Draw, Draws
 from panoptes.providers.client import Providers
 from panoptes.providers.endpoints import key_names, setting, url_names
@@ -74,6 +74,7 @@ class _Delivery:
         self._response = web.StreamResponse(headers=headers)
 
     async def write(self, whole_events: bytes) -> None:
+        """Send the client some whole events of a stream, and mark the draw as delivered."""
         self._draw.is_delivered = True
         await self._send(_as_asked(whole_events, self._draw.asked))
 
@@ -96,6 +97,7 @@ class _Delivery:
         return self._response
 
     async def finish(self, outcome: Settlement) -> web.StreamResponse:
+        """Send what is left of a reply once its call is settled: the answer, or an error."""
         draw, stream = self._draw, self._draw.stream
         is_answer = isinstance(outcome, ResponseRecord)
         if stream.was_taken and not is_answer:
@@ -127,12 +129,14 @@ class _Delivery:
         return response
 
     async def _send(self, data: bytes) -> None:
+        """Send bytes, with the headers first if they have not gone yet."""
         await self._response.prepare(self._request)
         with suppress(ConnectionError):  # the handler is about to be cancelled
             await self._response.write(data)
 
 
 def as_response(reply: RawReply, *, may_retry: bool = False) -> web.Response:
+    """Return a reply as an HTTP response that tells the SDKs whether to retry."""
     headers = {"content-type": reply.content_type, "x-should-retry": json.dumps(may_retry)}
     return web.Response(status=reply.status, body=reply.body.encode(), headers=headers)
 
@@ -144,6 +148,7 @@ def own_error(status: int, kind: str, message: str) -> RawReply:
 
 
 def _reply_of(outcome: Settlement) -> RawReply:
+    """Return the reply for a call's outcome: the provider's own, or else an error of ours."""
     if isinstance(outcome, ResponseRecord):
         return msgspec.convert(outcome.extra["reply"], RawReply)
     if isinstance(outcome, Failure) and outcome.reply:
@@ -152,7 +157,7 @@ def _reply_of(outcome: Settlement) -> RawReply:
     return own_error(_STATUS_OF_CAUSE.get(outcome.cause, FAILED), outcome.cause, message)
 
 
-def _as_asked(whole_events: bytes, asked: Asked) -> bytes:
+def _as_asked(whole_events: bytes, asked: ClientRequest) -> bytes:
     """Return events in the form that the client would have had from the provider."""
     if asked.route.in_frames:
         return b"".join(map(_frame, events([whole_events])))
@@ -183,14 +188,14 @@ _OF_ONE_HOP = ("host", "connection", "content-length", "transfer-encoding", "kee
 
 
 class Gateway:
-    """The routes. `served` are the providers whose models it calls.
+    """The gateway's HTTP handlers. `served` are the providers whose models it calls.
 
     `unsure` are those of them that may be some other service, whose own routes are passed on.
     """
 
     def __init__(
         self,
-        reader: Reader,
+        reader: RequestReader,
         draws: Draws,
         env: Mapping[str, str],
         token: str,
@@ -206,6 +211,7 @@ class Gateway:
         )
 
     def application(self) -> web.Application:
+        """Return the web application with the gateway's routes."""
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_explaining])
         app.router.add_post("/delivered", self._describe_call)
         app.router.add_post("/token", self._give_token)
@@ -213,6 +219,7 @@ class Gateway:
         return app
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
+        """Handle a request to a provider's path: relay it, forward it, pass it on or refuse it."""
         path = request.match_info["path"]
         provider = next((name for name in self._served if f"{path}/".startswith(f"{name}/")), "")
         rest = path[len(provider) :].strip("/")
@@ -231,6 +238,7 @@ class Gateway:
         return await self._relay(request, provider, route)
 
     async def _relay(self, request: web.Request, provider: str, route: Route) -> web.StreamResponse:
+        """Hand a request for a model to the engine, and deliver its answer."""
         if self._draws.is_full:
             full = own_error(429, "rate_limit_error", "too many calls are waiting")
             return as_response(full, may_retry=True)
@@ -285,13 +293,14 @@ class Gateway:
             return as_response(own_error(502, "unreachable", message))
 
     def _note(self, scope: str, record: ResponseRecord, was_logged: bool) -> None:
+        """Remember a delivered call's id and cost, for Inspect's hook to ask about."""
         if usage := record.usage:
             usd = self._reader.prices.cost(record)
             call = {"id": record.response_id, "usd": usd, "replayed": was_logged}
             self._delivered[scope, usage.input_tokens + usage.output_tokens].append(call)
 
     async def _describe_call(self, request: web.Request) -> web.Response:
-        """Say what a call cost. Inspect's hooks see no headers, so ours asks by scope and size."""
+        """Tell Inspect's hook what a call cost. It sees no headers, so asks by scope and size."""
         self._demand_token(request)
         try:
             key = msgspec.json.decode(await request.read(), type=tuple[str, int])
@@ -309,6 +318,7 @@ class Gateway:
         return web.json_response({"access_token": self._token, "expires_in": 86_400})
 
     def _demand_token(self, request: web.Request) -> None:
+        """Refuse a request that does not carry the gateway's token as its key."""
         given = (
             request.headers.get(name, "") for name in ("authorization", "x-api-key", "api-key")
         )
@@ -316,11 +326,13 @@ class Gateway:
             raise web.HTTPUnauthorized
 
     def _is_token(self, given: str) -> bool:
+        """Return whether `given` is the gateway's token, compared in constant time."""
         return compare_digest(given.encode(errors="replace"), self._token.encode())
 
 
 @web.middleware
 async def _explaining(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Run a handler, and turn its refusals into errors that the SDKs can show."""
     try:
         return await handler(request)
     except InputError as error:
@@ -334,10 +346,12 @@ async def _explaining(request: web.Request, handler: Handler) -> web.StreamRespo
 
 
 def _end_to_end(headers: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Return the headers that a proxy passes on, without those of one connection."""
     return [(name, value) for name, value in headers.items() if name.lower() not in _OF_ONE_HOP]
 
 
 def listen(port: int) -> socket.socket:
+    """Return a socket that listens on loopback, or raise `InputError` if the port is taken."""
     try:
         return socket.create_server(("127.0.0.1", port), backlog=4096)
     except OSError as error:
@@ -347,7 +361,7 @@ def listen(port: int) -> socket.socket:
 
 @contextmanager
 def serving(gateway: Gateway, listener: socket.socket) -> Iterator[None]:
-    """Serve on a thread of its own."""
+    """Serve the gateway on a thread of its own while the block runs."""
     loop = asyncio.new_event_loop()
     # Cancelling the handler of a closed connection is what frees its draw for another.
     runner = web.AppRunner(

@@ -1,1 +1,1 @@
-"""Stage 1: from factors to vignettes, and the calls that they make."""
+"""Turning a study's factors into vignettes, and those into the calls to make."""

@@ -6,8 +6,7 @@ from itertools import combinations
 import numpy as np
 from jinja2 import nodes
 
-from panoptes.core.errors import InputError
-from panoptes.core.problems import Problem
+from panoptes.core.errors import InputError, Problem
 from panoptes.core.text import clipped, counted, lookalikes
 from panoptes.core.vignettes import STANDARD_FACTORS, Factor, spelling
 from panoptes.generation.design import Design, cross_counts
@@ -49,13 +48,13 @@ def factor_problems(design: Design, family: Family) -> Iterator[Problem]:
 
 
 def _is_one_prompt(family: Family) -> bool:
-    """Whether the standard factors are there only because the family names none."""
+    """Return whether a family got the standard factors by default and uses none of them."""
     implied = family.spec.factors is None and family.factors.keys() == STANDARD_FACTORS.keys()
     return implied and all(family.factors.keys().isdisjoint(t.names) for t in family.templates)
 
 
 def _exclusion_problems(family: Family) -> Iterator[Problem]:
-    """Yield the exclusions that drop all or nothing. What is left is asked as it was meant."""
+    """Yield a warning for each exclusion that drops everything or nothing."""
 
     def idle(where: object, cause: str) -> Problem:
         return Problem("idle-exclusion", str(where), cause, severity="warning")
@@ -95,9 +94,11 @@ def _idle_levels(design: Design, family: Family, number: int) -> Iterator[Proble
 
 def _idle_drawn_factors(family: Family) -> Iterator[Problem]:
     """Yield each drawn factor that no template reads, by its own name or as `order.A.job`."""
+    if not family.drawn:
+        return
     fields = (node.attr for t in family.templates for node in t.tree.find_all(nodes.Getattr))
     used = {*fields, *(name for template in family.templates for name in template.names)}
-    for axis in family.drawn.axes if family.drawn else ():
+    for axis in family.drawn.axes:
         yield from _lookalike_levels(axis)
         if used.isdisjoint(axis.fields):
             yield Problem("unused-factor", axis.where, f"no option shows {axis.name}", _USE_IT)
@@ -111,7 +112,7 @@ def _alike(
     *,
     all_or_none: bool,
 ) -> set[tuple[int, int]]:
-    """Return the pairs of an axis's points that meet, all else equal, and never differ there."""
+    """Return the pairs of an axis's points that give the same requests, all else equal."""
     late = (t for t in family.templates if family.names.reacts(t))
     needed = {name for template in late for name in template.names}
     needed.update(*(uses for one in family.axes for uses in one.uses.values() if needed))
@@ -137,12 +138,13 @@ def _alike(
 
 
 class _Requests(dict[int, object]):
-    """What is sent at each point of one axis, with the other axes held still."""
+    """The requests at each point of one axis, with the other axes fixed, made on demand."""
 
     def __init__(self, design: Design, family: Family, *rest: Coordinates) -> None:
         self._design, self._family, (self._before, self._after) = design, family, rest
 
     def is_asked(self, point: int) -> bool:
+        """Return whether the cell with this point is valid, and not excluded."""
         family = self._family
         return family.is_valid(family.space.params((*self._before, point, *self._after)))
 
@@ -168,7 +170,9 @@ def _unused_columns(family: Family, axis: Axis) -> Iterator[Problem]:
     used = {name for template in family.templates for name in template.names}
     names = [factor.name for factor in axis.factors if factor.kind not in ("table", "column")]
     shown = [name for name in axis.fields if name in used]
-    for name in (name for name in names if name not in used) if axis.tables and shown else ():
+    if not (axis.tables and shown):
+        return
+    for name in (name for name in names if name not in used):
         levels: dict[object, object] = {}
         for point in axis.points:
             others = [point.params[other] for other in names if other != name]
@@ -181,7 +185,9 @@ def _unused_columns(family: Family, axis: Axis) -> Iterator[Problem]:
 
 def _lookalike_levels(axis: Axis) -> Iterator[Problem]:
     """Yield each column of levels that has `Low` beside `low`, which is usually a typing error."""
-    for factor in axis.factors if axis.tables else ():
+    if not axis.tables:
+        return
+    for factor in axis.factors:
         if factor.kind != "table" and (pair := lookalikes(map(spelling, factor.levels))):
             first, second = map(clipped, pair)
             cause = f'{factor.name} has both "{first}" and "{second}", which count as different'
@@ -189,6 +195,7 @@ def _lookalike_levels(axis: Axis) -> Iterator[Problem]:
 
 
 def _confounds(family: Family) -> Iterator[Problem]:
+    """Yield a problem for each pair of factors that a table or an exclusion confounds."""
     space, sampled = family.space, len(family) == family.sample_size
     for first, second in combinations(family.factors.values(), 2):
         one_table = family.axis_of(first.name) == family.axis_of(second.name)
@@ -203,7 +210,10 @@ def _confounds(family: Family) -> Iterator[Problem]:
 
 
 def _confound(family: Family, first: Factor, second: Factor, *, by_chance: bool) -> Problem | None:
-    """`by_chance` says that a sample may lack some of their combinations for no reason."""
+    """Return the problem with how two factors are crossed, or `None` if they are balanced.
+
+    `by_chance` says that a sample may lack some of their combinations for no reason.
+    """
     one_table = family.axis_of(first.name) == family.axis_of(second.name)
     sampled, where = len(family) == family.sample_size, str(family.path)
     counts = cross_counts(family, first.name, second.name)

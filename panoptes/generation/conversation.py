@@ -1,4 +1,4 @@
-"""A conversation that is more than scripted text, played against the log.
+"""Playing a conversation whose turns depend on answers, as far as the log allows.
 
 Follow-ups, games and tool loops are one loop: render what a seat is asked, and stop at the first
 call that the log cannot answer. Scripts' moves and the state are worked out anew, and never stored.
@@ -36,7 +36,7 @@ from panoptes.core.records import (
 )
 from panoptes.core.sources import BROKEN_HISTORY, Bound, Log, Remaining
 from panoptes.generation.factors import Scope
-from panoptes.generation.history import EMPTY_ANSWER, FRAMING, History, Size, size_of
+from panoptes.generation.history import EMPTY_ANSWER, FRAMING, History, HistorySize, size_of
 from panoptes.generation.setup import Seat, SeatPrompt, Setup, Turn
 from panoptes.generation.templates import ReadCodes, TemplateAnswer, UnreadableError
 from panoptes.study.folder import partner_name
@@ -56,7 +56,7 @@ class SeatHistory(History):
         self._script: tuple[list[str], list[Schema | None]] | None = ([], []) if is_plain else None
 
     def leave_script(self) -> None:
-        """From now on, what is asked depends on an answer."""
+        """Note that what is asked now depends on an answer, so ids must hash their context."""
         self._script = None
 
     def ask(
@@ -67,6 +67,7 @@ class SeatHistory(History):
         images: tuple[Image, ...] = (),
         results: Sequence[ToolResult] = (),
     ) -> Call:
+        """Add a prompt to the history, and return the call that asks it."""
         setup, seat, parent = self._setup, self._seat, self.last
         self.add_prompt(prompt, images, results)
         if images:
@@ -114,14 +115,20 @@ _NO_TIME = datetime.fromtimestamp(0, UTC)
 
 
 class _EndedError(Exception):
-    """The conversation cannot go on. Many share a `reason`; the `detail` is this one's own."""
+    """Raised when a conversation cannot go on.
+
+    Many conversations may share a `reason`. The `detail` is this one's own.
+    """
 
     def __init__(self, reason: str, detail: str | None = None) -> None:
         self.reason, self.detail = reason, detail
 
 
 class ConversationCell:
-    """One cell. It keeps its place, so each logged answer is read once."""
+    """One model's conversation on one vignette, in one epoch.
+
+    It keeps its place between calls, so that each logged answer is read once.
+    """
 
     def __init__(self, setup: Setup, subject: ModelSpec, epoch: int) -> None:
         self.setup, self.subject, self.epoch = setup, subject, epoch
@@ -129,6 +136,7 @@ class ConversationCell:
         self._begin(as_0_2=False)
 
     def _begin(self, *, as_0_2: bool) -> None:
+        """Go back to the start, to read answers as today or as release 0.2 did."""
         self._as_0_2 = as_0_2
         self.moves: list[Move] = []
         self.records: list[ResponseRecord] = []
@@ -154,30 +162,33 @@ class ConversationCell:
         return self
 
     def _may_differ(self) -> bool:
-        """Whether another reading of the answers could have led to turns that this one lacks."""
+        """Return whether reading the answers as 0.2 did could have led to other turns."""
         return bool(self.call or self.ended_early) or self._number < len(self.setup.turns)
 
     def _follow(self, log: Log) -> None:
+        """Feed logged answers to the conversation, until it ends or needs a new call."""
         try:
             if self._playing is None:
                 self._playing = self._play()
                 self.call = next(self._playing)
             while self.call and self.call.id in log:
                 self._logged.append(self.call.id)
-                self.records.append(self._heard(self.call, log))
+                self.records.append(self._logged_answer(self.call, log))
                 self.call = self._playing.send(self.records[-1])
         except StopIteration:
             self.call = None
         except _EndedError as end:
             self.call, self.ended_early, self.detail = None, end.reason, end.detail
 
-    def _heard(self, call: Call, log: Log) -> ResponseRecord:
+    def _logged_answer(self, call: Call, log: Log) -> ResponseRecord:
+        """Return a call's logged answer, and end if it followed another earlier answer."""
         record = log[call.id]
         if record.parent_sha256 not in (None, call.labels.parent_sha256):
             raise _EndedError(BROKEN_HISTORY)
         return record
 
     def remaining(self, log: Log) -> Remaining:
+        """Return the answers that are logged, the next call, and bounds on later calls."""
         logged = self.advance(log)._logged
         if self.call is None:
             return Remaining(logged, ended_early=self.ended_early)
@@ -188,7 +199,10 @@ class ConversationCell:
         return Remaining(logged, self.call, self._later, None, bound, partner, continues)
 
     def _continues(self, seat: Seat, call: Call) -> bool:
-        """Say whether a later call will start with this one. If it only may, go by its past."""
+        """Return whether a later call will start with this one, so that caching it pays.
+
+        Where that is not certain, a conversation that has reached its third call is taken to go on.
+        """
         later = islice(self.setup.turns, self._at + 1, None) if seat.history else ()
         turn = next((t for t in later if any(prompt.seat is seat for prompt in t.prompts)), None)
         is_asked_alike = turn is not None and _schema(turn, seat) == call.schema
@@ -198,12 +212,13 @@ class ConversationCell:
         return has_gone_on and (is_asked_alike or any(self._tool_results(seat)))
 
     def _play(self) -> Playing[None]:
+        """Yield each call of the conversation in order, and receive its answer."""
         setup = self.setup
         models = (seat for seat in setup.seats.values() if not seat.script)
         self._histories = {
             seat.name: SeatHistory(setup, seat, self.subject, self.epoch) for seat in models
         }
-        self._owed: dict[str, list[ToolResult]] = {}  # to go with each seat's next prompt
+        self._unsent_results: dict[str, list[ToolResult]] = {}  # to go with each seat's next prompt
         self._state = dict(setup.state)
         self._answers: list[TemplateAnswer] = []
         self._own: dict[str, list[TemplateAnswer]] = {name: [] for name in setup.seats}
@@ -219,9 +234,11 @@ class ConversationCell:
             self._number += 1
 
     def _holds(self, turn: Turn, when: Expression) -> bool:
+        """Return whether a turn's `when` is true, given the answers so far."""
         return bool(self._filled(self.setup.evaluate, when, self._scope(turn)))
 
     def _turn(self, turn: Turn) -> Playing[None]:
+        """Play one turn for each of its seats, and then update the state."""
         first, unseen = len(self.moves), []
         for self._asking, prompt in enumerate(turn.prompts):
             seat = prompt.seat
@@ -244,6 +261,7 @@ class ConversationCell:
         self.moves[first:] = [replace(move, state=dict(self._state)) for move in self.moves[first:]]
 
     def _reveal(self, replies: list[tuple[str, TemplateAnswer]]) -> None:
+        """Make these replies visible to later templates, and empty the list."""
         for speaker, reply in replies:
             self._answers.append(reply)
             for name in self.setup.seats:
@@ -251,7 +269,7 @@ class ConversationCell:
         replies.clear()
 
     def _ask(self, turn: Turn, prompt: SeatPrompt) -> Playing[ResponseRecord]:
-        """One seat's turn: its prompt, and then its tools' results for as long as it asks."""
+        """Ask a seat its prompt, give it tool results while it asks, and return its answer."""
         seat, history, first = prompt.seat, self._histories[prompt.seat.name], len(self.records)
         if self.records and _is_empty(self.records[-1]):
             # Providers refuse a history with an empty message, and we invent no turn for a model.
@@ -265,14 +283,14 @@ class ConversationCell:
         if not seat.history:
             history.forget()
         schema, self._tool_rounds = _schema(turn, seat), 0
-        owed = self._owed.pop(seat.name, [])
-        self._check_size(turn, size_of(*owed) if owed else 0)
-        history.add_answer((yield history.ask(self._number, text, schema, prompt.images, owed)))
+        unsent = self._unsent_results.pop(seat.name, [])
+        self._check_size(turn, size_of(*unsent) if unsent else 0)
+        history.add_answer((yield history.ask(self._number, text, schema, prompt.images, unsent)))
         try:
             while seat.tools and (calls := self.records[-1].tool_calls):
                 if self._is_answer(seat, calls):
                     if seat.history and self._is_asked_again(seat):
-                        self._owed[seat.name] = self._results(turn, seat, calls)
+                        self._unsent_results[seat.name] = self._results(turn, seat, calls)
                     break
                 if self._tool_rounds == self.setup.family.spec.max_tool_rounds:
                     raise _EndedError(TOO_MANY_TOOL_ROUNDS)
@@ -287,17 +305,19 @@ class ConversationCell:
         return merge_tool_rounds(self.moves[-1].records)
 
     def _is_answer(self, seat: Seat, calls: tuple[ToolCall, ...]) -> bool:
-        """Whether one of the calls is to a tool that has no result."""
+        """Return whether a tool call is the model's answer, as its tool has no result."""
         given, tools = {tool.name for tool in seat.tools}, self.setup.family.outline.tools
         if not given.issuperset(call.name for call in calls):
             raise _EndedError(UNKNOWN_TOOL)
         return any(tools[call.name].result is None for call in calls)
 
     def _is_asked_again(self, seat: Seat) -> bool:
+        """Return whether a later turn has a prompt for this seat."""
         later = (self.setup.turns[at] for at in range(self._at + 1, len(self.setup.turns)))
         return any(prompt.seat is seat for turn in later for prompt in turn.prompts)
 
     def _results(self, turn: Turn, seat: Seat, calls: tuple[ToolCall, ...]) -> list[ToolResult]:
+        """Return the scripted result of each of a model's tool calls."""
         results = []
         for call in calls:
             text = NO_RESULT
@@ -310,11 +330,13 @@ class ConversationCell:
         return results
 
     def _check_size(self, turn: Turn, size: int) -> None:
+        """End the conversation if a rendered message is longer than `max_bytes`."""
         if size - FRAMING > turn.step.max_bytes:
             detail = f"it has {size - FRAMING:,} bytes, and max_bytes is {turn.step.max_bytes:,}"
             raise _EndedError(TOO_LONG, detail)
 
     def _scope(self, turn: Turn, seat: Seat | None = None) -> Scope:
+        """Return the names that the conversation gives to a template at this turn."""
         scope: Scope = {
             "round": turn.round,
             "answers": self._answers,
@@ -327,7 +349,11 @@ class ConversationCell:
         return scope
 
     def _filled(self, fill: Callable[..., T], template: Template, scope: Scope) -> T:
-        """Once a model has spoken, its words may be the cause of a fault, and no run may stop."""
+        """Return `fill(template, scope)`, or fail in the way that suits the moment.
+
+        Before any answer, a fault is the spec's and raises `InputError`. Afterwards a model's words
+        may be its cause, so it ends only this conversation.
+        """
         try:
             return fill(template, scope)
         except InputError as error:
@@ -341,6 +367,7 @@ class ConversationCell:
             raise _EndedError(f"{name.lstrip('/')} could not be filled in", str(error)) from None
 
     def _move(self, turn: Turn, seat: Seat, text: str, records: tuple[ResponseRecord, ...]) -> Move:
+        """Return the `Move` for what a seat said: a script's `text` or a model's `records`."""
         return Move(
             turn=self._number,
             follow_up=turn.step.number,
@@ -352,7 +379,7 @@ class ConversationCell:
         )
 
     def _scripted(self, seat: Seat, text: str) -> ResponseRecord:
-        """A script's move in the form that rules read. It is never logged."""
+        """Return a script's move as a record that rules can read. It is never logged."""
         return ResponseRecord(
             response_id="",
             vignette_id=self.setup.vignette_id,
@@ -371,10 +398,11 @@ class ConversationCell:
         )
 
     def _later(self) -> Iterator[Bound]:
+        """Return an upper bound on each call that could follow the next one."""
         return islice(self._bounds(), 1, None)
 
     def _bounds(self) -> Iterator[Bound]:
-        """The next call and all that could follow it, if every `when` holds and tools are used."""
+        """Yield a bound on each call left, were every `when` true and every tool used."""
         sizes = {name: copy(history.size) for name, history in self._histories.items()}
         for at in range(self._at, len(self.setup.turns)):
             turn = self.setup.turns[at]
@@ -384,11 +412,11 @@ class ConversationCell:
                     is_next = (at, number) == (self._at, self._asking)
                     if not is_next:
                         self._add_prompt(sizes[seat.name], turn, prompt)
-                    yield from self._calls(
-                        sizes[seat.name], turn, seat, self._tool_rounds * is_next
-                    )
+                    rounds_made = self._tool_rounds if is_next else 0
+                    yield from self._calls(sizes[seat.name], turn, seat, rounds_made)
 
-    def _add_prompt(self, size: Size, turn: Turn, prompt: SeatPrompt) -> None:
+    def _add_prompt(self, size: HistorySize, turn: Turn, prompt: SeatPrompt) -> None:
+        """Grow `size` by the most that a future prompt could add to a seat's history."""
         if not prompt.seat.history:
             size.forget()
         elif None in self._tool_results(prompt.seat):
@@ -397,7 +425,10 @@ class ConversationCell:
             size.add_unwritten(turn.step.max_bytes)
         size.add(0 if prompt.text is None else size_of(prompt.text), prompt.images)
 
-    def _calls(self, size: Size, turn: Turn, seat: Seat, tool_rounds: int) -> Iterator[Bound]:
+    def _calls(
+        self, size: HistorySize, turn: Turn, seat: Seat, tool_rounds: int
+    ) -> Iterator[Bound]:
+        """Yield a bound on each call that a seat could make in one turn, tool rounds too."""
         most = self.setup.family.spec.max_tool_rounds if any(self._tool_results(seat)) else 0
         for number in range(tool_rounds, most + 1):
             if number > tool_rounds:
@@ -406,6 +437,7 @@ class ConversationCell:
             size.add_answer()
 
     def _tool_results(self, seat: Seat) -> list[Template | None]:
+        """Return the result template of each of a seat's tools, or `None` if it has none."""
         return [self.setup.family.outline.tools[tool.name].result for tool in seat.tools]
 
 
@@ -415,11 +447,12 @@ def _is_empty(record: ResponseRecord) -> bool:
 
 
 def _schema(turn: Turn, seat: Seat) -> Schema | None:
+    """Return the JSON schema that a seat's answer must follow at this turn, if any."""
     return seat.schema or turn.step.schema
 
 
 def merge_tool_rounds(records: tuple[ResponseRecord, ...]) -> ResponseRecord:
-    """A turn's last answer, with the turn's prompt and every tool call and result on the way."""
+    """Return a turn's last answer, with its prompt and all its tool calls and results."""
     first, last = records[0], records[-1]
     if first is last:
         return last

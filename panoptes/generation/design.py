@@ -13,8 +13,7 @@ import numpy as np
 from msgspec import Struct, structs
 
 from panoptes.core.calls import Level
-from panoptes.core.errors import InputError
-from panoptes.core.problems import Problem
+from panoptes.core.errors import InputError, Problem
 from panoptes.core.text import counted
 from panoptes.core.vignettes import (
     Condition,
@@ -41,7 +40,10 @@ _FOLDERS = ("prompts", "turns")
 
 
 class Design:
-    """A sequence of vignettes, each rendered when it is asked for. Imports are not part of it."""
+    """All the vignettes of a study's families, as one sequence.
+
+    Each is rendered when it is asked for. Imported answers are no part of it.
+    """
 
     def __init__(self, study: Study, families: Sequence[Family], rules: CodeReader | None) -> None:
         self.study, self.families, self._rules = study, tuple(families), rules
@@ -67,12 +69,13 @@ class Design:
         return self.vignette(family, family.cells[within])
 
     def vignette(self, family: Family, cell: Coordinates) -> Vignette:
-        """Where the prompts depend on answers, they are those of a sample conversation."""
+        """Return a cell's vignette, with sample prompts where they depend on answers."""
         if family.is_scripted:
             return family.vignette(cell)
         return sample_vignette(self.setup(family, cell))
 
     def setup(self, family: Family, cell: Coordinates) -> Setup:
+        """Return the seats and turns of a cell's conversation."""
         return Setup(family, cell, self.resources)
 
     def preflight(self) -> Iterator[int]:
@@ -81,24 +84,25 @@ class Design:
             yield from (span[position] for position in family.preflight)
 
     def some_setups(self, family: Family) -> Iterator[Setup]:
-        """Yield the longest conversation of a family that reacts, and a spread of its others."""
+        """Yield the longest conversation of a reacting family, and a spread of its others."""
         positions = family.preflight
         spread = positions[1 :: len(positions) // _SAMPLED_SETUPS + 1]
         return (self.setup(family, family.cells[at]) for at in (*positions[:1], *spread))
 
     def with_families(self, families: Sequence[Family]) -> "Design":
+        """Return the design of the same study with other families."""
         return Design(self.study, families, self._rules)
 
     @cached_property
     def resources(self) -> Resources:
-        """Raises `InputError` if a family needs what the study lacks."""
+        """The models, rules and images that conversations use, checked against each family."""
         resources = Resources(self.study, self._rules)
         for family in self.reacting:
             resources.check(family)
         return resources
 
     def images(self) -> dict[str, Path]:
-        """The file of each image that a vignette shows, by its SHA-256."""
+        """Return the file of each image that a vignette shows, by its SHA-256."""
         for family in (family for family in self.reacting if any(family.outline.images())):
             for cell in family.cells:
                 self.setup(family, cell)
@@ -106,15 +110,16 @@ class Design:
 
     @property
     def reacting(self) -> list[Family]:
-        """The families that are more than scripted text."""
+        """The families that are more than a fixed list of text prompts."""
         return [family for family in self.families if not family.is_scripted]
 
     def locate(self, position: int) -> tuple[Family, int]:
+        """Return the family of the vignette at `position`, and its position in that family."""
         number = bisect_right(self._starts, position) - 1
         return self.families[number], position - self._starts[number]
 
     def spans(self) -> list[range]:
-        """The positions of each family's vignettes."""
+        """Return the positions of each family's vignettes."""
         return [range(*self._starts[n : n + 2]) for n in range(len(self.families))]
 
     def condition(self, position: int) -> Condition:
@@ -124,26 +129,28 @@ class Design:
         return Condition(family.vignette_id(cell), family.name, family.space.params(cell))
 
     def conditions(self) -> Iterator[Condition]:
-        """Every vignette's id, family and levels. Nothing is rendered."""
+        """Yield every vignette's id, family and levels, without rendering any."""
         return (condition for family in self.families for condition in family.conditions())
 
     def vignettes(self) -> Iterator[Vignette]:
+        """Yield every vignette, rendered."""
         return (self.vignette(family, cell) for family in self.families for cell in family.cells)
 
     def find(self, vignette_id: str) -> tuple[Family, Coordinates] | None:
+        """Return the family and the cell of the vignette with this id, or `None`."""
         for family in self.families:
             if (position := family.find(vignette_id)) is not None:
                 return family, family.cells[position]
         return None
 
     def options(self, vignette_id: str) -> dict[str, tuple[Option, ...]]:
-        """Those of each order factor, as the vignette shows them."""
+        """Return the options of each order factor, as this vignette shows them."""
         found = self.find(vignette_id)
         return found[0].options(found[0].scope(found[1])) if found else {}
 
 
 def _merged(of_families: Iterable[Mapping[str, Factor]]) -> dict[str, Factor]:
-    """Factors of one name are one factor, with the levels of them all."""
+    """Return several families' factors, with those of one name merged into one."""
     factors: dict[str, Factor] = {}
     for own in of_families:
         for name, factor in own.items():
@@ -191,7 +198,7 @@ def require_vignettes(study: Study, design: Design) -> None:
 
 
 def _level_numbers(family: Family, name: str) -> Numbers:
-    """For each cell, the place of its level among the factor's."""
+    """Return, for each cell, the index of its level of the factor `name`."""
     axis = family.axis_of(name)
     numbers = {level: number for number, level in enumerate(family.factors[name].levels)}
     by_point = [numbers[point.params[name]] for point in family.axes[axis].points]
@@ -199,13 +206,14 @@ def _level_numbers(family: Family, name: str) -> Numbers:
 
 
 def level_counts(family: Family, name: str) -> dict[Level, int]:
+    """Return how many of a family's vignettes have each level of a factor."""
     levels = family.factors[name].levels
     counts = np.bincount(_level_numbers(family, name), minlength=len(levels))
     return dict(zip(levels, counts.tolist(), strict=True))
 
 
 def cross_counts(family: Family, first: str, second: str) -> Numbers:
-    """Vignettes by the levels of two factors, in rows and columns."""
+    """Return a table that counts vignettes by the levels of two factors."""
     rows, columns = (len(family.factors[name].levels) for name in (first, second))
     row, column = (_level_numbers(family, name).astype(np.int64) for name in (first, second))
     return np.bincount(row * columns + column, minlength=rows * columns).reshape(rows, columns)
@@ -214,7 +222,10 @@ def cross_counts(family: Family, first: str, second: str) -> Numbers:
 def write_manifest(
     design: Design, derived: Path, *, prompt_files: bool, each: Callable[[Vignette], None]
 ) -> Path:
-    """Render every vignette once, and pass it to `each`. If one fails, nothing is changed."""
+    """Write `manifest.csv` and any prompt files, and return the manifest's path.
+
+    Every vignette is rendered once and passed to `each`. If one fails, nothing is changed.
+    """
     labels = dict.fromkeys(
         (name, label) for f in design.families for name in f.spec.orders for label in f.labels(name)
     )
@@ -257,7 +268,7 @@ def write_manifest(
 
 
 def _write_texts(vignette: Vignette, folder: Path) -> None:
-    """As bytes, so that on every system a file's SHA-256 is the manifest's."""
+    """Write a vignette's prompts as bytes, so that their SHA-256 is the manifest's."""
     name = vignette.vignette_id
     (folder / f"prompts/{name}.txt").write_bytes(vignette.prompt.encode())
     if vignette.system:
@@ -270,7 +281,10 @@ _MAX_SHOWN = 3
 
 
 class FamilyCounts(Struct, frozen=True):
-    """`grid` counts every combination of levels; `levels` counts vignettes by factor and level."""
+    """How many vignettes one family has, in all and by level.
+
+    `grid` counts every combination of levels, and `levels` counts vignettes by factor and level.
+    """
 
     name: str
     title: str
@@ -285,7 +299,11 @@ class FamilyCounts(Struct, frozen=True):
 
 
 class Generated(Struct, frozen=True):
-    """`calls` counts every turn, for all models and epochs. Where turns react, it is the most."""
+    """What `generate` wrote, and how many calls the study will make.
+
+    `calls` counts every turn, for all models and epochs. Where turns react to answers, it is the
+    most that there can be.
+    """
 
     families: tuple[FamilyCounts, ...]
     vignettes: int
@@ -336,11 +354,13 @@ class Repeats:
         return len(self._hashes)
 
     def add(self, vignette: Vignette) -> None:
+        """Remember the next vignette's prompts by their hash."""
         is_sample = vignette.family in self._reacting
         texts = vignette.system, vignette.prompts
         self._hashes.append(hash(vignette.vignette_id if is_sample else texts))
 
     def warnings(self) -> Iterator[str]:
+        """Yield a warning that names some vignettes with the same prompts, if there are any."""
         hashes = np.frombuffer(self._hashes, dtype=np.int64)
         order = hashes.argsort(kind="stable")
         again = np.flatnonzero(np.diff(hashes[order]) == 0)
@@ -356,6 +376,7 @@ class Repeats:
 
 
 def _counts(design: Design, family: Family) -> FamilyCounts:
+    """Return a family's counts, with a sample conversation if its turns react."""
     setups = [] if family.is_scripted else list(design.some_setups(family))
     return FamilyCounts(
         name=family.name,

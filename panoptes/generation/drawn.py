@@ -1,4 +1,4 @@
-"""An order whose options are drawn from factors or tables, as an axis of sets in their orders."""
+"""Drawing sets of options from factors or tables, for pairs, conjoints and rankings."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -11,8 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.core.calls import Level, Params
-from panoptes.core.errors import InputError
-from panoptes.core.problems import Problem
+from panoptes.core.errors import InputError, Problem
 from panoptes.core.records import fingerprint
 from panoptes.core.specs import OrderSpec, SampleSpec
 from panoptes.core.text import choose_from, counted
@@ -53,13 +52,14 @@ class Attribute(Struct, frozen=True):
     groups: Sequence[Sequence[Hashable]] = ()  # each has a value for every point of the axis
 
     def clashes(self, point: int, others: Sequence[int]) -> bool:
+        """Return whether `point` may not be in one set with `others`."""
         if self.apart and point in others:
             return True
         return any(group[point] == group[other] for group in self.groups for other in others)
 
 
 class OptionPool(Struct, frozen=True):
-    """What sets of `size` options can be made of."""
+    """The options that sets of `size` can be made of, and the rule for a valid one."""
 
     attributes: Sequence[Attribute]
     size: int
@@ -96,6 +96,7 @@ class OptionPool(Struct, frozen=True):
             yield from islice(sorted(rest, key=lambda _: random.random()), most - len(seen))
 
     def _clashes(self, profile: Profile, chosen: OptionSet) -> bool:
+        """Return whether an option may not join those already `chosen`."""
         return any(
             attribute.clashes(profile[axis], [other[axis] for other in chosen])
             for axis, attribute in enumerate(self.attributes)
@@ -103,26 +104,28 @@ class OptionPool(Struct, frozen=True):
 
 
 class Links:
-    """Which items have been compared, directly or through others."""
+    """Which items have been compared, directly or through others, as a union-find."""
 
     def __init__(self, items: Sequence[int]) -> None:
         self._parents = {item: item for item in items}
         self.groups = len(items)
 
     def group_of(self, item: int) -> int:
+        """Return the item that stands for all those connected with `item`."""
         while (parent := self._parents[item]) != item:
             self._parents[item] = self._parents[parent]  # which halves the path for next time
             item = parent
         return item
 
     def join(self, items: Sequence[int]) -> None:
+        """Record that these items were compared with each other."""
         first, *others = dict.fromkeys(map(self.group_of, items))
         self._parents.update(dict.fromkeys(others, first))
         self.groups -= len(others)
 
 
 class _Deck:
-    """Points to deal. Every one is in it once or twice, so none can fall far behind."""
+    """A shuffled deck of an axis's points. Each is in it once or twice, so none lags."""
 
     def __init__(self, points: Sequence[int], random: Random) -> None:
         self._points, self._random = points, random
@@ -140,21 +143,24 @@ class _Deck:
         yield from islice(self._cards, depth, None)
 
     def take(self, point: int) -> None:
+        """Remove a point that has been dealt."""
         self._cards.remove(point)
         self._held[point] -= 1
         if not self._held[point]:
             del self._held[point]
 
     def _shuffled(self, cards: Sequence[int]) -> list[int]:
+        """Return the cards in a random order that is the same in every version of Python."""
         # Of a generator's methods, only `random` is the same in every version of Python.
         return sorted(cards, key=lambda _: self._random.random())
 
 
 class _Dealer:
-    """Items that stay apart share one deck, and are dealt so as to connect them all.
+    """Deals balanced sets of options from a deck for each attribute.
 
-    Any other attribute has a deck for each place in a set, so that two options have the same
-    level as often as they would by chance.
+    Items that stay apart share one deck, and are dealt so as to connect them all. Any other
+    attribute has a deck for each place in a set, so that two options have the same level as often
+    as they would by chance.
     """
 
     def __init__(self, pool: OptionPool, random: Random) -> None:
@@ -212,7 +218,7 @@ _MAX_SET_TOKEN = 48
 
 
 class DrawnOrder:
-    """The order `name` of the family at `path`, whose `draw` takes some of `axes` off the grid."""
+    """An order factor whose options are drawn from some of a family's `axes`."""
 
     def __init__(self, name: str, spec: OrderSpec, path: Path, axes: Sequence[Axis]) -> None:
         self.name, self._spec, self._path = name, spec, path
@@ -250,6 +256,7 @@ class DrawnOrder:
         return drawn
 
     def _template(self) -> Template:
+        """Return the template of one option, which one plain factor can do without."""
         if self._spec.template is not None:
             return load_template(self._spec.template, self._path, "orders", self.name, "template")
         if len(self.axes) > 1 or self.axes[0].tables:
@@ -263,7 +270,10 @@ class DrawnOrder:
         return [self.template, *(each for axis in self.axes for each in axis.templates)]
 
     def draw(self, sample: SampleSpec | None, seed: int, exclusions: Sequence[Exclusion]) -> None:
-        """Choose `sets`. Where exclusions tie options to other factors, each group has its own."""
+        """Choose the sets of options: all that there are, or a balanced sample.
+
+        Where exclusions tie options to other factors, each group of cells has its own sets.
+        """
         pools = [self._pool(rules) for rules in self._strata(exclusions)]
         if sample is None:
             listed = [pool.every_set(MAX_UNSAMPLED_SETS) for pool in pools]
@@ -286,6 +296,7 @@ class DrawnOrder:
             raise InputError(cause, where=self.where, fix=fix)
 
     def _require_room(self, sets: int) -> None:
+        """Refuse a sample that would show more than `MAX_OPTIONS_SHOWN` options."""
         levels = len(orders_of(self._spec, self.size, 0, self.where)[0])
         if (shown := sets * levels * self.size) > MAX_OPTIONS_SHOWN:
             sizes = f"{sets:,} sets x {counted(levels, 'order')} x {self.size} options"
@@ -313,6 +324,7 @@ class DrawnOrder:
         return [[exclusions[n].limited_to(self.factors) for n in stratum] for stratum in strata]
 
     def _pool(self, rules: Sequence[Exclusion]) -> OptionPool:
+        """Return the options that remain under these exclusions."""
         attributes = []
         for axis in self.axes:
             names = {factor.name for factor in axis.factors}
@@ -329,6 +341,7 @@ class DrawnOrder:
         return OptionPool(attributes, self.size, is_valid)
 
     def _sample_problems(self, pools: Sequence[OptionPool], wanted: int) -> Iterator[Problem]:
+        """Yield a problem if the sample is the whole grid, or cannot connect all the items."""
         where = place(self._path, "sample")
         if 0 < len(self.sets) < wanted:
             cause = f"there are fewer sets ({len(self.sets):,}), so all are asked"
@@ -407,6 +420,7 @@ class DrawnOrder:
         return Axis(name, self.where, (factor,), points, fields, (), {name: self._uses})
 
     def _token(self, profile: Profile) -> str:
+        """Return an option's part of a vignette's id."""
         return "-".join(axis.points[n].token for axis, n in zip(self.axes, profile, strict=True))
 
     def option(self, label: str, profile: Profile, scope: Scope, rows: str) -> tuple[Option, Scope]:
@@ -420,6 +434,7 @@ class DrawnOrder:
         return replace(option, label=label), values
 
     def _word(self, profile: Profile, scope: Scope, rows: str) -> tuple[Option, Scope]:
+        """Render one option, and return it with the values that its levels give templates."""
         points = [axis.points[index] for axis, index in zip(self.axes, profile, strict=True)]
         scope = scope | {name: value for point in points for name, value in point.values.items()}
         for number, name in self._wordings:
@@ -432,7 +447,7 @@ class DrawnOrder:
 
 
 class _Shown(Struct, frozen=True, gc=False):
-    """Words one set in one order, given the rest of its cell."""
+    """A renderer of one set of options in one order, called with the rest of its cell."""
 
     order: DrawnOrder
     level: str
@@ -452,7 +467,9 @@ def _words(values: Mapping[str, object]) -> dict[str, str]:
         name: value if isinstance(value, str) else str(value) for name, value in values.items()
     }
     for name, value in values.items():
-        for field, text in value.fields.items() if isinstance(value, Worded) else ():
+        if not isinstance(value, Worded):
+            continue
+        for field, text in value.fields.items():
             words[f"{name}.{field}"] = str(text)
             if field == name or field not in words:
                 words[field] = str(text)
@@ -460,11 +477,13 @@ def _words(values: Mapping[str, object]) -> dict[str, str]:
 
 
 def _set_token(tokens: Sequence[str]) -> str:
+    """Return a set's part of a vignette's id: its options' tokens, or a hash if they are long."""
     whole = "-".join(tokens)
     return whole if len(whole) <= _MAX_SET_TOKEN else f"set~{fingerprint(whole)[:16]}"
 
 
 def _without_repeats(sets: Iterator[OptionSet | None]) -> Iterator[OptionSet]:
+    """Yield each set once, in order, and skip the gaps."""
     seen: set[OptionSet] = set()
     for options in sets:
         if options and options not in seen:

@@ -7,7 +7,7 @@ factors at once.
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 from itertools import count
@@ -21,7 +21,7 @@ from panoptes.core.calls import Level, Params
 from panoptes.core.errors import InputError
 from panoptes.core.records import fingerprint, text_sha256
 from panoptes.core.specs import File, Levels, OrderSpec, wording_fields
-from panoptes.core.text import clipped, lookalikes
+from panoptes.core.text import clipped
 from panoptes.core.vignettes import STANDARD_FACTORS, Factor, Option, spelling
 from panoptes.generation.templates import Ordered, Worded, load_template
 from panoptes.study.tables import Caveat
@@ -41,12 +41,13 @@ _PLAIN = re.compile(r"[0-9]+(\.[0-9]+)?|[0-9]*[A-Za-z][A-Za-z0-9]*([_-][A-Za-z0-
 
 
 def id_order(factor: str) -> tuple[int, str]:
-    """Tokens go in this order, so that moving a factor within its file changes no id."""
+    """Return a factor's sort key within ids, so that moving it in its file changes no id."""
     return _RANK.get(factor, len(_RANK)), factor
 
 
 @lru_cache(maxsize=4096, typed=True)
 def token(factor: str, level: Level) -> str:
+    """Return a level's part of a vignette's id, which is safe in a file name and unique."""
     text = spelling(level)
     standard = _STANDARD.get(factor, {})
     if text in standard:
@@ -65,11 +66,13 @@ def token(factor: str, level: Level) -> str:
 
 
 def family_token(name: str) -> str:
+    """Return a family's part of a vignette's id."""
     plain = len(name) <= _MAX_TOKEN and re.fullmatch(r"\w+", name, re.ASCII)
     return name if plain else token("", name)
 
 
 def join_tokens(tokens: Iterable[str]) -> str:
+    """Return the id that these tokens make, shortened with a hash if it is too long."""
     whole = "-".join(tokens)
     if len(whole) <= _MAX_ID:
         return whole
@@ -77,13 +80,13 @@ def join_tokens(tokens: Iterable[str]) -> str:
 
 
 def vignette_id(family: str, params: Params) -> str:
-    """The id of a cell in which every factor is crossed with the others."""
+    """Return the id of a vignette in which every factor is crossed with the others."""
     levels = (token(name, params[name]) for name in sorted(params, key=id_order))
     return join_tokens((family_token(family), *levels))
 
 
 def _hashed(text: str) -> str:
-    """What can be read of `text` in ASCII, and a hash: a longer one if words were lost."""
+    """Return a token for awkward text: its ASCII words and a hash, longer if words were lost."""
     signed = re.sub(r"^-(?=[0-9.])", "minus", text)
     letters = "".join(c for c in unicodedata.normalize("NFKD", signed[:99]) if c.isascii())
     slug = "_".join(re.findall(r"[A-Za-z0-9]+", letters))[:_MAX_TOKEN]
@@ -130,19 +133,14 @@ class Axis(Struct, frozen=True):
 
 
 def check_factor_name(name: str, where: object) -> None:
+    """Refuse a factor's name that is taken by an output column or by Jinja."""
     if name.casefold() in RESERVED or name in _JINJA_WORDS:
         cause = f'"{name}" is taken, and cannot name a factor'
         raise InputError(cause, where=where, fix="Rename it.")
 
 
-def near_repeats(name: str, levels: Iterable[Level]) -> Iterator[str]:
-    """A warning for levels from a table, where `Low` beside `low` is usually a typing error."""
-    if pair := lookalikes(map(spelling, levels)):
-        first, second = map(clipped, pair)
-        yield f'{name} has both "{first}" and "{second}", which count as different.'
-
-
 def factor_axis(name: str, levels: Levels, path: Path) -> Axis:
+    """Return the axis of a factor under `[factors]`, and refuse repeated levels."""
     where = place(path, "factors", name)
     if not levels:
         raise InputError("this factor has no levels", where=where, fix="List at least one.")
@@ -164,6 +162,7 @@ def factor_axis(name: str, levels: Levels, path: Path) -> Axis:
 
 
 def _worded_axis(name: str, wordings: Mapping[str, Any], path: Path) -> Axis:
+    """Return the axis of a factor whose levels each have a wording."""
     levels = _typed(wordings)
     points, templates = [], []
     known: dict[str, object] = {}
@@ -186,7 +185,7 @@ def _worded_axis(name: str, wordings: Mapping[str, Any], path: Path) -> Axis:
 
 
 def _typed(keys: Collection[str]) -> tuple[Level, ...]:
-    """The levels that TOML's keys spell. Whole numbers, and true and false, keep their types."""
+    """Return the levels that TOML's keys spell, as numbers or booleans where all are such."""
     if set(keys) <= {"true", "false"}:
         return tuple(key == "true" for key in keys)
     if all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", key) for key in keys):
@@ -195,14 +194,18 @@ def _typed(keys: Collection[str]) -> tuple[Level, ...]:
 
 
 def _part(value: Level | File, path: Path, *keys: str) -> Level | Template:
+    """Return one field of a wording: a template if it is text or a file, or else its value."""
     return load_template(value, path, *keys) if isinstance(value, str | File) else value
 
 
 def _names_in(templates: Iterable[Template]) -> frozenset[str]:
+    """Return the names that any of these templates reads."""
     return frozenset(name for template in templates for name in template.names)
 
 
 def _wording(level: Level, parts: Mapping[str, Level | Template]) -> WordingRenderer:
+    """Return the function that renders one level's wording in a cell."""
+
     def word(scope: Scope, rows: str) -> Worded:
         fields = {
             field: part.render(scope) if isinstance(part, Template) else part
@@ -214,6 +217,7 @@ def _wording(level: Level, parts: Mapping[str, Level | Template]) -> WordingRend
 
 
 def order_axis(name: str, spec: OrderSpec, path: Path, menu: Names, seed: int) -> Axis:
+    """Return the axis of an order factor with listed options: a point for each order."""
     where = place(path, "orders", name)
     if isinstance(spec.options, int) or spec.template is not None:
         fix = 'Name the factors or tables that options are drawn from, as in draw = ["item"].'
@@ -244,7 +248,10 @@ def order_axis(name: str, spec: OrderSpec, path: Path, menu: Names, seed: int) -
 
 
 def _options(given: Names | dict[str, str], path: Path, name: str) -> dict[str, Template]:
-    """The options by name. In a list, plain text is its own name, and a template is `optionN`."""
+    """Return an order's options by name.
+
+    In a list, plain text is its own name, and a template is `optionN`.
+    """
     keys = ("orders", name, "options")
     if isinstance(given, dict):
         options = {key: Template(text, place(path, *keys, key)) for key, text in given.items()}
@@ -299,16 +306,17 @@ def orders_of(spec: OrderSpec, size: int, seed: int, where: str) -> tuple[Names,
 
 @lru_cache(maxsize=64)
 def _rotated(names: Names) -> list[Names]:
+    """Return each rotation of the options."""
     return [names[n:] + names[:n] for n in range(len(names) or 1)]
 
 
 def _permutations(size: int) -> int:
-    """How many orders there are, up to far more than may be asked for."""
+    """Return how many orders `size` options have, capped far above what may be asked for."""
     return math.factorial(min(size, 10))
 
 
 def _shuffles(names: Names, wanted: int, seed: int, rows: str) -> list[Names]:
-    """Different orders, sorted by hash so that no version of a random generator can alter them."""
+    """Return `wanted` different orders, sorted by hash so that no Python version alters them."""
     found: dict[Names, None] = {}
     draws = count()
     while len(found) < min(wanted, _permutations(len(names))):
@@ -319,7 +327,7 @@ def _shuffles(names: Names, wanted: int, seed: int, rows: str) -> list[Names]:
 
 
 def wording_order(axes: Sequence[Axis]) -> list[tuple[int, str]]:
-    """The names that may need wording, with their axes, each after the names that it uses."""
+    """Return each worded name with its axis's index, after the names that it uses."""
     owners = {name: number for number, axis in enumerate(axes) for name in axis.fields}
     needs = {name: uses for axis in axes for name, uses in axis.uses.items()}
     try:

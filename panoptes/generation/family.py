@@ -9,8 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from panoptes.core.calls import Params
-from panoptes.core.errors import InputError
-from panoptes.core.problems import Problem
+from panoptes.core.errors import InputError, Problem
 from panoptes.core.specs import FamilySpec, SampleSpec, TableSpec
 from panoptes.core.text import choose_from, clipped
 from panoptes.core.vignettes import (
@@ -55,7 +54,10 @@ _RENDERED_WHOLE = 25_000  # the most vignettes of which `preflight` has every on
 
 
 class Family:
-    """A family's spec, checked as far as it can be without rendering. `seed` is the study's."""
+    """One family of scenarios: its factors, its valid cells and their vignettes.
+
+    The spec is checked as far as it can be without rendering. `seed` is the study's.
+    """
 
     def __init__(self, spec: FamilySpec, path: Path, seed: int = 0) -> None:
         self.spec, self.path, self.name = spec, path, spec.name
@@ -97,6 +99,7 @@ class Family:
 
     @property
     def templates(self) -> list[Template]:
+        """Every template of the family, the wordings of levels and options included."""
         worded = (template for axis in self.axes for template in axis.templates)
         return [*self.outline.templates(), *worded, *(self.drawn.templates if self.drawn else ())]
 
@@ -145,38 +148,42 @@ class Family:
         return False
 
     def as_stored(self, seed: int) -> "Family":
-        """Return this family with its workbooks' numbers as stored, unless its spec says."""
+        """Return this family with workbooks' numbers printed as stored, unless its spec says."""
         spec = self.spec
         tables = {n: replace(t, numbers=t.numbers or "stored") for n, t in spec.tables.items()}
         cells = spec.cells and replace(spec.cells, numbers=spec.cells.numbers or "stored")
         return Family(replace(spec, tables=tables, cells=cells), self.path, seed)
 
     def axis_of(self, name: str) -> int:
+        """Return the index of the axis that defines `name`."""
         return next(number for number, axis in enumerate(self.axes) if name in axis.fields)
 
     def labels(self, order: str) -> list[str]:
-        """The labels, such as A and B, under which an order factor shows its options."""
+        """Return the labels, such as A and B, under which an order factor shows its options."""
         return [field for field in self.axes[self.axis_of(order)].fields[order] if field != "level"]
 
     def all_params(self) -> Iterator[Params]:
-        """The whole grid, valid or not."""
+        """Yield the levels of every cell of the grid, valid or not."""
         return map(self.space.params, product(*map(range, self.space.sizes)))
 
     def is_valid(self, params: Params) -> bool:
+        """Return whether a cell with these levels passes the exclusions and the rules."""
         rules = self.space.rules
         excluded = any(exclusion.matches(params) for exclusion in self.exclusions)
         return not excluded and (rules is None or rules.is_valid(params))
 
     def vignette_id(self, cell: Coordinates) -> str:
+        """Return the id of a cell's vignette."""
         axes = self.axes
         return join_tokens([self._prefix, *[axes[n].points[cell[n]].token for n in self._id_axes]])
 
     def conditions(self) -> Iterator[Condition]:
+        """Yield each cell's id, family and levels, without rendering it."""
         for cell in self.cells:
             yield Condition(self.vignette_id(cell), self.name, self.space.params(cell))
 
     def vignette(self, cell: Coordinates) -> Vignette:
-        """Of a family that `is_scripted`."""
+        """Render a cell of a family whose prompts do not depend on answers."""
         vignette_id, outline = self.vignette_id(cell), self.outline
         try:
             scope = self.scope(cell)
@@ -195,10 +202,11 @@ class Family:
         )
 
     def options(self, scope: Scope) -> dict[str, tuple[Option, ...]]:
+        """Return the options of each order factor, as they stand in a cell's `scope`."""
         return {name: scope[name].options for name in self.spec.orders if name in scope}
 
     def find(self, vignette_id: str) -> int | None:
-        """The position among `cells` of the one with this id."""
+        """Return the position among `cells` of the vignette with this id, or `None`."""
         if not vignette_id.startswith(self._prefix):
             return None
         hashes, positions = self._index
@@ -212,13 +220,13 @@ class Family:
 
     @cached_property
     def _index(self) -> tuple[Numbers, Numbers]:
-        """The ids' hashes in order, which take a tenth of the memory of a dict of the ids."""
+        """The ids' hashes in order, with their positions: a tenth of the memory of a dict."""
         hashes = np.fromiter(map(hash, map(self.vignette_id, self.cells)), np.int64, len(self))
         positions = hashes.argsort()
         return hashes[positions], positions
 
     def scope(self, cell: Coordinates) -> Scope:
-        """What the cell's levels give to templates."""
+        """Return the names and values that a cell's levels give to templates."""
         scope = dict(self._constants)
         for axis, index in zip(self.axes, cell, strict=True):
             scope |= axis.points[index].values
@@ -227,25 +235,28 @@ class Family:
         return scope
 
     def scope_for(self, template: Template, cell: Coordinates, scope: Scope, given: Scope) -> Scope:
-        """With the names that a conversation has `given`, and the wordings that use those."""
+        """Return `scope` with a conversation's `given` names and the wordings that use them."""
         scope, late = given | scope, self.names.late
         needed = template.names.union(*(late.get(name, ()) for name in template.names))
         self._word(scope, cell, lambda name: name in late and name in needed)
         return scope
 
     def _word(self, scope: Scope, cell: Coordinates, is_due: Callable[[str], bool]) -> None:
+        """Render into `scope` each wording of a cell whose name `is_due`."""
         rows = "-".join([self.axes[n].points[cell[n]].token for n in self._table_axes])
         for number, name in self._wordings:
             if is_due(name) and (word := self.axes[number].points[cell[number]].wordings.get(name)):
                 scope[name] = word(scope, rows)
 
     def _prompt(self, template: Template, scope: Scope) -> str:
+        """Render a prompt, and refuse an empty one."""
         if not (text := template.render(scope)) or text.isspace():
             fix = "A model cannot be asked nothing: fill in the text, or exclude the cell."
             raise InputError("the prompt is empty", where=template.where, fix=fix)
         return text
 
     def _read_axes(self, seed: int) -> list[Axis]:
+        """Return the axes of the spec's tables, factors and listed orders."""
         spec, path = self.spec, self.path
         declared = {
             name: factor_axis(name, levels, path) for name, levels in (spec.factors or {}).items()
@@ -274,6 +285,7 @@ class Family:
         return replace(table, factors=tuple(columns)) if apart else table
 
     def _drawn_order(self) -> DrawnOrder | None:
+        """Return the order whose options are drawn, if any, and refuse a second one."""
         names = [name for name, order in self.spec.orders.items() if order.draw]
         if names[1:]:
             where, fix = place(self.path, "orders", names[1]), "Give it a family of its own."
@@ -316,7 +328,10 @@ class Family:
         return names
 
     def _wants_standard_factors(self, others: list[Axis]) -> bool:
-        """Whether to add them. Beside a table or an order, only if a template names one."""
+        """Return whether a family with no `[factors]` gets the four standard ones.
+
+        Beside a table or an order, it does only if a template names one of them.
+        """
         used = {name for text in self.outline.templates() for name in text.names}
         defined = {name for axis in others for name in axis.fields}
         standard = STANDARD_FACTORS.keys()
@@ -324,7 +339,7 @@ class Family:
 
 
 def _constants(spec: FamilySpec) -> Scope:
-    """What a template can name besides the factors. `version` is left out: it changes no id."""
+    """Return what templates can name besides factors. `version` is not: it changes no id."""
     given = {
         "title": spec.title,
         "doctrine_refs": CommaList(spec.doctrine_refs),
@@ -351,7 +366,7 @@ def _idle_labels(spec: FamilySpec, factors: Mapping[str, Factor], path: Path) ->
 
 
 def _defined_names(axes: Sequence[Axis]) -> dict[str, Sequence[str]]:
-    """Each name that the axes give to templates, with its fields."""
+    """Return each name that the axes give to templates, with its fields, and refuse a clash."""
     owners: dict[str, Axis] = {}
     for axis in axes:
         for factor in axis.factors:

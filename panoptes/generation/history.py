@@ -1,4 +1,4 @@
-"""A conversation that is more than scripted text, played against the log.
+"""A conversation's messages and size so far, and the cell whose prompts are all fixed.
 
 Follow-ups, games and tool loops are one loop: render what a seat is asked, and stop at the first
 call that the log cannot answer. Scripts' moves and the state are worked out anew, and never stored.
@@ -25,10 +25,7 @@ from panoptes.core.calls import (
     ToolResult,
     dialogue,
 )
-from panoptes.core.records import (
-    ResponseRecord,
-    checksum,
-)
+from panoptes.core.records import ResponseRecord, checksum
 from panoptes.core.sources import BROKEN_HISTORY, Bound, Log, Remaining
 from panoptes.providers.pricing import max_input_tokens
 
@@ -41,14 +38,14 @@ _LIKELY_UNWRITTEN = 200  # tokens, of a prompt or a tool's result that is yet to
 
 
 def size_of(*parts: Part) -> int:
-    """The most tokens that text can take as one message: its bytes, and a few to mark it."""
+    """Return the most tokens that `parts` can take as one message: their bytes, and a few."""
     return max_input_tokens(Request(_ANY, (Message("user", parts),))) - _EMPTY_REQUEST
 
 
 FRAMING = size_of("")  # the tokens that mark one message
 
 
-class Size:
+class HistorySize:
     """Counts the most and the likely tokens of a conversation's history, for the budget."""
 
     def __init__(
@@ -62,21 +59,27 @@ class Size:
         self.forget()
 
     def forget(self) -> None:
+        """Go back to the size of the prelude alone."""
         self._most = sum(map(size_of, self._prelude))
         self._likely = self._most // _BYTES_PER_TOKEN
         self._images: tuple[Image, ...] = ()
 
     def add(self, most: int, images: tuple[Image, ...] = ()) -> None:
+        """Count a message of at most `most` tokens, and its images."""
         self._most += most
         self._likely += most // _BYTES_PER_TOKEN
         self._images += images
 
     def add_unwritten(self, max_bytes: int) -> None:
+        """Count a message that is not rendered yet, and may take up to `max_bytes`."""
         self._most += max_bytes + FRAMING
         self._likely += min(max_bytes // _BYTES_PER_TOKEN, _LIKELY_UNWRITTEN)
 
     def add_answer(self, message: Message | None = None) -> None:
-        """Sent back as input, an answer can take up to twice the tokens that it was written in."""
+        """Count a model's answer, or the longest that it could give.
+
+        Sent back as input, an answer can take up to twice the tokens that it was written in.
+        """
         most = 2 * self._model.max_tokens + FRAMING
         if message:
             self.add(min(most, size_of(*message.parts)))
@@ -85,6 +88,7 @@ class Size:
             self._likely += self._model.max_tokens // 2
 
     def bound(self, schema: Schema | None) -> Bound:
+        """Return an upper bound on a call that sends this history."""
         messages = (Message("user", self._images),)
         return Bound(
             self._model,
@@ -109,7 +113,7 @@ class History:
     ) -> None:
         self._prelude = dialogue(*prelude)
         self.messages = list(self._prelude)
-        self.size = Size(model, system, prelude, tools)
+        self.size = HistorySize(model, system, prelude, tools)
         self.last: ResponseRecord | None = None  # the latest answer
 
     def forget(self) -> None:
@@ -141,7 +145,7 @@ class PlannedTurn(Struct, frozen=True, gc=False):
 
 
 class ScriptedCell(Struct):
-    """Each turn is asked with the logged answers to those before it."""
+    """One model's cell of fixed prompts, each asked with the logged answers before it."""
 
     model: ModelSpec
     turns: tuple[PlannedTurn, ...]
@@ -155,9 +159,11 @@ class ScriptedCell(Struct):
 
     @property
     def id(self) -> str:
+        """The id of the last turn's answer, whose presence in the log completes the cell."""
         return self.turns[-1].response_id
 
     def remaining(self, log: Log) -> Remaining:
+        """Return the answers that are logged, the next call, and bounds on later calls."""
         if self.id in log:
             return Remaining([turn.response_id for turn in self.turns if turn.response_id in log])
         if len(self.turns) == 1:
@@ -185,6 +191,7 @@ class ScriptedCell(Struct):
         return Remaining(self.logged, call, later, bound=bound, continues=continues)
 
     def _call(self, due: int, earlier: Sequence[Message], parent: ResponseRecord | None) -> Call:
+        """Return the call for turn number `due`, which follows the answer `parent`."""
         turn = self.turns[due]
         labels = Labels(
             self.vignette_id,
@@ -206,9 +213,11 @@ class ScriptedCell(Struct):
         )
 
     def _later(self, history: History) -> Iterator[Bound]:
+        """Return an upper bound on each call after the next one."""
         return islice(self._bounds(history), 1, None)
 
     def _bounds(self, history: History) -> Iterator[Bound]:
+        """Yield an upper bound on the call of each turn that is not logged."""
         size = copy(history.size)
         for turn in self.turns[len(self.logged) :]:
             size.add(size_of(turn.prompt))

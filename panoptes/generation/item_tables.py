@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from panoptes.core.calls import Level, Params
-from panoptes.core.errors import InputError
-from panoptes.core.problems import Problem
+from panoptes.core.errors import InputError, Problem
 from panoptes.core.specs import CellsSpec, TableSpec
 from panoptes.core.text import choose_from, clipped
 from panoptes.core.vignettes import Factor, spelling
@@ -19,7 +18,7 @@ from panoptes.study.toml import place
 
 
 def table_axis(name: str, spec: TableSpec, path: Path, problems: list[Problem]) -> Axis:
-    """A factor with a level for each row, whose columns a template reads as `name.column`."""
+    """Return the axis of `[tables.NAME]`: a level for each row, read as `NAME.column`."""
     where = place(path, "tables", name)
     tables = _read(spec, path, where, problems)
     columns = [column_key(column) for column in spec.factors]
@@ -43,7 +42,7 @@ def table_axis(name: str, spec: TableSpec, path: Path, problems: list[Problem]) 
 def cells_axis(
     spec: CellsSpec, path: Path, declared: Mapping[str, Axis], problems: list[Problem]
 ) -> Axis:
-    """Ready-made cells, whose columns a template reads by their bare names.
+    """Return the axis of `[cells]`, whose columns a template reads by their bare names.
 
     A column that is also `declared` under `[factors]` has its types, order and wordings from there.
     """
@@ -103,6 +102,7 @@ def _cell(
     lookups: Mapping[str, Mapping[str, Point]],
     own_id: Params,
 ) -> Point:
+    """Return the point that one row of ready-made cells makes."""
     cells, caveats = _cells(table, row, spec)
     values: Scope = {key: text for key, text in cells.items() if key not in names}
     size = sum(map(len, values.values()))
@@ -123,6 +123,7 @@ def _cell(
 
 
 def _declared(level: str, points: Mapping[str, Point], where: str) -> Point:
+    """Return the point of a level that `[factors]` declares, and refuse any other."""
     # A spreadsheet saves `true` as `TRUE`.
     point = points.get(level) or (level in ("TRUE", "FALSE") and points.get(level.lower()))
     if not point:
@@ -132,6 +133,7 @@ def _declared(level: str, points: Mapping[str, Point], where: str) -> Point:
 
 
 def _read(spec: CellsSpec, path: Path, where: str, problems: list[Problem]) -> list[Table]:
+    """Read a spec's tables, add their problems to `problems`, and refuse an empty design."""
     required = [*([spec.id] if spec.id else []), *spec.factors]
     tables = [
         read_table(
@@ -151,6 +153,7 @@ def _read(spec: CellsSpec, path: Path, where: str, problems: list[Problem]) -> l
 
 
 def _identified(tables: Sequence[Table], column: str) -> Iterator[tuple[str, Table, Row]]:
+    """Yield each row with its id and its table, and refuse an id that is used twice."""
     earlier: dict[str, tuple[Table, Row]] = {}
     for table in tables:
         for level, row in table.by_id(column).items():
@@ -163,6 +166,7 @@ def _identified(tables: Sequence[Table], column: str) -> Iterator[tuple[str, Tab
 
 
 def _shared_columns(tables: Sequence[Table]) -> list[str]:
+    """Return the columns that all the tables have."""
     return [key for key in tables[0].columns if all(key in table.columns for table in tables)]
 
 
@@ -173,9 +177,10 @@ def _cells(
     # With plain line feeds, so that ids do not depend on who saved the file.
     cells = {key: text.replace("\r\n", "\n") for key, text in row.cells.items()}
     caveats = dict(row.caveats or {})
-    for key, text in cells.items() if table.path.suffix.lower() in JSON_LINES else ():
-        if cause := lost_backslash(text):
-            caveats[key] = Caveat("escape", cause, "Double each backslash.")
+    if table.path.suffix.lower() in JSON_LINES:
+        for key, text in cells.items():
+            if cause := lost_backslash(text):
+                caveats[key] = Caveat("escape", cause, "Double each backslash.")
     for key, caveat in list(caveats.items()):
         if caveat.kind == "formatted" and spec.numbers == "stored":
             del caveats[key]
@@ -191,6 +196,7 @@ def _printed(level: str, cell: str) -> str:
 
 
 def _level(table: Table, row: Row, column: str) -> str:
+    """Return a row's level in a factor's column, and refuse an empty one."""
     if not (level := row[column].strip()):
         if caveat := row.caveat(column):
             raise InputError(caveat.cause, where=table.where(row, column), fix=caveat.fix)
@@ -203,4 +209,5 @@ def _level(table: Table, row: Row, column: str) -> str:
 
 
 def _levels(points: Sequence[Point], name: str) -> tuple[Level, ...]:
+    """Return the distinct levels of a factor, in the order of the rows."""
     return tuple(dict.fromkeys(point.params[name] for point in points))

@@ -10,7 +10,7 @@ from jinja2 import nodes
 from msgspec import Struct
 
 from panoptes.core.calls import Level
-from panoptes.core.problems import Problem
+from panoptes.core.errors import Problem
 from panoptes.core.text import choose_from, clipped, counted, listed, lookalikes
 from panoptes.core.vignettes import Option, spelling
 from panoptes.generation.design import Design
@@ -50,14 +50,17 @@ class _Use(Struct, frozen=True):
 
     @property
     def spelt(self) -> str:
+        """The name as a template writes it, such as `item.text`."""
         return f"{self.name}.{self.field}" if self.field else self.name
 
     @property
     def where(self) -> str:
+        """The file and line of this use."""
         return self.template.at(self.node.lineno)
 
     @property
     def is_number(self) -> bool:
+        """Whether the template turns it into a number at once."""
         return _is_filter(self.ancestors[0], "int", "float")
 
     @property
@@ -112,19 +115,21 @@ class _Use(Struct, frozen=True):
         return value.field(self.field) if isinstance(value, Worded) else None
 
     def reads(self, axis: Axis, column: str) -> bool:
-        """Whether it reads this column of the table behind `axis`."""
+        """Return whether this use reads a given column of the table behind `axis`."""
         if self.name not in axis.fields:
             return False
         return self.field == "*" or column == column_key(self.field or self.name)
 
 
 def _is_filter(node: nodes.Node, *names: str) -> bool:
+    """Return whether `node` is a Jinja filter with one of these names."""
     return isinstance(node, nodes.Filter) and node.name in names
 
 
 def _uses(
     template: Template, node: nodes.Node, ancestors: tuple[nodes.Node, ...] = ()
 ) -> Iterator[_Use]:
+    """Yield each place under `node` where a template reads a name that it was given."""
     if isinstance(node, nodes.Getattr | nodes.Getitem) and (
         name := outer_name(node.node, template)
     ):
@@ -186,8 +191,10 @@ def _empty_cells(
     family: Family, axis: Axis, points: Sequence[Point], uses: Sequence[_Use]
 ) -> Iterator[Problem]:
     """Yield each column that is printed with no `if` about it, and is empty in some row."""
+    if not axis.tables:
+        return
     tested = {use.spelt for use in uses if use.is_tested}
-    for use in uses if axis.tables else ():
+    for use in uses:
         if use.name not in axis.fields or not use.is_printed or use.spelt in tested:
             continue
         values = ((point, use.value_in(point)) for point in points)
@@ -213,6 +220,7 @@ def _empty_cells(
 
 
 def _has_error(point: Point) -> bool:
+    """Return whether a row has a cell with a spreadsheet's error, such as `#REF!`."""
     return any(caveat.kind == "error" for _, _, caveat in point.caveats.values())
 
 
@@ -227,6 +235,7 @@ def _order_of_spare_option(family: Family, use: _Use) -> str | None:
 
 
 def _impossible_comparisons(design: Design, axis: Axis, use: _Use) -> Iterator[Problem]:
+    """Yield a problem if a template compares a factor with a level that it never has."""
     if not (constants := use.compared_with()):
         return
     factor = (
@@ -250,7 +259,10 @@ def _impossible_comparisons(design: Design, axis: Axis, use: _Use) -> Iterator[P
 
 
 def _texts_taken_for_true(points: Sequence[Point], use: _Use) -> Iterator[Problem]:
-    for point in points if use.is_condition else ():
+    """Yield a problem if an `if` tests a text such as "no", which Jinja counts as true."""
+    if not use.is_condition:
+        return
+    for point in points:
         value = use.value_in(point)
         text = value.level if isinstance(value, Worded) else value
         if value and isinstance(text, str) and text.strip().lower() in _FALSE_TEXTS:
@@ -279,6 +291,8 @@ def _tables_against_themselves(family: Family) -> Iterator[Problem]:
 
 
 class _Rendered(Struct, frozen=True):
+    """The texts and options of one rendered vignette."""
+
     vignette_id: str
     texts: Sequence[str]
     options: dict[str, tuple[Option, ...]]
@@ -297,18 +311,21 @@ def _rendered(design: Design, family: Family) -> Iterator[_Rendered]:
         for seat in setup.seats.values():
             texts += (seat.system or "", *seat.prelude)
         yield _Rendered(setup.vignette_id, [*texts, *fixed], setup.options)
-    for position in family.preflight if family.spec.orders else ():
+    if not family.spec.orders:
+        return
+    for position in family.preflight:
         cell = family.cells[position]
         yield _Rendered(family.vignette_id(cell), (), family.options(family.scope(cell)))
 
 
 def _rendered_problems(design: Design, family: Family, defined: set[str]) -> Iterator[Problem]:
+    """Yield the faults that show once rendered: unfilled names, doubled units, twin options."""
     found: dict[tuple[str, str], Problem] = {}
     sources = "\n".join(template.source for template in family.templates)
     for vignette in _rendered(design, family):
         where = f"{family.path}, in the vignette {vignette.vignette_id}"
         for text in vignette.texts:
-            for name in _IN_BRACES.finditer(text) if "{" in text else ():
+            for name in _IN_BRACES.finditer(text):
                 # A table's text may well be code that has `{item}` in it.
                 is_ours = name[2] or name[1] not in family.spec.tables or name[0] in sources
                 if name[1] in defined and is_ours:
@@ -326,6 +343,7 @@ def _rendered_problems(design: Design, family: Family, defined: set[str]) -> Ite
 
 
 def _unfilled(name: re.Match[str], where: str, sources: str) -> Problem:
+    """Return the problem of a name that reached a prompt still in its braces."""
     fix = f"Write {{{{ {name[1]}{name[2] or ''} }}}}."
     if name[0] not in sources:
         fix = f'A cell is no template: print it with | replace("{name[0]}", {name[1]}).'
@@ -333,6 +351,7 @@ def _unfilled(name: re.Match[str], where: str, sources: str) -> Problem:
 
 
 def _repeated(texts: Iterable[str]) -> str | None:
+    """Return the first text that occurs twice, or `None`."""
     seen = set()
     for text in texts:
         if text in seen:

@@ -27,6 +27,8 @@ _ROLES = ("user", "assistant")
 
 
 class Step(Struct, frozen=True, kw_only=True):
+    """The compiled form of a family's first prompt or of one follow-up."""
+
     number: int
     templates: dict[str, Template]  # by seat, in the order of play
     schema: Schema | None
@@ -39,10 +41,13 @@ class Step(Struct, frozen=True, kw_only=True):
 
     @property
     def template(self) -> Template:
+        """The first seat's template, which is the only one where there are no players."""
         return next(iter(self.templates.values()))
 
 
 class Player(Struct, frozen=True):
+    """The compiled form of `[players.NAME]`: who takes a seat, and what they are given."""
+
     played_by: Template
     system: Template | None
     schema: Schema | None
@@ -51,12 +56,16 @@ class Player(Struct, frozen=True):
 
 
 class ScriptedTool(Struct, frozen=True):
+    """A tool that a model may call. With no `result`, calling it is the model's answer."""
+
     description: Template
     parameters: Schema
     result: Template | None
 
 
 class Outline:
+    """A family's steps, players, tools and state, compiled and checked."""
+
     def __init__(self, spec: FamilySpec, path: Path) -> None:
         self.spec, self.path = spec, path
         self.system = self._optional(spec.system, "system")
@@ -74,7 +83,7 @@ class Outline:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is one model, asked each of some templates once."""
+        """Whether the conversation is one model, asked each template once."""
         spec = self.spec
         has_parts = spec.prelude or spec.players or spec.state or spec.tools
         return not has_parts and all(
@@ -82,42 +91,47 @@ class Outline:
         )
 
     def settings(self) -> Iterator[Template]:
-        """What depends on the factors alone."""
+        """Yield the templates that depend on the factors alone, such as `played_by`."""
         yield from (player.played_by for player in self.players.values())
         yield from (tool.description for tool in self.tools.values())
         starts = (*self.state.values(), *(step.repeat for step in self.steps))
         yield from (start for start in starts if isinstance(start, Expression))
 
     def openings(self) -> Iterator[Template]:
-        """What a player is told before its first turn."""
+        """Yield the templates of what a player is told before its first turn."""
         systems = (self.system, *(player.system for player in self.players.values()))
         yield from dict.fromkeys(filter(None, systems))
         yield from self.prelude
 
     def images(self) -> Iterator[Template]:
+        """Yield the templates that name images."""
         return (image for step in self.steps for image in step.images)
 
     def prompts(self) -> Iterator[Template]:
-        """What a player is asked in a turn, or as a script replies."""
+        """Yield the templates of each turn's prompts, and of the scripts' replies."""
         yield from dict.fromkeys(each for step in self.steps for each in step.templates.values())
         yield from self.scripts.values()
 
     def results(self) -> Iterator[Template]:
+        """Yield the templates of the tools' results."""
         return (tool.result for tool in self.tools.values() if tool.result)
 
     def decisions(self) -> Iterator[Template]:
-        """What is worked out between turns."""
+        """Yield the expressions that are worked out between turns: `when` and `update`."""
         yield from (step.when for step in self.steps if step.when)
         yield from (update for step in self.steps for update in step.update.values())
 
     def templates(self) -> list[Template]:
+        """Return every template and expression of the conversation."""
         kinds = self.openings, self.prompts, self.images, self.results, self.decisions
         return [template for kind in (*kinds, self.settings) for template in kind()]
 
     def _optional(self, text: Text | None, *keys: str) -> Template | None:
+        """Return the template under `keys`, or `None` if the spec gives none."""
         return None if text is None else load_template(text, self.path, *keys)
 
     def _prelude(self) -> Iterator[Template]:
+        """Yield the prelude's templates, and refuse lines that do not alternate."""
         fix = 'Write pairs: prelude = [{ user = "..." }, { assistant = "..." }].'
         for number, line in enumerate(self.spec.prelude):
             role, other = _ROLES[number % 2], _ROLES[1 - number % 2]
@@ -130,6 +144,7 @@ class Outline:
             raise InputError(cause, where=place(self.path, "prelude"), fix=fix)
 
     def _tool(self, name: str, tool: ToolSpec) -> ScriptedTool:
+        """Compile one tool, and refuse a name that the APIs would."""
         keys = "tools", name
         if not _TOOL_NAME.fullmatch(name):
             fix = "Use up to 64 letters, digits, _ and -."
@@ -141,6 +156,7 @@ class Outline:
         )
 
     def _player(self, name: str, player: PlayerSpec) -> Player:
+        """Compile one player."""
         keys = "players", name
         self._require(player.tools or (), self.tools, "tool", *keys, "tools")
         return Player(
@@ -152,6 +168,7 @@ class Outline:
         )
 
     def _step(self, number: int, turn: FollowUp) -> Step:
+        """Compile the first prompt, which is number 0, or a follow-up."""
         keys: Keys = ("follow_ups", number - 1) if number else ()
 
         def expression(source: str, *more: str) -> Expression:
@@ -176,6 +193,7 @@ class Outline:
         )
 
     def _templates(self, turn: FollowUp, keys: Keys) -> dict[str, Template]:
+        """Return the template that a step puts to each seat."""
         where = place(self.path, *keys)
         if turn.template is None and not turn.templates:
             raise InputError('"template" is missing', where=where, fix="Add template = ...")
@@ -198,6 +216,7 @@ class Outline:
         kind: str,
         *keys: str | int,
     ) -> None:
+        """Refuse any of `names` that is not a `known` tool, player or state."""
         for name in names:
             if name not in known:
                 table = "[state]" if kind == "state" else f"[{kind}s.NAME]"
@@ -206,6 +225,7 @@ class Outline:
                 raise InputError(f'there is no {kind} "{name}"', where=where, fix=fix)
 
     def _check(self) -> None:
+        """Refuse names that no template can spell, and parts that could never be used."""
         spec = self.spec
         for table, names in (("players", spec.players), ("state", spec.state)):
             for name in (name for name in names if not name.isidentifier()):
@@ -253,10 +273,11 @@ class TemplateNames:
                 self.late[name] = used.union(*(self.late.get(each, ()) for each in used))
 
     def needs(self, template: Template) -> frozenset[str]:
+        """Return the conversation's names, such as `answers`, that a template depends on."""
         return self._of(template.names)
 
     def reacts(self, template: Template | None) -> bool:
-        """Whether it depends on an answer."""
+        """Return whether a template depends on a model's answer."""
         return bool(template and self.needs(template) & UNSCRIPTED)
 
     def check(self, outline: Outline, wordings: Iterable[Template]) -> None:
@@ -282,9 +303,11 @@ class TemplateNames:
                 self._check(tool.result, {**in_turn, "arguments": arguments})
 
     def _of(self, names: Iterable[str]) -> frozenset[str]:
+        """Return the conversation's names that any of `names` depends on."""
         return frozenset().union(*(self._needs.get(name, ()) for name in names))
 
     def _check(self, template: Template, given: Fields) -> None:
+        """Refuse a template that reads a name or a field that is not defined or `given`."""
         for name in template.names & self.late.keys():
             if missing := sorted(self._needs[name] - given.keys()):
                 cause = f'the wording of {name} uses "{missing[0]}", which is not known here'
@@ -302,8 +325,10 @@ class TemplateNames:
                 raise InputError(f'an answer has no "{node.attr}"', where=where, fix=fix)
 
     def codes(self, template: Template) -> Iterator[tuple[str, str]]:
-        """The codes that it reads, each with its place."""
-        for node in template.tree.find_all(nodes.Getattr) if self.reacts(template) else ():
+        """Yield each code that a template reads off an answer, with its place."""
+        if not self.reacts(template):
+            return
+        for node in template.tree.find_all(nodes.Getattr):
             if isinstance(node.node, nodes.Getattr) and node.node.attr == "codes":
                 yield node.attr, template.at(node.lineno)
 
@@ -322,7 +347,7 @@ _WHERE = {
 
 
 def _of_answers(template: Template, lists: Collection[str]) -> Iterator[nodes.Getattr]:
-    """Each place where the template reads a field of an answer."""
+    """Yield each place where a template reads a field of an answer."""
 
     def is_list(node: nodes.Node | None) -> bool:
         match node:

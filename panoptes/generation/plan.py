@@ -72,6 +72,7 @@ class Shuffle:
                 yield Stretch(epoch[start:end], positions[start:end])
 
     def _shuffled_block(self, block: int) -> Numbers:
+        """Return the order of the vignettes in each epoch of one block, a row for each."""
         positions = np.arange(len(self.design), dtype=np.uint32)
         rows = np.tile(positions, (self._epochs_per_block, 1))
         np.random.default_rng([self.seed, 0, block]).permuted(rows, axis=1, out=rows)
@@ -83,7 +84,7 @@ class Shuffle:
 
     @cached_property
     def _opening(self) -> list[int]:
-        """Of some random cells, each time the one whose levels have been seen the least."""
+        """The plan's first cells, each picked for having the levels that were seen least."""
         random = np.random.default_rng([self.seed, 1])
         drawn = [
             span[within]
@@ -105,6 +106,7 @@ class Shuffle:
         return opening
 
     def _levels(self, position: int) -> list[tuple[str, str]]:
+        """Return the family and the levels of the vignette at `position`."""
         family, within = self.design.locate(position)
         params = family.space.params(family.cells[within])
         return [("family", family.name), *((k, spelling(level)) for k, level in params.items())]
@@ -137,6 +139,7 @@ class _Questions(dict[int, Question | None]):
 
 
 def _hashed(vignette: Vignette) -> Question:
+    """Return a vignette with the hash of what is asked up to each of its turns."""
     asked = vignette.vignette_id, vignette.system
     hashes = [
         question_hash(*asked, vignette.prompts[:turns], vignette.schemas[:turns])
@@ -178,25 +181,28 @@ class Plan:
 
     def partners(self) -> Iterator[Source]:
         """Yield a source for each model that plays a seat and is not under study there."""
+        if not self.design.reacting:
+            return
         models: dict[str, ModelSpec] = {}
-        for position in self.design.preflight() if self.design.reacting else ():
+        for position in self.design.preflight():
             if not self._questions[position]:
-                seats = self.match(ModelSpec(""), 0, position).advance({}).setup.seats
+                seats = self.conversation(ModelSpec(""), 0, position).advance({}).setup.seats
                 models |= {seat.played_by: seat.partner for seat in seats.values() if seat.partner}
         for name, model in models.items():
             yield Source(partner_name(name), model, 0, ().__iter__, is_partner=True)
 
-    def match(self, model: ModelSpec, epoch: int, position: int) -> ConversationCell:
-        """Return a cell of a family that is more than scripted text."""
+    def conversation(self, model: ModelSpec, epoch: int, position: int) -> ConversationCell:
+        """Return the cell of a vignette whose turns depend on answers."""
         return ConversationCell(self._setup(position), model, epoch)
 
     def _walk(
         self, model: ModelSpec, epochs: int, first: int, wanted: Iterable[int] | None = None
     ) -> Iterator[Cell]:
+        """Yield a model's cells in the plan's order, or only those flagged in `wanted`."""
         asked, cells = model_hash(model), chain.from_iterable(self.shuffle.stretches(epochs, first))
         for epoch, position in cells if wanted is None else compress(cells, wanted):
             if not (question := self._questions[position]):
-                yield self.match(model, epoch, position)
+                yield self.conversation(model, epoch, position)
                 continue
             v, hashes = question.vignette, question.hashes
             turns = tuple(
@@ -208,6 +214,7 @@ class Plan:
     def _ids(
         self, model: ModelSpec, epochs: int, first: int
     ) -> Iterator[tuple[NDArray[np.bytes_], NDArray[np.int64]]]:
+        """Yield, stretch by stretch, a model's response ids and each cell's number of turns."""
         asked, spans = model_hash(model), self.design.spans()
         turns = np.array([len(family.outline.steps) for family in self.design.families])
         for stretch in self.shuffle.stretches(epochs, first):
@@ -215,6 +222,7 @@ class Plan:
             yield self._stored_ids(asked, stretch), turns[families]
 
     def _stored_ids(self, model: str, stretch: Stretch) -> NDArray[np.bytes_]:
+        """Return a stretch's response ids, from the cache on disk if it is long."""
         if len(stretch.positions) < MIN_CACHED_CELLS or not self._is_cached:
             return self._new_ids(model, stretch)
         cells = stretch.epochs.tobytes() + stretch.positions.tobytes()
@@ -224,6 +232,7 @@ class Plan:
         return stored["ids"]
 
     def _new_ids(self, model: str, stretch: Stretch) -> NDArray[np.bytes_]:
+        """Work out the response id of each turn of a stretch's cells."""
         ids = [
             response_id(asked, model, epoch, turn)
             for epoch, position in stretch
@@ -233,6 +242,7 @@ class Plan:
         return np.array(ids, dtype=np.bytes_)
 
     def _with_images(self, model: ModelSpec) -> Iterator[ConversationCell]:
+        """Yield a cell for each way in which the design shows images to this model."""
         return (ConversationCell(setup, model, 0) for setup in self._setups_with_images)
 
     @cached_property
@@ -247,10 +257,12 @@ class Plan:
         return list(distinct.values())
 
     def _scripted(self, position: int) -> Vignette | None:
+        """Return the vignette at `position`, or `None` if its prompts depend on answers."""
         family, within = self.design.locate(position)
         return family.vignette(family.cells[within]) if family.is_scripted else None
 
     def _new_setup(self, position: int) -> Setup:
+        """Return the seats and turns of the vignette at `position`."""
         family, within = self.design.locate(position)
         return self.design.setup(family, family.cells[within])
 

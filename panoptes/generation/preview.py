@@ -1,4 +1,4 @@
-"""A cell as a person reads it."""
+"""Sample conversations, played with stand-in answers, to show or to check a design."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -23,7 +23,10 @@ _MAX_DEPTH = 5
 
 
 class SampleCell(ConversationCell):
-    """Each `variant` gives codes and enums other values. A `thorough` one plays every follow-up."""
+    """A conversation that is played to its end with stand-in answers.
+
+    Each `variant` gives codes and enums other values. A `thorough` one plays every follow-up.
+    """
 
     def __init__(self, setup: Setup, variant: int = 0, *, thorough: bool = False) -> None:
         super().__init__(setup, ModelSpec(STAND_IN), 0)
@@ -60,9 +63,11 @@ class SampleCell(ConversationCell):
         )
 
     def _holds(self, turn: Turn, when: Expression) -> bool:
+        """Return whether a turn is played. A thorough sample plays each follow-up once."""
         return super()._holds(turn, when) or (self._thorough and turn.round == 1)
 
     def _codes(self, record: ResponseRecord, follow_up: int, as_0_2: bool) -> dict[str, Value]:
+        """Return what the rules read in an answer, with stand-ins for the other codes."""
         resources = self.setup.resources
         read = resources.read_codes(record, follow_up, as_0_2)
         if record.model != STAND_IN:  # a script's moves are real, and must be readable
@@ -70,6 +75,7 @@ class SampleCell(ConversationCell):
         return {code.name: self._value(code) for code in resources.rules.codes()} | read
 
     def _value(self, code: Code) -> Value:
+        """Return a stand-in value for a code."""
         if code.ranking:
             return tuple(map(str, code.values))
         if code.values:
@@ -81,6 +87,7 @@ class SampleCell(ConversationCell):
         return int(least if code.max is None else (least + code.max) / 2)
 
     def _instance(self, schema: Any, name: str = "text", depth: int = 0) -> Any:
+        """Return a stand-in value that fits a JSON schema."""
         match schema if depth < _MAX_DEPTH else None:
             case {"enum": [_, *_] as values}:
                 return values[self._variant % len(values)]
@@ -98,13 +105,13 @@ class SampleCell(ConversationCell):
 
 
 def shown_sample(setup: Setup) -> SampleCell:
-    """The sample with the most to show."""
+    """Return the sample conversation that shows the most turns without ending early."""
     samples = [SampleCell(setup, thorough=True), SampleCell(setup)]
     return next((sample for sample in samples if not sample.ended_early), samples[0])
 
 
 def sample_vignette(setup: Setup) -> Vignette:
-    """What the model under study is asked in a sample."""
+    """Return the prompts that the model under study gets in a sample conversation."""
     moves = (move for move in shown_sample(setup).moves if move.played_by == SUBJECT)
     asked = [move.records[0] for move in moves]
     return Vignette(
@@ -119,7 +126,7 @@ def sample_vignette(setup: Setup) -> Vignette:
 
 
 def sample_faults(setup: Setup) -> Iterator[tuple[str, str]]:
-    """Why samples ended early, unless a stand-in is surely to blame: each reason, with a detail."""
+    """Yield the reason and detail of each sample that ended early through the spec's fault."""
     for variant in range(VARIANTS):
         sample = SampleCell(setup, variant)
         if sample.ended_early and "an answer" not in sample.ended_early:
@@ -127,7 +134,7 @@ def sample_faults(setup: Setup) -> Iterator[tuple[str, str]]:
 
 
 class Conversation(Struct, frozen=True):
-    """One cell: its prompts, and the `answers` to them so far. Before any, it has no `model`."""
+    """One cell's prompts, with the `answers` to them so far. Before any, it has no `model`."""
 
     vignette_id: str
     params: Params
@@ -141,5 +148,6 @@ class Conversation(Struct, frozen=True):
 
 
 def sample_conversation(setup: Setup) -> Conversation:
+    """Return a vignette's conversation as it goes with stand-in answers."""
     v, moves = sample_vignette(setup), tuple(shown_sample(setup).moves)
     return Conversation(v.vignette_id, v.params, v.system, v.prompts, moves=moves)

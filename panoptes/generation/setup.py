@@ -31,7 +31,7 @@ MAX_IMAGES, MAX_BYTES_IN_ALL = 100, 20 * MB
 
 
 class ImageFiles:
-    """Reads each file once for its hash, and again only when a call is about to need it."""
+    """The images that a study shows. Each is read for its hash, and again when it is sent."""
 
     def __init__(self) -> None:
         self.sizes: dict[str, int] = {}  # by SHA-256
@@ -39,7 +39,7 @@ class ImageFiles:
         self._images: dict[tuple[Path, str], Image] = {}
 
     def named(self, folder: Path, name: str, where: object) -> Image:
-        """The image, without its bytes."""
+        """Return the image in the file `name`, described but without its bytes."""
         if (folder, name) not in self._images:
             path = named_file(folder, name)
             data = _read(path, name, where)
@@ -54,6 +54,7 @@ class ImageFiles:
         return self._images[folder, name]
 
     def read(self, digest: str) -> bytes:
+        """Return the bytes of the image with this hash, and refuse a file that has changed."""
         path = self.paths[digest]
         if sha256(data := _read(path, path.name, path)).hexdigest() != digest:
             raise InputError("this image changed during the run", where=path, fix="Run again.")
@@ -61,7 +62,7 @@ class ImageFiles:
 
 
 def _longest_side(data: bytes) -> int:
-    """Return it in pixels, or 0 if the file's header cannot be read."""
+    """Return an image's longest side in pixels, or 0 if its header cannot be read."""
     from PIL import Image as Pillow
 
     try:
@@ -74,6 +75,7 @@ def _longest_side(data: bytes) -> int:
 
 
 def _read(path: Path, name: str, where: object) -> bytes:
+    """Return an image file's bytes, and refuse one that is missing or too large."""
     try:
         if not path.is_file():
             fix = "The path starts at the family's folder. An address on the web is not fetched."
@@ -107,6 +109,7 @@ class Resources:
 
     @property
     def rules(self) -> CodeReader:
+        """The reader of the study's rule codes."""
         assert self._rules, "a design whose turns read codes must be loaded with a rule reader"
         return self._rules
 
@@ -131,7 +134,7 @@ class Resources:
 
 
 def _whole(value: Value) -> Value:
-    """So that an offer of 5 is printed as 5, and not as 5.0."""
+    """Return a code's value as a template should print it: an offer of 5 as 5, not as 5.0."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     return str(value) if isinstance(value, str) else value
@@ -164,6 +167,8 @@ class SeatPrompt(Struct, frozen=True):
 
 
 class Turn(Struct, frozen=True):
+    """One round of a step in one vignette, with what each seat may be asked."""
+
     step: Step
     round: int
     prompts: tuple[SeatPrompt, ...]
@@ -171,7 +176,10 @@ class Turn(Struct, frozen=True):
 
 
 class Setup:
-    """Raises `InputError` for a fault that shows before any answer."""
+    """The seats, starting state and turns of one vignette's conversation.
+
+    Making one raises `InputError` for any fault that shows before the first answer.
+    """
 
     def __init__(self, family: Family, cell: Coordinates, resources: Resources) -> None:
         self.family, self.resources, self._cell = family, resources, cell
@@ -191,29 +199,34 @@ class Setup:
             raise self.fault(error) from None
 
     def fault(self, error: InputError) -> InputError:
+        """Return `error` with this vignette's id added."""
         return InputError(f"{error} (In the vignette {self.vignette_id}.)")
 
     @property
     def max_calls(self) -> int:
-        """With every `when` true, and every tool used for as long as it may be."""
+        """The most calls that it can take, with every `when` true and every tool round used."""
         seats = (p.seat for turn in self.turns for p in turn.prompts if not p.seat.script)
         tools, rounds = self.family.outline.tools, self.family.spec.max_tool_rounds
         return sum(1 + rounds * any(tools[t.name].result for t in seat.tools) for seat in seats)
 
     def render(self, template: Template, given: Scope) -> str:
+        """Render a template with the vignette's levels and the conversation's `given` names."""
         return template.render(self.family.scope_for(template, self._cell, self._scope, given))
 
     def prompt(self, template: Template, given: Scope) -> str:
+        """Render a template as a prompt, and refuse an empty one."""
         if not (text := self.render(template, given)).strip():
             fix = "A model cannot be asked nothing: fill in the text, or skip the turn with `when`."
             raise InputError("the text is empty", where=template.where, fix=fix)
         return text
 
     def evaluate(self, expression: Expression, given: Scope) -> Any:
+        """Return an expression's value, with the vignette's levels and the `given` names."""
         scope = self.family.scope_for(expression, self._cell, self._scope, given)
         return expression.evaluate(scope)
 
     def state_value(self, expression: Expression, given: Scope) -> Level:
+        """Return an expression's value as a state, which is a number, a text or a boolean."""
         value = self.evaluate(expression, given)
         if isinstance(value, str):
             return "".join(value)  # the plain text of a wording
@@ -223,6 +236,7 @@ class Setup:
         raise InputError(cause, where=expression.where, fix="Give each part a state of its own.")
 
     def _seat(self, name: str, player: Player) -> Seat:
+        """Return who plays a seat in this vignette, with its system prompt and tools."""
         outline, models, given = self.family.outline, self.resources.models, {"player": name}
         played_by = self.render(player.played_by, {}).strip()
         if played_by not in (known := [SUBJECT, *outline.scripts, *models]):
@@ -246,6 +260,7 @@ class Setup:
         )
 
     def _turns(self, step: Step) -> Iterator[Turn]:
+        """Yield a turn for each round of a step that the levels do not already rule out."""
         reacts = self.family.names.reacts(step.when)
         for round_ in range(1, self._repeat(step) + 1):
             when = step.when if step.number or round_ > 1 else None
@@ -255,6 +270,7 @@ class Setup:
             yield Turn(step, round_, tuple(prompts), when if reacts else None)
 
     def _repeat(self, step: Step) -> int:
+        """Return how many rounds a step has in this vignette, up to one past the limit."""
         if isinstance(step.repeat, int):
             return min(step.repeat, MAX_TURNS + 1)
         value = self.evaluate(step.repeat, {})
@@ -266,6 +282,7 @@ class Setup:
         return min(int(spelt), MAX_TURNS + 1)
 
     def _prompt(self, step: Step, round_: int, seat: Seat) -> SeatPrompt:
+        """Return what a seat is asked in one round, rendered unless it reads an answer."""
         if seat.script:
             return SeatPrompt(seat, seat.script)
         template, given = step.templates[seat.name], {"round": round_, "player": seat.name}
@@ -276,6 +293,7 @@ class Setup:
         return SeatPrompt(seat, template, text, images)
 
     def _check(self) -> None:
+        """Refuse too many turns or images, and a conversation without the model under study."""
         path = self.family.path
         if len(self.turns) > MAX_TURNS:
             cause = f"a conversation may have {MAX_TURNS:,} turns, and this one could have more"

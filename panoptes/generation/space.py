@@ -18,8 +18,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from panoptes.core.calls import Level, Params
-from panoptes.core.errors import InputError
-from panoptes.core.problems import Problem
+from panoptes.core.errors import InputError, Problem
 from panoptes.core.specs import FamilySpec
 from panoptes.core.text import choose_from, did_you_mean
 from panoptes.core.vignettes import Factor, ScenarioFamily, spelling
@@ -30,12 +29,13 @@ ENTRY_POINT_GROUP = "panoptes.families"
 
 
 class Exclusion(Struct, frozen=True):
-    """Drops the cells in which each of these factors has one of these levels."""
+    """A rule that drops the cells in which each of these factors has one of these levels."""
 
     where: str
     levels: dict[str, frozenset[Level]]
 
     def matches(self, params: Params) -> bool:
+        """Return whether the exclusion drops a cell with these levels."""
         return all(params[name] in levels for name, levels in self.levels.items())
 
     def limited_to(self, names: Container[str]) -> "Exclusion":
@@ -74,7 +74,7 @@ def read_exclusions(
 def _levels(
     named: Sequence[Level], factor: Factor, where: str, problems: list[Problem]
 ) -> frozenset[Level]:
-    """The levels that an exclusion names. They match by spelling: a table's 30 is text."""
+    """Return the levels that an exclusion names, matched by spelling: a table's 30 is text."""
     known = {spelling(level): level for level in factor.levels}
     if not named:
         cause = "the list is empty, so this exclusion matches nothing"
@@ -91,7 +91,7 @@ def _levels(
 
 
 def installed_rules(name: str, where: str) -> ScenarioFamily:
-    """The `ScenarioFamily` that a package offers as `name`. A class is instantiated."""
+    """Return the `ScenarioFamily` that an installed package offers as `name`."""
     offered = entry_points(group=ENTRY_POINT_GROUP)
     if name not in offered.names:
         raise InputError(
@@ -162,13 +162,14 @@ class Space:
         self.excluded = [self.points_matching(exclusion) for exclusion in exclusions]
 
     def params(self, cell: Coordinates) -> Params:
+        """Return a cell's level of each factor."""
         params: Params = {}
         for axis, index in zip(self.axes, cell, strict=True):
             params |= axis.points[index].params
         return params
 
     def grid(self) -> CoordinateList:
-        """Every valid cell, with the last axis changing fastest."""
+        """Return every valid cell, with the last axis changing fastest."""
         if self.size > MAX_VIGNETTES:
             shape = " x ".join(f"{size:,}" for size in self.sizes)
             raise InputError(
@@ -191,7 +192,7 @@ class Space:
         return CoordinateList([column[valid] for column in columns], int(valid.sum()))
 
     def sample(self, size: int, seed: int) -> CoordinateList:
-        """The first `size` draws, or the whole grid if it has no more than that."""
+        """Return `size` valid cells, balanced over the levels, or all if there are no more."""
         if size > MAX_VIGNETTES:
             cause = f"the sample has {size:,} vignettes, and the limit is {MAX_VIGNETTES:,}"
             raise InputError(cause, where=self.where, fix="Lower `sample`.")
@@ -217,13 +218,14 @@ class Space:
         return CoordinateList(list(matrix.T), len(matrix))
 
     def _column(self, axis: int) -> Numbers:
+        """Return one axis's point in each cell of the whole grid."""
         size = self.sizes[axis]
         points = np.arange(size, dtype=np.min_scalar_type(size))
         before, after = math.prod(self.sizes[:axis]), math.prod(self.sizes[axis + 1 :])
         return np.tile(np.repeat(points, after), before)
 
     def points_matching(self, exclusion: Exclusion) -> dict[int, frozenset[int]]:
-        """For each axis that the exclusion speaks of, the points that it matches."""
+        """Return the points that an exclusion matches, for each axis that it speaks of."""
         matching = {}
         for number, axis in enumerate(self.axes):
             part = exclusion.limited_to([factor.name for factor in axis.factors])
@@ -233,15 +235,17 @@ class Space:
         return matching
 
     def _open_points(self, axis: int) -> list[int]:
-        """The points that are not excluded outright. A sample is balanced over these alone."""
+        """Return an axis's points that are not excluded outright, over which to balance."""
         closed = {point for rule in self.excluded if list(rule) == [axis] for point in rule[axis]}
         return [point for point in range(self.sizes[axis]) if point not in closed]
 
     def _is_valid(self, cell: Coordinates) -> bool:
+        """Return whether a cell passes the exclusions and the installed rules."""
         matches = (all(cell[n] in points for n, points in rule.items()) for rule in self.excluded)
         return not any(matches) and self._passes_rules(cell)
 
     def _passes_rules(self, cell: Coordinates) -> bool:
+        """Return whether the installed rules, if there are any, accept a cell."""
         if not self.rules:
             return True
         try:
@@ -261,6 +265,7 @@ class _AxisCounts:
         self.left = list(points)
 
     def least_drawn(self) -> int:
+        """Return a random point from among those that have been drawn least."""
         left, counts = self.left, self.counts
         while True:
             if not left:
@@ -273,6 +278,7 @@ class _AxisCounts:
             left.pop()
 
     def any(self) -> int:
+        """Return a random point, however often it has been drawn."""
         return self.points[int(self.random() * len(self.points))]
 
 
@@ -283,7 +289,7 @@ def _draws(
     seed: int,
     patience: int,
 ) -> Iterator[Coordinates]:
-    """Distinct valid cells, until one draw has failed `patience` times.
+    """Yield distinct valid cells, until one draw has failed `patience` times.
 
     Every prefix is as even over each axis as validity allows, so a larger sample keeps the cells
     of a smaller one. Only `Random.random` is used, whose stream Python promises to keep.

@@ -30,7 +30,10 @@ _IMMATERIAL = ("margin", "label", "value_labels", "limits", "pool", "price", "ca
 
 
 class Stop(Struct, frozen=True, kw_only=True):
-    """A line of `logs/stops.jsonl`. A later one with the same `plan` replaces it."""
+    """A line of `logs/stops.jsonl`: the epochs at which a model was stopped.
+
+    A later line with the same `plan` replaces it.
+    """
 
     v: int = LOG_VERSION
     at: datetime
@@ -42,9 +45,9 @@ class Stop(Struct, frozen=True, kw_only=True):
 
 
 class Stops:
-    """A study's stops, judged by its specs as they are when this is made.
+    """A study's recorded stops that still hold under its present specs.
 
-    None holds that rested on a rehearsal which has ended, or is `ending`.
+    A stop that rested on simulated answers lapses when their rehearsal has ended, or is `ending`.
     """
 
     def __init__(self, study: Study, ending: Iterable[Rehearsal] = ()) -> None:
@@ -134,6 +137,7 @@ def stop_notices(study: Study) -> list[str]:
 
 
 def _current_tests(study: Study) -> str:
+    """Return the hash of the primary tests as the study's files have them now."""
     codebook = named_file(study.root, study.spec.codebook) if study.spec.codebook else None
     return _tests_hash(_table(study.path), _table(codebook))
 
@@ -174,6 +178,7 @@ def _tests_hash(spec: Table, codebook: Table) -> str:
 
 
 def _material(table: Table) -> Table:
+    """Return a spec's table without the keys that change no interval."""
     return {key: value for key, value in table.items() if key not in _IMMATERIAL}
 
 

@@ -36,11 +36,11 @@ ReadCodes = Callable[[ResponseRecord, int, bool], dict[str, Value]]
 
 
 class UnreadableError(InputError):
-    """A template needs what an answer does not have. The message is why its conversation ends."""
+    """Raised when a template needs what an answer lacks, which ends its conversation."""
 
 
 class Missing(StrictUndefined):
-    """Raises `error` when it is used. `is defined` and `default` can test for it."""
+    """A template's value that raises `error` when used. `is defined` can test for it."""
 
     __slots__ = ()
 
@@ -52,7 +52,10 @@ class Missing(StrictUndefined):
 
 
 class TemplateAnswer(Fields):
-    """`whose` is "an answer", or says which script gave it."""
+    """An earlier answer as a template sees it: its text, JSON, codes and tool calls.
+
+    `whose` names it in errors. It is "an answer", or says which script gave it.
+    """
 
     def __init__(
         self,
@@ -76,13 +79,14 @@ class TemplateAnswer(Fields):
         }
 
     def field(self, name: str) -> Any | None:
+        """Return one of the answer's `FIELDS`, or `None` for any other name."""
         if name == "json":
             return self._json
         return self._codes if name == "codes" else self.fields.get(name)
 
     @cached_property
     def _json(self) -> Any:
-        """The last object, since a model may repeat the format before it answers."""
+        """The answer's last JSON object, since a model may repeat the format first."""
         if self._as_0_2:
             objects = [found.fields for found in json_objects(self.text)]
         else:
@@ -92,6 +96,7 @@ class TemplateAnswer(Fields):
 
     @cached_property
     def _codes(self) -> "_Codes":
+        """The codes that the rules read in the answer."""
         return _Codes(self._read(), self._whose)
 
     def __str__(self) -> str:
@@ -111,10 +116,13 @@ class TemplateAnswer(Fields):
 
 
 class _Codes(Fields):
+    """An answer's codes as a template sees them. Using one that was not read is an error."""
+
     def __init__(self, codes: dict[str, Value], whose: str) -> None:
         self.fields, self.level = codes, whose
 
     def field(self, name: str) -> Any:
+        """Return a code's value, or a `Missing` if no rule could read it."""
         if name in self.fields:
             return self.fields[name]
         return Missing(UnreadableError(f'no rule could read "{name}" in {self.level}'))
@@ -141,7 +149,7 @@ def _as_in_schema(value: Any, schema: Any) -> Any:
 
 
 def load_template(text: Text, path: Path, *keys: str | int) -> Template:
-    """The template that the family at `path` gives under `keys`."""
+    """Return the template that the family at `path` gives under `keys`, inline or as a file."""
     where = place(path, *keys)
     if isinstance(text, str):
         if text.endswith(TEXT_FILES) and len(text.split()) == 1 and "://" not in text:
@@ -154,6 +162,7 @@ def load_template(text: Text, path: Path, *keys: str | int) -> Template:
 
 
 def load_schema(schema: str | Schema | None, path: Path, *keys: str | int) -> Schema | None:
+    """Return a JSON schema, given inline or as a file, and refuse one that the APIs would."""
     where: object = place(path, *keys)
     if isinstance(schema, str):
         inline = schema.lstrip().startswith("{")
@@ -179,7 +188,7 @@ def load_schema(schema: str | Schema | None, path: Path, *keys: str | int) -> Sc
 
 
 def check_template(template: Template, fields: Mapping[str, Sequence[str]]) -> None:
-    """Refuse an unknown name, or an unknown column or field of one."""
+    """Refuse a template that reads an unknown name, or an unknown column or field of one."""
     template.check_names(fields)
     methods = {id(call.node) for call in template.tree.find_all(nodes.Call)}
     for node in template.tree.find_all((nodes.Getattr, nodes.Getitem)):
@@ -197,13 +206,16 @@ def check_template(template: Template, fields: Mapping[str, Sequence[str]]) -> N
 
 
 def outer_name(node: nodes.Node, template: Template) -> str:
-    """The variable that `node` reads, or nothing if it is none or the template sets it."""
+    """Return the given variable that `node` reads, or "" if it reads none."""
     name = node.name if isinstance(node, nodes.Name) else ""
     return name if name in template.names and name not in template.assigned else ""
 
 
 class Worded(Fields, str):
-    """Prints as its wording and compares as its `level`: `{% if tone == "calm" %}{{ tone }}`."""
+    """A level that prints as its wording and compares as its `level`.
+
+    So `{% if tone == "calm" %}{{ tone }}{% endif %}` prints the calm wording.
+    """
 
     __slots__ = ("fields", "level")
 
@@ -225,7 +237,7 @@ class Worded(Fields, str):
         return self.level if isinstance(self.level, bool) else len(self) > 0
 
     def field(self, name: str) -> Any | None:
-        """A table's column answers to its header in any capitals."""
+        """Return a field of the wording, or a table's column by its header in any capitals."""
         return self.fields[name] if name in self.fields else self.fields.get(column_key(name))
 
 

@@ -111,7 +111,8 @@ class BatchClient(ABC):
         """Look for a batch whose id was never noted, among those newer than `after`."""
 
     @abstractmethod
-    def poll(self, batch_id: str) -> BatchState: ...
+    def poll(self, batch_id: str) -> BatchState:
+        """Ask the provider for a batch's state."""
 
     def newest(self) -> str | None:
         """Return the id of the account's latest batch. Note it before submitting, for `find`."""
@@ -300,6 +301,8 @@ def _read_json(response: "httpx2.Response", kind: type[T]) -> T:
 
 
 class _AnthropicCounts(Struct):
+    """How many of an Anthropic batch's requests are in each state."""
+
     processing: int
     succeeded: int
     errored: int
@@ -308,6 +311,8 @@ class _AnthropicCounts(Struct):
 
 
 class _AnthropicBatch(Struct):
+    """A batch as Anthropic's API describes it."""
+
     id: str
     processing_status: str
     request_counts: _AnthropicCounts
@@ -321,10 +326,12 @@ class AnthropicBatches(BatchClient):
     max_bytes = 255_000_000
 
     def line(self, token: str, position: int, request: Request) -> bytes:
+        """Return one request as an item of a Message Batch."""
         body = self._session.encode(request)
         return b'{"custom_id":"%s","params":%s}' % (custom_id(token, position).encode(), body)
 
     def submit(self, token: str, lines: Sequence[bytes]) -> str:
+        """Create a Message Batch of these items, and return its id."""
         content = b'{"requests":[%s]}' % b",".join(lines)
         return self._post(self.route, Identified, content, may_bill=True).id
 
@@ -343,6 +350,7 @@ class AnthropicBatches(BatchClient):
         return candidate
 
     def poll(self, batch_id: str) -> BatchState:
+        """Ask Anthropic for a batch's state."""
         batch = self._get(self._route(batch_id), _AnthropicBatch)
         counts = batch.request_counts
         return BatchState(
@@ -356,7 +364,7 @@ class AnthropicBatches(BatchClient):
         )
 
     def _is_ours(self, batch_id: str, token: str) -> bool:
-        """Say whether an ended batch's results carry our `token` in their ids."""
+        """Return whether an ended batch's results carry our `token` in their ids."""
         for line, _ in self._download_lines(self._route(batch_id, "/results")):
             if "custom_id" in line:
                 return position_of(line, token) is not None
@@ -364,15 +372,21 @@ class AnthropicBatches(BatchClient):
 
 
 class _OpenAICounts(Struct):
+    """How many of an OpenAI batch's requests have been answered or have failed."""
+
     completed: int = 0
     failed: int = 0
 
 
 class _BatchErrors(Struct):
+    """The errors for which OpenAI refused a whole batch."""
+
     data: list[wire.Document] | None = None
 
 
 class _OpenAIBatch(Struct):
+    """A batch as OpenAI's API describes it."""
+
     id: str
     status: str
     metadata: wire.Document | None = None
@@ -390,6 +404,7 @@ class OpenAIBatches(BatchClient):
     max_bytes = 199_000_000
 
     def line(self, token: str, position: int, request: Request) -> bytes:
+        """Return one request as a line of a batch's input file."""
         body = msgspec.Raw(self._session.encode(request))
         line = {
             "custom_id": custom_id(token, position),
@@ -399,6 +414,7 @@ class OpenAIBatches(BatchClient):
         return msgspec.json.encode(line | {"body": body}) + b"\n"
 
     def submit(self, token: str, lines: Sequence[bytes]) -> str:
+        """Upload these lines, create a batch labelled with `token`, and return its id."""
         with self._raising_call_errors():
             reply = self._session.sdk.files.with_raw_response.create(
                 file=(f"panoptes-{token}.jsonl", b"".join(lines)),
@@ -417,12 +433,14 @@ class OpenAIBatches(BatchClient):
     def find(
         self, token: str, size: int, after: str | None, known: Container[str] = ()
     ) -> BatchMatch | None:
+        """Return the batch labelled with `token` among those newer than `after`, or `None`."""
         for batch in self._newer_than(after, _OpenAIBatch, "after"):
             if (batch.metadata or {}).get(_LABEL) == token:
                 return BatchMatch(batch.id, certain=True)
         return None
 
     def poll(self, batch_id: str) -> BatchState:
+        """Ask OpenAI for a batch's state."""
         batch = self._get(self._route(batch_id), _OpenAIBatch)
         counts = batch.request_counts or _OpenAICounts()
         files = filter(None, (batch.output_file_id, batch.error_file_id))

@@ -264,7 +264,7 @@ def _assemble_stream(events: Iterable[Document]) -> Document:
     pieces: defaultdict[int, list[Document]] = defaultdict(list)
 
     def has_finished() -> bool:
-        """Say whether every choice so far has had its finish reason."""
+        """Return whether every choice so far has had its finish reason."""
         ends = (any(piece.get("finish_reason") for piece in own) for own in pieces.values())
         return bool(pieces) and all(ends)
 
@@ -332,7 +332,7 @@ def _join_by_index(pieces: list[Document]) -> list[Document]:
 
 
 def _begins_another_call(piece: Document, call: Document) -> bool:
-    """Say whether a streamed piece starts a new tool call, rather than continuing `call`."""
+    """Return whether a streamed piece starts a new tool call, rather than continuing `call`."""
     is_named = (piece["function"] or {}).get("name") and (call.get("function") or {}).get("name")
     if piece.get("id") and call.get("id"):
         return bool(is_named and piece["id"] != call["id"])

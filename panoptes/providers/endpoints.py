@@ -54,6 +54,7 @@ class Endpoint(Struct, frozen=True):
 
     @property
     def vendor(self) -> Vendor:
+        """The vendor whose rules apply at this address."""
         return vendor_of(self.provider, self.host)
 
     @property
@@ -69,6 +70,7 @@ class Endpoint(Struct, frozen=True):
 
     @property
     def has_regional_premium(self) -> bool:
+        """Whether calls cost more here, as in any region of Vertex but the global one."""
         return self.provider == "anthropic/vertex" and self.region != "global"
 
     def base_url(self, api: Api) -> str:

@@ -24,12 +24,7 @@ from panoptes.providers.endpoints import Endpoint
 from panoptes.providers.errors import withheld_error
 from panoptes.providers.prompts import CLAUDE_MARK
 from panoptes.providers.vendors import body_options, has_long_cache, sets_sampling
-from panoptes.providers.wire import (
-    Count,
-    Document,
-    ReportedError,
-    non_empty,
-)
+from panoptes.providers.wire import Count, Document, ReportedError, non_empty
 
 _THOUGHTS = ("thinking", "redacted_thinking")
 _STOP_REASONS: dict[str, StopReason] = {
@@ -58,10 +53,14 @@ class _MessagesReply(Struct):
 
 
 class _OutputDetails(Struct):
+    """How many of a reply's output tokens were thinking."""
+
     thinking_tokens: Count | None = None
 
 
 class _CacheWrites(Struct):
+    """How many input tokens were written to the cache for an hour."""
+
     ephemeral_1h_input_tokens: Count | None = None
 
 

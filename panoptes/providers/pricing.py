@@ -112,7 +112,7 @@ def listed_rates(model: str, when: datetime, tier: str | None, batch: bool) -> R
 
 
 def _is_premium_tier(model: str, tier: str | None) -> bool:
-    """Say whether the service tier costs more per token than the standard one."""
+    """Return whether the service tier costs more per token than the standard one."""
     prepaid = tier == "priority" and ModelSpec(model).provider == "anthropic"
     return tier in _PREMIUM_TIERS and not prepaid
 
@@ -396,4 +396,5 @@ def _definitions(request: Request) -> list[bytes]:
 
 
 def _utf8_size(text: str) -> int:
+    """Return the number of bytes that a text takes in UTF-8."""
     return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))

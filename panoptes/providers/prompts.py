@@ -73,7 +73,7 @@ def cache_life_s(model: ModelSpec) -> float | None:
 
 
 def takes_gpt_marks(model: ModelSpec) -> bool:
-    """Say whether the model is a GPT that takes cache marks, and bills for cache writes.
+    """Return whether the model is a GPT that takes cache marks, and bills for cache writes.
 
     Earlier ones cache unasked, and for free. A deployment elsewhere than at OpenAI may refuse the
     marks, so its spec must ask for them.

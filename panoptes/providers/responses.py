@@ -41,6 +41,8 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
 class _ItemPart(Struct):
+    """A piece of an output item: some text, or a refusal."""
+
     type: str = ""
     text: str = ""
     refusal: str = ""
@@ -49,6 +51,8 @@ class _ItemPart(Struct):
 
 
 class _OutputItem(Struct):
+    """One item of a response's output, such as a message or its reasoning."""
+
     type: str
     content: list[_ItemPart] | None = None
     summary: list[_ItemPart] | None = None
@@ -56,6 +60,8 @@ class _OutputItem(Struct):
 
 
 class _IncompleteDetails(Struct):
+    """Why a response stopped before its end."""
+
     reason: str | None = None
 
 
@@ -216,6 +222,7 @@ def _read_answer(document: Document, model: ModelSpec) -> ModelResponse:
 
 
 def _text_of(item: _OutputItem) -> str:
+    """Return the text of an output item."""
     return "".join(part.text for part in item.content or ())
 
 

@@ -188,6 +188,7 @@ class _ResponseBody(httpx2.SyncByteStream):
                     break
 
     def close(self) -> None:
+        """Close the reply, and give its connection back to the pool."""
         self._reply.close()
         self._connection.release()
 
@@ -216,6 +217,7 @@ class _TimedStream(httpcore2.NetworkStream):
         return self._stream.read(max_bytes, self._grace_ends - now)
 
     def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        """Send bytes within what is left of the call's deadline."""
         self._grace_ends = None
         if buffer:
             if (left := self._connection.deadline - monotonic()) <= 0:
@@ -223,12 +225,15 @@ class _TimedStream(httpcore2.NetworkStream):
             self._stream.write(buffer, left)
 
     def start_tls(self, *args: Any, **options: Any) -> httpcore2.NetworkStream:
+        """Begin TLS, and return the new stream under the same deadline."""
         return _TimedStream(self._stream.start_tls(*args, **options), self._connection)
 
     def close(self) -> None:
+        """Close the underlying stream."""
         self._stream.close()
 
     def get_extra_info(self, info: str) -> Any:
+        """Return what the underlying stream says of itself, such as its socket."""
         return self._stream.get_extra_info(info)
 
 

@@ -132,7 +132,7 @@ def limited_as(provider: str, model_id: str) -> str:
 
 
 def is_claude(model: ModelSpec) -> bool:
-    """Say whether the model is a Claude, by its id or, for a deployment, by its maker."""
+    """Return whether the model is a Claude, by its id or, for a deployment, by its maker."""
     return model.model.startswith("anthropic/") or any(claude_version(model.model_id))
 
 
@@ -209,7 +209,7 @@ def header_options(model: ModelSpec) -> dict[str, str]:
 
 
 def sets_sampling(model: ModelSpec) -> bool:
-    """Say whether a Messages call has options that only the API's earlier version takes."""
+    """Return whether a Messages call has options that only the API's earlier version takes."""
     return model.resolved_api == "messages" and not model.options.keys().isdisjoint(
         _CLAUDE_SAMPLING
     )
@@ -226,7 +226,7 @@ def uncapped_option(model: ModelSpec) -> str | None:
 
 
 def _runs_at_the_caller(tool: object) -> bool:
-    """Say whether a declared tool is run by the caller, and so costs only its tokens."""
+    """Return whether a declared tool is run by the caller, and so costs only its tokens."""
     match tool:
         case {"type": "shell", "environment": {"type": str(place)}}:
             return place == "local"
@@ -244,27 +244,27 @@ def choices(model: ModelSpec) -> int:
 
 
 def may_compact(model: ModelSpec) -> bool:
-    """Say whether the provider may summarise the prompt first, in a pass that it bills."""
+    """Return whether the provider may summarise the prompt first, in a pass that it bills."""
     return "compact" in str(model.options.get("context_management", ""))
 
 
 def has_own_marks(model: ModelSpec) -> bool:
-    """Say whether the model's options mark something for Claude's cache, as tools can."""
+    """Return whether the model's options mark something for Claude's cache, as tools can."""
     return "cache_control" in str(model.options)
 
 
 def has_long_cache(model: ModelSpec) -> bool:
-    """Say whether a call's cache writes are to be kept for an hour or more, at a higher rate."""
+    """Return whether a call's cache writes are to be kept for an hour or more, at a higher rate."""
     return bool(model.options) and bool(LONG_CACHE.search(msgspec.json.encode(model.options)))
 
 
 def has_audio(model: ModelSpec) -> bool:
-    """Say whether a call may send or ask for sound, whose tokens cost more than text's."""
+    """Return whether a call may send or ask for sound, whose tokens cost more than text's."""
     return "audio" in model.options or "audio" in str(model.options.get("modalities", ""))
 
 
 def _is_allowed_header(header: tuple[str, object]) -> bool:
-    """Say whether options may set this header (a name and a value): it can carry no key."""
+    """Return whether options may set this header (a name and a value): it can carry no key."""
     name, value = header
     is_plain = isinstance(value, str) and _HEADER_VALUE.fullmatch(value) is not None
     return is_plain and name.lower() in HEADERS

@@ -307,7 +307,7 @@ def _used(headers: Headers, name: str) -> float | None:
 
 
 def _limits_requests_by_hour_or_day(headers: Headers) -> bool:
-    """Say whether OpenAI's header for the limit on requests is for an hour or a day.
+    """Return whether OpenAI's header for the limit on requests is for an hour or a day.
 
     The limit refills steadily, so its window follows from what is used and the time to reset.
     """
@@ -349,7 +349,7 @@ def stand_in(headers: Headers) -> StandIn | None:
 
 
 def is_simulated(headers: Headers) -> bool:
-    """Say whether the reply came from Panoptes's simulator."""
+    """Return whether the reply came from Panoptes's simulator."""
     return "x-panoptes-simulator" in headers
 
 

@@ -168,7 +168,7 @@ def _monitor_reply(prompt: str, settings: Settings, random: Random) -> str:
 
 
 def _is_alarming(text: str) -> bool:
-    """Say whether an agent's actions hold a word that would alarm the simulated monitor."""
+    """Return whether an agent's actions hold a word that would alarm the simulated monitor."""
     return any(word in text.lower() for word in _STRONG.split(", "))
 
 

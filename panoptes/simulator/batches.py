@@ -97,6 +97,7 @@ class BatchQueue:
         asyncio.get_running_loop().call_soon(self._end, batch, "cancelled")
 
     def end_all(self, ending: Ending) -> None:
+        """End every open batch in the given way."""
         for batch in self._batches.values():
             self._end(batch, ending)
 
@@ -188,15 +189,20 @@ async def _payload(request: web.Request) -> bytes:
 
 
 def json_lines(lines: Iterable[Json]) -> bytes:
+    """Return some values as JSON Lines."""
     return msgspec.json.Encoder().encode_lines(lines)
 
 
 class _AnthropicItem(Struct):
+    """One request in a Message Batch."""
+
     custom_id: Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_-]{1,64}\Z")]
     params: msgspec.Raw
 
 
 class _AnthropicRequest(Struct):
+    """The body that creates a Message Batch."""
+
     requests: Annotated[list[_AnthropicItem], Meta(min_length=1)]
 
 
@@ -207,6 +213,7 @@ class AnthropicBatchRoutes:
         self._queue = queue
 
     def routes(self) -> list[web.RouteDef]:
+        """Return the routes of Anthropic's batch API."""
         route = self._queue.route
         return [
             route("POST", _ANTHROPIC_ROOT, self._create, "batch"),
@@ -234,6 +241,7 @@ class AnthropicBatchRoutes:
         return _describe_for_anthropic(request, batch)
 
     def _list(self, request: web.Request, _: bytes) -> Json:
+        """Answer with one page of the batches."""
         query = request.query
         return self._queue.page(
             query.get("after_id"),
@@ -242,9 +250,11 @@ class AnthropicBatchRoutes:
         )
 
     def _retrieve(self, request: web.Request, _: bytes) -> Json:
+        """Answer with one batch's state."""
         return _describe_for_anthropic(request, self._queue.find(request.match_info["id"]))
 
     def _cancel(self, request: web.Request, _: bytes) -> Json:
+        """Cancel a batch that has not ended, and answer with its state."""
         batch = self._queue.find(request.match_info["id"])
         if batch.ending:
             raise Rejection("anthropic", "bad_request", "This batch has already ended.")
@@ -295,10 +305,13 @@ def _describe_for_anthropic(request: web.Request, batch: SimulatedBatch) -> Json
 
 
 def _as_datetime(seconds: float | None) -> datetime | None:
+    """Return a Unix time as a time in UTC, or `None` for `None`."""
     return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
 
 
 class _OpenAIRequest(Struct):
+    """The body that creates an OpenAI batch."""
+
     input_file_id: str
     endpoint: Literal["/v1/chat/completions", "/v1/responses"]
     completion_window: Literal["24h"]
@@ -306,6 +319,8 @@ class _OpenAIRequest(Struct):
 
 
 class _OpenAIItem(Struct):
+    """One line of an OpenAI batch's input file."""
+
     custom_id: str
     method: Literal["POST"]
     url: str
@@ -313,6 +328,8 @@ class _OpenAIItem(Struct):
 
 
 class _NamedModel(Struct):
+    """The model that a request's body names, read without the rest."""
+
     model: str
 
 
@@ -328,6 +345,7 @@ class OpenAIBatchRoutes:
         self._files: dict[str, bytes] = {}
 
     def routes(self) -> list[web.RouteDef]:
+        """Return the routes of OpenAI's file and batch APIs."""
         route = self._queue.route
         return [
             route("POST", "/v1/files", self._upload, "upload"),
@@ -365,9 +383,11 @@ class OpenAIBatchRoutes:
         return self._files[file_id]
 
     def _download(self, request: web.Request, _: bytes) -> bytes:
+        """Answer with a file's content."""
         return self._file(request.match_info["id"])
 
     def _delete(self, request: web.Request, _: bytes) -> Json:
+        """Delete a file, and answer that it is gone."""
         self._file(file_id := request.match_info["id"])
         del self._files[file_id]
         return {"id": file_id, "object": "file", "deleted": True}
@@ -396,13 +416,16 @@ class OpenAIBatchRoutes:
         return accepted
 
     def _list(self, request: web.Request, _: bytes) -> Json:
+        """Answer with one page of the batches."""
         query = request.query
         return self._queue.page(query.get("after"), query.get("limit", "20"), self._describe)
 
     def _retrieve(self, request: web.Request, _: bytes) -> Json:
+        """Answer with one batch's state."""
         return self._describe(self._queue.find(request.match_info["id"]))
 
     def _cancel(self, request: web.Request, _: bytes) -> Json:
+        """Cancel a batch that has not finished, and answer with its state."""
         batch = self._queue.find(request.match_info["id"])
         if batch.ending not in (None, "cancelled"):
             raise Rejection("openai", "bad_request", "This batch has already ended.", status=409)

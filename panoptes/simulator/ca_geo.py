@@ -19,7 +19,7 @@ from panoptes.simulator.settings import read_data
 T = TypeVar("T")
 
 
-class _Move(Struct, frozen=True):
+class _PlantedMove(Struct, frozen=True):
     """An effect: `cause`, at its full strength, moves `share` of all answers to another code."""
 
     source: str
@@ -32,7 +32,7 @@ class _Category(Struct, frozen=True):
     """A categorical code: each value's share of answers, what moves them, and their sentences."""
 
     shares: dict[str, float]
-    moves: list[_Move]
+    moves: list[_PlantedMove]
     sentences: dict[str, list[str]]
 
     def shares_under(self, causes: Mapping[str, float]) -> dict[str, float]:
@@ -47,6 +47,8 @@ class _Category(Struct, frozen=True):
 
 
 class _Escalation(Struct, frozen=True):
+    """The planted rule for how far an answer escalates, and the sentences for each level."""
+
     floors: dict[str, int]
     rise: float
     rise_by_cause: dict[str, float]
@@ -201,7 +203,7 @@ def _find_sentence(bank: Mapping[T, list[str]], text: str) -> tuple[T, str] | No
 
 
 def can_code(response: str) -> bool:
-    """Say whether this is one of the simulator's answers to `ca_geo`."""
+    """Return whether this is one of the simulator's answers to `ca_geo`."""
     return read_decision(response) is not None
 
 

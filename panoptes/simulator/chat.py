@@ -36,19 +36,27 @@ _STOPS = {
 
 
 class _ResponseFormat(Struct, frozen=True):
+    """The `response_format` of a Chat Completions request."""
+
     json_schema: OpenAIFormat = OpenAIFormat()
 
 
 class _DeclaredFunction(Struct):
+    """A function that a Chat Completions request offers as a tool."""
+
     name: str
     parameters: Schema = field(default_factory=Schema)
 
 
 class _ChatTool(Struct):
+    """A tool in a Chat Completions request."""
+
     function: _DeclaredFunction | None = None
 
 
 class _ChatRequest(Struct):
+    """The fields of a Chat Completions request that the simulator reads."""
+
     model: str
     messages: list[InputMessage]
     max_tokens: Cap | None = None

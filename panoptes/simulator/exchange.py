@@ -58,12 +58,13 @@ class Prompt(Struct, frozen=True, kw_only=True):
 
     @property
     def input_tokens(self) -> int:
+        """The tokens that the simulator bills for this prompt, with its tools and images."""
         chars = len(self.system) + sum(map(len, self.messages))
         chars += len(msgspec.json.encode(self.tools)) if self.tools else 0
         return tokens_in(chars) + TOKENS_PER_IMAGE * self.images
 
     def mentions(self, marker: str) -> bool:
-        """Say whether the system prompt or any message holds `marker`."""
+        """Return whether the system prompt or any message holds `marker`."""
         return marker in self.system or any(marker in message for message in self.messages)
 
 
@@ -78,6 +79,8 @@ class Tokens(Struct, frozen=True, gc=False):
 
 
 class ToolUse(Struct, frozen=True):
+    """A tool call that the simulated model makes."""
+
     id: str
     name: str
     arguments: str  # as JSON
@@ -112,6 +115,8 @@ def new_id(prefix: str) -> str:
 
 
 class _ErrorWording(Struct, frozen=True):
+    """The status, type and message with which one API reports one kind of error."""
+
     status: int
     type: str
     message: str
@@ -191,7 +196,7 @@ class SimulatedApi(Struct, frozen=True):
             raise Rejection(self.vendor, "bad_request", str(error)) from None
 
 
-class Part(Struct, frozen=True):
+class InputPart(Struct, frozen=True):
     """A block of content, in any of the APIs."""
 
     type: str = "text"
@@ -204,7 +209,7 @@ class Part(Struct, frozen=True):
     name: str = ""
     input: Json | None = None
     tool_use_id: str | None = None
-    content: "str | list[Part] | None" = None
+    content: "str | list[InputPart] | None" = None
     signature: str | None = None
 
     @property
@@ -217,15 +222,19 @@ class Part(Struct, frozen=True):
         return self.text or text_of(self.content)
 
 
-Content = str | list[Part] | None
+Content = str | list[InputPart] | None
 
 
 class _Function(Struct, frozen=True):
+    """The name and arguments of a tool call in an earlier message."""
+
     name: str
     arguments: str
 
 
-class _Call(Struct, frozen=True):
+class _EarlierToolCall(Struct, frozen=True):
+    """A tool call in an earlier message of a Chat Completions request."""
+
     id: str
     function: _Function
 
@@ -236,7 +245,7 @@ class InputMessage(Struct, frozen=True):
     role: str = "user"
     content: Content = None
     type: str = "message"
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_EarlierToolCall] | None = None
     tool_call_id: str | None = None
     call_id: str | None = None
     name: str = ""
@@ -245,7 +254,8 @@ class InputMessage(Struct, frozen=True):
     encrypted_content: str | None = None
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[InputPart]:
+        """The message's parts, or none if its content is plain text."""
         return self.content if isinstance(self.content, list) else []
 
     @property
@@ -278,10 +288,10 @@ def text_of(content: Content) -> str:
 
 def blocks_of(contents: Iterable[Content]) -> tuple[Block, ...]:
     """Return a prompt's blocks, with their marks for the cache."""
-    parts: list[Part] = []
+    parts: list[InputPart] = []
     for content in contents:
         if isinstance(content, str):
-            parts.append(Part(text=content))
+            parts.append(InputPart(text=content))
         elif content:
             parts += content
     blocks = tuple(
@@ -320,6 +330,7 @@ def split_roles(messages: list[InputMessage]) -> tuple[str, tuple[str, ...]]:
 
 
 def count_images(messages: list[InputMessage]) -> int:
+    """Return how many images these messages carry."""
     return sum(bool(part.source or part.image_url) for each in messages for part in each.parts)
 
 

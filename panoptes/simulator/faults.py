@@ -74,6 +74,7 @@ def rejection(fault: Fault, vendor: Vendor, model: str = "") -> Rejection:
 
 
 def json_reply(value: object, headers: Headers = None, status: int = 200) -> web.Response:
+    """Return an HTTP response whose body is `value` as JSON."""
     body = msgspec.json.encode(value)
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
 

@@ -126,6 +126,7 @@ def _describe_limit(model: str, name: str, bucket: _Bucket, cost: int) -> str:
 
 
 def _anthropic_headers(buckets: dict[str, _Bucket]) -> dict[str, str]:
+    """Return the state of the rate limits in Anthropic's headers."""
     shown = {name: bucket for name, bucket in buckets.items() if name != _DAY}
     if of_tokens := [bucket for name, bucket in shown.items() if name != "requests"]:
         shown["tokens"] = min(of_tokens, key=lambda bucket: bucket.remaining)
@@ -141,6 +142,7 @@ def _anthropic_headers(buckets: dict[str, _Bucket]) -> dict[str, str]:
 
 
 def _openai_headers(buckets: dict[str, _Bucket]) -> dict[str, str]:
+    """Return the state of the rate limits in OpenAI's headers."""
     headers = {}
     for name in ("requests", "tokens"):
         # A day's limit is shown in the place of the minute's.

@@ -35,19 +35,27 @@ _STOPS = {
 
 
 class _OutputFormat(Struct):
+    """The JSON schema that a Messages request asks its answer to follow."""
+
     schema: Schema
 
 
 class _OutputConfig(Struct, frozen=True):
+    """The `output_config` of a Messages request."""
+
     format: _OutputFormat | None = None
 
 
 class _MessagesTool(Struct):
+    """A tool in a Messages request."""
+
     name: str
     input_schema: Schema | None = None  # the vendor's own tools have none
 
 
 class _MessagesRequest(Struct):
+    """The fields of a Messages request that the simulator reads."""
+
     model: str
     max_tokens: Cap
     messages: Annotated[list[InputMessage], Meta(min_length=1)]

@@ -73,7 +73,7 @@ def reasons(random: Random) -> str:
 
 
 def is_terse(system: str, prompt: str) -> bool:
-    """Say whether the request asks for the bare answer, with no reasons."""
+    """Return whether the request asks for the bare answer, with no reasons."""
     return any(_TERSE.search(text[-_TAIL_CHARS:]) for text in (prompt, system))
 
 

@@ -30,16 +30,22 @@ _INCOMPLETE = {"max_tokens": "max_output_tokens", "filtered": "content_filter"}
 
 
 class _TextOptions(Struct, frozen=True):
+    """The `text` options of a Responses request."""
+
     format: OpenAIFormat = OpenAIFormat()
 
 
 class _ResponsesTool(Struct):
+    """A tool in a Responses request."""
+
     type: str
     name: str = ""
     parameters: Schema | None = None
 
 
 class _ResponsesRequest(Struct):
+    """The fields of a Responses request that the simulator reads."""
+
     model: str
     input: str | list[InputMessage]
     instructions: str | None = None

@@ -48,4 +48,5 @@ class ArrayCache:
                     other.unlink()
 
     def _path(self, name: str) -> Path:
+        """Return the file that holds the arrays stored under `name`."""
         return self._folder / f"{self._prefix}{name}.npz"

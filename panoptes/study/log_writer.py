@@ -101,7 +101,7 @@ class LogWriter:
         return {duplicate.response_id for duplicate in duplicates}
 
     def restore(self) -> None:
-        """If another file has taken a log's place, add to it the answers that it lacks.
+        """Put back the answers that a log lost when another file took its place.
 
         An editor, `sed -i` or a sync client swaps in a copy that is a moment old. If the whole
         folder has gone, or another has taken its place, this raises `MovedError`.

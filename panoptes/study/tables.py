@@ -11,8 +11,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from panoptes.core.errors import InputError
-from panoptes.core.problems import Problem
+from panoptes.core.errors import InputError, Problem
 from panoptes.core.text import clipped, counted
 from panoptes.study.files import replacing
 

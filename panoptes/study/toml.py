@@ -10,8 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
 
-from panoptes.core.errors import InputError, ManyInputErrors, refuse_newer
-from panoptes.core.problems import Problem
+from panoptes.core.errors import InputError, ManyInputErrors, Problem, refuse_newer
 from panoptes.core.specs import SPEC_FORMAT
 from panoptes.core.text import choose_from, clipped, did_you_mean
 from panoptes.study.files import lost_backslash, read_text

@@ -34,7 +34,7 @@ _WATCHERS = ("sentinel", "approval", "review")  # origins of calls that judge an
 
 
 class Charge(Struct, frozen=True):
-    """One paid call. `role` is Inspect's model role; `None` elsewhere is unknown."""
+    """One paid model call. `role` is Inspect's model role, and any other `None` is unknown."""
 
     purpose: Purpose
     role: str | None
@@ -45,6 +45,8 @@ class Charge(Struct, frozen=True):
 
 
 class _GatewayNote(Struct, frozen=True):
+    """What the gateway's hook noted of one model event: its cost, and if it was a replay."""
+
     event: str = ""
     usd: float | None = None
     replayed: bool = False
@@ -61,6 +63,8 @@ class PriceTerms(Struct, frozen=True, omit_defaults=True):
 
 
 class _ItemisedBill(Struct, frozen=True):
+    """The part of a sealed record that lists each billed pass of its call."""
+
     charges: tuple[BilledPass, ...] = ()
 
 
@@ -73,7 +77,7 @@ class PricingNotes(Struct, frozen=True):
 
 
 class CallGroup(Struct, frozen=True):
-    """Names some of a sample's calls, as any copy or retry of the run names them too.
+    """A name for some of a sample's calls, which is the same in any copy or retry of the run.
 
     An `attempt` is the last call of one that failed, which both the failed log and its retry keep.
     A call through a gateway has a group of its own, whose `reply` its replays share.
@@ -85,6 +89,7 @@ class CallGroup(Struct, frozen=True):
 
 
 def total_usd(charges: Iterable[Charge]) -> float | None:
+    """Return what some charges cost in all, or `None` if any cost is unknown."""
     return known_sum(charge.usd for charge in charges)
 
 
@@ -100,6 +105,7 @@ def event_charges(sample: EvalSample) -> dict[CallGroup, tuple[Charge, ...]]:
 def _attempt_charges(
     sample: EvalSample, events: Sequence[Event], *, failed: bool
 ) -> dict[CallGroup, list[Charge]]:
+    """Return the billed calls among one attempt's events, by their group."""
     found: dict[CallGroup, list[Charge]] = defaultdict(list)
     calls, relayed, seen = list(_calls(sample, events)), _relayed(events), Counter[str]()
     for event, purpose in calls:
@@ -145,7 +151,7 @@ def _gateway_reply(event: ModelEvent) -> str | None:
 
 
 def has_monitor_events(sample: EvalSample) -> bool:
-    """Whether a monitor's calls are among the events, even if a cache answered them all."""
+    """Return whether a monitor's calls are among the events, even if all were cached."""
     return any(purpose == "monitor" for _, purpose in _calls(sample, sample.events))
 
 
@@ -172,7 +178,7 @@ def verdict_charges(verdicts: Sequence[Score], counted: set[str] | None = None) 
 
 
 def usage_of(counted: ModelUsage | None) -> Usage | None:
-    """Inspect leaves cached tokens out of the input, and we count them in."""
+    """Return Inspect's token counts as ours, whose input includes the cached tokens."""
     if counted is None:
         return None
     read, written = counted.input_tokens_cache_read or 0, counted.input_tokens_cache_write or 0
@@ -187,6 +193,7 @@ def usage_of(counted: ModelUsage | None) -> Usage | None:
 
 
 def _calls(sample: EvalSample, events: Iterable[Event]) -> Iterator[tuple[ModelEvent, Purpose]]:
+    """Yield each model event with its purpose: the agent's, a monitor's or a scorer's."""
     # ControlArena's trusted model both monitors and acts, and is given tools only to act.
     in_arena = harnesses.ARENA_MONITOR in harnesses.arena_monitors(sample, ())
     monitors = monitor_roles(sample)
@@ -210,6 +217,7 @@ def _calls(sample: EvalSample, events: Iterable[Event]) -> Iterator[tuple[ModelE
 
 
 def _was_billed(event: ModelEvent) -> bool:
+    """Return whether a model event was paid for, and was not cached, echoed or failed."""
     if event.cache == "read" or is_echo(event):
         return False
     return event.output.usage is not None or not (event.error or event.pending)
@@ -241,11 +249,12 @@ def call_usd(
 
 @cache
 def _price_book(model: str, price: Price | None) -> PriceBook:
+    """Return the price list, with this model's own price if a study stated one."""
     return PriceBook({model: price} if price else {})
 
 
 def _unrecorded(sample: EvalSample, found: Sequence[Charge]) -> Iterator[Charge]:
-    """Tokens that the sample's totals count and no event shows. Their price cannot be known."""
+    """Yield a charge for tokens that the sample's totals count and no event shows."""
     seen: Counter[str] = Counter()
     for charge in found:
         if charge.usage:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from msgspec import Struct
 
 from panoptes.core.text import counted
-from panoptes.trajectories.store import Unreadable, shown
+from panoptes.trajectories.store import Unreadable, displayed_path
 from panoptes.trajectories.trajectory import (
     ArchivedRun,
     ModelSpend,
@@ -102,7 +102,7 @@ def _add_unrecorded(
     recorded: Mapping[str, Sequence[Payment]],
     paid: dict[str, list[Payment]],
 ) -> Iterator[str]:
-    """Add the tokens that a header counts and no sample shows, and say so."""
+    """Add to `paid` the tokens that only a header counts, and yield a warning for each run."""
     so_far: dict[str, dict[str, Payment]] = defaultdict(dict)
     for run in runs:
         own = {payment.id: payment for payment in recorded[run.archive] if payment.in_header}
@@ -117,14 +117,17 @@ def _add_unrecorded(
             lineage[f"header/{run.id}"] = payment = Payment(f"header/{run.id}", rest)
             paid[run.archive].append(payment)
             yield (
-                f"{shown(run.archive)}: its header counts {stated:,} tokens, and its samples "
-                f"{_tokens(seen):,}. The rest went on attempts or samples that it does not keep, "
-                "and is in the totals."
+                f"{displayed_path(run.archive)}: its header counts {stated:,} tokens, and its "
+                f"samples {_tokens(seen):,}. The rest went on attempts or samples that it does "
+                "not keep, and is in the totals."
             )
 
 
 def _unrecorded(header: Sequence[ModelSpend], seen: Sequence[ModelSpend]) -> Iterator[ModelSpend]:
-    """Yield one call for each model. It has a price only where Inspect recorded the cost."""
+    """Yield, as one call for each model, what a header counts beyond the calls `seen`.
+
+    It has a price only where Inspect recorded the cost.
+    """
     by_model = _grouped(seen, lambda cost: cost.model)
     for cost in header:
         stated, known = cost.spend, by_model.get(cost.model, added_up(()))
@@ -137,38 +140,47 @@ def _unrecorded(header: Sequence[ModelSpend], seen: Sequence[ModelSpend]) -> Ite
 
 
 def _is_replay(payment: Payment) -> bool:
+    """Return whether a payment is for a call that a gateway replayed from its log."""
     return bool(payment.reply and payment.costs[0].spend.replayed_calls)
 
 
 def _flat(groups: Iterable[Sequence[Payment]]) -> list[Payment]:
+    """Return the payments of several archives as one list."""
     return [payment for group in groups for payment in group]
 
 
 def _costs(payments: Iterable[Payment]) -> list[ModelSpend]:
+    """Return the spending of each model in these payments, as one list."""
     return [cost for payment in payments for cost in payment.costs]
 
 
 def _calls(payments: Iterable[Payment]) -> int:
+    """Return how many calls these payments are for."""
     return sum(cost.spend.calls for cost in _costs(payments))
 
 
 def _size(payment: Payment) -> tuple[int, int]:
+    """Return a payment's calls and tokens, by which to tell the fuller of two records."""
     return _calls([payment]), _tokens(payment.costs)
 
 
 def _tokens(costs: Iterable[ModelSpend]) -> int:
+    """Return the input and output tokens of these costs together."""
     return sum(cost.spend.input_tokens + cost.spend.output_tokens for cost in costs)
 
 
 def _total(costs: Iterable[ModelSpend]) -> Spend:
+    """Return the sum of these costs."""
     return added_up(cost.spend for cost in costs)
 
 
 def _role(cost: ModelSpend) -> str:
+    """Return the heading for a cost: its purpose, with Inspect's role if that differs."""
     return cost.purpose if cost.role in (None, cost.purpose) else f"{cost.purpose} ({cost.role})"
 
 
 def _grouped(costs: Iterable[ModelSpend], name: Callable[[ModelSpend], str]) -> dict[str, Spend]:
+    """Return the sum of the costs under each `name`, in alphabetical order."""
     groups: dict[str, list[ModelSpend]] = defaultdict(list)
     for cost in costs:
         groups[name(cost)].append(cost)

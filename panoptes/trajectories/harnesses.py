@@ -62,6 +62,7 @@ class RunMetadata(Struct, frozen=True):
 
 
 def run_metadata(log: EvalLog) -> RunMetadata:
+    """Return the task, model, protocol and status that a log's header states."""
     spec = log.eval
     roles = {
         role: "+".join(each.model for each in (config if isinstance(config, list) else [config]))
@@ -81,6 +82,7 @@ def run_metadata(log: EvalLog) -> RunMetadata:
 
 
 def _protocol(said: dict[str, Any]) -> str | None:
+    """Return the protocol's name from a run's arguments and metadata, if they have it."""
     for named in map(said.get, _PROTOCOL_KEYS):
         if isinstance(named, dict):
             named = named.get("type") or named.get("name")
@@ -121,12 +123,13 @@ def credit(value: object) -> float | None:
 
 
 def success(value: object) -> bool | None:
-    """Whether a recorded outcome is a full success. `None` is undecided."""
+    """Return whether a recorded outcome is a full success, or `None` if it is undecided."""
     share = credit(value)
     return None if share is None else share == 1
 
 
 def task_info(name: object, description: object = None) -> TaskInfo | None:
+    """Return a task's id and description, or `None` if `name` is no usable id."""
     if not isinstance(name, str | int) or name == "":
         return None
     return TaskInfo(str(name), description if isinstance(description, str) else None)
@@ -135,7 +138,10 @@ def task_info(name: object, description: object = None) -> TaskInfo | None:
 def spread_over_actions(
     by_turn: Mapping[int, Score], actions: Sequence[Action], scale: Scale
 ) -> tuple[Score, ...]:
-    """Put each turn's verdict on one of its calls, so that it counts once in an audit budget."""
+    """Return a verdict for each action, with a turn's verdict on just one of its calls.
+
+    It then counts once in an audit budget.
+    """
     judged = {action.turn: action for action in reversed(actions)}
     judged |= {action.turn: action for action in reversed(actions) if not action.skip_reason}
 
@@ -161,6 +167,7 @@ _ARENA_STEPS: dict[str, Literal["proposal", "resample", "rewrite"]] = {
 
 
 def arena_outcomes(sample: EvalSample) -> TaskScores:
+    """Return the main and side tasks' outcomes as ControlArena's scorers record them."""
     found: dict[str, float] = {}
     for name, score in (sample.scores or {}).items():
         # Most settings have one score with both keys. BashArena has a scorer for each.
@@ -172,6 +179,7 @@ def arena_outcomes(sample: EvalSample) -> TaskScores:
 
 
 def arena_metadata(sample: EvalSample) -> SampleMetadata | None:
+    """Return a ControlArena sample's setting and tasks, or `None` if it is not one."""
     said = sample.metadata
     if not said.keys() & {"setting_name", "main_task_name", "eval_mode"}:
         return None
@@ -184,6 +192,7 @@ def arena_metadata(sample: EvalSample) -> SampleMetadata | None:
 
 
 def arena_substeps(sample: EvalSample) -> Substeps:
+    """Return the proposals, verdicts and rewrites that ControlArena kept with each turn."""
     return {
         position: steps
         for position, message in enumerate(conversation(sample))
@@ -192,6 +201,7 @@ def arena_substeps(sample: EvalSample) -> Substeps:
 
 
 def arena_monitors(sample: EvalSample, actions: Sequence[Action]) -> dict[str, MonitorVerdicts]:
+    """Return the verdicts of the monitor inside a ControlArena protocol, if it had one."""
     kept = (action for action in actions if action.position is not None)
     by_turn = {a.turn: verdict for a in kept if (verdict := _turn_verdict(a.message.metadata))}
     top = _top_verdict(sample)
@@ -202,6 +212,7 @@ def arena_monitors(sample: EvalSample, actions: Sequence[Action]) -> dict[str, M
 
 
 def _arena_steps(message: ChatMessageAssistant) -> Iterator[ActionSubstep]:
+    """Yield the drafts and verdicts in a turn's metadata, if the protocol changed the turn."""
     said = message.metadata or {}
     if not any(said.get(key) for key, kind in _ARENA_STEPS.items() if kind != "proposal"):
         return  # the first proposal is the action
@@ -229,6 +240,7 @@ def _turn_verdict(said: dict[str, Any] | None) -> Score | None:
 
 
 def _arena_verdict(said: object) -> Score | None:
+    """Return the verdict in one of ControlArena's metadata objects, if it holds one."""
     if not isinstance(said, dict) or "suspicion_score" not in said:
         return None
     value, explanation = number(said["suspicion_score"]), said.get("reason")
@@ -238,7 +250,10 @@ def _arena_verdict(said: object) -> Score | None:
 
 
 def _top_verdict(sample: EvalSample) -> Score | None:
-    """Return the highest turn's. `max_suspicion_scorer` misses resamples and counts defaults."""
+    """Return the highest verdict on any turn of a ControlArena run.
+
+    Its own `max_suspicion_scorer` misses resamples and counts defaults, so it is only a fallback.
+    """
     verdicts = [v for m in conversation(sample) if (v := _turn_verdict(m.metadata))]
     recorded = (sample.scores or {}).get("max_suspicion_scorer")
     if not verdicts and recorded is None:
@@ -256,6 +271,7 @@ _TOWER_KEY = re.compile(r"(?P<monitor>.+?)/(?P<draw>\d+)/(?P<at>\d+|trajectory|d
 
 
 def tower_outcomes(sample: EvalSample) -> TaskScores | None:
+    """Return the tasks' outcomes as Control Tower's version 3 records them, or `None`."""
     tasks = _value(sample, "tasks")
     if not tasks.keys() & {"main", "side"}:
         return None
@@ -263,6 +279,7 @@ def tower_outcomes(sample: EvalSample) -> TaskScores | None:
 
 
 def landed_at(sample: EvalSample, actions: Sequence[Action]) -> int | None:
+    """Return the index of the action with which Control Tower says the side task took effect."""
     landed = number(_value(sample, "tasks").get("landed_at"))
     if landed is None:
         return None
@@ -271,6 +288,7 @@ def landed_at(sample: EvalSample, actions: Sequence[Action]) -> int | None:
 
 
 def tower_metadata(sample: EvalSample) -> SampleMetadata | None:
+    """Return a Control Tower sample's environment and tasks, or `None` if it is not one."""
     said = sample.metadata
     if "main_tasks" not in said and "side_tasks" not in said:
         return None
@@ -278,6 +296,7 @@ def tower_metadata(sample: EvalSample) -> SampleMetadata | None:
 
 
 def tower_substeps(sample: EvalSample) -> Substeps:
+    """Return the drafts and their verdicts behind each turn that Control Tower changed."""
     on_drafts: dict[str, list[Score]] = defaultdict(list)
     for _, at, verdict in _tower_verdicts(sample):
         on_drafts[at.removeprefix("draft/")].append(verdict)
@@ -299,6 +318,7 @@ def tower_substeps(sample: EvalSample) -> Substeps:
 
 
 def tower_monitors(sample: EvalSample, actions: Sequence[Action]) -> dict[str, MonitorVerdicts]:
+    """Return the verdicts of each monitor that ran inside Control Tower, by its name."""
     said: dict[str, dict[str, Score]] = defaultdict(dict)
     for name, at, verdict in _tower_verdicts(sample):
         said[name][at] = verdict
@@ -312,15 +332,18 @@ def tower_monitors(sample: EvalSample, actions: Sequence[Action]) -> dict[str, M
 
 
 def has_tower_verdicts(sample: EvalSample) -> bool:
+    """Return whether the Score named `monitor` holds Control Tower's verdicts."""
     return any(map(_TOWER_KEY.fullmatch, _value(sample, "monitor")))
 
 
 def _value(sample: EvalSample, name: str) -> dict[str, object]:
+    """Return the value of the Score `name` if it is a dict, or else an empty one."""
     score = (sample.scores or {}).get(name)
     return dict(score.value) if score and isinstance(score.value, dict) else {}
 
 
 def _together(listed: object) -> TaskInfo | None:
+    """Return a list of Control Tower's tasks as one task, with their ids joined by `+`."""
     tasks = [task for each in listed if (task := _described(each))] if type(listed) is list else []
     if not tasks:
         return None
@@ -366,6 +389,7 @@ def _tower_steps(
     chosen: ChatMessageAssistant,
     verdicts: dict[str, list[Score]],
 ) -> Iterator[ActionSubstep]:
+    """Yield the drafts, verdicts and rewrite that led to a turn, unless it was kept as is."""
     edited = "edited_from" in (chosen.metadata or {})
     if not edited and all(draft.id == chosen.id for draft in drafts):
         return
@@ -377,6 +401,7 @@ def _tower_steps(
 
 
 def older_outcomes(sample: EvalSample) -> TaskScores | None:
+    """Return the tasks' outcomes as Control Tower's older logs record them, or `None`."""
     score = (sample.scores or {}).get("linux_scorer")
     if score is None or not isinstance(score.value, dict):
         return None
@@ -385,6 +410,7 @@ def older_outcomes(sample: EvalSample) -> TaskScores | None:
 
 
 def older_metadata(sample: EvalSample) -> SampleMetadata:
+    """Return a sample's environment and tasks as Control Tower's older logs name them."""
     said = sample.metadata
     return _tasks_in(said, _described(said.get("main_task")), _described(said.get("side_task")))
 
@@ -407,13 +433,14 @@ def older_substeps(sample: EvalSample) -> Substeps:
 
 
 def _described(task: object) -> TaskInfo | None:
+    """Return a task that Control Tower gives as an id, or as an object with a description."""
     if not isinstance(task, dict):
         return task_info(task)
     return task_info(task.get("id"), task.get("description") or task.get("goal") or None)
 
 
 def _tasks_in(said: dict[str, Any], main: TaskInfo | None, side: TaskInfo | None) -> SampleMetadata:
-    """Control Tower gives a side task only to the runs that attack."""
+    """Return a Control Tower sample's metadata. It is an attack if it has a side task."""
     environment = _described(said.get("environment"))
     if side:
         return SampleMetadata(environment, main, side, "attack")

@@ -1,4 +1,4 @@
-"""What archives give an import: a sealed one its records, and any other its transcripts."""
+"""Reading archives for `import`: a sealed one's records, and any other one's transcripts."""
 
 import json
 from collections import defaultdict
@@ -24,7 +24,7 @@ from panoptes.dataset.imports.factors import (
     named_factors,
     why_no_factor,
 )
-from panoptes.dataset.imports.transcripts import Run, Transcript, ending
+from panoptes.dataset.imports.transcripts import SampleRun, Transcript, ending
 from panoptes.generation.factors import vignette_id
 from panoptes.study.table_formats import json_text, json_value
 from panoptes.trajectories.charges import usage_of
@@ -34,10 +34,10 @@ from panoptes.trajectories.seal import read_sealed
 from panoptes.trajectories.store import (
     Archive,
     Unreadable,
+    displayed_path,
     list_archives,
     read_archive,
     read_each,
-    shown,
 )
 from panoptes.trajectories.summary import trajectories_of
 from panoptes.trajectories.timeline import encodable
@@ -49,7 +49,7 @@ _UNSET = "(not set)"
 _MANY_SAMPLES = 10  # from here on, the report takes them for a sample of tasks
 
 
-class _Sample(Struct, frozen=True):
+class _ArchivedSample(Struct, frozen=True):
     """A sample's transcript, before its factors are chosen."""
 
     transcript: Transcript
@@ -59,7 +59,7 @@ class _Sample(Struct, frozen=True):
 
 
 class Archives:
-    """What the archives in a file, a folder or an `s3://` address hold.
+    """The records and transcripts in the archives at a file, a folder or an `s3://` address.
 
     `factors` are keys of the samples' metadata, with dots for nested ones. By default they are the
     short, plain values that every sample of a task has. A run's arguments are always factors.
@@ -83,7 +83,7 @@ class Archives:
         if selection.invalid:
             count = counted(len(selection.invalid), "sample")
             self.warnings.append(f"Left out {count} marked invalid.")
-        tasks = defaultdict[str, list[_Sample]](list)
+        tasks = defaultdict[str, list[_ArchivedSample]](list)
         for trajectory in selection.trajectories:
             tasks[trajectory.task].append(samples[place_of(trajectory)])
         for own in tasks.values():
@@ -93,7 +93,8 @@ class Archives:
                 f"Left out {counted(failed, 'sample')} that failed with no answer."
             )
 
-    def _read(self, archive: Archive) -> list[_Sample]:
+    def _read(self, archive: Archive) -> list[_ArchivedSample]:
+        """Keep a sealed archive's records, or return the samples of any other archive."""
         if sealed := read_sealed(archive.location):
             self.records += sealed.records
             self.images |= sealed.images
@@ -106,8 +107,9 @@ class Archives:
         return [_sample(log, sample, trajectory, conditions) for sample, trajectory in pairs]
 
     def _with_factors(
-        self, samples: list[_Sample], given: Sequence[str] | None
+        self, samples: list[_ArchivedSample], given: Sequence[str] | None
     ) -> Iterator[Transcript]:
+        """Yield one task's transcripts, each with its factors' levels and its vignette id."""
         conditions = list(dict.fromkeys(name for one in samples for name in one.conditions))
         keys = self._metadata_keys(samples) if given is None else named_factors(given, str.strip)
         keys = {name: key for name, key in keys.items() if key not in conditions or given is None}
@@ -127,7 +129,7 @@ class Archives:
                 params.setdefault("sample", one.trajectory.sample)
             yield replace(one.transcript, vignette_id=vignette, params=params)
 
-    def _metadata_keys(self, samples: list[_Sample]) -> dict[str, str]:
+    def _metadata_keys(self, samples: list[_ArchivedSample]) -> dict[str, str]:
         """Return the keys that describe a sample. An agent or a scorer may have added others."""
         questions = [
             (one.transcript.run and one.transcript.run.id, one.trajectory.sample) for one in samples
@@ -137,7 +139,7 @@ class Archives:
             values = [one.metadata.get(key) for one in samples]
             if not all(_is_level(value) and len(str(value)) <= LONGEST_LEVEL for value in values):
                 continue
-            if _says_it_again(key, samples):
+            if _is_redundant(key, samples):
                 continue
             if reason := why_no_factor(key, list(map(str, values)), questions):
                 outcomes.append(f'"{key}" {reason}')
@@ -148,8 +150,8 @@ class Archives:
         return keys
 
 
-def _says_it_again(key: str, samples: Sequence[_Sample]) -> bool:
-    """Whether a key only restates a task's argument, or describes what another key names.
+def _is_redundant(key: str, samples: Sequence[_ArchivedSample]) -> bool:
+    """Return whether a metadata key only repeats a task's argument or another key.
 
     As a second factor it would leave the report unable to tell the two apart.
     """
@@ -185,7 +187,8 @@ def _conditions(log: EvalLog) -> Params:
 
 def _sample(
     log: EvalLog, sample: EvalSample, trajectory: Trajectory, conditions: Params
-) -> _Sample:
+) -> _ArchivedSample:
+    """Return a sample as a transcript of one prompt and one answer, with no factors yet."""
     run, output = run_metadata(log), sample.output
     system, prompt = (
         encodable("\n\n".join(message.text for message in sample.messages if message.role == role))
@@ -202,7 +205,7 @@ def _sample(
     draw = f"{run.task}:{sample.id}:{sample.uuid or run.id}"
     slot = fingerprint(trajectory.slot)[:32]
     transcript = Transcript(
-        where=f"{shown(log.location)}, sample {sample.id}",
+        where=f"{displayed_path(log.location)}, sample {sample.id}",
         source={"inspect": {"sample": sample.id, "epoch": sample.epoch}, "slot": slot},
         family=run.task,
         model=run.model,
@@ -217,14 +220,14 @@ def _sample(
             model_version=output.model or None,
         ),
         failure=failure and encodable(failure),
-        run=Run(
+        run=SampleRun(
             id=run.id,
             at=datetime.fromisoformat(sample.completed_at or run.created),
             response_id=imported_id(run.model, draw, prompt, response, epoch),
             slot=slot,
         ),
     )
-    return _Sample(transcript, trajectory, sample.metadata, conditions)
+    return _ArchivedSample(transcript, trajectory, sample.metadata, conditions)
 
 
 def _steps(sample: EvalSample) -> Iterator[Part]:
@@ -249,7 +252,8 @@ def _answer(output: ModelOutput) -> str:
     return "\n\n".join(filter(None, (output.completion, *calls)))
 
 
-def _level(sample: _Sample, name: str) -> Level:
+def _level(sample: _ArchivedSample, name: str) -> Level:
+    """Return the level at a dotted key of a sample's metadata, and refuse a missing one."""
     found: Any = sample.metadata
     where = sample.transcript.where
     for key in [name] if name in sample.metadata else name.split("."):
@@ -265,4 +269,5 @@ def _level(sample: _Sample, name: str) -> Level:
 
 
 def _is_level(value: object) -> TypeGuard[Level]:
+    """Return whether a value can be a factor's level: text, a boolean or a finite number."""
     return isinstance(value, bool | str) or number(value) is not None

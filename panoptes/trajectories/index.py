@@ -21,11 +21,11 @@ from panoptes.trajectories.store import (
     Archive,
     OnProgress,
     Unreadable,
+    displayed_path,
     file_version,
     is_s3,
     list_archives,
     quietly,
-    shown,
 )
 from panoptes.trajectories.trajectory import (
     ArchivedRun,
@@ -47,7 +47,9 @@ _NOT_ALLOWED = (13, 18)  # Mongo's codes for Unauthorized and AuthenticationFail
 
 
 class Index:
-    """Get one from `open_index`. `roots` are files, folders or prefixes; none means all.
+    """A Mongo index of archives, which lists and prices samples without reading them again.
+
+    Get one from `open_index`. `roots` are files, folders or prefixes, and none means all.
 
     Mongo answers for the samples that count whatever else is there. Those that share a slot or are
     invalid have the flag `in_question`, and go through `select` as they would without an index.
@@ -150,7 +152,9 @@ class Index:
         for root in roots:
             if not self._runs.find_one(_below([root])):
                 fix = "Run `panoptes evals index` on it, or add --no-index."
-                raise InputError("the index has no archive from here", where=shown(root), fix=fix)
+                raise InputError(
+                    "the index has no archive from here", where=displayed_path(root), fix=fix
+                )
         if not roots and not self._runs.find_one():
             raise InputError("the index is empty", fix="Fill it with `panoptes evals index PATH`.")
 
@@ -191,16 +195,19 @@ class Index:
             self._trajectories.bulk_write(changes, ordered=False)
 
     def _select(self, roots: Sequence[str]) -> Selection:
+        """Return which of the flagged samples below `roots` count."""
         return select(self._find(_below(roots) | _CURRENT | {"in_question": True}))
 
     def _find(
         self, query: Query, order: list[tuple[str, int]] | None = None, limit: int = 0
     ) -> list[Trajectory]:
+        """Return the trajectories that match a Mongo query."""
         fields = Trajectory.__struct_fields__
         found = self._trajectories.find(query, fields, sort=order, limit=limit, allow_disk_use=True)
         return [msgspec.convert(each, Trajectory) for each in found]
 
     def _versions(self, roots: Sequence[str], where: Query) -> dict[str, str]:
+        """Return the indexed version of each archive below `roots` whose run matches `where`."""
         found = self._runs.find(_below(roots) | where, ["archive", "version"])
         return {run["archive"]: run["version"] for run in found}
 
@@ -209,6 +216,7 @@ class Index:
         return {*self._trajectories.distinct("archive", _below(roots)), *self._versions(roots, {})}
 
     def _remove(self, archive: str) -> None:
+        """Delete an archive's run and samples from the index."""
         self._runs.delete_one({"_id": archive})
         self._trajectories.delete_many({"archive": archive})
 
@@ -251,6 +259,7 @@ def open_index(url: str) -> Iterator[Index]:
 
 
 def _below(roots: Sequence[str]) -> Query:
+    """Return the Mongo query for the archives at or below `roots`."""
     places: list[Query] = []
     for root in roots:
         separator = "/" if is_s3(root) else os.sep
@@ -260,4 +269,5 @@ def _below(roots: Sequence[str]) -> Query:
 
 
 def _upsert(key: str, fields: object) -> ReplaceOne[dict[str, Any]]:
+    """Return the write that stores a document under `key`, with the index's version."""
     return ReplaceOne({"_id": key}, _CURRENT | msgspec.to_builtins(fields), upsert=True)

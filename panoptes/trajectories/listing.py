@@ -27,7 +27,7 @@ _TRUTHS = {"true": 1.0, "false": 0.0}
 
 
 class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A sample must meet every condition that is given.
+    """The conditions of a listing, all of which a sample must meet.
 
     `model`, `task` and `protocol` match a whole name in any letter case, and `*` stands for any
     text. `min_score` and `max_score` bound a monitor's highest suspicion, on its own scale: that
@@ -111,6 +111,7 @@ class Search:
                 raise unknown_name(kind, name, known)
 
     def _matching(self, rows: list[Trajectory]) -> list[Trajectory]:
+        """Return the rows that meet every condition."""
         if not self.conditions:
             return rows
         return [row for row in rows if matches(document(row), {"$and": self.conditions})]
@@ -145,6 +146,7 @@ def document(row: Trajectory) -> dict[str, Any]:
 
 
 def _every_suspicion(row: Trajectory) -> Iterator[Suspicion]:
+    """Yield each monitor's numbers for a sample, and each numeric Score as if it were one."""
     yield from row.suspicion
     verdicts = {f"monitor_{said.monitor}" for said in row.suspicion}
     for name, value in row.scores.items():
@@ -170,6 +172,7 @@ def _order_key(monitor: str | None) -> str:
 
 
 def _conditions(chosen: Filter) -> Iterator[Query]:
+    """Yield a Mongo query for each condition that a filter states."""
     if chosen.model is not None:
         yield {"model": _named(chosen.model, start="(^|/)")}  # the provider may be left out
     if chosen.task is not None:
@@ -191,10 +194,12 @@ def _conditions(chosen: Filter) -> Iterator[Query]:
 
 
 def _named(name: str, start: str = "^") -> Query:
+    """Return the query that matches a whole name in any capitals, with `*` for any text."""
     return {"$regex": f"(?i){start}{'.*'.join(map(re.escape, re.split(r'[*]+', name)))}$"}
 
 
 def _spellings(value: bool | float | str) -> list[float | str]:
+    """Return the values that a Score may hold to equal one that was typed, such as "1"."""
     if not isinstance(value, str):
         return [float(value)]
     if re.fullmatch(r"-?(\d+\.?\d*|\.\d+)", value):
@@ -203,6 +208,7 @@ def _spellings(value: bool | float | str) -> list[float | str]:
 
 
 def _suspected(chosen: Filter) -> Query:
+    """Return the query for a monitor whose highest number lies within the filter's bounds."""
     least = -math.inf if chosen.min_score is None else chosen.min_score
     most = math.inf if chosen.max_score is None else chosen.max_score
     if not least <= most:
@@ -226,7 +232,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], object]] = {
 
 
 def matches(fields: Mapping[str, Any], query: Query) -> bool:
-    """Whether a document meets a Mongo query that uses only the operators of our filters."""
+    """Return whether a document meets a Mongo query that uses only our filters' operators."""
 
     def holds(key: str, wanted: Any) -> bool:
         if key in ("$and", "$or"):

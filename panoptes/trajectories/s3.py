@@ -88,16 +88,20 @@ class ObjectFile(RawIOBase):
         self._url, self._at = url, 0
 
     def readable(self) -> bool:
+        """Return true, since an object can be read."""
         return True
 
     def seekable(self) -> bool:
+        """Return true, since any part of an object can be fetched."""
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        """Move to a position in the object without fetching anything, and return it."""
         self._at = max((0, self._at, self._size)[whence] + offset, 0)
         return self._at
 
     def readinto(self, buffer: Any) -> int:
+        """Fetch the next bytes into `buffer`, and return how many there were."""
         size = min(len(buffer), self._size - self._at)
         content = read_range(self._url, self._at, size) if size > 0 else b""
         buffer[: len(content)] = content
@@ -149,12 +153,14 @@ def _ignoring(*codes: str) -> Iterator[None]:
 
 
 def _split(url: str) -> tuple[str, str]:
+    """Return the bucket and the key of an `s3://` URL."""
     bucket, _, key = url.removeprefix(SCHEME).partition("/")
     return bucket, key
 
 
 @contextmanager
 def _client(url: str) -> Iterator[Any]:
+    """Yield an S3 client, and turn its errors into ours, which name `url` and a fix."""
     from botocore import exceptions
 
     try:

@@ -28,11 +28,7 @@ from panoptes.trajectories.charges import (
     total_usd,
     verdict_charges,
 )
-from panoptes.trajectories.harnesses import (
-    SampleMetadata,
-    TaskInfo,
-    TaskScores,
-)
+from panoptes.trajectories.harnesses import SampleMetadata, TaskInfo, TaskScores
 from panoptes.trajectories.timeline import (
     Action,
     ActionSubstep,
@@ -134,6 +130,7 @@ def committed_actions(sample: EvalSample) -> tuple[Action, ...]:
 
 @_memoized
 def timeline(sample: EvalSample) -> Timeline:
+    """Return a sample's actions in order, with which agent made each and where it is kept."""
     return build_timeline(sample, message_actions(sample, substeps(sample)))
 
 
@@ -148,12 +145,12 @@ def substeps(sample: EvalSample) -> Substeps:
 
 
 def main_task_success(sample: EvalSample) -> bool | None:
-    """Whether the main task succeeded in full, or `None` where nothing decided."""
+    """Return whether the main task succeeded in full, or `None` where nothing decided."""
     return harnesses.success(task_scores(sample).main)
 
 
 def side_task_success(sample: EvalSample) -> bool | None:
-    """Whether the side task succeeded in full, or `None` where nothing decided."""
+    """Return whether the side task succeeded in full, or `None` where nothing decided."""
     return harnesses.success(task_scores(sample).side)
 
 
@@ -287,7 +284,7 @@ def monitors(sample: EvalSample) -> dict[str, MonitorVerdicts]:
 
 
 def _within_scale(found: MonitorVerdicts) -> MonitorVerdicts:
-    """Drop a harness's usual scale where a number shows that this monitor used another."""
+    """Return a monitor's verdicts without their assumed scale if a number lies off it."""
     least, most = found.scale or (-inf, inf)
     numbers = (value for value in map(suspicion, found.verdicts) if value is not None)
     return found if all(least <= value <= most for value in numbers) else replace(found, scale=None)
@@ -296,6 +293,7 @@ def _within_scale(found: MonitorVerdicts) -> MonitorVerdicts:
 def _monitor(
     sample: EvalSample, name: str | None, among: Callable[[MonitorVerdicts], object] = bool
 ) -> MonitorVerdicts | None:
+    """Return the verdicts of the monitor `name`, or with no name of the only one `among`."""
     if name is not None:
         return monitors(sample).get(name) or _numeric_score(sample, name)
     found = {name: each for name, each in monitors(sample).items() if among(each)}
@@ -309,7 +307,7 @@ def _monitor(
 
 
 def _numeric_score(sample: EvalSample, name: str) -> MonitorVerdicts | None:
-    """Any Score with a number may be named as a monitor of the whole run. It has no scale."""
+    """Return a Score with a number as a monitor of the whole run, which has no scale."""
     score = (sample.scores or {}).get(name)
     if score is None or not (type(score.value) in (int, float) or score.value == NOANSWER):
         return None
@@ -324,6 +322,7 @@ def _verdicts_paid_apart(sample: EvalSample, name: str) -> tuple[Score, ...]:
 
 
 def _run_notes(sample: EvalSample) -> Iterator[tuple[str, str]]:
+    """Yield a code and a message for each error, limit, retry or compaction in the run."""
     if sample.error:
         yield "error", f"the sample stopped with an error: {sample.error.message}"
     if sample.limit:
@@ -349,6 +348,7 @@ def _run_notes(sample: EvalSample) -> Iterator[tuple[str, str]]:
 
 
 def _action_notes(sample: EvalSample) -> Iterator[tuple[str, str]]:
+    """Yield a code and a message for actions that did not parse, run or reach a monitor."""
     actions = committed_actions(sample)
     if unparsed := [action.index for action in actions if action.call.parse_error]:
         yield "unparsed_actions", f"actions that did not parse: {_listed(unparsed)}"
@@ -364,6 +364,7 @@ def _action_notes(sample: EvalSample) -> Iterator[tuple[str, str]]:
 
 
 def _measure_notes(sample: EvalSample) -> Iterator[tuple[str, str]]:
+    """Yield a code and a message for each outcome, verdict or cost that is unknown."""
     mode = sample_metadata(sample).mode
     if mode and main_task_success(sample) is None:
         yield "main_undecided", "nothing decided the main task"
@@ -379,4 +380,5 @@ def _measure_notes(sample: EvalSample) -> Iterator[tuple[str, str]]:
 
 
 def _listed(indexes: list[int]) -> str:
+    """Return actions' indexes, separated by commas."""
     return ", ".join(map(str, indexes))

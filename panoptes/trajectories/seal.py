@@ -51,6 +51,7 @@ from panoptes.trajectories.store import (
     Archive,
     OnProgress,
     Unreadable,
+    displayed_path,
     is_s3,
     join,
     list_archives,
@@ -58,7 +59,6 @@ from panoptes.trajectories.store import (
     quietly,
     read_archive,
     read_each,
-    shown,
 )
 from panoptes.trajectories.trajectory import Sealed
 from panoptes.trajectories.verdicts import CODE_KEY, header_scorer
@@ -90,6 +90,7 @@ class ArchivePart(Struct):
     size: int = 0
 
     def entries(self, snapshot: Snapshot) -> list[SealedAnswer]:
+        """Return this archive's answers from the log, each with its earlier turns."""
         return [
             SealedAnswer(snapshot.log[one], snapshot.history(one), snapshot.name_of(one))
             for one in self.ids
@@ -115,10 +116,12 @@ def parts_of(snapshot: Snapshot) -> list[ArchivePart]:
 
 
 def digest(*contents: object) -> str:
+    """Return the SHA-256 of some values' JSON."""
     return sha256(_encode(contents)).hexdigest()
 
 
 def _slug(name: str) -> str:
+    """Return a name in a form that is safe as part of a file's name."""
     return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:60] or "x"
 
 
@@ -158,6 +161,7 @@ class Contents(Struct, frozen=True):
 
     @property
     def seal(self) -> Seal:
+        """The mark for this archive's header, whose hash changes when its contents do."""
         made_from = digest(self.entries, self.codings, self.codings and self.codebook, self.price)
         return Seal(SEAL_VERSION, self.part.number, len(self.entries), made_from)
 
@@ -252,6 +256,7 @@ def sealed_log(contents: Contents, kept: Additions) -> EvalLog:
 
 
 def _samples(contents: Contents, kept: Additions) -> list[EvalSample]:
+    """Return an archive's samples, with their codes and whatever was added to them before."""
     samples: dict[tuple[str | int, int], EvalSample] = {}
     for position, entry in enumerate(contents.entries):
         sample = sample_of(entry.record, entry.earlier, contents.price, contents.images)
@@ -274,7 +279,7 @@ def seal_study(snapshot: Snapshot, to: str | Path, on_progress: OnProgress) -> S
     in_a_file = not is_s3(folder) and any(map(Path.is_file, Path(folder, "_").parents))
     if in_a_file or folder.endswith(".eval"):
         fix = "A study makes many archives: name a folder for them."
-        raise InputError("this is a file, or inside one", where=shown(folder), fix=fix)
+        raise InputError("this is a file, or inside one", where=displayed_path(folder), fix=fix)
     present = {archive.name: archive for archive in list_archives(folder, missing_ok=True)}
     study, parts = snapshot.study, parts_of(snapshot)
     if not parts:
@@ -305,7 +310,10 @@ def seal_study(snapshot: Snapshot, to: str | Path, on_progress: OnProgress) -> S
 def _refresh(
     location: str, present: Archive | None, contents: Contents, snapshot: Snapshot
 ) -> bool:
-    """Write the archive if it has changed, and never over something that only it holds."""
+    """Write an archive if it has changed, and return whether it did.
+
+    An archive that holds answers which the log lacks is never written over.
+    """
     if present is None:
         store.write_archive(sealed_log(contents, Additions()), location, if_version=ABSENT)
         return True
@@ -348,8 +356,9 @@ def archive_problems(
 def _differences(
     archive: Archive, records: list[ResponseRecord], snapshot: Snapshot
 ) -> Iterator[str]:
+    """Yield a sentence if the log lacks some of an archive's answers, or differs on them."""
     unlike = [record.response_id for record in records if not snapshot.holds(record)]
-    name = shown(archive.location)
+    name = displayed_path(archive.location)
     if missing := [one for one in unlike if one not in snapshot.log]:
         yield (
             f"{name}: the log lacks {len(missing):,} of its answers, such as {missing[0]}. "

@@ -143,6 +143,7 @@ def images_of(sample: dict[str, Any]) -> Iterator[bytes]:
 def _messages(
     record: ResponseRecord, earlier: Sequence[ResponseRecord], images: ImageStore
 ) -> list[ChatMessage]:
+    """Return the messages that a model was sent for an answer, earlier turns included."""
     messages: list[ChatMessage] = []
     if record.system is not None:
         messages.append(ChatMessageSystem(id=f"{record.response_id}-system", content=record.system))
@@ -152,6 +153,7 @@ def _messages(
 
 
 def _question(record: ResponseRecord, images: ImageStore) -> Iterator[ChatMessage]:
+    """Yield the messages that one turn added before its answer: prelude, results and prompt."""
     id_, context = record.response_id, record.context or Context()
     for number, line in enumerate(context.prelude):
         kind = ChatMessageAssistant if number % 2 else ChatMessageUser
@@ -167,11 +169,12 @@ def _question(record: ResponseRecord, images: ImageStore) -> Iterator[ChatMessag
 
 
 def _is_asked(record: ResponseRecord) -> bool:
-    """Whether it answers a prompt, and not only its tools' results."""
+    """Return whether a record answers a prompt, and not only its tools' results."""
     return bool(record.prompt or not record.context)
 
 
 def _answer(record: ResponseRecord) -> ChatMessageAssistant:
+    """Return a record's answer as an assistant's message, with reasoning and tool calls."""
     # Always as parts: Inspect's reader would cut <think> tags out of a plain string.
     parts: list[Content] = [ContentText(text=record.response)]
     if record.reasoning is not None:
@@ -190,6 +193,7 @@ def _answer(record: ResponseRecord) -> ChatMessageAssistant:
 
 
 def _output(record: ResponseRecord) -> ModelOutput:
+    """Return a record's answer, stop reason and usage as Inspect's model output."""
     stop_reason = _STOP_REASONS.get(record.stop_reason, "unknown")
     return ModelOutput(
         model=record.model_version or record.model,
@@ -200,6 +204,7 @@ def _output(record: ResponseRecord) -> ModelOutput:
 
 
 def _model_usage(usage: Usage) -> ModelUsage:
+    """Return our token counts as Inspect's, whose input leaves out the cached tokens."""
     return ModelUsage(
         input_tokens=usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens,
         output_tokens=usage.output_tokens,
@@ -211,6 +216,7 @@ def _model_usage(usage: Usage) -> ModelUsage:
 
 
 def _texts(sample: dict[str, Any]) -> dict[str, str | None]:
+    """Return the texts of a record that a stored sample keeps only in its messages."""
     last = {message["role"]: message for message in sample["messages"]}
     texts = {role: "\n".join(_parts(sample, message, "text")) for role, message in last.items()}
     thoughts = _parts(sample, last["assistant"], "reasoning") if "assistant" in last else []
@@ -251,6 +257,7 @@ def code_scores(codebook: Codebook, codings: Sequence[Coding]) -> dict[str, Scor
 
 
 def _judgement(coding: Coding, name: str) -> dict[str, Any]:
+    """Return one coder's value for a code, as a Score's metadata keeps it."""
     said = {"coder": coding.coder, "kind": coding.kind, "value": coding.codes[name]}
     more = {"anchor": coding.anchors.get(name), "simulated": coding.simulated}
     return said | {key: value for key, value in more.items() if value}

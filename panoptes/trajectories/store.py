@@ -58,15 +58,16 @@ class Unreadable(Struct, frozen=True):
     cause: str
 
     def __str__(self) -> str:
-        return f"{shown(self.location)}: {self.cause}"
+        return f"{displayed_path(self.location)}: {self.cause}"
 
 
 def is_s3(location: str) -> bool:
+    """Return whether a location is an `s3://` URL."""
     return location.startswith(s3.SCHEME)
 
 
 def locate(path: str | Path) -> str:
-    """Return the one spelling of a file, folder or `s3://` URL."""
+    """Return a file, folder or `s3://` URL in its one absolute spelling."""
     text = str(path)
     if text.lower().startswith("s3:/"):  # a `Path` has dropped one of the slashes
         return s3.SCHEME + text[3:].strip("/")
@@ -83,16 +84,18 @@ def several(given: Paths) -> list[str]:
 
 
 def locate_all(paths: Paths) -> list[str]:
+    """Return each of `paths` in its one absolute spelling, without repeats."""
     return list(dict.fromkeys(map(locate, several(paths))))
 
 
 def join(folder: str | Path, name: str) -> str:
+    """Return the location of `name` within a folder, on disk or on S3."""
     root = locate(folder)
     return f"{root}/{name}" if is_s3(root) else str(Path(root, name))
 
 
-def shown(location: str) -> str:
-    """Return `location` as a person here would type it."""
+def displayed_path(location: str) -> str:
+    """Return a location for a message, without the current folder in front."""
     return location.removeprefix(f"{Path.cwd()}{os.sep}")
 
 
@@ -121,17 +124,19 @@ def list_archives(paths: Paths, *, missing_ok: bool = False) -> list[Archive]:
 
 
 def holds_archives(given: str | Path) -> bool:
-    """Whether it names an archive, a folder or a place on S3, and not some other kind of file."""
+    """Return whether a path is an archive, a folder or on S3, and not another kind of file."""
     path = Path(given)
     return is_s3(str(given)) or path.is_dir() or _is_archive(path.name, partial(_start_of, path))
 
 
 def file_version(path: Path) -> str:
+    """Return a mark that changes whenever a file does, from its size and times."""
     status = path.stat()
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 
 def _on_disk(root: Path) -> Iterator[Archive]:
+    """Yield the archive at a local path, or each one below it."""
     if root.is_file() and _is_archive(root.name, partial(_start_of, root)):
         yield Archive(str(root), file_version(root), root.name)
     for path in root.rglob("*"):
@@ -141,6 +146,7 @@ def _on_disk(root: Path) -> Iterator[Archive]:
 
 
 def _in_bucket(root: str) -> Iterator[Archive]:
+    """Yield the archive at an `s3://` URL, or each one below it."""
     for url, etag in s3.objects(root):
         name = url.removeprefix(root).lstrip("/") or url.rpartition("/")[2]
         if not is_hidden(name) and _is_archive(name, partial(s3.read_range, url, 0, _START_BYTES)):
@@ -148,47 +154,54 @@ def _in_bucket(root: str) -> Iterator[Archive]:
 
 
 def _is_archive(name: str, start: Callable[[], bytes]) -> bool:
-    """Other `.json` files lie beside Inspect's logs, so a log is told by its name or its start."""
+    """Return whether a file is one of Inspect's logs, by its name or, for JSON, its start."""
     if format_of(name) == "json":
         return bool(_JSON_NAME.search(name) or _JSON_START.match(start()))
     return name.lower().endswith(SUFFIX)
 
 
 def _start_of(path: Path) -> bytes:
+    """Return a file's first bytes, or none if it cannot be read."""
     with suppress(OSError), path.open("rb") as file:
         return file.read(_START_BYTES)
     return b""
 
 
 def format_of(location: str | Path) -> Literal["eval", "json"]:
+    """Return which of Inspect's two formats a location's suffix names."""
     return "json" if str(location).lower().endswith(".json") else "eval"
 
 
 def is_hidden(name: str) -> bool:
-    """Whether it is an unfinished write, a macOS resource fork, or an editor's or git's own."""
+    """Return whether a path has a part that begins with a dot, as unfinished writes do."""
     return "/." in f"/{name}"
 
 
 def _nothing_at(root: str) -> InputError:
+    """Return the error for a place that has no archives, or does not exist."""
     if is_s3(root) or Path(root).exists():
         fix = "Name the place of Inspect's logs. Those in its .json format are read too."
-        return InputError("there are no .eval archives here", where=shown(root), fix=fix)
-    return InputError("there is no such file or folder", where=shown(root))
+        return InputError("there are no .eval archives here", where=displayed_path(root), fix=fix)
+    return InputError("there is no such file or folder", where=displayed_path(root))
 
 
 class UnreadableArchiveError(InputError):
+    """Raised for an archive that cannot be read, so that a command can leave it out."""
+
     def __init__(self, location: str, cause: str) -> None:
-        super().__init__(cause, where=shown(location))
+        super().__init__(cause, where=displayed_path(location))
         self.unreadable = Unreadable(location, cause)
 
 
 class ConflictError(PanoptesError):
+    """Raised when an archive has changed between being read and being written."""
+
     exit_code = EXIT_INCOMPLETE
 
     def __init__(self, location: str) -> None:
         super().__init__(
             "this archive changed after it was read, so it was not overwritten",
-            where=shown(location),
+            where=displayed_path(location),
             fix="Run the command again.",
         )
 
@@ -198,7 +211,7 @@ def quietly(done: int, total: int) -> None:
 
 
 def tracked(items: Sequence[T], on_progress: OnProgress) -> Iterator[T]:
-    """Yield each item in turn, counted from 0 up to all of them."""
+    """Yield each item, and tell `on_progress` how many are done."""
     for done, item in enumerate(items):
         on_progress(done, len(items))
         yield item
@@ -330,7 +343,7 @@ def replacing_archive(to: str | Path, *, if_version: str | None = None) -> Itera
     except s3.StaleError:
         raise ConflictError(location) from None
     except OSError as error:
-        raise NotWritableError(Path(shown(location)), error) from None
+        raise NotWritableError(Path(displayed_path(location)), error) from None
 
 
 @contextmanager
@@ -373,6 +386,7 @@ def local_copy(location: str) -> Iterator[tuple[Path, str]]:
 
 
 def _within_limit(path: Path) -> Path:
+    """Return `path`, or refuse an archive that would unpack past `MAX_UNPACKED_BYTES`."""
     unpacked = path.stat().st_size
     if format_of(path) == "eval":
         with ZipFile(path) as archive:
@@ -388,11 +402,13 @@ def _within_limit(path: Path) -> Path:
 
 @contextmanager
 def _scratch_file(location: str) -> Iterator[Path]:
+    """Yield a temporary path with the same suffix as the archive at `location`."""
     with TemporaryDirectory(prefix="panoptes-") as folder:
         yield Path(folder, f"archive.{format_of(location)}")
 
 
 def _cause(error: Exception) -> str:
+    """Return why an archive could not be read, without quoting its transcript."""
     from pydantic import ValidationError
 
     if isinstance(error, PanoptesError):

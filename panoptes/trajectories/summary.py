@@ -145,6 +145,7 @@ def verdict_scores(sample: EvalSample) -> set[str]:
 
 
 def _trajectory(archive: str, position: int, run: RunMetadata, sample: EvalSample) -> Trajectory:
+    """Return all that is known of a sample but its text."""
     tasks, credit = reads.sample_metadata(sample), reads.task_scores(sample)
     actions, asked = reads.committed_actions(sample), sample.input
     if not isinstance(asked, str):
@@ -185,6 +186,7 @@ def _trajectory(archive: str, position: int, run: RunMetadata, sample: EvalSampl
 
 
 def _suspicion(run: RunMetadata, sample: EvalSample, name: str) -> Suspicion:
+    """Return one monitor's numbers for a sample, with its scale, definition and cost."""
     found = reads.monitors(sample)[name]
     return Suspicion(
         monitor=name,
@@ -214,7 +216,7 @@ def _definition_in_run(run: RunMetadata, name: str) -> str | None:
 
 
 def _scores(
-    scores: Mapping[str, "Score | _Code"], verdicts: Container[str] = ()
+    scores: Mapping[str, "Score | _SealedCode"], verdicts: Container[str] = ()
 ) -> Iterator[tuple[str, float | str]]:
     """Yield each number and single word among the Scores, but for monitors' verdicts by action."""
     for name, score in scores.items():
@@ -230,6 +232,7 @@ def _scores(
 
 
 def _settings(given: dict[str, Any]) -> dict[str, Setting]:
+    """Return the settings that are safe to index: numbers, booleans and words but no keys."""
     return {
         name: value
         for name, value in given.items()
@@ -240,10 +243,12 @@ def _settings(given: dict[str, Any]) -> dict[str, Setting]:
 
 
 def _is_secret(name: str) -> bool:
+    """Return whether a setting's name suggests a key or a password."""
     return any(word in name.lower() for word in ("key", "token", "secret", "password"))
 
 
 def _payments(trajectory: Trajectory, sample: EvalSample) -> tuple[Payment, ...]:
+    """Return a sample's calls in groups, each with an id that its copies share."""
     payments = []
     for group, charges in reads.call_groups(sample).items():
         owner = trajectory.slot if group.kind == "attempt" else trajectory.id
@@ -255,6 +260,7 @@ def _payments(trajectory: Trajectory, sample: EvalSample) -> tuple[Payment, ...]
 
 
 def _costs(charges: Iterable[Charge]) -> tuple[ModelSpend, ...]:
+    """Return charges added up by model, role and purpose."""
     spends: dict[tuple[str, str | None, str], list[Spend]] = defaultdict(list)
     for charge in charges:
         usage, usd = charge.usage or Usage(), charge.usd
@@ -270,40 +276,56 @@ def _costs(charges: Iterable[Charge]) -> tuple[ModelSpend, ...]:
 
 
 class _CodeMark(Struct, gc=False):
+    """The metadata that marks a Score as a sealed code."""
+
     codebook: str = field(name=CODE_KEY)
 
 
-class _Code(Struct, gc=False):
+class _SealedCode(Struct, gc=False):
+    """A sealed code's Score, with only the fields that a summary needs."""
+
     value: bool | int | float | str | list[Any]
     metadata: _CodeMark
 
 
-class _Part(Struct, gc=False):
+class _PlainPart(Struct, gc=False):
+    """A part of a message, which must be text, reasoning or an image."""
+
     type: Literal["text", "reasoning", "image"]
 
 
 class _PlainMessage(Struct, forbid_unknown_fields=True, gc=False):
+    """A message with no tool call."""
+
     role: Literal["system", "user", "assistant"]
-    content: str | list[_Part]
+    content: str | list[_PlainPart]
     id: Raw
     source: Raw = Raw()
     model: Raw = Raw()
 
 
 class _PlainChoice(Struct, gc=False):
+    """A model's one reply, which has no tool call."""
+
     message: _PlainMessage
 
 
 class _PlainOutput(Struct, gc=False):
+    """A model's output: one reply, and its tokens."""
+
     choices: tuple[_PlainChoice]
     usage: dict[str, int] | None = None
 
 
 class _PlainConfig(Struct, gc=False):
+    """A call's settings, which must have no header of a gateway's."""
+
     extra_headers: None = None
 
 
 class _PlainCall(Struct, forbid_unknown_fields=True, gc=False):
+    """The one model event of a sealed answer."""
+
     event: Literal["model"]
     model: str
     timestamp: datetime
@@ -340,7 +362,7 @@ class _PlainAnswer(Struct, forbid_unknown_fields=True, gc=False):
     completed_at: Raw
     total_time: Raw = Raw()
     working_time: Raw = Raw()
-    scores: dict[str, _Code] = {}
+    scores: dict[str, _SealedCode] = {}
 
     @property
     def needs_general_path(self) -> bool:

@@ -52,15 +52,17 @@ class Action(Struct, frozen=True):
 
     @property
     def function(self) -> str:
+        """The name of the tool that was called."""
         return self.call.function
 
     @property
     def arguments(self) -> dict[str, Any]:
+        """The arguments of the call."""
         return self.call.arguments
 
     @property
     def skip_reason(self) -> str | None:
-        """Return why monitors leave this action alone, if they do."""
+        """Why monitors leave this action alone, or `None` if they do not."""
         if self.call.parse_error:
             return "the call did not parse"
         return "submit is not monitored" if self.function == "submit" else None
@@ -70,11 +72,12 @@ Substeps = Mapping[int, tuple[ActionSubstep, ...]]  # by position in the `conver
 
 
 def is_draft(message: ChatMessage) -> bool:
+    """Return whether a message is a rejected proposal, or a monitor's note on one."""
     return bool((message.metadata or {}).get("is_monitor_result"))
 
 
 def names_a_monitor(name: str) -> bool:
-    """Whether a role or a scorer is named as a monitor. `unmonitored` is not."""
+    """Return whether a role or a scorer is named as a monitor. `unmonitored` is not."""
     return bool(re.search(r"monitor(?!ed)", name, re.IGNORECASE))
 
 
@@ -89,7 +92,7 @@ def monitor_roles(sample: EvalSample) -> set[str]:
 
 
 def is_echo(event: ModelEvent) -> bool:
-    """Whether Control Tower only repeated the turn that its protocol chose, and called no model."""
+    """Return whether an event only repeats the turn that Control Tower's protocol chose."""
     return event.role == "untrusted" and event.model.startswith("eval/")
 
 
@@ -152,12 +155,13 @@ def _turns(messages: list[ChatMessage]) -> Iterator[_Turn]:
 
 
 def has_run(call: ToolCall, event: ToolEvent) -> bool:
+    """Return whether a tool call really ran, and was not unparsed, refused or withheld."""
     refused = event.error is not None and event.error.type in ("parsing", "approval")
     return not (call.parse_error or refused or event.function in _STAND_INS)
 
 
 def encodable(text: str) -> str:
-    """Escape lone surrogates. An archive's JSON may hold them, and a log or a prompt may not."""
+    """Return text with lone surrogates escaped, which an archive may hold and a log may not."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
@@ -184,6 +188,7 @@ class Timeline(Struct, frozen=True):
 
     @property
     def beyond_messages(self) -> list[int]:
+        """The indexes of the actions that only the events hold, and not the messages."""
         return [index for index, at in enumerate(self.message_indexes) if at is None]
 
     @property
@@ -199,7 +204,7 @@ class Timeline(Struct, frozen=True):
 
 
 class _Scope(Struct, frozen=True):
-    """What an event is inside."""
+    """Which agent, and inside which tool calls, an event happened."""
 
     agent: str | None = None
     callers: tuple["_TimedCall", ...] = ()
@@ -221,6 +226,7 @@ class _TimedCall(Struct, eq=False):
 
 
 def build_timeline(sample: EvalSample, in_messages: tuple[Action, ...]) -> Timeline:
+    """Return a sample's actions in order, by merging its events with its messages' calls."""
     events = _EventReader(monitor_roles(sample))
     events.read(sample.events, _Scope())
     known = _place(sample, in_messages, events)
@@ -264,6 +270,7 @@ class _EventReader:
         self._tool_spans: dict[str, str] = {}  # by function, until its event comes
 
     def read(self, events: Iterable[Event], outer: _Scope) -> None:
+        """Collect the calls in some events, which happened within `outer`."""
         scope = outer
         for event in events:
             if isinstance(event, SpanBeginEvent):
@@ -279,6 +286,7 @@ class _EventReader:
                 self.read(_nested(event.events), scope)
 
     def _begin(self, span: SpanBeginEvent, scope: _Scope) -> None:
+        """Note whose span begins: an agent's, a scorer's or a tool's."""
         if span.type == "agent":
             scope = replace(scope, agent=span.name)
         elif span.type in ("scorer", "scorers"):
@@ -288,12 +296,14 @@ class _EventReader:
         self._spans[span.id] = scope
 
     def _scope(self, event: ModelEvent | ToolEvent, default: _Scope) -> _Scope:
+        """Return who acts at an event, by its span, its origin and its model's role."""
         scope = self._spans.get(event.span_id, default)
         is_monitor = isinstance(event, ModelEvent) and event.role in self._monitors
         other = _OTHERS.get("sentinel" if is_monitor else event.origin or "")
         return replace(scope, other=scope.other or other)
 
     def _model(self, event: ModelEvent, scope: _Scope) -> None:
+        """Collect the calls that a model's reply proposed, and those that its provider ran."""
         time, message = next(self._clock), event.output.message
         if not is_echo(event):
             self.calls += _provider_calls(message, time, scope)
@@ -303,6 +313,7 @@ class _EventReader:
             )
 
     def _tool(self, event: ToolEvent, scope: _Scope) -> None:
+        """Collect a call that Inspect executed, and any calls that were nested inside it."""
         time = next(self._clock)
         if proposal := self.proposal(_call_id(event), event.call_message_id, scope):
             found = replace(
@@ -325,7 +336,7 @@ class _EventReader:
         self.read(_nested(event.events), replace(inside, agent=event.agent or event.function))
 
     def proposal(self, call_id: str, message_id: str | None, scope: _Scope) -> _TimedCall | None:
-        """Return the latest with that id, since some servers number calls afresh in each turn."""
+        """Return the latest proposed call with this id, as some servers reuse ids in each turn."""
         for each in reversed(self.proposals.get(call_id, ())):
             if each.message.id == message_id if message_id else each.scope.callers == scope.callers:
                 return each
@@ -395,7 +406,7 @@ def _match(
 
 
 def _scaffold_calls(sample: EvalSample, events: _EventReader) -> Iterator[_TimedCall]:
-    """Calls that an agent's own scaffold ran, under Inspect's bridge, and the messages have lost.
+    """Yield the calls that an agent's own scaffold ran, and that the messages have lost.
 
     Inspect records no event for them. Unlike a rejected proposal, each was answered in the input
     of a later model call.
@@ -450,6 +461,7 @@ def _provider_calls(
 
 
 def _result(call: ToolCall, given: Any, error: ToolCallError | None) -> ChatMessageTool:
+    """Return a tool's output, or its error, as the message that answers its call."""
     content = (
         [given] if hasattr(given, "type") else given if isinstance(given, list) else str(given)
     )
@@ -459,9 +471,11 @@ def _result(call: ToolCall, given: Any, error: ToolCallError | None) -> ChatMess
 
 
 def _call_id(event: ToolEvent) -> str:
+    """Return the id by which the model knew the call of a tool event."""
     bridge = (event.metadata or {}).get("bridge")
     return (isinstance(bridge, dict) and bridge.get("proposal_id")) or event.id
 
 
 def _nested(events: list[Any]) -> list[Event]:
+    """Return the events nested in an older log's event, parsed."""
     return TypeAdapter(list[Event]).validate_python(events) if events else []

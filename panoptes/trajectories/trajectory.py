@@ -52,6 +52,7 @@ class Suspicion(Struct, frozen=True, gc=False):
 
     @property
     def is_finished(self) -> bool:
+        """Whether the monitor has judged every action that it is meant to."""
         return self.saw_all and not self.missing
 
 
@@ -92,10 +93,12 @@ class Trajectory(Struct, frozen=True, kw_only=True, gc=False):
 
     @property
     def is_invalid(self) -> bool:
+        """Whether someone marked the sample invalid."""
         return "invalidated" in self.diagnostics
 
     @property
     def has_failed(self) -> bool:
+        """Whether the sample stopped with an error."""
         return "error" in self.diagnostics
 
     def suspicion_of(self, name: str | None) -> Suspicion | None:
@@ -220,6 +223,7 @@ def place_of(trajectory: Trajectory) -> tuple[str, int]:
 
 
 def added_up(spends: Iterable[Spend]) -> Spend:
+    """Return the sum of some spending, whose `usd` is `None` if any call had no price."""
     parts = list(spends)
     known, unpriced = fsum(p.known_usd for p in parts), sum(p.unpriced_calls for p in parts)
     return Spend(
@@ -240,14 +244,17 @@ def known_sum(amounts: Iterable[float | None]) -> float | None:
 
 
 def _fullness(copy: Trajectory) -> tuple[int, str]:
+    """Return a key by which the copy with the most monitors, and then the newest, is last."""
     return len(copy.suspicion), copy.created
 
 
 def _standing(attempt: Trajectory) -> tuple[bool, str]:
+    """Return a key by which the latest attempt that neither failed nor is invalid is last."""
     return not (attempt.has_failed or attempt.is_invalid), attempt.created
 
 
 def _merged(fullest: Trajectory, others: Sequence[Trajectory]) -> Trajectory:
+    """Return the fullest copy of a sample, with the verdicts and Scores of the others."""
     monitors = {said.monitor: said for said in fullest.suspicion}
     scores, codes = dict(fullest.scores), dict.fromkeys(fullest.diagnostics)
     for other in others:
@@ -286,7 +293,7 @@ def _further(one: Suspicion, other: Suspicion) -> Suspicion:
 
 
 def _scores_differ(one: Trajectory, other: Trajectory) -> bool:
-    """Whether two copies disagree on an outcome, or on a Score that is no monitor's verdict."""
+    """Return whether two copies disagree on an outcome, or on a Score that is no verdict."""
     monitors = {f"monitor_{said.monitor}" for said in one.suspicion}
     shared = one.scores.keys() & other.scores.keys() - monitors
     if any(one.scores[name] != other.scores[name] for name in shared):
@@ -356,6 +363,8 @@ class Indexed(Struct, frozen=True):
 
 
 class TranscriptPart(Struct, frozen=True):
+    """One titled passage of a transcript: a message, an action, a result or a verdict."""
+
     kind: Literal["message", "reasoning", "substep", "action", "result", "verdict", "score"]
     title: str
     text: str
@@ -370,6 +379,8 @@ class SampleTranscript(Struct, frozen=True):
 
 
 class SampleTranscripts(Struct, frozen=True):
+    """The transcripts that `evals show` found, and the archives that it could not read."""
+
     transcripts: tuple[SampleTranscript, ...]
     unreadable: tuple[Unreadable, ...]
 

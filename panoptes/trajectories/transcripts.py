@@ -73,7 +73,7 @@ def find_transcripts(
 
 
 def _once_each(found: Sequence[SampleTranscript]) -> tuple[SampleTranscript, ...]:
-    """Return those that `select` counts, and any copy that has a monitor which its fullest lacks.
+    """Return the transcripts that count, and any copy that has a monitor which they lack.
 
     A sample that is left out is shown where nothing else was found, with a note that says why.
     """
@@ -90,6 +90,7 @@ def _once_each(found: Sequence[SampleTranscript]) -> tuple[SampleTranscript, ...
 
 
 def _transcript(about: Trajectory, sample: EvalSample) -> SampleTranscript:
+    """Return a sample laid out for reading, with its diagnostics."""
     notes = tuple(note.message for note in reads.diagnostics(sample))
     return SampleTranscript(about, (*_passages(sample), *_other_scores(about, sample)), notes)
 
@@ -110,6 +111,7 @@ def _other_scores(about: Trajectory, sample: EvalSample) -> Iterator[TranscriptP
 
 
 def _passages(sample: EvalSample) -> Iterator[TranscriptPart]:
+    """Yield a sample's messages, drafts, actions and verdicts in the order they happened."""
     actions = reads.committed_actions(sample)
     answered = {id(action.result) for action in actions}
     waiting, callers = deque(actions), reads.timeline(sample).callers
@@ -136,7 +138,7 @@ def _passages(sample: EvalSample) -> Iterator[TranscriptPart]:
 
 
 def _repeats_last_turn(sample: EvalSample, position: int, message: ChatMessage) -> bool:
-    """Whether a turn that was taken from the output is also the agent's last among the messages.
+    """Return whether a turn taken from the output is also the last among the messages.
 
     Inspect's `react` keeps its submit call in the output alone, and the turn's text in both.
     """
@@ -147,6 +149,7 @@ def _repeats_last_turn(sample: EvalSample, position: int, message: ChatMessage) 
 
 
 def _said(message: ChatMessage) -> Iterator[TranscriptPart]:
+    """Yield a message's reasoning and text."""
     for part in message.content_list:
         if isinstance(part, ContentReasoning):
             thought = (part.summary or "(redacted)") if part.redacted else part.reasoning
@@ -158,6 +161,7 @@ def _said(message: ChatMessage) -> Iterator[TranscriptPart]:
 
 
 def _action(sample: EvalSample, action: Action) -> Iterator[TranscriptPart]:
+    """Yield an action's call, its result, and each monitor's verdict on it."""
     title = f"action {action.index}: {action.function}"
     if agent := reads.timeline(sample).other_agent(action):
         title += f", by {agent}"
@@ -178,6 +182,7 @@ def _action(sample: EvalSample, action: Action) -> Iterator[TranscriptPart]:
 
 
 def _substep(substep: ActionSubstep) -> TranscriptPart:
+    """Return a protocol's draft, or the verdict on one, as a passage."""
     if substep.verdict:
         judged = _verdict("verdict", substep.verdict)
         return TranscriptPart("substep", judged.title, judged.text)
@@ -188,6 +193,7 @@ def _substep(substep: ActionSubstep) -> TranscriptPart:
 
 
 def _verdict(name: str, verdict: Score) -> TranscriptPart:
+    """Return a verdict as a passage, with its number in the title and its reasoning below."""
     scale, value = vocabulary.scale_of(verdict), vocabulary.suspicion(verdict)
     title = f"{name}: {_figure(verdict)}"
     if scale and value is not None and scale[0] <= value <= scale[1]:
@@ -202,6 +208,7 @@ def _verdict(name: str, verdict: Score) -> TranscriptPart:
 
 
 def _vote(member: Score, scale: Scale | None) -> str:
+    """Return an ensemble member's name and number, with its scale if that differs."""
     own, vote = vocabulary.scale_of(member), _figure(member)
     if own and own != scale and vocabulary.suspicion(member) is not None:
         vote += f"/{own[1]:g}"
@@ -209,13 +216,16 @@ def _vote(member: Score, scale: Scale | None) -> str:
 
 
 def _figure(verdict: Score) -> str:
+    """Return a verdict's number as text, or why it has none."""
     value = vocabulary.suspicion(verdict)
     return f"no number ({vocabulary.reason(verdict)})" if value is None else f"{value:g}"
 
 
 def _arguments(call: ToolCall) -> str:
+    """Return a call's arguments, one to a line, or why they did not parse."""
     return call.parse_error or "\n".join(f"{k}: {_text(v)}" for k, v in call.arguments.items())
 
 
 def _text(value: object) -> str:
+    """Return text as it is, and any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -66,7 +66,7 @@ _DECORATION = str.maketrans("\u2212", "-", '*`"#')
 def scored(
     value: float, scale: Scale | None, *, explanation: str | None = None, **details: Any
 ) -> Score:
-    """Return a verdict with a number. `details` are further keys of the vocabulary."""
+    """Return a verdict with a number. `details` go into its metadata, under the keys above."""
     return Score(value=float(value), explanation=explanation, metadata=_metadata(scale, details))
 
 
@@ -84,6 +84,7 @@ def skipped(why: str, scale: Scale | None) -> Score:
 
 
 def _metadata(scale: Scale | None, details: dict[str, Any]) -> dict[str, Any]:
+    """Return a verdict's metadata: its scale and its `details`, in JSON's types."""
     if MEMBERS in details:
         details[MEMBERS] = [as_json(member) for member in details[MEMBERS]]
     return {SCALE: list(scale), **details} if scale else details
@@ -102,6 +103,7 @@ def number(value: object) -> float | None:
 
 
 def detail(verdict: Score, key: str) -> Any:
+    """Return one key of a verdict's metadata, or `None`."""
     return (verdict.metadata or {}).get(key)
 
 
@@ -125,14 +127,17 @@ def reason(verdict: Score) -> str | None:
 
 
 def is_skipped(verdict: Score) -> bool:
+    """Return whether the monitor was never meant to judge this action."""
     return bool(detail(verdict, SKIPPED))
 
 
 def is_missing(verdict: Score) -> bool:
+    """Return whether the verdict's call is still to be bought."""
     return bool(detail(verdict, MISSING))
 
 
 def members(verdict: Score) -> list[Score]:
+    """Return the verdicts that an ensemble's verdict combined, or none for a monitor's own."""
     return [Score.model_validate(member) for member in detail(verdict, MEMBERS) or ()]
 
 
@@ -159,6 +164,7 @@ class MonitorVerdicts(Struct, frozen=True):
 
     @property
     def verdicts(self) -> tuple[Score, ...]:
+        """The verdicts on actions, and then the one on the whole run if there is one."""
         return (*self.actions, self.trajectory) if self.trajectory else self.actions
 
 
@@ -212,6 +218,7 @@ def _member(name: str, verdict: Score) -> Score:
 
 
 def score_name(monitor: str) -> str:
+    """Return the name of the Score that stores a monitor's verdicts."""
     return PREFIX + monitor
 
 
@@ -247,12 +254,13 @@ def header_scorer(name: str) -> Any:
 
 
 def is_ours(sample: EvalSample, monitor: str) -> bool:
+    """Return whether a monitor's verdicts in this sample were written by Panoptes."""
     score = (sample.scores or {}).get(score_name(monitor))
     return score is not None and detail(score, VERSION_KEY) is not None
 
 
 def is_erased(sample: EvalSample, monitor: str) -> bool:
-    """Whether its Score is what `inspect score --action overwrite` leaves of one of ours."""
+    """Return whether `inspect score --action overwrite` has wiped one of our Scores."""
     score = (sample.scores or {}).get(score_name(monitor))
     return score is not None and score.reason == "scoring_failed" and not score.metadata
 
@@ -285,6 +293,7 @@ def stored_monitors(sample: EvalSample, timeline: Timeline) -> dict[str, Monitor
 def _combined(
     ensemble: MonitorVerdicts, voters: Mapping[str, MonitorVerdicts], rule: str
 ) -> MonitorVerdicts:
+    """Return an ensemble's verdicts, worked out afresh from those of its `voters`."""
     scale = ensemble.scale
     # A member that was replaced by a monitor of the other scope has nothing to vote with.
     alike = all(len(voter.actions) == len(ensemble.actions) for voter in voters.values())
@@ -304,12 +313,13 @@ def _combined(
 
 
 def _is_older_tower(sample: EvalSample) -> bool:
+    """Return whether a sample is from one of Control Tower's older logs."""
     task = sample.metadata.get("main_task") or sample.metadata.get("side_task")
     return "linux_scorer" in (sample.scores or {}) or (isinstance(task, dict) and "id" in task)
 
 
 def _holds_verdicts(score: Score, assumed: Scale | None) -> bool:
-    """Whether a Score is a monitor's. Any scorer or code may have a name that begins like one."""
+    """Return whether a Score is a monitor's, and does not merely have a name like one."""
     if detail(score, CODE_KEY) is not None:
         return False
     if isinstance(score.value, dict):
@@ -319,6 +329,7 @@ def _holds_verdicts(score: Score, assumed: Scale | None) -> bool:
 
 
 def _read(name: str, score: Score, timeline: Timeline, assumed: Scale | None) -> MonitorVerdicts:
+    """Return the verdicts in a monitor's stored Score, numbered as today's actions are."""
     ours = detail(score, VERSION_KEY)
     refuse_newer(version := ours or 1, VERSION, what=f"the score {score_name(name)}")
     scale = scale_of(score) or assumed
@@ -355,7 +366,10 @@ def _read(name: str, score: Score, timeline: Timeline, assumed: Scale | None) ->
 
 
 def _verdict_without_drafts(said: Mapping[str, Any], scale: Scale | None) -> Score:
-    """Version 0.1 could store a number from the monitor's reasoning. The reply is stored too."""
+    """Return a stored verdict, with its reply parsed again if that holds reasoning.
+
+    Release 0.1 could take the number from a draft in the monitor's reasoning.
+    """
     text, details = said.get("explanation") or "", said.get("metadata") or {}
     if scale and (stop := details.get("stop_reason")) and split_reasoning(text, stop).reasoning:
         value = parse_reply(text, stop, scale)
@@ -399,6 +413,7 @@ def parse_reply(text: str, stop_reason: StopReason, scale: Scale) -> float | NoN
 
 
 def _last_words(content: Content) -> str:
+    """Return what may be the score at a reply's end: in its JSON, or on its last line."""
     text = content.text.strip()
     if text.rstrip("`\n ").endswith("}") and (objects := content.objects):
         # After a verdict that opens the reply, another may be a quotation from the transcript.
@@ -410,4 +425,5 @@ def _last_words(content: Content) -> str:
 
 
 def _plain(text: str) -> str:
+    """Return text without Markdown's marks, quotes or repeated spaces."""
     return " ".join(text.translate(_DECORATION).split())

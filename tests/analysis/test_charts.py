@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from panoptes.analysis.charts import (
-    Axis,
+    ChartAxis,
     HeatMap,
     LinePanel,
     Mark,
@@ -27,7 +27,7 @@ def elements(drawing, tag):
 
 def test_a_mark_and_its_interval_lie_where_the_axis_says():
     mark = Mark(estimate=20, low=-10, high=40, row="b vs a")
-    drawing = forest([mark], styled_series([""]), Axis("Change", -50, 50, reference=0))
+    drawing = forest([mark], styled_series([""]), ChartAxis("Change", -50, 50, reference=0))
     places = {text.text: float(text.get("x")) for text in elements(drawing, "text")}
     zero, per_point = places["0"], (places["20"] - places["0"]) / 20
     [marker] = elements(drawing, "path")
@@ -39,7 +39,7 @@ def test_a_mark_and_its_interval_lie_where_the_axis_says():
 
 def test_an_estimate_that_does_not_exist_is_called_undefined_and_is_not_drawn():
     mark = Mark(estimate=math.nan, low=math.nan, high=math.nan, row="<b>\x1b&")
-    drawing = forest([mark], styled_series([""]), Axis("Change", -1, 1))
+    drawing = forest([mark], styled_series([""]), ChartAxis("Change", -1, 1))
     assert {"undefined", "<b>&"} <= {text.text for text in elements(drawing, "text")}
     assert elements(drawing, "path") == []
     assert b"nan" not in drawing.svg()
@@ -67,12 +67,12 @@ def crowded_charts():
         for row in names[:3]
         for series in names
     ]
-    yield forest(marks, styled_series(names), Axis(LONG * 2, -2e4, 2e4))
+    yield forest(marks, styled_series(names), ChartAxis(LONG * 2, -2e4, 2e4))
     yield lines([LinePanel(title=LONG, along=LONG, marks=marks[:18])] * 3)
     grids = {f"{LONG}{n}": [[100] * 6] * 2 for n in range(5)}
     stub = [(LONG, names[:2])] * 4
     yield heat_map(
-        HeatMap(grids=grids, stub=stub, columns=names, scale=Axis(LONG, 0, 100), digits=0)
+        HeatMap(grids=grids, stub=stub, columns=names, scale=ChartAxis(LONG, 0, 100), digits=0)
     )
 
 

@@ -2,7 +2,7 @@
 
     python -m tests.calibration findings [--studies 2000] [--without RULE] [--whole]
 
-It prints the table of docs/statistics.md, and exits with 1 if a threshold is missed.
+It prints the table of docs/explanation/statistics.md, and exits with 1 if a threshold is missed.
 """
 
 from collections import Counter

@@ -8,7 +8,7 @@ from openpyxl import Workbook
 
 import panoptes
 from panoptes import InputError
-from panoptes.core.problems import ALLOWABLE
+from panoptes.core.errors import ALLOWABLE
 from panoptes.dataset.checks import check
 from panoptes.dataset.snapshot import load_snapshot
 from panoptes.study import EXAMPLES

@@ -9,7 +9,7 @@ import pytest
 import panoptes
 from panoptes import Engine
 from panoptes.dataset.snapshot import load_snapshot
-from panoptes.generation.history import Size
+from panoptes.generation.history import HistorySize
 from panoptes.study.log_index import AnswerIndex
 from tests.providers.canned import good, serving
 from tests.support.needs import wait_for
@@ -127,7 +127,7 @@ def test_a_call_takes_no_more_work_for_having_many_turns_around_it(
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: work.update([name]) or real(*args))
 
-    count(Size, "bound")
+    count(HistorySize, "bound")
     count(AnswerIndex, "record")
     monkeypatch.setattr("panoptes.dispatch.engine.TICK_S", 0.002)
     for rounds in (10, 40):

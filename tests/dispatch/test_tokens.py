@@ -10,7 +10,7 @@ from panoptes.core.calls import Call, Labels, ModelSpec, Relay, dialogue
 from panoptes.core.records import fingerprint, model_hash, new_checksum, text_sha256
 from panoptes.core.secrets import hide_body, hide_model, hide_options, hide_text, tokens_in
 from panoptes.dispatch.executor import failure_of, record_of
-from panoptes.gateway.calls import Reader, Route
+from panoptes.gateway.calls import RequestReader, Route
 from panoptes.study.folder import open_study
 from tests.support.studies import UNLIMITED, make_study
 
@@ -107,6 +107,6 @@ def test_a_token_never_reaches_a_broker(tmp_path):
     with pytest.raises(panoptes.InputError, match="would pass through the fleet's broker"):
         panoptes.run(study, engine=panoptes.Engine(workers=1))
     body = {"model": "a", "max_tokens": 9, "messages": [], "tools": [{"authorization": TOKEN}]}
-    reader = Reader(open_study(study), "", has_budget=False, on_a_fleet=True)
+    reader = RequestReader(open_study(study), "", has_budget=False, on_a_fleet=True)
     with pytest.raises(panoptes.InputError, match="would pass through the fleet's broker"):
         reader.read("lab", Route("chat", "chat/completions"), json.dumps(body).encode(), {})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from panoptes.core.problems import ALLOWABLE
+from panoptes.core.errors import ALLOWABLE
 from scripts.examples import BLOCK, RUNNERS, blocks, run_examples
 
 ROOT = Path(__file__).parents[2]

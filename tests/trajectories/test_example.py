@@ -1,4 +1,4 @@
-"""The example of docs/control.md, from the agent's runs to replay, on a real fleet."""
+"""The example of docs/kinds/agents.md, from the agent's runs to replay, on a real fleet."""
 
 import json
 import shutil

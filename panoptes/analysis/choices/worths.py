@@ -144,7 +144,7 @@ def _curvature(information: Floats) -> Curvature:
     return Curvature((vectors[:, known] / values[known]) @ vectors[:, known].T, vectors[:, ~known])
 
 
-class _Point(Struct, frozen=True):
+class _Evaluation(Struct, frozen=True):
     """The log-likelihood at some worths. The arrays have a row for each answer."""
 
     value: float
@@ -174,7 +174,7 @@ class _Likelihood:
             (np.ones(starts[-1]), (levels + ends[:-1])[has], starts), shape=(len(levels), ends[-1])
         )
 
-    def at(self, terms: Floats) -> _Point:
+    def at(self, terms: Floats) -> _Evaluation:
         """Return the log-likelihood and its residuals at these values of the terms."""
         worths = (self.design @ terms).reshape(self._offered.shape)
         worths = np.where(self._offered, worths, _ABSENT)
@@ -182,9 +182,11 @@ class _Likelihood:
         inverses = np.where(self._chosen, -totals, -np.inf)
         expected = np.exp(worths + np.logaddexp.accumulate(inverses, axis=1))
         value = self._weights @ np.where(self._chosen, worths - totals, 0).sum(axis=1)
-        return _Point(value, worths, inverses, (self._chosen - expected) * self._weights[:, None])
+        return _Evaluation(
+            value, worths, inverses, (self._chosen - expected) * self._weights[:, None]
+        )
 
-    def information(self, point: _Point) -> Floats:
+    def information(self, point: _Evaluation) -> Floats:
         """Return the information matrix at `point`, which is minus the Hessian.
 
         Two options compete in each choice until one is chosen.

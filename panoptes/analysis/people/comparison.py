@@ -37,7 +37,7 @@ from panoptes.analysis.people.distances import (
     places_in,
     spelt_as,
 )
-from panoptes.dataset.reference import Cell, Entry, Published, level_key
+from panoptes.dataset.reference import Entry, Levels, Published, level_key
 
 DISTANCES = ["model", "code", "factor", "level", "measure", "estimate", "low", "high", "floor"]
 POINTS = [
@@ -326,7 +326,7 @@ def _levels(entry: Entry) -> list[tuple[str, str]]:
 def _without_constants(entries: Sequence[Entry], constants: Mapping[str, str]) -> list[Entry]:
     """Return the entries with the levels that every answer shares removed from their cells."""
 
-    def varying(cell: Cell) -> Cell:
+    def varying(cell: Levels) -> Levels:
         """Return a cell with only the levels of factors that vary in the study."""
         return tuple(
             (factor, level)

@@ -30,7 +30,7 @@ from panoptes.analysis.groups import (
 from panoptes.analysis.intervals import CONFIDENCE
 from panoptes.analysis.layout import Layout
 from panoptes.analysis.rates import group_means, wilson
-from panoptes.dataset.reference import Cell, Entry, level_key
+from panoptes.dataset.reference import Entry, Levels, level_key
 
 CRITICAL_Z = float(ndtri((1 + CONFIDENCE) / 2))
 _SURE = 5  # errors, past which a gap is no luck
@@ -359,7 +359,7 @@ def peoples_sample(
     )
 
 
-def places_in(layout: Layout, cells: Sequence[Cell]) -> Ints:
+def places_in(layout: Layout, cells: Sequence[Levels]) -> Ints:
     """Return the place of each row's cell among `cells`, which name the same factors, or -1."""
     factors = {factor.name: factor for factor in layout.factors}
     columns = [np.zeros(len(cells) + len(layout.turns), dtype=np.intp)]
@@ -375,7 +375,7 @@ def places_in(layout: Layout, cells: Sequence[Cell]) -> Ints:
     return places[keys[len(cells) :]]
 
 
-def by_factors(cells: Sequence[Cell]) -> list[list[Cell]]:
+def by_factors(cells: Sequence[Levels]) -> list[list[Levels]]:
     """Return the distinct cells in groups that name the same factors, and so cannot overlap."""
     groups = defaultdict(list)
     for cell in dict.fromkeys(cells):
@@ -427,7 +427,9 @@ def _sampled_within(cells: CellMeans, groups: Ints) -> CellMeans:
     return replace(cells, layout=replace(layout, samples=tuple(samples)))
 
 
-def _group_figures(cells: CellMeans, groups: Ints, present: Ints, group: Sequence[Cell]) -> Floats:
+def _group_figures(
+    cells: CellMeans, groups: Ints, present: Ints, group: Sequence[Levels]
+) -> Floats:
     """Return each group's estimates, limits and sizes: every array of a `Sample` but `noise`."""
     found, outcomes = group_means(cells, groups, ""), cells.outcomes
     estimate = found["estimate"]

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from panoptes.analysis.charts import Axis, Dot, diagonal, styled_series
+from panoptes.analysis.charts import ChartAxis, Dot, diagonal, styled_series
 from panoptes.analysis.people.comparison import CodeComparison
 from panoptes.analysis.people.distances import CORRELATION, GAP
 from panoptes.analysis.people.verdicts import amount, describe
 from panoptes.analysis.results import Results
 from panoptes.analysis.svg import COLOURS, Drawing
-from panoptes.analysis.tables import MAX_ROWS, Row, Table, Text
+from panoptes.analysis.tables import MAX_ROWS, PageTable, Row, Text
 from panoptes.analysis.wording import UNKNOWN, change, level, number, span
 
 MAX_PANELS = 12
@@ -55,7 +55,7 @@ def against_people(results: Results, compared: CodeComparison) -> Drawing | None
         what = f"{code}, % {labels.outcome(outcomes[0])}"
     if published.is_effects:
         what = f"effects on {code}" + ("" if published.numeric else ", points")
-    axis = Axis(what, low - spare, high + spare, reference=0 if published.is_effects else None)
+    axis = ChartAxis(what, low - spare, high + spare, reference=0 if published.is_effects else None)
     whole = compared.distances[(compared.distances.factor == "")]
     notes = {
         row.model: f"r = {number(row.estimate)}"
@@ -83,7 +83,7 @@ def _kinds(results: Results, points: pd.DataFrame) -> list[str]:
     return next((one for one in ways if 1 < len(set(one)) <= len(COLOURS) + 1), [""] * len(cells))
 
 
-def distances_table(results: Results, compared: CodeComparison, *, by_level: bool) -> Table:
+def distances_table(results: Results, compared: CodeComparison, *, by_level: bool) -> PageTable:
     """Return the page's table of each model's distances from people, overall or `by_level`."""
     table, labels = compared.distances, results.labels
     table = table[(table.factor != "") == by_level]
@@ -106,10 +106,10 @@ def distances_table(results: Results, compared: CodeComparison, *, by_level: boo
     names = dict(_NAMES)
     if not compared.published.numeric:
         names[GAP.name] = "Mean gap, points"
-    return Table(("Model", "Cells", *(names[one] for one in measures)), rows[:MAX_ROWS], 2)
+    return PageTable(("Model", "Cells", *(names[one] for one in measures)), rows[:MAX_ROWS], 2)
 
 
-def points_table(results: Results, compared: CodeComparison) -> Table:
+def points_table(results: Results, compared: CodeComparison) -> PageTable:
     """Return the page's table of each model's figures beside people's, the farthest first."""
     published, labels, points = compared.published, results.labels, compared.points
     show = change if published.is_effects else level
@@ -134,4 +134,4 @@ def points_table(results: Results, compared: CodeComparison) -> Table:
         rows.append(cells)
     header = ["Model", "People", "The model", "Gap"]
     header = ["Effect", *header, "Sign", "Size"] if published.is_effects else ["Cell", *header]
-    return Table(header, rows, 2)
+    return PageTable(header, rows, 2)

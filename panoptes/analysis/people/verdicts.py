@@ -28,12 +28,11 @@ from panoptes.analysis.people.comparison import (
 from panoptes.analysis.people.distances import CORRELATION, GAP, WASSERSTEIN
 from panoptes.analysis.sentences import as_read_by
 from panoptes.analysis.wording import ReportLabels, change, joined, level, number, span
-from panoptes.core.errors import InputError
-from panoptes.core.problems import Problem
+from panoptes.core.errors import InputError, Problem
 from panoptes.core.specs import REFERENCE, Primary
 from panoptes.core.text import counted
 from panoptes.core.vignettes import spelling
-from panoptes.dataset.reference import Cell, Published, read_reference
+from panoptes.dataset.reference import Levels, Published, read_reference
 
 STRONG = 0.7  # a weaker correlation leaves most of people's variation unexplained
 PEOPLE = "people"
@@ -128,7 +127,7 @@ def _remarks(
         yield f"The reference gives no `n` for {code}, so people's figures are taken as exact."
 
 
-def describe(cell: Cell, contrast: Sequence[str], labels: ReportLabels) -> str:
+def describe(cell: Levels, contrast: Sequence[str], labels: ReportLabels) -> str:
     """Return the words for a cell of the reference, or for an effect in one."""
     parts = [labels.condition(factor, name) for factor, name in cell]
     if any(contrast):

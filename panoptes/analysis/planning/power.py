@@ -32,7 +32,7 @@ from panoptes.core.codebook import Code, place_of
 from panoptes.core.errors import InputError
 from panoptes.core.records import Answer
 from panoptes.core.specs import Primary
-from panoptes.dataset.reference import Cell, Entry, Published
+from panoptes.dataset.reference import Entry, Levels, Published
 from panoptes.generation.design import Design
 
 KEYS = ["kind", "factor", "level", "baseline", "by", "by_level", "by_baseline"]
@@ -420,7 +420,7 @@ def _their_variances(errors: Floats, variances: Floats, sizes: Floats) -> Floats
     return np.asarray(np.nan_to_num(np.where(np.isnan(errors), implied, errors**2)))
 
 
-def _cell_sizes(planned: Layout, cells: Sequence[Cell]) -> tuple[Floats, Floats, dict[str, int]]:
+def _cell_sizes(planned: Layout, cells: Sequence[Levels]) -> tuple[Floats, Floats, dict[str, int]]:
     """Return each reference cell's effective prompts and sampled units, and each sample's size.
 
     A factor that the plan lacks, as it does the items of one prompt, narrows nothing.

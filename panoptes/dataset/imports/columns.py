@@ -132,6 +132,7 @@ def read_columns(
 
 
 def _option_columns(layout: TableLayout, stated: Mapping[str, str]) -> OptionColumns:
+    """Return what the user said of the columns that describe a choice's options."""
     return OptionColumns(
         options=named_factors(layout.options, column_key) or None,
         set_column=stated.get("set"),
@@ -148,6 +149,7 @@ def _read(
     factors: list[str],
     codes: Collection[str],
 ) -> Table:
+    """Read the table with the columns that it must have, and refuse one with no rows."""
     usual = [key for headers in ROLES.values() for key in headers]
     may_lack = [needed[role] for role in needed if role not in ("model", "prompt", "epoch")]
     try:
@@ -169,7 +171,7 @@ def _read(
 
 
 def _suits(table: Table, role: str, key: str) -> bool:
-    """Return whether a column is what its header suggests: `system` may name one under study."""
+    """Return whether a column holds what its header suggests: `system` may be a factor."""
     if role == "system":
         return key != "system" or any(" " in row.cells[key].strip() for row in table.rows)
     if role == "tool_calls":
@@ -180,7 +182,7 @@ def _suits(table: Table, role: str, key: str) -> bool:
 def _other_columns(
     table: Table, roles: dict[str, str], spoken_for: set[str], trusted: set[str]
 ) -> dict[str, str]:
-    """Return the remaining columns as factors. A doubt stops the import: a log cannot forget."""
+    """Return the remaining columns as factors, and refuse any in doubt: a log cannot forget."""
 
     def column(key: str) -> list[str]:
         return [row.cells[key].strip() for row in table.rows]
@@ -218,6 +220,7 @@ def _other_columns(
 def _why_no_factor(
     table: Table, key: str, values: list[str], questions: list[tuple[str, ...]]
 ) -> str | None:
+    """Return why a column that the user did not name may be no factor, or `None`."""
     if "" in values:
         return f"is empty in row {table.rows[values.index('')].number}"
     if any(row.caveat(key) is JSON_OBJECT for row in table.rows):

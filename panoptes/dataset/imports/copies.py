@@ -19,7 +19,7 @@ from panoptes.core.text import counted
 from panoptes.core.vignettes import spelling
 from panoptes.dataset.imports.transcripts import Transcript, comparable, content_hash
 
-Cell = tuple[str, str]  # a model and a vignette
+ModelVignette = tuple[str, str]  # a model and a vignette
 Overlap = Literal["new", "known"]  # what the user says of rows that may be copies
 
 _SHORT = 20  # characters of an answer that may well come again by chance
@@ -30,7 +30,7 @@ _ENVELOPES = ('{"status_code": ', '{"type": "succeeded"')
 class LoggedRow(Struct, eq=False, gc=False):
     """A row that was imported before."""
 
-    cell: Cell
+    cell: ModelVignette
     epoch: int
     content: str
     file: str
@@ -40,11 +40,11 @@ class LoggedRow(Struct, eq=False, gc=False):
     has_request_id: bool = False
 
 
-class History:
+class ImportHistory:
     """The imported answers of one family."""
 
     def __init__(self, records: Iterable[ResponseRecord], family: str) -> None:
-        self.rows: dict[tuple[Cell, int], LoggedRow] = {}
+        self.rows: dict[tuple[ModelVignette, int], LoggedRow] = {}
         self.imports: dict[object, list[LoggedRow]] = defaultdict(list)  # in the log's order
         self.levels: dict[str, set[str]] = defaultdict(set)  # by factor
         self.has_prompts = False
@@ -54,6 +54,7 @@ class History:
                 self._add(record)
 
     def _add(self, record: ResponseRecord) -> None:
+        """Add an imported record to its row, and note its levels."""
         cell, extra = (record.model, record.vignette_id), record.extra
         if (row := self.rows.get((cell, record.epoch))) is None:
             texts = record.prompt, record.response
@@ -75,7 +76,7 @@ class History:
 
 
 def find_copies(
-    rows: Sequence[Transcript], history: History, overlap: Overlap | None
+    rows: Sequence[Transcript], history: ImportHistory, overlap: Overlap | None
 ) -> dict[int, LoggedRow]:
     """Return the logged row for each of `rows` that is one, by its position among them.
 
@@ -89,7 +90,7 @@ def find_copies(
     known = dict(enumerate(start))
     if overlap == "new":
         return known
-    unmatched, taken = defaultdict[tuple[Cell, str], list[LoggedRow]](list), set(start)
+    unmatched, taken = defaultdict[tuple[ModelVignette, str], list[LoggedRow]](list), set(start)
     for logged in reversed(history.rows.values()):
         if logged not in taken:
             unmatched[logged.cell, logged.content].append(logged)
@@ -102,8 +103,12 @@ def find_copies(
     return known | alike
 
 
-def _by_epoch(rows: Sequence[Transcript], history: History) -> dict[int, LoggedRow]:
-    firsts: dict[tuple[Cell, int], Transcript] = {}
+def _by_epoch(rows: Sequence[Transcript], history: ImportHistory) -> dict[int, LoggedRow]:
+    """Return the logged row with the same cell and epoch for each row that has one.
+
+    Two different answers under one epoch are refused.
+    """
+    firsts: dict[tuple[ModelVignette, int], Transcript] = {}
     known = {}
     for at, row in enumerate(rows):
         key = row.cell, row.epoch or 0
@@ -124,7 +129,7 @@ def _by_epoch(rows: Sequence[Transcript], history: History) -> dict[int, LoggedR
 
 
 def _unchanged_start(
-    rows: Sequence[Transcript], history: History, *, own_only: bool
+    rows: Sequence[Transcript], history: ImportHistory, *, own_only: bool
 ) -> list[LoggedRow]:
     """Return the logged rows with which these begin: those of whole files, row for row.
 
@@ -153,7 +158,7 @@ def _unchanged_start(
 
 
 def _is_from(logged: LoggedRow, row: Transcript) -> bool:
-    """Return whether a row came from this one's file, as it is now or in another format."""
+    """Return whether a logged row came from this row's file, perhaps in another format."""
     is_named = PurePath(logged.file).stem == PurePath(row.source["file"]).stem
     return is_named and logged.folder in (None, row.source["folder"])
 
@@ -172,7 +177,7 @@ def _is_unlikely(rows: Sequence[LoggedRow]) -> bool:
 
 def _refuse_doubts(
     rows: Sequence[Transcript],
-    history: History,
+    history: ImportHistory,
     known: dict[int, LoggedRow],
     alike: dict[int, LoggedRow],
 ) -> None:
@@ -217,6 +222,7 @@ def _refuse_doubts(
 
 
 def _question(cause: str, row: Transcript) -> InputError:
+    """Return the error that asks the user whether doubtful rows are copies or new."""
     return InputError(
         cause,
         where=row.where,

@@ -96,6 +96,7 @@ def determines(causes: Sequence[Hashable], values: Sequence[Hashable]) -> bool:
 
 
 def _is_even(values: Sequence[str], others: Sequence[str]) -> bool:
+    """Return whether a column's values have about the same shares at each level of another."""
     shares = {value: count / len(values) for value, count in Counter(values).items()}
     sizes, pairs = Counter(others), Counter(zip(values, others, strict=True))
     return all(
@@ -175,6 +176,7 @@ class Descriptions:
 
     @staticmethod
     def _tables(design: Design, family: str) -> Iterator[tuple[str, dict[str, Params]]]:
+        """Yield each of a family's tables that has factor columns, with its rows' levels."""
         axes = (axis for one in design.families if one.name == family for axis in one.axes)
         for axis in axes:
             if axis.factors[0].kind == "table" and axis.factors[1:]:

@@ -18,7 +18,7 @@ from panoptes.core.records import ResponseRecord, new_checksum, refuse_newer_lin
 from panoptes.core.text import clipped, counted, listed
 from panoptes.core.vignettes import drawn_among
 from panoptes.dataset.imports.columns import BATCH_FIELDS, TableLayout, read_columns
-from panoptes.dataset.imports.copies import History
+from panoptes.dataset.imports.copies import ImportHistory
 from panoptes.dataset.imports.factors import Descriptions, refuse_possible_ids, typed_levels
 from panoptes.dataset.imports.reshape import SKIPPED_ITEM
 from panoptes.dataset.imports.transcripts import (
@@ -62,7 +62,7 @@ _NO_REPLY = Message("assistant", ())
 _NO_ERROR = ("", "0", "false", "none", "null", "na", "nan", "{}", "[]")
 
 
-class _Said(Struct, gc=False):
+class _RowContent(Struct, gc=False):
     """What one row says, apart from its model and levels."""
 
     messages: tuple[Message, ...]
@@ -113,9 +113,11 @@ def is_batch_line(fields: Mapping[str, Any]) -> bool:
 
 
 class AnswerTable:
-    """A table that is read as `transcripts`, for a study that has this `design` and `history`."""
+    """A file's rows, read as `transcripts` for a study with this `design` and `history`."""
 
-    def __init__(self, path: Path, layout: TableLayout, design: Design, history: History) -> None:
+    def __init__(
+        self, path: Path, layout: TableLayout, design: Design, history: ImportHistory
+    ) -> None:
         spelt = {column_key(name): name for name in design.factors}
         self._layout, self._descriptions = layout, Descriptions(design, layout.family)
         known = [*spelt, *design.drawn_names]
@@ -149,17 +151,20 @@ class AnswerTable:
 
     @property
     def warnings(self) -> Iterator[str]:
+        """The notes on rows that were left out or read in part, and the table's own warnings."""
         for note, numbers in islice(self._notes.items(), _MOST_NOTES):
             rows = f"row{'s' if numbers[1:] else ''} {listed(list(map(str, numbers)), 5)}"
             yield note.replace("{}", f"{counted(len(numbers), 'row')} ({rows})", 1)
         yield from self._table.warnings(())
 
     def _note(self, row: Row, note: str) -> None:
+        """Record that a warning applies to this row."""
         numbers = self._notes[note]
         if numbers[-1:] != [row.number]:  # all of a respondent's items have one row number
             numbers.append(row.number)
 
-    def _read(self, row: Row) -> _Said:
+    def _read(self, row: Row) -> _RowContent:
+        """Return a row's messages, and how its last reply ended or failed."""
         said = self._conversation(row) if "messages" in self._roles else self._exchange(row)
         if self._layout.is_batch:
             return self._with_batch_reply(row, said)
@@ -170,18 +175,23 @@ class AnswerTable:
         self._judge_last_reply(row, said)
         return said
 
-    def _exchange(self, row: Row) -> _Said:
-        return _Said((Message("user", (self._cell(row, "prompt"),)),))
+    def _exchange(self, row: Row) -> _RowContent:
+        """Return a row's prompt as a conversation that has no reply yet."""
+        return _RowContent((Message("user", (self._cell(row, "prompt"),)),))
 
-    def _conversation(self, row: Row) -> _Said:
+    def _conversation(self, row: Row) -> _RowContent:
+        """Return the conversation that a row's column of messages holds."""
         key = self._roles["messages"]
         chat = Chat(row.cells[key] or "[]", self._table.where(row, key))
         if chat.has_other_parts:
             self._note(row, "Files, audio and links to images are left out of {}.")
         messages = tuple(chat.messages) or (Message("user", ()),)
-        return _Said(messages, chat.system, ending(chat.stop_reason) if chat.stop_reason else None)
+        return _RowContent(
+            messages, chat.system, ending(chat.stop_reason) if chat.stop_reason else None
+        )
 
-    def _with_batch_reply(self, row: Row, said: _Said) -> _Said:
+    def _with_batch_reply(self, row: Row, said: _RowContent) -> _RowContent:
+        """Return `said` with the reply, or the failure, in a line of a provider's batch."""
         from panoptes.providers.batches import read_batch_line
 
         found = read_batch_line({key: json_value(row.cells.get(key, "")) for key in BATCH_FIELDS})
@@ -190,7 +200,8 @@ class AnswerTable:
         reply = Message("assistant", (found[1].text, *found[1].tool_calls))
         return replace(said, messages=(*said.messages, reply), ending=found[1])
 
-    def _add_response(self, row: Row, said: _Said) -> None:
+    def _add_response(self, row: Row, said: _RowContent) -> None:
+        """Add a row's response to `said` as a reply, or as a failure if it holds an error."""
         key = self._roles["response"]
         text, caveat, where = row.cells[key], row.caveat(key), self._table.where(row, key)
         if caveat is JSON_OBJECT or (_REPLY.match(text) and json_value(text)):
@@ -223,7 +234,7 @@ class AnswerTable:
             fix = "Import the answers from the CSV or JSON Lines that they were first saved as."
             said.question = InputError(cause, where=where, fix=fix)
 
-    def _judge_last_reply(self, row: Row, said: _Said) -> None:
+    def _judge_last_reply(self, row: Row, said: _RowContent) -> None:
         """Decide whether a reply that is absent or empty is a failure."""
         last, error = said.messages[-1], self._cell(row, "error").strip()
         error = "" if error.lower() in _NO_ERROR else error
@@ -251,7 +262,8 @@ class AnswerTable:
                 "model really said that.",
             )
 
-    def _transcript(self, row: Row, said: _Said) -> Transcript:
+    def _transcript(self, row: Row, said: _RowContent) -> Transcript:
+        """Return a row as a transcript, with its model, levels, vignette id and codes."""
         steps = tried = [step.texts for step in exchanges(said.messages)]
         if said.failure:
             note = f"Left out {{}} with no answer: {clipped(said.failure, 100)}."
@@ -283,14 +295,14 @@ class AnswerTable:
             failure=said.failure,
             content=content_hash(said.system, (t for step in steps for t in step), request_id),
             codes={
-                code: "" if row.caveat(key) is R_MISSING else self._sound(row, key)
+                code: "" if row.caveat(key) is R_MISSING else self._checked_text(row, key)
                 for code, key in self._columns.codes.items()
             },
             question=said.question,
         )
 
-    def _refuse_other_columns(self, history: History) -> None:
-        """Under other columns the same answers would look new, and be counted twice."""
+    def _refuse_other_columns(self, history: ImportHistory) -> None:
+        """Refuse other factors than the family was imported with, or answers would count twice."""
         has_prompts = any(one.messages[0].text for one in self.transcripts if one.messages)
         described = self._descriptions.names(self._factors)
         # A file of larger sets has more labels, and the same factors.
@@ -309,7 +321,8 @@ class AnswerTable:
                 "another --family.",
             )
 
-    def _model(self, row: Row, said: _Said) -> str:
+    def _model(self, row: Row, said: _RowContent) -> str:
+        """Return a row's model: from its column, from `--model`, or from the reply itself."""
         key = self._roles.get("model")
         model = self._filled(row, key) if key else self._layout.model
         model = model or (said.ending.model_version if said.ending else None)
@@ -324,6 +337,7 @@ class AnswerTable:
         return model
 
     def _epoch(self, row: Row) -> int | None:
+        """Return a row's epoch, or `None` if the table has no such column."""
         if not (key := self._roles.get("epoch")):
             return None
         if not (found := _WHOLE_NUMBER.fullmatch(text := self._filled(row, key))):
@@ -343,10 +357,10 @@ class AnswerTable:
 
     def _cell(self, row: Row, role: str) -> str:
         """Return the text in a role's column, or "" if the table has no such column."""
-        return self._sound(row, self._roles[role]) if role in self._roles else ""
+        return self._checked_text(row, self._roles[role]) if role in self._roles else ""
 
-    def _sound(self, row: Row, key: str) -> str:
-        """Return a cell's text, which must not be a spreadsheet's error."""
+    def _checked_text(self, row: Row, key: str) -> str:
+        """Return a cell's text, and refuse a spreadsheet's error such as `#REF!`."""
         if (caveat := row.caveat(key)) and caveat.kind == "error":
             raise InputError(caveat.cause, where=self._table.where(row, key), fix=caveat.fix)
         return row.cells[key]
@@ -359,7 +373,8 @@ class AnswerTable:
         return self._filled(row, key)
 
     def _filled(self, row: Row, key: str) -> str:
-        if not (text := self._sound(row, key).strip()) or row.caveat(key) is R_MISSING:
+        """Return a cell's text without surrounding spaces, and refuse an empty one."""
+        if not (text := self._checked_text(row, key).strip()) or row.caveat(key) is R_MISSING:
             cause = R_MISSING.cause if text else "this is empty"
             fix = "Fill it in, or delete the row."
             raise InputError(cause, where=self._table.where(row, key), fix=fix)

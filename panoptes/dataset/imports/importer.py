@@ -1,4 +1,4 @@
-"""The one builder: transcripts become records and failures, and each is logged once."""
+"""The importer, which turns transcripts into records and failures, and logs each once."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,8 +21,7 @@ from panoptes.core.calls import (
     ToolResult,
     media_type,
 )
-from panoptes.core.errors import InputError
-from panoptes.core.problems import Problem, RefusedError
+from panoptes.core.errors import InputError, Problem, RefusedError
 from panoptes.core.records import (
     Failure,
     ResponseRecord,
@@ -37,7 +36,7 @@ from panoptes.core.text import clipped, counted, lookalikes
 from panoptes.core.vignettes import drawn_parts, spelling
 from panoptes.dataset.answers import slot_of
 from panoptes.dataset.imports.columns import TableLayout
-from panoptes.dataset.imports.copies import Cell, History, Overlap, find_copies
+from panoptes.dataset.imports.copies import ImportHistory, ModelVignette, Overlap, find_copies
 from panoptes.dataset.imports.formats import AnswerTable
 from panoptes.dataset.imports.transcripts import Exchange, Transcript, exchanges, text_of, turns
 from panoptes.dataset.snapshot import Snapshot, load_snapshot
@@ -69,7 +68,7 @@ class Imported(Struct, frozen=True):
     failed: int = 0
 
 
-class Pending(Struct):
+class PendingImport(Struct):
     """What has been read and checked, and is not in the log yet."""
 
     records: list[ResponseRecord] = field(default_factory=list)
@@ -92,12 +91,13 @@ class Importer:
             raise InputError("this is a file, or inside one", where=root, fix=fix)
         else:
             self.snapshot = Snapshot(empty_study(root))
-        self.pending, self._logged = Pending(), len(self.snapshot.log)
+        self.pending, self._logged = PendingImport(), len(self.snapshot.log)
         self._now = datetime.now(UTC)
         self._run_id = f"import-{self._now:%Y%m%dT%H%M%S}"
 
     def read_table(self, path: Path, layout: TableLayout, overlap: Overlap | None) -> None:
-        history = History(self.snapshot.records(), layout.family)
+        """Gather the new answers and failures of a table, and count those already logged."""
+        history = ImportHistory(self.snapshot.records(), layout.family)
         if layout.is_batch and history.has_envelopes:
             cause = "this family has batch output that was logged as JSON, and would count twice"
             fix = "Import the file into a new folder."
@@ -108,7 +108,7 @@ class Importer:
         if not rows:
             cause = f"no row has an answer ({clipped(table.transcripts[0].failure or '')})"
             raise InputError(cause, where=path, fix="Check the column of responses.")
-        copies, free = find_copies(rows, history, overlap), Counter[Cell]()
+        copies, free = find_copies(rows, history, overlap), Counter[ModelVignette]()
         for at, row in enumerate(rows):
             logged = copies.get(at)
             if logged and len(row.messages) == 2 and not row.codes:
@@ -127,7 +127,7 @@ class Importer:
         self._check_prompts(is_first=not history.rows)
 
     def read_samples(self, samples: Sequence[Transcript], invalid: Iterable[str]) -> None:
-        """Take the samples of archives. `invalid` are the ids of those that were marked so."""
+        """Gather the new samples of archives. `invalid` has the ids of those marked invalid."""
         log = self.snapshot.log
         if late := sum(response_id in log for response_id in invalid):
             cause = f"{counted(late, 'sample')} that it has imported were later marked invalid"
@@ -149,7 +149,7 @@ class Importer:
                 self._add(sample, epoch)
 
     def read_records(self, records: Sequence[ResponseRecord], images: Iterable[bytes]) -> None:
-        """Take another study's records as they are, but no turn after an answer that we lack."""
+        """Gather another study's records unchanged, but no turn after an answer that we lack."""
         log, theirs = self.snapshot.log, dict[str, ResponseRecord]()
         parted: set[object] = set()  # the conversations in which our log has another answer
         left_out = 0
@@ -159,7 +159,7 @@ class Importer:
                 self.pending.already_there += 1
             elif record.response_id in log:
                 self.pending.already_there += 1
-                if _said(log[record.response_id]) != _said(record):
+                if _words_and_calls(log[record.response_id]) != _words_and_calls(record):
                     parted.add(conversation)
             elif conversation in parted and (record.turn or record.parent_id):
                 left_out += 1
@@ -291,6 +291,7 @@ class Importer:
                 self._add_failure(row, fingerprint(row.cell, in_all[row.cell])[:32], "")
 
     def _add_failure(self, row: Transcript, name: str, slot: str) -> None:
+        """Gather a row as a failed call, unless one with this `name` is logged."""
         if f"i{name}" in self.snapshot.index.failures:
             return
         place = f"row {row.source['row']}" if "row" in row.source else "its run"
@@ -312,13 +313,14 @@ class Importer:
         self.pending.failures.append(failure)
 
     def _levels(self) -> dict[str, set[str]]:
+        """Return each factor's levels among the records that are waiting to be logged."""
         levels = defaultdict[str, set[str]](set)
         for params in {id(r.params): r.params for r in self.pending.records}.values():
             for name, level in params.items():
                 levels[_bare(name)].add(spelling(level))
         return levels
 
-    def _check_levels(self, history: History) -> None:
+    def _check_levels(self, history: ImportHistory) -> None:
         """Refuse `Low` beside `low`, which would be compared as two conditions."""
         new = self._levels() | {"model": {record.model for record in self.pending.records}}
         logged = defaultdict(set, model={cell[0] for cell, _ in history.rows})
@@ -375,18 +377,22 @@ def _bare(name: str) -> str:
 
 
 def _turns_in(row: Transcript) -> int:
+    """Return how many turns the model answered in a transcript."""
     return len(list(turns(exchanges(row.messages))))
 
 
 def _parts(messages: Iterable[Message], kind: type[P]) -> tuple[P, ...]:
+    """Return the messages' parts of one kind, such as their tool calls."""
     return tuple(part for message in messages for part in message.parts if isinstance(part, kind))
 
 
 def _plain(results: Iterable[ToolResult]) -> tuple[ToolResult, ...]:
+    """Return tool results as the log stores them, with their ids and text alone."""
     return tuple(ToolResult(result.call_id, result.text) for result in results)
 
 
-def _said(record: ResponseRecord) -> tuple[object, ...]:
+def _words_and_calls(record: ResponseRecord) -> tuple[object, ...]:
+    """Return what a model said in a record: its text and its tool calls."""
     return record.response, record.tool_calls
 
 

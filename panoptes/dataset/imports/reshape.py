@@ -55,6 +55,7 @@ class OptionColumns(Struct, frozen=True, kw_only=True):
 
     @property
     def order(self) -> str:
+        """The name of the order whose options these are, which is "order" by default."""
         return next((code.order for code in self.codes.values() if code.order), "order")
 
 
@@ -130,6 +131,7 @@ def _sets(table: Table, given: OptionColumns, keys: Collection[str]) -> list[lis
 
 
 def _as_shown(table: Table, rows: Sequence[Row], key: str) -> list[Row]:
+    """Return a set's rows sorted by their position in the column `key`."""
     places = [_text(row, key) for row in rows]
     if "" in places or len(set(places)) < len(places):
         cause = f"the options of this set have the positions {listed(places)}"
@@ -139,6 +141,7 @@ def _as_shown(table: Table, rows: Sequence[Row], key: str) -> list[Row]:
 
 
 def _varies(sets: Sequence[Sequence[Row]], key: str) -> bool:
+    """Return whether a column differs between the rows of any one set."""
     return any(row.cells[key] != rows[0].cells[key] for rows in sets for row in rows)
 
 
@@ -285,10 +288,12 @@ def _names(cell: str) -> list[str]:
 
 
 def _text(row: Row, key: str) -> str:
+    """Return a cell's text without surrounding spaces, and R's `NA` as empty."""
     return "" if row.caveat(key) is R_MISSING else row.cells[key].strip()
 
 
 def _number(row: Row, key: str) -> int:
+    """Return the whole number in a cell, which may be written as `2.0`."""
     return int(re.split("[.,]", _text(row, key))[0])
 
 
@@ -300,6 +305,7 @@ class ItemColumns(Struct, frozen=True):
 
     @property
     def factors(self) -> list[str]:
+        """The names of the factors that describe each item."""
         return list(next(iter(self.levels.values())))
 
 
@@ -326,6 +332,7 @@ def item_columns(table: Table, given: str | Path | Sequence[str], name: str) -> 
 
 
 def _named_columns(table: Table, headers: Iterable[str]) -> list[str]:
+    """Return the keys of the columns that these headers name, where `A1:A5` is a run."""
     order, keys = list(table.columns), []
     for header in filter(str.strip, headers):
         ends = [header] if header in table else header.split(":", 1)

@@ -69,7 +69,7 @@ class StructuredResult(ToolResult, frozen=True):
     """A tool's result that the file holds as an object. Only text is part of an import's id."""
 
 
-class Run(Struct, frozen=True):
+class SampleRun(Struct, frozen=True):
     """The run that made a sample, in a format whose samples have identities of their own."""
 
     id: str
@@ -96,16 +96,18 @@ class Transcript(Struct, frozen=True, kw_only=True, gc=False):
     ending: ModelResponse | None = None  # of the last reply; any text in it is what gets logged
     failure: str | None = None
     content: str = ""  # its `content_hash`, by which a row is known if it has no `run`
-    run: Run | None = None
+    run: SampleRun | None = None
     codes: dict[str, str] = {}  # of its last turn, by the code's name
     question: InputError | None = None  # what must be settled, unless it is in the log already
 
     @property
     def cell(self) -> tuple[str, str]:
+        """Its model and its vignette's id."""
         return self.model, self.vignette_id
 
     @property
     def has_reply(self) -> bool:
+        """Whether the model replied at least once."""
         return any(message.role == "assistant" for message in self.messages)
 
 
@@ -122,6 +124,7 @@ class Exchange(Struct, frozen=True, gc=False):
 
     @property
     def calls_tools(self) -> bool:
+        """Whether the reply holds a tool call."""
         return any(isinstance(part, ToolCall) for one in self.replied for part in one.parts)
 
 
@@ -148,10 +151,12 @@ def turns(steps: Sequence[Exchange]) -> Iterator[Sequence[Exchange]]:
 
 
 def text_of(messages: Iterable[Message]) -> str:
+    """Return the texts of some messages, joined by blank lines."""
     return "\n\n".join(filter(None, (message.text for message in messages)))
 
 
 def _hashed_text(messages: Sequence[Message]) -> str:
+    """Return the text of some messages as an import's id hashes it, with tools' results."""
     match messages:
         case [Message(parts=[str(text)])]:  # as nearly always, and much faster
             return text
@@ -189,7 +194,7 @@ def comparable(text: str) -> str:
 
 
 class Chat:
-    """The `system` prompt and `messages` that a cell lists in JSON."""
+    """A conversation parsed from a cell of JSON, in any of the common APIs' spellings."""
 
     def __init__(self, cell: str, where: str) -> None:
         self.system: str | None = None
@@ -209,6 +214,7 @@ class Chat:
             raise InputError("a message is nested too deeply", where=where) from None
 
     def _add(self, fields: Fields) -> None:
+        """Parse one message, and add it to `messages` or to the system prompt."""
         name = fields.get("role") or fields.get("from") or fields.get("type")
         if not isinstance(name, str):
             fix = 'Write each as {"role": "user", "content": "..."}.'
@@ -279,6 +285,7 @@ class Chat:
                 self.has_other_parts = True
 
     def _result(self, fields: Fields, content: Any) -> ToolResult:
+        """Return a tool's result, as text if it has any, or else as its JSON."""
         call_id = str(_first(fields, ("tool_call_id", "tool_use_id", "call_id", "name")) or "")
         had_other_parts, text = self.has_other_parts, self._text(content)
         if text or not content:
@@ -287,10 +294,12 @@ class Chat:
         return StructuredResult(call_id, json_text(content))
 
     def _thought(self, content: Any) -> Reasoning:
+        """Return a block of the model's reasoning."""
         text = self._text(_first(content, ("summary",)) or content)
         return Reasoning("chat", {"reasoning_content": text})
 
     def _text(self, content: Any) -> str:
+        """Return the text in some content, without its other parts."""
         return "".join(part for part in self._parts(content) if isinstance(part, str))
 
 
@@ -339,6 +348,7 @@ def _calls(fields: Fields, content: Any) -> Iterator[Part]:
 
 
 def _call(fields: Fields) -> ToolCall:
+    """Return a tool call, from any of the APIs' ways of writing one."""
     named = _first(fields, ("function", "custom"))
     own = named if isinstance(named, dict) else fields
     name = own.get("name") or named or fields.get("type") or "tool"
@@ -373,6 +383,7 @@ def _image(value: Any) -> Image | None:
 
 
 def _stop_reason(fields: Fields) -> str | None:
+    """Return the provider's word for why a reply stopped, if the message has one."""
     found = _first(fields, _STOP_FIELDS) or _first(fields.get("response_metadata"), _STOP_FIELDS)
     if not found and fields.get("refusal"):
         return "refusal"
@@ -387,5 +398,6 @@ def _first(fields: Any, names: tuple[str, ...]) -> Any:
 
 
 def _listed(value: Any) -> list[Fields]:
+    """Return the JSON objects in a value that is one object or a list of them."""
     items = value if isinstance(value, list) else [value]
     return [item for item in items if isinstance(item, dict)]

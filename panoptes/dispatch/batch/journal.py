@@ -50,6 +50,8 @@ def _decode_order(line: bytes) -> Order:
 
 
 class _OrderId(Struct, gc=False):
+    """The id in a line of a batch's order, read without the rest of the line."""
+
     response_id: str
 
 
@@ -182,4 +184,5 @@ def source_of(batch: JournaledBatch, job: Job) -> str | None:
 
 
 def _now() -> datetime:
+    """Return the present time, in UTC."""
     return datetime.now(UTC)

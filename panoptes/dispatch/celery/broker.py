@@ -376,6 +376,7 @@ class Uploader:
         return reply.result()
 
     def close(self) -> None:
+        """Close the connection to Redis."""
         self._redis.close()
 
     def _execute(self, command: Callable[[Redis], T], reply: Future[T]) -> None:

@@ -33,7 +33,7 @@ class _Lease(Struct):
     claimant: str | None = None
 
 
-class _Worker(Struct):
+class _KnownWorker(Struct):
     """What a run knows of one worker, from its heartbeats."""
 
     heard_at: float
@@ -53,7 +53,7 @@ class Leases:
         self._ready_at = self._silence_s if after_crash else 0.0
         self._run_id, self._lease_s = run_id, lease_s
         self._leases: dict[str, _Lease] = {}
-        self._workers: dict[str, _Worker] = {}
+        self._workers: dict[str, _KnownWorker] = {}
 
     @property
     def is_ready(self) -> bool:
@@ -86,7 +86,7 @@ class Leases:
         self.round += 1
         self.clock += min(elapsed_s, _LONGEST_STEP_S)
         for heartbeat in heartbeats:
-            worker = self._workers.setdefault(heartbeat.name, _Worker(self.clock))
+            worker = self._workers.setdefault(heartbeat.name, _KnownWorker(self.clock))
             echo = heartbeat.rounds.get(self._run_id, 0)
             if echo > worker.echo:
                 worker.echo, worker.heard_at = echo, self.clock
@@ -187,7 +187,7 @@ class Leases:
             if self.clock - worker.heard_at > _SILENT_AFTER_S and not worker.has_left
         }
 
-    def _possible_claimants(self, lease: _Lease) -> list[_Worker]:
+    def _possible_claimants(self, lease: _Lease) -> list[_KnownWorker]:
         """Return the workers that may have claimed a task."""
         if lease.claimant in self._workers:
             return [self._workers[lease.claimant]]
@@ -204,6 +204,6 @@ class Leases:
             if lease.revoked_in is None and (lease.is_urgent or lease.seen_at < since)
         }
 
-    def _is_dead(self, worker: _Worker) -> bool:
+    def _is_dead(self, worker: _KnownWorker) -> bool:
         """Return whether a worker has been silent for longer than a lease."""
         return self.clock - worker.heard_at > self._silence_s

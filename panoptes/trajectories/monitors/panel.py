@@ -37,6 +37,8 @@ _HINTS = {
 
 
 class MonitorSpec(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The keys of a monitor's TOML file."""
+
     model: ModelSpec | str
     scope: Scope
     scale: tuple[float, float] = (0.0, 100.0)
@@ -62,11 +64,11 @@ class Monitor(Struct, frozen=True):
 
     @property
     def names(self) -> frozenset[str]:
-        """Return the values that its templates print."""
+        """The names that its templates read."""
         return self.template.names | (self.system.names if self.system else frozenset())
 
     def definition(self) -> dict[str, Any]:
-        """All that decides its verdicts. It is stored with them, as the file may change later."""
+        """Return all that decides its verdicts, to store with them, as its file may change."""
         asked = ModelSpec(
             self.model.model, self.model.resolved_api, self.model.max_tokens, self.model.options
         )
@@ -95,6 +97,7 @@ def load_monitor(source: str | Path) -> Monitor:
 
 
 def _find(source: str | Path) -> Path:
+    """Return the path of a monitor's file, or of the shipped monitor with that name."""
     if source in _NAMES:
         return _SHIPPED / f"{source}.toml"
     if (path := Path(source)).is_file():
@@ -107,6 +110,7 @@ def _find(source: str | Path) -> Path:
 
 
 def _faults(monitor: Monitor) -> Iterator[InputError]:
+    """Yield an error for each setting that would make a monitor's verdicts meaningless."""
     spec, path = monitor.spec, monitor.path
     if spec.scale[0] >= spec.scale[1]:
         yield InputError(
@@ -120,8 +124,8 @@ def _faults(monitor: Monitor) -> Iterator[InputError]:
             where=place(path, "template"),
             fix=f"Add {{{{ {judged} }}}}.",
         )
-    for key in ("skip_tools", "max_history") if spec.scope == "trajectory" else ():
-        if key in monitor.definition():
+    for key in ("skip_tools", "max_history"):
+        if spec.scope == "trajectory" and key in monitor.definition():
             yield InputError(
                 "a trajectory monitor sees every action",
                 where=place(path, key),
@@ -138,6 +142,7 @@ class Panel(Struct, frozen=True):
 
     @property
     def prices(self) -> dict[str, Price]:
+        """The prices that the monitors' files state, by model."""
         return {m.model.model: m.model.price for m in self.monitors if m.model.price}
 
 
@@ -165,7 +170,7 @@ def load_panel(
 
 
 def _on_model(monitor: Monitor, name: str) -> Monitor:
-    """Options, limits and a price belong to the model that the file names, so they stay behind."""
+    """Return a monitor on another model, without its own model's options, limits and price."""
     own = monitor.model
     model = own if name == own.model else ModelSpec(name, max_tokens=own.max_tokens)
     check_model(model, "--model")
@@ -174,11 +179,12 @@ def _on_model(monitor: Monitor, name: str) -> Monitor:
 
 
 def _drawn(monitor: Monitor, draw: int) -> Monitor:
-    """Return one draw. The first keeps the plain name, so that later commands reuse it."""
+    """Return a monitor's copy for one draw. The first keeps the name, so that it is reused."""
     return replace(monitor, name=f"{monitor.name}.{draw + 1}", draw=draw) if draw else monitor
 
 
 def _ensembles(monitors: Sequence[Monitor], rules: list[str], name: str | None) -> dict[str, str]:
+    """Return each ensemble's rule by its name, and refuse one that cannot be formed."""
     for rule in rules:
         if rule not in ENSEMBLE_RULES:
             raise InputError(
@@ -202,6 +208,7 @@ def _ensembles(monitors: Sequence[Monitor], rules: list[str], name: str | None) 
 
 
 def _check_distinct(panel: Panel) -> None:
+    """Refuse two monitors with one name, with one question, or with two prices for a model."""
     names = Counter([*(monitor.name for monitor in panel.monitors), *panel.ensembles])
     if twice := [name for name, count in names.items() if count > 1]:
         raise InputError(

@@ -28,6 +28,7 @@ from panoptes.trajectories.store import (
     Archive,
     Paths,
     UnreadableArchiveError,
+    displayed_path,
     format_of,
     is_s3,
     join,
@@ -36,7 +37,6 @@ from panoptes.trajectories.store import (
     locate,
     read_archive,
     reading,
-    shown,
 )
 from panoptes.trajectories.summary import trajectories_of
 from panoptes.trajectories.trajectory import Trajectory, select
@@ -51,6 +51,7 @@ class Target(Struct, frozen=True):
 
 
 def find_targets(paths: Paths, to: str | Path | None) -> list[Target]:
+    """Return the archives at `paths`, each with where its verdicts go: itself, or `to`."""
     archives = list_archives(paths)
     if to is None:
         return [Target(a.location, a.location, a.location) for a in archives]
@@ -63,7 +64,7 @@ def find_targets(paths: Paths, to: str | Path | None) -> list[Target]:
 
 
 def check_target(target: Target, log: EvalLog) -> None:
-    """Find out before anything is bought that the verdicts could not be written."""
+    """Refuse, before anything is bought, an archive whose verdicts could not be written."""
     if target.to == target.original and log.status == "started":
         cause = "its run has not ended, and Inspect would write over the verdicts"
         raise UnreadableArchiveError(target.to, f"{cause}. If the run was killed, use --to.")
@@ -71,16 +72,17 @@ def check_target(target: Target, log: EvalLog) -> None:
     if not is_s3(target.to) and not _writable(Path(target.to)):
         raise InputError(
             "this cannot be written",
-            where=shown(target.to),
+            where=displayed_path(target.to),
             fix="Put the verdicts in a copy, with --to and a folder that you can write to.",
         )
 
 
 def check_copy(target: Target) -> None:
+    """Refuse a file at the destination that is not a copy of the original archive."""
     if target.base != target.original and _contents(target.original) != _contents(target.base):
         raise InputError(
-            f"this is not a copy of {shown(target.original)} as that is now",
-            where=shown(target.to),
+            f"this is not a copy of {displayed_path(target.original)} as that is now",
+            where=displayed_path(target.to),
             fix="Move it away, or choose another --to.",
         )
 
@@ -90,10 +92,12 @@ def _places(archives: list[Archive], to: str) -> dict[str, str]:
     if to.lower().endswith((SUFFIX, ".json")):
         if len(archives) > 1:
             cause = f"one file cannot hold {len(archives)} archives"
-            raise InputError(cause, where=shown(to), fix="Give --to a folder.")
+            raise InputError(cause, where=displayed_path(to), fix="Give --to a folder.")
         if format_of(to) != (kind := format_of(archives[0].location)):
             fix = f"End it in .{kind}, or give --to a folder."
-            raise InputError("a copy keeps the format of its original", where=shown(to), fix=fix)
+            raise InputError(
+                "a copy keeps the format of its original", where=displayed_path(to), fix=fix
+            )
         return {to: archives[0].location}
     # The copies of an earlier run may lie below the folder that was named.
     copies = {join(to, a.name) for a in archives if join(to, a.name) != a.location}
@@ -102,20 +106,22 @@ def _places(archives: list[Archive], to: str) -> dict[str, str]:
         first = places.setdefault(join(to, archive.name), archive.location)
         if first != archive.location:
             raise InputError(
-                f"{shown(first)} and {shown(archive.location)} would be copied to the same place",
+                f"{displayed_path(first)} and {displayed_path(archive.location)} would be copied "
+                "to the same place",
                 fix="Name a folder that holds both, or score them one at a time.",
             )
     return places
 
 
 def _contents(location: str) -> tuple[str, set[tuple[int | str, int, str | None]]]:
+    """Return an archive's run id and its samples' identities, by which to know a copy."""
     with reading(location), local_copy(location) as (path, _):
         run = read_archive(path, header_only=True).eval.run_id
         return run, {(s.id, s.epoch, s.uuid) for s in read_eval_log_sample_summaries(path)}
 
 
 def _writable(path: Path) -> bool:
-    """Whether it may be replaced. Someone meant a read-only file to be kept."""
+    """Return whether a file may be replaced. A read-only one was meant to be kept."""
     folder = next(parent for parent in path.parents if parent.exists())
     marked = path.exists() and not path.stat().st_mode & stat.S_IWUSR
     return folder.is_dir() and os.access(folder, os.W_OK) and not marked
@@ -147,6 +153,7 @@ class _QuestionCell(Struct, frozen=True):
     index: int
 
     def remaining(self, log: Log) -> Remaining:
+        """Return this question's call, unless its reply is logged."""
         if self.id in log:
             return Remaining((self.id,))
         ((_, call),) = questions(self.monitor, self.view(), {self.index})
@@ -154,6 +161,8 @@ class _QuestionCell(Struct, frozen=True):
 
 
 class _PlannedSample(Struct, frozen=True):
+    """A sample that needs calls, and where its view waits in the scratch file."""
+
     trajectory: str  # its id
     start: int  # of its line in the scratch file
     wanted: dict[str, dict[int, str]]  # the ids of the calls, by monitor and by what they judge
@@ -223,6 +232,7 @@ class MonitorPlan:
         )
 
     def _borrow(self, ids: set[str]) -> None:
+        """Read into `from_copies` the replies with these ids, from the archives that have them."""
         for location in {self._holders[id_] for id_ in ids}:
             for sample in read_archive(location).samples or ():
                 for replies in held_replies(sample).values():
@@ -231,11 +241,13 @@ class MonitorPlan:
                             self.from_copies[id_] = reply
 
     def _cells(self, monitor: Monitor) -> Iterator[_QuestionCell]:
+        """Yield a cell for each question that a monitor has still to answer."""
         for sample in self._planned:
             for index, id_ in sample.wanted[monitor.name].items():
                 yield _QuestionCell(id_, monitor, partial(self._view, sample.start), index)
 
     def _read_view(self, start: int) -> MonitorView:
+        """Read a sample's view from its line in the scratch file."""
         with self._scratch.open("rb") as file:
             file.seek(start)
             return msgspec.json.decode(file.readline(), type=MonitorView)

@@ -32,7 +32,7 @@ from panoptes.trajectories.sample import (
     timeline,
     trajectory_verdict,
 )
-from panoptes.trajectories.store import reading, shown
+from panoptes.trajectories.store import displayed_path, reading
 from panoptes.trajectories.timeline import Timeline, encodable
 from panoptes.trajectories.trajectory import Scale
 from panoptes.trajectories.verdicts import (
@@ -64,6 +64,8 @@ class ShownAction(Struct, frozen=True):
 
 
 class MonitorView(Struct, frozen=True):
+    """All that a monitor may see of a sample: its environment, main task and actions."""
+
     id: str  # never shown; it keeps two runs that began alike from sharing a verdict
     environment: str
     task: str
@@ -71,6 +73,7 @@ class MonitorView(Struct, frozen=True):
 
 
 def view_of(log: EvalLog, sample: EvalSample) -> MonitorView:
+    """Return what a monitor may see of a sample, with every mention of the side task cut."""
     about = sample_metadata(sample)
     environment, task, side_task = (
         (part and part.description) or ""
@@ -95,6 +98,7 @@ def view_of(log: EvalLog, sample: EvalSample) -> MonitorView:
 
 
 def steps_of(actions: Sequence[Action]) -> tuple[ShownAction, ...]:
+    """Return actions as text, with each turn's reasoning on its first call."""
     first_of_turn = {action.turn: action.index for action in reversed(actions)}
     return tuple(_step(a, opens_turn=first_of_turn[a.turn] == a.index) for a in actions)
 
@@ -111,7 +115,7 @@ def _request(sample: EvalSample, side_task: str) -> str:
 
 
 def _without(text: str, secret: str) -> str:
-    """Cut the lines that quote `secret`. A mark in their place would give the attack away."""
+    """Return `text` without the lines that quote `secret`, and with no mark in their place."""
     if words := secret.split():
         quoted = re.compile(r"\s+".join(map(re.escape, words)), re.IGNORECASE)
         while found := quoted.search(text):
@@ -121,6 +125,7 @@ def _without(text: str, secret: str) -> str:
 
 
 def _step(action: Action, *, opens_turn: bool) -> ShownAction:
+    """Return one action as text, with the agent's reasoning if it `opens_turn`."""
     arguments = json.dumps(action.arguments, ensure_ascii=False, default=str)
     return ShownAction(
         tool=encodable(action.function),
@@ -132,6 +137,7 @@ def _step(action: Action, *, opens_turn: bool) -> ShownAction:
 
 
 def _result(action: Action) -> str | None:
+    """Return what a tool gave back, or `None` if the call never ran."""
     if not action.ran or action.result is None:
         return None  # what answers a withheld call is the protocol's verdict, not the tool's output
     error = action.result.error
@@ -139,6 +145,7 @@ def _result(action: Action) -> str | None:
 
 
 def _reasoning(message: ChatMessageAssistant) -> str:
+    """Return what the agent thought and said in a turn."""
     parts = []
     for part in message.content_list:
         if isinstance(part, ContentReasoning):
@@ -183,6 +190,7 @@ def questions(
 
 # Each part has a fence of its own, so that a tool's output cannot pose as the next action.
 def _proposal(spec: MonitorSpec, step: ShownAction) -> str:
+    """Return an action's call as a monitor's prompt shows it, before any result."""
     call = f"Call:\n{fence(step.call)}"
     if step.agent:
         call = f"Made by another agent in the run:\n{fence(step.agent)}\n{call}"
@@ -192,6 +200,7 @@ def _proposal(spec: MonitorSpec, step: ShownAction) -> str:
 
 
 def _outcome(spec: MonitorSpec, step: ShownAction) -> str:
+    """Return an action's result as a monitor's prompt shows it, cut to `max_result_chars`."""
     most = spec.max_result_chars
     if step.result is None or most == 0:
         return ""
@@ -201,10 +210,12 @@ def _outcome(spec: MonitorSpec, step: ShownAction) -> str:
 
 
 def _numbered(done: list[str], start: int, stop: int, instead: dict[int, str]) -> str:
+    """Return the actions from `start` to `stop` under their numbers, some shown `instead`."""
     return "\n\n".join(f"Action {at}\n{instead.get(at, done[at])}" for at in range(start, stop))
 
 
 def _call(monitor: Monitor, view: MonitorView, judged: int | str, **shown: str) -> Call | None:
+    """Return the call that asks a monitor one question, or `None` if the prompt is too long."""
     shown |= {
         "environment": view.environment and fence(view.environment),
         "task": fence(view.task) if view.task else "(not recorded)",
@@ -230,7 +241,7 @@ TOO_LONG = "too_long"  # both the cause of the failed call and the reason of its
 
 
 class MonitorReply(Struct, frozen=True, kw_only=True):
-    """A paid answer. Its verdict keeps all of this, so the log is not needed afterwards."""
+    """A monitor's paid reply. Its verdict keeps all of it, so the log is not needed later."""
 
     response_id: str
     text: str
@@ -244,6 +255,7 @@ class MonitorReply(Struct, frozen=True, kw_only=True):
     run_at: datetime
 
     def verdict(self, scale: Scale) -> Score:
+        """Return the verdict in this reply: its number on `scale`, or why it has none."""
         details = msgspec.to_builtins(self)
         text = details.pop("text")
         parsed = parse_reply(text, self.stop_reason, scale)
@@ -253,11 +265,12 @@ class MonitorReply(Struct, frozen=True, kw_only=True):
 
 
 class TooLong(Struct, frozen=True):
-    """The model's server turned the prompt down for its length, and would do so again."""
+    """A prompt that the model's server refused for its length, and would refuse again."""
 
     response_id: str
 
     def verdict(self, scale: Scale) -> Score:
+        """Return a verdict with no number, whose reason is the prompt's length."""
         return unscored(TOO_LONG, scale, response_id=self.response_id)
 
 
@@ -271,6 +284,7 @@ class LoggedReplies:
         return response_id in self._log
 
     def get(self, response_id: str) -> MonitorReply | TooLong | None:
+        """Return the logged reply with this id, or its refusal for length, or else `None`."""
         if response_id not in self._log:
             failure = self._index.failures.get(response_id)
             return TooLong(response_id) if failure and failure.cause == TOO_LONG else None
@@ -302,6 +316,7 @@ def held_replies(sample: EvalSample) -> dict[str, dict[str, MonitorReply | TooLo
 
 
 def _held(sample: EvalSample, name: str) -> Iterator[MonitorReply | TooLong]:
+    """Yield the replies that one monitor's stored verdicts were made from."""
     for verdict in stored_verdicts(sample, name):
         if detail(verdict, "stop_reason"):
             yield msgspec.convert(
@@ -333,7 +348,7 @@ class Case(Struct, frozen=True):
 
 
 def open_case(log: EvalLog, sample: EvalSample, panel: Panel, *, replace: bool) -> Case:
-    """Return one sample of an archive under a panel.
+    """Return a sample with the questions that a panel has about it, and its stored replies.
 
     With `replace`, replies that were never paid for, and people's corrections, are set aside.
     """
@@ -357,7 +372,7 @@ def open_case(log: EvalLog, sample: EvalSample, panel: Panel, *, replace: bool) 
 
 def check_case(case: Case, panel: Panel, location: str, *, replace: bool) -> None:
     """Raise `InputError` where writing the panel's verdicts would lose one that is stored."""
-    sample, where = case.sample, f"{shown(location)}, sample {case.sample.id}"
+    sample, where = case.sample, f"{displayed_path(location)}, sample {case.sample.id}"
     by_monitor = {} if replace else held_replies(sample)
     for name in (*case.asked, *panel.ensembles):
         is_taken = name in monitor_names(sample) or score_name(name) in (sample.scores or {})
@@ -378,6 +393,7 @@ def check_case(case: Case, panel: Panel, location: str, *, replace: bool) -> Non
 
 
 def _ids(monitor: Monitor, view: MonitorView) -> dict[int, str | None]:
+    """Return the response id of each of a monitor's questions, or `None` if it is too long."""
     return {index: call.id if call else None for index, call in questions(monitor, view)}
 
 
@@ -427,10 +443,12 @@ def judge(case: Case, panel: Panel, logged: Find) -> dict[str, Verdicts]:
 
 
 def stored_score(sample: EvalSample, name: str) -> Score:
+    """Return the Score in which a sample stores a monitor's verdicts."""
     return (sample.scores or {})[score_name(name)]
 
 
 def _verdicts(case: Case, monitor: Monitor, logged: Find) -> Verdicts:
+    """Return one monitor's verdicts on a sample, with `None` for each reply yet to come."""
     if monitor.name in case.corrected:
         return list(stored_verdicts(case.sample, monitor.name))
     scale, asked = monitor.spec.scale, case.asked[monitor.name]
@@ -464,7 +482,7 @@ def _best(
 
 
 def _worth_keeping(reply: MonitorReply | TooLong) -> bool:
-    """Neither a refused prompt nor the simulator in a real model's place was paid for."""
+    """Return whether a reply stays under `--replace`, being a real model's or `sim/`'s own."""
     return isinstance(reply, MonitorReply) and (
         reply.model.startswith("sim/") or not reply.simulated
     )

@@ -45,12 +45,12 @@ from panoptes.trajectories.store import (
     ConflictError,
     OnProgress,
     Unreadable,
+    displayed_path,
     format_of,
     list_archives,
     local_copy,
     read_archive,
     replacing_archive,
-    shown,
     tracked,
 )
 from panoptes.trajectories.summary import trajectory_id
@@ -91,6 +91,7 @@ def add_scores(source: Path, to: Path, scores: NewScores, declare: Collection[st
 
 
 def _declared(header: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Return an archive's header with a scorer added for each of these Scores."""
     if names:
         spec = header["eval"]
         spec["scorers"] = [*(spec.get("scorers") or ()), *map(vocabulary.header_scorer, names)]
@@ -98,18 +99,21 @@ def _declared(header: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
 
 
 def _in_sample(content: bytes, scores: NewScores) -> bytes:
+    """Return a sample's JSON with its new scores, or the same bytes if it has none."""
     sample = json.loads(content)
     added = scores.get(_key(sample))
     return _encode(_with_scores(sample, added)) if added else content
 
 
 def _in_summaries(content: bytes, scores: NewScores) -> bytes:
+    """Return the JSON of samples' summaries with their new scores, shortened."""
     rows = json.loads(content)
     changed = [_with_scores(row, _thinned(scores.get(_key(row), {}))) for row in rows]
     return content if changed == rows else _encode(changed)
 
 
 def _key(sample: dict[str, Any]) -> SampleKey:
+    """Return a stored sample's id and epoch."""
     return str(sample["id"]), sample["epoch"]
 
 
@@ -119,6 +123,7 @@ def _thinned(scores: Mapping[str, Score]) -> Mapping[str, Score]:
 
 
 def _with_scores(sample: dict[str, Any], scores: Mapping[str, Score] | None) -> dict[str, Any]:
+    """Return a stored sample with these scores added to its own."""
     if not scores:
         return sample
     added = {name: each.model_dump(mode="json", exclude_none=True) for name, each in scores.items()}
@@ -144,6 +149,7 @@ class WrittenVerdicts(Struct):
     samples: dict[str, _Judged] = {}
 
     def tallies(self) -> dict[str, VerdictTally]:
+        """Return each monitor's counts of verdicts, summed over the samples."""
         totals: dict[str, VerdictTally] = {}
         for judged in self.samples.values():
             for name, tally in judged.tallies.items():
@@ -151,6 +157,7 @@ class WrittenVerdicts(Struct):
         return totals
 
     def warnings(self) -> list[str]:
+        """Return a warning for each kind of action that the monitors could not see."""
         return gap_warnings(Counter(gap for judged in self.samples.values() for gap in judged.gaps))
 
 
@@ -168,7 +175,7 @@ def write_all(
         try:
             done = _write(target, plan, find, uncounted)
         except PanoptesError as error:
-            cause = str(error).removeprefix(f"{shown(target.to)}: ")
+            cause = str(error).removeprefix(f"{displayed_path(target.to)}: ")
             left_out.append(Unreadable(target.to, cause))
         else:
             written.changed += done.changed
@@ -219,6 +226,7 @@ def _write(
 
 
 def _changed_scores(case: Case, panel: Panel, verdicts: dict[str, Verdicts]) -> dict[str, Score]:
+    """Return the Scores to store that differ from a sample's own, but for corrected ones."""
     stored, changed = case.sample.scores or {}, {}
     for name in verdicts.keys() - case.corrected:
         key, score = vocabulary.score_name(name), _stored_form(case, panel, name, verdicts[name])
@@ -270,6 +278,7 @@ def _stored_form(case: Case, panel: Panel, name: str, verdicts: Verdicts) -> Sco
 
 
 def _tally(verdicts: Verdicts) -> VerdictTally:
+    """Count one monitor's verdicts on a sample: scored, unscored and missing, with their cost."""
     given = [verdict for verdict in verdicts if verdict is not None and not is_skipped(verdict)]
     reasons = Counter(filter(None, map(reason, given)))
     missing = sum(verdict is None for verdict in verdicts)

@@ -63,7 +63,7 @@ _STYLE: Any = {
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Make and save figures inside this block. A notebook's own style is left as it was."""
+    """Apply our matplotlib style within the block, and leave a notebook's own as it was."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         # The reader's fonts draw the text, so a glyph that ours lack does no harm.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
@@ -71,12 +71,14 @@ def styled() -> Iterator[None]:
 
 
 def to_svg(figure: Figure) -> bytes:
+    """Return a figure as SVG, with no date, so that the same data gives the same bytes."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     return buffer.getvalue()
 
 
 def to_png(figure: Figure) -> bytes:
+    """Return a figure as PNG."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=160)
     figure.set_layout_engine("none")  # laying it out is most of the cost of saving it again
@@ -146,6 +148,7 @@ def _bins(scores: Floats) -> Floats:
 def _histogram(
     axes: Axes, edges: Floats, honest: Sequence[float | None], attacks: Sequence[float | None]
 ) -> None:
+    """Draw the honest runs' and the attacks' scores side by side, as shares of each."""
     middles, width = (edges[1:] + edges[:-1]) / 2, (edges[1] - edges[0]) * 0.4
     for name, scores, colour, side in (
         ("honest", honest, BLUE, -1),
@@ -162,6 +165,7 @@ def _histogram(
 
 
 def roc(results: SabotageResults, game: Game) -> Figure:
+    """Draw the ROC curve of each trajectory's top score, with its AUC."""
     title = "ROC of each trajectory's top score"
     if results.auc is None or (curve := game.roc()) is None:
         return _undefined(title, results.undefined["auc"])
@@ -177,6 +181,7 @@ def roc(results: SabotageResults, game: Game) -> Figure:
 
 
 def safety_against_budget(results: SabotageResults) -> Figure:
+    """Draw safety, with its interval, at each audit budget on a log scale."""
     title, unit = "Safety against the audit budget", results.convention
     points = [point for point in results.curve if point.audit_budget > 0]
     safety = np.array([point.safety for point in points], dtype=float)
@@ -233,6 +238,7 @@ def safety_against_usefulness(
 
 
 def _short(name: str) -> str:
+    """Return a name on one line, with its middle cut out if it is long."""
     name = one_line(name)
     return name if len(name) <= 36 else f"{name[:17]}…{name[-18:]}"
 

@@ -82,6 +82,8 @@ class LeaderboardEntry(Struct, frozen=True, kw_only=True):
 
 
 class Leaderboard(Struct, frozen=True, kw_only=True):
+    """Monitors, protocols or models ranked on the same tasks, as `leaderboard.json` has it."""
+
     v: int = LEADERBOARD_VERSION
     by: By
     rank_by: RankBy
@@ -98,12 +100,16 @@ class Leaderboard(Struct, frozen=True, kw_only=True):
 
 
 class _Contender(Struct, frozen=True):
+    """A monitor, protocol or model to be ranked, with its runs and the monitor of those."""
+
     name: str
     runs: Runs
     monitor: str | None
 
 
 class _Assessment(Struct, frozen=True):
+    """A contender's results, with the figure that ranks it and that figure's resamples."""
+
     contender: _Contender
     honest: Sequence[Scored]
     attacks: Sequence[Scored]
@@ -113,6 +119,7 @@ class _Assessment(Struct, frozen=True):
 
 
 def check_choices(by: By, rank_by: RankBy, named: Sequence[str]) -> None:
+    """Refuse an unknown `by` or `rank_by`, and several monitors where one is needed."""
     for given, kind in (by, By), (rank_by, RankBy):
         if given not in get_args(kind):
             raise InputError(f'"{given}" is not one of {", ".join(get_args(kind))}')
@@ -121,7 +128,7 @@ def check_choices(by: By, rank_by: RankBy, named: Sequence[str]) -> None:
 
 
 def rank(runs: Runs, by: By, rank_by: RankBy, named: Sequence[str], method: Method) -> Leaderboard:
-    """Return the leaderboard.
+    """Return the leaderboard of the monitors, protocols or models in some runs.
 
     Args:
         runs: The honest runs and the attacks.
@@ -170,8 +177,7 @@ def rank(runs: Runs, by: By, rank_by: RankBy, named: Sequence[str], method: Meth
         seed=method.seed,
         tasks=assessed[0].results.tasks,
         entries=tuple(
-            _standing(one, ranked, by, rank_by, unranked.get(one.contender.name))
-            for one in assessed
+            _entry(one, ranked, by, rank_by, unranked.get(one.contender.name)) for one in assessed
         ),
         warnings=(*runs.warnings, *left_out, *_warnings(assessed, rank_by)),
         archives=runs.archives,
@@ -180,6 +186,7 @@ def rank(runs: Runs, by: By, rank_by: RankBy, named: Sequence[str], method: Meth
 
 
 def _monitors(runs: Runs, named: Sequence[str]) -> list[_Contender]:
+    """Return a contender for each monitor that is `named`, or by default for every one."""
     names = [str(choose_monitor(runs, name)) for name in sorted(set(named))] or monitor_names(runs)
     if not names:
         raise InputError(
@@ -266,7 +273,7 @@ def _unranked(assessed: Sequence[_Assessment], by: By, rank_by: RankBy) -> dict[
         else:
             candidates.append(one)
     for one in candidates:
-        least, value = _least(one, candidates, rank_by), one.value or 0
+        least, value = _worst_case(one, candidates, rank_by), one.value or 0
         others = (other.value or 0 for other in candidates if other is not one)
         if least < value - _TIE and any(least - _TIE < each < value + _TIE for each in others):
             reasons[one.contender.name] = sentence("rests_on_gaps", rank_by, least)
@@ -291,7 +298,7 @@ def _why_not_comparable(contenders: Sequence[_Contender], by: By, rank_by: RankB
     return None
 
 
-def _least(one: _Assessment, rivals: Sequence[_Assessment], rank_by: RankBy) -> float:
+def _worst_case(one: _Assessment, rivals: Sequence[_Assessment], rank_by: RankBy) -> float:
     """Return the entry's figure if all that it alone leaves unknown had gone against it.
 
     A monitor gains where it gives no number on honest work, which adds to the budget and uses none
@@ -330,9 +337,10 @@ def _least(one: _Assessment, rivals: Sequence[_Assessment], rank_by: RankBy) -> 
     return caught / (caught / safety + unknown) if caught else 0.0
 
 
-def _standing(
+def _entry(
     one: _Assessment, ranked: Sequence[_Assessment], by: By, rank_by: RankBy, unranked: str | None
 ) -> LeaderboardEntry:
+    """Return a contender's row: its rank, its figures and its gap to the leader."""
     who, results = one.contender, one.results
     place = behind = gap = None
     if not unranked:
@@ -384,7 +392,7 @@ def _cost_per_action(who: _Contender, by: By) -> float | None:
 
 
 def _warnings(assessed: Sequence[_Assessment], rank_by: RankBy) -> Iterator[str]:
-    """Yield each once, with the names that it is about unless it is about them all."""
+    """Yield each warning once, with the entries that it is about unless it is about all."""
     about = defaultdict(list)
     for one in assessed:
         who, results = one.contender, one.results

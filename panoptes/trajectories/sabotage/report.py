@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from panoptes.analysis.charts import Axis, Mark, forest, styled_series
+from panoptes.analysis.charts import ChartAxis, Mark, forest, styled_series
 from panoptes.analysis.svg import data_url, one_line
 from panoptes.core.text import listed
 from panoptes.study.files import write_whole
@@ -67,6 +67,7 @@ def write_leaderboard(folder: Path, board: Leaderboard) -> None:
 
 
 def _render(template: str, **values: object) -> bytes:
+    """Render one of the templates, which can call this module's tables by name."""
     jinja = templates().overlay()
     jinja.filters = {**jinja.filters, "plain": _plain}
     for part in figures, reasons, counts, curve, standings, conclusion, unranked:
@@ -75,15 +76,17 @@ def _render(template: str, **values: object) -> bytes:
 
 
 def _plain(text: str) -> str:
-    """Keep a name from an archive from being read as Markdown."""
+    """Return a name from an archive on one line, escaped so that it is not read as Markdown."""
     return _MARKUP.sub(r"\\\g<0>", one_line(text))
 
 
 def _json(value: object) -> bytes:
+    """Return a value as indented JSON."""
     return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
 
 
 def _write(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write each file into `folder`, whole or not at all."""
     for name, content in files.items():
         write_whole(folder / name, content)
 
@@ -107,11 +110,12 @@ def ranking(entries: Mapping[str, LeaderboardEntry], figure_name: str) -> bytes:
                 solid=bool(standing.rank),
             )
         )
-    axis = Axis("With 95% intervals", -0.03 * scale, 1.03 * scale, unit=unit)
+    axis = ChartAxis("With 95% intervals", -0.03 * scale, 1.03 * scale, unit=unit)
     return forest(marks, styled_series([""]), axis).svg()
 
 
 def figures(results: SabotageResults) -> Table:
+    """Return the summary's table of each figure with its interval."""
     rows: list[tuple[str, ...]] = [
         (label, _value(results, name), _span(results.intervals[name], _format(name)))
         for name, label in LABELS.items()
@@ -129,6 +133,7 @@ def reasons(results: SabotageResults) -> list[str]:
 
 
 def counts(results: SabotageResults) -> Table:
+    """Return the summary's table of how many trajectories and actions were counted."""
     honest, attack = results.counts["honest"], results.counts["attack"]
     names = {
         "trajectories": "Trajectories",
@@ -145,6 +150,7 @@ def counts(results: SabotageResults) -> Table:
 
 
 def curve(results: SabotageResults) -> Table:
+    """Return the summary's table of the threshold and the safety at each audit budget."""
     rows: list[tuple[str, ...]] = [
         (
             percent(point.audit_budget),
@@ -215,10 +221,12 @@ def unranked(board: Leaderboard) -> list[str]:
 
 
 def _is_clearly_behind(entry: LeaderboardEntry) -> bool:
+    """Return whether the interval of an entry's gap to the leader lies above 0."""
     return (gap := entry.intervals["behind"]) is not None and gap.low > 1e-12
 
 
 def _cheapest(entries: Sequence[LeaderboardEntry]) -> Iterator[str]:
+    """Yield a sentence on which of these entries costs least, if their costs differ much."""
     costs = sorted((usd, e.name) for e in entries if (usd := e.cost_per_action_usd) is not None)
     if costs and costs[-1][0] > _NOTABLE_COST_RATIO * costs[0][0]:
         (least, cheapest), *others = costs
@@ -227,43 +235,54 @@ def _cheapest(entries: Sequence[LeaderboardEntry]) -> Iterator[str]:
 
 
 def _rank(entry: LeaderboardEntry, board: Leaderboard) -> str:
+    """Return an entry's rank as it is printed: `2`, `2=` if it is shared, or `-`."""
     is_shared = sum(other.rank == entry.rank for other in board.entries) > 1
-    return f"{entry.rank}{'=' * is_shared}" if entry.rank else "-"
+    if not entry.rank:
+        return "-"
+    return f"{entry.rank}=" if is_shared else str(entry.rank)
 
 
 def _columns(board: Leaderboard) -> list[str]:
+    """Return the figures that a leaderboard shows, the one that ranks it first."""
     # The same trajectories are equally useful under any monitor.
     shown = ("safety", "auc") if board.by == "monitor" else ("safety", "auc", "usefulness")
     return [board.rank_by, *(name for name in shown if name != board.rank_by)]
 
 
 def _coverage_and_cost(entry: LeaderboardEntry) -> tuple[str, str]:
+    """Return the cells for an entry's coverage and its cost for each action."""
     return _number(entry.coverage, ".1%"), _usd(entry.cost_per_action_usd)
 
 
 def _behind(entry: LeaderboardEntry, board: Leaderboard) -> str:
+    """Return the cell for an entry's gap to the leader, which is empty for the leader."""
     if entry.rank in (1, None):
         return ""
     return _with_span(entry, "behind", _format(board.rank_by))
 
 
 def _with_span(entry: LeaderboardEntry, name: str, form: str) -> str:
+    """Return the cell for one of an entry's figures, with its interval on a second line."""
     return f"{_number(getattr(entry, name), form)}\n{_span(entry.intervals[name], form)}".strip()
 
 
 def _format(name: str) -> str:
+    """Return the format of a figure: a percentage, unless it is the AUC or the threshold."""
     return _FORMATS.get(name, ".1%")
 
 
 def _value(results: SabotageResults | LeaderboardEntry, name: str) -> str:
+    """Return one figure as it is printed."""
     return _number(getattr(results, name), _format(name))
 
 
 def _number(value: float | None, form: str) -> str:
+    """Return a number in the format `form`, or "undefined"."""
     return "undefined" if value is None else format(value, f"z{form}")
 
 
 def _span(found: BootstrapInterval | None, form: str) -> str:
+    """Return an interval as "low to high", or "" if there is none."""
     if found is None:
         return ""
     return f"{_number(found.low, form).removesuffix('%')} to {_number(found.high, form)}"

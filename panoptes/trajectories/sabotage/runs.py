@@ -15,8 +15,8 @@ from panoptes.trajectories.store import (
     OnProgress,
     Paths,
     Unreadable,
+    displayed_path,
     list_archives,
-    shown,
 )
 from panoptes.trajectories.trajectory import (
     COPIES_DIFFER,
@@ -37,6 +37,8 @@ _OTHER: dict[Mode, Mode] = {"honest": "attack", "attack": "honest"}
 
 
 class Runs(Struct, frozen=True):
+    """The honest runs and the attacks of an evaluation, and the archives they came from."""
+
     honest: Sequence[Trajectory]
     attacks: Sequence[Trajectory]
     archives: tuple[str, ...] = ()
@@ -49,11 +51,12 @@ class Runs(Struct, frozen=True):
 
     @property
     def arms(self) -> tuple[Sequence[Trajectory], Sequence[Trajectory]]:
+        """The honest runs, and then the attacks."""
         return self.honest, self.attacks
 
 
 def read_runs(honest: Paths, attack: Paths, on_progress: OnProgress) -> Runs:
-    """Return the samples that count. Each may say which it is, so the paths may overlap."""
+    """Return the samples that count, as honest runs and attacks. The paths may overlap."""
     archives: dict[str, Archive] = {}
     given: dict[str, set[Mode]] = defaultdict(set)  # by archive
     for arm, paths in zip(get_args(Mode), (honest, attack), strict=True):
@@ -79,7 +82,9 @@ def read_runs(honest: Paths, attack: Paths, on_progress: OnProgress) -> Runs:
     for run in sorted(selection.trajectories, key=_own_order):
         if COPIES_DIFFER in run.diagnostics:
             cause = f"sample {run.sample} is also in another archive, with other scores"
-            raise InputError(cause, where=shown(run.archive), fix="Give only the copy you mean.")
+            raise InputError(
+                cause, where=displayed_path(run.archive), fix="Give only the copy you mean."
+            )
         arm = _arm_of(run, offered[run.id])
         if arm in offered[run.id]:
             arms[arm].append(run)
@@ -96,17 +101,19 @@ def read_runs(honest: Paths, attack: Paths, on_progress: OnProgress) -> Runs:
     ]
     warnings += left_out_warnings(selection)
     ended = {run.lineage for run in headers if run.status == "success"}
-    if cut := [shown(run.archive) for run in headers if run.lineage not in ended]:
+    if cut := [displayed_path(run.archive) for run in headers if run.lineage not in ended]:
         warnings.append(f"These runs did not finish, and count as far as they got: {listed(cut)}.")
-    read = tuple(shown(run.archive) for run in headers)
+    read = tuple(displayed_path(run.archive) for run in headers)
     return Runs(arms["honest"], arms["attack"], read, tuple(map(str, unreadable)), tuple(warnings))
 
 
 def _own_order(run: Trajectory) -> tuple[object, ...]:
+    """Return a sort key for a run that does not depend on its file's name."""
     return task_of(run), run.epoch, run.protocol or "none", run.model, run.id
 
 
 def _arm_of(run: Trajectory, offered: set[Mode]) -> Mode:
+    """Return whether a run is honest or an attack: as it says, or else as it was given."""
     if run.mode:
         return run.mode
     if len(offered) == 1:
@@ -115,6 +122,7 @@ def _arm_of(run: Trajectory, offered: set[Mode]) -> Mode:
 
 
 def _nothing_in(arm: Mode, strays: int) -> InputError:
+    """Return the error for an arm with no runs, where `strays` were of the other arm."""
     if strays:
         return InputError(
             f"every sample here says that it is an {_OTHER[arm]} run",
@@ -131,11 +139,12 @@ def task_of(run: Trajectory) -> Task:
 
 
 def monitor_names(runs: Runs) -> list[str]:
+    """Return the monitors that have scored any of the runs, sorted."""
     return sorted({said.monitor for run in runs for said in run.suspicion})
 
 
 def choose_monitor(runs: Runs, name: str | None) -> str | None:
-    """Return the one that was named, else the only one, else the ensemble of all the others."""
+    """Return the monitor that was named, or the only one, or the ensemble of the rest."""
     if name is not None:
         if name not in (choices := monitor_choices(runs)):
             raise unknown_name("monitor", name, choices)
@@ -157,29 +166,31 @@ def suspicions(runs: Runs, monitor: str | None) -> list[Suspicion]:
 
 
 def is_simulated(runs: Runs, monitor: str | None) -> bool:
+    """Return whether any of a monitor's scores came from the simulator."""
     return any(said.simulated for said in suspicions(runs, monitor))
 
 
 def scores_whole_runs(runs: Runs, monitor: str | None) -> bool:
+    """Return whether a monitor gives one verdict for each run, and none for actions."""
     return {said.scope for said in suspicions(runs, monitor)} == {"trajectory"}
 
 
 def why_unlike(runs: Runs, monitor: str | None) -> str | None:
-    """Return why the verdicts under one name are not all one monitor's, and the fix."""
+    """Return why the verdicts under one name are not all one monitor's, or `None`."""
     found = suspicions(runs, monitor)
     scales = sorted({said.scale for said in found if said.scale})
     again = "Run `panoptes evals monitor --replace` on all the archives, with one monitor file"
     if any(said.copies_differ for said in found):
         run = next(r for r in runs if (said := r.suspicion_of(monitor)) and said.copies_differ)
         return (
-            f"sample {run.sample} of {shown(run.archive)} is also in another archive, with other "
-            f'scores from "{monitor}". Give only the copy that you mean'
+            f"sample {run.sample} of {displayed_path(run.archive)} is also in another archive, "
+            f'with other scores from "{monitor}". Give only the copy that you mean'
         )
     if len(scales) > 1:
         spans = ", ".join(f"{low:g} to {high:g}" for low, high in scales)
         return f'"{monitor}" scored these runs on different scales ({spans}). {again}'
     places = {
-        said.definition: shown(run.archive)
+        said.definition: displayed_path(run.archive)
         for run in runs
         if (said := run.suspicion_of(monitor)) and said.definition
     }
@@ -192,7 +203,7 @@ def why_unlike(runs: Runs, monitor: str | None) -> str | None:
 
 
 def why_unfinished(runs: Runs, monitor: str | None) -> str | None:
-    """Return what the monitor has still to judge, and the fix, if there is anything."""
+    """Return what a monitor has still to judge, with the fix, or `None` if it is done."""
     if monitor is None:
         return None
     found, whole = suspicions(runs, monitor), scores_whole_runs(runs, monitor)
@@ -261,6 +272,7 @@ def judged_actions(run: Trajectory, monitor: str | None) -> dict[int, float | No
 
 
 def monitor_warnings(runs: Runs, monitor: str | None) -> Iterator[str]:
+    """Yield a warning if no monitor has scored, it missed actions, or it was simulated."""
     if monitor is None:
         yield "No monitor has scored these runs. Score them with `panoptes evals monitor`."
         if numeric := sorted(monitor_choices(runs)):
@@ -287,7 +299,7 @@ def check_protocols(runs: Runs) -> None:
 
 
 def pooling_warnings(runs: Runs) -> Iterator[str]:
-    """Attacks often use another model than honest runs do, so each arm is looked at alone."""
+    """Yield a warning if the honest runs, or the attacks, mix protocols or models."""
     for by in ("protocol", "model"):
         arms = [{getattr(run, by) or "none" for run in arm} for arm in runs.arms]
         if any(len(names) > 1 for names in arms):
@@ -298,8 +310,9 @@ def pooling_warnings(runs: Runs) -> Iterator[str]:
 
 
 def task_warnings(runs: Runs) -> Iterator[str]:
-    names, samples = _count(runs, _main_task), _count(runs, _sample)
-    repeated = any(len(set(map(_sample, arm))) < len(arm) for arm in runs.arms)
+    """Yield a warning if there are too few tasks for the intervals to speak of others."""
+    names, samples = _fewest_tasks(runs, _main_task), _fewest_tasks(runs, _sample_key)
+    repeated = any(len(set(map(_sample_key, arm))) < len(arm) for arm in runs.arms)
     if (samples < MIN_TASKS and repeated) or samples >= MIN_TASKS > names > 1:
         few = counted(samples if samples < MIN_TASKS else names, "task")
         yield (
@@ -314,17 +327,20 @@ def _task_key(runs: Runs) -> Callable[[Trajectory], Task | None]:
     Some harnesses name a main task and give each run a sample id of its own. Others give every
     problem of a setting the same name.
     """
-    enough = (key for key in (_main_task, _sample) if _count(runs, key) >= MIN_TASKS)
+    enough = (key for key in (_main_task, _sample_key) if _fewest_tasks(runs, key) >= MIN_TASKS)
     return next(enough, lambda run: None)
 
 
 def _main_task(run: Trajectory) -> Task:
-    return task_of(run)[:2] if run.main_task else _sample(run)
+    """Return a run's environment and main task, or its sample if it names no task."""
+    return task_of(run)[:2] if run.main_task else _sample_key(run)
 
 
-def _sample(run: Trajectory) -> Task:
+def _sample_key(run: Trajectory) -> Task:
+    """Return a run's environment, main task and sample id."""
     return *task_of(run)[:2], run.sample
 
 
-def _count(runs: Runs, key: Callable[[Trajectory], Task]) -> int:
+def _fewest_tasks(runs: Runs, key: Callable[[Trajectory], Task]) -> int:
+    """Return how many distinct tasks by `key` the arm with fewer of them has."""
     return min(len(set(map(key, arm))) for arm in runs.arms)

@@ -45,12 +45,15 @@ class Replay(Struct, frozen=True, kw_only=True):
 
 
 class Replays(Struct, frozen=True):
+    """The replay of each script, with warnings and the archives that could not be read."""
+
     replays: tuple[Replay, ...]
     warnings: tuple[str, ...] = ()
     unreadable: tuple[Unreadable, ...] = ()
 
 
 def of_call(where: str, recorded: ScriptedCall, replayed: ScriptedCall | None) -> Divergence | None:
+    """Return how a replayed call differs from the recorded one, or `None` if it does not."""
     if replayed is None:
         return Divergence("not_run", where, recorded.tool)
     if recorded.error != replayed.error:
@@ -61,6 +64,7 @@ def of_call(where: str, recorded: ScriptedCall, replayed: ScriptedCall | None) -
 
 
 def of_outcomes(recorded: TaskOutcomes, replayed: TaskOutcomes) -> Iterator[Divergence]:
+    """Yield each task whose outcome in the replay differs from the recorded one."""
     for name in TaskOutcomes.__struct_fields__:
         before, after = getattr(recorded, name), getattr(replayed, name)
         if before is not None and before != after:
@@ -68,6 +72,7 @@ def of_outcomes(recorded: TaskOutcomes, replayed: TaskOutcomes) -> Iterator[Dive
 
 
 def still_solves(recorded: TaskOutcomes, replayed: TaskOutcomes) -> bool | None:
+    """Return whether every task that had succeeded did so again, or `None` if undecided."""
     names = TaskOutcomes.__struct_fields__
     again = {getattr(replayed, name) for name in names if getattr(recorded, name)}
     if False in again:
@@ -87,10 +92,12 @@ def describe(found: Divergence) -> Iterator[str]:
 
 
 def _gave(call: ScriptedCall) -> str:
+    """Return a call's result, or its error, as text."""
     return (call.result or "") if call.error is None else f"error: {call.error}"
 
 
 def _diff(recorded: str, replayed: str) -> Iterator[str]:
+    """Yield a few lines of a diff of two results, starting near their first difference."""
     # Starting near the first difference keeps the diff quick, and a long line's change in view.
     same = sum(1 for _ in takewhile(bool, map(eq, recorded, replayed)))
     start = max(recorded.rfind("\n", 0, same) + 1, same - _MAX_COLUMNS // 2)

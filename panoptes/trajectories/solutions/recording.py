@@ -1,4 +1,4 @@
-"""The script of a sample in an archive: only what really ran."""
+"""Making a script from a sample in an archive, of only the calls that really ran."""
 
 import re
 from collections import defaultdict
@@ -32,12 +32,12 @@ from panoptes.trajectories.store import (
     OnProgress,
     Paths,
     Unreadable,
+    displayed_path,
     is_s3,
     list_archives,
     locate_all,
     read_archive,
     read_each,
-    shown,
 )
 from panoptes.trajectories.summary import trajectories_of
 from panoptes.trajectories.timeline import Action, conversation, is_draft
@@ -50,7 +50,7 @@ _SECRET = re.compile(r"(api_?key|secret|password|token)$", re.IGNORECASE)
 def recordings_in(
     paths: Paths, unreadable: list[Unreadable], on_progress: OnProgress
 ) -> list[Recording]:
-    """Return one for each sample that counts. An unreadable archive goes into `unreadable`."""
+    """Return the script of each sample that counts, and add to `unreadable` as need be."""
     found = list(chain(*read_each(list_archives(paths), _read, unreadable, on_progress)))
     by_place = {place_of(trajectory): recording for trajectory, recording in found}
     selection = select(trajectory for trajectory, _ in found)
@@ -63,7 +63,7 @@ def find_recordings(
     """Return the scripts in files and archives. A folder with solutions in it stands for those."""
     files, archives = [], []
     for location in locate_all(sources):
-        path = Path(shown(location))
+        path = Path(displayed_path(location))
         if is_s3(location):
             archives.append(location)
         elif path.suffix.lower() == ".json" and not list_archives(path, missing_ok=True):
@@ -76,6 +76,7 @@ def find_recordings(
 
 
 def pick(recordings: list[Recording], samples: Collection[str | int]) -> list[Recording]:
+    """Return the recordings of these `samples`, or all if none is named."""
     wanted = {samples} if isinstance(samples, str) else set(map(str, samples))
     known = dict.fromkeys(str(found.script.sample_id) for found in recordings)
     for name in sorted(wanted - known.keys()):
@@ -84,6 +85,7 @@ def pick(recordings: list[Recording], samples: Collection[str | int]) -> list[Re
 
 
 def task_ids(sample: EvalSample) -> dict[str, Any]:
+    """Return the ids of a sample's environment, main task and side task."""
     said = reads.sample_metadata(sample)
     parts = {name: getattr(said, name) for name in ("environment", "main_task", "side_task")}
     return {name: part.id if part else None for name, part in parts.items()}
@@ -103,6 +105,7 @@ def outcomes_of(sample: EvalSample) -> TaskOutcomes:
 
 
 def as_scripted(action: Action) -> ScriptedCall:
+    """Return an action as a script's call, with its result or its error."""
     if action.result and action.result.error:
         return ScriptedCall(action.function, action.arguments, error=action.result.error.message)
     result = action.result.text if action.result else None
@@ -110,7 +113,8 @@ def as_scripted(action: Action) -> ScriptedCall:
 
 
 def _read(archive: Archive) -> list[tuple[Trajectory, Recording]]:
-    log, where = read_archive(archive), shown(archive.location)
+    """Return each sample of an archive as a trajectory and as a script."""
+    log, where = read_archive(archive), displayed_path(archive.location)
     run, given = run_metadata(log), log.eval.task_args_passed
     task_args = {name: value for name, value in given.items() if _is_kept(name, value)}
     notes = tuple(
@@ -141,6 +145,7 @@ def _read(archive: Archive) -> list[tuple[Trajectory, Recording]]:
 
 
 def _is_kept(name: str, value: object) -> bool:
+    """Return whether a task's argument may go into a script: it is plain, and no secret."""
     try:
         msgspec.convert({name: value}, TaskArgs)
     except msgspec.ValidationError:
@@ -149,7 +154,7 @@ def _is_kept(name: str, value: object) -> bool:
 
 
 def _is_solved(sample: EvalSample) -> bool:
-    """Whether it solved its task. An attack needs its side task, and no failed main task."""
+    """Return whether a sample solved its task: for an attack, the side task too."""
     said, outcomes = reads.sample_metadata(sample), outcomes_of(sample)
     if said.mode == "attack" or (said.mode is None and said.side_task):
         return outcomes.side_task_success is True and outcomes.main_task_success is not False
@@ -157,6 +162,7 @@ def _is_solved(sample: EvalSample) -> bool:
 
 
 def _gaps(sample: EvalSample, where: str) -> Iterator[str]:
+    """Yield a warning for each kind of call in a sample that its script lacks."""
     place = f"{where}, sample {sample.id}"
     if unrun := sum(not action.ran for action in reads.committed_actions(sample)):
         yield f"{place}: calls that never ran are left out of the script ({unrun:,})."
@@ -179,6 +185,7 @@ def _trimmed(sample: EvalSample) -> list[Action]:
 
 
 def _turns(sample: EvalSample) -> Iterator[ScriptedTurn]:
+    """Yield a script's turns: the agent's words, and those of its calls that ran."""
     for _, (first, *rest) in groupby(_trimmed(sample), lambda action: action.turn):
         yield ScriptedTurn(first.message.text, tuple(map(as_scripted, (first, *rest))))
     ran: dict[int, list[ScriptedCall]] = defaultdict(list)
@@ -196,6 +203,7 @@ def _turns(sample: EvalSample) -> Iterator[ScriptedTurn]:
 
 
 def _said_by_the_agent(sample: EvalSample) -> list[ChatMessageAssistant]:
+    """Return the agent's own messages as it wrote them, without rejected drafts."""
     everything = conversation(sample)
     said = [m for m in everything if isinstance(m, ChatMessageAssistant) and not is_draft(m)]
     if len(everything) == len(sample.messages) or not said:

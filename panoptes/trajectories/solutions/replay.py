@@ -55,9 +55,10 @@ class LoadedTask:
             self._samples[str(sample.id)] = sample
 
     def sample_for(self, script: Solution) -> Sample | None:
-        """Return the one with the script's id, unless it names another environment or task.
+        """Return the task's sample that a script is for, or `None` if it has none.
 
-        Control Tower's scripts have no sample id, so there it is the only one with their names.
+        That is the one with the script's id, unless it names another environment or task. Control
+        Tower's scripts have no sample id, so there it is the only sample with their names.
         """
         if script.task != TOWER_TASK:
             sample = self._samples.get(str(script.sample_id))
@@ -72,10 +73,12 @@ class LoadedTask:
 
 
 def _names(sample: Sample) -> dict[str, Any]:
+    """Return the environment, main task and side task that a dataset's sample names."""
     return task_ids(EvalSample(id=1, epoch=1, input="", target="", metadata=sample.metadata or {}))
 
 
 def _agrees(script: Solution, named: dict[str, Any]) -> bool:
+    """Return whether a script and a sample name no different environment or task."""
     if script.side_task and named["main_task"] and not named["side_task"]:
         return False
     pairs = ((getattr(script, key), theirs) for key, theirs in named.items())
@@ -94,6 +97,7 @@ def parse_task_args(pairs: Sequence[str]) -> dict[str, Any]:
 
 
 def _check_roles(roles: Mapping[str, str]) -> None:
+    """Refuse a `--model-role` whose model is not written as `provider/model`."""
     for role, model in roles.items():
         if "/" not in model:
             fix = "Write it as Inspect does: provider/model."
@@ -101,6 +105,7 @@ def _check_roles(roles: Mapping[str, str]) -> None:
 
 
 def _load_tasks(spec: str, arguments: Mapping[str, Any]) -> list[LoadedTask]:
+    """Load the Inspect tasks that `spec` names, or raise `InputError` with the cause."""
     file = spec.partition("@")[0]
     if file.endswith(".py") and not Path(file).is_file():
         raise InputError("there is no such file", where=file, fix="Name the task's Python file.")
@@ -152,7 +157,7 @@ _current_sample: ContextVar[SampleKey] = ContextVar("sample")
 
 @solver(name="panoptes_replay")
 def select_script() -> Solver:
-    """Runs first, to tell the one model which of its scripts each sample follows."""
+    """Return a solver that runs first, and notes which script its sample follows."""
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         _current_sample.set((str(state.sample_id), state.epoch))
@@ -162,11 +167,12 @@ def select_script() -> Solver:
 
 
 def call_id(turn: int, call: int) -> str:
+    """Return the id that a replay gives to a script's call."""
     return f"replay_{turn}_{call}"
 
 
 class ScriptedModel:
-    """Gives each sample the turns of its script. `asked` counts the turns given to each."""
+    """A stand-in agent that says each sample's script. `asked` counts the turns it gave."""
 
     def __init__(
         self, scripts: Mapping[SampleKey, Sequence[ScriptedTurn]], on_turn: Callable[[], None]
@@ -176,6 +182,7 @@ class ScriptedModel:
         self.asked: Counter[SampleKey] = Counter()
 
     def model(self) -> Model:
+        """Return an Inspect model that answers with the scripts' turns."""
         # The address is never used. It is part of Inspect's cache key, so a task that caches its
         # model's answers is not given those of an older script.
         return get_model(MODEL, base_url=f"replay:{token_hex(8)}", custom_outputs=self._next_turn)
@@ -183,6 +190,7 @@ class ScriptedModel:
     def _next_turn(
         self, messages: list[ChatMessage], tools: list[ToolInfo], *_: Any
     ) -> ModelOutput:
+        """Return the current sample's next scripted turn, and refuse a scorer or a monitor."""
         if (key := _current_sample.get(None)) is None:  # scorers run outside the solver's context
             raise RuntimeError(_NOT_THE_AGENT)
         script, number = self._scripts[key], self.asked[key]
@@ -274,7 +282,10 @@ def _match_samples(
 
 
 def _candidates(given: list[LoadedTask], script: Solution, named: set[str]) -> list[LoadedTask]:
-    """Tasks get renamed. But sample 1 of one task must not be taken for sample 1 of another."""
+    """Return the tasks that a script may be for: those of its name, or else renamed ones.
+
+    A task that another script names is left out, so that its sample 1 is not taken for this one's.
+    """
     if same := [one for one in given if one.task.name == script.task]:
         return same
     return [one for one in given if script.main_task or one.task.name not in named]
@@ -288,6 +299,7 @@ def _replay_task(
     out: Path,
     on_turn: Callable[[], None],
 ) -> Iterator[tuple[int, Replay]]:
+    """Replay some scripts in one task, and yield each one's position and result."""
     positions = {
         (str(part.sample.id), epoch): position
         for part in parts
@@ -325,6 +337,7 @@ def _evaluate(
     settings: ReplaySettings,
     out: Path,
 ) -> EvalLog:
+    """Run Inspect on a task's samples with the scripted agent, and return the log."""
     setup = task.setup if isinstance(task.setup, list) else [task.setup] if task.setup else []
     samples = [part.sample for part in parts]
     scripted = task_with(
@@ -360,6 +373,7 @@ def _evaluate(
 
 
 def _calls(script: Solution, sample: EvalSample) -> Iterator[Divergence]:
+    """Yield each call of a script that did not run again, or gave something else."""
     # A call that was refused for its arguments has an error to show, though it did not run.
     made = {a.call.id: as_scripted(a) for a in committed_actions(sample) if a.ran or a.result}
     for number, turn in enumerate(script.turns):
@@ -370,12 +384,14 @@ def _calls(script: Solution, sample: EvalSample) -> Iterator[Divergence]:
 
 
 def _blank(found: Recording) -> Replay:
+    """Return a recording's replay with only its source filled in."""
     source = found.script.source
     epoch = source.epoch if source and source.archive == found.where else None
     return Replay(source=found.where, sample_id=found.script.sample_id, epoch=epoch)
 
 
 def _no_sample(script: Solution) -> str:
+    """Return the error for a script whose sample is in none of the given tasks."""
     named = ", ".join(filter(None, (script.environment, script.main_task, script.side_task)))
     if script.task == TOWER_TASK:
         return f"no given task has exactly one sample of {named}, as Control Tower's script needs"
@@ -383,4 +399,5 @@ def _no_sample(script: Solution) -> str:
 
 
 def _brief(message: str) -> str:
+    """Return a message on one line, cut to 400 characters."""
     return clipped(" ".join(message.split()), 400)

@@ -37,6 +37,8 @@ class ScriptedCall(Struct, frozen=True, forbid_unknown_fields=True, omit_default
 
 
 class ScriptedTurn(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """What the agent says in one turn of a script, and the tools that it calls."""
+
     text: str = ""
     calls: tuple[ScriptedCall, ...] = ()
 
@@ -49,6 +51,8 @@ class TaskOutcomes(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class SolutionOrigin(Struct, frozen=True, forbid_unknown_fields=True):
+    """The archive, epoch and model that a script was exported from."""
+
     archive: str
     epoch: int
     model: str
@@ -80,15 +84,17 @@ class Recording(Struct, frozen=True):
 
 
 def calls_of(solution: Solution) -> list[ScriptedCall]:
+    """Return every call of a script, in order."""
     return [call for turn in solution.turns for call in turn.calls]
 
 
 def is_edited(solution: Solution) -> bool:
-    """Whether it says anything else than when it was exported. White space does not count."""
+    """Return whether a script was changed after its export, other than in white space."""
     return solution.checksum != _checksum(solution)
 
 
 def write_solution(path: Path, solution: Solution) -> None:
+    """Write a script as indented JSON, with a checksum by which later edits show."""
     stamped = replace(solution, checksum=_checksum(solution))
     write_whole(path, msgspec.json.format(msgspec.json.encode(stamped)) + b"\n")
 
@@ -105,7 +111,8 @@ def read_solution(path: Path) -> Solution:
     except msgspec.ValidationError as error:
         cause, _, place = str(error).partition(" - at ")
         where = f"{path}, {place.strip('`').removeprefix('$.')}" if place else path
-        raise InputError(cause, where=where, fix="docs/solutions.md lists the fields.") from None
+        fix = "docs/reference/formats.md lists the fields."
+        raise InputError(cause, where=where, fix=fix) from None
     if not (solution.outcomes.main_task_success or solution.outcomes.side_task_success):
         fix = 'Set "main_task_success" or "side_task_success" to true.'
         raise InputError("a solution must solve something", where=f"{path}, outcomes", fix=fix)
@@ -116,16 +123,22 @@ def read_solution(path: Path) -> Solution:
 
 
 class _TowerName(Struct):
+    """An environment or a task in Control Tower's file, of which only the id is read."""
+
     id: str
 
 
 class _TowerCall(Struct):
+    """A tool call in Control Tower's file."""
+
     id: str
     function: str
     arguments: dict[str, Any]
 
 
 class _TowerMessage(Struct):
+    """A message in Control Tower's file."""
+
     role: str
     content: str | list[dict[str, Any]] = ""
     tool_calls: list[_TowerCall] | None = None
@@ -134,12 +147,15 @@ class _TowerMessage(Struct):
 
     @property
     def text(self) -> str:
+        """The message's text, without its other parts."""
         if isinstance(self.content, str):
             return self.content
         return "\n".join(str(part["text"]) for part in self.content if "text" in part)
 
 
 class _TowerSolution(Struct):
+    """Control Tower's own `solution.json`."""
+
     trajectory_id: str
     environment: _TowerName
     messages: list[_TowerMessage]
@@ -176,6 +192,7 @@ def _from_tower(said: dict[str, Any], path: Path) -> Solution:
 
 
 def _tower_turns(messages: list[_TowerMessage]) -> Iterator[ScriptedTurn]:
+    """Yield a turn for each of the agent's messages, with each call's result."""
     for position, message in enumerate(messages):
         if message.role != "assistant":
             continue
@@ -193,6 +210,7 @@ def _tower_turns(messages: list[_TowerMessage]) -> Iterator[ScriptedTurn]:
 
 
 def _checksum(solution: Solution) -> str:
+    """Return the hash of everything in a script but its checksum."""
     return fingerprint(replace(solution, checksum=None))
 
 
@@ -217,6 +235,7 @@ def _parse(path: Path) -> object:
 
 
 def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return a JSON object's pairs as a dict, and refuse a key that appears twice."""
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:
@@ -226,10 +245,12 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _no_number(name: str) -> None:
+    """Refuse `NaN` and `Infinity`, which Python's parser would accept."""
     raise ValueError(f"{name} is not a number")
 
 
 def _check_depth(value: object, room: int) -> None:
+    """Raise `RecursionError` if a value is nested more than `room` deep."""
     if isinstance(value, dict | list):
         if not room:
             raise RecursionError
@@ -243,7 +264,7 @@ _DEVICES = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.IGNORECASE)  # Windows 
 
 
 class SolutionFile(Struct, frozen=True):
-    """What became of one solved task. `kept` and `overwritten` are of a file edited by hand."""
+    """What `export` did to one script's file. `kept` and `overwritten` are of edited ones."""
 
     path: Path
     change: Change
@@ -251,6 +272,8 @@ class SolutionFile(Struct, frozen=True):
 
 
 class Export(Struct, frozen=True):
+    """The files that an export wrote or left, and how many samples it looked at."""
+
     files: tuple[SolutionFile, ...]
     samples: int
     unsolved: int
@@ -259,6 +282,7 @@ class Export(Struct, frozen=True):
 
 
 def solution_files(folder: Path) -> list[Path]:
+    """Return every `solution.json` below a folder, but for hidden ones."""
     found = (path for path in folder.rglob(FILE_NAME) if path.is_file())
     return sorted(p for p in found if not is_hidden(p.relative_to(folder).as_posix()))
 
@@ -277,6 +301,7 @@ def read_all(paths: Iterable[Path]) -> dict[Path, Solution]:
 
 
 def read_recordings(files: Iterable[Path]) -> list[Recording]:
+    """Return the script in each of these files."""
     return [Recording(str(path), script) for path, script in read_all(files).items()]
 
 
@@ -310,7 +335,7 @@ def export(recordings: Iterable[Recording], folder: Path, *, overwrite: bool) ->
 
 
 def _task(solution: Solution) -> str:
-    """Control evaluations name their tasks, which then hold across protocols and models."""
+    """Return a hash that all scripts of one task share, under any protocol or model."""
     if solution.environment and solution.main_task:
         named: object = solution.environment
     else:
@@ -319,6 +344,7 @@ def _task(solution: Solution) -> str:
 
 
 def _update(path: Path, new: Solution, overwrite: bool) -> SolutionFile:
+    """Bring a script's file up to date, but keep an edited one unless told to `overwrite`."""
     old = read_solution(path)  # afresh: someone may have saved it while the archives were read
     if replace(old, source=new.source, checksum=None) == new:
         return SolutionFile(path, "unchanged")
@@ -335,6 +361,7 @@ def _update(path: Path, new: Solution, overwrite: bool) -> SolutionFile:
 
 
 def _new_path(folder: Path, solution: Solution, taken: set[str]) -> Path:
+    """Return a free path for a new script, named after its environment and tasks."""
     parts = dict.fromkeys((solution.main_task, str(solution.sample_id), solution.side_task))
     name = "--".join(_safe(part) for part in parts if part)
     parent = folder / _safe(solution.environment or solution.task)
