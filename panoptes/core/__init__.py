@@ -13,6 +13,6 @@ The nouns, in the order in which a study meets them:
 - `answers`: the text, reasoning and JSON that an answer holds.
 - `codebook`: a *code* is a question about an answer. A *coder* (a person, a rule or a model) gives
   it a value.
-- `errors` and `problems` are what a person is told, in the words of `text`.
+- `errors` has what a person is told, in the words of `text`. A *problem* is a fault in a study.
 - `secrets` keeps tokens out of everything that is stored.
 """

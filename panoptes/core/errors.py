@@ -1,4 +1,4 @@
-"""The ways in which a command stops early: an error that a person reads, or Ctrl-C.
+"""Why a command stops early: an error, a problem that `check` found in a study, or Ctrl-C.
 
 Each error says where, what, and what to do. A finalizer or a library can swallow the
 `KeyboardInterrupt` of a Ctrl-C, so the key press is also remembered.
