@@ -87,15 +87,35 @@ def monitor(
     on_progress: OnProgress = quietly,
     mongo: str | None = None,
 ) -> Monitoring:
-    """Score `archives` with `monitors`, and write the verdicts into them or into copies in `to`.
+    """Score the actions in archives with monitors, and write the verdicts into the archives.
 
-    A monitor is the path of a monitor file, or "action" or "trajectory" for a shipped one. Each is
-    run on each of `models`, if any are given, and asked `draws` times. `ensembles` are rules (mean,
-    median, max, min) that combine them all; `name` names a single one. Calls are logged in `work`,
-    and `budget_usd` caps all that is logged there. Calling again buys only what is missing.
-    `replace` lets verdicts from another model or prompt be dropped. `on_progress` counts the
-    archives from 0 as they are read, and again as they are written. The index at `mongo`, if any,
-    is brought up to date with them.
+    Calling it again buys only the verdicts that are missing.
+
+    Args:
+        archives: The `.eval` files, folders or `s3://` addresses.
+        monitors: Paths of monitor files, or "action" or "trajectory" for one that comes with
+            Panoptes.
+        models: Runs each monitor on each of these models, in place of its own.
+        draws: How many times each monitor is asked.
+        ensembles: Rules that combine all the monitors: "mean", "median", "max" or "min".
+        name: The name of the ensemble, if there is just one.
+        to: A folder for scored copies. By default, the verdicts go into the archives themselves.
+        work: The folder in which the calls are logged.
+        budget_usd: A cap on the cost of all the calls that are logged in `work`.
+        replace: Allows verdicts from another model or prompt to be dropped.
+        engine: How the calls are made. By default, on threads of this process.
+        on_progress: Called with how many archives are done, and their total.
+        mongo: The address of a Mongo index to bring up to date.
+
+    Returns:
+        Each monitor's counts of verdicts, and the archives that changed. See its `complete`.
+
+    Examples:
+        >>> import subprocess, sys, panoptes
+        >>> files = panoptes.init(".", "control")
+        >>> made = subprocess.run([sys.executable, "run.py"], check=True, capture_output=True)
+        >>> panoptes.monitor("runs", "monitors/quick.toml").complete
+        True
     """
     panel = load_panel(several(monitors), several(models), draws, several(ensembles), name)
     with _planned(archives, panel, to, work, budget_usd, replace, on_progress) as planned:
@@ -136,7 +156,33 @@ def estimate_monitoring(
     engine: Engine = EMBEDDED,
     on_progress: OnProgress = quietly,
 ) -> MonitoringEstimate:
-    """Return what `monitor` would buy with the same arguments. No model is called."""
+    """Work out what `monitor` would buy with the same arguments. No model is called.
+
+    Args:
+        archives: The `.eval` files, folders or `s3://` addresses.
+        monitors: Paths of monitor files, or "action" or "trajectory" for one that comes with
+            Panoptes.
+        models: Runs each monitor on each of these models, in place of its own.
+        draws: How many times each monitor is asked.
+        ensembles: Rules that combine all the monitors: "mean", "median", "max" or "min".
+        name: The name of the ensemble, if there is just one.
+        to: A folder for scored copies. By default, the verdicts go into the archives themselves.
+        work: The folder in which the calls are logged.
+        budget_usd: A cap on the cost of all the calls that are logged in `work`.
+        replace: Allows verdicts from another model or prompt to be dropped.
+        engine: How the calls are made. By default, on threads of this process.
+        on_progress: Called with how many archives are done, and their total.
+
+    Returns:
+        The calls to make with their cost, and any archives that would be left out.
+
+    Examples:
+        >>> import subprocess, sys, panoptes
+        >>> files = panoptes.init(".", "control")
+        >>> made = subprocess.run([sys.executable, "run.py"], check=True, capture_output=True)
+        >>> panoptes.estimate_monitoring("runs", "monitors/quick.toml").calls.to_do > 0
+        True
+    """
     panel = load_panel(several(monitors), several(models), draws, several(ensembles), name)
     with _planned(archives, panel, to, work, budget_usd, replace, on_progress) as planned:
         job, _, left_out = planned
@@ -194,12 +240,30 @@ def sabotage_eval(
     seed: int = 0,
     on_progress: OnProgress = quietly,
 ) -> SabotageResults:
-    """Measure safety, usefulness, AUC and the threshold from scored archives. No model is called.
+    """Measure safety, usefulness and AUC from archives that a monitor has scored.
 
-    `honest` and `attack` are files, folders or `s3://` addresses, and may be the same. `monitor`
-    is needed where several scored the runs, and may name any numeric Score. With `out`, that folder
-    gets `results.json`, `summary.md` and the graphs. `on_progress` is told how many archives are
-    read, of how many.
+    Args:
+        honest: The archives of the honest runs: files, folders or `s3://` addresses.
+        attack: Those of the attacks. They may be the same, if each sample says which it is.
+        out: A folder for `results.json`, `summary.md` and the graphs. By default, none is written.
+        monitor: Whose scores to use, if several monitors gave some. It may name any numeric Score.
+        audit_budget: The share of honest work that people can audit.
+        convention: Whether that is a share of "actions" or of "trajectories".
+        resamples: How many resamples the intervals rest on.
+        seed: The seed of those resamples.
+        on_progress: Called with how many archives are done, and their total.
+
+    Returns:
+        Each figure with its interval, or the reason why it is undefined.
+
+    Examples:
+        >>> import subprocess, sys, panoptes
+        >>> files = panoptes.init(".", "control")
+        >>> made = subprocess.run([sys.executable, "run.py"], check=True, capture_output=True)
+        >>> scored = panoptes.monitor("runs", "monitors/quick.toml")
+        >>> results = panoptes.sabotage_eval("runs/honest.eval", "runs/attack.eval")
+        >>> results.monitor, 0 <= results.safety <= 1
+        ('quick', True)
     """
     method = Method(audit_budget, convention, resamples, seed)
     folder = None if out is None else output_folder(out)
@@ -227,11 +291,32 @@ def leaderboard(
     seed: int = 0,
     on_progress: OnProgress = quietly,
 ) -> Leaderboard:
-    """Rank monitors on the same trajectories, or protocols or models on the same tasks.
+    """Rank monitors on the same runs, or protocols or models on the same tasks.
 
-    `monitors` chooses those to rank, or the one under which to rank protocols or models. With
-    `out`, that folder gets `leaderboard.json` and `leaderboard.html`. The rest is as for
-    `sabotage_eval`.
+    Args:
+        honest: The archives of the honest runs: files, folders or `s3://` addresses.
+        attack: Those of the attacks. They may be the same, if each sample says which it is.
+        out: A folder for `leaderboard.json` and `leaderboard.html`. By default, none is written.
+        by: What to rank: each "monitor", "protocol" or "model".
+        rank_by: The figure that sets the order: "safety", "auc" or "usefulness".
+        monitors: The monitors to rank, or the one under which to rank protocols or models.
+        audit_budget: The share of honest work that people can audit.
+        convention: Whether that is a share of "actions" or of "trajectories".
+        resamples: How many resamples the intervals rest on.
+        seed: The seed of those resamples.
+        on_progress: Called with how many archives are done, and their total.
+
+    Returns:
+        An entry for each, best first. One whose figure could flatter it has no rank.
+
+    Examples:
+        >>> import subprocess, sys, panoptes
+        >>> files = panoptes.init(".", "control")
+        >>> made = subprocess.run([sys.executable, "run.py"], check=True, capture_output=True)
+        >>> scored = panoptes.monitor("runs", ["monitors/quick.toml", "monitors/careful.toml"])
+        >>> board = panoptes.leaderboard("runs/honest.eval", "runs/attack.eval")
+        >>> sorted(entry.name for entry in board.entries)
+        ['careful', 'quick']
     """
     method = Method(audit_budget, convention, resamples, seed)
     named = several(monitors)
@@ -250,10 +335,26 @@ def leaderboard(
 def export_solutions(
     archives: Paths, to: str | Path, *, overwrite: bool = False, on_progress: OnProgress = quietly
 ) -> Export:
-    """Write a `solution.json` into the folder `to` for each task that the archives solved.
+    """Write an editable `solution.json` for each task that the archives solved.
 
-    A file that was edited by hand is kept or, with `overwrite`, set aside and replaced. If any
-    file in the folder is invalid, nothing is written.
+    If any solution that is already in the folder is invalid, nothing is written.
+
+    Args:
+        archives: The `.eval` files, folders or `s3://` addresses.
+        to: The folder for the solutions.
+        overwrite: Sets aside and replaces a file that someone has edited. By default, it is kept.
+        on_progress: Called with how many archives are done, and their total.
+
+    Returns:
+        What became of each file, and how many samples solved nothing.
+
+    Examples:
+        >>> import subprocess, sys, panoptes
+        >>> files = panoptes.init(".", "control")
+        >>> made = subprocess.run([sys.executable, "run.py"], check=True, capture_output=True)
+        >>> export = panoptes.export_solutions("runs/honest.eval", "solved")
+        >>> export.files[0].path.name, export.files[0].change
+        ('solution.json', 'new')
     """
     folder = output_folder(to)
     require_evals()
@@ -275,12 +376,29 @@ def replay(
     allow_local: bool = False,
     on_progress: OnProgress = quietly,
 ) -> Replays:
-    """Issue recorded tool calls again in an Inspect task, and say where things went otherwise.
+    """Issue recorded tool calls again in an Inspect task, and find where things go otherwise.
 
-    `sources` are solutions or archives, and `samples` picks from them by id. `task` is
-    `task.py`, `task.py@name` or a registered name; `task_args` go over the recorded ones. The new
-    archives are written into `out`. Unless `allow_local`, a task whose commands would run on this
-    machine is refused.
+    Args:
+        sources: Solutions, or archives whose samples are replayed.
+        task: The Inspect task: `task.py`, `task.py@name` or a registered name.
+        out: The folder for the new archives.
+        samples: Only the samples with these ids. By default, all.
+        task_args: Arguments for the task, which override the recorded ones.
+        model_roles: A model for each other role in the task, such as a grader. These are really
+            called.
+        allow_local: Runs the calls on this machine if the task has no sandbox. Read them first.
+        on_progress: Called with how many turns have been replayed, and their total.
+
+    Returns:
+        For each script, whether it still solves its task, and each difference from the recording.
+
+    Examples:
+        >>> import subprocess, sys, panoptes
+        >>> files = panoptes.init(".", "control")
+        >>> made = subprocess.run([sys.executable, "run.py"], check=True, capture_output=True)
+        >>> solution = panoptes.export_solutions("runs/honest.eval", "solved").files[0].path
+        >>> panoptes.replay(solution, "task.py", allow_local=True).replays[0].solves
+        True
     """
     folder = output_folder(out)
     require_evals()
@@ -311,9 +429,29 @@ def check_solutions(
     allow_local: bool = False,
     on_progress: OnProgress = quietly,
 ) -> Replays:
-    """Replay every solution in a folder. Those that still work have `solves` true.
+    """Replay every solution in a folder, to see which still solve their tasks.
 
-    The new archives are kept only if there is an `out`. The rest is as for `replay`.
+    Args:
+        folder: The folder that `export_solutions` wrote to.
+        task: The Inspect task: `task.py`, `task.py@name` or a registered name.
+        out: A folder for the new archives. By default, they are not kept.
+        task_args: Arguments for the task, which override the recorded ones.
+        model_roles: A model for each other role in the task, such as a grader. These are really
+            called.
+        allow_local: Runs the calls on this machine if the task has no sandbox. Read them first.
+        on_progress: Called with how many turns have been replayed, and their total.
+
+    Returns:
+        The replay of each solution. Those that still work have `solves` true.
+
+    Examples:
+        >>> import subprocess, sys, panoptes
+        >>> files = panoptes.init(".", "control")
+        >>> made = subprocess.run([sys.executable, "run.py"], check=True, capture_output=True)
+        >>> export = panoptes.export_solutions("runs/honest.eval", "solved")
+        >>> checked = panoptes.check_solutions("solved", "task.py", allow_local=True)
+        >>> all(one.solves for one in checked.replays)
+        True
     """
     kept = None if out is None else output_folder(out)
     if not (files := solution_files(output_folder(folder))):

@@ -40,11 +40,27 @@ def seal(
     on_progress: OnProgress = quietly,
     mongo: str | None = None,
 ) -> Sealed:
-    """Write every logged answer, with its codes, into archives for each model and family.
+    """Write every logged answer, with its codes, into `.eval` archives.
 
-    `to` is a folder or an `s3://` address, by default the study's `derived/evals`. Only archives
-    whose answers or codes have changed are written, and never one that holds an answer which the
-    log lacks: those are in `Sealed.left_alone`. The index at `mongo`, if any, is updated.
+    Only archives whose answers or codes have changed are written, and never one that holds an
+    answer which the log lacks.
+
+    Args:
+        study: The study's folder.
+        to: A folder or an `s3://` address. By default, the study's `derived/evals`.
+        on_progress: Called with how many answers are done, and their total.
+        mongo: The address of a Mongo index to bring up to date.
+
+    Returns:
+        The archives that were written, and those that were left alone.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> sealed = panoptes.seal("study")
+        >>> sealed.answers
+        20
     """
     require_evals()
     from panoptes.dataset.snapshot import load_snapshot
@@ -70,14 +86,27 @@ def list_trajectories(
     sort: Sort = "archive",
     **where: Any,
 ) -> Listing:
-    """Return the samples that match `where`, each once, in the archives' order or by suspicion.
+    """List the samples in archives that match some filters, each once.
 
-    `where` are the filters of `evals ls`: `model`, `task`, `protocol`, `mode`, `main`, `side`,
-    `monitor`, `min_score`, `max_score`, `tags` (a list) and `scores` (a dict, by name).
+    Args:
+        paths: The `.eval` files, folders or `s3://` addresses.
+        limit: The most rows to return.
+        mongo: The address of a Mongo index. With it, no `paths` means all that it has.
+        on_progress: Called with how many archives are done, and their total.
+        sort: By "archive", or by "suspicion" with the highest first.
+        **where: The filters of `evals ls`: `model`, `task`, `protocol`, `mode`, `main`, `side`,
+            `monitor`, `min_score`, `max_score`, `tags` (a list) and `scores` (a dict, by name).
 
-    With `mongo`, the rows come from the index, and only an archive that has changed is opened; no
-    `paths` then means all that was indexed. Without it, the same rows come from the archives.
-    `limit` is the most rows to return, and `on_progress` counts the archives as they are read.
+    Returns:
+        A row for each sample, the total that match, and any archives that could not be read.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> sealed = panoptes.seal("study")
+        >>> panoptes.list_trajectories(sealed.folder, model="heron").total
+        10
     """
     require_evals()
     search = Search(where, sort, limit)
@@ -101,10 +130,26 @@ def read_transcripts(
     epoch: int | None = None,
     on_progress: OnProgress = quietly,
 ) -> SampleTranscripts:
-    """Return transcripts with their substeps and verdicts, always from the archives.
+    """Read samples' transcripts from archives, with their drafts and verdicts.
 
-    `sample` is a sample's id, eight or more characters that begin only one id, or a sealed
-    answer's response id. Left out, it means every sample. `epoch` counts from 1.
+    Args:
+        paths: The `.eval` files, folders or `s3://` addresses.
+        sample: A sample's id, eight or more characters that begin only one id, or a sealed answer's
+            response id. By default, every sample.
+        epoch: Only this epoch, counted from 1.
+        on_progress: Called with how many archives are done, and their total.
+
+    Returns:
+        Each transcript as titled passages, and any archives that could not be read.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> sealed = panoptes.seal("study")
+        >>> first = panoptes.read_transcripts(sealed.folder).transcripts[0]
+        >>> first.passages[-1].title
+        'assistant'
     """
     require_evals()
     archives = list_archives(_named(paths))
@@ -116,7 +161,24 @@ def read_transcripts(
 def eval_costs(
     paths: Paths = (), *, mongo: str | None = None, on_progress: OnProgress = quietly
 ) -> Costs:
-    """Return what the runs cost, by run, model and role. No `paths` means all in the index."""
+    """Add up what the runs in archives cost, with each call counted once.
+
+    Args:
+        paths: The `.eval` files, folders or `s3://` addresses.
+        mongo: The address of a Mongo index. With it, no `paths` means all that it has.
+        on_progress: Called with how many archives are done, and their total.
+
+    Returns:
+        The calls, tokens and dollars in all, and by run, model and role.
+
+    Examples:
+        >>> import panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> sealed = panoptes.seal("study")
+        >>> panoptes.eval_costs(sealed.folder).total.calls
+        20
+    """
     require_evals()
     if mongo and not locate_all(paths):
         from panoptes.trajectories.index import open_index
@@ -130,7 +192,24 @@ def eval_costs(
 
 
 def index_archives(paths: Paths, *, mongo: str, on_progress: OnProgress = quietly) -> Indexed:
-    """Index the new and changed archives at `paths`, and forget those that have gone from there."""
+    """Index new and changed archives in Mongo, and forget those that have gone.
+
+    Args:
+        paths: The `.eval` files, folders or `s3://` addresses.
+        mongo: The index's address, such as `mongodb://127.0.0.1:27017/panoptes`.
+        on_progress: Called with how many archives are done, and their total.
+
+    Returns:
+        How many archives were added, changed and removed.
+
+    Examples:
+        >>> import os, panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> summary = panoptes.run("study", engine=panoptes.Engine(limit=20))
+        >>> sealed = panoptes.seal("study")
+        >>> panoptes.index_archives(sealed.folder, mongo=os.environ["PANOPTES_MONGO_URL"]).samples
+        20
+    """
     require_evals()
     roots = _named(paths)
     from panoptes.trajectories.index import open_index

@@ -52,19 +52,22 @@ _ROUGH_SAMPLE = 50  # cells of each model, enough to tell whether a run is that 
 class Engine(Struct, frozen=True, kw_only=True):
     """How calls are made. `Engine()` makes them on threads of this process, with no server.
 
-    workers: start a private Redis, the writer and this many Celery workers.
-    broker: use the fleet at this Redis URL instead.
-    batch: use the providers' batch APIs; with `wait=False`, submit and leave.
-    limit: buy at most this many cells, spread over the models.
-    concurrency: calls at once per worker, or per provider with no fleet. By default a model
-        gets its stated `limits.concurrency`, or else 200.
-    flower_port: serve Flower here while a private fleet runs.
-    metrics_port, metrics_host: serve Prometheus metrics here during the run.
-    confirm: shown the estimate before anything is bought; it may decline.
-    yes: go ahead with a run that has no budget and is expected to cost over $100. Without this or
-        `confirm`, such a run raises `InputError`.
-    watch: shown the progress twice a second, and the summary at the end.
-    patience: how many seconds to wait for a provider, or a broker, that has gone down.
+    Attributes:
+        workers: Starts a private Redis, the writer and this many Celery workers.
+        broker: Uses the fleet at this Redis URL instead.
+        batch: Uses the providers' batch APIs.
+        wait: If false, submits the batches and returns.
+        limit: Buys at most this many cells, spread over the models.
+        concurrency: Calls at once for each worker, or for each provider with no fleet. By default a
+            model gets its stated `limits.concurrency`, or else 200.
+        flower_port: Serves Flower here while a private fleet runs.
+        metrics_port: Serves Prometheus metrics here during the run.
+        metrics_host: The address on which to serve them.
+        confirm: Is shown the estimate before anything is bought, and may decline.
+        watch: Is shown the progress twice a second, and the summary at the end.
+        patience: How many seconds to wait for a provider, or a broker, that has gone down.
+        yes: Goes ahead with a run that has no budget and is expected to cost over $100. Without
+            this or `confirm`, such a run raises `InputError`.
     """
 
     workers: int | None = None

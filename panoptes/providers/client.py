@@ -42,7 +42,25 @@ class ModelClient(Protocol):
     """What a plugin provides. Its messages are plain strings."""
 
     def complete(self, request: ModelRequest) -> ModelResponse:
-        """Make one attempt, blocking. Safe on threads and greenlets; raises only `CallError`."""
+        """Make one attempt at a request, and block until it is answered.
+
+        It must be safe on threads and greenlets, and raise only `CallError`.
+
+        Args:
+            request: The model, its system prompt, and the messages so far.
+
+        Returns:
+            The model's text, why it stopped, and the tokens that it used.
+
+        Examples:
+            >>> import panoptes
+            >>> class Echo:
+            ...     def complete(self, request):
+            ...         return panoptes.ModelResponse(request.messages[-1], "end", None)
+            >>> request = panoptes.ModelRequest(panoptes.ModelSpec("echo/1"), ("Hello",))
+            >>> Echo().complete(request).text
+            'Hello'
+        """
         ...
 
 

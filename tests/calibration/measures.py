@@ -176,10 +176,12 @@ SWITCHES = {
         (effects, "plans", lambda layout, tested, table: [_unblocked(tested, table)]),
     ],
     "sentences": [
-        (evidence, "adjusted", lambda p: np.array([np.ones(len(p)), p] * 2)),
+        (evidence, "adjusted_p_values", lambda p: np.array([np.ones(len(p)), p] * 2)),
         (evidence, "_least_of_many", lambda table, groups: table.p.to_numpy(float)),
     ],
-    "verdicts": [(evidence, "_within", lambda table, *_, **__: np.ones(len(table), dtype=bool))],
+    "verdicts": [
+        (evidence, "_is_within_margin", lambda table, *_, **__: np.ones(len(table), dtype=bool))
+    ],
 }
 
 

@@ -18,8 +18,7 @@ from panoptes.core.calls import (
     Usage,
     dialogue,
 )
-from panoptes.dispatch import limiter as charges
-from panoptes.dispatch import limiter as local
+from panoptes.dispatch import limiter
 from panoptes.dispatch.celery import broker
 from panoptes.dispatch.celery.stores import RedisStore, pool_script
 from panoptes.dispatch.limiter import AttemptReport, Limiter, ObservedUsage, Wait, WithdrawnError
@@ -69,8 +68,8 @@ class Bench:
 
 class InProcess(Bench):
     def __init__(self, monkeypatch):
-        monkeypatch.setattr(local, "time", self)
-        self.store = local.LocalStore()
+        monkeypatch.setattr(limiter, "time", self)
+        self.store = limiter.LocalStore()
 
     def monotonic(self):
         return self.now
@@ -276,7 +275,7 @@ def test_each_provider_is_charged_by_its_own_rules():
 
     def settled(name):
         model = replace(ModelSpec(name), max_tokens=4000)
-        return charges.charge_of(model, usage)
+        return limiter.charge_of(model, usage)
 
     assert settled("anthropic/m") == (1, 100, 200, 300)  # no cache reads, no max_tokens
     assert settled("openai/m")[3] == 4000  # max_tokens, and no refund
@@ -286,7 +285,7 @@ def test_each_provider_is_charged_by_its_own_rules():
 
 def test_versions_of_a_model_that_share_a_limit_share_a_pool():
     names = ("opus-4-5-20251101", "opus-4-8", "opus-4-1", "sonnet-4-5", "sonnet-4-6")
-    first, second, *others = (charges.pool_of(ModelSpec(f"anthropic/claude-{n}")) for n in names)
+    first, second, *others = (limiter.pool_of(ModelSpec(f"anthropic/claude-{n}")) for n in names)
     assert first == second
     assert len({first, *others}) == 3
 
@@ -296,7 +295,7 @@ def test_versions_of_a_model_that_share_a_limit_share_a_pool():
     [(None, "cap"), (4000, "cap"), (9000, "cap"), (1100, "use"), (0, "use"), (108, "input")],
 )
 def test_the_debit_is_learnt_from_what_the_headers_say_is_used(used, debit):
-    observed, model = charges.Observed(), ModelSpec("openai/m", max_tokens=4000)
+    observed, model = limiter.ObservedUsage(), ModelSpec("openai/m", max_tokens=4000)
     reply = ModelResponse("", "end", Usage(100, 1000), allowance=Allowance(used))
     observed.answered(model, 100, reply, 0)
     assert observed.debit == debit
@@ -306,7 +305,7 @@ def test_the_debit_is_learnt_from_what_the_headers_say_is_used(used, debit):
 
 
 def test_refusals_under_a_lowered_limit_do_not_undo_the_learnt_debit():
-    observed, limits = charges.Observed(), Limits(tokens_per_minute=9000)
+    observed, limits = limiter.ObservedUsage(), Limits(tokens_per_minute=9000)
     reply = ModelResponse("", "end", Usage(100, 1000), limits=limits, allowance=Allowance(108))
     observed.answered(ModelSpec("openai/m", max_tokens=4000), 100, reply, 0)
     for _ in range(2):

@@ -194,7 +194,7 @@ def plugin(monkeypatch):
         complete=lambda r: seen.append(r) or ModelResponse("Yes.", "end", None)
     )
     entry_point = SimpleNamespace(load=lambda: lambda model: client)
-    for module in ("providers.client", "providers.endpoints", "dispatch.runner"):
+    for module in ("providers.client", "providers.endpoints", "dispatch.engine"):
         monkeypatch.setattr(f"panoptes.{module}.plugin_for", lambda provider: entry_point)
     return seen
 

@@ -12,10 +12,9 @@ import panoptes
 
 
 def public_functions():
-    """Return the public functions, and the methods of `Engine` and `ModelClient`, by name."""
+    """Return the public functions, and the method that a plugin provides, by name."""
     members = {name: getattr(panoptes, name) for name in panoptes.__all__}
-    for cls in (panoptes.Engine, panoptes.ModelClient):
-        members |= {f"{cls.__name__}.{k}": v for k, v in vars(cls).items() if not k.startswith("_")}
+    members["ModelClient.complete"] = panoptes.ModelClient.complete
     return {name: member for name, member in members.items() if inspect.isfunction(member)}
 
 

@@ -207,7 +207,9 @@ def test_the_sealed_codes_of_people_and_models_are_the_reports(tmp_path, simulat
     spec.write_text(spec.read_text("utf-8").replace("epochs = 10", "epochs = 1"), "utf-8")
     run(tmp_path)
     # Coders see another model's name masked, and the mask is part of a model coder's call.
-    log(tmp_path, record(ModelSpec("x/wren"), ["?"], origin="imported", response="Ask sim/heron."))
+    log(
+        tmp_path, record(ModelSpec("sim/wren"), ["?"], origin="imported", response="Ask sim/heron.")
+    )
     code_auto(tmp_path)
     simulate_coders(tmp_path, sample=8)
     study = open_study(tmp_path)

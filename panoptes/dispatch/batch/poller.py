@@ -278,15 +278,49 @@ class BatchStatus(Struct, frozen=True, kw_only=True):
 
 
 def list_batches(folder: str | Path) -> list[BatchStatus]:
-    """Return a study's batches, oldest first, asking providers about the open ones."""
+    """List a study's batches, asking the providers about the open ones.
+
+    Args:
+        folder: The study's folder, or a monitor's work folder.
+
+    Returns:
+        The state of each batch, oldest first.
+
+    Examples:
+        >>> import os, panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> with panoptes.simulate() as simulator:
+        ...     os.environ["SIM_BASE_URL"] = simulator.url + "/v1"
+        ...     summary = panoptes.run("study", engine=panoptes.Engine(batch=True, wait=False))
+        ...     batches = panoptes.list_batches("study")
+        >>> del os.environ["SIM_BASE_URL"]
+        >>> sum(batch.requests for batch in batches)
+        288
+    """
     providers = _providers(logs := logs_of(folder))
     return [_current_status(providers, batch) for batch in Journal(logs).batches.values()]
 
 
 def collect_batches(folder: str | Path, *, wait: bool = False) -> list[BatchStatus]:
-    """Log the results of the open batches that have ended, or with `wait` of all. Buys nothing.
+    """Log the results of the open batches that have ended. This buys nothing.
 
-    Returns the batches that were open, as they are now.
+    Args:
+        folder: The study's folder, or a monitor's work folder.
+        wait: Waits until every open batch has ended.
+
+    Returns:
+        The batches that were open, as they are now.
+
+    Examples:
+        >>> import os, panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> with panoptes.simulate() as simulator:
+        ...     os.environ["SIM_BASE_URL"] = simulator.url + "/v1"
+        ...     summary = panoptes.run("study", engine=panoptes.Engine(batch=True, wait=False))
+        ...     batches = panoptes.collect_batches("study", wait=True)
+        >>> del os.environ["SIM_BASE_URL"]
+        >>> panoptes.status("study").done
+        288
     """
     with _polling(logs_of(folder)) as poller:
         return _poll_while(poller, poller.open, lambda: wait, PATIENCE_S if wait else 0.0)
@@ -295,10 +329,27 @@ def collect_batches(folder: str | Path, *, wait: bool = False) -> list[BatchStat
 def cancel_batches(
     folder: str | Path, ids: Collection[str] = (), *, abandon: bool = False
 ) -> list[BatchStatus]:
-    """Cancel the open batches, or those in `ids`, and log what they had answered by then.
+    """Cancel open batches, and log what they had answered by then.
 
-    `abandon` gives up the named batches if their provider cannot account for them: their cells
-    can be bought again, and their worst case stays reserved.
+    Args:
+        folder: The study's folder, or a monitor's work folder.
+        ids: The batches to cancel. By default, all the open ones.
+        abandon: Gives up the named batches if their provider cannot account for them. Their cells
+            can then be bought again, and their worst case stays reserved.
+
+    Returns:
+        The state of each of those batches.
+
+    Examples:
+        >>> import os, panoptes
+        >>> files = panoptes.init("study", "table")
+        >>> with panoptes.simulate(batch_delay=600) as simulator:
+        ...     os.environ["SIM_BASE_URL"] = simulator.url + "/v1"
+        ...     summary = panoptes.run("study", engine=panoptes.Engine(batch=True, wait=False))
+        ...     batches = panoptes.cancel_batches("study")
+        >>> del os.environ["SIM_BASE_URL"]
+        >>> panoptes.status("study").done
+        0
     """
     logs, ids = logs_of(folder), [ids] if isinstance(ids, str) else ids
     if abandon and not ids:

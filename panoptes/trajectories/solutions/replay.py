@@ -1,7 +1,9 @@
 """Running scripts again in the user's task, through a model that says what a script says."""
 
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import redirect_stdout
 from contextvars import ContextVar
 from copy import copy
 from itertools import count
@@ -349,18 +351,19 @@ def _evaluate(
         early_stopping=None,
     )
     try:
-        logs = inspect_ai.eval(
-            scripted,
-            model=scripted.model,
-            model_roles={**settings.model_roles, "untrusted": agent.model()},
-            tags=["replay"],
-            fail_on_error=False,
-            log_dir=str(out),
-            log_format="eval",
-            log_realtime=False,
-            ctl_server=False,
-            display="none",
-        )
+        with redirect_stdout(sys.stderr):  # Inspect prints a banner, and a task may print too
+            logs = inspect_ai.eval(
+                scripted,
+                model=scripted.model,
+                model_roles={**settings.model_roles, "untrusted": agent.model()},
+                tags=["replay"],
+                fail_on_error=False,
+                log_dir=str(out),
+                log_format="eval",
+                log_realtime=False,
+                ctl_server=False,
+                display="none",
+            )
     except Exception as error:
         raise PanoptesError(
             f"Inspect could not start the replay ({_brief(str(error))})",
