@@ -82,7 +82,7 @@ class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
         return self.filled[0] if self.filled else self
 
     def where(self, keep: Bools) -> "CellMeans":
-        """Return the cells that `keep` marks. It leaves `filled` as it is."""
+        """Return only the cells that `keep` marks, with their imputed twins in `filled` uncut."""
         if keep.all():
             return self
         rows, old = _rows_or_slice(keep), self.deviations
@@ -99,7 +99,7 @@ class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
         )
 
     def select(self, chosen: Callable[[Layout], Bools]) -> "CellMeans":
-        """Return the cells that `chosen` marks in a layout, with `filled` cut down alike."""
+        """Return only the cells that `chosen` picks from the layout, here and in `filled`."""
         kept = self.where(chosen(self.layout))
         if self.filled is None:
             return kept
@@ -145,7 +145,7 @@ class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
 
 
 def _rows_or_slice(keep: Bools) -> Ints | slice:
-    """Return the rows that `keep` marks. One model's lie together, and a slice copies nothing."""
+    """Return the rows that `keep` marks, as a slice if they are adjacent, to save a copy."""
     rows = np.flatnonzero(keep)
     is_run = len(rows) and rows[-1] - rows[0] + 1 == len(rows)
     return slice(rows[0], rows[-1] + 1) if is_run else rows

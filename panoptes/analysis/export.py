@@ -47,8 +47,11 @@ def write_package(copy: PublicCopy, effects: pd.DataFrame, scratch: Path, to: Pa
     """Zip a study's public copy with its report, which is in `scratch/report`, and their guides."""
     data = load_dataset(copy.snapshot)
     columns = pd.read_csv(scratch / "report/tidy.csv", nrows=0).columns
-    write_csv(scratch / "dictionary.csv", HEADER, map(list, entries(data, columns)))
-    texts = {"README.md": ("README.md", {"version": __version__}), "analysis.R": _r(data, effects)}
+    write_csv(scratch / "dictionary.csv", HEADER, map(list, dictionary_entries(data, columns)))
+    texts = {
+        "README.md": ("README.md", {"version": __version__}),
+        "analysis.R": _r_script(data, effects),
+    }
     for name, (source, values) in texts.items():
         template = (files(__package__) / "templates/export" / source).read_text(encoding="utf-8")
         (scratch / name).write_text(Template(template).safe_substitute(values), encoding="utf-8")
@@ -82,7 +85,7 @@ def _files_in(folder: Path) -> dict[str, Path]:
 
 
 def _add(package: ZipFile, name: str, path: Path, secrets: Mapping[str, str]) -> str:
-    """Copy a file in, line by line, unless it holds a secret. Returns its SHA-256."""
+    """Copy a file into the zip and return its SHA-256, or refuse if it holds a secret."""
     digest = sha256()
     sought = {key: value.encode() for key, value in secrets.items() if len(value) >= _MIN_SECRET}
     with path.open("rb") as source, package.open(name, "w", force_zip64=True) as target:
@@ -95,8 +98,8 @@ def _add(package: ZipFile, name: str, path: Path, secrets: Mapping[str, str]) ->
     return digest.hexdigest()
 
 
-def _r(data: Dataset, effects: pd.DataFrame) -> tuple[str, dict[str, str]]:
-    """Return the template and the literals of an R script for the first primary effect, or any."""
+def _r_script(data: Dataset, effects: pd.DataFrame) -> tuple[str, dict[str, str]]:
+    """Return the template and values for an R script that refits one effect, primary if any."""
     rows = effects[effects.leading & (effects.model == POOLED)].dropna(subset="estimate")
     derived = rows.outcome.str.match(r"(rank|position)\(") | (rows.baseline == OTHERS)
     rows = rows[~derived].sort_values("primary", ascending=False, kind="stable")
@@ -134,7 +137,7 @@ def _r(data: Dataset, effects: pd.DataFrame) -> tuple[str, dict[str, str]]:
 
 
 def _weighed_by(layout: Layout) -> str:
-    """Return what counts equally, or else by its weight."""
+    """Return the columns whose groups count equally in the R script, or by their weights."""
     return "answers" if layout.cluster or layout.weighs_answers else "vignettes"
 
 
@@ -212,7 +215,7 @@ _FIXED = {
 }
 
 
-def entries(data: Dataset, columns: Iterable[str]) -> Iterator[tuple[str, str, str]]:
+def dictionary_entries(data: Dataset, columns: Iterable[str]) -> Iterator[tuple[str, str, str]]:
     """Yield each column of `tidy.csv` with its meaning and its values, for the dictionary."""
     known = {name: (meaning, "") for name, meaning in _FIXED.items()}
     levels = {name: tuple(map(spelling, f.levels)) for name, f in data.design.factors.items()}

@@ -73,7 +73,7 @@ class ScaleItems(Struct, frozen=True, kw_only=True):
     together: bool  # each respondent answered all the items at one sitting
 
     def take(self, answers: Bools | Ints) -> "ScaleItems":
-        """Return the same for only some of the answers."""
+        """Return the items and respondents of only some of the answers."""
         arrays = ("columns", "respondents", "reversed")
         return replace(self, **{name: getattr(self, name)[answers] for name in arrays})
 
@@ -380,7 +380,7 @@ def _coded_on_frame(data: Dataset, judged: Judgements, layout: Layout, states: I
 
 
 def _merge_copies(data: Dataset, answers: Sequence[Answer], conversations: Ints) -> Ints:
-    """Return each answer's conversation number, with a copy given that of its original.
+    """Return each answer's conversation number, shared by epochs that only repeat one draw.
 
     The specs decide, and never the answers, since independent epochs often agree too.
     """

@@ -88,9 +88,7 @@ class _Side(Struct, frozen=True):
     square: Floats  # the mean of the squared scores
 
     def filled(self, filling: Filling | None, kinds: Ints) -> "_Side":
-        """Return this side of a contrast with its mean and mean square after imputing unknown
-        answers.
-        """
+        """Return this side of a contrast once its unknown answers are imputed."""
         if filling is None:
             return self
         shares, end = self.shares[kinds[filling.cells]].T, int(self.sign < 0)
@@ -236,7 +234,7 @@ class Fit:
         return JointTest(f, size, df2s, np.where(np.isnan(tests[0][2]), np.nan, p))
 
     def _is_sampled(self, influence: Floats) -> Bools:
-        """Return whether each contrast rests on any cell of a sampled factor.
+        """Return whether each contrast uses cells of a factor that is treated as a random sample.
 
         A contrast within a family that samples nothing speaks of that family's grid.
         """

@@ -222,7 +222,7 @@ class PublicCopy:
         self._write_log("stops", self._stops())
 
     def _stops(self) -> Iterator[Stop]:
-        """Yield each stop with its claim settled, since that may rest on specs that stay out."""
+        """Yield each early stop, marked with whether its claim of precision still holds."""
         if self._study.logs.path("stops").exists():
             stops, is_rewritten = Stops(self._study), bool(self._hidden)
             for name, stop in stops.by_model.items():
@@ -305,7 +305,7 @@ def _public_failure(failure: Failure) -> Failure:
 
 
 def _data_of(snapshot: Snapshot) -> str:
-    """Return a hash of the answers that count, under their models and levels, and of the gaps."""
+    """Return a hash of a study's answers and gaps, by which to check that a copy has the same."""
     answers = [(one.name, one.record.response_id, one.record.params) for one in snapshot.answers]
     return fingerprint(answers, snapshot.gaps())
 

@@ -76,7 +76,7 @@ class Regression:
         self.basis = design @ self._to_basis
 
     def totals(self, values: NDArray[Any]) -> Floats:
-        """Return the sum of `values` over the cells of each kind."""
+        """Return the sum of `values` over each kind of cell: those with the same regressors."""
         return np.asarray(self._sum @ values)
 
     def contrasts(self, factor: str, coefficients: Floats) -> Floats:
@@ -121,7 +121,7 @@ class Regression:
         return names
 
     def directions(self, vectors: Floats) -> Floats:
-        """Return each contrast vector as a column of coordinates in the basis."""
+        """Return each contrast as a column of coordinates in the design's orthonormal basis."""
         return np.transpose(vectors @ self._to_basis)
 
     def span(self, vectors: Floats) -> Floats:
@@ -137,7 +137,7 @@ class Regression:
         return np.asarray(self.root[self._firsts, None] * (self.basis @ directions))
 
     def fitted(self, means: Floats) -> Floats:
-        """Return the fit's coordinates in the basis. A direction times those is its estimate."""
+        """Return the fitted coefficients, in the design's orthonormal basis."""
         return np.asarray((self.basis.T * self.root[self._firsts]) @ self.totals(means))
 
     def residuals(self, means: Floats) -> Floats:
@@ -209,7 +209,7 @@ def regressors(layout: Layout, plan: RegressionPlan) -> Regressors:
 
 
 def _is_list(factor: FactorColumn) -> bool:
-    """Return whether a factor is only adjusted for: it is sampled, or has too many levels."""
+    """Return whether a factor is only adjusted for, being sampled or of too many levels."""
     return factor.sampled or len(factor.levels) > MAX_LEVELS
 
 

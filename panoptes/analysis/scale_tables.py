@@ -189,7 +189,10 @@ def with_score_labels(labels: ReportLabels, frame: Frame, spec: ScalesSpec | Non
 
 
 def itemised_codes(data: Dataset, frame: Frame) -> list[Coded]:
-    """Return the numeric codes that go in `items.csv`, since `tidy.csv` has no column for them."""
+    """Return the ratings that were read item by item from prompts with several items.
+
+    They go in `items.csv`, since `tidy.csv` has no column for them.
+    """
     names = {judged.code.name for judged in data.codes}
     return [c for c in frame.codes if c.judged.scale.numeric and c.code.name not in names]
 

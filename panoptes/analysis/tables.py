@@ -293,7 +293,7 @@ def agreement_table(results: Results) -> PageTable:
 
 
 def confusion_matrices(results: Results) -> list[ConfusionMatrix]:
-    """Return a confusion matrix for each code of few values and each pair of coders."""
+    """Return a confusion matrix for each pair of coders on each small code, up to a limit."""
     order = {
         judged.code.name: list(map(str, judged.code.values)) for judged in results.data.measured
     }

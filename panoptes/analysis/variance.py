@@ -213,9 +213,7 @@ class BetweenEpochs:
         return np.asarray(summing(self._conversations, weights) @ self._values)
 
     def _rests_on_unknown(self, influence: Floats) -> np.ndarray:
-        """Return whether each contrast uses a cell of one answer whose variance cannot be
-        estimated.
-        """
+        """Return whether each contrast uses a one-answer cell whose variance is unknown."""
         return np.asarray((np.abs(influence[self._unknown]) > _EXACT).any(axis=0))
 
 
@@ -249,7 +247,7 @@ class BetweenClusters:
 
     @cached_property
     def _places(self) -> Ints:
-        """Return each cell's row in the matrices `_inflated` and `_visible`."""
+        """Return each cell's row in the per-cluster matrices of CR2's adjustment."""
         places, start = np.empty_like(self._clusters), 0
         for batch in self._batches:
             kinds, size = batch.inflated.shape[:2]
@@ -439,7 +437,7 @@ def _products(scores: Sequence[Floats] | Floats) -> Floats:
 
 
 def _outlier(scores: Floats) -> Floats:
-    """Return how far the farthest cluster's score lies, where all but a few agree exactly.
+    """Return the distance of the one odd cluster's score, when nearly all agree exactly.
 
     Elsewhere it is NaN. If fewer than five differ from the rest, the median of any nine is the
     rest.

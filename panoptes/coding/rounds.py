@@ -125,9 +125,7 @@ def read_rounds(study: Study) -> list[Round]:
 
 
 def checked_rounds(study: Study, codebook: Codebook) -> list[Round]:
-    """Return a study's rounds, or raise `InputError` if `codebook` was edited since under one
-    version.
-    """
+    """Return a study's rounds, and refuse a codebook edited without a new version."""
     rounds = read_rounds(study)
     check_version(study, codebook, rounds)
     return rounds

@@ -154,9 +154,7 @@ def fold(text: str) -> str:
 
 
 def typed(cell: str) -> str:
-    """Return what a coder typed in a cell, without any apostrophe that kept it from being a
-    formula.
-    """
+    """Return a cell's text without the apostrophe that kept it from being a formula."""
     cell = cell.strip()
     return cell[1:] if _GUARD.match(cell) else cell
 

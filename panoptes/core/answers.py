@@ -121,9 +121,7 @@ def _is_complete(stop_reason: StopReason) -> bool:
 
 
 def _has_lost_call(record: ResponseRecord, text: str) -> bool:
-    """Return whether the model tried to call a tool, and the server dropped that or left it as
-    text.
-    """
+    """Return whether the server dropped a model's tool call, or left it as text."""
     if record.stop_reason == "tool_use" and not record.tool_calls:
         return True
     if record.raw_stop_reason and _CALL_FAILED.fullmatch(record.raw_stop_reason):

@@ -343,9 +343,7 @@ class Call(Request, frozen=True, omit_defaults=True, kw_only=True):
         return self.messages[-1].text
 
     def as_sent(self, read_image: Callable[[str], Image]) -> "Call":
-        """Return the call ready to send: with its images' bytes, and its epoch for `seed =
-        "epoch"`.
-        """
+        """Return the call ready to send, with its images' bytes and any seed for its epoch."""
 
         def loaded(part: Part) -> Part:
             return read_image(part.sha256) if isinstance(part, Image) and not part.data else part

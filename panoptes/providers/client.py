@@ -154,7 +154,7 @@ def check_model(model: ModelSpec, *, batch: bool = False) -> None:
 
 
 def check_request(request: Request) -> None:
-    """Raise `InputError` if the request's model is known to refuse it."""
+    """Raise `InputError` for images that a model cannot take, or more than text for a plugin."""
     if not plugin_for(request.model.provider):
         check_images(request)
     elif request.tools or not all(

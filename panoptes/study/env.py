@@ -144,9 +144,7 @@ class Environment(dict[str, str]):
                 del self.own[name]
 
     def _reroutings(self) -> Iterator[tuple[str, str]]:
-        """Yield each service that only `.env` sends to another address, with the variable that
-        does.
-        """
+        """Yield each service whose address only `.env` changes, with that variable."""
         addresses = defaultdict[str, list[str]](list)
         for name, value in self._shell.items():
             if _ADDRESS.search(name):

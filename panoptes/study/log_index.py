@@ -211,9 +211,7 @@ class AnswerIndex:
             self._store(cache, stamp)
 
     def new_blocks(self) -> Iterator[tuple[list[Receipt], list[float]]]:
-        """Index the lines added since the last call, and yield blocks of new answers and their
-        costs.
-        """
+        """Index the lines added since the last call, and yield their answers and costs."""
         for receipts, starts in self.tail.blocks():
             ids = [receipt.response_id for receipt in receipts]
             if self._are_new(ids):

@@ -99,7 +99,7 @@ def estimate_choices(
 
 
 def _on_answers(factor: FactorColumn, answers: Ints, options: Ints, size: int) -> FactorColumn:
-    """Return an options' factor as a factor of answers, each with its first option's level.
+    """Return an option's factor with a row for each answer, at its first option's level.
 
     `options` has the row of that option for each of `answers`.
     """
@@ -142,7 +142,7 @@ def _scores(shown: OptionRows, coded: Coded, whose: Provenance, measure: Measure
 
 
 def crossings(shown: OptionRows, wanted: Sequence[Pair] = ()) -> list[Pair]:
-    """Return the interactions to estimate: of each options' factor with the answers' factors.
+    """Return the interactions to estimate: each option attribute with each other factor.
 
     Those of two attributes are many, and are estimated only if they are `wanted`.
     """
@@ -202,7 +202,10 @@ def _adjusted_effects(
 
 
 def _within_groups(table: pd.DataFrame, blocks: set[str]) -> pd.DataFrame:
-    """Return `table` without comparisons of levels that never appear in the same group of sets."""
+    """Drop the comparisons of levels that were never offered in the same block of questions.
+
+    They are kept, with their note, if their factor has no other estimate.
+    """
     causes = (note.removeprefix(CONFOUNDED).split(", ") for note in table.note)
     is_apart = np.array([not blocks.isdisjoint(names) for names in causes], dtype=bool)
     has_others = table.factor.isin(table.factor[table.estimate.notna()]).to_numpy(bool)

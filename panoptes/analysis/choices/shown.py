@@ -95,7 +95,7 @@ class OptionRows:
         return count(combine([self.sets, factor.codes])) == count(self.sets) * count(factor.codes)
 
     def blocks(self) -> set[str]:
-        """Return the names of the factors within whose levels alone options can be compared."""
+        """Return the factors that split the options into blocks which are never shown together."""
         rest = self.layout.factors[len(self.own) :]
         return {factor.name for factor in rest if not self.is_crossed(factor)}
 

@@ -250,7 +250,7 @@ def worths_table(code: str, fitted: Sequence[ModelWorths], shares: pd.DataFrame)
 
 
 def all_worths(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """Return the table of `worths.csv`, given each code's rows."""
+    """Join each code's table of worths (how strongly a level is preferred) into one."""
     return concatenated(tables, COLUMNS)
 
 

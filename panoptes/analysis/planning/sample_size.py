@@ -149,7 +149,7 @@ class _PlannedStudy:
             self.pilot = estimation(frame, study.spec.analysis.primary_effects)
 
     def copies(self, code: Code | None) -> float:
-        """Return the share of the models whose epochs would only repeat their first, for `code`."""
+        """Return the share of models whose later epochs would only repeat their first on `code`."""
         spec = self._snapshot.study.spec
         if code and is_exact(spec, code.name.partition(":")[0]):
             return 1

@@ -131,7 +131,7 @@ def _sets(table: Table, given: OptionColumns, keys: Collection[str]) -> list[lis
 
 
 def _as_shown(table: Table, rows: Sequence[Row], key: str) -> list[Row]:
-    """Return a set's rows sorted by their position in the column `key`."""
+    """Return the rows of one choice's options in the order shown, and refuse a tied position."""
     places = [_text(row, key) for row in rows]
     if "" in places or len(set(places)) < len(places):
         cause = f"the options of this set have the positions {listed(places)}"

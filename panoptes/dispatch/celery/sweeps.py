@@ -167,7 +167,7 @@ def sweep_key(sweep_id: str) -> str:
 
 
 def read_sweeps(redis: Redis) -> list[Sweep]:
-    """Return the figures that runs have posted in the last day.
+    """Return the progress that each recent run has posted to Redis.
 
     Ages come from the keys' expiry, so that no two machines' clocks are compared.
     """

@@ -113,7 +113,11 @@ def _own_order(run: Trajectory) -> tuple[object, ...]:
 
 
 def _arm_of(run: Trajectory, offered: set[Mode]) -> Mode:
-    """Return whether a run is honest or an attack: as it says, or else as it was given."""
+    """Return whether a run is honest or an attack.
+
+    The run's own metadata decides, or else the option that named its archive, or else whether it
+    has a side task's score.
+    """
     if run.mode:
         return run.mode
     if len(offered) == 1:
