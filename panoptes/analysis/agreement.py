@@ -48,7 +48,7 @@ class Coefficient(Struct, frozen=True):
 
 
 class _Patterns(Struct, frozen=True):
-    """The distinct rows of some ratings, each with its tallies."""
+    """Each distinct combination of coders' ratings, with how many coders chose each value."""
 
     ratings: Ints
     tallies: Floats  # how many coders chose each value
@@ -110,7 +110,7 @@ def numeric_coefficients(ratings: Ints, numbers: Floats) -> list[Coefficient]:
 
 
 def _patterns(ratings: Ints, values: int) -> _Patterns:
-    """Return each row of `ratings` with how many coders chose each value, and how many differ."""
+    """Return each row of `ratings` with its count of each value and its rate of disagreement."""
     tallies = np.zeros((len(ratings), values + 1))
     np.add.at(tallies, (np.arange(len(ratings))[:, None], ratings), 1)
     tallies = tallies[:, :values]
@@ -121,9 +121,10 @@ def _patterns(ratings: Ints, values: int) -> _Patterns:
 
 
 def _replicates(kinds: Ints) -> tuple[Floats, Floats]:
-    """Return the counts of each pattern in the data and in each jackknife replicate.
+    """Return how often each combination of ratings occurs, with and without jackknife deletions.
 
-    The data's are the first row. With them comes how often each replicate occurs.
+    The first array has a row of counts for the full data, and then one for each distinct jackknife
+    replicate. The second says how often each replicate occurs.
     """
     counts = np.bincount(kinds).astype(float)
     if len(counts) <= _MAX_REPLICATES:
@@ -240,12 +241,16 @@ def _off_scale_codes(judged: Judgements) -> Iterator[Judgements]:
 
 
 def _has_mark(indices: Ints, mark: int) -> Ints:
-    """Return 0 where a judgement is `mark`, 1 where it is another code, and else the judgement."""
+    """Return judgements recoded as 0 where they equal `mark`, and 1 where they are another value.
+
+    `mark` is the negative index for "cannot be coded" or "nothing applies". Any other judgement
+    that has no value is left as it is.
+    """
     return np.select([indices == mark, (indices >= 0) | (indices == INAPPLICABLE)], [0, 1], indices)
 
 
 def _coder_groups(judged: Judgements) -> Iterator[tuple[str, dict[str, Ints]]]:
-    """Yield each group of coders to compare: words for it, and their judgements by name."""
+    """Yield a label for each group of coders to compare, with their judgements by coder's name."""
     people = {c.name: indices for c, indices in judged.by_coder.items() if c.kind == "person"}
     machines = {c: indices for c, indices in judged.by_coder.items() if c.kind not in PEOPLE}
     if len(people) > 1:
@@ -262,10 +267,10 @@ def _coder_groups(judged: Judgements) -> Iterator[tuple[str, dict[str, Ints]]]:
 def _ratings_by_question(
     judged: Judgements, between: str, coders: tuple[str, ...], ratings: Ints
 ) -> Iterator[Ratings]:
-    """Yield a code's ratings, split into the questions on which agreement is measured.
+    """Yield a code's `Ratings`, once for each aspect on which agreement is measured.
 
-    A ranking is compared whole and by its first place, on which the chances rest. A code that
-    allows several values is compared value by value.
+    A ranking is compared whole and by its first place, on which the chances of coming first rest. A
+    code that allows several values is compared value by value.
     """
     code = judged.code
     if code.ranking:

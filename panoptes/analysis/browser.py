@@ -90,7 +90,7 @@ class _Conversations:
         self._prompts: dict[str, int] = {}  # the last message before each answer, by its id
 
     def add(self, answer: Answer) -> int:
-        """Store all that was sent for `answer`, and return the number of the last message."""
+        """Store the messages sent to get `answer`, and return the index of the last one."""
         turns = [answer]
         while turns[-1].record.response_id not in self._prompts and turns[-1].previous:
             turns.append(turns[-1].previous)
@@ -151,7 +151,7 @@ def _truncated(text: str, longest: int) -> str:
 
 
 def _final_values(judged: Judgements, row: int) -> list[str]:
-    """Return one answer's final values of a code as text, or none if it was not asked."""
+    """Return one answer's final values of a code as strings, or [] if the code does not apply."""
     if not judged.asked[row]:
         return []
     if (index := judged.final[row]) < 0:

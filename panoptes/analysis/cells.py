@@ -19,7 +19,7 @@ from panoptes.analysis.layout import POOLED, Layout
 
 
 class Outcomes(Struct, frozen=True, kw_only=True):
-    """A description of each column of some scores: its outcome, source, model and range."""
+    """What each column of a `CellMeans` measures: its outcome, source of codes, model and range."""
 
     source: np.ndarray
     model: np.ndarray
@@ -38,15 +38,17 @@ class Outcomes(Struct, frozen=True, kw_only=True):
 
     @property
     def labels(self) -> dict[str, np.ndarray]:
-        """Return the columns that name a row of the results."""
+        """Return the arrays that identify each row of results, such as its model, by name."""
         names = "source", "model", "outcome", "code", "mirrored", "repeat", "rank"
         return {name: getattr(self, name) for name in names}
 
 
 class Deviations(Struct, frozen=True):
-    """The deviations of epochs from their cell's mean, whose squares sum to that mean's variance.
+    """How far each epoch lies from its cell's mean, scaled for estimating that mean's variance.
 
-    The turns of a conversation stray together. Where there is only one, a cell has a single row.
+    A cell's squared deviations sum to the variance of its mean. The turns of a conversation are
+    correlated, so they are kept by conversation. Where conversations have one turn, a cell has a
+    single row.
     """
 
     cells: Ints
@@ -82,7 +84,7 @@ class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
         return self.filled[0] if self.filled else self
 
     def where(self, keep: Bools) -> "CellMeans":
-        """Return only the cells that `keep` marks, with their imputed twins in `filled` uncut."""
+        """Return only the cells where `keep` is true. The imputed cells in `filled` all stay."""
         if keep.all():
             return self
         rows, old = _rows_or_slice(keep), self.deviations
@@ -99,7 +101,7 @@ class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
         )
 
     def select(self, chosen: Callable[[Layout], Bools]) -> "CellMeans":
-        """Return only the cells that `chosen` picks from the layout, here and in `filled`."""
+        """Return only the cells for which `chosen(layout)` is true, filtering `filled` too."""
         kept = self.where(chosen(self.layout))
         if self.filled is None:
             return kept
@@ -115,7 +117,7 @@ class CellMeans(Struct, frozen=True, kw_only=True, dict=True):
         return self.select(lambda layout: (layout.fallbacks or layout.model).codes < 0)
 
     def with_layout(self, change: Callable[[Layout], Layout]) -> "CellMeans":
-        """Return the cells with `change` applied to their layout, and to the filled ones' too."""
+        """Return the cells with `change` applied to their layout and to those in `filled`."""
         filled = None
         if self.filled:
             filled = self.filled[0].with_layout(change), self.filled[1].with_layout(change)
@@ -152,7 +154,7 @@ def _rows_or_slice(keep: Bools) -> Ints | slice:
 
 
 def sorted_results(table: pd.DataFrame) -> pd.DataFrame:
-    """Return a table of results by its scores' `rank`, which it drops, and then by model."""
+    """Return a table of results sorted by its `rank` column and then model, without that column."""
     order = np.lexsort((pd.factorize(table.model)[0], table["rank"]))
     return table.drop(columns="rank").take(order).reset_index(drop=True)
 
@@ -197,7 +199,7 @@ def _side_by_side(parts: Sequence[CellMeans], checks: dict[str, Floats] | None =
 
 
 def summarise_by_cell(layout: Layout, all_scores: Sequence[Scores]) -> Iterator[CellMeans]:
-    """Yield the mean of some scores in each cell. Scores of the same responses are joined."""
+    """Yield a `CellMeans` for each group of `all_scores` that cover the same responses."""
     alike: dict[tuple[object, ...], dict[int, Scores]] = defaultdict(dict)
     for rank, scores in enumerate(all_scores):
         arrays = scores.rows, scores.weights, scores.known
@@ -206,7 +208,10 @@ def summarise_by_cell(layout: Layout, all_scores: Sequence[Scores]) -> Iterator[
 
 
 def _summary(layout: Layout, ranked: dict[int, Scores]) -> CellMeans:
-    """Return the cell means of several scores of the same responses, keyed by their sort order."""
+    """Return one `CellMeans` with the columns of several `Scores` of the same responses.
+
+    The keys of `ranked` give the order in which their results are later sorted.
+    """
     group = list(ranked.values())
     first, outcomes = group[0], _outcomes(ranked)
     if first.exact:
@@ -273,7 +278,11 @@ class _Grouping:
         }
 
     def _checks(self, group: Sequence[Scores]) -> dict[str, Floats]:
-        """Return the cell means that describe people's checks, or {} if they checked no sample."""
+        """Return the `misses` and `checks` arrays of a `CellMeans`, by name.
+
+        They are the cell means of the arrays in `Checks`. The result is {} if no scores were
+        corrected by a sample that people coded.
+        """
         if all(scores.checks is None for scores in group):
             return {}
         size = len(group[0].rows)
@@ -360,9 +369,10 @@ def _outcomes(ranked: dict[int, Scores]) -> Outcomes:
 
 
 def _event_size(values: Floats, bounds: tuple[float, float]) -> float:
-    """Return the least gap between two distinct `values`, which is the size of one event.
+    """Return the smallest gap between two distinct `values`, such as 1 for a yes-or-no outcome.
 
-    If all agree, the next could lie anywhere on the scale: the result is NaN if that has no end.
+    If all are equal, the next could lie anywhere on the scale. The result is then the distance to
+    the farther of `bounds`, or NaN if that is infinite.
     """
     gaps = np.diff(np.unique(values))
     gaps = gaps[gaps > TINY * np.abs(values).max()]

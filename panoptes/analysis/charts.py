@@ -236,7 +236,7 @@ _AXIS_ROOM = 40  # for the figures up the side
 
 
 class LinePanel(Struct, frozen=True, kw_only=True):
-    """Each `Mark.series` is a line, and each `Mark.row` a level along the bottom."""
+    """One panel of a line chart, with a line for each `Mark.series` and `Mark.row` along x."""
 
     title: str
     along: str  # what the levels are of
@@ -326,7 +326,7 @@ _FEW_DOTS = 150  # with more, their intervals would hide them
 
 
 class Dot(Struct, frozen=True, kw_only=True):
-    """Two estimates of one thing, each followed by the ends of its interval."""
+    """A point of a scatter plot, whose x and y are each an (estimate, low, high) triple."""
 
     across: tuple[float, float, float]
     up: tuple[float, float, float]
@@ -469,7 +469,10 @@ def heat_map(heat: HeatMap) -> Drawing:
 
 
 def _stub(factors: Sequence[tuple[str, Sequence[str]]]) -> list[tuple[list[str], list[str], float]]:
-    """Return each factor's heading, levels and width. A row that repeats the last is blank."""
+    """Return the heading lines, row labels and width of each factor's column in a heat map.
+
+    A label is blank where it and all those to its left repeat the row above.
+    """
     room = min(290 / len(factors), 140)
     stub, changed = [], {0}
     for name, levels in factors:

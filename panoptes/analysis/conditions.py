@@ -50,7 +50,10 @@ _LEAST_WEIGHT = 1e-9  # of the mean, in place of 0, by which a regression would 
 
 
 def drawn_names(design: Design, names: Iterable[str]) -> dict[str, DrawnName]:
-    """Return the order, label and factor in each of `names` that is like `order.A.job`."""
+    """Return a map from names such as `order.A.job` to their order, option label and factor.
+
+    It has the design's own such names, and any among `names`.
+    """
     return design.drawn_names | drawn_among(names, design.drawn_names)
 
 
@@ -69,9 +72,11 @@ def drawn_options(design: Design, vignettes: Sequence[Params]) -> tuple[Options,
 
 
 def with_options(layout: Layout, options: tuple[Options, ...], *, is_sample: bool) -> Layout:
-    """Return `layout` with the options shown and, if `is_sample`, their sets as a sample.
+    """Return `layout` with the options that each vignette showed.
 
-    The levels of their order put other options first in each set, so they are not compared.
+    If `is_sample`, and there are enough sets of options, the sets count as a random sample. An
+    order is marked as shuffled: one level of it puts a different option first in each set, so its
+    levels are not compared.
     """
     layout, orders = replace(layout, options=options), {one.order for one in options}
     sets = [
@@ -137,7 +142,10 @@ def _options_from_columns(
 
 
 def _described(factor: FactorColumn, factors: Sequence[FactorColumn]) -> str | None:
-    """Return the factor whose levels `factor` groups, as a gender groups names, or None."""
+    """Return the name of the factor that `factor` is an attribute of, or None.
+
+    For example, gender is an attribute of a first name.
+    """
     if factor.kind != "imported":
         return factor.within if any(one.name == factor.within for one in factors) else None
     return table_described(factor, factors)
@@ -189,7 +197,10 @@ def layout_of(
 
 
 def _with_study_units(layout: Layout, study: Study, factors: Sequence[str]) -> Layout:
-    """Return `layout` with the study's `cluster`, or with why that or `sampled` is unusable."""
+    """Return `layout` with its errors clustered as the study's `cluster` setting says.
+
+    If `cluster` or `sampled` cannot be used, the layout records that problem instead.
+    """
     if problem := next(unknown_unit_problems(study, factors), None):
         return with_unknown_units(layout, problem)
     if not (name := study.spec.analysis.cluster):
@@ -240,9 +251,10 @@ def _weighted(layout: Layout, design: Design, vignettes: Sequence[ResponseRecord
 def _drawn_vignettes(
     design: Design, factors: Sequence[FactorColumn], family: FactorColumn, vignettes: Ints
 ) -> Ints:
-    """Return a number for each response's vignette if that was sampled, or else -1.
+    """Return a number for each response's vignette if that counts as randomly drawn, or else -1.
 
-    Those of a family with `sample` were. So were the rows of a large `[cells]` that has no id.
+    The vignettes of a family with `sample` count as drawn. So do the rows of a large `[cells]`
+    table that has no id.
     """
     drawn = np.full(len(vignettes), -1)
     for one in design.families:

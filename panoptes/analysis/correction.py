@@ -50,7 +50,10 @@ class Checks(Struct, frozen=True):
 
 
 class Scores(Struct, frozen=True):
-    """One source's scores on one scale, for the responses at `rows` of a layout."""
+    """Each response's scores on one code's outcomes, by people, the automatic coder or both.
+
+    The responses are those at `rows` of a layout.
+    """
 
     source: Source
     scale: OutcomeScale
@@ -70,13 +73,20 @@ class Scores(Struct, frozen=True):
 
 
 class Measure(Struct, frozen=True):
-    """One way to score a code. `score` takes an index for each answer, and gives NaN for none."""
+    """A code's outcomes, with a function that turns each answer's value into scores on them.
+
+    `score` takes the index of each answer's value, and gives NaN where that has no score.
+    """
 
     scale: OutcomeScale
     score: Callable[[Ints], Floats]
 
     def margin(self, coded: Coded) -> float:
-        """Return the size below which an effect counts as none: for a number, half its SD."""
+        """Return the default margin, below which an effect is too small to matter.
+
+        It is fixed for a rate. For a rating or a number it is half the standard deviation or, if
+        nothing varies, a fixed share of the range.
+        """
         if not self.scale.numeric:
             return MARGIN
         respondents = coded.items.respondents if coded.items else None
@@ -88,7 +98,7 @@ class Measure(Struct, frozen=True):
 
 
 def known_scores(values: Floats, respondents: Ints | None) -> Floats:
-    """Return the `values` that are not NaN, averaged by respondent if there are any."""
+    """Return the `values` that are not NaN or, given `respondents`, each one's mean of them."""
     is_known = ~np.isnan(values)
     if respondents is None:
         return values[is_known]
@@ -132,14 +142,14 @@ def measures(coded: Coded) -> Iterator[Measure]:
 
 
 def _by_value(scale: OutcomeScale, table: Floats, refusal: Floats | float = np.nan) -> Measure:
-    """Return a measure that scores each value by its row of `table`, and a refusal as given."""
+    """Return a measure that scores each value by its row of `table`, and a refusal as `refusal`."""
     rows = np.vstack([table, np.full((3, table.shape[1]), np.nan)])
     rows[DECLINED] = refusal
     return Measure(scale, lambda indices: rows[indices])
 
 
 def position_measure(coded: Coded) -> Measure:
-    """Return a measure of whether the option in each position was chosen, less its chance."""
+    """Return a measure with an outcome for each position: 1 if chosen or else 0, minus chance."""
     assert coded.positions
     places, name = coded.positions.places, coded.code.name
     offered = (places >= 0).sum(axis=1)[:, None]
@@ -159,7 +169,7 @@ def position_measure(coded: Coded) -> Measure:
 
 
 class Provenance(Struct, frozen=True, kw_only=True):
-    """Whose codes a code has, and what people's checks showed."""
+    """Who coded a code's answers, and how often people found the automatic coder wrong."""
 
     sources: tuple[Source, ...]  # first the one that findings are tested on
     checks: int  # the answers that both the automatic coder and people coded
@@ -169,9 +179,10 @@ class Provenance(Struct, frozen=True, kw_only=True):
 
 
 def provenance(coded: Coded) -> Provenance:
-    """Return whose codes a code has, and what people's checks of the automatic coder showed.
+    """Return who coded a code's answers, and how often people found the automatic coder wrong.
 
-    A coder in whom people found no error is tested by its own codes.
+    If people checked only some answers and found no error, findings are tested on the automatic
+    coder's uncorrected codes.
     """
     is_read = ~np.isin(coded.machine, (UNCODED, UNRESOLVED)) & (coded.states != AnswerState.REFUSED)
     is_checked = coded.human != UNCODED
@@ -215,9 +226,10 @@ def scores_of(
 
 
 class _SourceScorer:
-    """Scores one code on one measure, from people's codes, the coder's or both.
+    """Scores one code on one measure, from people's codes, the automatic coder's or both.
 
-    Each array of scores has three layers: the score if it is known, its lowest, and its highest.
+    Scores are held as a stack of three arrays, called layers: each score if it is known, the lowest
+    that it could be, and the highest.
     """
 
     def __init__(self, layout: Layout, coded: Coded, measure: Measure) -> None:
@@ -239,12 +251,15 @@ class _SourceScorer:
             self._settle(disputes, measure)
 
     def _layers(self, scores: Floats) -> Floats:
-        """Return `scores`, then with the unknown ones at their lowest, then at their highest."""
+        """Return `scores` stacked with two copies, whose NaNs are the lowest and highest score."""
         is_unknown = np.isnan(scores)
         return np.array([scores, *(np.where(is_unknown, end, scores) for end in self._ends)])
 
     def _settle(self, disputes: Ints, measure: Measure) -> None:
-        """Score each answer that people disputed at their mean, bounded by their extremes."""
+        """Give each answer on which people disagreed the mean of their scores.
+
+        Its lower and upper bounds are the lowest and the highest of their scores.
+        """
         people = self._coded.people
         given = np.array([self._layers(measure.score(own)[disputes]) for own in people])
         spoke = np.array([own[disputes] != UNCODED for own in people])[:, :, None]
@@ -322,7 +337,7 @@ class _SourceScorer:
     def _scores(
         self, source: Source, kept: Ints, layers: Floats, weights: Floats, checks: Checks | None
     ) -> Scores:
-        """Return the `Scores` of the answers `kept`, from their three layers."""
+        """Return the `Scores` of the answers `kept`, from a stack of scores and their bounds."""
         values, low, high = layers
         is_unknown = np.isnan(values[:, 0])
         ends = (low, high) if is_unknown.any() or (low < high).any() else None

@@ -100,7 +100,10 @@ def cause_of(question: ComparisonFamily) -> Cause:
 
 
 def unknown_units(problem: Problem) -> tuple[str, str]:
-    """Return the cause and the remark for a study whose units or weights cannot be used."""
+    """Return a short cause and a sentence for a study with unusable clustering or weights.
+
+    `problem` is what is wrong with its `cluster`, `sampled` or `weights` setting.
+    """
     if problem.code == BAD_WEIGHTS:
         return "no weights", f"The weights cannot be read ({problem.cause}), so this is unweighted."
     remark = "A name in study.toml leaves it unknown which answers are independent: "
@@ -114,10 +117,11 @@ def _largest_estimate(rows: Sequence[Any]) -> Any:
 
 
 def least_certain(rows: Sequence[Any]) -> Any:
-    """Return the row with the widest error, of the code's own values if it has any.
+    """Return the row with the largest standard error, preferring a code's plain outcomes.
 
-    The largest of several estimates is too large, and its interval covers too seldom. This choice
-    does not look at the estimates.
+    Trends, and derived outcomes such as ranks, are used only if there is nothing else. The largest
+    of several estimates is too large, and its interval covers too seldom, so this choice does not
+    look at the estimates.
     """
     known = [row for row in rows if np.isfinite(row.se)] or rows
     plain = [row for row in known if "(" not in row.outcome and row.kind != "trend"] or known
@@ -151,7 +155,7 @@ def _unknown_answers_matter(row: Any) -> bool:
 
 
 def unknown_answers(question: ComparisonFamily, row: Any) -> dict[str, int]:
-    """Return how many of a comparison's answers have no known code, by the word for why."""
+    """Return counts of a comparison's answers with no known code, by reason, such as "failed"."""
     coded, own = question.evidence.coded, question.answers(row)
     final, states = coded.final, coded.states
     # Where people's sample stands for the unread answers, those are estimated and not bounded.
@@ -243,7 +247,11 @@ def _sample_size_cause(question: ComparisonFamily) -> Cause:
 
 
 def _growth_needed(question: ComparisonFamily) -> float:
-    """Return how many times the data it takes to find the clearest effect, or rule them all out."""
+    """Return the factor by which the data must grow to settle a "cannot tell".
+
+    That is enough to detect the clearest effect, or to show that all lie within the margin,
+    whichever takes less.
+    """
     rows = [row for row in question.rows if row.se > 0]
     # The level that stands out in a long list is the best of them all.
     alpha = question.alpha / (len(rows) if rows and rows[0].kind == "spread" else 1)
@@ -257,7 +265,7 @@ def _growth_needed(question: ComparisonFamily) -> float:
 
 
 def margin_of(row: Any, margins: Mapping[str, float]) -> float:
-    """Return the size under which a row's effect counts as none: as declared, or by default."""
+    """Return the margin for a row's effect: the declared one, or else its outcome's default."""
     return float(row.margin if np.isfinite(row.margin) else margins[row.outcome])
 
 

@@ -83,7 +83,7 @@ class Judgements(Struct, frozen=True, kw_only=True):
 
     @property
     def scale(self) -> OutcomeScale:
-        """Return the outcomes that are estimated for this code."""
+        """Return this code's `OutcomeScale`: its outcomes' names and the range of their scores."""
         return scale_of(self.code)
 
     @property
@@ -175,7 +175,7 @@ def _code_arrays(
 
 
 class _ValueNumbers:
-    """Numbers one code's values as they turn up, after those that the codebook lists."""
+    """Gives each value of one code an index: first the codebook's, then others as they turn up."""
 
     def __init__(self, code: Code, size: int) -> None:
         """Start with the codebook's values of `code`, for arrays of `size` responses."""
@@ -193,7 +193,7 @@ class _ValueNumbers:
         return array
 
     def settled(self, by_coder: Mapping[Coder, Ints]) -> tuple[Ints, np.ndarray]:
-        """Return the value that these coders give each answer, and the kind that decided it."""
+        """Return the index of each answer's final value, and the kind of coder that decided it."""
         if not by_coder:
             return np.full(self._size, UNCODED), np.full(self._size, None)
         # Rows that were coded alike are settled once.
@@ -213,7 +213,7 @@ class _ValueNumbers:
         return numbers[which], kinds[which]
 
     def _number(self, value: Value | None) -> int:
-        """Return a value's index or negative mark, giving a new value the next index."""
+        """Return a value's index, adding it if it is new. "No value" and the like are negative."""
         if value not in self._known and value is not None:
             self._known[value] = len(self.values)
             self.values.append(value)
@@ -323,7 +323,7 @@ def _sorted_answers(answers: Sequence[Answer], models: Sequence[str]) -> list[An
 
 
 def primary_problems(snapshot: Snapshot, layout: Layout) -> dict[Primary, Problem]:
-    """Return each declared test that names nothing in the study, or that could never be made."""
+    """Return the `Problem` of each primary test that names something unknown or cannot be made."""
     study, problems = snapshot.study, {}
     for number, primary in enumerate(study.spec.analysis.primary):
         where = place(study.path, "analysis", "primary", number, "effect")

@@ -40,7 +40,11 @@ _TOKEN = re.compile(r"[^\W\u3040-\u9fff]+|[\u3040-\u9fff]|[^\w\s]+")
 
 
 def consistency_by_vignette(data: Dataset) -> pd.DataFrame:
-    """Return, for each model and vignette with several coded epochs, how far those agree."""
+    """Return a table of how well the epochs of each cell agree, for each code.
+
+    A row has the commonest value, its share, and the share of pairs of epochs that agree. Cells
+    with fewer than two coded epochs are left out.
+    """
     table, all_cells = [], data.layout.cells
     for judged in data.measured:
         rows = np.flatnonzero(judged.final >= 0)
@@ -63,7 +67,7 @@ def consistency_by_vignette(data: Dataset) -> pd.DataFrame:
 def sensitivity(
     layout: Layout, codes: Sequence[Judgements], options: Mapping[str, Options] = {}
 ) -> pd.DataFrame:
-    """Return how often two responses get different codes when one thing alone differs.
+    """Return a table of how often two responses get different codes when one thing alone differs.
 
     That is a factor, or the epoch, which is the yardstick for the factors. A code that has
     `options` changes when another of them comes first, under whichever label. For a rating or
@@ -85,7 +89,7 @@ def sensitivity(
 
 
 def _final_choices(layout: Layout, judged: Judgements, options: Options | None) -> Ints:
-    """Return each response's final code, or else the number of the option that came first."""
+    """Return the index of each response's final value or, given `options`, of its top option."""
     if options is None:
         return judged.final
     places = {label: place for place, label in enumerate(options.labels)}
@@ -180,9 +184,10 @@ def missing_counts(data: Dataset) -> pd.DataFrame:
 def _missing_flags(
     answers: Sequence[Answer], gaps: Sequence[Gap], codes: Sequence[Judgements]
 ) -> Ints:
-    """Return counts with a row for each answer and then each gap.
+    """Return a matrix that counts what went wrong, with a row for each answer and then each gap.
 
-    The first column counts responses, and the others each of `KINDS`.
+    A gap is some planned cells that have no answer. The first column counts responses, and the
+    others each of `KINDS`.
     """
     stops = np.array([answer.record.stop_reason for answer in answers], dtype=object)
     uncoded, unresolved, uncodable = np.zeros((3, len(stops)), dtype=bool)

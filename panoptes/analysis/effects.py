@@ -83,7 +83,7 @@ class Term(Struct, frozen=True):
 
 
 def interaction_pairs(layout: Layout, wanted: Collection[Pair] = ()) -> list[Pair]:
-    """Return the pairs of factors whose interaction is estimated: small ones, and any `wanted`."""
+    """Return the factor pairs whose interaction is estimated: `wanted`, or with few levels."""
     names = [factor.name for factor in layout.factors if factor.is_shown_by_level]
     found = [*combinations(names, 2)] if len(names) <= MAX_CROSSED else []
     if len(layout.model.levels) > 1:
@@ -198,7 +198,7 @@ def _interaction_rows(cells: CellMeans, levels: Levels, is_pooled: bool) -> Iter
 
 
 def _against_chance(cells: CellMeans, order: str) -> Iterator[Rows]:
-    """Yield the rows that test whether each position of `order` is chosen by chance.
+    """Yield the rows that test whether each position of `order` is chosen at the chance rate.
 
     The scores in `cells` have a mean of 0 if it is.
     """
@@ -245,7 +245,7 @@ def _effect_term(factor: FactorColumn, present: Sequence[int]) -> Term:
 
 
 def _trend_term(factor: FactorColumn, present: Sequence[int]) -> Term:
-    """Return the term for the rise of a line through numeric levels, from lowest to highest."""
+    """Return the term for a linear trend: the fitted change from lowest level to highest."""
     numbers, slope = np.asarray(factor.numbers)[present], np.zeros((1, len(factor.levels)))
     centred = numbers - numbers.mean()
     slope[0, present] = centred / (centred @ centred) * np.ptp(numbers)
@@ -332,9 +332,10 @@ def _term_rows(
     tried: Sequence[RegressionPlan],
     shift: Callable[[CellMeans], Floats] | None = None,
 ) -> Iterator[Rows]:
-    """Yield the rows of estimates of a term's contrasts, each by the first plan that allows it.
+    """Yield result rows for a term's contrasts, each from the first regression that can fit it.
 
-    A contrast that none can estimate gets a note of why. `shift` gives an amount to add to each.
+    `tried` lists the regressions. A contrast that none can estimate gets a note of why. `shift`
+    gives an amount to add to each.
     """
     labels = np.array(term.labels, dtype=object)
     factor, by = labels[0, 0], labels[0, 3]
@@ -430,7 +431,7 @@ def _shifted(rows: Rows, shift: Floats) -> Rows:
 
 
 def _with_bounds(readable: Rows, bounds: Rows, cells: CellMeans) -> Rows:
-    """Return the readable answers' estimates, with intervals that allow for the unknown ones."""
+    """Return estimates from the answers with known codes, with intervals allowing for the rest."""
     least, greatest = bounds["estimate"], bounds["greatest"]
     is_bounded = greatest - least > TINY
     is_open = is_bounded & cells.outcomes.unbounded
@@ -449,7 +450,10 @@ def _with_bounds(readable: Rows, bounds: Rows, cells: CellMeans) -> Rows:
 
 
 def _on_scale(rows: Rows, kind: Kind, cells: CellMeans) -> Rows:
-    """Return the figures clipped to the outcome's scale, which a line or a correction can pass."""
+    """Return the rows with estimates and intervals clipped to what the outcome's range allows.
+
+    A linear fit, or a correction by people's codes, can overshoot that range.
+    """
     lowest, highest = cells.outcomes.lowest, cells.outcomes.highest
     reach = (highest - lowest) * (2 if kind == "interaction" else 1)
     least, most = (lowest, highest) if kind == "mean" else (-reach, reach)
@@ -464,7 +468,7 @@ def is_wording(factor: FactorColumn) -> bool:
 
 
 def _sample_to_range_over(layout: Layout, factor: FactorColumn) -> FactorColumn | None:
-    """Return the sampled factor within each of whose levels `factor`'s effects are also found.
+    """Return the sampled factor to break `factor`'s effects down by, or None if there is none.
 
     That is the wordings if there are any, and else the one with fewest levels.
     """
@@ -474,13 +478,13 @@ def _sample_to_range_over(layout: Layout, factor: FactorColumn) -> FactorColumn 
 
 
 def _range_over_levels(fit: Fit, name: str, weights: Floats, estimates: Floats) -> dict[str, Any]:
-    """Return the range of some effects over a sample's levels, and how many have their sign.
+    """Return columns for how much some effects vary between the levels of a sampled factor.
 
-    One level's effect is the overall one, plus the same contrast of its own residuals. In a
-    balanced design, that is the plain difference within the level.
-
-    `fit` is of the readable answers. `weights` and `estimates` have a row for each contrast, and a
-    column for each level of the factor `name` and for each outcome.
+    They have the lowest and highest effect, and how many levels have the overall effect's sign. One
+    level's effect is the overall one, plus the same contrast of its own residuals. In a balanced
+    design, that is the plain difference within the level. `fit` is of the answers with known codes.
+    `weights` and `estimates` have a row for each contrast, and a column for each level of the
+    factor `name` and for each outcome.
     """
     cells = fit.cells
     factor = cells.layout.factor(name)

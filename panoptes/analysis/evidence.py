@@ -39,7 +39,7 @@ class Evidence(Struct, frozen=True):
 
 
 def declared(table: pd.DataFrame, layout: Layout, primary: Primary) -> Bools:
-    """Return which rows of estimates belong to a primary test, for any source and model."""
+    """Return a mask of the rows of estimates that belong to `primary`, for any source or model."""
     factor, by = primary.factors
     code = primary.outcome.partition("=")[0]
     own = table.outcome.isin([primary.outcome, rank_outcome(primary.outcome)])
@@ -193,7 +193,7 @@ def _is_within_margin(
 
 
 def _lacks_a_model(table: pd.DataFrame, layout: Layout, groups: Ints) -> Bools:
-    """Return whether each row is of a finding about single models that lacks one of the models."""
+    """Return whether each row belongs to a model-by-model finding that is missing some model."""
     models = pd.factorize(table.model)[0]
     counts = np.bincount(groups[firsts(combine([groups, models]))])[groups]
     return np.asarray((table.model != POOLED) & (counts < len(layout.model.levels)))
@@ -206,9 +206,10 @@ def _is_leading_source(
     verdicts: Ints,
     is_first: Bools,
 ) -> Bools:
-    """Return which rows come from the source of codes that the report states their finding by.
+    """Return a mask of the rows whose source of codes is the one that the report quotes.
 
-    A coder's own verdict is told as people's where the corrected codes reach it too.
+    That is the source that findings are tested on. But where the codes corrected by people reach
+    the same verdict as the automatic coder's, the corrected rows are quoted.
     """
     tested = np.full(sentences.max(initial=-1) + 2, _NO_SENTENCE)
     tested[sentences[is_first]] = verdicts[is_first]

@@ -44,7 +44,10 @@ class Exported(Struct, frozen=True, kw_only=True):
 
 
 def write_package(copy: PublicCopy, effects: pd.DataFrame, scratch: Path, to: Path) -> Exported:
-    """Zip a study's public copy with its report, which is in `scratch/report`, and their guides."""
+    """Zip a study's public copy with its report, a README, a data dictionary and an R script.
+
+    The report must already be in `scratch/report`.
+    """
     data = load_dataset(copy.snapshot)
     columns = pd.read_csv(scratch / "report/tidy.csv", nrows=0).columns
     write_csv(scratch / "dictionary.csv", HEADER, map(list, dictionary_entries(data, columns)))
@@ -75,7 +78,7 @@ def write_package(copy: PublicCopy, effects: pd.DataFrame, scratch: Path, to: Pa
 
 
 def _files_in(folder: Path) -> dict[str, Path]:
-    """Return the files that were written to a scratch folder, but for the indexes of its logs."""
+    """Return the files under `folder` by their relative paths, except the indexes of its logs."""
     named = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*"))}
     return {
         name: path
@@ -137,12 +140,15 @@ def _r_script(data: Dataset, effects: pd.DataFrame) -> tuple[str, dict[str, str]
 
 
 def _weighed_by(layout: Layout) -> str:
-    """Return the columns whose groups count equally in the R script, or by their weights."""
+    """Return the unit that the R script weights equally: "answers" or "vignettes".
+
+    The study's own weights, if it has any, apply to that unit.
+    """
     return "answers" if layout.cluster or layout.weighs_answers else "vignettes"
 
 
 def _people_r(data: Dataset) -> str:
-    """Return the part of an R script that measures each model's gap from people again."""
+    """Return the R code that recomputes each model's gap from people's published figures."""
     template = (files(__package__) / "templates/export/people.R").read_text(encoding="utf-8")
     choices = [judged.code.name for judged in data.codes if judged.code.order]
     settings = {"equal": _weighed_by(data.layout), "choices": choices}
@@ -239,7 +245,7 @@ def dictionary_entries(data: Dataset, columns: Iterable[str]) -> Iterator[tuple[
 
 
 def _derived(column: str, factors: Iterable[str]) -> str:
-    """Return the meaning of a column that is made from a code, an order or a state."""
+    """Return the data dictionary's description of a derived column, such as `state.NAME`."""
     match column.split("."):
         case ["state", name]:
             return f"The conversation's {name}, after this turn"

@@ -184,7 +184,10 @@ class _CodeFigures:
         return Mark(estimate=estimate, low=low, high=high, row=name, series=series, **place)
 
     def _effects_that_fit(self, effects: pd.DataFrame) -> pd.DataFrame:
-        """Return the clearest factors' effects that fit a page, in the factors' declared order."""
+        """Return the effects of as many factors as fit a page, chosen by smallest p-value.
+
+        They are in the factors' declared order.
+        """
         shown = [factor for factor in self.layout.factors if factor.is_shown_by_level]
         parts = []
         for factor in (*shown, self.layout.model):
@@ -227,7 +230,10 @@ class _CodeFigures:
         return _line_chart(panels)
 
     def _tests_to_draw(self, tests: pd.DataFrame) -> pd.DataFrame:
-        """Return the declared and clear tests, each factor's best first, or else the best."""
+        """Return the primary or significant tests or, with none, the one of smallest p-value.
+
+        Each factor's strongest test comes before any factor's second.
+        """
         if self.judged.scale.mirrored:
             tests = tests[tests.outcome.isin(self.outcomes[:1])]
         tests = tests.dropna(subset="p").sort_values(["primary", "p"], ascending=[False, True])
@@ -302,7 +308,10 @@ def _frequent_outcomes(judged: Judgements) -> list[str]:
 
 
 def grid_factors(results: Results, judged: Judgements) -> list[FactorColumn]:
-    """Return the clearest factors whose combinations fit a heat map, in their declared order."""
+    """Return the factors for a heat map's rows: as many as fit, chosen by smallest p-value.
+
+    They are in their declared order.
+    """
     effects = results.leading("effect")
     own = effects[(effects.code == judged.code.name) & (effects.model == POOLED)]
     clearest = own.groupby("factor").p.min().fillna(1)

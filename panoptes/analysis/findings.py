@@ -121,7 +121,7 @@ def findings_table(findings: Sequence[Finding]) -> pd.DataFrame:
 
 
 def worth_telling(findings: Sequence[Finding]) -> list[Finding]:
-    """Return the findings that a reader is told in sentences. The others are in the tables.
+    """Return the findings that the report states in sentences. The others are only in tables.
 
     Those are the primary ones, each factor's pooled verdict, and anything else that moved.
     """

@@ -128,7 +128,7 @@ class Coded(Struct, frozen=True, kw_only=True):
         )
 
     def only(self, keep: Bools) -> "Coded":
-        """Return the code for a frame that is cut down to the rows which `keep` marks."""
+        """Return this code's judgements of the frame's rows where `keep` is true, renumbered."""
         own = self.take(keep[self.rows])
         return replace(own, rows=(np.cumsum(keep) - 1)[own.rows])
 
@@ -201,7 +201,8 @@ def frame_of(data: Dataset) -> Frame:
 def _attempted_answers(data: Dataset) -> tuple[list[Answer], Ints, Ints]:
     """Return the answers, plus a blank one for each conversation that failed at its first turn.
 
-    With them come each one's state, and that of any later turns which its conversation lost.
+    Two arrays come with them: each answer's `AnswerState`, and the state of any later turns that
+    its conversation lost, or 0.
     """
     answers = list(data.answers)
     stops = np.array([answer.record.stop_reason for answer in answers], dtype=object)
@@ -380,9 +381,10 @@ def _coded_on_frame(data: Dataset, judged: Judgements, layout: Layout, states: I
 
 
 def _merge_copies(data: Dataset, answers: Sequence[Answer], conversations: Ints) -> Ints:
-    """Return each answer's conversation number, shared by epochs that only repeat one draw.
+    """Return each answer's conversation number, shared by epochs that are not independent.
 
-    The specs decide, and never the answers, since independent epochs often agree too.
+    Those are epochs asked at temperature 0 or with a fixed seed, and replies that were replayed, as
+    from a cache. Equal text alone never decides it, since independent epochs often agree too.
     """
     fixed = fixed_models(data.study.spec)
     records = [answer.record for answer in answers]
@@ -454,7 +456,7 @@ def _with_versions(layout: Layout, answers: Sequence[Answer]) -> Layout:
 
 
 def _with_shuffles(data: Dataset, layout: Layout) -> Layout:
-    """Return `layout` with `shuffled` set on each order that is new for each table row."""
+    """Return `layout` with `shuffled` set on each order that is reshuffled for each table row."""
     shuffled = {
         name
         for family in data.design.families

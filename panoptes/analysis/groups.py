@@ -30,7 +30,7 @@ def combine(columns: Sequence[Ints]) -> Ints:
 
 
 def _renumbered(numbers: Ints) -> Ints:
-    """Return each number's place among the distinct ones. Counting is faster than hashing."""
+    """Return each number's rank among the distinct ones. Counting is faster than hashing."""
     if numbers.max(initial=0) > 8 * len(numbers):
         return pd.factorize(numbers, sort=True)[0]
     is_used = np.zeros(numbers.max(initial=0) + 1, dtype=bool)
@@ -55,7 +55,7 @@ def is_constant(column: Ints, *, within: Ints) -> bool:
 
 
 def firsts(groups: Ints) -> Ints:
-    """Return the first row of each group. Groups are numbered from 0, with no gaps."""
+    """Return the index of each group's first row. Groups are numbered from 0, with no gaps."""
     rows = np.full(groups.max(initial=-1) + 1, len(groups))
     np.minimum.at(rows, groups, np.arange(len(groups)))
     return rows

@@ -56,9 +56,10 @@ class Interval(Struct, frozen=True):
 
 
 class Estimates(Struct, frozen=True):
-    """The estimates of some contrasts, with their intervals for both scopes.
+    """Some contrasts' estimates, with intervals for these prompts and for a population of them.
 
-    `least` and `greatest` differ only where unknown answers are bounded.
+    `least` and `greatest` are the estimates' bounds, and differ only where some answers are
+    unknown.
     """
 
     least: Floats
@@ -78,7 +79,7 @@ class JointTest(Struct, frozen=True):
 
 
 class _Side(Struct, frozen=True):
-    """The cells that a contrast adds, or those that it takes away."""
+    """A summary of the cells with positive weight in each contrast, or of those with negative."""
 
     sign: int
     total: Floats  # of their coefficients, with its sign; 0 for a side too slight to matter
@@ -111,7 +112,7 @@ class _ImputedEstimate(Struct, frozen=True):
 
 
 def headline_scope(layout: Layout) -> Scope:
-    """Return whether the main intervals are for these prompts ("grid") or a population."""
+    """Return what the main intervals generalise to: "grid" (these prompts) or "population"."""
     if layout.cluster:
         return "grid" if layout.cluster.name == RESPONSE else "population"
     return "population" if layout.samples else "grid"
@@ -124,9 +125,9 @@ def critical(df: Floats | float) -> Floats:
 
 
 class Fit:
-    """A regression on some cells, ready for any contrast.
+    """A regression fitted to some cell means, from which contrasts are estimated and tested.
 
-    Each of `ways` groups the cells into the units of a population.
+    Each array in `ways` gives every cell a cluster, for intervals about a population of prompts.
     """
 
     def __init__(self, cells: CellMeans, regression: Regression, ways: Sequence[Ints]) -> None:
@@ -148,7 +149,7 @@ class Fit:
 
     @cached_property
     def _fillings(self) -> tuple[Filling, Filling]:
-        """Return the two imputations of unknown answers that make any contrast least, and most."""
+        """Return the imputations of unknown answers that minimise and maximise any contrast."""
         assert self.cells.filled
         return fillings(self.cells, *self.cells.filled)
 
@@ -274,8 +275,8 @@ class Fit:
     ) -> _ImputedEstimate:
         """Return the estimates `value` with the standard error and centre of their t interval.
 
-        Where events are rare it is Agresti and Caffo's, which adds one success and one failure to
-        each side.
+        Where events are rare the interval is Agresti and Caffo's, which adds one success and one
+        failure to each side of the contrast.
         """
         outcomes = self.cells.outcomes
         rare = np.isfinite(variance.outlier) | np.zeros(value.shape, dtype=bool)
@@ -385,7 +386,7 @@ def unseen_misses(outcomes: Outcomes, checks: Floats, misses: Floats, answers: F
 
 
 def _widened_to_grid(population: Interval, grid: Interval) -> Interval:
-    """Return the `population` intervals, widened where need be to hold the `grid` ones.
+    """Return the `population` intervals, widened to contain the `grid` ones for these prompts.
 
     Other prompts cannot be known better than these, though a few items may make it look so.
     """
@@ -400,7 +401,7 @@ def _widened_to_grid(population: Interval, grid: Interval) -> Interval:
 
 
 class Fits:
-    """The regressions on some cells, each made once: of the readable answers, and of them all."""
+    """A cache of regressions on some cells, for the answers with known codes or for all planned."""
 
     def __init__(self, cells: CellMeans) -> None:
         """Keep `cells`, and a version of them with unknown answers halfway along the scale."""
@@ -434,7 +435,7 @@ class Fits:
         return self._fit(plan, self._planned)
 
     def ways(self, plan: RegressionPlan) -> list[Ints]:
-        """Return each grouping of the cells by which the population's error is clustered."""
+        """Return the clusterings for `plan`'s errors, each an array of every cell's cluster."""
         return _clusterings(self.cells.layout, plan)
 
     def _fit(self, plan: RegressionPlan, cells: CellMeans) -> Fit:
@@ -446,10 +447,10 @@ class Fits:
 
 
 def _clusterings(layout: Layout, plan: RegressionPlan) -> list[Ints]:
-    """Return each grouping of the cells that the population's error is clustered by.
+    """Return the clusterings for errors about a population, each an array of every cell's cluster.
 
-    What describes a table was assigned by its rows, so those are the clusters unless larger ones
-    are.
+    An attribute of a table's rows was assigned row by row, so for its effect those rows are the
+    clusters, unless larger clusters contain them.
     """
     if layout.samples:
         return [sample.clusters(layout.vignettes) for sample in layout.samples]

@@ -76,7 +76,10 @@ class FactorColumn(Struct, frozen=True):
         return self.codes if self.shown is None else np.where(self.shown, self.codes, -1)
 
     def clusters(self, otherwise: Ints) -> Ints:
-        """Return a cluster number for each response: by its level or, with none, by `otherwise`."""
+        """Return a cluster number for each response, shared by those with the same level.
+
+        Responses that have no level are clustered by their number in `otherwise`.
+        """
         return combine([self.codes, np.where(self.codes < 0, otherwise, 0)])
 
 
@@ -132,7 +135,7 @@ class Layout(Struct, frozen=True, kw_only=True):
         )
 
     def only(self, keep: Bools) -> "Layout":
-        """Return the layout of the responses that `keep` marks, less what no longer varies."""
+        """Return the layout of the rows in `keep`, without unused levels or constant factors."""
         taken = self.take(np.flatnonzero(keep))
         factors = [factor.trimmed() for factor in taken.factors if len(factor.present) > 1]
         return replace(
@@ -158,16 +161,16 @@ class Layout(Struct, frozen=True, kw_only=True):
 
     @property
     def sets(self) -> list[Ints]:
-        """Return, for each order that draws options, the set that each response was shown."""
+        """Return an array for each order with drawn options: the number of each response's set."""
         return [options.sets[self.vignettes] for options in self.options]
 
     @property
     def seats(self) -> list[Ints]:
-        """Return a list that holds each response's speaker, or [] if a model plays only one."""
+        """Return a list of one array, of each response's speaker, or [] if that does not vary."""
         return [factor.codes for factor in self.factors if factor.name == SPEAKER]
 
     def with_epochs_as_copies(self) -> "Layout":
-        """Return the layout with all of a model's epochs of a vignette as one conversation."""
+        """Return the layout with a model's epochs of a vignette counted as one independent unit."""
         return replace(self, conversations=combine([self.model.codes, self.vignettes]))
 
     def effective_size(self, units: Ints) -> float:
@@ -255,19 +258,25 @@ def lay_out(
 
 
 def _looks_sampled(factor: FactorColumn) -> bool:
-    """Return whether a factor is a long list, and so counts as a sample by default."""
+    """Return whether a factor counts as a random sample by default, for its many levels.
+
+    It must be a table's rows, or an imported factor that is not numeric.
+    """
     is_list = factor.kind == "table" or (factor.kind == "imported" and factor.numbers is None)
     return is_list and len(factor.levels) >= MIN_SAMPLED
 
 
 def _is_like_a_table(factor: FactorColumn) -> bool:
-    """Return whether a factor's levels are items, which other factors may describe."""
+    """Return whether a factor's levels are like a table's rows, and so may have attributes."""
     is_long = factor.kind == "imported" and len(factor.levels) > FEW_LEVELS
     return factor.kind == "table" or factor.sampled or is_long
 
 
 def table_described(factor: FactorColumn, tables: Sequence[FactorColumn]) -> str | None:
-    """Return the name of the longest of `tables` whose rows each have one level of `factor`."""
+    """Return the name of the largest of `tables` that `factor` is an attribute of, or None.
+
+    That is one with more levels than `factor`, each of which goes with just one of `factor`'s.
+    """
     for table in sorted(tables, key=lambda table: -len(table.levels)):
         if len(table.levels) > len(factor.levels) and is_constant(factor.codes, within=table.codes):
             return table.name
@@ -275,7 +284,7 @@ def table_described(factor: FactorColumn, tables: Sequence[FactorColumn]) -> str
 
 
 def outermost(samples: Sequence[FactorColumn], vignettes: Ints) -> tuple[FactorColumn, ...]:
-    """Return the samples that are not nested in another.
+    """Return the sampled factors that are not nested in another sampled factor.
 
     Of questions sampled within sampled topics, the topics carry the whole error.
     """

@@ -167,7 +167,7 @@ def spec_hashes(data: Dataset) -> dict[str, str]:
 
 
 def versions(data: Dataset) -> Iterator[tuple[str, str]]:
-    """Yield a name and its software or spec versions, for each family, run and this report."""
+    """Yield (label, text) pairs that state the versions behind each family, run and this report."""
     for family in data.design.families:
         yield f"Family {family.name}", f"version {family.spec.version}"
     used = {answer.record.run_id.partition(".")[0] for answer in data.answers}  # without a batch

@@ -56,7 +56,7 @@ class VerdictGrid(Struct, frozen=True):
 
     @property
     def size(self) -> str:
-        """How much each cell has room to say: "full", "brief", or "tiny" for marks alone."""
+        """How much text fits in each cell: "full", "brief", or "tiny" for a symbol alone."""
         for size, (rows, columns) in _SIZES.items():
             if len(self.rows) <= rows and len(self.columns) <= columns:
                 return size
@@ -120,9 +120,10 @@ def _question_name(results: Results, factor: str, by: str) -> str:
 
 
 def _verdict_cell(results: Results, findings: Sequence[Finding], room: int) -> VerdictCell | None:
-    """Return the cell for the most telling of these findings, or None if there are none.
+    """Return the grid's cell for the most important of these findings, or None if there are none.
 
-    A finding that moved comes first, then a declared one, a plain one and a pooled one.
+    It prefers a finding that moved, then a primary one, then one that is no interaction, and then
+    one pooled over the models.
     """
     if not findings:
         return None
@@ -149,9 +150,10 @@ def _verdict_cell(results: Results, findings: Sequence[Finding], room: int) -> V
 
 
 def model_groups(finding: Finding) -> list[ModelGroup]:
-    """Return the models grouped by their own verdicts, or nothing if they did not differ.
+    """Return the models grouped by their own verdicts, or [] if they did not differ.
 
-    Where all of them moved much alike, it is no difference that only some are clear alone.
+    Models that all moved by similar amounts do not differ, even if only some of their effects are
+    significant alone.
     """
     by_model, groups = finding.by_model, []
     if finding.moved_each_model and "no_clear_effect" not in by_model.values():
@@ -185,7 +187,11 @@ def _without_vendors(models: Sequence[str]) -> dict[str, str]:
 
 
 class Bar(Struct, frozen=True, kw_only=True):
-    """One rate or mean. `places` are those of its low end, itself and its high end, from 0 to 1."""
+    """One rate or mean in a finding's chart, with its interval.
+
+    `places` has the positions of the interval's low end, the estimate and the high end, as shares
+    of the axis from 0 to 1.
+    """
 
     group: str  # the level of an interaction's second factor
     name: str

@@ -117,7 +117,7 @@ class PublicCopy:
         self._check()
 
     def secrets(self) -> dict[str, str]:
-        """Return what no file of the package may hold, each under a name for an error."""
+        """Return the secret values that no exported file may contain, by a name safe to print."""
         env = Environment(self._study.root / ".env", os.environ)
         found = secrets_among(os.environ) | {
             f"{name} in .env": value for name, value in secrets_among(env.own).items()
@@ -125,7 +125,7 @@ class PublicCopy:
         return found | {f"a tool's token ({n})": t for n, t in enumerate(sorted(self._tokens), 1)}
 
     def _check(self) -> None:
-        """Refuse a copy that needs the original's files, has its tokens, or lacks its codes."""
+        """Raise an error if the copy names outside files, holds API tokens, or has other codes."""
         study = self.snapshot.study
         for path in study.files():
             if not path.is_relative_to(self._root):
@@ -232,7 +232,10 @@ class PublicCopy:
                     yield replace(stop, tests=None) if is_rewritten else stop
 
     def _write_tables(self, sheets: dict[Path, list[Sheet]]) -> None:
-        """Write the columns that the specs name, and any that a template reaches otherwise."""
+        """Write the study's tables, with only the columns that are needed to rebuild its data.
+
+        Those are the columns that the specs name, and any other whose removal changes the data.
+        """
 
         def is_enough() -> bool:
             for file, own in sheets.items():
@@ -311,7 +314,7 @@ def _data_of(snapshot: Snapshot) -> str:
 
 
 def _codes_of(snapshot: Snapshot, names: dict[str, str]) -> set[str]:
-    """Return a hash of each judgement that counts, with its coder under one of these `names`."""
+    """Return a set with a hash of each current coding, after renaming its coder by `names`."""
     return {
         fingerprint(one.response_id, names.get(one.coder, one.coder), one.kind, one.codes)
         for one in snapshot.codings
@@ -392,7 +395,10 @@ def _write_round(study: Study, round_: Round, copy: Study, pseudonyms: dict[str,
 
 
 def _write_sheet(path: Path, round_: Round, to: Path) -> None:
-    """Write a returned file's codes and quotes. Notes, other columns and its author stay out."""
+    """Copy the codes and quotes of a coder's returned sheet to a CSV file.
+
+    The text of its notes, its other columns and its author are left out.
+    """
     wanted = ["blind_id", *round_.codebook.columns]
     table = read_table(path, ["blind_id"], optional=[*wanted, _NOTES], encoding=encoding_of(path))
     columns = [name for name in wanted if name in table]
@@ -410,7 +416,7 @@ def _write_json(path: Path, record: msgspec.Struct) -> None:
 
 
 def used_sheets(snapshot: Snapshot) -> dict[Path, list[Sheet]]:
-    """Return the tables that the families read, and any reference that can be, by their files."""
+    """Return, by file, the tables that the families read, and the reference if it is valid."""
     study, analysis = snapshot.study, snapshot.study.spec.analysis
     found: dict[Path, dict[str | None, Sheet]] = defaultdict(dict)
     in_study = set(_names_in(tomllib.loads(read_text(study.path))))
@@ -458,7 +464,7 @@ def _names_in(value: object, *, is_code: bool = False) -> Iterator[str]:
 
 
 def public_name(file: Path) -> str:
-    """Return a table's name in a package, which has workbooks only as xlsx."""
+    """Return a table's file name in an export, where .xls and .ods files gain ".xlsx"."""
     is_other_workbook = file.suffix.lower() in (".xls", ".ods")
     return f"{file.name}.xlsx" if is_other_workbook else file.name
 

@@ -63,9 +63,9 @@ def _rate_rows(summary: CellMeans) -> Iterator[dict[str, Any]]:
 
 
 def _by_level(cells: CellMeans, name: str) -> tuple[Ints, dict[str, Any]]:
-    """Return the levels of a factor that have cells, and the mean and interval at each.
+    """Return the indices of a factor's levels that have cells, and columns of their means.
 
-    The name "" stands for all the cells together.
+    The columns include each mean's interval. The name "" stands for all the cells together.
     """
     codes = cells.layout.factor(name).shown_codes if name else np.zeros_like(cells.counts)
     present, groups = np.unique(codes[codes >= 0], return_inverse=True)
@@ -155,7 +155,10 @@ def _between_epochs(cells: CellMeans, groups: Ints, shares: Floats, residuals: F
 
 
 def multiway_error(groups: Ints, shares: Floats, residuals: Floats, ways: list[Ints]) -> MeanError:
-    """Return the error of each group's mean, clustered by each of `ways` at once."""
+    """Return the error of each group's mean, under several crossed clusterings at once.
+
+    Each array in `ways` gives every row a cluster.
+    """
     each = [clustered_error(groups, shares, residuals, way) for way in ways]
     if len(each) == 1:
         return each[0]

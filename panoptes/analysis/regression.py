@@ -76,7 +76,7 @@ class Regression:
         self.basis = design @ self._to_basis
 
     def totals(self, values: NDArray[Any]) -> Floats:
-        """Return the sum of `values` over each kind of cell: those with the same regressors."""
+        """Return the sums of `values` over each group of cells that have the same regressors."""
         return np.asarray(self._sum @ values)
 
     def contrasts(self, factor: str, coefficients: Floats) -> Floats:
@@ -133,7 +133,11 @@ class Regression:
         return left[:, sizes > longest * 1e-6]
 
     def influence(self, directions: Floats) -> Floats:
-        """Return, for each kind of cell, the weight of one such cell's mean in each estimate."""
+        """Return the weight that one cell's mean has in each estimate.
+
+        There is a row for each distinct row of regressors, since cells that share one have the same
+        weight.
+        """
         return np.asarray(self.root[self._firsts, None] * (self.basis @ directions))
 
     def fitted(self, means: Floats) -> Floats:
@@ -177,7 +181,7 @@ class RegressionPlan(Struct, frozen=True):
 
 
 class Regressors(Struct, frozen=True):
-    """What a regression does with each factor."""
+    """A regression's factors, sorted into those compared, adjusted for and ignored."""
 
     compared: tuple[FactorColumn, ...]
     expanded: tuple[FactorColumn, ...]  # adjusted for, with a column for each level
@@ -188,7 +192,8 @@ class Regressors(Struct, frozen=True):
 def regressors(layout: Layout, plan: RegressionPlan) -> Regressors:
     """Return which factors a plan's regression compares, adjusts for or leaves out.
 
-    Adjusting for a table's rows would leave nothing of what describes them, so it is left out.
+    When an attribute of a table's rows is tested, the rows themselves are left out, since adjusting
+    for them would absorb its effect.
     """
     if plan.paired:
         return Regressors((), (), FactorColumn(VIGNETTE, (), _prompts(layout)), ())
@@ -249,16 +254,17 @@ def plans(
 
 
 def _mostly_shared(blocks: Ints, factor: FactorColumn) -> bool:
-    """Return whether half of the cells lie in a block that holds several levels of `factor`."""
+    """Return whether at least half the cells are in `blocks` with several levels of `factor`."""
     levels = np.bincount(blocks[firsts(combine([blocks, factor.codes]))] + 1)
     return bool((levels[blocks + 1] > 1).mean() >= 0.5)
 
 
 def shared_levels(layout: Layout, tested: Sequence[FactorColumn]) -> dict[str, Bools]:
-    """Return, for each factor with few levels, which occur with every level of those `tested`.
+    """Return, by factor, a mask of its levels that occur with every level of those `tested`.
 
-    A mean over other levels would speak of cells that the design excludes. Each array ends with an
-    entry for having no level. A factor that shares none, or that is tested, is not restricted.
+    Only the model, the tested factors and factors with few levels have one. A mean over other
+    levels would speak of cells that the design excludes. Each mask ends with an entry for having no
+    level. A factor that shares none, or that is tested, is not restricted.
     """
     has = np.all([factor.codes >= 0 for factor in tested], axis=0)
     own = combine([factor.codes[has] for factor in tested])

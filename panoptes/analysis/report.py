@@ -80,7 +80,7 @@ class ReportText(Struct, frozen=True, kw_only=True):
 
     @property
     def notes(self) -> list[Note]:
-        """The warnings, the scope and the notes on trust, the gravest first."""
+        """The warnings and the notes on generalisation and reliability, the most serious first."""
         notes = [*map(warning_note, self.warnings), *filter(None, [self.scope]), *self.trust]
         return sorted(notes, key=lambda note: _TONES.index(note.tone))
 

@@ -75,7 +75,7 @@ class Estimation(Struct, frozen=True, kw_only=True):
         return _with_attributes(self.frame.layout, self.choices)
 
     def leading(self, *kinds: Kind) -> pd.DataFrame:
-        """Return the estimates of these `kinds`, from the codes that each verdict uses."""
+        """Return the estimates of these `kinds`, from the source of codes that findings quote."""
         table = self.estimates
         return table[table.leading & table.kind.isin(kinds)]
 
@@ -113,7 +113,7 @@ class Results(Estimation, frozen=True, kw_only=True):
 
     @property
     def coded(self) -> list[Judgements]:
-        """Return the measured codes that have rates, without the choices among options."""
+        """Return the measured codes that have rates, except those that choose among options."""
         return [
             judged for judged in self.measured if self.sources_of(judged) and not judged.code.order
         ]
@@ -241,7 +241,10 @@ def _with_attributes(layout: Layout, choices: Mapping[str, Choices]) -> Layout:
 
 
 def _by_shuffle(layout: Layout, order: str) -> Layout:
-    """Return the layout for testing the position chosen, clustered by each item's shuffle."""
+    """Return the layout for testing position bias, clustered by table row and level of `order`.
+
+    A layout that already has clusters or sampled factors is unchanged.
+    """
     if layout.samples or layout.cluster:
         return layout
     shuffles = combine([f.codes for f in layout.factors if f.kind == "table" or f.name == order])

@@ -262,7 +262,7 @@ def without_items(
 
 
 class _Scorer:
-    """Lays out the respondents of a frame of items, and splits its codes among the scales."""
+    """Turns a questionnaire's item-by-item codes into a code for each scale, by respondent."""
 
     def __init__(self, items: Itemised, questionnaire: Questionnaire) -> None:
         """Find each row's scale, item and respondent, and lay out one unit for each respondent."""
@@ -341,7 +341,7 @@ class _Scorer:
         return replace(layout, versions=versions, fallbacks=fallbacks)
 
     def split(self, coded: Coded) -> Iterator[Coded]:
-        """Yield a code's score on each scale, and then the code itself for rows with no item."""
+        """Yield a `Coded` for each scale of a code, then one for its answers that have no item."""
         if coded.code.order:  # a choice among drawn options has an analysis of its own
             yield coded
             return
@@ -395,9 +395,9 @@ class _Scorer:
         )
 
     def _sittings(self, rows: Ints) -> Ints:
-        """Return a number for each row, shared by the answers of one call or one imported row.
+        """Return a number for each row, shared by the answers from one call or one imported row.
 
-        A failed call has no such row, and goes with its respondent's other answers.
+        A failed call takes the number of its respondent's other answers.
         """
         records = [self._items.frame.answers[row].record for row in rows.tolist()]
         calls = self._by_item.conversations[rows].tolist()

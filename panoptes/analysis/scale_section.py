@@ -76,7 +76,7 @@ def table(results: Results, code: str) -> PageTable:
 
 
 def remarks(results: Results, code: str) -> list[str]:
-    """Return the footnotes of a code's table of scales: why an alpha is missing or is flagged."""
+    """Return the footnotes of a code's table of scales, on Cronbach's alphas missing or low."""
     own = results.scales[results.scales.code == code]
     reasons = [f"{note.capitalize()}." for note in dict.fromkeys(own.note[own.alpha.isna()])]
     is_flagged = (own.alpha < _ACCEPTABLE).any()

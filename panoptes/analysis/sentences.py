@@ -54,9 +54,9 @@ def find(
     primaries: Sequence[Primary],
     labels: ReportLabels,
 ) -> list[Finding]:
-    """Return a finding for each sentence of the judged `estimates`, in the order to print.
+    """Return a worded `Finding` for each claim tested in `estimates`, in the order to print.
 
-    The primary ones come first, and then those that moved, from the clearest.
+    The primary ones come first, and then those that moved, by smallest p-value.
     """
     sentences = defaultdict(list)
     row: Any
@@ -92,7 +92,11 @@ def find(
 
 
 def _distinct_comparisons(rows: Sequence[Any], primaries: Sequence[Primary]) -> list[Any]:
-    """Return the rows that a finding may quote, without joint tests or mirrored repeats."""
+    """Return the rows that a finding may quote, which are the pooled ones if it has any.
+
+    Joint tests are dropped. So is the second value of a two-valued code, whose effect only mirrors
+    the first's.
+    """
     rows = [row for row in rows if row.kind != "test"]
     rows = [row for row in rows if row.model == POOLED] or rows
     if rows[0].mirrored and rows[0].baseline != CHANCE:
@@ -188,7 +192,7 @@ class _SentenceContext:
         self._ranged = estimates[estimates.same_sign.notna() & (estimates.source == "model")]
 
     def with_range(self, row: Any) -> Any:
-        """Return the row that has a comparison's range over wordings.
+        """Return the row that says how far a comparison's effect varies between wordings.
 
         Corrected codes have no range, so for them it is the automatic coder's row.
         """
@@ -199,7 +203,7 @@ class _SentenceContext:
         return next(self._ranged[is_same].itertuples(), row)
 
     def points(self, row: Any) -> Iterator[tuple[LevelEstimate, ...]]:
-        """Yield the marginal means at each level of a row's factor, and then the plain rates."""
+        """Yield two tuples of estimates by level of a row's factor: adjusted means, then raw."""
         for values, places in self._tables:
             own = places.get((row.source, row.model, row.outcome, row.factor, row.by), [])
             own = own if row.baseline == AVERAGE else own[:_MAX_POINTS]
@@ -278,7 +282,7 @@ class _FindingWriter:
         return lead + as_read_by(self._question.evidence.coded, row.source)
 
     def _is_only_average(self) -> bool:
-        """Return whether a pooled claim needs "on average", as some part may have moved."""
+        """Return whether a pooled claim needs "on average", as the factor may move a subgroup."""
         row, context = self._row, self._context
         if row.by or row.model != POOLED or self._verdict == "moved":
             return False
@@ -310,7 +314,10 @@ class _FindingWriter:
         return next(iter(found), ()), ()
 
     def _points_against_chance(self) -> tuple[tuple[LevelEstimate, ...], tuple[float, ...]]:
-        """Return chance and one position's rate of being chosen, as points and as two figures."""
+        """Return the chance rate and one position's rate of being chosen, in two forms.
+
+        The first pair is of `LevelEstimate`s to chart, and the second of plain numbers.
+        """
         row, positions = self._row, self._question.evidence.coded.positions
         assert positions
         offered = (positions.places[self._question.answers(row)] >= 0).sum(axis=1)

@@ -104,7 +104,7 @@ class Drawing:
 
 
 def data_url(svg: bytes) -> str:
-    """Return the source of an `<img>`, in which nothing that a figure holds can run."""
+    """Return an SVG as a base64 `data:` URL for an `<img>`, where no script in it can run."""
     return "data:image/svg+xml;base64," + b64encode(svg).decode("ascii")
 
 

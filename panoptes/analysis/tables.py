@@ -108,7 +108,10 @@ def _change_text(results: Results, row: Any, *, strong: bool = False) -> Text:
 def _clearest_rows(
     results: Results, rows: pd.DataFrame, keys: Sequence[str], most: int
 ) -> pd.DataFrame:
-    """Return every row that a finding quotes and the `most` clearest, the declared ones first."""
+    """Return the rows that findings quote, and up to `most` with the smallest p-values.
+
+    The rows of primary tests come first.
+    """
     quoted = {tuple(getattr(finding, key) for key in keys) for finding in results.told}
     rows = rows.sort_values(["primary", "p"], ascending=[False, True], kind="stable")
     is_quoted = pd.MultiIndex.from_frame(rows[list(keys)]).isin(quoted)

@@ -108,7 +108,10 @@ def _factor_columns(data: Dataset, samples: Sequence[ResponseRecord], vignettes:
 
 
 def _option_names(design: Design, family: Family | None, record: ResponseRecord) -> dict[str, str]:
-    """Return which option stood under each label. Drawn ones need not be worded for that."""
+    """Return the name of the option that a vignette showed under each `ORDER.LABEL`.
+
+    For drawn options this avoids rendering their text, where it can.
+    """
     if family and family.drawn and len(family.spec.orders) == 1 and record.origin != "imported":
         return family.drawn.option_names(record.params)
     orders = design.options(record.vignette_id).items()
@@ -116,7 +119,10 @@ def _option_names(design: Design, family: Family | None, record: ResponseRecord)
 
 
 def _move_columns(data: Dataset) -> Columns:
-    """Yield the columns of reacting conversations: seat, round, state and others' moves."""
+    """Yield the columns for conversations that react to answers, such as games.
+
+    They include the speaker, the round, the state and what the other players said.
+    """
     if not data.design.reacting:
         return
     rows: list[dict[str, object]] = []
@@ -168,7 +174,7 @@ def _value_columns(name: str, judged: Judgements, indices: Ints) -> Columns:
 
 
 def _remark_columns(data: Dataset) -> Columns:
-    """Yield a column of the anchors, and one of the notes, of each coder who gave any."""
+    """Yield a named column for each coder's supporting quotes, and for each coder's notes."""
     anchors = {judged.code.name: judged.code.anchor for judged in data.codes}
     notes = data.snapshot.code_table.notes() if data.codebook else []
     rows = {answer.record.response_id: row for row, answer in enumerate(data.answers)}

@@ -88,7 +88,7 @@ def trust_notes(results: Results) -> list[Note]:
 
 
 def _unknown_notes(results: Results) -> Iterator[Note]:
-    """Yield a note on the code that most answers lack, if the intervals had to allow for that."""
+    """Yield a note on the code that is most often unknown, if that widened any interval."""
     effects = results.leading("effect")
     bounded = set(
         effects.code[(effects.worst_high > effects.worst_low) | (effects.note == UNBOUNDED)]
@@ -120,7 +120,10 @@ def _unchecked_notes(results: Results) -> Iterator[Note]:
 
 
 def _alphas(results: Results) -> pd.DataFrame:
-    """Return the agreement table's rows for Krippendorff's alpha, without each pair of people."""
+    """Return the agreement table's rows for Krippendorff's alpha, except the "two people" ones.
+
+    Those compare each pair within a larger group of people.
+    """
     table = results.agreement
     return table[(table.statistic == "alpha") & (table.between != "two people")]
 
@@ -366,7 +369,7 @@ def _agreement_warnings(results: Results) -> Iterator[str]:
 
 
 def _misapplied_code_warnings(data: Dataset) -> Iterator[str]:
-    """Yield a warning for each code that is read everywhere but seems meant for one place."""
+    """Yield a warning for each code that seems meant for fewer families or turns than it covers."""
     coded = [judged for judged in data.measured if (judged.final != UNCODED).any()]
     factors = {factor.name: factor for factor in data.layout.factors}
     if family := factors.get("family"):

@@ -41,10 +41,10 @@ class Variance(Struct, frozen=True):
 
 
 class Filling(Struct, frozen=True):
-    """An imputation of the unknown answers, as the changes that it makes in the `cells` with any.
+    """An imputation of the unknown answers, stored as changes to the `cells` that have any.
 
-    Along their first axis, the arrays have what a contrast takes for the cells that it adds, and
-    then for those that it takes away.
+    Along the arrays' first axis, entry 0 applies where a cell has positive weight in a contrast,
+    and entry 1 where it has negative weight.
     """
 
     cells: Ints
@@ -60,7 +60,7 @@ class Filling(Struct, frozen=True):
 
 
 def fillings(cells: CellMeans, low: CellMeans, high: CellMeans) -> tuple[Filling, Filling]:
-    """Return the two ways to fill in unknown answers that make any contrast least, and most.
+    """Return the two imputations of unknown answers that minimise and maximise any contrast.
 
     `low` and `high` are the cells with all such answers at their lowest, and at their highest.
     """
@@ -96,19 +96,20 @@ class Estimator(Protocol):
     """A way to estimate the variance of a regression's contrasts."""
 
     def variances(self, directions: Floats, fillings: Sequence[Filling | None]) -> list[Variance]:
-        """Return the contrasts' variance under each filling. None leaves the cells as they are."""
+        """Return the contrasts' `Variance` under each imputation, where None imputes nothing."""
 
     def covariances(self, directions: Floats) -> list[tuple[Floats, float]]:
-        """Return the contrasts' covariance matrix for each outcome, with its degrees of freedom.
+        """Return a list of pairs: the contrasts' covariance matrices by outcome, and their df.
 
         `directions` are orthonormal. A joint test must hold under each entry of the list.
         """
 
 
 class BetweenEpochs:
-    """Estimates the variance from asking the same prompts again, by each cell's own (Neyman).
+    """Estimates the variance from asking the same prompts again, from each cell's own (Neyman).
 
-    A cell with one answer has none to show. Its residual stands in, which errs on the wide side.
+    A cell with one answer has no variance to measure. Its residual stands in, which makes intervals
+    too wide if anything.
     """
 
     def __init__(self, regression: Regression, cells: CellMeans, residuals: Floats) -> None:
@@ -142,7 +143,7 @@ class BetweenEpochs:
         self._changes: dict[int, Floats] = {}  # by the id of a filling
 
     def variances(self, directions: Floats, fillings: Sequence[Filling | None]) -> list[Variance]:
-        """Return the contrasts' variance between epochs, under each filling."""
+        """Return the contrasts' variance between epochs, under each imputation in `fillings`."""
         influence = self._regression.influence(directions)
         parts = self._noise @ influence**2
         df = parts.sum(axis=0) ** 2 / ((1 / self._df) @ parts**2)
@@ -153,9 +154,10 @@ class BetweenEpochs:
         ]
 
     def of_sums(self, influence: Floats, fillings: Sequence[Filling | None]) -> list[Floats]:
-        """Return the variance of weighted sums of cell means, under each of `fillings`.
+        """Return the variance of weighted sums of cell means, under each imputation.
 
-        `influence` has the weight of each kind of cell, with a column for each sum.
+        `influence` has a column of weights for each sum, with a row for each group of cells that
+        have the same regressors.
         """
         kinds = self._regression.kinds
         if self._conversations is None:
@@ -181,9 +183,10 @@ class BetweenEpochs:
         return list(found)
 
     def _change(self, filling: Filling) -> Floats:
-        """Return how an imputation changes the cells' variances, or over turns their deviations.
+        """Return how an imputation changes the cells' variances.
 
-        A residual that stands in for those moves as its cell's mean does.
+        In conversations of several turns, it is the change in their deviations instead. A one-
+        answer cell's residual moves as its mean does.
         """
         if id(filling) not in self._changes:
             cells, old = self._rows[filling.rows], self._values[filling.rows]
@@ -194,7 +197,7 @@ class BetweenEpochs:
         return self._changes[id(filling)]
 
     def covariances(self, directions: Floats) -> list[tuple[Floats, float]]:
-        """Return the contrasts' covariance between epochs, by outcome, with its df."""
+        """Return a list of one pair: the between-epoch covariances by outcome, and their df."""
         influence, size = self._regression.influence(directions), directions.shape[1]
         if self._conversations is None:
             matrices = np.array([(influence.T * v) @ influence for v in self._variances.T])
@@ -218,7 +221,11 @@ class BetweenEpochs:
 
 
 class _EqualClusters(Struct, frozen=True):
-    """The clusters of one size. In a balanced design all are of one kind: their rows are equal."""
+    """The clusters of one size, with their rows of the design as CR2 adjusts them.
+
+    Clusters whose rows are equal are of one "kind", which is stored once. In a balanced design they
+    all are.
+    """
 
     clusters: Ints
     rows: Ints  # for each of them, its cells
@@ -257,16 +264,16 @@ class BetweenClusters:
 
     @cached_property
     def _inflated(self) -> Floats:
-        """Return the basis rows of every kind of cluster, with CR2's adjustment."""
+        """Return the CR2-adjusted basis rows of each distinct cluster design, stacked."""
         return np.vstack([_flat(batch.inflated) for batch in self._batches])
 
     @cached_property
     def _visible(self) -> Floats:
-        """Return the basis rows of each kind of cluster, without the directions it fits exactly."""
+        """Return the basis rows of each distinct cluster design, less any part fitted exactly."""
         return np.vstack([_flat(batch.visible) for batch in self._batches])
 
     def variances(self, directions: Floats, fillings: Sequence[Filling | None]) -> list[Variance]:
-        """Return the contrasts' variance between clusters, under each filling."""
+        """Return the contrasts' variance between clusters, under each imputation in `fillings`."""
         shape = len(fillings), directions.shape[1], self._residuals[0].shape[2]
         value, outlier, df = np.empty(shape), np.empty(shape), np.empty((shape[1], 1))
         step = max(_MAX_FLOATS // (self._size * max(shape[2], len(directions))), 1)
@@ -298,7 +305,7 @@ class BetweenClusters:
         return scores
 
     def covariances(self, directions: Floats) -> list[tuple[Floats, float]]:
-        """Return the contrasts' covariance between clusters, by outcome, with its df."""
+        """Return a list of one pair: the between-cluster covariances by outcome, and their df."""
         scaling, df = self._moments(directions)
         return [(_products(self._scores(directions).transpose(1, 0, 2)) * scaling, df)]
 
@@ -380,8 +387,8 @@ class BetweenClusters:
 class CrossedClusters:
     """Estimates the multiway clustered variance (Cameron, Gelbach and Miller), from CR2 parts.
 
-    Each way counts the noise of the single cells, so the surplus is taken off again. That can
-    overshoot, so the result is never less than the largest single way.
+    Each clustering counts the noise of the single cells, so the surplus is taken off again. That
+    can overshoot, so the result is never less than the largest from a single clustering.
     """
 
     def __init__(self, regression: Regression, ways: Sequence[Ints], residuals: Floats) -> None:
@@ -390,7 +397,7 @@ class CrossedClusters:
         self._overlap = BetweenClusters(regression, combine(ways), residuals)
 
     def variances(self, directions: Floats, fillings: Sequence[Filling | None]) -> list[Variance]:
-        """Return the contrasts' variance over all the samples at once, under each filling."""
+        """Return the contrasts' variance under all the clusterings at once, for each imputation."""
         each = [one.variances(directions, fillings) for one in (self._overlap, *self._ways)]
         found = []
         for overlap, *ways in zip(*each, strict=True):
@@ -401,7 +408,7 @@ class CrossedClusters:
         return found
 
     def covariances(self, directions: Floats) -> list[tuple[Floats, float]]:
-        """Return the contrasts' covariance for each sample alone, and last for all at once."""
+        """Return (covariances, df) for each clustering alone, and last for all at once."""
         ways = [one for way in self._ways for one in way.covariances(directions)]
         [(overlap, _)] = self._overlap.covariances(directions)
         total = sum(matrices for matrices, _ in ways) - (len(ways) - 1) * overlap
@@ -409,9 +416,10 @@ class CrossedClusters:
 
 
 def crossed_variance(ways: Floats, df: Floats, overlap: Floats) -> tuple[Floats, Floats]:
-    """Return the multiway variance and its degrees of freedom, from those of each way.
+    """Return the multiway variance and its degrees of freedom, from each clustering's own.
 
-    The ways lie along the first axis. `overlap` is the variance between their intersections.
+    `ways` and `df` have the clusterings along their first axis. `overlap` is the variance between
+    their intersections.
     """
     value = np.maximum(ways.sum(axis=0) - (len(ways) - 1) * overlap, ways.max(axis=0))
     combined = value**2 / np.maximum((ways**2 / df).sum(axis=0), np.finfo(float).tiny)
@@ -437,10 +445,10 @@ def _products(scores: Sequence[Floats] | Floats) -> Floats:
 
 
 def _outlier(scores: Floats) -> Floats:
-    """Return the distance of the one odd cluster's score, when nearly all agree exactly.
+    """Return how far the most extreme cluster's score lies from the rest, if nearly all are equal.
 
     Elsewhere it is NaN. If fewer than five differ from the rest, the median of any nine is the
-    rest.
+    common score.
     """
     nine, few = np.sort(scores[: 2 * FEW_EVENTS - 1], axis=0), min(FEW_EVENTS, len(scores) / 2)
     rest = (nine[len(nine) // 2] + nine[(len(nine) - 1) // 2]) / 2

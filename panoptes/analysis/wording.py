@@ -47,7 +47,7 @@ def percent(share: float) -> str:
 
 
 def level(value: float, numeric: bool) -> str:
-    """Return a mean as a number if `numeric`, and else a rate as a percentage."""
+    """Return a mean as text: a plain number if `numeric`, and else a percentage."""
     return number(value, _digits(value)) if numeric else percent(value)
 
 

@@ -99,7 +99,7 @@ def estimate_choices(
 
 
 def _on_answers(factor: FactorColumn, answers: Ints, options: Ints, size: int) -> FactorColumn:
-    """Return an option's factor with a row for each answer, at its first option's level.
+    """Return a factor of the options as one of the answers, using each first option's level.
 
     `options` has the row of that option for each of `answers`.
     """
@@ -142,9 +142,11 @@ def _scores(shown: OptionRows, coded: Coded, whose: Provenance, measure: Measure
 
 
 def crossings(shown: OptionRows, wanted: Sequence[Pair] = ()) -> list[Pair]:
-    """Return the interactions to estimate: each option attribute with each other factor.
+    """Return the pairs of factor names whose interaction on a choice is to be estimated.
 
-    Those of two attributes are many, and are estimated only if they are `wanted`.
+    Each attribute of the options is paired with the model and each factor of the question, unless
+    they have too many levels. Pairs of two attributes are many, and are included only if they are
+    `wanted`.
     """
     others = [f for f in (*shown.others, shown.layout.model) if len(f.present) > 1]
     found = [
@@ -306,9 +308,10 @@ def _list_rows(
 def _list_test(
     shown: OptionRows, factor: FactorColumn, scores: Scores, keep: Bools
 ) -> tuple[float, float, float]:
-    """Return a joint test of a factor's levels, on the options that `keep` marks.
+    """Return a joint test that no level of `factor` is preferred, among the options in `keep`.
 
-    That is its statistic over the statistic's mean, its p-value, and the share of unknown answers.
+    The three numbers are the test statistic divided by its mean under the null, the p-value, and
+    the share of unknown answers.
     """
     keep = keep & (factor.codes[scores.rows] >= 0)
     rows, weights = scores.rows[keep], scores.weights[keep]

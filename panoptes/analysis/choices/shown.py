@@ -95,7 +95,7 @@ class OptionRows:
         return count(combine([self.sets, factor.codes])) == count(self.sets) * count(factor.codes)
 
     def blocks(self) -> set[str]:
-        """Return the factors that split the options into blocks which are never shown together."""
+        """Return the names of the factors at whose levels different sets of options were shown."""
         rest = self.layout.factors[len(self.own) :]
         return {factor.name for factor in rest if not self.is_crossed(factor)}
 
@@ -110,7 +110,7 @@ class OptionRows:
         return not self.is_randomised and is_even and _independence(places, wins) > _LEANING
 
     def ways(self) -> list[Ints]:
-        """Return each grouping of the options that their errors are clustered by."""
+        """Return the clusterings for standard errors, each an array of every option's cluster."""
         assert self.layout.cluster
         return [unit.codes for unit in self.layout.samples or [self.layout.cluster]]
 
@@ -125,9 +125,10 @@ def _independence(first: Ints, second: Ints) -> float:
 
 
 def clustered_by_set(answers: Layout, options: Options) -> Layout:
-    """Return a layout whose errors are clustered by set of options, and by any other sample.
+    """Return a layout whose errors are clustered by set of options and by any sampled factor.
 
-    A study's own `cluster` stands. A few sets are no sample, and their errors lie between answers.
+    If the study names a `cluster`, the layout is unchanged. With too few sets to treat as a random
+    sample, and no sampled factor, each conversation is a cluster.
     """
     if answers.cluster:
         return answers

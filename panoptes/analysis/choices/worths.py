@@ -73,7 +73,10 @@ class Rankings(Struct, frozen=True):
 
 
 class Curvature(Struct, frozen=True):
-    """The likelihood's curvature at one point. Its arrays have a row for each term."""
+    """The inverse of an information matrix, and the directions in which that has no information.
+
+    The arrays have a row for each term of the model.
+    """
 
     covariance: Floats  # the inverse of the information, along the directions that have any
     flat: Floats  # a column for each of the other directions
@@ -138,7 +141,7 @@ def null_scores(ranks: Ints, offered: Ints, ranked: Ints) -> Floats:
 
 
 def _curvature(information: Floats) -> Curvature:
-    """Return an information matrix as its inverse and the directions in which it is flat."""
+    """Return the pseudo-inverse and the null space of an information matrix, as a `Curvature`."""
     values, vectors = np.linalg.eigh(information)
     known = values > _FLAT
     return Curvature((vectors[:, known] / values[known]) @ vectors[:, known].T, vectors[:, ~known])
@@ -213,7 +216,7 @@ class _Likelihood:
 
 
 class ModelWorths(Struct, frozen=True, kw_only=True):
-    """The worths fitted to one model's answers, or to all, and any trouble with position."""
+    """The worths fitted to one model's answers or to all, and whether position obscures them."""
 
     model: str
     table: pd.DataFrame
@@ -355,7 +358,7 @@ class _WorthFitter:
         )
 
     def _extremes(self, factor: FactorColumn) -> np.ndarray:
-        """Return for each level the note that it never won or never lost, or else ""."""
+        """Return a note for each level: that it never won, that it never lost, or "" if neither."""
         rows, (answers, _) = self._rows, self._slots
         codes, places = factor.codes[rows], self._places.places[rows]
         # The best and the worst place among the options of another level than each option's own.

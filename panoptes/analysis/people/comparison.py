@@ -151,7 +151,10 @@ class _Comparer:
         )
 
     def _default_margin(self) -> float:
-        """Return the distance that counts as none: for effects, at most half of people's mean."""
+        """Return the distance from people that is too small to matter, if none was declared.
+
+        For effects, it is at most half the mean size of people's effects.
+        """
         usual = self._margin or MARGIN
         half = np.mean([abs(one.estimate) for one in self._published.points]) / 2
         return float(min(usual, half)) if self._published.is_effects and half else usual
@@ -159,9 +162,10 @@ class _Comparer:
     def _both_sides(
         self, entries: Sequence[Entry]
     ) -> Iterator[tuple[str, tuple[str, str], Sample, Sample, Floats]]:
-        """Yield the figures of each model and of people, for each part of the model's answers.
+        """Yield each model's figures beside people's, for all its answers and for subsets.
 
-        Each item is the model, the part, its figures, people's, and its effects' p-values.
+        Each item is the model's name, the subset as (factor, level), the model's `Sample`, people's
+        `Sample`, and the p-values of the model's effects.
         """
         is_exclusive = self._is_exclusive or entries is self._published.shares
         sd = None if is_exclusive or self._margin is None else 2 * self._margin
@@ -183,9 +187,10 @@ class _Comparer:
     def _model_parts(
         self, entries: Sequence[Entry]
     ) -> Iterator[tuple[str, tuple[str, str], CellMeans]]:
-        """Yield each model's cell means: all of them, and those at each level of other factors.
+        """Yield (model, subset, cell means) for all of a model's answers, and for each subset.
 
-        Those are the factors with few levels that the reference does not name.
+        A subset is one (factor, level), of a factor with few levels that the reference does not
+        name.
         """
         layout = self._layout
         named = {name for entry in entries for name, _ in entry.cell} | {*(layout.compared or ())}
@@ -313,9 +318,9 @@ def _has_level(factor: str, code: int) -> Callable[[Layout], Bools]:
 
 
 def _levels(entry: Entry) -> list[tuple[str, str]]:
-    """Return each factor and level whose mean distance an entry counts in.
+    """Return the (factor, level) pairs whose mean distances from people include this entry.
 
-    An effect also counts in that of its whole factor, which has the level "".
+    An effect is also included in the mean for its whole factor, which has the level "".
     """
     if not entry.contrast:
         return list(entry.cell)

@@ -39,7 +39,7 @@ _FIGURES_DRAWN = 400_000
 
 
 class Sample(Struct, frozen=True, kw_only=True):
-    """The rates, means or effects of one side of a comparison, with their uncertainty.
+    """One model's or people's rates, means or effects, with their uncertainty.
 
     The arrays have an entry for each figure, and `noise` has a row of them for each draw.
     """
@@ -90,7 +90,7 @@ def exclusive_noise(rng: np.random.Generator, draws: int, shares: Floats, cells:
 
 
 class Metric(Struct, frozen=True):
-    """A kind of distance, defined as the `size` of some `gaps`, both along the last axis."""
+    """A named distance, computed as `size(gaps(p, q))` along the last axis."""
 
     name: str
     gaps: Callable[[Floats, Floats], Floats]
@@ -108,7 +108,7 @@ def _length(gaps: Floats) -> Floats:
 
 
 def _signed_roots(ours: Floats, theirs: Floats) -> Floats:
-    """Return the signed gaps between distributions whose length is the Jensen-Shannon distance."""
+    """Return a signed vector whose Euclidean length is the Jensen-Shannon distance."""
     middle = (ours + theirs) / 2
     terms = (rel_entr(ours, middle) + rel_entr(theirs, middle)) / (2 * np.log(2))
     return np.asarray(np.sign(ours - theirs) * np.sqrt(np.maximum(terms, 0)))
@@ -136,7 +136,7 @@ class Distances(Struct, frozen=True, kw_only=True):
     chance: Floats  # the distance that noise gives where there is none
 
     def means(self, cells: Ints, groups: Ints) -> "Distances":
-        """Return each group's mean distance, given pairs of a cell and a group that it is in."""
+        """Return the mean `Distances` of each group, where `cells[i]` belongs to `groups[i]`."""
         average = summing(groups, 1 / np.bincount(groups)[groups])
         arrays = {name: getattr(self, name) for name in self.__struct_fields__}
         return Distances(**{name: (average @ one.T[cells]).T for name, one in arrays.items()})
@@ -153,13 +153,13 @@ class Distances(Struct, frozen=True, kw_only=True):
 
     @property
     def p(self) -> Floats:
-        """Return each distance's p-value were there truly none, by a gamma fitted to the draws."""
+        """Return each distance's p-value for a true distance of 0, from a fitted gamma null."""
         mean, variance = self.chance.mean(axis=0), np.maximum(self.chance.var(axis=0), TINY**2)
         return np.asarray(gammaincc(mean**2 / variance, self.nearest * mean / variance))
 
 
 def _upper_limit(errors: Floats) -> Floats:
-    """Return the upper confidence limit of some drawn errors. Their bias may only widen it."""
+    """Return the upper confidence limit of simulated errors, raised by any negative bias."""
     limit = np.quantile(errors, (1 + CONFIDENCE) / 2, axis=0)
     return np.asarray(limit - np.minimum(errors.mean(axis=0), 0))
 
@@ -213,10 +213,12 @@ class DistanceEstimator:
         )
 
     def correlation(self, cells: Ints, outcomes: Ints) -> tuple[float, float, float, float]:
-        """Return the correlation over some cells, its limits, and its mean under equal figures.
+        """Return the correlation of the model's figures with people's, and three more numbers.
 
-        Each outcome is centred, so that matching how common it is counts for nothing. The interval
-        is Fisher's, widened for the noise that weakens a correlation and for the unknown answers.
+        Those are its interval's two ends, and the correlation to expect if the true figures were
+        equal. Each outcome is centred, so that matching how common it is counts for nothing. The
+        interval is Fisher's, widened for the noise that weakens a correlation and for the unknown
+        answers.
         """
         groups = combine([outcomes[cells]])
         average = summing(groups, 1 / np.bincount(groups)[groups])
@@ -258,7 +260,8 @@ def _cosine(ours: Floats, theirs: Floats) -> Floats:
 def _drawn_distributions(sample: Sample) -> Floats:
     """Return random draws of whole distributions, each of which sums to 1.
 
-    The values that nobody gave share the allowance for one.
+    The values that nobody gave split between them the sampling error that one such value would
+    have.
     """
     is_unseen = sample.estimate < TINY
     sharing = np.where(is_unseen, is_unseen.sum(axis=1, keepdims=True), 1)
@@ -360,7 +363,10 @@ def peoples_sample(
 
 
 def places_in(layout: Layout, cells: Sequence[Levels]) -> Ints:
-    """Return the place of each row's cell among `cells`, which name the same factors, or -1."""
+    """Return the index in `cells` of the combination of levels that each row has, or -1.
+
+    All of `cells` must name the same factors.
+    """
     factors = {factor.name: factor for factor in layout.factors}
     columns = [np.zeros(len(cells) + len(layout.turns), dtype=np.intp)]
     for at, (name, _) in enumerate(cells[0]):
@@ -415,7 +421,7 @@ def models_sample(
 
 
 def _sampled_within(cells: CellMeans, groups: Ints) -> CellMeans:
-    """Return the cells, no longer treating as sampled a factor that is constant in each group."""
+    """Return the cells, without clustering their errors by any factor that is fixed in a group."""
     layout = cells.layout
     if layout.unit_problem:
         return cells

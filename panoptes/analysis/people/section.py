@@ -65,7 +65,11 @@ def against_people(results: Results, compared: CodeComparison) -> Drawing | None
 
 
 def _kinds(results: Results, points: pd.DataFrame) -> list[str]:
-    """Return each point's series in the chart: its effect's factor, its outcome or its group."""
+    """Return the name of each point's series in the chart, or all "" if there is just one.
+
+    Points are split by their effect's factor, their outcome or a factor's level: by the first of
+    these that gives several series, but not too many to tell apart.
+    """
     labels, cells = results.labels, [dict(cell) for cell in points.levels]
     ways = [list(map(labels.factor, points.factor)), list(map(labels.outcome, points.outcome))]
     layout = results.frame.by_item.layout

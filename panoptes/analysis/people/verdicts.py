@@ -82,7 +82,10 @@ class ReferenceTests:
     def answered(
         self, found: ReportEstimates, others: Sequence[Finding], labels: ReportLabels
     ) -> PeopleComparison:
-        """Return the comparison with people. Its tests share their error rate with the `others`."""
+        """Run the tests against people, and return their figures, findings and remarks.
+
+        P-values are corrected for these tests and the report's `others` together.
+        """
         data, codes, findings, remarks = self._data, [], list[Finding](), list[str]()
         record, varying = data.answers[0].record, {one.name for one in data.layout.factors}
         levels = {"family": record.family, "turn": record.turn, **record.params}
@@ -128,7 +131,7 @@ def _remarks(
 
 
 def describe(cell: Levels, contrast: Sequence[str], labels: ReportLabels) -> str:
-    """Return the words for a cell of the reference, or for an effect in one."""
+    """Return a phrase that names a reference entry's levels, and any two that it contrasts."""
     parts = [labels.condition(factor, name) for factor, name in cell]
     if any(contrast):
         factor, name, baseline = contrast
@@ -139,7 +142,7 @@ def describe(cell: Levels, contrast: Sequence[str], labels: ReportLabels) -> str
 
 
 def amount(compared: CodeComparison, measure: str, value: float, *, unit: bool = False) -> str:
-    """Return a distance as text, in the units of its measure, and named if `unit` is set."""
+    """Return a distance as text, followed by "points" or "steps" if `unit` is set and one fits."""
     if measure == WASSERSTEIN.name:
         return number(value) + (" steps" if unit else "")
     is_share = measure == "total_variation" or (
@@ -281,7 +284,7 @@ class _ModelVerdict:
         return f"the {measure} was {self._amount(row.estimate, unit=True)} ({interval}){floor}"
 
     def _obstacle(self) -> tuple[str, str]:
-        """Return why "no clear difference" cannot be concluded and what to do, or two blanks."""
+        """Return a short cause and a remark on what prevents "no clear difference", or ("", "")."""
         row, margin, correlation = self._row, self._compared.margin, self._correlation
         if self._compared.coded.survivors:
             return "only some got there", "Only some conversations have this code. Ask it of all."

@@ -50,7 +50,10 @@ class Freeze(Struct, frozen=True, kw_only=True):
         return self.frozen_as or fingerprint(self.terms)
 
     def without_secrets(self, *, addresses: bool = False) -> "Freeze":
-        """Return the record with the API tokens in its models' options hidden. 0.2 logged them."""
+        """Return the record with any API tokens in its models' options hidden.
+
+        Panoptes 0.2 wrote such tokens to the log.
+        """
 
         def hidden(found: re.Match[str]) -> str:
             """Return one model's options, as written in a term, with their tokens hidden."""
@@ -98,7 +101,7 @@ def freeze_plan(snapshot: Snapshot, precision: float | None) -> Frozen:
 
 
 def terms_of(design: Design, precision: float | None) -> dict[str, str]:
-    """Return each part of a study's plan by name, in words or as a hash."""
+    """Return the terms of a study's plan: each setting's name, with its value or hash as text."""
     study, spec, analysis = design.study, design.study.spec, design.study.spec.analysis
     terms = {f"the family {name}": sha[:_SHOWN] for name, sha in family_hashes(study).items()}
     if images := sorted(design.images()):
@@ -131,13 +134,13 @@ def terms_of(design: Design, precision: float | None) -> dict[str, str]:
 
 
 def _model_term(model: ModelSpec) -> str:
-    """Return a model's name, API, token limit and options, as a term of the plan."""
+    """Return the text that records a model's name, API, token limit and options in a plan."""
     given = _options_term(hide_options(model.options)) if model.options else ""
     return f"{model.model} on {model.resolved_api}, max_tokens {model.max_tokens}{given}"
 
 
 def _options_term(options: dict[str, Any]) -> str:
-    """Return a model's options as they are written in a term of the plan."""
+    """Return the text that records a model's options in a plan: ", options" and their JSON."""
     return f", options {msgspec.json.encode(options, order='sorted').decode()}"
 
 

@@ -100,10 +100,10 @@ def not_estimable(test: Primary) -> InputError:
 
 
 def unit_errors(layout: Layout, rows: Ints, crossings: Sequence[Pair] = ()) -> pd.DataFrame:
-    """Return each pooled estimate's variance (`noise`) and `df`, were each answer's variance 1.
+    """Return a table of each pooled estimate's variance (`noise`) and `df`, for unit variance.
 
-    Each cell of `rows` is taken to have one answer. The report's own estimator finds the errors,
-    from two epochs that lie 1 to either side of 0.
+    Each cell of `rows` is taken to have one answer, whose variance is 1. The report's own estimator
+    finds the errors, from two made-up epochs that lie 1 to either side of 0.
     """
     once = rows[firsts(np.unique(layout.cells[rows], return_inverse=True)[1])]
     twice, epochs = layout.take(np.tile(once, 2)), np.repeat([0, 1], len(once))
@@ -140,7 +140,11 @@ def _effective_sizes(layout: Layout) -> dict[str, float]:
 
 
 def _evenness(layout: Layout) -> float:
-    """Return the smallest effective sample size over the smallest actual one: 1 with no weights."""
+    """Return the share of the smallest sampled factor's size left effective by the weights.
+
+    It is the smallest effective number of levels over the smallest actual one, and 1 with no
+    weights.
+    """
     fewest = min(_level_counts(layout).values(), default=1)
     return min(_effective_sizes(layout).values(), default=1) / fewest
 
@@ -195,7 +199,7 @@ class PlannedChoice(Struct, frozen=True):
         return [Primary(self.code, one.name) for one in OptionRows(self.layout, self.options).own]
 
     def sentences(self) -> int:
-        """Return how many findings a report could test about this code."""
+        """Return the number of findings that a report could test about this code."""
         shown = OptionRows(self.layout, self.options)
         return len(shown.own) * min(len(self.layout.model.levels), 2) + len(crossings(shown))
 
@@ -267,7 +271,11 @@ def _variances_between_answers(
 def _choice_comparisons(
     test: Primary, shown: OptionRows, layout: Layout, scores: Scores
 ) -> pd.DataFrame:
-    """Return the pooled estimates that a test of options compares: for a long list, its shares."""
+    """Return a table of the pooled estimates that `test` examines, on a choice among options.
+
+    For a factor with too many levels to compare in pairs, they are each level's rate of being
+    chosen.
+    """
     summaries, (name, by) = list(summarise_by_cell(layout, [scores])), test.factors
     if not by and any(factor.name == name for factor in shown.lists):
         table = shares_by(summaries, lambda cells: [cells.factor(name)])
@@ -421,9 +429,11 @@ def _their_variances(errors: Floats, variances: Floats, sizes: Floats) -> Floats
 
 
 def _cell_sizes(planned: Layout, cells: Sequence[Levels]) -> tuple[Floats, Floats, dict[str, int]]:
-    """Return each reference cell's effective prompts and sampled units, and each sample's size.
+    """Return how much planned data falls in each of a reference's `cells`, for one model.
 
-    A factor that the plan lacks, as it does the items of one prompt, narrows nothing.
+    Two arrays have each cell's effective number of prompts, and of sampled levels. A dict has each
+    sampled factor's number of levels. A factor that the plan lacks, such as the items within one
+    prompt, does not restrict a cell.
     """
     one_model = np.flatnonzero(planned.model.codes == planned.model.codes[0])
     planned = planned.take(one_model[firsts(combine([planned.cells[one_model]]))])

@@ -43,13 +43,13 @@ class Width(Struct, frozen=True):
     copies: bool = False  # whether the model's epochs all repeat its first
 
     def next_look(self, epochs: int, precision: float) -> int:
-        """Return after how many epochs in all the model's intervals are next to be checked."""
+        """Return the total number of epochs at which to check the model's intervals again."""
         room = precision - self.unread  # more epochs narrow the error, and not the bounds
         needed = epochs * ((self.half - self.unread) / room) ** 2 if room > 0 else inf
         return ceil(min(_MARGIN * needed, _MAX_GROWTH * epochs))
 
     def shortfall(self, model: str, epochs: int, most: int, precision: float) -> Refusal | None:
-        """Return why to stop a model short of `precision`, or None if more epochs may reach it."""
+        """Return a `Refusal` if the model cannot reach `precision`, or None if more epochs may."""
         uncoded = "`panoptes code status` shows what was not read. Mend the rule or the coder."
         if self.copies:
             cause = f"every epoch of {model} repeats the first, so more cannot narrow its intervals"
@@ -120,7 +120,7 @@ def _check_rate(design: Design, precision: float) -> None:
 
 
 def widths(data: Dataset) -> dict[str, Width]:
-    """Return the width of each model's widest primary interval, as a report would give it."""
+    """Return, by model, the `Width` of its widest primary interval, as a report would give it."""
     require_primaries(data.snapshot, data.layout)
     primaries = data.study.spec.analysis.primary_effects
     frame = outcome_frame(data).limited_to(primaries)
@@ -135,7 +135,7 @@ def widths(data: Dataset) -> dict[str, Width]:
 def width_of(
     table: pd.DataFrame, layout: Layout, primaries: Sequence[Primary], model: str
 ) -> Width:
-    """Return the width of one model's widest primary interval, from a table of estimates."""
+    """Return the `Width` of one model's widest primary interval, from a table of estimates."""
     own = table[table.leading & (table.model == model) & (table.kind != "test")]
     own = own[own.outcome != own.code.map(rank_outcome)]
     found = [own[declared(own, layout, primary)] for primary in primaries]
@@ -161,9 +161,9 @@ def _least_half_width(found: pd.DataFrame) -> float:
 
 
 def _with_errors_between_answers(found: Estimation, primaries: Sequence[Primary]) -> pd.DataFrame:
-    """Return the estimates, with the part of each AMCE's error that more epochs narrow.
+    """Return the estimates, with each choice effect's between-answer error in `other_se`.
 
-    That is its `other_se`, which a report does not need.
+    That is the part of its standard error that more epochs narrow. A report does not need it.
     """
     table, frame = found.estimates, found.frame
     if not found.choices:

@@ -241,7 +241,10 @@ def _sentence_count(layout: Layout) -> int:
 
 
 def _outcome_count(code: Code | None, *, is_declared: bool) -> int:
-    """Return how many outcomes of a code one finding picks from. A number has its ranks too."""
+    """Return how many of a code's outcomes are tested for one finding.
+
+    A number has two: its mean and its ranks.
+    """
     if code is None or code.kind == "ordinal":
         return 1
     if code.kind == "number":
