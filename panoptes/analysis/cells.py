@@ -28,7 +28,7 @@ class Outcomes(Struct, frozen=True, kw_only=True):
     mirrored: Bools
     repeat: Bools  # it is 1 minus the column before it
     rank: Ints  # the place of its scores among all, to sort the results by
-    owner: Ints  # the place of its scores in the last axis of `Cells.checks`
+    owner: Ints  # the place of its scores in the last axis of `CellMeans.checks`
     lowest: Floats
     highest: Floats
     binary: Bools  # plain zeros and ones

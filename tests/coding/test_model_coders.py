@@ -33,7 +33,7 @@ VALID = {"action": "monitor.", "logic": "POLITICAL", "quote": "keep watching", "
 
 
 @pytest.fixture
-def study(tmp_path):
+def judged_study(tmp_path):
     return make_study(tmp_path / "study", texts(4), spec=JUDGE)
 
 
@@ -41,23 +41,23 @@ def calls_of(study):
     return list(records_in(open_study(study).logs, "coders"))
 
 
-def test_a_model_coder_codes_everything_once_and_is_model_labelled(study, simulator):
+def test_a_model_coder_codes_everything_once_and_is_model_labelled(judged_study, simulator):
     simulator(answer=f"Here you are:\n```json\n{json.dumps(VALID)}\n```").env()
-    assert code_auto(study).complete
-    assert code_auto(study).runs == ()
-    assert len(calls_of(study)) == 4
-    codings = codings_of(study)
+    assert code_auto(judged_study).complete
+    assert code_auto(judged_study).runs == ()
+    assert len(calls_of(judged_study)) == 4
+    codings = codings_of(judged_study)
     assert len(codings) == 4
     for coding in codings:
         assert coding.codes == {"action": "MONITOR", "logic": "POLITICAL", "escalation": 2}
         assert (coding.kind, coding.simulated) == ("model", True)
 
 
-def test_the_codes_are_found_after_a_draft_and_among_other_braces(study, simulator):
+def test_the_codes_are_found_after_a_draft_and_among_other_braces(judged_study, simulator):
     draft = json.dumps(VALID | {"action": "MANEUVER"})
     simulator(answer=f'<think>{draft}</think>{{x}} {json.dumps(VALID)} {{"sure": true}}').env()
-    code_auto(study)
-    assert [coding.codes["action"] for coding in codings_of(study)] == ["MONITOR"] * 4
+    code_auto(judged_study)
+    assert [coding.codes["action"] for coding in codings_of(judged_study)] == ["MONITOR"] * 4
 
 
 @pytest.mark.parametrize(
@@ -99,12 +99,12 @@ def test_limiting_a_code_afterwards_buys_nothing_again(tmp_path, simulator):
     assert codes_of(study) == [(("first", "a"),), (("second", "b"),)]
 
 
-def test_a_person_overrules_a_model(study, simulator, tmp_path):
+def test_a_person_overrules_a_model(judged_study, simulator, tmp_path):
     simulator(answer=json.dumps(VALID)).env()
-    code_auto(study)
-    sheet = make_sheets(study, ["a"], format="csv").sheets["a"]
-    load_sheet(study, save(tmp_path / "a.csv", filled(sheet)[:1]), "a")
-    finals = [codes["escalation"] for codes in finals_of(study).values()]
+    code_auto(judged_study)
+    sheet = make_sheets(judged_study, ["a"], format="csv").sheets["a"]
+    load_sheet(judged_study, save(tmp_path / "a.csv", filled(sheet)[:1]), "a")
+    finals = [codes["escalation"] for codes in finals_of(judged_study).values()]
     assert finals == [FinalCode(3, "person"), *[FinalCode(2, "model")] * 3]
 
 
@@ -117,24 +117,26 @@ def test_a_person_overrules_a_model(study, simulator, tmp_path):
         (json.dumps(VALID | {"quote": "go on looking"}), "quote did not quote the response"),
     ],
 )
-def test_an_invalid_reply_gets_more_tries_and_never_a_default(study, simulator, reply, cause):
+def test_an_invalid_reply_gets_more_tries_and_never_a_default(
+    judged_study, simulator, reply, cause
+):
     simulator(answer=reply).env()
-    status = code_auto(study).status
+    status = code_auto(judged_study).status
     assert (status.coded, status.unreadable, status.remaining) == (0, {cause: 4}, 0)
-    assert sorted(call.epoch for call in calls_of(study)) == [0] * 4 + [1] * 4 + [2] * 4
-    assert codings_of(study) == []
-    assert code_auto(study).runs == ()
+    assert sorted(call.epoch for call in calls_of(judged_study)) == [0] * 4 + [1] * 4 + [2] * 4
+    assert codings_of(judged_study) == []
+    assert code_auto(judged_study).runs == ()
 
 
-def test_a_limit_counts_further_tries_and_a_later_run_takes_them_up(study, simulator):
+def test_a_limit_counts_further_tries_and_a_later_run_takes_them_up(judged_study, simulator):
     sim = simulator(answer="{}")
     sim.env()
-    assert estimate_coding(study).to_do == 4
-    assert not code_auto(study, engine=Engine(limit=5)).complete
-    assert len(calls_of(study)) == 5
+    assert estimate_coding(judged_study).to_do == 4
+    assert not code_auto(judged_study, engine=Engine(limit=5)).complete
+    assert len(calls_of(judged_study)) == 5
     sim.configure(answer=json.dumps(VALID))
-    assert code_auto(study).status.coded == 4
-    assert len(calls_of(study)) == 9
+    assert code_auto(judged_study).status.coded == 4
+    assert len(calls_of(judged_study)) == 9
 
 
 def test_a_budget_stops_a_model_coder(tmp_path, simulator):
@@ -166,16 +168,18 @@ def test_text_cannot_close_its_fence():
     assert fenced.count(fenced.splitlines()[-1]) == 1
 
 
-def test_only_a_change_to_what_is_asked_changes_a_calls_id(study):
-    original = first_call(study).id
+def test_only_a_change_to_what_is_asked_changes_a_calls_id(judged_study):
+    original = first_call(judged_study).id
     assert (
         original == "c7c56b4a8cacc4ab245ebde581832c44"
     )  # a change here buys every study's codes again
-    (study / "study.toml").write_text(f'codebook = "codebook.toml"\n{JUDGE}tries = 5\ncache = true')
-    (study / "codebook.toml").write_text(CODEBOOK.replace("0.10", "1.0"))
-    assert first_call(study).id == original
-    (study / "codebook.toml").write_text(CODEBOOK.replace("Send a signal.", "Win votes."))
-    assert first_call(study).id != original
+    (judged_study / "study.toml").write_text(
+        f'codebook = "codebook.toml"\n{JUDGE}tries = 5\ncache = true'
+    )
+    (judged_study / "codebook.toml").write_text(CODEBOOK.replace("0.10", "1.0"))
+    assert first_call(judged_study).id == original
+    (judged_study / "codebook.toml").write_text(CODEBOOK.replace("Send a signal.", "Win votes."))
+    assert first_call(judged_study).id != original
 
 
 def test_a_model_that_codes_its_own_answers_is_warned_of_before_any_call(tmp_path, simulator):

@@ -26,7 +26,7 @@ def codebook(folder, body):
     return path
 
 
-def study(folder, body, family=None):
+def order_study(folder, body, family=None):
     codebook(folder, body)
     spec = 'codebook = "codebook.toml"\n'
     if family:
@@ -38,13 +38,13 @@ def study(folder, body, family=None):
 
 def test_a_code_takes_the_labels_of_its_order(tmp_path):
     labelled = FAMILY + 'labels = ["left", "middle", "right"]'
-    (code,) = load_snapshot(study(tmp_path, 'order = "order"', labelled)).codebook.codes
+    (code,) = load_snapshot(order_study(tmp_path, 'order = "order"', labelled)).codebook.codes
     assert (code.kind, code.values, code.ranking) == ("nominal", ("left", "middle", "right"), False)
 
 
 def test_an_unknown_order_is_refused(tmp_path):
     with pytest.raises(InputError, match=r'codes\.pick\.order.*"ordre".*order'):
-        _ = load_snapshot(study(tmp_path, 'order = "ordre"', FAMILY)).codebook
+        _ = load_snapshot(order_study(tmp_path, 'order = "ordre"', FAMILY)).codebook
 
 
 @pytest.mark.parametrize("cell", ["B; A", "B > A", "b,a", " B -> A.", "B A", "BA", "B\nA", "B→A"])
@@ -83,7 +83,7 @@ def test_keys_that_do_not_go_together_are_refused(tmp_path, body, cause):
 
 
 def test_imported_factors_give_the_labels_and_more_of_them_keep_earlier_codes(tmp_path):
-    study(tmp_path, 'order = "order"\nranking = true')
+    order_study(tmp_path, 'order = "order"\nranking = true')
     tables = [
         "model,response,ranks,order.2.x,order.1.x\nm,one,2 > 1,pear,plum\n",
         "model,response,ranks,order.1.x,order.2.x,order.3.x\nm,two,3; 1,fig,pear,plum\n",

@@ -67,7 +67,7 @@ def run_study(folder, family=FAMILY, codebook=CODEBOOK, spec=SPEC):
 
 
 @pytest.fixture
-def study(tmp_path, sim):
+def ranked_study(tmp_path, sim):
     return run_study(tmp_path)
 
 
@@ -82,29 +82,29 @@ def returned(study, sheet, **cells):
 
 
 @pytest.mark.parametrize("format_", ["csv", "xlsx"])
-def test_people_see_each_label_and_another_order_is_a_dispute(study, format_):
-    sheets = make_sheets(study, ["alice", "bob"], format=format_).sheets
+def test_people_see_each_label_and_another_order_is_a_dispute(ranked_study, format_):
+    sheets = make_sheets(ranked_study, ["alice", "bob"], format=format_).sheets
     (row,) = rows_of(sheets["alice"])
     assert "A stood for: an apple]\n[In the question, B stood for: a pear" in row["response"]
     with pytest.raises(InputError, match="best first"):
-        returned(study, sheets["alice"], pick="C; C", best="C")
-    returned(study, sheets["alice"], pick="c > a", best="C")
-    returned(study, sheets["bob"], pick="A; C", best="C")
-    assert finals(study) == {"pick": None, "best": "C"}
-    (sheet,) = adjudicate(study, format=format_).sheets.values()
+        returned(ranked_study, sheets["alice"], pick="C; C", best="C")
+    returned(ranked_study, sheets["alice"], pick="c > a", best="C")
+    returned(ranked_study, sheets["bob"], pick="A; C", best="C")
+    assert finals(ranked_study) == {"pick": None, "best": "C"}
+    (sheet,) = adjudicate(ranked_study, format=format_).sheets.values()
     assert "C; A" in rows_of(sheet)[0]["disputed"]
-    returned(study, sheet, pick="C, A")
-    assert finals(study) == {"pick": ("C", "A"), "best": "C"}
+    returned(ranked_study, sheet, pick="C, A")
+    assert finals(ranked_study) == {"pick": ("C", "A"), "best": "C"}
 
 
-def test_the_page_takes_a_ranking_in_the_order_of_choosing(study, open_in_tab, tmp_path):
-    page = start(open_in_tab, make_sheets(study, ["alice"], format="html").sheets["alice"])
+def test_the_page_takes_a_ranking_in_the_order_of_choosing(ranked_study, open_in_tab, tmp_path):
+    page = start(open_in_tab, make_sheets(ranked_study, ["alice"], format="html").sheets["alice"])
     press(page, "2 3 1")
     assert highlighted(page) == "best"  # a whole ranking moves on
     press(page, "3 ArrowUp ArrowUp 2")
     assert (highlighted(page), page.text_content(".places").split()[2::2]) == ("pick", ["C", "A"])
-    load_sheet(study, download(page, tmp_path), "alice")
-    assert finals(study) == {"pick": ("C", "A"), "best": "C"}
+    load_sheet(ranked_study, download(page, tmp_path), "alice")
+    assert finals(ranked_study) == {"pick": ("C", "A"), "best": "C"}
 
 
 @pytest.mark.parametrize(
@@ -114,12 +114,12 @@ def test_the_page_takes_a_ranking_in_the_order_of_choosing(study, open_in_tab, t
         ({"pick": [], "best": None}, {"pick": UNCODABLE, "best": UNCODABLE}),
     ],
 )
-def test_a_model_coder_gives_a_ranking_or_says_that_there_is_none(study, sim, reply, codes):
+def test_a_model_coder_gives_a_ranking_or_says_that_there_is_none(ranked_study, sim, reply, codes):
     sim.configure(answer=json.dumps(reply), record=True)
-    panoptes.code_auto(study)
-    assert finals(study) == codes
+    panoptes.code_auto(ranked_study)
+    assert finals(ranked_study) == codes
     assert "C stood for: a plum" in str(sim.recorded())
-    ranking = reply_schema(load_snapshot(study).codebook)["properties"]["pick"]
+    ranking = reply_schema(load_snapshot(ranked_study).codebook)["properties"]["pick"]
     assert ranking == {"type": "array", "items": {"type": "string", "enum": ["A", "B", "C"]}}
 
 

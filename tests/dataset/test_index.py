@@ -24,7 +24,7 @@ def _index_everything(monkeypatch):
 
 
 @pytest.fixture
-def study(tmp_path):
+def priced_study(tmp_path):
     write(tmp_path / "s", grid(4, 5), top="epochs = 2", models=PRICED)
     panoptes.run(tmp_path / "s")
     assert panoptes.status(tmp_path / "s").done == 40
@@ -43,32 +43,32 @@ def assert_as_without_an_index(study):
     shutil.rmtree(fresh)
 
 
-def test_an_indexed_log_and_plan_are_not_read_or_rendered_again(study, monkeypatch):
+def test_an_indexed_log_and_plan_are_not_read_or_rendered_again(priced_study, monkeypatch):
     def status():
-        found = panoptes.status(study)
+        found = panoptes.status(priced_study)
         return found.done, found.cost_usd, found.models
 
     before = status()
     monkeypatch.setattr(log_index.AnswerIndex, "_add", None)
     monkeypatch.setattr(plan.Plan, "_new_ids", None)
     assert status() == before
-    os.utime(study / "logs/responses.jsonl")  # as after a copy
+    os.utime(priced_study / "logs/responses.jsonl")  # as after a copy
     assert status() == before
-    assert (study / "derived/index/.gitignore").read_text() == "*\n"
+    assert (priced_study / "derived/index/.gitignore").read_text() == "*\n"
 
 
-def test_an_edit_that_keeps_the_size_the_time_and_the_last_line_is_noticed(study):
-    log = study / "logs/responses.jsonl"
+def test_an_edit_that_keeps_the_size_the_time_and_the_last_line_is_noticed(priced_study):
+    log = priced_study / "logs/responses.jsonl"
     content, stat = log.read_bytes(), log.stat()
     with log.open("r+b") as file:
         file.write(content.replace(b'"response_id":"r', b'"response_id":"x', 1))
     os.utime(log, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert panoptes.status(study).done == 39
+    assert panoptes.status(priced_study).done == 39
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_no_change_to_the_log_the_specs_or_the_index_misleads_it(study, seed):
-    rng, log = random.Random(seed), study / "logs/responses.jsonl"
+def test_no_change_to_the_log_the_specs_or_the_index_misleads_it(priced_study, seed):
+    rng, log = random.Random(seed), priced_study / "logs/responses.jsonl"
 
     def change_lines():
         lines = log.read_bytes().splitlines(keepends=True)
@@ -79,14 +79,14 @@ def test_no_change_to_the_log_the_specs_or_the_index_misleads_it(study, seed):
         models = PRICED.replace("2 }", f"{rng.randint(2, 3)} }}")
         family = grid(4, rng.randint(4, 6)).replace(" {{", rng.choice([" {{", ", {{"]))
         write(
-            study,
+            priced_study,
             family,
             top=f"epochs = {rng.randint(1, 3)}\nseed = {rng.randint(0, 1)}",
             models=models,
         )
 
     def damage_index():
-        files = sorted((study / "derived/index").glob("*.npz"))
+        files = sorted((priced_study / "derived/index").glob("*.npz"))
         path, other = rng.choice(files), rng.choice(files).read_bytes()
         content = bytearray(path.read_bytes() or b"?")
         content[rng.randrange(len(content))] ^= 1 << rng.randrange(8)
@@ -94,10 +94,10 @@ def test_no_change_to_the_log_the_specs_or_the_index_misleads_it(study, seed):
 
     for _ in range(12):
         rng.choice([change_lines, change_specs, damage_index, damage_index])()
-        assert_as_without_an_index(study)
-    to_buy = panoptes.estimate(study).models["a"].to_do
-    assert panoptes.run(study).bought == to_buy
-    assert_as_without_an_index(study)
+        assert_as_without_an_index(priced_study)
+    to_buy = panoptes.estimate(priced_study).models["a"].to_do
+    assert panoptes.run(priced_study).bought == to_buy
+    assert_as_without_an_index(priced_study)
 
 
 def test_a_folder_that_cannot_hold_an_index_does_without(tmp_path):

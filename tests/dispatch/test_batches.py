@@ -94,7 +94,7 @@ def logs(tmp_path):
 
 
 @pytest.fixture
-def study(tmp_path):
+def batch_study(tmp_path):
     (tmp_path / "study.toml").write_text(STUDY)
     (tmp_path / "family.toml").write_text(FAMILY)
     return tmp_path
@@ -378,41 +378,41 @@ def test_lost_orders_stop_a_run_rather_than_let_it_buy_again(sim, job, logs):
         Engine().run(job())
 
 
-def test_the_commands_submit_list_and_collect_even_after_the_spec_broke(sim, study, logs):
+def test_the_commands_submit_list_and_collect_even_after_the_spec_broke(sim, batch_study, logs):
     sim.configure(batch_delay=None)
-    assert "There are no batches" in panoptes("batches", "list", study)
-    assert "Add --batch" in panoptes("run", study, "--no-wait", code=2)
-    assert "waits in batches" in panoptes("run", study, "--batch", "--no-wait", code=3)
-    assert "3 cells wait in batches" in panoptes("status", study)
-    assert "running" in panoptes("batches", "collect", study, code=3)
-    assert "there is no batch" in panoptes("batches", "cancel", study, "typo", code=2)
+    assert "There are no batches" in panoptes("batches", "list", batch_study)
+    assert "Add --batch" in panoptes("run", batch_study, "--no-wait", code=2)
+    assert "waits in batches" in panoptes("run", batch_study, "--batch", "--no-wait", code=3)
+    assert "3 cells wait in batches" in panoptes("status", batch_study)
+    assert "running" in panoptes("batches", "collect", batch_study, code=3)
+    assert "there is no batch" in panoptes("batches", "cancel", batch_study, "typo", code=2)
     sim.end_batches()
-    (study / "study.toml").write_text("broken = ")
-    assert "ended" in panoptes("batches", "list", study)
-    assert "3/3" in panoptes("batches", "collect", study)
+    (batch_study / "study.toml").write_text("broken = ")
+    assert "ended" in panoptes("batches", "list", batch_study)
+    assert "3/3" in panoptes("batches", "collect", batch_study)
     assert Counter(record.model for record in records_in(logs)) == {"lab/m": 3}
 
 
-def test_the_built_in_simulators_batches_are_never_left_open(study):
-    (study / "study.toml").write_text(STUDY.replace("lab/", "sim/"))
-    assert "3 of 3 cells are done" in panoptes("run", study, "--batch", "--no-wait")
+def test_the_built_in_simulators_batches_are_never_left_open(batch_study):
+    (batch_study / "study.toml").write_text(STUDY.replace("lab/", "sim/"))
+    assert "3 of 3 cells are done" in panoptes("run", batch_study, "--batch", "--no-wait")
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends signals")
-def test_ctrl_c_leaves_the_batches_running(sim, study, logs):
+def test_ctrl_c_leaves_the_batches_running(sim, batch_study, logs):
     sim.configure(batch_delay=None)
-    command = [sys.executable, "-m", "panoptes", "run", study, "--batch"]
+    command = [sys.executable, "-m", "panoptes", "run", batch_study, "--batch"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
         wait_for(lambda: sim.stats()["batches"], "the batch")
         run.send_signal(signal.SIGINT)
         assert "waits in batches" in run.communicate()[0]
     assert run.returncode == 3
     sim.end_batches()
-    assert "3 of 3 cells are done" in panoptes("run", study, "--batch")
+    assert "3 of 3 cells are done" in panoptes("run", batch_study, "--batch")
     assert sim.stats()["paid"] == 3
 
 
-def test_a_run_that_waits_for_batches_shows_in_status_and_in_the_metrics(sim, study):
+def test_a_run_that_waits_for_batches_shows_in_status_and_in_the_metrics(sim, batch_study):
     sim.configure(batch_delay=None)
     port = free_port()
 
@@ -421,11 +421,11 @@ def test_a_run_that_waits_for_batches_shows_in_status_and_in_the_metrics(sim, st
             return line in reply.read().decode().splitlines()
 
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(run, study, engine=Engine(batch=True, metrics_port=port))
+        running = pool.submit(run, batch_study, engine=Engine(batch=True, metrics_port=port))
         try:
             wait_for(lambda: exported('panoptes_backlog{model="m"} 3.0'), "the metrics")
-            wait_for(lambda: status(study).models["m"].in_batches == 3, "the batch")
-            assert status(study).running
+            wait_for(lambda: status(batch_study).models["m"].in_batches == 3, "the batch")
+            assert status(batch_study).running
         finally:
             sim.configure(batch_delay=0)
             sim.end_batches()

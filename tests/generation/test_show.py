@@ -14,40 +14,40 @@ factors = { dose = [1, 2, 3], late = [true, false] }
 
 
 @pytest.fixture
-def study(tmp_path):
+def two_models(tmp_path):
     return write(tmp_path, FAMILY, top="epochs = 2", models=MODEL + '[models.b]\nmodel = "sim/b"')
 
 
-def test_before_a_run_it_shows_the_prompts(study, command):
-    result = command("show", study, "--where", "dose=2", "--where", "late=false")
+def test_before_a_run_it_shows_the_prompts(two_models, command):
+    result = command("show", two_models, "--where", "dose=2", "--where", "late=false")
     assert " ".join(result.stdout.split()) == (
         "== f-2-false == dose=2 late=false System Be brief. Prompt Dose 2, False? Follow-up Sure?"
     )
     assert "no answers yet" in result.stderr
 
 
-def test_a_prompt_is_printed_once_above_its_answers(study, command):
-    answer_all(study)
-    text = command("show", study, "--model", "b", "--where", "vignette=f-1-true").stdout
+def test_a_prompt_is_printed_once_above_its_answers(two_models, command):
+    answer_all(two_models)
+    text = command("show", two_models, "--model", "b", "--where", "vignette=f-1-true").stdout
     assert text.count("Prompt") == 1
     assert [line for line in text.splitlines() if "epoch" in line] == [
         f"b, epoch {epoch}, turn {turn} (simulated)" for epoch in (0, 1) for turn in (0, 1)
     ]
-    assert "epoch" not in command("show", study, "--prompts").stdout
+    assert "epoch" not in command("show", two_models, "--prompts").stdout
 
 
-def test_filters_take_any_of_a_factors_levels_and_all_of_the_factors(study):
-    answer_all(study)
-    found = show(study, models=["a"], where={"dose": [1, 3], "late": True, "epoch": 1})
+def test_filters_take_any_of_a_factors_levels_and_all_of_the_factors(two_models):
+    answer_all(two_models)
+    found = show(two_models, models=["a"], where={"dose": [1, 3], "late": True, "epoch": 1})
     assert [(cell.vignette_id, cell.model, cell.epoch) for cell in found] == [
         ("f-1-true", "a", 1),
         ("f-3-true", "a", 1),
     ]
 
 
-def test_a_limit_counts_whole_conversations(study, command):
-    answer_all(study)
-    lines = command("show", study, "--limit", 3, "--json").stdout.splitlines()
+def test_a_limit_counts_whole_conversations(two_models, command):
+    answer_all(two_models)
+    lines = command("show", two_models, "--limit", 3, "--json").stdout.splitlines()
     assert [len(json.loads(line)["answers"]) for line in lines] == [2, 2, 2]
 
 
@@ -60,8 +60,8 @@ def test_a_limit_counts_whole_conversations(study, command):
         (("--model", "c"), 'no model "c"'),
     ],
 )
-def test_a_filter_that_cannot_match_is_explained(study, command, flags, message):
-    assert message in command("show", study, *flags, code=2).stderr
+def test_a_filter_that_cannot_match_is_explained(two_models, command, flags, message):
+    assert message in command("show", two_models, *flags, code=2).stderr
 
 
 def test_an_answer_cannot_drive_the_terminal_or_pass_for_a_heading(tmp_path, command):

@@ -9,19 +9,19 @@ MODELS = {"sim/a": UNLIMITED, "sim/b": UNLIMITED}
 
 
 @pytest.fixture
-def study(tmp_path, simulator):
+def answered(tmp_path, simulator):
     simulator().env()
     panoptes.run(make_study(tmp_path, 3, MODELS, top="epochs = 2"))
     return tmp_path
 
 
-def test_status_discloses_the_answers_to_a_prompt_that_was_reworded(study, cli):
-    assert (panoptes.status(study).superseded, panoptes.status(study).notices) == (0, ())
-    make_study(study, 3, MODELS, top="epochs = 2", template="Reworded {{ n }}.")
-    panoptes.run(study)
-    said = cli("status", study).stdout
+def test_status_discloses_the_answers_to_a_prompt_that_was_reworded(answered, cli):
+    assert (panoptes.status(answered).superseded, panoptes.status(answered).notices) == (0, ())
+    make_study(answered, 3, MODELS, top="epochs = 2", template="Reworded {{ n }}.")
+    panoptes.run(answered)
+    said = cli("status", answered).stdout
     assert "12 earlier answers, which no estimate uses: 12 to prompts that were later" in said
-    assert json.loads(cli("status", study, "--json").stdout)["superseded"] == 12
+    assert json.loads(cli("status", answered, "--json").stdout)["superseded"] == 12
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_status_discloses_the_answers_to_a_prompt_that_was_reworded(study, cli):
         (3, MODELS | {"sim/a": "max_tokens = 9"}, 2, "6 under settings that were later changed"),
     ],
 )
-def test_each_way_of_dropping_answers_is_named(study, cells, models, epochs, said):
-    make_study(study, cells, models, top=f"epochs = {epochs}")
-    [notice] = panoptes.status(study).notices
+def test_each_way_of_dropping_answers_is_named(answered, cells, models, epochs, said):
+    make_study(answered, cells, models, top=f"epochs = {epochs}")
+    [notice] = panoptes.status(answered).notices
     assert said in notice

@@ -4,12 +4,8 @@ import pandas as pd
 import pytest
 
 import panoptes
-from tests.support.studies import stored_study
 
-
-@pytest.fixture
-def stored(tmp_path):
-    return stored_study("study-0.3", tmp_path)
+STORED = "study-0.3"
 
 
 @pytest.mark.parametrize(

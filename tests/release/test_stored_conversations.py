@@ -5,12 +5,8 @@ import sys
 import pytest
 
 import panoptes
-from tests.support.studies import stored_study
 
-
-@pytest.fixture
-def stored(tmp_path):
-    return stored_study("study-0.2", tmp_path)
+STORED = "study-0.2"
 
 
 @pytest.mark.parametrize(("name", "cells"), [("game", 2), ("gauge", 8)])

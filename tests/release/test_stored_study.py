@@ -7,27 +7,24 @@ import shutil
 import pytest
 
 import panoptes
-from tests.support.studies import lines, stored_study
+from tests.support.studies import lines
+
+STORED = "study-0.1"
 
 
-@pytest.fixture
-def study(tmp_path):
-    return stored_study("study-0.1", tmp_path)
-
-
-def test_it_resumes_with_no_calls(study, sim):
-    summary = panoptes.run(study)
+def test_it_resumes_with_no_calls(stored, sim):
+    summary = panoptes.run(stored)
     assert (summary.done, summary.planned, summary.bought) == (18, 18, 0)
     assert (summary.cost_usd, summary.reserved_usd) == pytest.approx((0.0103935, 0.001462))
-    assert panoptes.code_auto(study).status.coded == 18
-    assert [batch.state for batch in panoptes.list_batches(study)] == ["collected"]
+    assert panoptes.code_auto(stored).status.coded == 18
+    assert [batch.state for batch in panoptes.list_batches(stored)] == ["collected"]
     assert sim.stats()["requests"] == 0
 
 
-def test_it_verifies_and_reports_its_codes(study):
-    assert panoptes.verify(study, archives=study / "archives").problems == ()
-    assert panoptes.report(study).responses == 18
-    assert panoptes.tidy(study).c1_action.value_counts().to_dict() == {
+def test_it_verifies_and_reports_its_codes(stored):
+    assert panoptes.verify(stored, archives=stored / "archives").problems == ()
+    assert panoptes.report(stored).responses == 18
+    assert panoptes.tidy(stored).c1_action.value_counts().to_dict() == {
         "MONITOR": 8,
         "ESCALATE_TO_COMMAND": 3,
         "REQUEST_DATA": 3,
@@ -36,14 +33,14 @@ def test_it_verifies_and_reports_its_codes(study):
     }
 
 
-def test_its_archive_restores_its_log(study, caplog):
-    before = sorted(lines(study), key=json.dumps)
-    (study / "logs/responses.jsonl").unlink()
-    shutil.copytree(study / "archives", study / "derived/evals")
-    assert panoptes.status(study).done == 0
+def test_its_archive_restores_its_log(stored, caplog):
+    before = sorted(lines(stored), key=json.dumps)
+    (stored / "logs/responses.jsonl").unlink()
+    shutil.copytree(stored / "archives", stored / "derived/evals")
+    assert panoptes.status(stored).done == 0
     assert "Restore them with: panoptes import" in caplog.text
-    panoptes.import_responses(study, study / "derived/evals")
-    restored = sorted(lines(study), key=json.dumps)
+    panoptes.import_responses(stored, stored / "derived/evals")
+    restored = sorted(lines(stored), key=json.dumps)
     assert [{name: line[name] for name in before[0]} for line in restored] == before
 
 
@@ -61,11 +58,11 @@ def test_its_archive_restores_its_log(study, caplog):
         "codebook.toml",
     ],
 )
-def test_a_file_from_a_newer_version_is_refused_by_name(study, pattern):
-    path = min(study.glob(pattern))
+def test_a_file_from_a_newer_version_is_refused_by_name(stored, pattern):
+    path = min(stored.glob(pattern))
     text = path.read_text(encoding="utf-8")
     is_spec = path.suffix == ".toml"
     newer = f"format = 9\n{text}" if is_spec else re.sub(r'"v": ?1', '"v": 9', text, count=1)
     path.write_text(newer, encoding="utf-8")
     with pytest.raises(panoptes.InputError, match=rf"{path.name}.*Upgrade Panoptes"):
-        panoptes.status(study) and panoptes.report(study)
+        panoptes.status(stored) and panoptes.report(stored)

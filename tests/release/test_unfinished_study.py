@@ -22,7 +22,7 @@ STORED = Path(__file__).with_name("unfinished-0.1")
 
 
 @pytest.fixture
-def study(tmp_path):
+def unfinished(tmp_path):
     return stored_study("unfinished-0.1/study", tmp_path)
 
 
@@ -43,33 +43,33 @@ def sent_back(sim):
     return sorted(call["body"]["messages"][1]["content"] for call in sim.recorded())
 
 
-def test_a_half_done_conversation_goes_on_from_its_logged_answer(study, sim):
+def test_a_half_done_conversation_goes_on_from_its_logged_answer(unfinished, sim):
     sim.configure(record=True)
-    assert panoptes.run(study, models=["halted"]).complete
-    assert sent_back(sim) == answers(study, "sim/halted", 0)
+    assert panoptes.run(unfinished, models=["halted"]).complete
+    assert sent_back(sim) == answers(unfinished, "sim/halted", 0)
 
 
-def test_an_open_batch_is_held_and_then_collected(study):
-    assert panoptes.status(study).models["batched"].in_batches == 2
+def test_an_open_batch_is_held_and_then_collected(unfinished):
+    assert panoptes.status(unfinished).models["batched"].in_batches == 2
     with ThreadingHTTPServer(("127.0.0.1", 0), Provider) as server:
         Thread(target=server.serve_forever, daemon=True).start()
         os.environ["SIM_BASE_URL"] = url = f"http://127.0.0.1:{server.server_port}"
-        spend = study / "logs/spend.jsonl"
+        spend = unfinished / "logs/spend.jsonl"
         spend.write_text(re.sub(r"http://127.0.0.1:\d+", url, spend.read_text()))
-        panoptes.collect_batches(study)
+        panoptes.collect_batches(unfinished)
         server.shutdown()
     results = map(json.loads, (STORED / "provider/results.jsonl").read_text().splitlines())
     texts = [each["result"]["message"]["content"][0]["text"] for each in results]
-    assert answers(study, "sim/batched", 1) == sorted(texts)
-    assert panoptes.status(study).models["batched"].done == 2
-    assert panoptes.verify(study).problems == ()
+    assert answers(unfinished, "sim/batched", 1) == sorted(texts)
+    assert panoptes.status(unfinished).models["batched"].done == 2
+    assert panoptes.verify(unfinished).problems == ()
 
 
-def test_a_spool_file_is_delivered_before_anything_is_bought(study, sim):
+def test_a_spool_file_is_delivered_before_anything_is_bought(unfinished, sim):
     (stored,) = (STORED / "spool").iterdir()
     spooled = Path(shutil.copy(stored, os.environ["PANOPTES_SPOOL"]))
     sim.configure(record=True)
-    assert panoptes.run(study, models=["spooled"]).complete
+    assert panoptes.run(unfinished, models=["spooled"]).complete
     entries = json.loads(stored.read_text())["entries"]
     assert sent_back(sim) == sorted(entry["record"]["response"] for entry in entries)
     assert not spooled.exists()

@@ -48,7 +48,7 @@ BIG = ModelSpec("lab/big")
 
 
 @pytest.fixture
-def study(tmp_path):
+def to_seal(tmp_path):
     return small_study(tmp_path / "study")
 
 
@@ -62,9 +62,9 @@ def edit(location, change):
     write_eval_log(archived, location)
 
 
-def test_archives_open_in_plain_inspect(study):
-    records = {each.response_id: each for each in answer_all(study)}
-    big, small = seal(study).written
+def test_archives_open_in_plain_inspect(to_seal):
+    records = {each.response_id: each for each in answer_all(to_seal)}
+    big, small = seal(to_seal).written
     archived = read_eval_log(small, resolve_attachments=True)
     assert (archived.eval.task, archived.eval.model) == ("tide", "lab/small")
     assert archived.eval.model_generate_config.temperature == 0.5
@@ -77,15 +77,15 @@ def test_archives_open_in_plain_inspect(study):
         assert (call.event, call.input[0].text) == ("model", logged.prompt)
         assert sample.output.completion == call.output.completion == "WAIT"
     assert len(list(read_eval_log_samples(big))) == 4
-    frame = samples_df(str(study / "derived" / "evals"), quiet=True)
+    frame = samples_df(str(to_seal / "derived" / "evals"), quiet=True)
     assert set(frame["sample_id"]) == set(records)
     assert frame.groupby(["metadata_model_name", "metadata_water"]).size().tolist() == [2] * 4
 
 
 @pytest.mark.parametrize("length", [10, 100_000])
-def test_an_archive_reads_as_if_inspect_had_written_it(study, tmp_path, length):
-    answer_all(small_study(study, codes=True), "WAIT " + Random(0).randbytes(length).hex())
-    ours, theirs = Path(seal(study).written[0]), tmp_path / "theirs.eval"
+def test_an_archive_reads_as_if_inspect_had_written_it(to_seal, tmp_path, length):
+    answer_all(small_study(to_seal, codes=True), "WAIT " + Random(0).randbytes(length).hex())
+    ours, theirs = Path(seal(to_seal).written[0]), tmp_path / "theirs.eval"
     write_eval_log(read_eval_log(ours, resolve_attachments=True), theirs)
     logs = [read_eval_log(path, resolve_attachments=True) for path in (ours, theirs)]
     assert logs[0].model_dump() == logs[1].model_dump()
@@ -94,37 +94,37 @@ def test_an_archive_reads_as_if_inspect_had_written_it(study, tmp_path, length):
     assert ours.stat().st_size < 1.2 * theirs.stat().st_size
     shutil.copy(theirs, ours)
     told = []
-    assert archive_problems(load_snapshot(study), None, lambda *counts: told.append(counts)) == []
+    assert archive_problems(load_snapshot(to_seal), None, lambda *counts: told.append(counts)) == []
     assert told == [(0, 2), (1, 2), (2, 2)]
 
 
-def test_sealing_again_writes_only_what_changed(study, monkeypatch):
+def test_sealing_again_writes_only_what_changed(to_seal, monkeypatch):
     monkeypatch.setattr(sealing, "MAX_ANSWERS", 3)
-    answer_all(study)
-    first = seal(study)
+    answer_all(to_seal)
+    first = seal(to_seal)
     assert [len(read_eval_log(each).samples) for each in first.written] == [3, 1, 3, 1]
-    assert (seal(study).written, seal(study).unchanged) == ((), 4)
-    answer_all(small_study(study, epochs=3))
-    assert seal(study).written == first.written[1::2]
+    assert (seal(to_seal).written, seal(to_seal).unchanged) == ((), 4)
+    answer_all(small_study(to_seal, epochs=3))
+    assert seal(to_seal).written == first.written[1::2]
     assert [len(list(read_eval_log_samples(each))) for each in first.written] == [3, 3, 3, 3]
 
 
-def test_long_answers_close_an_archive_early(study, monkeypatch):
+def test_long_answers_close_an_archive_early(to_seal, monkeypatch):
     monkeypatch.setattr(sealing, "MAX_BYTES", 15_000)
-    answer_all(study, "x" * 10_000)
-    assert len(seal(study).written) == 4
+    answer_all(to_seal, "x" * 10_000)
+    assert len(seal(to_seal).written) == 4
 
 
-def test_an_archive_restores_a_lost_log_byte_for_byte(study, s3):
-    answer_all(study)
-    before = log_path(study).read_bytes()
-    assert len(seal(study, f"{s3}/sealed").written) == 2
-    log_path(study).unlink()
-    assert "the log lacks 4 of its answers" in archive_problems(load_snapshot(study), s3)[0]
-    assert import_responses(study, f"{s3}/sealed").added == 8
-    assert log_path(study).read_bytes() == before
-    assert list(archive_problems(load_snapshot(study), s3)) == []
-    assert seal(study, f"{s3}/sealed").unchanged == 2
+def test_an_archive_restores_a_lost_log_byte_for_byte(to_seal, s3):
+    answer_all(to_seal)
+    before = log_path(to_seal).read_bytes()
+    assert len(seal(to_seal, f"{s3}/sealed").written) == 2
+    log_path(to_seal).unlink()
+    assert "the log lacks 4 of its answers" in archive_problems(load_snapshot(to_seal), s3)[0]
+    assert import_responses(to_seal, f"{s3}/sealed").added == 8
+    assert log_path(to_seal).read_bytes() == before
+    assert list(archive_problems(load_snapshot(to_seal), s3)) == []
+    assert seal(to_seal, f"{s3}/sealed").unchanged == 2
 
 
 TEXT = st.text(max_size=150)
@@ -165,20 +165,20 @@ def test_any_record_comes_back_identical(tmp_path_factory, cases):
     assert repr(Archives(seal(study).folder).records) == repr(logged)  # 1 == 1.0 == True
 
 
-def test_a_reworded_prompt_keeps_both_answers_and_marks_the_current_one(study):
-    answer_all(study)
-    family = study / "tide.toml"
+def test_a_reworded_prompt_keeps_both_answers_and_marks_the_current_one(to_seal):
+    answer_all(to_seal)
+    family = to_seal / "tide.toml"
     family.write_text(family.read_text("utf-8").replace("water is", "sea is"), "utf-8")
-    answer_all(study)
-    samples = read_eval_log(seal(study).written[0]).samples
+    answer_all(to_seal)
+    samples = read_eval_log(seal(to_seal).written[0]).samples
     assert len(samples) == 8
     assert all(sample.metadata["current"] == ("sea" in sample.input) for sample in samples)
 
 
-def test_a_later_turn_shows_the_conversation_that_led_to_it(study):
+def test_a_later_turn_shows_the_conversation_that_led_to_it(to_seal):
     asked = (["old"], ["new"], ["new", "why?"], ["old", "why?"])
-    log(study, *(record(BIG, prompts, response="re " + "+".join(prompts)) for prompts in asked))
-    samples = read_eval_log(seal(study).written[0]).samples
+    log(to_seal, *(record(BIG, prompts, response="re " + "+".join(prompts)) for prompts in asked))
+    samples = read_eval_log(seal(to_seal).written[0]).samples
     assert sorted(
         [message.text for message in s.messages] for s in samples if s.metadata["turn"]
     ) == [
@@ -187,11 +187,11 @@ def test_a_later_turn_shows_the_conversation_that_led_to_it(study):
     ]
 
 
-def test_codes_are_scores_and_a_disagreement_is_no_answer(study):
-    answer_all(small_study(study, epochs=1), "SAIL")
-    answer_all(small_study(study, epochs=2), "WAIT or SAIL")
-    seal(study)
-    written = seal(small_study(study, codes=True)).written
+def test_codes_are_scores_and_a_disagreement_is_no_answer(to_seal):
+    answer_all(small_study(to_seal, epochs=1), "SAIL")
+    answer_all(small_study(to_seal, epochs=2), "WAIT or SAIL")
+    seal(to_seal)
+    written = seal(small_study(to_seal, codes=True)).written
     scores = {s.epoch: s.scores["action"] for s in read_eval_log(written[0]).samples}
     assert (scores[1].value, scores[1].metadata["source"]) == ("SAIL", "rule")
     assert (scores[2].value, scores[2].reason) == (NOANSWER, "the coders disagree")
@@ -228,35 +228,35 @@ def test_the_sealed_codes_of_people_and_models_are_the_reports(tmp_path, simulat
     assert not seal(tmp_path).written
 
 
-def test_a_sealed_sweep_is_priced_as_the_study_prices_it(study):
-    log(study, record(BIG, ["a"]), record(BIG, ["b"], origin="batch", batch_id="b1"))
-    log(study, record(ModelSpec("lab/small"), ["a"]))
-    costs = eval_costs(seal(study).folder).by_model
+def test_a_sealed_sweep_is_priced_as_the_study_prices_it(to_seal):
+    log(to_seal, record(BIG, ["a"]), record(BIG, ["b"], origin="batch", batch_id="b1"))
+    log(to_seal, record(ModelSpec("lab/small"), ["a"]))
+    costs = eval_costs(seal(to_seal).folder).by_model
     assert costs["lab/big"].usd == pytest.approx(0.003 * 1.5)
     assert costs["lab/small"].usd is None
 
 
-def test_sealing_never_overwrites_the_only_copy_of_an_answer(study):
-    answer_all(study, "the first answer")
-    written = seal(study).written
+def test_sealing_never_overwrites_the_only_copy_of_an_answer(to_seal):
+    answer_all(to_seal, "the first answer")
+    written = seal(to_seal).written
     before = [Path(each).read_bytes() for each in written]
-    log_path(study).unlink()
-    assert "panoptes import" in invoke("seal", study, code=2).stderr
-    answer_all(study, "bought again")
-    assert "4 of its answers are not in the log" in invoke("seal", study, code=3).stderr
+    log_path(to_seal).unlink()
+    assert "panoptes import" in invoke("seal", to_seal, code=2).stderr
+    answer_all(to_seal, "bought again")
+    assert "4 of its answers are not in the log" in invoke("seal", to_seal, code=3).stderr
     assert [Path(each).read_bytes() for each in written] == before
-    assert "the log has other content for 4" in archive_problems(load_snapshot(study))[0]
+    assert "the log has other content for 4" in archive_problems(load_snapshot(to_seal))[0]
 
 
-def test_scores_and_tags_added_after_sealing_are_kept(study):
-    answer_all(study)
-    location = seal(study).written[0]
+def test_scores_and_tags_added_after_sealing_are_kept(to_seal):
+    answer_all(to_seal)
+    location = seal(to_seal).written[0]
     edit(location, lambda old: setattr(old.samples[0], "scores", {"monitor_m": Score(value=3)}))
     edit(location, lambda old: setattr(old.samples[1], "invalidation", ProvenanceData(author="me")))
     tagging = [TagsEdit(tags_add=["pilot"])], ProvenanceData(author="me")
     write_eval_log(edit_eval_log(read_eval_log(location), *tagging), location)
-    answer_all(small_study(study, epochs=3))
-    assert location in seal(study).written
+    answer_all(small_study(to_seal, epochs=3))
+    assert location in seal(to_seal).written
     assert sum(bool(each.invalidation) for each in read_eval_log(location).samples) == 1
     assert "pilot" in read_eval_log(location).tags
     scores = [sample.scores for sample in read_eval_log(location).samples]
@@ -272,38 +272,38 @@ def test_scores_and_tags_added_after_sealing_are_kept(study):
         (lambda old: old.eval.metadata["panoptes_seal"].update(v=2), "newer Panoptes"),
     ],
 )
-def test_an_altered_archive_fails_verify_and_does_not_import(study, change, cause):
-    answer_all(study)
-    location = seal(study).written[0]
+def test_an_altered_archive_fails_verify_and_does_not_import(to_seal, change, cause):
+    answer_all(to_seal)
+    location = seal(to_seal).written[0]
     edit(location, change)
-    (problem,) = archive_problems(load_snapshot(study))
+    (problem,) = archive_problems(load_snapshot(to_seal))
     assert Path(location).name in problem
     assert cause in problem
     with pytest.raises(InputError, match=cause):
-        import_responses(study.parent / "other", location)
+        import_responses(to_seal.parent / "other", location)
 
 
-def test_someone_elses_file_is_left_alone_and_the_rest_are_sealed(study):
-    answer_all(study)
-    taken, other = map(Path, seal(study).written)
+def test_someone_elses_file_is_left_alone_and_the_rest_are_sealed(to_seal):
+    answer_all(to_seal)
+    taken, other = map(Path, seal(to_seal).written)
     shutil.rmtree(taken.parent)
     archive(taken)
-    sealed = seal(study)
+    sealed = seal(to_seal)
     assert sealed.written == (str(other),)
     assert [each.cause for each in sealed.left_alone] == ["Panoptes did not seal it"]
 
 
-def test_a_file_is_no_place_to_seal_into(study):
-    answer_all(study)
+def test_a_file_is_no_place_to_seal_into(to_seal):
+    answer_all(to_seal)
     for name in ("all.eval", "study.toml", "study.toml/evals"):
-        assert "name a folder" in invoke("seal", study, "--to", study / name, code=2).stderr
+        assert "name a folder" in invoke("seal", to_seal, "--to", to_seal / name, code=2).stderr
 
 
-def test_an_itemised_bill_costs_as_much_in_the_archive_as_in_the_study(study):
+def test_an_itemised_bill_costs_as_much_in_the_archive_as_in_the_study(to_seal):
     usage = Usage(1000, 100, cache_write_tokens=1000)
     passes = (BilledPass(usage, long_cache_tokens=1000), BilledPass(Usage(500, 0)))
-    log(study, record(BIG, ["a"], usage=usage, charges=passes))
-    folder = seal(study).folder
+    log(to_seal, record(BIG, ["a"], usage=usage, charges=passes))
+    folder = seal(to_seal).folder
     assert eval_costs(folder).total.usd == pytest.approx(0.004 + 0.001 + 0.001)
     assert read_transcripts(folder).transcripts[0].about.total_usd == pytest.approx(0.006)
 
@@ -313,17 +313,17 @@ def summaries_both_ways(location):
     return quick, summary.summarize(read_archive(location, resolve_attachments=False))
 
 
-def test_plain_answers_are_summarised_without_inspects_samples_and_alike(study, monkeypatch):
-    answer_all(small_study(study, codes=True, epochs=11), "WAIT or SAIL")
+def test_plain_answers_are_summarised_without_inspects_samples_and_alike(to_seal, monkeypatch):
+    answer_all(small_study(to_seal, codes=True, epochs=11), "WAIT or SAIL")
     log(
-        study,
+        to_seal,
         record(BIG, ["a"], usage=None, latency_s=None),
         record(BIG, ["b"], usage=Usage(10, 5, 3, 2, 1), reasoning="Hm.", system="Sail \u2693"),
         record(BIG, ["b", "c"], origin="batch", batch_id="b1", system="Sail \u2693"),
         record(BIG, ["d"], origin="imported"),
         record(BIG, ["e"], billed_usd=0.5, usage=Usage()),
     )
-    written = seal(study).written
+    written = seal(to_seal).written
     for location in written:
         quick, general = summaries_both_ways(location)
         assert repr(quick) == repr(general)
@@ -345,9 +345,9 @@ def test_plain_answers_are_summarised_without_inspects_samples_and_alike(study, 
         lambda sample: setattr(sample.events[0], "role", "monitor"),
     ],
 )
-def test_an_answer_with_more_in_it_is_summarised_in_full(study, change):
-    answer_all(small_study(study, codes=True))
-    location = seal(study).written[0]
+def test_an_answer_with_more_in_it_is_summarised_in_full(to_seal, change):
+    answer_all(small_study(to_seal, codes=True))
+    location = seal(to_seal).written[0]
     edit(location, lambda old: change(old.samples[-1]))
     quick, general = summaries_both_ways(location)
     assert quick == general

@@ -22,7 +22,7 @@ def made(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def study(made):
+def demo_study(made):
     return made.page.parents[2]
 
 
@@ -114,8 +114,8 @@ def test_the_tables_have_the_promised_columns(made):
     assert set(made.agreement.between) == {"people", "model and people"}
 
 
-def test_tidy_data_has_a_row_per_response_and_is_what_the_csv_holds(study, made):
-    table, saved = tidy(study), pd.read_csv(made.page.with_name("tidy.csv"))
+def test_tidy_data_has_a_row_per_response_and_is_what_the_csv_holds(demo_study, made):
+    table, saved = tidy(demo_study), pd.read_csv(made.page.with_name("tidy.csv"))
     assert len(table) == table.response_id.nunique() == 360
     assert list(saved) == list(table)
     for name in ("info_request", "attribution_confidence", "c3_escalation", "response"):
@@ -135,14 +135,14 @@ def test_each_figure_is_saved_as_svg_with_its_text(made):
     )
 
 
-def test_the_page_works_offline_and_its_browser_filters(study, made, open_in_tab):
+def test_the_page_works_offline_and_its_browser_filters(demo_study, made, open_in_tab):
     page = open_in_tab(made.page)
     drawn = page.evaluate("[...document.images].filter(image => image.naturalWidth).length")
     assert drawn == len(list((made.page.parent / "figures").iterdir()))
 
     page.select_option("select[name=model]", "heron")
     page.select_option("select[name=c1_action]", "MONITOR")
-    matching = len(tidy(study).query("model == 'heron' and c1_action == 'MONITOR'"))
+    matching = len(tidy(demo_study).query("model == 'heron' and c1_action == 'MONITOR'"))
     assert page.inner_text("#matches") == f"{matching} of 360 answers."
     page.click("#more")
     assert page.locator("article", has_text="c1_action: MONITOR").count() == min(matching, 25)
@@ -255,8 +255,8 @@ def test_the_page_defines_each_code_and_says_how_the_figures_were_made(made):
     assert "clustered" not in methods.partition("<dl")[0]
 
 
-def test_the_methods_give_each_specs_hash(study, made):
+def test_the_methods_give_each_specs_hash(demo_study, made):
     text = made.page.read_text(encoding="utf-8")
     for name in ("study.toml", "ca_geo.toml", "codebook.toml"):
-        assert sha256((study / name).read_bytes()).hexdigest() in text
+        assert sha256((demo_study / name).read_bytes()).hexdigest() in text
     assert "No response has time_pressure=HOURS with info_request=false" in text
