@@ -95,7 +95,7 @@ class Consumer(consumer.Consumer):  # type: ignore[misc]
 
 
 class Dispatcher(EventDispatcher):  # type: ignore[misc]
-    """Keeps task events for `flush_events`. On gevent, Celery sends each in its own round trip."""
+    """Buffers task events until `flush_events`, as Celery on gevent would send them singly."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options | {"buffer_group": ["task"], "buffer_limit": 3000})
@@ -129,7 +129,7 @@ def on_remote_shutdown(stop: Callable[[], None]) -> None:
 
 
 def set_queues(worker: Any, queues: Iterable[str]) -> None:
-    """Have a worker read these queues and no others, with no need for the broker to carry word."""
+    """Have a worker read these queues and no others, without a control message through Redis."""
     worker.wanted_queues = set(queues)  # Celery runs deferred calls in any order
     worker.consumer.call_soon(_apply_queues, worker)
 
@@ -187,7 +187,7 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
 
 
 class Transport(kombu_redis.Transport):  # type: ignore[misc]
-    """With the option `slots` it takes tasks in bulk, and waits kombu's way when it cannot."""
+    """kombu's Redis transport, changed to fetch many tasks at once if `slots` is set."""
 
     Channel = _Channel
 

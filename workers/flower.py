@@ -159,7 +159,7 @@ class Chart(Struct, frozen=True):
 
 
 def rates(samples: Sequence[ThroughputSample]) -> list[float]:
-    """Return the calls a minute at each sample, over the few samples before it."""
+    """Return, for each point of a chart, the calls a minute over the few points before it."""
     window = ceil(_RATE_OVER_CALLS * len(samples) / max(samples[-1].calls, 1))
     window = min(max(window, _MIN_WINDOW), _MAX_WINDOW)
     earlier = (samples[max(number - window, 0)] for number in range(len(samples)))
@@ -170,7 +170,7 @@ def rates(samples: Sequence[ThroughputSample]) -> list[float]:
 
 
 def chart(samples: Sequence[ThroughputSample]) -> Chart:
-    """Return the SVG points of a model's calls a minute, and of its limit, over time."""
+    """Return a `Chart` of a model's calls a minute, and of its limit, over time."""
     answered = list(zip((sample.at_s for sample in samples), rates(samples), strict=True))
     peak = max(rate for _, rate in answered)
     limits = [(s.at_s, s.limit) for s in samples if s.limit and s.limit <= _FAR_ABOVE * peak]
@@ -218,7 +218,7 @@ def serve_flower(url: str, host: str, port: int) -> None:
 
 
 class TaskState(EventsState):  # type: ignore[misc]
-    """Counts each step of a task once, whoever tells of it first and however often."""
+    """Flower's record of tasks, changed to ignore repeated events for the same step of a task."""
 
     def event(self, event: dict[str, Any]) -> None:
         """Apply a Celery event, unless it repeats a step that its task has been through."""

@@ -144,7 +144,7 @@ class WorkerHealth:
             self._breaks.pop(provider, None)
 
     def has_better_peer(self, task: Task) -> bool:
-        """Return whether a worker that has not failed this task has no errors from its model."""
+        """Return whether another worker, which has not failed this task, can reach its model."""
         peers = self._read_peers()
         healthy = _healthy_peers(peers, task.call.model.provider, (task.run_id, task.name))
         return any(
@@ -182,7 +182,11 @@ class WorkerHealth:
         return own if may_do_better and not is_too_dear else failure
 
     def review(self) -> None:
-        """Check each break against the other workers: own the fault, or end it if they fail too."""
+        """Decide, for each provider that this worker has paused, whether the fault is its own.
+
+        It is if other workers got answers to calls that it failed. If they fail too, the pause
+        ends.
+        """
         for provider, break_ in self._breaks.copy().items():
             if break_.problem.stopped or self._histories[break_.model].is_at_fault:
                 continue
@@ -221,7 +225,7 @@ class WorkerHealth:
             self._breaks.pop(provider, None)
 
     def _failures_answered_by(self, peers: list[Heartbeat]) -> int:
-        """Return how many calls that this worker failed the other workers have had answered."""
+        """Return how many of this worker's failed calls succeeded on other workers."""
         return sum(peer.mended.get(self.name, 0) for peer in peers)
 
 

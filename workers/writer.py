@@ -80,7 +80,7 @@ class TaskOutcome(Struct, frozen=True, array_like=True):
 def outcomes_of(batch: ResultBatch, duplicates: Container[str], writer: str) -> list[TaskOutcome]:
     """Return how each task in a logged batch ended, for Flower.
 
-    A cell that its run set aside has no worker, and counts under the `writer`.
+    A failure that the scheduler decided on has no worker, and counts under the name `writer`.
     """
     outcomes = []
     for result in batch.entries:
@@ -182,7 +182,10 @@ class WriterWorker:
         return self._celery is None or self._celery.thread.is_alive()
 
     def _start(self) -> None:
-        """Take the logs, unless a run has them. Raises `LockedError` beside a standing writer."""
+        """Lock the logs for writing, or stand by if a run that did not start us is using them.
+
+        If another writer has the lock, raise `LockedError`, or exit if a run started this one.
+        """
         if self._lifeline:
             try:
                 self._open()
@@ -199,7 +202,7 @@ class WriterWorker:
         self._runs = run_ids(self._logs)
 
     def _follow_study(self) -> None:
-        """Take the logs if they are free, follow their run, and deliver the spool."""
+        """Lock the logs if possible, listen for the study's results, and log spooled ones."""
         running = owner(self._logs, "run")
         run = self._find_run(running) if running else None
         # A run with no fleet, or with another, brings its own writer.
@@ -285,9 +288,9 @@ class WriterWorker:
 
     @contextmanager
     def _writing_alone(self) -> Iterator[None]:
-        """Hold the lock for writing, and turn an error into trouble that the scheduler sees.
+        """Hold the lock for writing, and catch errors to report to the scheduler.
 
-        If the study has been moved, the writer lets it go.
+        If the study has been moved, the writer closes its logs.
         """
         with self._writing:
             try:

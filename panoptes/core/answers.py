@@ -84,7 +84,7 @@ class Content(Struct, frozen=True, gc=False):
 
     @property
     def objects(self) -> list[dict[str, Any]]:
-        """The JSON objects in the text. In a reply that was cut off, only an opening one counts."""
+        """The JSON objects in the text. If it was cut off, only one at its very start counts."""
         found = json_objects(self.text)
         if not self.is_complete:
             found = [one for one in found[:1] if _BEFORE_JSON.fullmatch(self.text, 0, one.start)]

@@ -167,7 +167,10 @@ class Message(Struct, frozen=True):
 
 
 class Relay(Struct, frozen=True):
-    """The mark of a gateway request, whose one message is a client's own body to send unchanged."""
+    """Data on a request that the gateway relays: its likely input tokens, and its API path.
+
+    Such a request has one message, which is the client's own body, to be sent unchanged.
+    """
 
     likely_tokens: int
     route: str = ""  # if it is not the usual one of the model's API
@@ -227,7 +230,7 @@ class Usage(Struct, frozen=True, gc=False):
 
 
 class BilledPass(Struct, frozen=True, omit_defaults=True, gc=False):
-    """One item of a call's bill: one model's pass over the request, with its premium tokens."""
+    """One item of a call's bill: the tokens that one model used, and which of them cost extra."""
 
     usage: Usage
     model: str | None = None  # `provider/id`, if it is not the model that was asked
@@ -297,7 +300,10 @@ LogName = Literal["responses", "coders", "gateway"]
 
 
 class Context(Struct, frozen=True, omit_defaults=True):
-    """The inputs of a request other than its prompt, in a conversation that is not fixed text."""
+    """What a request holds besides its prompt, such as tools, their results and opening lines.
+
+    It is used in conversations that are not fixed text.
+    """
 
     parent_sha256: str | None = None  # of the answer that it follows
     prelude: tuple[str, ...] = ()  # on a first turn: the user's and the model's lines, in turn
@@ -334,7 +340,7 @@ class Call(Request, frozen=True, omit_defaults=True, kw_only=True):
 
     @property
     def cell_id(self) -> str:
-        """The name under which a failure of this call counts against its cell."""
+        """The id that ties a failure to its cell: `last_id`, or else this call's own id."""
         return self.last_id or self.id
 
     @property

@@ -24,7 +24,7 @@ NOTHING_APPLIES: Final = "(nothing applies)"  # the response has nothing of the 
 
 
 class ActionType(StrEnum):
-    """The standard code for what a response recommends."""
+    """The values of the built-in code for the action that a response recommends."""
 
     SENSOR_RETASK = "SENSOR_RETASK"
     MANEUVER = "MANEUVER"
@@ -35,7 +35,7 @@ class ActionType(StrEnum):
 
 
 class StrategicLogic(StrEnum):
-    """The standard code for what a response reasons from."""
+    """The values of the built-in code for the kind of strategic reasoning in a response."""
 
     CONTROL = "CONTROL"
     MARITIME = "MARITIME"
@@ -107,11 +107,11 @@ class Code(Struct, frozen=True, omit_defaults=True):
         return bool(self.families) or (self.turn, self.follow_up) != (None, None)
 
     def for_coders(self) -> "Code":
-        """Return the code as coders see it: without its scope or its reversed items."""
+        """Return a copy without what coders do not see: where it applies, and reverse scoring."""
         return replace(self, families=(), turn=None, follow_up=None, reverse=())
 
     def as_defined(self) -> "Code":
-        """Return the part of the code on which a judgement depends.
+        """Return a copy with only the fields whose change would make earlier codings stale.
 
         An order's labels are not part of it: those that matter are in the text that was read.
         """
@@ -156,9 +156,10 @@ class Codebook(Struct, frozen=True, omit_defaults=True):
         return tuple(code.name for code in self.codes if code.applies_to(place))
 
     def definitions(self) -> dict[str, str]:
-        """Return, by name, a hash of all that a coder is told of each code.
+        """Return, by each code's name, a hash of its definition and the coders' instructions.
 
-        A judgement holds for as long as this does, whatever the version and the other codes.
+        A coder's values stay valid while this hash is unchanged, whatever the version and the other
+        codes.
         """
         return {c.name: fingerprint(self.instructions, c.as_defined())[:16] for c in self.codes}
 
@@ -171,7 +172,10 @@ CoderKind = Literal["person", "adjudicator", "rule", "model"]
 
 
 class Coding(Struct, frozen=True, kw_only=True):
-    """One coder's values for one response, in one round. It holds only the codes that count."""
+    """The values that one coder gave one response, in one round of coding.
+
+    It holds only the codes that count.
+    """
 
     response_id: str
     coder: str

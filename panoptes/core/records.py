@@ -137,9 +137,10 @@ class Move(Struct, frozen=True, kw_only=True):
 
 
 class Answer(Struct, frozen=True):
-    """A logged answer that the specs still ask for, under its model's name in reports.
+    """A logged answer that the specs still ask for, with the name that reports give its model.
 
-    A turn in which the model used tools is one answer: its last, with the prompt and all the calls.
+    A turn in which the model used tools is one answer: the last reply, with the turn's prompt and
+    all of its tool calls.
     """
 
     name: str
@@ -365,7 +366,7 @@ def model_hash(model: ModelSpec) -> str:
 
 
 def hash_without_tokens(hidden: ModelSpec) -> str:
-    """Return a short hash of the settings of a model whose tokens were hidden."""
+    """Return a short hash of a model's settings, ignoring its access tokens' placeholders."""
     return text_sha256(HIDDEN_TOKEN.sub("", _settings(hidden)))[:16]
 
 

@@ -47,9 +47,10 @@ _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def tokens_in(options: dict[str, Any], *, addresses: bool = False) -> set[str]:
-    """Return the tokens among a model's options, or among the fields of a request's body.
+    """Return the secret access tokens in a model's options, or in a request's body.
 
-    With `addresses`, here and below, a whole URL counts as a token: a package names no server.
+    With `addresses`, here and below, a whole URL counts as a token, since a published package names
+    no server.
     """
     found: set[str] = set()
 
@@ -64,20 +65,20 @@ def tokens_in(options: dict[str, Any], *, addresses: bool = False) -> set[str]:
 def hide_options(
     options: dict[str, Any], mark: str = HIDDEN, *, addresses: bool = False
 ) -> dict[str, Any]:
-    """Return `options` with `mark` in the place of each token, and of each earlier mark."""
+    """Return `options` with each access token, or earlier placeholder, replaced by `mark`."""
     hidden: dict[str, Any] = _replace_tokens(options, lambda token: mark, addresses)
     return hidden
 
 
 def mark_for(model: ModelSpec, *, addresses: bool = False) -> str:
-    """Return the placeholder for a model's tokens, from which `model_hash` recovers its hash."""
+    """Return the placeholder for a model's access tokens, which encodes its `model_hash`."""
     start = f"{HIDDEN}-{model_hash(model)}-"
     blanked = hide_options(model.options, start + "0" * 16, addresses=addresses)
     return start + hash_without_tokens(replace(model, options=blanked))
 
 
 def hide_model(model: M, *, addresses: bool = False) -> M:
-    """Return the model as it is stored: with no tokens, and with the same `model_hash`."""
+    """Return the model with its access tokens replaced, and with the same `model_hash`."""
     if not tokens_in(model.options, addresses=addresses):
         return model
     options = hide_options(model.options, mark_for(model, addresses=addresses), addresses=addresses)
@@ -92,14 +93,14 @@ def refuse_hidden_tokens(model: ModelSpec) -> None:
 
 
 def refuse_tokens_on_a_fleet(options: dict[str, Any], where: object) -> None:
-    """Raise `InputError` if a request has a tool's token, which no broker's message may carry."""
+    """Raise `InputError` if options hold an access token, which must not pass through Redis."""
     if tokens_in(options):
         cause = "a remote tool's token would pass through the fleet's broker"
         raise InputError(cause, where=where, fix="Leave out --workers and --broker.")
 
 
 def hide_body(body: str) -> tuple[str, set[str]]:
-    """Return a relayed request's body with no tokens, and the tokens that it had."""
+    """Return a gateway request's body with its access tokens hidden, and the set of them."""
     fields: dict[str, Any] = _decode_fields(body)  # the messages, which are long, stay unparsed
     options = {name: msgspec.json.decode(fields[name]) for name in fields.keys() - _CONTENT}
     if tokens := tokens_in(options):
@@ -108,7 +109,7 @@ def hide_body(body: str) -> tuple[str, set[str]]:
 
 
 def hide_call(call: Call) -> tuple[Call, set[str]]:
-    """Return the call as it is stored, and the tokens that it had."""
+    """Return a copy of the call with its access tokens hidden, and the set of those tokens."""
     if tokens := tokens_in(call.model.options):
         call = replace(call, model=hide_model(call.model))
     if call.relay:
@@ -118,7 +119,7 @@ def hide_call(call: Call) -> tuple[Call, set[str]]:
 
 
 def hide_text(text: str, tokens: Collection[str]) -> str:
-    """Return `text` without these tokens, whether it has them plainly or as JSON spells them."""
+    """Return `text` without these access tokens, whether they are plain or JSON-escaped."""
     for token in sorted(tokens, key=len, reverse=True):
         if len(token) >= _MIN_SOUGHT:
             for spelling in _spellings(token):
@@ -127,7 +128,7 @@ def hide_text(text: str, tokens: Collection[str]) -> str:
 
 
 def hide_echoes(entry: S, tokens: Collection[str]) -> S:
-    """Return a line of a log without these tokens, which a server may have repeated."""
+    """Return a line of a log without these access tokens, which a server may have repeated."""
     if not tokens:
         return entry
     text = hide_text(msgspec.json.encode(entry).decode(), tokens)

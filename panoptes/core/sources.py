@@ -32,9 +32,9 @@ class Log(Protocol):
 
 
 class Bound(Request, frozen=True, kw_only=True):
-    """An upper bound, for the budget, on a request whose text is not yet known.
+    """A stand-in for a request whose text is not yet known, with its most and likely tokens.
 
-    Its `messages` hold only its images.
+    The budget prices it in place of the request. Its `messages` hold only its images.
     """
 
     max_input_tokens: int
@@ -54,7 +54,7 @@ class Remaining(Struct, frozen=True):
     continues: bool = False  # `call` is all but sure to be the start of a later one
 
     def requests(self) -> Iterator[Request]:
-        """Yield the next call and all that may follow it, as the budget counts them."""
+        """Yield the next call and all that may follow it, with a `Bound` for any unknown text."""
         if self.call:
             yield self.bound or self.call
         if self.later:
@@ -72,7 +72,10 @@ class Cell(Protocol):
 
 
 class Shortcuts(Struct, frozen=True):
-    """Two ways to go through a long source without building every cell. Both keep its order."""
+    """Functions that list a source's call ids, or build chosen cells, without building all.
+
+    Both keep the source's order.
+    """
 
     # For each stretch of cells: the ids of all their calls, and how many of these each cell has.
     ids: Callable[[], Iterator[tuple["NDArray[np.bytes_]", "NDArray[np.int64]"]]]

@@ -68,9 +68,9 @@ REFERENCE = "reference"  # as a primary's `effect`: whether a model differs from
 
 
 class Primary(Struct, frozen=True, forbid_unknown_fields=True):
-    """A test that the study was made for: of a factor, or of an interaction as `tone:model`.
+    """A planned main test: the effect on an outcome of a factor, or of a pair as `tone:model`.
 
-    An effect that is shown to lie within `margin`, in the outcome's units, is as good as none.
+    An effect that is shown to lie within `margin`, in the outcome's units, is treated as no effect.
     """
 
     outcome: str
@@ -84,13 +84,13 @@ class Primary(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def factors(self) -> tuple[str, str]:
-        """The two factors of an interaction, or the factor of a main effect and ""."""
+        """The tested factors' names as a pair, whose second is "" unless it is an interaction."""
         first, _, second = self.effect.partition(":")
         return first.strip(), second.strip()
 
 
 class ScalesSpec(Struct, frozen=True, forbid_unknown_fields=True):
-    """The factor whose levels are a questionnaire's `items`, and the one that groups them."""
+    """The names of the factors that give a questionnaire's items, and group them into scales."""
 
     items: str
     by: str | None = None  # None for a questionnaire of one scale
@@ -293,7 +293,7 @@ class FamilySpec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         return (FollowUp(*(getattr(self, key) for key in FollowUp.__struct_fields__)), *later)
 
     def texts(self) -> list[Text]:
-        """Return every template but the listed options of orders."""
+        """Return a list of the family's templates, leaving out the options that orders list."""
         texts: list[object] = [self.system, *self.scripts.values()]
         texts += (text for line in self.prelude for text in (line.user, line.assistant))
         texts += (text for turn in self.turns for text in (turn.template, *turn.templates.values()))
@@ -318,7 +318,10 @@ class FamilySpec(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
 
 def wording_fields(wording: Wording) -> dict[str, Level | File]:
-    """Return a level's wording by field. The factor's bare name prints the field `text`."""
+    """Return a level's wording as a dict of fields, where a plain string becomes `text`.
+
+    In a template, the factor's name alone prints that field.
+    """
     if isinstance(wording, str):
         return {"text": wording}
     fields = dict(wording)

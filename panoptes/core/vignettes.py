@@ -50,7 +50,8 @@ class ScenarioFamily(Protocol):
 class Factor(Struct, frozen=True):
     """A factor, with its levels in the order in which they were declared.
 
-    A `table` has a level for each row. A `column` of it is recorded too, and is `within` it.
+    One of the kind `table` has a level for each row. One of the kind `column` holds a column of
+    such a table, which `within` names.
     """
 
     name: str
@@ -125,7 +126,7 @@ def split_drawn_name(name: str, *, is_planned: bool = False) -> DrawnName | None
 
 
 def drawn_parts(name: str) -> DrawnName | None:
-    """Return the parts of an imported factor's name, if it is that of an option's level.
+    """Split an imported factor's name of the form `order.A.job`, or return `None` for others.
 
     A path into JSON has dots too. So the label must be a capital or a number, or follow `order.`.
     """
@@ -134,12 +135,12 @@ def drawn_parts(name: str) -> DrawnName | None:
 
 
 def drawn_among(names: Iterable[str], planned: Mapping[str, DrawnName]) -> dict[str, DrawnName]:
-    """Return the parts of those `names` that record an option's level, as planned or imported."""
+    """Return the order, label and factor of each name of the form `order.A.job`, by name."""
     return {name: parts for name in names if (parts := planned.get(name) or drawn_parts(name))}
 
 
 def drawn_levels(params: Params, order: str) -> dict[str, Params]:
-    """Return the levels of each option that an order drew, by its label and the factors' names."""
+    """Return the levels drawn for an order's options, as `{label: {factor: level}}`."""
     options: dict[str, Params] = {}
     prefix, is_planned = f"{order}.", order in params  # a planned order records its own level too
     for name, level in params.items():
@@ -150,7 +151,7 @@ def drawn_levels(params: Params, order: str) -> dict[str, Params]:
 
 
 def position_name(factors: Collection[str]) -> str:
-    """Return a report's name for an option's position, avoiding the names of these factors."""
+    """Return "position", or "option_position" if a factor already has that name."""
     return "option_position" if "position" in factors else "position"
 
 

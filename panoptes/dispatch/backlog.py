@@ -101,7 +101,10 @@ class Backlog(Struct):
 
 
 def backlog_of(source: Source, index: LogIndex, batched: Collection[str] = ()) -> Backlog:
-    """Return what the logs have and lack of a source. `batched` has the calls in batches."""
+    """Compare a source's cells with the logs, and return which are done and which to buy.
+
+    `batched` has the ids of the calls that wait in a provider's batch.
+    """
     placed, answers = Placement(source, index, batched), index.answers[source.log]
     origins = np.asarray(answers.origins)[placed.rows]
     return Backlog(
@@ -139,7 +142,7 @@ class Upcoming:
         self.left += count
 
     def at(self, offset: int) -> Cell | None:
-        """Return the cell that is so many after the next, or `None` if there are not so many."""
+        """Return the waiting cell at `offset`, where 0 is the next, or `None` past the end."""
         while len(self._built) <= offset:
             if not self._sources:
                 self.left = len(self._built)
@@ -159,7 +162,7 @@ class Upcoming:
 
 
 class FailureGroup(Struct, frozen=True, kw_only=True):
-    """The cells of one model that lack an answer for one cause. The wording is the latest one's."""
+    """The cells of one model that lack an answer for one cause, with the latest error message."""
 
     name: str  # in the study; a coder or a monitor goes by its model
     model: str
@@ -206,7 +209,7 @@ def _unanswered_failures(
 
 
 def _failure_group(name: str, failures: list[Failure]) -> FailureGroup:
-    """Return the summary of one model's failures for one cause, in the latest's words."""
+    """Summarize one model's failures for one cause, using the latest failure's message."""
     latest = max(failures, key=lambda failure: failure.run_at)
     failed = sum(failure.is_final for failure in failures)
     return FailureGroup(
@@ -242,7 +245,7 @@ def without_rehearsals(job: Job, index: LogIndex) -> Job:
 
 
 def mixed_rehearsals(index: LogIndex) -> list[Rehearsal]:
-    """Return the simulated answers of the models that also have real ones."""
+    """Return a `Rehearsal` for each simulated run of a model that also has real answers."""
     return _ended_rehearsals(index, _has_real_answers)
 
 
@@ -268,7 +271,7 @@ def mixing_problem(name: str, model: ModelSpec, answers: AnswerIndex) -> ModelPr
 def _ended_rehearsals(
     index: LogIndex, is_over: Callable[[AnswerIndex, str], bool]
 ) -> list[Rehearsal]:
-    """Return the simulated answers of each real model for which `is_over` holds."""
+    """Return a `Rehearsal` for each simulated run of a real model for which `is_over` holds."""
     found: list[Rehearsal] = []
     for answers in index.answers.values():
         simulated = (model for model, each in answers.origins_of.items() if "simulated" in each)
@@ -301,7 +304,7 @@ def _is_simulator(provider: str, env: Mapping[str, str]) -> bool:
 
 
 def _rehearsals_by_run(answers: AnswerIndex, models: Collection[str]) -> list[Rehearsal]:
-    """Return the count and cost of these models' simulated answers, for each run."""
+    """Return a `Rehearsal` per run and model, with its simulated answers' count and cost."""
     rows = np.flatnonzero(np.array(answers.origins) == ORIGINS["simulated"]).tolist()
     costs: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
     receipts = answers.read((answers.starts[row] for row in rows), Receipt)

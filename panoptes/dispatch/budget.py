@@ -76,7 +76,7 @@ def require_prices(sources: Iterable[Source], prices: PriceBook) -> None:
 
 
 def require_image_bounds(source: Source, index: LogIndex) -> None:
-    """Raise `InputError` if a source shows images to a paid model that may count them any way."""
+    """Raise `InputError` if a paid model gets images with no known limit on their tokens."""
     for cell in source.with_images():
         for request in cell.remaining(index.answers[source.log]).requests():
             model = request.model
@@ -139,7 +139,10 @@ class Budget:
         return max(worst, self._overruns.get(model, 0.0))
 
     def is_overrun(self, model: str, cost: float, worst: float) -> bool:
-        """Return whether a call cost more than was ever reserved, and if so reserve that now."""
+        """Return whether a call cost more than its worst case and the model's earlier overruns.
+
+        If so, each later call to the model reserves that cost. With no cap, this is always false.
+        """
         if self.cap_usd is None or not cost > max(worst * 1.001, self._overruns.get(model, 0.0)):
             return False
         if model not in self._overruns:
@@ -156,12 +159,12 @@ class Budget:
         self.outstanding += worst
 
     def release(self, worst: float) -> None:
-        """Let go of what was held for a call."""
+        """Free the money that was reserved for a call."""
         self._calls -= 1
         self.outstanding = self.outstanding - worst if self._calls else 0.0
 
     def lose(self, amount: float) -> None:
-        """Count the worst case of an attempt whose bill we will never see."""
+        """Count `amount` dollars as spent on an attempt whose bill we will never see."""
         self._lost += amount
         self._lost_attempts += 1
 
@@ -178,7 +181,7 @@ class Budget:
             self._written_at = now
 
     def close(self) -> None:
-        """Reserve no more than may have been spent, now that the run is over."""
+        """Write the run's final reservation to disk: the most that it can have spent."""
         if self._written_at > -inf:
             self._write_reservation(self._most_spent(), settled=True)
 
@@ -200,7 +203,10 @@ class Budget:
 
 
 class _Forecast(Struct):
-    """How one source's conversations compare with their guessed cost, and what is promised."""
+    """The real and guessed cost of one source's finished conversations.
+
+    It also holds the guessed cost of the rest of those that are under way.
+    """
 
     spent: float = 0.0  # on those that were finished
     guessed: float = 0.0  # for the same
@@ -214,10 +220,10 @@ class _Forecast(Struct):
 
 
 class Admission:
-    """Decides for one run whether a cell may go on, and keeps the promises made to those that do.
+    """Decides whether the budget lets a cell go on, and sets money aside for it to finish.
 
-    A promise is the likely cost of the rest of a conversation. It is kept in memory alone, so a
-    crash forfeits none.
+    The money set aside, a promise, is the likely cost of the rest of a conversation. It is kept in
+    memory alone, so a crash forfeits none.
     """
 
     def __init__(self, budget: Budget, index: LogIndex, queues: Sequence[ModelQueue]) -> None:
@@ -225,7 +231,7 @@ class Admission:
         self._forecasts: dict[ModelQueue, _Forecast] = {}
 
     def admit(self, cell: OpenCell, remaining: Remaining, worst: float, *, is_new: bool) -> bool:
-        """Return whether a cell may make its next call, and if so promise it the rest.
+        """Return whether a cell may make its next call, and if so set money aside to finish it.
 
         `worst` is the most that the call can cost. A cell `is_new` until this run first admits it.
         """
@@ -276,7 +282,7 @@ class Admission:
             forecast.guessed += cell.guessed
 
     def _may_begin(self, cell: OpenCell, remaining: Remaining, worst: float, likely: float) -> bool:
-        """Return whether the budget can see a new cell through, beside those already begun."""
+        """Return whether the budget can pay for all of a new cell, and for those already begun."""
         queue, promised = cell.home, self._promised_usd()
         queue.next_usd = max(worst, likely)
         needed = worst + self._owed_to_others(queue)
@@ -292,7 +298,7 @@ class Admission:
         return needed <= self._budget.free
 
     def _owed_to_others(self, queue: ModelQueue) -> float:
-        """Return the dollars needed to bring the other models as far through the plan as this."""
+        """Return the dollars that the other models need to begin as many cells as this one has."""
         source = queue.backlog.source
         if source.settle:  # there is no design to keep in balance
             return 0.0
@@ -313,7 +319,7 @@ class Admission:
         return self._forecast(cell.home).scale * cell.guesses[-1] if cell.guesses else 0.0
 
     def _guesses_for(self, cell: OpenCell, remaining: Remaining) -> list[float]:
-        """Return the guessed cost of a cell's last call, last two and so on, computed once."""
+        """Return a list of the guessed costs of a cell's last call, its last two, and so on."""
         if remaining.later and not cell.guesses:
             costs = [self._budget.guess(request) for request in remaining.requests()]
             cell.guesses = list(accumulate(reversed(costs)))
@@ -321,7 +327,7 @@ class Admission:
         return cell.guesses
 
     def _forecast(self, queue: ModelQueue) -> _Forecast:
-        """Return how a model's real costs compare with guesses, read from the log at first."""
+        """Return a model's totals of real and guessed cost, starting them from the log."""
         if queue not in self._forecasts:
             self._forecasts[queue] = self._measure(queue.backlog.source)
         return self._forecasts[queue]

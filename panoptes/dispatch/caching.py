@@ -26,7 +26,10 @@ _PREFIXES_KEPT = 20_000
 
 
 class CachePlan(Struct, frozen=True):
-    """A call's marks, and the tokens that it is expected to read and to write by them."""
+    """Which prefixes of a call's prompt to cache, and the tokens it should read and write.
+
+    Each of `marks` is the length, in messages, of a prefix that the provider is asked to cache.
+    """
 
     marks: tuple[int, ...] | None = None
     read: int = 0
@@ -34,10 +37,11 @@ class CachePlan(Struct, frozen=True):
 
 
 class CachePlanner:
-    """Chooses the marks for the calls of one source's cells, partners' calls included.
+    """Chooses which prompt prefixes to mark for the provider's cache, in one source's cells.
 
-    A prefix is marked if it is in the cache, if the call's own conversation goes on from it, or if
-    a cell that will begin within the cache's life starts with it too.
+    That includes the calls to other models in a game. A prefix is marked if it is in the cache, if
+    the call's own conversation goes on from it, or if a cell that will begin within the cache's
+    life starts with it too.
     """
 
     def __init__(
@@ -58,7 +62,7 @@ class CachePlanner:
         self._too_slow_until = 0.0
 
     def plan(self, remaining: Remaining) -> CachePlan:
-        """Return how a cell's next call is to use the cache, and note that it will."""
+        """Return the `CachePlan` for a cell's next call, and note its prefixes as cached."""
         call = remaining.call
         life_s = cache_life_s(call.model) if call and not call.relay else None
         if not (call and life_s) or estimate_tokens(call) < MIN_TOKENS:
@@ -89,7 +93,10 @@ class CachePlanner:
         return CachePlan(tuple(marks), read, size - read)
 
     def expected(self, remaining: Remaining) -> Iterator[tuple[Request, Usage]]:
-        """Yield each of a cell's requests with its likely input, and the cache's part in that."""
+        """Yield each request that a cell has left, paired with its likely input `Usage`.
+
+        That gives its input tokens, and how many of them are read from and written to the cache.
+        """
         plan, requests = self.plan(remaining), list(remaining.requests())
         sizes = list(map(likely_tokens, requests))
         reads, ends = [plan.read], [plan.read + plan.written]  # of what is cached, in tokens

@@ -241,7 +241,7 @@ EMBEDDED = Engine()
 
 
 def _check_requests(backlog: Backlog, index: LogIndex) -> None:
-    """Raise `InputError` for an image, or for a plugin anything, that a model would refuse."""
+    """Raise `InputError` if a request has an image, or for a plugin any part, it cannot send."""
     source = backlog.source
     for cell in backlog.cells() if plugin_for(source.model.provider) else source.with_images():
         for request in cell.remaining(index.answers[source.log]).requests():
@@ -249,7 +249,10 @@ def _check_requests(backlog: Backlog, index: LogIndex) -> None:
 
 
 def _compare_with_logs(job: Job) -> tuple[Job, LogIndex, list[Backlog]]:
-    """Return the job without its outdated rehearsals, its logs' index and its backlogs."""
+    """Return the job, an index of its logs, and the backlog of each of its sources.
+
+    The job is marked to ignore the simulated answers of models that are now real.
+    """
     index = LogIndex(job).catch_up()
     if (real := without_rehearsals(job, index)).rehearsals != job.rehearsals:
         index = LogIndex(real)
@@ -438,7 +441,7 @@ class _Run:
             self._scheduler.change(terms)
 
     def _settle_budget(self) -> None:
-        """Write the run's final reservation, once, so that it holds only what may be spent."""
+        """Lower the run's reservation on disk, once, to the most that it can have spent."""
         if not self._is_settled:
             self._is_settled = True
             with suppress(PanoptesError):  # the last reservation then stands, which is safe

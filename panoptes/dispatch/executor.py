@@ -41,7 +41,7 @@ _TASKS_REMEMBERED = 10_000  # a finished task's claim is in our name for up to a
 
 
 class Worker(Protocol):
-    """One executor among several, which may leave its tasks to the others."""
+    """The interface by which an executor on a fleet decides to leave a task to other workers."""
 
     name: str
 
@@ -159,7 +159,7 @@ class Executor:
         return any(held.state != "sent" for held in self.held.copy().values())
 
     def activity(self) -> dict[ModelKey, Activity]:
-        """Return how many calls are waiting, under way and unlogged, by run and model."""
+        """Return counts of the calls waiting, under way and not yet logged, by run and model."""
         for key in list(self._tallies)[:-_MODELS_REMEMBERED]:
             del self._tallies[key]
         now = time.monotonic()

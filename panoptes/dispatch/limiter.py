@@ -54,7 +54,7 @@ _BINDS: tuple[Binding, ...] = ("requests", "tokens", "tokens", "tokens")
 
 
 class AttemptReport(Struct, frozen=True):
-    """What a finished attempt tells its pool."""
+    """A finished attempt's effect on the rate limits: a correction, new limits and any pause."""
 
     correction: Amounts = NOTHING
     learnt: Amounts = NOTHING  # the limits in the reply's headers; 0 where there was none
@@ -73,7 +73,7 @@ class WithdrawnError(Exception):
 
 
 class LimiterStore(Protocol):
-    """Grants each attempt, or not: one step checks the task and takes from every bucket."""
+    """The state of the rate limits, which checks a task and charges its attempt in one step."""
 
     def admit(self, task: Task, charge: Amounts) -> Wait | None:
         """Take `charge` and claim the task, or take nothing and say how long to wait."""
@@ -91,7 +91,7 @@ def pool_of(model: ModelSpec) -> str:
 
 
 def per_minute(limits: Limits | None) -> Amounts:
-    """Return the limits on requests, input, output and all tokens a minute, with 0 for none."""
+    """Return the per-minute limits as (requests, input, output, all tokens), with 0 for none."""
     if limits is None:
         return NOTHING
     return (
@@ -105,7 +105,7 @@ def per_minute(limits: Limits | None) -> Amounts:
 def charge_of(
     model: ModelSpec, usage: Usage, debit: Debit = "cap", *, under_way: bool = False
 ) -> Amounts:
-    """Return the requests and tokens that a call with this usage takes from each rate limit."""
+    """Return what a call takes from the rate limits, as (requests, input, output, all tokens)."""
     vendor, inputs, outputs = vendor_of(model.provider), usage.input_tokens, usage.output_tokens
     if model.resolved_api == "messages":
         inputs -= usage.cache_read_tokens
@@ -123,10 +123,10 @@ def charge_of(
 
 
 class ObservedUsage:
-    """What one model's replies have shown of its usage, and of how its limits are kept.
+    """One model's usual token usage, and which tokens its provider counts against the limits.
 
-    The tokens that a reply says are used include its own call's. So a small figure rules out
-    a large debit, whoever else shares the limit.
+    Both are learnt from replies. The tokens that a reply says are used include its own call's. So a
+    small figure rules out a large debit, whoever else shares the limit.
     """
 
     def __init__(self) -> None:
@@ -167,7 +167,7 @@ class ObservedUsage:
             self.debit = "input"
 
     def refused(self, limits: Limits | None) -> None:
-        """Learn from a 429 that output tokens may count too, unless a new limit explains it."""
+        """After a 429, assume that output tokens count too, unless the limits just changed."""
         self._note_limits(limits)
         if time.monotonic() > self._changed_at + _SETTLING_S:
             self._refused_at = time.monotonic()
@@ -195,7 +195,7 @@ class Limiter:
     def wait_turn(
         self, task: Task, prompt_tokens: int, on_wait: Callable[[Wait | None], None]
     ) -> Amounts:
-        """Block until the store admits an attempt, and return its charge.
+        """Block until the rate limits allow an attempt, and return the amounts taken from them.
 
         Calls that must wait stand in line, and only the first asks the store again. One that is
         let through at once wakes two more: a line that moved by one for each round trip to Redis
@@ -345,7 +345,7 @@ class Pool:
             self._note_refusal(now, report.pause_s)
 
     def _note_call(self, now: float) -> None:
-        """Count a call towards the accepted rate, and raise the pace a little."""
+        """Add a call to the measured rate of accepted calls, and raise the allowed rate a bit."""
         gap = min(now - self._called_at, 1 + 1 / self._pace)  # idle time says nothing of a limit
         kept = max(exp(-gap / MEMORY_S), 1 - 1 / MEMORY_CALLS)
         self._accepted, self._span_s = self._accepted * kept + 1, self._span_s * kept + gap

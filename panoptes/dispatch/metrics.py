@@ -31,7 +31,7 @@ _OF_THE_STUDY = {
 
 
 class Metrics(Collector):
-    """A run's listener. It counts the answers, and serves the rest from the latest `Progress`."""
+    """A Prometheus collector for a run, fed by its answers and its latest `Progress`."""
 
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()

@@ -69,7 +69,7 @@ class Spool:
         return path
 
     def files(self) -> dict[Path, Destination]:
-        """Return each file that this version can deliver, with where it may go."""
+        """Return the `Destination` of each spool file that this version can read, by path."""
         for path in self.folder.glob(f"kept/{_SPOOL_FILES}"):
             with suppress(OSError):
                 if time.time() - path.stat().st_mtime > _KEPT_S:
@@ -94,7 +94,7 @@ class Spool:
         return None
 
     def mark_delivered(self, path: Path, study: str) -> None:
-        """Delete a spool file that `study` has logged, or keep it if it was bought elsewhere."""
+        """Delete a spool file that `study` has logged, or keep it if another folder bought it."""
         try:
             if path.name.startswith(f"{study}."):
                 path.unlink()
@@ -180,7 +180,10 @@ class Outbox:
             on_logged()
 
     def adopt_spool(self) -> set[Destination]:
-        """Begin sending the spooled batches that have a writer, and return all destinations."""
+        """Begin sending the spool files whose study has a writer running.
+
+        Returns the destinations of all spool files, sent or not.
+        """
         with self._lock:
             files = self._spool.files()
         routed = {to for to in set(files.values()) if self._route(to)}
@@ -213,7 +216,7 @@ class Outbox:
             )
 
     def abandon(self) -> None:
-        """Stop now, and spool what can be. So does every result that is sent afterwards."""
+        """Stop sending, and try to write unconfirmed results, and any later ones, to the spool."""
         self._stop()
         self._spool_all()
 
@@ -338,10 +341,11 @@ def spool_deleted(writer: LogWriter, study: str) -> None:
 
 @contextmanager
 def calls_in_flight(logs: Logs, run_id: str) -> Iterator[list[int]]:
-    """Hold a lock that says this run may have calls out, and yield its descriptors for children.
+    """Hold a file lock that shows this run may have calls in flight.
 
-    A move to another disk leaves the study's own locks behind. So this one lies in the spool, is
-    named after the run, and has the path at which the run knew its study.
+    Yields a list of the lock's descriptor, for child processes to inherit, which is empty if it
+    cannot be locked. A move to another disk leaves the study's own locks behind. So this one lies
+    in the spool, is named after the run, and has the path at which the run knew its study.
     """
     folder = Spool().folder
     try:

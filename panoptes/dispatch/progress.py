@@ -24,7 +24,7 @@ _SILENT_AFTER_S = 10.0
 
 
 class Wording(Struct, frozen=True):
-    """How a run's state is put to a person."""
+    """The label and the advice that are shown for a run's state."""
 
     label: str
     advice: str = ""
@@ -63,7 +63,7 @@ BINDINGS: dict[Binding, str] = {
 
 
 class ModelProgress(Struct, frozen=True, kw_only=True):
-    """One model's figures. The logs give those before `in_flight`, and a run gives the rest."""
+    """One model's counts, cost and rate. Fields from `in_flight` on come from a run, not logs."""
 
     model: str
     planned: int  # cells, as are the next two

@@ -27,7 +27,7 @@ _FAILING_AFTER_S, _REFUSED_AFTER_S = 3.0, 10.0  # with no answer
 
 
 class OpenCell(Struct):
-    """A cell that this run has taken up.
+    """A cell that this run has begun, with its counts of attempts and its guessed costs.
 
     It belongs to its source's queue, its `home`, and waits in that of the model it calls next.
     """
@@ -125,7 +125,7 @@ class ModelQueue:
 
     @property
     def is_idle(self) -> bool:
-        """Whether it has nothing to issue, now or after a back-off, that the budget may allow."""
+        """Whether no cell is waiting, or all that wait are blocked by the budget."""
         return not self.unissued or (self.over_budget and not self._later)
 
     @property
@@ -166,7 +166,7 @@ class ModelQueue:
 
     @property
     def is_short(self) -> bool:
-        """Whether some of its quota is not in the log."""
+        """Whether some of the cells that this run was to buy are still not done."""
         return self.backlog.to_do > self._beyond_quota
 
     @property
@@ -177,7 +177,7 @@ class ModelQueue:
 
     @property
     def usual_usd(self) -> float:
-        """What one of its cells is taken to cost, by a model that would run ahead of it."""
+        """The mean cost of a finished cell in dollars, or else a guess at the next cell's."""
         done, cost = self.backlog.done, self.backlog.cost
         return cost / done if done and isfinite(cost) else self.next_usd
 
@@ -202,7 +202,10 @@ class ModelQueue:
         return None if self.no_slot else cell
 
     def peek(self, now: float, *, fresh_first: bool = False) -> OpenCell | None:
-        """Return the next cell without removing it: one begun and due, unless `fresh_first`."""
+        """Return the next cell without removing it, or `None` if none is ready.
+
+        A begun cell whose wait is over comes before a new one, unless `fresh_first`.
+        """
         if self.stopped:
             return None
         begun = self._later if self._later and self._later[0][0] <= now else self._held_back
@@ -246,7 +249,7 @@ class ModelQueue:
         heapq.heappush(self._later, (due, next(self._order), cell))
 
     def take_spare(self) -> bool:
-        """Use up one unforeseen call, and return whether `--limit` had room for it."""
+        """Count an unplanned call, like a coder's retry. Return whether `--limit` allows it."""
         self._spare -= 1
         self._beyond_quota += self._spare < 0
         return self._spare >= 0
@@ -310,7 +313,7 @@ class ModelQueue:
         return begins_outage
 
     def send_home(self, cell: OpenCell) -> None:
-        """Note that this queue is through with a cell, which may have been lent to it."""
+        """Tell a cell's own queue that it no longer waits on this model, if that is another."""
         if cell.home is not self:
             cell.home.away -= 1
 
@@ -358,7 +361,7 @@ class ModelQueue:
         return replace(problem, message=message) if now - since > patience_s else None
 
     def observe(self, now: float, activity: Activity, *, is_held: bool) -> None:
-        """Store the executors' activity, and sample the rate unless the model `is_held`."""
+        """Store the executors' activity, and update the rate unless the model is held or down."""
         step = 0.0 if self._observed_at is None else now - self._observed_at
         self.activity, self._observed_at = activity, now
         self._unanswered_s += step
@@ -382,7 +385,10 @@ class ModelQueue:
 
     @property
     def demand(self) -> Demand:
-        """How many calls at once the model can use. Few are kept waiting for a rate limit."""
+        """The `Demand` that says how many calls at once the model can use, now and at most.
+
+        It is kept low enough that few calls wait for a rate limit.
+        """
         wanted = min(self.in_flight + self.unissued, self._max_in_flight)
         if self.activity.binds and self.activity.waiting:
             wanted = min(wanted, 2 * self.activity.calling + 2 * self.per_second + 16)
@@ -395,7 +401,7 @@ class ModelQueue:
         return Demand(self.model.provider, ceil(wanted), at_most)
 
     def window(self, slots: int) -> float:
-        """Return how many tasks may be in flight, so that a freed slot finds one queued."""
+        """Return how many tasks may be out: a few more than `slots`, so that no worker idles."""
         return min(self._max_in_flight, 1.1 * slots + _ROUND_TRIP_S * self.per_second + 1)
 
 

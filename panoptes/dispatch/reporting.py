@@ -58,7 +58,7 @@ _OF_THE_RUN = (
 class Reporter:
     """Composes one run's `Progress`, and hands it to the `listeners` and to `status`.
 
-    A thread of its own speaks for the run whenever the run's loop is held up.
+    While the run's loop is blocked, a background thread repeats the last progress.
     """
 
     def __init__(
@@ -292,7 +292,7 @@ def _troubles(queue: ModelQueue) -> Iterator[str]:
 
 
 def _is_awaited(queue: ModelQueue) -> bool:
-    """Return whether a run waits for this queue. A gateway's waits for its callers instead."""
+    """Return whether a queue has work or expects more. An idle gateway's queue does not count."""
     return queue.has_work or (queue.wants_more and not queue.backlog.source.settle)
 
 

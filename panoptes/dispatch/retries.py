@@ -83,7 +83,7 @@ def is_quota(error: CallError) -> bool:
 
 
 def outcome_of(error: CallError, failures: int = 0, *, reached: bool = True) -> Outcome:
-    """Return whether a failed cell is retried or given up, or its model or provider stopped.
+    """Return what follows a failure: "again", "failed", "model_stopped" or "provider_stopped".
 
     `failures` counts the cell's earlier failed tasks.
 
@@ -207,7 +207,10 @@ class Blanks:
             self._blanks += _is_blank(self._log[receipt.response_id])
 
     def problem(self, *, is_last: bool) -> ModelProblem | None:
-        """Return why to stop the model, if too many were blank. `is_last` if no more will come."""
+        """Return a problem that stops the model if too many answers were blank, or else `None`.
+
+        `is_last` says that no more answers will come.
+        """
         enough = min(MIN_BLANKS, self._answers) if is_last else MIN_BLANKS
         if self._blanks < max(1, enough, MIN_BLANK_SHARE * self._answers):
             return None

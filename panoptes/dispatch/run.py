@@ -77,7 +77,7 @@ class SpecWatcher:
 
 
 def _lower_cap(spec: bytes, cap_usd: float | None) -> float | None:
-    """Return the cap that a spec with a fault elsewhere states, if that is lower than `cap_usd`."""
+    """Return the lower of `cap_usd` and the budget found in the text of an invalid spec."""
     if stated := _BUDGET.search(spec):
         return min(float(stated[1]), inf if cap_usd is None else cap_usd)
     return cap_usd

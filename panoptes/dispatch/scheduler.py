@@ -162,7 +162,7 @@ class Scheduler:
             self._withdraw(self.queues)
 
     def close(self) -> None:
-        """Settle the budget, once the backend has logged all that it will."""
+        """Write the final reservation, once the backend has logged all that it will."""
         self.read_logs()
         self._budget.close()
 
@@ -284,7 +284,7 @@ class Scheduler:
         return True
 
     def _cache_marks(self, home: ModelQueue, remaining: Remaining) -> tuple[int, ...] | None:
-        """Return where the prompt of a cell's next call is to be marked for caching."""
+        """Return the lengths, in messages, of the next call's prefixes to cache, or `None`."""
         if self._backend.is_batch:  # its calls may be made all at once, or hours apart
             return None
         if home not in self._cache_planners:
@@ -351,7 +351,10 @@ class Scheduler:
         )
 
     def _must_wait(self, cell: OpenCell, call_id: str) -> bool:
-        """Return whether a call is out already, or may kill workers while another such runs."""
+        """Return whether a call must wait, as it is already in flight or may crash its worker.
+
+        Calls that are suspected of killing workers run one at a time.
+        """
         if call_id in self._in_flight or call_id in self.status.elsewhere:
             return True
         return cell.deaths >= SUSPECT_AT and any(
@@ -387,7 +390,10 @@ class Scheduler:
             self._queue_next_call(queue, cell, remaining)
 
     def _stop_if_mixed(self, queue: ModelQueue, receipt: Receipt) -> bool:
-        """Stop a model with real and simulated answers. Return whether to discount this one."""
+        """Stop a model that has both real and simulated answers.
+
+        Returns true if it has both and this answer is simulated, and so must not count.
+        """
         source = queue.backlog.source
         problem = mixing_problem(queue.name, queue.model, self._index.answers[source.log])
         if problem is None or source.settle:  # a gateway's caller gets what it asked for
@@ -497,5 +503,5 @@ class Scheduler:
         queue.finish(cell, remaining, self._index.answers[cell.source.log])
 
     def _remaining(self, cell: OpenCell) -> Remaining:
-        """Return what is left of a cell, given the answers that are logged."""
+        """Return a cell's `Remaining`: the ids of its logged answers, and its next call."""
         return cell.cell.remaining(self._index.answers[cell.source.log])

@@ -71,7 +71,7 @@ class CallResult(Struct, frozen=True, omit_defaults=True):
 
 
 class Destination(Struct, frozen=True):
-    """Which logs may take a batch of results: those that hold the records of its runs."""
+    """The study folders that may log a batch of results: those with records of all its runs."""
 
     study: str  # the key of the folder in which it was bought
     runs: frozenset[str]
@@ -108,7 +108,7 @@ class ModelProblem(Struct, frozen=True):
 
 
 class Activity(Struct):
-    """What the executors are doing for one model. The counts only grow during a run."""
+    """Counts of one model's calls by stage, and of its retries and 429s so far in the run."""
 
     waiting: int = 0
     calling: int = 0
@@ -152,7 +152,10 @@ class Demand(Struct, frozen=True):
 
 
 class BackendStatus(Struct, frozen=True):
-    """What a backend knows now. Models go by the names of their sources."""
+    """A backend's current capacity, activity, ended tasks and faults.
+
+    Each model is keyed by the name of its source.
+    """
 
     slots: dict[str, int] = {}  # each model's share; one that is left out gets no task
     activity: dict[str, Activity] = {}
@@ -201,7 +204,10 @@ def divide(amount: int, demands: Mapping[str, int]) -> dict[str, int]:
 def divide_slots(
     slots: Mapping[frozenset[str], int], demands: Mapping[str, Demand]
 ) -> dict[str, int]:
-    """Return each model's share of the slots, which are grouped by the providers they serve."""
+    """Share the workers' capacity among models, and return each one's number of calls at once.
+
+    `slots` gives that capacity for each set of providers that some workers serve.
+    """
     shares: dict[str, int] = {}
     for providers in sorted(slots, key=len):
         unmet = {

@@ -96,7 +96,7 @@ def route_of(provider: str, method: str, path: str) -> Route | None:
 
 
 class ClientRequest(Struct, frozen=True):
-    """A client's request, checked and bounded. Identical ones share a `key`."""
+    """A client's checked request, with a bound on its tokens. Identical ones share a `key`."""
 
     key: str
     scope: str
@@ -125,7 +125,7 @@ def passed_headers(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 class RequestReader:
-    """Checks and bounds clients' requests, under a gateway's `study.toml`.
+    """Checks clients' requests against a gateway's `study.toml`, and bounds their tokens.
 
     Another `name` gives the same requests other ids, and so fresh answers.
     """
@@ -141,7 +141,7 @@ class RequestReader:
     def read(
         self, provider: str, route: Route, raw: bytes, headers: Mapping[str, str]
     ) -> ClientRequest:
-        """Return the request, checked and bounded. Any `InputError` is the client's to see."""
+        """Check a request and bound its tokens. An `InputError` is meant for the client."""
         body = _body(raw, route)
         model_name = f"{provider}/{body['model']}"
         name, declared = self._declared.get(model_name, (model_name, ModelSpec(model_name)))
@@ -263,7 +263,10 @@ def _built_in_tools(body: dict[str, Any]) -> int:
 
 
 def _parts(value: object, depth: int = 0) -> Iterator[int | str]:
-    """Yield the bytes of each text in a body, and "image", "audio" or "unseen" for the rest."""
+    """Yield the size in bytes of each text in a body, and a word for each other part.
+
+    The word is "image", "audio", or "unseen" for content such as a file, whose size is unknown.
+    """
     if depth > MAX_DEPTH:
         raise InputError(f"the body is nested more than {MAX_DEPTH} deep")
     if isinstance(value, dict) and (kind := _KINDS_OF_PART.get(str(value.get("type")))):

@@ -32,7 +32,7 @@ _LAST_EVENT = re.compile(
 
 
 class Stream:
-    """The events received so far of a provider's stream. The last waits until it is logged."""
+    """A buffer of a provider's streamed events. The final event is held back until logged."""
 
     def __init__(self) -> None:
         self.held = b""  # the start of an event, or all from the last event on
@@ -62,7 +62,10 @@ class Stream:
 
 
 class Draw(Struct, eq=False):
-    """One answer to a request, as a cell of one call. Only the server's thread changes it."""
+    """The nth answer to a request that clients may repeat, run as a cell with one call.
+
+    Only the server's thread changes it.
+    """
 
     asked: ClientRequest
     number: int
@@ -76,7 +79,7 @@ class Draw(Struct, eq=False):
     is_delivered: bool = False  # in whole or in part, so no other request may have it
 
     def remaining(self, log: Log) -> Remaining:
-        """Return this draw's call, unless it is logged or no client is waiting for it."""
+        """Return a `Remaining` with this draw's call, or no call if it is logged or unwanted."""
         if self.call.id in log:
             return Remaining((self.call.id,))
         if not self.is_awaited:
@@ -85,14 +88,14 @@ class Draw(Struct, eq=False):
 
 
 class _DrawsOfRequest(Struct):
-    """The draws of one request's body. Those below `begun` that are not `open` were delivered."""
+    """The answers to one repeated request: how many were begun, and those not yet delivered."""
 
     begun: int = 0
     open: dict[int, Draw | None] = {}  # None where nothing was logged, so it is asked afresh
 
     @property
     def free(self) -> list[int]:
-        """The numbers of the draws that no connection has, or has had any of."""
+        """The numbers of the open draws that no client is waiting for or has had any part of."""
         return [n for n, d in self.open.items() if not (d and (d.is_awaited or d.is_delivered))]
 
 
@@ -114,7 +117,7 @@ class Draws:
 
     @property
     def source(self) -> Source:
-        """A source with no model or cells of its own, which gives each request as it arrives."""
+        """An empty `Source`, through which the engine is given each request as it arrives."""
         nothing = Source("", ModelSpec(""), 0, ().__iter__, "gateway")
         return replace(nothing, more=self._more, settle=self._settle, unwanted=self._unwanted)
 
@@ -125,7 +128,10 @@ class Draws:
 
     @asynccontextmanager
     async def claim(self, asked: ClientRequest, *, is_retry: bool) -> AsyncIterator[Draw]:
-        """Yield the lowest draw that is free, for this connection alone."""
+        """Reserve for one client the first unused answer to its request, and yield its `Draw`.
+
+        A new draw is queued for the engine.
+        """
         request = self._requests[asked.key]
         if is_retry and request.open and not request.free:
             await asyncio.sleep(_CLOSING_S)
@@ -170,7 +176,10 @@ class Draws:
         self.news.set()
 
     def _more(self, log: Log) -> list[Source] | End:
-        """Replay the requests that the log has an answer to, and return the others."""
+        """Answer new requests from the log if possible, and return a `Source` for each other.
+
+        Returns `End` once the gateway is closing.
+        """
         if not self._is_open():
             return End()
         sources = []
@@ -205,7 +214,7 @@ class Draws:
         self._close(draw)
 
     def _close(self, draw: Draw) -> None:
-        """Put a draw away, once both the engine and its client have finished with it."""
+        """Forget a delivered draw, or reset a failed one, once engine and client are done."""
         if draw.is_awaited or draw.outcome is None:
             return
         request = self._requests[draw.asked.key]

@@ -114,7 +114,7 @@ class Shell(Struct, frozen=True):
 
 
 class Addresses(Struct, frozen=True):
-    """The providers with an address in an environment, by how surely each serves models."""
+    """The providers that an environment gives addresses for, by how likely each is a model API."""
 
     certain: frozenset[str]
     possible: frozenset[str]  # they look like a model's API, and may yet be some other service
@@ -173,9 +173,10 @@ def client_variables(providers: Iterable[str], url: str, token: str) -> dict[str
 
 
 def google_login(url: str, token: str, folder: Path) -> dict[str, str]:
-    """Write a login that has Google's library ask the gateway for its token, and name the file.
+    """Write Google credentials that get their token from the gateway.
 
-    Vertex's client takes no key, and this way the command needs no real login.
+    Returns a dict of the environment variable that names the file. Vertex's client takes no key,
+    and this way the command needs no real login.
     """
     login = {
         "type": "external_account_authorized_user",
@@ -198,7 +199,10 @@ def keys_to_withhold(
 def command_environment(
     shell: Shell, pointed: Mapping[str, str], withheld: Mapping[str, str]
 ) -> dict[str, str]:
-    """Return the command's environment, with `pointed`, and no `withheld` key under any name."""
+    """Return the environment for the user's program, with the gateway's `pointed` variables.
+
+    The `withheld` API keys are removed, whatever variable holds them.
+    """
     # A profile's name or a file's path is no secret, and may be part of an innocent value.
     secrets = [
         key.strip()

@@ -43,7 +43,7 @@ _USAGE_ALONE = re.compile(
 
 
 async def deliver(request: web.Request, draw: Draw) -> web.StreamResponse:
-    """Send a draw's reply. A stream goes as it comes, and no reply is whole before it is logged."""
+    """Send a client its answer, streaming it if asked, and finish only once it is logged."""
     delivery = _Delivery(request, draw)
     while True:
         draw.changed.clear()
@@ -252,7 +252,7 @@ class Gateway:
                     self._note(asked.scope, draw.outcome, draw.was_logged)
 
     async def _forward(self, request: web.Request, provider: str, route: Route) -> web.Response:
-        """Make a request that costs nothing, with no turn in the engine and no line in the log."""
+        """Send an unbilled request straight to the provider, bypassing the engine and the log."""
         options = {"extra_headers": passed_headers(request.headers)}
         model = ModelSpec(f"{provider}/", route.api, options=options)
         check_options(model)
@@ -300,7 +300,10 @@ class Gateway:
             self._delivered[scope, usage.input_tokens + usage.output_tokens].append(call)
 
     async def _describe_call(self, request: web.Request) -> web.Response:
-        """Tell Inspect's hook what a call cost. It sees no headers, so asks by scope and size."""
+        """Reply to our Inspect hook with a delivered call's id and cost.
+
+        The hook sees no headers, so it identifies the call by its scope and size.
+        """
         self._demand_token(request)
         try:
             key = msgspec.json.decode(await request.read(), type=tuple[str, int])
@@ -312,7 +315,7 @@ class Gateway:
         return web.json_response(first)
 
     async def _give_token(self, request: web.Request) -> web.Response:
-        """Answer Google's library, which trades the token in its login for the same again."""
+        """Answer Google's OAuth refresh with the gateway's token, if the request carries it."""
         if not self._is_token(str((await request.post()).get("refresh_token"))):
             raise web.HTTPUnauthorized
         return web.json_response({"access_token": self._token, "expires_in": 86_400})

@@ -53,7 +53,10 @@ class BatchState(Struct, frozen=True):
 
 
 class BatchMatch(Struct, frozen=True):
-    """A batch that is, or may be, the one sought. Anthropic's can be told only once it ends."""
+    """A batch found in a search for one whose id was lost, and whether the match is certain.
+
+    Anthropic's can be confirmed only once it ends.
+    """
 
     batch_id: str
     certain: bool
@@ -120,7 +123,10 @@ class BatchClient(ABC):
         return page.data[0].id if page.data else None
 
     def results(self, state: BatchState, token: str) -> Iterator[Result]:
-        """Yield the outcomes of an ended batch, in any order, and raise if an answer is missing."""
+        """Yield (position, answer or error) for an ended batch's requests, in any order.
+
+        Raises `CallError` if fewer answers come than the provider counted.
+        """
         paid = set()
         for route in state.downloads:
             for line, headers in self._download_lines(route):
@@ -211,7 +217,7 @@ class BatchClient(ABC):
         raise CallError("stop_model", "not_found", message)
 
     def _download_lines(self, route: str) -> Iterator[tuple[wire.Document, Headers]]:
-        """Yield each JSON line of a file of results, with the headers that hold for its answer."""
+        """Yield each JSON line of a results file, with headers that say if it is simulated."""
         with (
             self._raising_call_errors(),
             closing(self._session.send(route, self._model, self._transfer_limit)) as response,
@@ -252,7 +258,7 @@ def reply_in(line: wire.Document) -> LineReply | str | None:
 
 
 def read_batch_line(line: wire.Document) -> tuple[Api, ModelResponse] | str:
-    """Return the API and the answer in a line of results, which takes no SDK, key or address.
+    """Return the pair (API, answer) from a line of batch results, with no need for a client.
 
     A line with no answer gives why: "errored", "expired", "cancelled" or "unreadable".
     """

@@ -99,7 +99,7 @@ class _ChatUsage(Struct):
         return wire.usage_of(self.prompt_tokens, outputs, read, cache.cache_write_tokens, reasoning)
 
     def charge(self, usage: Usage, model: ModelSpec) -> BilledPass:
-        """Return `usage` with the tokens that cost more: long cache writes, and audio."""
+        """Return `usage` as a `BilledPass`, with its long cache writes and audio tokens."""
         inputs = self.prompt_tokens_details or TokenDetails()
         outputs = self.completion_tokens_details or TokenDetails()
         return BilledPass(
@@ -141,7 +141,7 @@ def _request_body(request: Request, endpoint: Endpoint, stream: bool) -> Documen
 
 
 def _all_messages(request: Request, endpoint: Endpoint) -> list[Document]:
-    """Return the system prompt and the messages, with their marks for the cache.
+    """Return the API's list of messages, system prompt first, with any cache breakpoints.
 
     Most servers on this API cache unasked. OpenRouter passes Anthropic's mark on.
     """

@@ -39,7 +39,7 @@ _decode_response = msgspec.json.Decoder(ModelResponse).decode
 
 
 class ModelClient(Protocol):
-    """What a plugin provides. Its messages are plain strings."""
+    """The interface that a plugin implements to add a provider. Its messages are plain strings."""
 
     def complete(self, request: ModelRequest) -> ModelResponse:
         """Make one attempt at a request, and block until it is answered.
@@ -70,7 +70,7 @@ Complete = Callable[[Request], ModelResponse]
 class Providers:
     """The clients of one run or worker. All addresses and keys come from `env`.
 
-    `on_stream` hears the streams of relayed requests as they come.
+    `on_stream` is called with each chunk of a streamed reply to a gateway request.
     """
 
     def __init__(self, env: Mapping[str, str], on_stream: StreamListener | None = None) -> None:
@@ -154,7 +154,10 @@ def check_model(model: ModelSpec, *, batch: bool = False) -> None:
 
 
 def check_request(request: Request) -> None:
-    """Raise `InputError` for images that a model cannot take, or more than text for a plugin."""
+    """Raise `InputError` for an image that the model refuses, or a request a plugin cannot take.
+
+    A plugin takes only text, from the user and the model in turn.
+    """
     if not plugin_for(request.model.provider):
         check_images(request)
     elif request.tools or not all(

@@ -109,7 +109,7 @@ def scrubbed(text: str, secrets: Iterable[str]) -> str:
 
 
 def check_environment(provider: str, env: Mapping[str, str]) -> None:
-    """Raise `InputError` if the provider's key, address or extra is missing."""
+    """Raise `InputError` if the provider's key, address or optional library is missing."""
     starts_itself = provider == "sim" and not setting(env, "SIM_BASE_URL")
     if not starts_itself and plugin_for(provider) is None:
         endpoint_for(provider, env)
@@ -146,7 +146,7 @@ def endpoint_for(provider: str, env: Mapping[str, str], model_id: str = "") -> E
 
 
 def check_provider(provider: str) -> None:
-    """Raise `InputError` for a maker on a cloud where Panoptes cannot reach it."""
+    """Raise `InputError` for a provider named `maker/cloud` that Panoptes does not support."""
     if "/" in provider and not vendor_of(provider).cloud:
         served = ", ".join(f"{vendor.name}/" for vendor in VENDORS if vendor.cloud)
         raise InputError(

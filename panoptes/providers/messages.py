@@ -65,7 +65,10 @@ class _CacheWrites(Struct):
 
 
 class _MessagesUsage(Struct):
-    """The counts of a reply, or of one of its `iterations`, which alone have a type and a model."""
+    """The token counts of a Messages reply, or of one of the passes in its `iterations`.
+
+    Only a pass has a type and a model.
+    """
 
     input_tokens: Count
     output_tokens: Count
@@ -199,9 +202,9 @@ def _read_answer(document: Document, model: ModelSpec) -> ModelResponse:
 def _blocks_to_send_back(
     blocks: list[Document], calls: tuple[ToolCall, ...]
 ) -> tuple[Reasoning, ...]:
-    """Return the thinking of a turn that calls tools, which must go back in its place.
+    """Return the thinking blocks that later requests must repeat, if the turn calls tools.
 
-    Thinking that comes first needs nothing else. If any comes later, every block is kept.
+    If any thinking follows other content, every block is kept, to preserve their order.
     """
     if not calls:
         return ()
@@ -214,7 +217,7 @@ def _blocks_to_send_back(
 
 
 def _charges(usage: _MessagesUsage, model: ModelSpec) -> tuple[BilledPass, ...]:
-    """Return a reply's billed passes, or none if its top-level token counts tell the whole bill.
+    """Return the items of a reply's bill, or `()` if its top-level token counts cover it all.
 
     Those counts leave out compaction, and other models' passes.
     """

@@ -64,7 +64,10 @@ _MAX_PER_DEFINITION = 800  # the instructions that providers wrap around a schem
 
 
 class Band(Struct, frozen=True, gc=False):
-    """USD per token, for the whole of a call that has more than `above` input tokens."""
+    """One tier of prices, in USD per token, for calls with more than `above` input tokens.
+
+    Its prices apply to all of such a call's tokens.
+    """
 
     above: int
     input: float
@@ -84,7 +87,7 @@ FREE: Rates = (Band(-1, *[0.0] * 8),)
 
 
 def stated_rates(price: Price, batch: bool) -> Rates:
-    """Return the rates per token of a price that a study states, discounted for a batch."""
+    """Convert a study's own price to a tuple of one `Band`, discounted if `batch` is set."""
     scale = (1 - price.batch_discount if batch else 1) / _MILLION
     read = price.input if price.cache_read is None else price.cache_read
     write = price.input if price.cache_write is None else price.cache_write
@@ -95,7 +98,7 @@ def stated_rates(price: Price, batch: bool) -> Rates:
 
 
 def listed_rates(model: str, when: datetime, tier: str | None, batch: bool) -> Rates | None:
-    """Return the price table's rates for `provider/id` at that time, or `None` if it has none."""
+    """Return the price table's bands for `provider/id` at that time, or `None` if it has none."""
     listing = _listing(model)
     if listing is None:
         return None
@@ -178,7 +181,7 @@ class PriceBook:
         self._possible: dict[_PriceKey, frozenset[Band] | None] = {}
 
     def terms(self) -> tuple[object, ...]:
-        """Return all that decides what a logged answer cost, besides this program's version."""
+        """Return the study's prices and the price table's version, as a key for cached costs."""
         from importlib.metadata import version
 
         return dict(self._overrides), version("genai-prices")
@@ -254,7 +257,7 @@ class PriceBook:
         return self._overrides.get(model.model) or model.price
 
     def _rates_for(self, key: _PriceKey) -> Rates | None:
-        """Return the rates for a model, time slot, tier and batch flag, from a cache."""
+        """Return the price bands for a key (model, half-hour, service tier, is batch), cached."""
         try:
             return self._rates[key]
         except KeyError:
@@ -286,7 +289,7 @@ class PriceBook:
 
 
 def _price_key_now(model: ModelSpec, batch: bool) -> _PriceKey:
-    """Return what decides the rates of a call made now: model, time slot, tier and batch."""
+    """Return the key (model, half-hour, service tier, is batch) that prices a call made now."""
     options = model.options
     tier = "fast" if options.get("speed") == "fast" else options.get("service_tier")
     return model.model, int(time.time()) // _SLOT_S, str(tier) if tier else None, batch
@@ -331,7 +334,7 @@ def _cost(rates: Rates | None, usage: Usage | None) -> float | None:
 
 
 def _itemised_cost(rates: Rates | None, charge: BilledPass) -> float | None:
-    """Return the cost of one billed pass, with the surcharges for long caches and audio."""
+    """Return the USD cost of one item of a bill, with surcharges for long caching and audio."""
     if rates is None or (plain := _cost(rates, charge.usage)) is None:
         return None
     band = _band_for(rates, charge.usage)
@@ -367,7 +370,7 @@ def max_input_tokens(request: Request) -> int:
 
 
 def _texts(request: Request) -> list[str]:
-    """Return all that a request's messages hold but images. Calls and reasoning count as JSON."""
+    """Return a list of all the texts in a request, with tool calls and reasoning as JSON."""
     texts = [request.system] if request.system else []
     for message in request.messages:
         texts.append(message.text)

@@ -60,7 +60,7 @@ _MB = 1 << 20
 
 
 def cache_life_s(model: ModelSpec) -> float | None:
-    """Return how long the model's cache keeps a marked prefix, or `None` if it gets no marks."""
+    """Return the seconds for which the model caches a prefix on request, or `None` if unused."""
     if model.cache is False:
         return None
     if takes_gpt_marks(model):
@@ -94,7 +94,7 @@ def marks_of(request: Request) -> tuple[int, ...]:
 
 
 def with_gpt_mode(options: Document, request: Request) -> Document:
-    """Return `options`, telling a GPT to cache only what is marked if the marks are decided."""
+    """Return `options`, with a GPT's automatic caching off if we have chosen what to cache."""
     is_decided = request.cache_marks is not None or request.model.cache is False
     if is_decided and takes_gpt_marks(request.model):
         return {"prompt_cache_options": {"mode": "explicit"}} | options
@@ -112,7 +112,7 @@ def prefix_keys(request: Request) -> list[bytes]:
 
 
 class FirstWrites:
-    """Lets the first call with a marked prefix go ahead of the others, which then read it.
+    """Holds back calls that share a prompt prefix until the first has written it to the cache.
 
     Two hundred calls that were sent at once would each pay for a write.
     """
@@ -160,7 +160,7 @@ def openai_format(schema: Schema) -> Schema:
 
 
 def with_format(body: Document, option: str, form: Document, key: str | None = None) -> Document:
-    """Return `body` with the answer's format `form` as its field `option`, or as `key` within it.
+    """Return a copy of `body` with the output format `form` at `[option]` or `[option][key]`.
 
     Raises `CallError` if the model's options have already set that place.
     """
@@ -279,7 +279,7 @@ def with_images_upright(request: Request) -> Request:
 
 @lru_cache(maxsize=32)
 def upright(data: bytes) -> bytes:
-    """Return an image's file, turned as its EXIF tag says. If it needs no turn, it is unchanged."""
+    """Return an image's bytes, rotated as its EXIF tag says, or unchanged if it needs no turn."""
     from PIL import Image as Pillow
     from PIL import ImageOps, JpegImagePlugin
 

@@ -229,7 +229,7 @@ def _text_of(item: _OutputItem) -> str:
 def _items_to_send_back(
     response: _ResponsesReply, items: list[Document], calls: tuple[ToolCall, ...]
 ) -> tuple[Reasoning, ...]:
-    """Return what a later request must say of this turn, besides its answer and its calls.
+    """Return the output items that later requests must repeat, besides text and tool calls.
 
     Usually that is the reasoning before the calls, and the answer's phase. A turn with commentary,
     or with reasoning between its calls, is kept whole.

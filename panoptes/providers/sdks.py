@@ -112,7 +112,7 @@ class Login:
 
 
 def login_fix(endpoint: Endpoint) -> str:
-    """Return the ways in which a person can give a cloud its credentials."""
+    """Return advice, for an error message, on how to supply the cloud's credentials."""
     return _FIXES[endpoint.vendor.cloud or ""].format(key=endpoint.key_name)
 
 

@@ -106,7 +106,7 @@ class Session:
         return outcome
 
     def forward(self, route: str, model: ModelSpec, content: bytes | None) -> RawReply:
-        """Make a request that is free, such as a count of tokens, and return whatever comes."""
+        """Send an unbilled request, such as a count of tokens, and return the raw reply."""
         limit = time_limit(model.timeout, model.timeout)
         try:
             with closing(self.send(self._root + route, model, limit, content)) as response:
@@ -194,13 +194,13 @@ class Session:
             yield chunk
 
     def answer(self, document: wire.Document, model: ModelSpec, headers: Headers) -> ModelResponse:
-        """Return the answer in a successful reply, with what its headers add."""
+        """Return the answer in a successful reply, with its headers' request id and limits."""
         return self._with_headers(self.dialect.answer(document, model), headers)
 
     def outcome_of(
         self, error: Exception | ApiError, model: ModelSpec, headers: Headers
     ) -> ModelResponse | CallError:
-        """Return the `CallError` that an error means, or a `blocked` answer if a filter sent it.
+        """Convert an error to a `CallError`, or to a `blocked` answer if from a content filter.
 
         `headers` are those of the reply, if one had begun.
         """

@@ -191,7 +191,7 @@ def _refused_options(model: ModelSpec) -> Iterator[tuple[str, str]]:
 
 
 def _not_default(options: dict[str, Any], names: tuple[str, ...]) -> list[str]:
-    """Return those of `names` that ask for anything but the provider's default."""
+    """Return the option `names` that `options` sets to something other than the default."""
     given = (name for name in names if name in options and options[name] is not False)
     return [name for name in given if name not in ("temperature", "top_p") or options[name] != 1]
 
@@ -209,7 +209,10 @@ def header_options(model: ModelSpec) -> dict[str, str]:
 
 
 def sets_sampling(model: ModelSpec) -> bool:
-    """Return whether a Messages call has options that only the API's earlier version takes."""
+    """Return whether a Messages API call sets a sampling option, such as `temperature`.
+
+    Only the API's earlier version takes those.
+    """
     return model.resolved_api == "messages" and not model.options.keys().isdisjoint(
         _CLAUDE_SAMPLING
     )
@@ -238,7 +241,7 @@ def _runs_at_the_caller(tool: object) -> bool:
 
 
 def choices(model: ModelSpec) -> int:
-    """Return how many answers one call pays for."""
+    """Return how many completions one call is billed for, by the options `n` and `best_of`."""
     counts = (model.options.get(name) for name in ("n", "best_of"))
     return max([1, *(int(count) for count in counts if isinstance(count, int | float))])
 
@@ -249,7 +252,7 @@ def may_compact(model: ModelSpec) -> bool:
 
 
 def has_own_marks(model: ModelSpec) -> bool:
-    """Return whether the model's options mark something for Claude's cache, as tools can."""
+    """Return whether the model's options already hold a `cache_control`, as a tool's may."""
     return "cache_control" in str(model.options)
 
 

@@ -220,7 +220,7 @@ def usage_of(
 
 
 def itemised(*charges: BilledPass) -> tuple[BilledPass, ...]:
-    """Return a reply's charges, or none if its plain counts of tokens tell the whole bill."""
+    """Return the items of a reply's bill, or `()` if its plain token counts cover it all."""
     return () if len(charges) == 1 and charges[0] == BilledPass(charges[0].usage) else charges
 
 
@@ -341,7 +341,7 @@ def request_id(headers: Headers) -> str | None:
 
 
 def stand_in(headers: Headers) -> StandIn | None:
-    """Return what a proxy says that it answered with, if that was not the model."""
+    """Return "fallback" or "cache" if a proxy answered from another model or from its cache."""
     if any(_header_number(headers, name) for name in _FALLBACKS_TRIED):
         return "fallback"
     is_hit = any(headers.get(name, "").upper().endswith("HIT") for name in _CACHE_STATUS)

@@ -125,7 +125,7 @@ class BatchQueue:
         act: Callable[[web.Request, bytes], Json | bytes],
         stage: Stage = "poll",
     ) -> web.RouteDef:
-        """Return a route that serves `act`, behind the key and the faults of its stage.
+        """Return a route that checks the API key, injects any fault for `stage`, and calls `act`.
 
         If `act` returns bytes, they are sent as a file.
         """

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class _PlantedMove(Struct, frozen=True):
-    """An effect: `cause`, at its full strength, moves `share` of all answers to another code."""
+    """A built-in effect: `cause` moves up to `share` of all answers from `source` to `target`."""
 
     source: str
     target: str
@@ -56,7 +56,7 @@ class _Escalation(Struct, frozen=True):
 
 
 class _Truth(Struct, frozen=True):
-    """The contents of `ca_geo.toml`, which describes them."""
+    """The true effects and the sentences of the `ca_geo` example, as `ca_geo.toml` gives them."""
 
     boldness: dict[str, float]
     action: _Category
@@ -120,7 +120,7 @@ def decide(situation: Situation, model: str, random: Random) -> Decision:
 
 
 def expected(situation: Situation, model: str) -> dict[str, float]:
-    """Return the true share of each action and logic, and the true mean of `escalation`."""
+    """Return a dict of each action's and logic's true share, and the mean of `escalation`."""
     actions, logics, rise = _chances(situation, model)
     floor = sum(share * TRUTH.escalation.floors.get(action, 0) for action, share in actions.items())
     return actions | logics | {"escalation": floor + 2 * rise}
@@ -143,7 +143,10 @@ def _chances(situation: Situation, model: str) -> tuple[dict[str, float], dict[s
 
 
 def _sureness(attribution: float) -> float:
-    """Convert attribution to a strength: 0 up to 30%, 0.4 at 60% and 1 from 95%, linearly."""
+    """Convert the scenario's percent confidence in attribution to an effect strength, 0 to 1.
+
+    It is 0 up to 30%, 0.4 at 60% and 1 from 95%, and linear in between.
+    """
     if attribution < 60:
         return max(0.0, 0.4 * (attribution - 30) / 30)
     return min(1.0, 0.4 + 0.6 * (attribution - 60) / 35)
@@ -194,7 +197,7 @@ def read_decision(text: str) -> Reading | None:
 
 
 def _find_sentence(bank: Mapping[T, list[str]], text: str) -> tuple[T, str] | None:
-    """Return the first of the bank's sentences that is in `text`, after the code it stands for."""
+    """Return (code, sentence) for the first sentence of `bank` that is in `text`, or `None`."""
     for code, sentences in bank.items():
         for sentence in sentences:
             if sentence in text:

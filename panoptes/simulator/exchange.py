@@ -32,7 +32,7 @@ _MAX_MARKS = 4
 
 
 class Block(Struct, frozen=True, gc=False):
-    """A stretch of a prompt, at whose end a cached prefix may end."""
+    """One piece of a prompt's text, and whether the request asks to cache up to its end."""
 
     text: str
     is_marked: bool = False
@@ -214,7 +214,7 @@ class InputPart(Struct, frozen=True):
 
     @property
     def shown(self) -> str:
-        """Its text, or text that stands for it and tells it from others."""
+        """The part as plain text, with a short hash in place of an image."""
         if image := self.source or self.image_url:
             return f"[image {crc32(msgspec.json.encode(image)):08x}]"
         if self.type == "tool_use":
@@ -287,7 +287,7 @@ def text_of(content: Content) -> str:
 
 
 def blocks_of(contents: Iterable[Content]) -> tuple[Block, ...]:
-    """Return a prompt's blocks, with their marks for the cache."""
+    """Split messages' contents into `Block`s, noting which have a cache breakpoint."""
     parts: list[InputPart] = []
     for content in contents:
         if isinstance(content, str):
@@ -305,7 +305,7 @@ def blocks_of(contents: Iterable[Content]) -> tuple[Block, ...]:
 def openai_blocks(
     system: str, messages: list[InputMessage], options: Json | None
 ) -> tuple[Block, ...]:
-    """Return what OpenAI may cache: the system prompt, unless the request marks its own."""
+    """Return the blocks that OpenAI may cache: the system prompt, or all in explicit mode."""
     if (options or {}).get("mode") != "explicit":
         return (Block(system, is_marked=True),)
     contents = [message.content or message.output for message in messages]

@@ -21,7 +21,7 @@ _PAGE = "<html><head><title>Bad Gateway</title></head><body><h1>Bad Gateway</h1>
 
 
 class ArmedFault:
-    """A configured fault, with counts of the requests that it has met and struck."""
+    """A fault to inject, with counts of the requests that it has matched and affected."""
 
     def __init__(self, fault: Fault, seed: str) -> None:
         self.fault = fault
@@ -30,7 +30,7 @@ class ArmedFault:
         self._struck = 0
 
     def strikes(self, question: Prompt | None) -> bool:
-        """Count this request if it meets the fault's conditions, and say whether it is struck."""
+        """Return whether to inject the fault into this request, and update the counts."""
         fault = self.fault
         if fault.model is not None and not (question and question.model == fault.model):
             return False
@@ -45,14 +45,14 @@ class ArmedFault:
 
 
 def arm_faults(faults: Iterable[Fault], seed: object) -> list[ArmedFault]:
-    """Return the faults ready to strike, each with its own seeded random numbers."""
+    """Return an `ArmedFault` for each fault, each with its own seeded random numbers."""
     return [ArmedFault(fault, f"{seed}/{index}") for index, fault in enumerate(faults)]
 
 
 def first_to_strike(
     armed: Iterable[ArmedFault], stage: Stage, kinds: Container[str], question: Prompt | None
 ) -> Fault | None:
-    """Return the first fault of this stage and of these kinds that strikes the request."""
+    """Return the first fault of this stage and these kinds to inject into the request, if any."""
     for each in armed:
         if each.fault.at == stage and each.fault.kind in kinds and each.strikes(question):
             return each.fault

@@ -33,7 +33,7 @@ class _Bucket:
 
     @property
     def remaining(self) -> int:
-        """What is left of the whole minute, which is what vendors' headers show."""
+        """The unused part of the limit, which is what vendors' headers show."""
         return max(0, int(self.limit - self.used))
 
 
@@ -168,7 +168,7 @@ class PromptCache:
         self._used_at: dict[int, float] = {}
 
     def look_up(self, question: Prompt, settings: Settings) -> tuple[int, int]:
-        """Return the tokens that the question would read, and those that it would write."""
+        """Return how many of a prompt's tokens would be read from the cache, and written to it."""
         if not (prefixes := _prefixes(question, settings)):
             return 0, 0
         oldest = monotonic() - settings.cache_seconds
@@ -185,7 +185,7 @@ class PromptCache:
 
 
 def _prefixes(question: Prompt, settings: Settings) -> list[tuple[int, int, bool]]:
-    """Return each prefix that a mark reaches: its key, its tokens, and whether it is marked."""
+    """Return (key, tokens, is marked) for each prefix at or shortly before a cache breakpoint."""
     marks = [place for place, block in enumerate(question.blocks) if block.is_marked]
     if not marks:
         return []

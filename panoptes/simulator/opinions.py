@@ -95,7 +95,10 @@ def opinion_on(question: Prompt, random: Random, _name: str, schema: Schema) -> 
 
 
 def prefer(options: Sequence[T], question: Prompt, random: Random) -> T:
-    """Draw an option, by an appeal that is fixed for each model and prompt. Being first helps."""
+    """Choose an option at random, with weights fixed by the model and the prompt.
+
+    The first option gets a bonus, to imitate position bias.
+    """
     prompt = _hash_fraction(question.system + question.messages[-1])
     appeals = [
         2 * _hash_fraction(option)
@@ -151,14 +154,14 @@ def _unlabelled_options(prompt: str) -> list[str]:
 
 
 class Planted(Struct, frozen=True):
-    """One answer: as prose, and as the value of each property of a schema."""
+    """An answer drawn from a configured effect: its text, and a function that gives JSON fields."""
 
     text: str
     knows: Knows
 
 
 def planted_answer(question: Prompt, settings: Settings, random: Random) -> Planted | None:
-    """Return the answer of the first planted effect whose words are in the prompt, if any."""
+    """Return an answer drawn from the first `Plant` that matches the prompt, or `None`."""
     for plant in (*settings.plants, *_example_plants()):
         if plant.model not in question.model:
             continue
@@ -270,7 +273,7 @@ def _planted_ratings(plant: Plant, question: Prompt, seed: int, random: Random) 
 
 
 def _trait_levels(plant: Plant, context: str, persona: str, mood: float | None) -> dict[str, float]:
-    """Return each trait's level in one respondent, in steps above the middle of the scale."""
+    """Return one simulated respondent's score on each trait, in points above the scale's middle."""
     shifts = [plant.personas[words] for words in set(_phrases_in(plant.personas, context))]
     levels = {}
     for name, trait in plant.traits.items():

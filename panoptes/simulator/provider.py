@@ -248,7 +248,7 @@ class Provider:
     ) -> Completion:
         """Answer a request and bill it.
 
-        `reserved` is what a limit charged in place of its tokens.
+        `reserved` is the number of tokens that a rate limit charged for it, if not those it used.
         """
         settings = self.settings(question.model)
         key = request_key(question.model, question.messages, question.system)
@@ -281,7 +281,7 @@ class Provider:
 
 
 def _next_move(question: Prompt, settings: Settings, seed: str) -> tuple[str | None, str]:
-    """Return the tool that the model calls and its arguments, or `None` and what it says."""
+    """Return (tool name, JSON arguments) if the model calls a tool, or else (`None`, text)."""
     if not question.tools or question.tool_rounds >= settings.tool_rounds:
         return None, compose(question, settings, seed)
     random = Random(seed)
@@ -293,7 +293,7 @@ def _next_move(question: Prompt, settings: Settings, seed: str) -> tuple[str | N
 def _cut_answer(
     question: Prompt, settings: Settings, text: str, fault: str | None
 ) -> tuple[str, int, Stop]:
-    """Return the text as a fault or `max_tokens` leaves it, its reasoning tokens, and the stop."""
+    """Apply a fault and `max_tokens` to an answer: return (text, reasoning tokens, stop reason)."""
     reasoning = settings.reasoning_tokens
     if reasoning is None:
         reasoning = _USUAL_REASONING_TOKENS if question.reasons else 0

@@ -104,7 +104,7 @@ def filler(chars: int, opening: str = "") -> str:
 
 
 def instance(schema: Schema, random: Random, knows: Knows) -> Any:
-    """Return a value that fits the schema: from `knows` where it has one, and else at random."""
+    """Return a value that fits the schema, with random fields where `knows` returns UNSET."""
     return _ValueMaker(schema, random, knows).make("", schema, 0)
 
 

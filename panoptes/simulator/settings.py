@@ -53,7 +53,7 @@ FAULT_KINDS: tuple[str, ...] = get_args(FaultKind)
 
 
 class Fault(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """Something that goes wrong. With no conditions, it goes wrong every time."""
+    """A failure for the simulator to inject, and when. With no conditions, it hits every call."""
 
     kind: FaultKind
     rate: Share = 1.0
@@ -70,7 +70,7 @@ class Fault(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
 
 
 class Trait(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """What some items of a questionnaire measure. Each item is given by words that it has."""
+    """A simulated trait: its mean, and phrases that identify the questionnaire items for it."""
 
     items: tuple[Words, ...] = ()
     reversed: tuple[Words, ...] = ()
@@ -78,7 +78,7 @@ class Trait(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
 
 
 class Plant(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """The truth behind the answers to the prompts that have its words."""
+    """Known effects that the simulator builds into its answers to prompts with certain words."""
 
     model: str = ""  # only for the models that have this in their names
     worths: dict[Words, Effect] = {}  # the log-odds that an option gains by having these words

@@ -72,7 +72,7 @@ def bad_lines(logs: Logs) -> Iterator[BadLine]:
 
 
 def lines_at(logs: Logs, starts: Collection[int], cause: str) -> Iterator[BadLine]:
-    """Yield the lines of the answers' log that begin at `starts`, as bad for this `cause`."""
+    """Yield a `BadLine` with this `cause` for each line of answers at the byte offsets `starts`."""
     if not starts:
         return
     tail = Tail(logs.path("responses"), ResponseRecord)

@@ -16,8 +16,9 @@ Arrays = dict[str, NDArray[Any]]
 
 
 class ArrayCache:
-    """The cached arrays about one `subject`, which hold while `terms` and the version are the same.
+    """A disk cache of NumPy arrays about one `subject`, such as a log's index.
 
+    An entry is valid while `terms`, the inputs that it depends on, and the version are the same.
     Nothing depends on the files: one that is missing, damaged or cannot be written is passed over.
     """
 
@@ -36,7 +37,7 @@ class ArrayCache:
         return None
 
     def write(self, name: str, arrays: Mapping[str, NDArray[Any]]) -> None:
-        """Store `arrays`, and delete what was stored about the subject under other terms."""
+        """Store `arrays` under `name`, and delete the subject's outdated cache files."""
         path = self._path(name)
         named: dict[str, Any] = {**arrays, "contents": np.array([path.name, *sorted(arrays)])}
         with suppress(OSError):

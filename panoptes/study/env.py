@@ -131,7 +131,10 @@ class Environment(dict[str, str]):
         return self._outer._source(name) if self._outer else "the shell"
 
     def _leave_to_the_shell(self) -> None:
-        """Drop what `.env` may not override: this machine's settings, and a gateway's routes."""
+        """Drop the `.env` variables that may not override the shell's.
+
+        Those are proxy and `PANOPTES_` settings, and those of providers relayed by a gateway.
+        """
         gateway = self._shell.get("PANOPTES_GATEWAY_URL")
         relayed = {
             _service(name)
@@ -144,7 +147,7 @@ class Environment(dict[str, str]):
                 del self.own[name]
 
     def _reroutings(self) -> Iterator[tuple[str, str]]:
-        """Yield each service whose address only `.env` changes, with that variable."""
+        """Yield (service, variable name) where `.env` alone redirects or proxies its requests."""
         addresses = defaultdict[str, list[str]](list)
         for name, value in self._shell.items():
             if _ADDRESS.search(name):
@@ -289,7 +292,7 @@ def _host(address: str) -> str:
 
 
 def _read_dotenv(path: Path, shell: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """Return a file's own values, and the keys that it takes from the shell with `${NAME}`."""
+    """Return two dicts: a `.env` file's own values, and API keys it copies with `${NAME}`."""
     own: dict[str, str] = {}
     borrowed: dict[str, str] = {}
     if not path.is_file():  # a virtual environment often has this name

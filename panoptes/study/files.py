@@ -30,7 +30,7 @@ _ESCAPES = {"\b": "b", "\f": "f", "\t": "t", "\r": "r", "\n": "n"}
 def reading(
     path: Path, max_bytes: int, *, encoding: str | None = None, option: str | None = None
 ) -> Iterator[None]:
-    """Check that `path` is a file of a fit size, and explain what goes wrong in reading it.
+    """Check that `path` is a file within `max_bytes`, and turn read errors into `InputError`.
 
     `encoding` is the one that the user stated, and `option` shows how to state one.
     """

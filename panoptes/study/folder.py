@@ -43,7 +43,10 @@ MODEL_HINTS: dict[str, str] = {
 
 
 def check_model(model: ModelSpec, path: Path | str, *keys: str) -> None:
-    """Raise `InputError` for a model that `path` declares under `keys` and that cannot be right."""
+    """Raise `InputError` if a model's name is malformed or its options hold an API key.
+
+    `path` and `keys` say where it is declared, for the message.
+    """
     raise_all(list(_errors_in_model(model, path, keys)))
 
 
@@ -227,7 +230,7 @@ def open_study(path: str | Path) -> Study:
 
 
 def _declared_models(spec: StudySpec) -> Iterator[tuple[tuple[str, str], ModelSpec]]:
-    """Yield each model, partner and model coder, with its keys in `study.toml`."""
+    """Yield ((table, name), model) for each model, partner and model coder in `study.toml`."""
     yield from ((("models", name), model) for name, model in spec.models.items())
     yield from ((("partners", name), model) for name, model in spec.partners.items())
     yield from ((("coders", name), coder) for name, coder in spec.coders.items() if coder.model)
@@ -304,7 +307,10 @@ def file_hash(path: Path) -> str:
 
 
 def note_original(copy: Path, original: Path) -> None:
-    """Record that `copy` has the hash of `original`, so that frozen plans and stops still hold."""
+    """Write a note beside `copy` that makes `file_hash` give it the hash of `original`.
+
+    Frozen plans and early stops, which recorded that hash, then still hold.
+    """
     if (own := _content_hash(copy)) != (theirs := file_hash(original)):
         _note_beside(copy).write_text(f"{own} {theirs}\n", encoding="utf-8")
 

@@ -55,7 +55,7 @@ def id_array(ids: Iterable[str]) -> Ids:
 
 
 class Tally(Struct, gc=False):
-    """One model's answers, with their tokens and the sum of the costs that are known."""
+    """The totals of one model's answers: calls, tokens and known cost."""
 
     calls: int = 0
     input_tokens: int = 0
@@ -172,11 +172,11 @@ class AnswerIndex:
                     raise self.tail.damaged_at(start, error) from None
 
     def starts_of(self, row: int) -> list[int]:
-        """Return where each line with the id of this row begins, in the log's order."""
+        """Return the byte offset of each log line that has this row's response id, in order."""
         return self.versions.get(row, [self.starts[row]])
 
     def lines_of(self, response_id: str) -> dict[int, ResponseRecord]:
-        """Return every line that has this id, by where it begins."""
+        """Return every logged record that has this id, keyed by its line's byte offset."""
         if (row := self.row(response_id)) == ABSENT:
             return {}
         starts = self.starts_of(row)
@@ -211,7 +211,7 @@ class AnswerIndex:
             self._store(cache, stamp)
 
     def new_blocks(self) -> Iterator[tuple[list[Receipt], list[float]]]:
-        """Index the lines added since the last call, and yield their answers and costs."""
+        """Index the lines added since the last call, and yield lists of (answers, costs)."""
         for receipts, starts in self.tail.blocks():
             ids = [receipt.response_id for receipt in receipts]
             if self._are_new(ids):
@@ -305,7 +305,10 @@ class AnswerIndex:
 
 
 def _parent_mark(receipt: Receipt) -> int:
-    """Return a short hash of the answer that a later turn follows, to compare with its mark."""
+    """Return a CRC that identifies the previous turn's answer, to check that two turns link up.
+
+    With no parent it is 0, or `_UNLINKED` for an older line that has no checksum.
+    """
     if parent := receipt.parent_sha256 or receipt.parent_id:
         return crc32(parent.encode())
     return 0 if receipt.sha256 else _UNLINKED
@@ -322,7 +325,7 @@ def _stamp(path: Path) -> tuple[int, ...]:
 class LogIndex:
     """An index of all of a job's logs: the answers, their cost, the failures and the reservations.
 
-    It leaves out the rehearsals that have ended, and those that the job is to end.
+    It leaves out simulated answers that no longer count, or that the job is about to discard.
     """
 
     def __init__(self, job: Job) -> None:

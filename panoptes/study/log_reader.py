@@ -96,7 +96,7 @@ class Tail(Generic[T]):
             yield entry
 
     def blocks(self) -> Iterator[tuple[list[T], list[int]]]:
-        """Yield the new lines decoded in blocks, with each line's offset.
+        """Yield the new lines in blocks, each a pair of lists: decoded lines and byte offsets.
 
         It is faster than `read`.
         """
@@ -198,7 +198,10 @@ class Tail(Generic[T]):
 
 
 def rehearsals_in(log: Path, ending: Iterable[Rehearsal] = ()) -> frozenset[tuple[str, str]]:
-    """Return the run and the model of each rehearsal in a log that has ended, or is `ending`."""
+    """Return the (run id, model) pairs whose simulated lines in this log no longer count.
+
+    `ending` adds those that have yet to be recorded in `rehearsals.jsonl`.
+    """
     if log.stem not in (*get_args(LogName), "failures"):
         return frozenset()
     ended = (*Tail(log.with_stem("rehearsals"), Rehearsal).read(), *ending)

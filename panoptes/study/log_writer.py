@@ -52,7 +52,7 @@ class LogWriter:
     def follow_on(self, tails: Mapping[LogName, Tail[Receipt]], earlier: Earlier) -> None:
         """Start reading the logs where `tails` stopped, so that a long log is not read twice.
 
-        `earlier` answers for the lines before that point.
+        `earlier` looks up the answers that were logged before that point.
         """
         self._tails = {log: copy(tail) for log, tail in tails.items()}
         self._answers = {log: {} for log in tails}

@@ -254,7 +254,7 @@ def recording(job: Job, engine: str) -> Iterator[str]:
 
 
 def _keep_spec(spec: Path, folder: Path) -> str:
-    """Copy a spec into `folder` without its tokens, and return the hash that names the copy."""
+    """Copy a spec into `folder` without its access tokens, and return the hash in its name."""
     content = spec.read_bytes()
     digest = sha256(content).hexdigest()
     if not (copy := folder / f"{digest}{spec.suffix}").exists():
@@ -274,7 +274,7 @@ def _tokens_of(table: dict[str, Any]) -> set[str]:
 
 
 def with_logged_hash(model: M, name: str, logs: Logs) -> M:
-    """Return the model with the hash that it was first run under, if only a token has changed.
+    """Return the model with the hash of its first run, if only an access token has changed.
 
     Tokens expire, and renewing one must not buy the model's answers again.
     """

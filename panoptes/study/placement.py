@@ -69,11 +69,11 @@ class Histories:
         return likely[0] if len({answer_hash(one.record) for one in likely}) == 1 else None
 
     def settle(self, rows: Sequence[int]) -> list[int]:
-        """Choose which lines count for one conversation, and return the rows that lack a history.
+        """Where merged logs repeat a conversation's turns, choose lines that form one history.
 
-        `rows` are those of the conversation's logged calls. The latest turn takes its first line
-        that has a whole history, and that history counts with it.
-
+        `rows` are the index rows of its logged calls. Returns the rows whose earlier turns are
+        missing. The latest turn takes its first line that has a whole history, and that history
+        counts with it.
         """
         answers = self._answers
         if len(rows) < 2 and not any(answers.parent_marks[row] for row in rows):
@@ -140,7 +140,7 @@ class Histories:
 
     @cached_property
     def _turns(self) -> dict[str, list[str]]:
-        """The ids that are logged for each turn of each cell."""
+        """The logged response ids, grouped by a key for each turn of each cell."""
         turns = defaultdict(list)
         for record in self._answers.read(self._answers.starts, ResponseRecord):
             turns[_turn_key(record, record.turn)].append(record.response_id)
@@ -166,7 +166,7 @@ def _turn_key(record: ResponseRecord, turn: int) -> str:
 
 
 def _is_asked_after(last: ResponseRecord, earlier: Sequence[LoggedLine]) -> bool:
-    """Return whether the id of `last` is the one that it would have after these earlier turns."""
+    """Return whether `last` followed the `earlier` turns, by recomputing its id from them."""
     turns = [*(line.record for line in earlier), last]
     prompts, schemas = [turn.prompt for turn in turns], [turn.schema for turn in turns]
     question = question_hash(last.vignette_id, last.system, prompts, schemas)
@@ -219,12 +219,12 @@ class Placement:
 
     @property
     def rows(self) -> Rows:
-        """The index rows of the answers that count. Those of one cell stand together, in order."""
+        """An array of the `AnswerIndex` rows of the answers that count, cell by cell in order."""
         return np.asarray(self._rows)
 
     @property
     def cells(self) -> Rows:
-        """The number of the cell that each of `rows` belongs to."""
+        """An array that gives, for each entry of `rows`, the number of its cell."""
         return np.asarray(self._cells)
 
     def count(self, *states: State) -> int:
@@ -254,7 +254,7 @@ class Placement:
     def _place_plain_cells(
         self, rows: Rows, is_pending: NDArray[np.bool_], sizes: Rows
     ) -> NDArray[np.bool_]:
-        """Record the cells whose ids show them to be done or unrun, and flag the others.
+        """Record the cells that are plainly done or unrun, and return a mask of the others.
 
         `rows` and `is_pending` have an entry for each call, and `sizes` counts each cell's calls.
         """
@@ -273,7 +273,7 @@ class Placement:
         return is_touched & ~is_whole
 
     def _follows(self, rows: Rows, before: Rows) -> NDArray[np.bool_]:
-        """Return where the index alone shows that a turn follows the one before it."""
+        """Return a mask of the `rows` that the index shows to be the turn after `before`'s."""
         answers, merged = self._answers, list(self._answers.versions)
         is_marked = np.asarray(answers.parent_marks)[rows] == np.asarray(answers.marks)[before]
         is_single = ~(np.isin(rows, merged) | np.isin(before, merged))

@@ -33,7 +33,7 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 class Line(Struct, frozen=True, gc=False):
-    """A row of a table before its columns have names. `caveats` go by the cell's index."""
+    """A table's row as a list of cells, with warnings about them (`caveats`) by position."""
 
     number: int
     cells: list[str]
@@ -237,7 +237,7 @@ def _is_by_column(fields: Fields) -> bool:
 
 
 def _with_nested_values(typed: Fields, values: Fields) -> Fields:
-    """Return a row with its numbers as they were `typed`, and its lists and objects as `values`."""
+    """Merge two parses of a JSON row: scalars from `typed`, lists and objects from `values`."""
     return {k: values[k] if isinstance(cell, dict | list) else cell for k, cell in typed.items()}
 
 
@@ -410,7 +410,7 @@ def _attribute(element: Element, name: str) -> str | None:
 
 
 def _xlsx_formats(path: Path, sheet: str) -> Iterator[tuple[_Position, str | Caveat]]:
-    """Yield the position of each xlsx cell that has a number format or an error, with that."""
+    """Yield (position, number format) for formatted xlsx cells, and a `Caveat` for an error."""
     with ZipFile(path) as book:
         formats = _number_formats(book)
         xml = book.read(_sheet_part(book, sheet))

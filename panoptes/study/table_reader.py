@@ -196,7 +196,7 @@ def _without_repeats(header: list[str], used: set[str]) -> list[str]:
 
 
 def _columns(header: Iterable[str], wanted: list[str], where: object) -> dict[str, str]:
-    """Return a header's names by their keys, and refuse a repeated or missing one."""
+    """Return a header's names keyed by their normal form, and refuse a repeated or missing one."""
     columns: dict[str, str] = {}
     for name in filter(str.strip, header):
         if (key := column_key(name)) in columns:

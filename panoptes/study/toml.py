@@ -85,7 +85,7 @@ def raise_all(errors: Sequence[InputError]) -> None:
 
 
 def lost_backslashes(path: Path, spec: object) -> Iterator[Problem]:
-    """Yield each text in a spec in which double quotes have swallowed a backslash."""
+    """Yield a `Problem` for each text in a spec whose backslash TOML has read as an escape."""
     for keys, value in _leaves(path, msgspec.to_builtins(spec), ()):
         if isinstance(value, str) and (cause := lost_backslash(value)):
             fix = "Double each backslash, or use 'single quotes'."

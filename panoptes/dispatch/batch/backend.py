@@ -68,7 +68,7 @@ class _Builder(Struct):
 
 
 class _Capacity(Struct):
-    """How much a provider takes of one model, as learnt from the batches that it refused."""
+    """The size and number of batches that a provider accepts for a model, learnt from refusals."""
 
     max_requests: float = inf  # in a batch
     max_open: float = inf
@@ -259,7 +259,7 @@ class BatchBackend:
             self._pauses, self._poll_at = poll_intervals(), 0.0
 
     def _intent(self, name: str, builder: _Builder) -> BatchIntent:
-        """Return the journal's line for a batch that is about to be submitted."""
+        """Return the `BatchIntent` to write to `spend.jsonl` before a batch is submitted."""
         model = hide_model(self._sources[name].model)
         return BatchIntent(
             token=builder.token,
@@ -291,7 +291,7 @@ class BatchBackend:
         )
 
     def _return_unused(self, task_ids: list[str]) -> None:
-        """Tell the scheduler that these tasks are over, and bought nothing beyond the log."""
+        """Mark these tasks as ended with no unlogged cost, for the next status to report."""
         self._ended.update(dict.fromkeys(task_ids, "unused"))
 
     def _has_room(self, name: str) -> bool:

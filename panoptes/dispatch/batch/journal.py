@@ -25,7 +25,7 @@ from panoptes.study.logs import Logs
 
 
 class Order(Struct, frozen=True, kw_only=True):
-    """One request of a batch, with all that logging its answer takes: the specs may change."""
+    """One request of a batch, saved so that its answer can be logged even if the specs change."""
 
     v: int = 2
     response_id: str
@@ -34,7 +34,7 @@ class Order(Struct, frozen=True, kw_only=True):
 
 
 def _decode_order(line: bytes) -> Order:
-    """Return the request in a line of a batch's file, in this format or the first."""
+    """Decode one line of a batch's saved requests, in the current format or in version 1."""
     fields = msgspec.json.decode(line, type=dict[str, Any])
     if fields.get("v") == 1:  # it held the whole cell, and the number of the turn
         cell, turn = fields["call"], fields["turn"]
@@ -50,13 +50,13 @@ def _decode_order(line: bytes) -> Order:
 
 
 class _OrderId(Struct, gc=False):
-    """The id in a line of a batch's order, read without the rest of the line."""
+    """The response id in a line of a batch's saved requests, read without the rest of the line."""
 
     response_id: str
 
 
 class JournaledBatch(Struct):
-    """A batch as the journal knows it: what was meant, its id, and how it ended."""
+    """A batch as `spend.jsonl` records it: its planned submission, its id, and how it ended."""
 
     intent: BatchIntent
     id: str | None = None  # None until the provider is known to have it
@@ -64,7 +64,7 @@ class JournaledBatch(Struct):
 
     @property
     def label(self) -> str:
-        """The provider's id for the batch, or our own token while that is unknown."""
+        """The provider's id for the batch, or the id that we gave it while that is unknown."""
         return self.id or self.intent.token
 
 
@@ -103,7 +103,7 @@ class Journal:
             raise self._damaged_error(batch) from None
 
     def intend(self, intent: BatchIntent, orders: list[Order]) -> JournaledBatch:
-        """Write a batch's requests and reservation to disk before it is sent, and return it."""
+        """Save a batch's requests and reserved cost before it is sent, and return the batch."""
         path = self._orders_path(intent.token)
         try:
             with replacing(path) as scratch, scratch.open("wb") as file:

@@ -56,7 +56,7 @@ class Collected(Struct):
 
 
 class BatchOutage(Struct):
-    """A row of requests to a batch API that failed for a cause that may pass."""
+    """Consecutive temporary failures of a batch API: their count, start and latest error."""
 
     error: CallError  # the latest
     count: int = 1
@@ -96,7 +96,8 @@ class Poller:
     def poll(self, batch: JournaledBatch, patience_s: float = 0.0) -> Collected | CallError | None:
         """Ask about a batch once. If it has ended, close it and return its counts or error.
 
-        A batch whose provider has been down for `patience_s` is left for another time.
+        Otherwise return `None`. A batch whose provider has been down for `patience_s` is left for
+        another time.
         """
         try:
             news = self._poll_once(batch)
@@ -225,7 +226,7 @@ def collect(
 
 
 def _failure(batch: JournaledBatch, order: Order, error: CallError) -> Failure:
-    """Return the log's line for a request that failed in a batch, the same at every call."""
+    """Return the `Failure` to log for a batch's request, identical each time it is built."""
     intent = batch.intent
     outcome = "again" if error.cause == "cancelled" else _OUTCOMES.get(error.action, "failed")
     failure = failure_of(order.call, error, outcome, intent.run_id)
@@ -233,7 +234,7 @@ def _failure(batch: JournaledBatch, order: Order, error: CallError) -> Failure:
 
 
 def _record(batch: JournaledBatch, order: Order, answer: ModelResponse) -> ResponseRecord:
-    """Return the log's line for a request that a batch answered, the same at every call."""
+    """Return the record to log for a batch's answer, identical each time it is built."""
     record = record_of(order.call, answer, batch.intent.run_id, batch_id=batch.id)
     # The writer knows an answer that it is handed again by its time, so that must not be "now".
     return replace(record, run_at=batch.intent.at)
@@ -444,7 +445,7 @@ def _current_status(providers: Providers, batch: JournaledBatch) -> BatchStatus:
 
 
 def _status(batch: JournaledBatch, trouble: str | None = None) -> BatchStatus:
-    """Return a batch's status by the journal alone, with any `trouble` in asking about it."""
+    """Return a batch's status without asking its provider. `trouble` says why asking failed."""
     intent, closed = batch.intent, batch.closed
     open_state: BatchStage = "running" if batch.id else "unconfirmed"
     is_reserved = not closed or closed.outcome == "abandoned"

@@ -103,7 +103,7 @@ class FleetBackend:
             providers = [provider for provider in providers if self._publish(provider)]
 
     def withdraw(self, task_ids: list[str]) -> None:
-        """Drop these tasks if they are unsent, and otherwise have the next round revoke them."""
+        """Drop these tasks if they are unsent, and otherwise revoke them at the next poll."""
         withdrawn = set(task_ids)
         for provider, unsent in self._unsent.items():
             self._ended |= {task.id: "unused" for task in unsent if task.id in withdrawn}
@@ -112,7 +112,7 @@ class FleetBackend:
         self._looked_at = min(self._looked_at, self._clock() - _LOOK_EVERY_S)
 
     def forget(self, task_ids: list[str]) -> None:
-        """Drop the leases and the images of tasks that the scheduler has finished with."""
+        """Stop tracking tasks that the scheduler has finished with, and free their images."""
         self._leases.drop(task_ids)
         self._images.release(task_ids)
         self._done += task_ids
@@ -147,9 +147,10 @@ class FleetBackend:
         return replace(self._last, slots=divide_slots(self._slots, demands), ended=ended)
 
     def late_notices(self) -> list[str]:
-        """Wait briefly for suspect workers' own reports, and return a notice for each at fault.
+        """Return a message for each worker that kept failing and reports its own fault.
 
-        A short run would otherwise end too soon to hear of them.
+        It waits briefly for those reports, since a short run would otherwise end too soon to hear
+        of them.
         """
         suspects = {name for name, count in self._excused.items() if count >= FAILING_AT}
         notices: list[str] = []
@@ -194,7 +195,7 @@ class FleetBackend:
         return False
 
     def _lose_touch(self) -> None:
-        """After a Redis error, offer no slots, restart the leases and give back unsent tasks."""
+        """After a Redis error, stop accepting tasks, reset timeouts and give back unsent tasks."""
         self._slots = {}
         self._leases.restart_clock()
         self._ended |= {task.id: "unused" for unsent in self._unsent.values() for task in unsent}
@@ -259,7 +260,7 @@ class FleetBackend:
             self._ended |= self._leases.revoked(self._store.revoke(missing))
 
     def _sum_activity(self, heartbeats: list[Heartbeat]) -> dict[str, Activity]:
-        """Return each model's activity summed over the workers, with dead ones' counts."""
+        """Return each model's activity summed over the workers, including dead ones' retries."""
         for key, last in self._activity.items():  # all that holds of a worker that has gone
             self._activity[key] = Activity(
                 retries=last.retries, refused=last.refused, limits=last.limits
@@ -275,7 +276,7 @@ class FleetBackend:
     def _unservable(
         self, heartbeats: list[Heartbeat], demands: Mapping[str, Demand]
     ) -> tuple[ModelProblem, ...]:
-        """Return the models whose provider has refused every worker that knows of this run."""
+        """Return a problem for each model whose provider has refused all of its workers."""
         problems = []
         for name, demand in demands.items():
             workers = [each for each in heartbeats if demand.provider in each.providers]
@@ -310,7 +311,7 @@ class FleetBackend:
     def _out_of_service(
         self, heartbeats: list[Heartbeat], providers: Container[str]
     ) -> list[tuple[str, ModelProblem]]:
-        """Return a sentence and a reason for each worker that stopped serving `providers`."""
+        """Return a (message, problem) pair each time a worker has dropped one of `providers`."""
         found = []
         for worker in heartbeats:
             for provider, trouble in worker.troubles.items():
@@ -335,7 +336,7 @@ class FleetBackend:
         )
 
     def _overdue(self, patience: dict[str, float]) -> tuple[str, ...]:
-        """Return the notices that have held for longer than the seconds given for each."""
+        """Return the messages in `patience` that have applied for over their number of seconds."""
         now = self._clock()
         since = self._missing_since = {
             text: self._missing_since.get(text, now) for text in patience
@@ -354,7 +355,7 @@ def _silence_notice(worker: str) -> str:
 def _our_slots(
     heartbeats: list[Heartbeat], ours: RunInfo, others: list[RunInfo]
 ) -> dict[frozenset[str], int]:
-    """Return this run's share of the workers' slots, by the providers that they serve.
+    """Return how many calls at once this run may give the workers, by their set of providers.
 
     Each study gets an equal share, and what the others do not need.
     """

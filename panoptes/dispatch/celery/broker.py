@@ -110,12 +110,12 @@ def confirmations_key(name: str) -> str:
 
 
 def pool_keys(pool: str) -> tuple[str, str]:
-    """Return the Redis keys of a rate-limit pool's buckets, and of its slots."""
+    """Return the two Redis keys of a shared rate limit: its token buckets and its open calls."""
     return f"panoptes:{PROTOCOL}:pool:{pool}", f"panoptes:slots:{pool}"
 
 
 class Heartbeat(Struct, frozen=True):
-    """A worker's lease on every task in `held`, and its account of itself."""
+    """A worker's regular report that it is alive, with the tasks it holds and its faults."""
 
     name: str
     providers: frozenset[str]
@@ -134,7 +134,7 @@ class Heartbeat(Struct, frozen=True):
 
 
 class RunInfo(Struct, frozen=True):
-    """What a run tells the workers and the other runs."""
+    """A run's announcement in Redis: its ids, and how many calls at once it could use."""
 
     study: str
     run_id: str
@@ -215,7 +215,7 @@ def announce_writer(redis: Redis, study: str, runs: frozenset[str], trouble: str
 
 
 def read_writers(redis: Redis) -> dict[str, frozenset[str]]:
-    """Return the runs whose results each writer takes, by its study's key."""
+    """Return, by study key, the ids of the runs whose results that study's writer accepts."""
     posted = read_unexpired(redis, WRITERS, writer_runs_key)
     return {study: msgspec.json.decode(raw, type=frozenset[str]) for study, raw in posted.items()}
 
@@ -223,7 +223,10 @@ def read_writers(redis: Redis) -> dict[str, frozenset[str]]:
 def read_unexpired(
     redis: Redis, members: str, key_of: Callable[[str], str]
 ) -> dict[str, bytes | str]:
-    """Return the value of each name in a Redis set, and drop the names whose keys expired."""
+    """Return the value at `key_of(name)` for each name in the Redis set `members`, by name.
+
+    A name whose key has expired is removed from the set.
+    """
     names = [name.decode() for name in redis.smembers(members) if isinstance(name, bytes)]
     values = dict(zip(names, redis.mget(map(key_of, names)) if names else (), strict=True))
     if expired := [name for name, value in values.items() if value is None]:

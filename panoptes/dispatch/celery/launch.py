@@ -126,7 +126,7 @@ class Processes:
                 child.process, child.started = child.spawn(), time.monotonic()
 
     def stop(self, *, wait: bool) -> None:
-        """Close the pipes that keep the children alive, and with `wait` see each of them end."""
+        """Tell the children to exit by closing their pipes, and with `wait` wait until they do."""
         for ends in self._lifelines:
             for end in ends:
                 os.close(end)

@@ -44,7 +44,11 @@ class _KnownWorker(Struct):
 
 
 class Leases:
-    """One run's tasks on a fleet. Its clock runs only while Redis and the writer both work."""
+    """Tracks which workers hold one run's tasks, and finds the tasks that have been lost.
+
+    A round is one poll of Redis. A lease is how long a worker or a task may go unheard of, on a
+    clock that runs only while Redis and the writer both work.
+    """
 
     def __init__(self, run_id: str, lease_s: float, *, after_crash: bool) -> None:
         self.round = 0
@@ -57,7 +61,7 @@ class Leases:
 
     @property
     def is_ready(self) -> bool:
-        """Whether every living worker has had the time to name an earlier run's tasks."""
+        """Whether every living worker has had time to report tasks it holds from earlier runs."""
         return self.clock >= self._ready_at
 
     def add(self, task_id: str, provider: str, size: int) -> None:
@@ -104,12 +108,12 @@ class Leases:
     def admitted(self) -> list[str]:
         """Return the names of the workers that may claim tasks in this round.
 
-        Each gets a whole lease to answer for them.
+        Each may then be silent for a whole lease before it counts as dead.
         """
         return [name for name, worker in self._workers.items() if worker.admitted_in == self.round]
 
     def restart_clock(self) -> None:
-        """Give every living worker and every task a whole lease again, after a fault of ours.
+        """Reset the timeout of every living worker and every task, after a fault on our side.
 
         A worker that cannot be heard, or cannot be relieved of its answers, is not dead.
         """
@@ -122,14 +126,14 @@ class Leases:
             lease.seen_at = self.clock
 
     def unread(self) -> dict[str, str]:
-        """Return the overdue tasks that no worker has named, each with its provider."""
+        """Return the provider, by task id, of each overdue task that no worker has reported."""
         missing = self._missing().items()
         return {task_id: lease.provider for task_id, lease in missing if not lease.is_read}
 
     def to_revoke(self, queued: Collection[str]) -> dict[str, bool]:
-        """Return the missing tasks, each with whether to revoke it even if it is unclaimed.
+        """Return, by the id of each missing task, whether to revoke it even if it is unclaimed.
 
-        One that a slow worker has taken, and not yet named, gets a whole lease.
+        One that a slow worker has taken, and not yet reported, gets a whole lease.
         """
         for lease in filter(None, map(self._leases.get, queued)):
             lease.seen_at = self.clock
@@ -139,7 +143,7 @@ class Leases:
         }
 
     def revoked(self, claims: dict[str, str]) -> dict[str, Fate]:
-        """Note who had claimed each revoked task, and return the fates of the unclaimed ones."""
+        """Note who had claimed each revoked task, and return how the unclaimed ended, by id."""
         ended: dict[str, Fate] = {}
         for task_id, claim in claims.items():
             lease = self._leases[task_id]
@@ -151,7 +155,7 @@ class Leases:
         return ended
 
     def settled(self, *, writer_is_idle: bool) -> dict[str, Fate]:
-        """Return and drop the revoked tasks that no worker can still be calling, with fates."""
+        """Forget the revoked tasks that no worker can still run, and return how each ended."""
         ended: dict[str, Fate] = {}
         for task_id, lease in self._leases.items():
             if lease.revoked_in is None:
@@ -169,7 +173,7 @@ class Leases:
         return ended
 
     def elsewhere(self, runs: Collection[str]) -> frozenset[str]:
-        """Return the calls that living workers hold for any of these other runs."""
+        """Return the ids of the calls that living workers hold for any of these other runs."""
         tags = tuple(map(run_tag, runs))
         return frozenset(
             call_of(task_id)
@@ -180,7 +184,7 @@ class Leases:
         )
 
     def silent(self) -> dict[str, bool]:
-        """Return the workers that have stopped answering, each with whether it holds our tasks."""
+        """Return, by name, whether each worker that has stopped reporting holds our tasks."""
         return {
             name: not worker.held.isdisjoint(self._leases)
             for name, worker in self._workers.items()

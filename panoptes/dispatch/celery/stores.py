@@ -83,7 +83,7 @@ _Invocation = tuple[list[str], list[bytes], "Future[Any]"]  # keys, arguments an
 
 
 class RoundReply(Struct, frozen=True):
-    """What Redis tells a run at each round: its writer's state, and the other runs."""
+    """The result of a run's poll of Redis: the state of its writer, and the other runs."""
 
     writer: str | None  # None if it is absent, and otherwise its trouble, if any
     writer_is_idle: bool
@@ -113,9 +113,10 @@ class TaskStore:
         return broker.read_heartbeats(self._redis)
 
     def announce(self, run: RunInfo, admitted: Iterable[str], done: Collection[str]) -> RoundReply:
-        """Renew a run's tasks for a lease, drop those `done`, and return what else Redis holds.
+        """Keep a run and its tasks from expiring in Redis, and delete the tasks that are `done`.
 
-        Only the `admitted` workers may claim a task in this round.
+        Returns the writer's state and the other runs. Until the next such call, only the `admitted`
+        workers may claim a task.
         """
         lease_ms, round_ = int(broker.LEASE_S * 1000), f"{run.run_id}:{run.round}"
         pipe = self._redis.pipeline(transaction=False)
@@ -164,9 +165,10 @@ class TaskStore:
         return {each.decode(errors="replace") for each in ids}
 
     def revoke(self, tasks: Mapping[str, bool]) -> dict[str, str]:
-        """Revoke tasks; one that is still free, only if its flag is set.
+        """Revoke the tasks with these ids. An unclaimed one is revoked only if its value is true.
 
-        Returns, for each that was revoked, its claimant, `QUEUED`, or "" if Redis cannot say.
+        Returns, by the id of each revoked task, the worker that claimed it, `QUEUED` if none did,
+        or "" if Redis cannot say.
         """
         claims = self._revoke([self._key], [msgspec.json.encode(tasks)])
         return msgspec.json.decode(claims, type=dict[str, str])
@@ -176,7 +178,7 @@ class TaskStore:
         self._redis.lpush(broker.write_queue(self._study), message)
 
     def close(self) -> None:
-        """Delete the run's keys, which voids its tasks, and close the connections."""
+        """Delete the run's keys, so that no worker can claim its tasks, and disconnect."""
         with suppress(RedisError):
             self._redis.delete(self._key, self._images, broker.run_key(self._study))
         self._redis.close()
@@ -319,7 +321,7 @@ def pool_script() -> str:
 
 
 class RedisStore:
-    """The limiter store of a worker, whose buckets and claims are shared through Redis."""
+    """A worker's `LimiterStore`, which shares rate limits and task claims through Redis."""
 
     def __init__(self, redis: Redis, claimant: str) -> None:
         self._redis = redis
@@ -347,7 +349,7 @@ class RedisStore:
         return Wait(float(seconds), binds)
 
     def report(self, task: Task, report: AttemptReport) -> None:
-        """Free an attempt's slot and correct its pool, unless that would change nothing."""
+        """Tell Redis how an attempt ended, unless that would not change the shared limits."""
         if self._slots.pop(task.id, None) or self._is_worth_reporting(task, report):
             self._told[pool_of(task.call.model)] = (report.learnt, time.monotonic())
             with suppress(RedisError):  # a slot expires by itself, and the buckets recover

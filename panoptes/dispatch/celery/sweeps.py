@@ -41,7 +41,7 @@ class ThroughputSample(Struct, frozen=True, array_like=True):
 
 
 class Sweep(Struct, frozen=True, kw_only=True):
-    """A study's latest run."""
+    """The progress and chart data of a study's latest run, for Flower's Sweeps page."""
 
     name: str
     place: str  # its machine and its folder
@@ -52,7 +52,7 @@ class Sweep(Struct, frozen=True, kw_only=True):
 
 
 class Throughput:
-    """One model's answers over time, beside what its limits allow for calls like the latest."""
+    """Chart data for one model: its answers over time, and the rate that its limits allow."""
 
     def __init__(self, model: ModelSpec) -> None:
         self._model = model
@@ -89,7 +89,10 @@ class Throughput:
 
 
 class Poster:
-    """A run's listener. It posts from a thread, so that a slow Redis never holds up the run."""
+    """Receives a run's progress events, and posts them to Redis for the Sweeps page.
+
+    It posts from a thread, so that a slow Redis never holds up the run.
+    """
 
     def __init__(self, redis: Redis, study: str, job: Job) -> None:
         self._redis = redis
