@@ -13,9 +13,10 @@ from benchmarks.size import answer_to
 from panoptes.dispatch.celery import broker
 from panoptes.dispatch.celery.broker import connect, write_message
 from panoptes.dispatch.celery.launch import processes, role_command, start_redis
-from panoptes.dispatch.outbox import LINGER_S
+from panoptes.dispatch.outbox import LINGER_S, study_key
 from panoptes.dispatch.tasks import DEFAULT_SLOTS, CallResult, ResultBatch
 from panoptes.generation.plan import plan
+from panoptes.study.files import write_whole
 from panoptes.study.folder import open_study
 
 _OF_A_WORKER = DEFAULT_SLOTS / USUAL["latency"]  # calls a second
@@ -44,13 +45,17 @@ def _writer(rig: Rig, size: int) -> float:
         processes(output) as started,
         connect(url := start_redis(started)) as redis,
     ):
-        (source,) = plan(open_study(root))
+        study = open_study(root)
+        (source,) = plan(study)
+        # A writer takes only the answers of a run that its logs have a record of.
+        write_whole(study.logs.folder / "runs" / "benchmark.json", b"{}")
+        key = study_key(study.logs)
         entries = (CallResult("responses", answer_to(call)) for call in source.cells())
         batches = 0
         while batch := list(islice(entries, size)):
-            message = write_message(ResultBatch(f"p{batches}", "study", batch), "worker")
-            batches = redis.lpush(broker.write_queue("study"), message)
-        command = role_command("writer", root, "--key=study")
+            message = write_message(ResultBatch(f"p{batches}", key, batch), "worker")
+            batches = redis.lpush(broker.write_queue(key), message)
+        command = role_command("writer", root)
         env = environment({"PANOPTES_BROKER": url})
         with subprocess.Popen(command, env=env, stderr=output) as writer:
 

@@ -333,7 +333,7 @@ def primary_problems(snapshot: Snapshot, layout: Layout) -> dict[Primary, Proble
             is_trend = factor.numbers is not None and not primary.factors[1]
             if factor.sampled:
                 cause = f"{factor.name} counts as sampled, and a sample's levels are not compared"
-                fix = "List the factors that are under `sampled`, without it."
+                fix = "Under [analysis], set `sampled` to a list that leaves it out."
                 problems[primary] = Problem("unknown-test", where, cause, fix)
             elif len(factor.levels) > FEW_LEVELS and not (is_trend or factor.shuffled):
                 cause = f"{factor.name} has more than {FEW_LEVELS} levels, too many for this test"
