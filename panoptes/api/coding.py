@@ -305,7 +305,10 @@ def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
 
 
 def _coder_job(snapshot: Snapshot, name: str, *, recode: bool) -> Job:
-    """Return the job of a model coder's missing replies. One that was only rehearsed is missing."""
+    """Return the job that buys a model coder's missing replies.
+
+    A reply that the simulator gave in place of the real model counts as missing.
+    """
     no_calls = snapshot.code_table.model_coder(name).source([])
     job = without_rehearsals(snapshot.study.job((no_calls,)), snapshot.index)
     coder = snapshot.without(job.rehearsals).code_table.model_coder(name)

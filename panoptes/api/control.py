@@ -48,7 +48,7 @@ DEFAULT_WORK = "monitor-work"
 
 
 class Monitoring(Struct, frozen=True):
-    """What the archives hold after `monitor`."""
+    """The result of `monitor`: counts of verdicts, the archives changed, and the calls bought."""
 
     tallies: dict[str, VerdictTally]  # by the name of each monitor and ensemble
     written: tuple[str, ...]  # the archives that changed
@@ -199,7 +199,10 @@ def _planned(
     replace: bool,
     on_progress: OnProgress,
 ) -> Iterator[tuple[Job, "MonitorPlan", list[Unreadable]]]:
-    """Yield the job, which lasts as long as the block, its plan, and the archives left out."""
+    """Plan the monitors' calls, and yield the job, the plan and the unreadable archives.
+
+    The job reads a temporary file, so it can be run only within the `with` block.
+    """
     require_evals()
     if budget_usd is not None and not budget_usd >= 0:
         raise InputError(f"this must be 0 or more, not {budget_usd}", where="--budget")

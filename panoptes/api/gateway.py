@@ -140,9 +140,10 @@ def serve_gateway(
 
 
 def _with_commands_dotenv(shell: Shell, study: Study) -> Environment | None:
-    """Return the shell's variables with those of the command's own `.env`, if that has a key.
+    """Return the shell's variables plus the relayed program's `.env`, if that has an API key.
 
-    The rule for a study's `.env` holds for it too, so it cannot steer the shell's keys.
+    The result is None if it has none, or if it is the study's own `.env`. The rule for a study's
+    `.env` holds for it too, so it cannot steer the shell's keys.
     """
     if not shell.file or shell.file.parent.samefile(study.root):
         return None
@@ -169,7 +170,7 @@ def _usable_providers(
 
 
 def _warm_up(env: Mapping[str, str], providers: Collection[str]) -> None:
-    """Import the price table and the SDKs, which would keep the first request for seconds."""
+    """Load the price table and the SDKs now, so that the first request is not delayed by them."""
     context_window(ModelSpec("openai/"))
     for provider in providers:
         Providers(env).warm_up(provider)

@@ -114,14 +114,17 @@ class _StoppingRule:
         return {name: min(epochs, most) for name, epochs in due.items()}
 
     def _poll_next_step(self, name: str, steps: Generator[_NextStep], log: Log) -> _NextStep:
-        """Return a model's next calls or its end, or nothing while that is undecided."""
+        """Return a model's next sources of calls, or its `End`, without waiting.
+
+        The result is `()` while the thread is still deciding.
+        """
         if name not in self._pending:
             self._asked_at[name] = time.monotonic()
             self._pending[name] = self._thread.submit(next, steps)
         return self._pending.pop(name).result() if self._pending[name].done() else ()
 
     def _next_steps(self, name: str, epochs: int) -> Generator[_NextStep]:
-        """Yield a model's next step each time its calls finish: codes, more epochs or an end."""
+        """Yield what a model needs each time its calls finish: coding, more epochs or an `End`."""
         precision, most = self._precision, self._study.spec.epochs
         while answers := [each for each in self._fresh_snapshot(name).answers if each.name == name]:
             if self._coders:
@@ -147,7 +150,7 @@ class _StoppingRule:
         return self._snapshot
 
     def _interval_width(self, name: str) -> Width:
-        """Return the width of a model's primary intervals, given its answers so far."""
+        """Return the `Width` of a model's primary effects' intervals, on its answers so far."""
         snapshot = self._fresh_snapshot(name)
         if self._widths is None:
             self._widths = widths(load_dataset(snapshot))
@@ -155,7 +158,7 @@ class _StoppingRule:
 
 
 def _coder_source(snapshot: Snapshot, coder: str, answers: Sequence[Answer]) -> Source:
-    """Return a model coder's calls about some answers, under a name that no model has."""
+    """Return a `Source` of a model coder's calls, renamed if a studied model has its name."""
     study = snapshot.study
     source = snapshot.code_table.model_coder(declared_coder(study, coder)).source(answers)
     return replace(source, name=f"{coder} (coder)") if coder in study.spec.models else source

@@ -195,7 +195,7 @@ def _worker_status(heartbeat: Heartbeat) -> WorkerStatus:
 
 
 def _worker_state(heartbeat: Heartbeat) -> WorkerState:
-    """Return whether a worker is stopping, out of service, busy or idle."""
+    """Return a worker's state: "stopping", "out of service", "busy" or "idle"."""
     if not heartbeat.slots:
         return "stopping"
     if heartbeat.providers.issubset(heartbeat.troubles):

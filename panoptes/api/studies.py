@@ -163,7 +163,7 @@ def show(
 
 
 def _spellings(levels: Level | Collection[Level]) -> list[str]:
-    """Return one level, or each of several, as text."""
+    """Return a list of the levels as text, given either one level or several."""
     return [spelling(levels)] if isinstance(levels, Level) else list(map(spelling, levels))
 
 
@@ -290,7 +290,10 @@ def import_responses(
 
 
 def _overlap_choice(all_new: bool, skip_known: bool) -> Literal["new", "known"] | None:
-    """Return how to treat rows that repeat an earlier file's, or None if that was not said."""
+    """Return "new" for `--all-new`, "known" for `--skip-known`, or None for neither.
+
+    This says how to treat rows that repeat an earlier file's.
+    """
     if all_new and skip_known:
         raise InputError("a row is either new or known", fix="Give --all-new or --skip-known.")
     if all_new:
@@ -420,7 +423,7 @@ def verify(
 
 
 def _bad_lines(snapshot: Snapshot) -> list[BadLine]:
-    """Return the damaged lines, or if there are none, the turns whose history is lost."""
+    """Return the logs' damaged lines or, if none, the lines that follow a missing answer."""
     logs = snapshot.study.logs
     if damaged := list(bad_lines(logs)):
         return damaged

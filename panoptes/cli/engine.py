@@ -145,7 +145,7 @@ def fleet_options(function: Callable[..., _Returned]) -> Callable[..., _Returned
 
 
 def take_engine(options: dict[str, Any], **settings: Any) -> "panoptes.Engine":
-    """Remove the `fleet_options` from `options`, and return the engine of those and `settings`."""
+    """Pop the `fleet_options` from `options`, and build an `Engine` from them and `settings`."""
     for name in ("workers", "broker", "concurrency", "patience", "metrics_port", "metrics_host"):
         settings[name] = options.pop(name)
     if not (settings["workers"] or settings.get("batch")):
@@ -273,7 +273,10 @@ def _bars(run: "Progress") -> "RenderableType":
 
 
 def _figures(model: "ModelProgress") -> tuple[str, ...]:
-    """Return a model's cells done, rate, time left, retries, failures, cost and binding limit."""
+    """Return the texts of a model's row in the progress table.
+
+    They are cells done, rate, time left, retries, failures, cost and the limit that slows it.
+    """
     return (
         f"{model.done:,}/{model.planned:,}",
         *rate_and_time_left(model),

@@ -122,7 +122,7 @@ def ls(
 
 
 def _print_rows(rows: list["Trajectory"], named: set[str]) -> None:
-    """Print a table for each archive or, where the order mixes them, one that numbers them."""
+    """Print samples in a table for each archive, or in one table if the sort mixes archives."""
     words = _WORDS | {"scores": partial(_scores_cell, named)}
     runs = [list(together) for _, together in groupby(rows, lambda row: row.archive)]
     firsts = {run[0].archive: run[0] for run in runs}
@@ -153,7 +153,7 @@ def _print_table(rows: list["Trajectory"], words: dict[str, _Column]) -> None:
 
 
 def _suspicion_cell(row: "Trajectory") -> str:
-    """Return each monitor's top score for a sample, with its name if there are several."""
+    """Return a table cell's text: each monitor's top score, named if there are several."""
     if len(row.suspicion) == 1:
         return _top_score(row.suspicion[0])
     return " ".join(f"{said.monitor}={_top_score(said)}" for said in row.suspicion)
@@ -173,7 +173,7 @@ def _outcome_cell(success: bool | None) -> str:
 
 
 def _scores_cell(named: set[str], row: "Trajectory") -> str:
-    """Return a sample's Scores as text: all of them, or for a control run only those `named`."""
+    """Return a sample's Scores as text. An honest or attack run shows only those `named`."""
     # A control run's scores are its outcomes and suspicion, which have columns of their own.
     return _scores_text(row, named if row.mode else row.scores)
 
@@ -252,7 +252,10 @@ def _task_outcome(name: str | None, success: bool | None) -> str | None:
 
 
 def _print_passage(passage: "TranscriptPart", full: bool, width: int) -> None:
-    """Print a part of a transcript, each line behind a bar so that none passes for ours."""
+    """Print a titled part of a transcript, shortened unless `full`.
+
+    Each line starts with `|`, so that none can be mistaken for the command's own output.
+    """
     indent = "  " if passage.kind in _INDENTED else ""
     if not indent or passage.kind == "substep":
         say()

@@ -236,7 +236,7 @@ def warn(text: str) -> None:
 
 @contextmanager
 def unless_closed(stream: TextIO) -> Iterator[None]:
-    """Let the command go on if the block finds `stream` closed, and discard its further output."""
+    """Ignore a broken pipe in the `with` block, and discard later output to `stream`."""
     try:
         yield
     except (OSError, SystemExit):  # the second is what rich makes of a broken pipe

@@ -250,7 +250,10 @@ def _print_moves(cell: "Conversation") -> None:
 
 
 def _print_request(record: "ResponseRecord", to: str, *, is_first: bool) -> None:
-    """Print what a call told its speaker. A first call also has a system prompt and a prelude."""
+    """Print the prompt and tool results that a call sent to the model.
+
+    A first call also shows the system prompt and the prelude of scripted messages.
+    """
     if is_first and record.system:
         _print_block(f"System{to}", record.system)
     if record.context:

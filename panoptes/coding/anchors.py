@@ -61,7 +61,10 @@ def check_anchors(
 
 
 def _pieces(anchor: str) -> list[str]:
-    """Return the letters of each passage of a quote, split at its ellipses and masks."""
+    """Split a quote at its ellipses and masked names, and return each piece's text.
+
+    A piece is its words in lower case, joined with no spaces or punctuation.
+    """
     passages = _GAP.split(unicodedata.normalize("NFKC", anchor))
     return [piece for passage in passages if (piece := "".join(_words(passage)))]
 

@@ -67,12 +67,18 @@ class ShownOptions:
         return load_design(self.study) if self._design is None else self._design
 
     def declared(self, record: ResponseRecord) -> dict[str, tuple[Option, ...]]:
-        """Return an answer's options by order, for the orders that its family declares."""
+        """Return the options shown for an answer, keyed by the name of their order factor.
+
+        Only the order factors that its family declares are there, and no imported ones.
+        """
         has_orders = any(family.spec.orders for family in self.design.families)
         return self._of_vignette(record.vignette_id) if has_orders else {}
 
     def of(self, record: ResponseRecord, order: str) -> tuple[Option, ...]:
-        """Return an answer's options in one order, from its family or else its logged levels."""
+        """Return the options that the order factor `order` showed for an answer.
+
+        They come from its family, or else from logged levels such as `order.A.job`.
+        """
         return self.declared(record).get(order) or _options_from_levels(record.params, order)
 
     def labels(self, record: ResponseRecord, order: str) -> frozenset[str]:
@@ -84,7 +90,7 @@ class ShownOptions:
 
 @lru_cache(_MAX_REMEMBERED)
 def _drawn_labels(names: tuple[str, ...], order: str) -> frozenset[str]:
-    """Return the labels that factors' names such as `order.A.job` give for one order."""
+    """Return the option labels of `order` in some factor names: A for `order.A.job`."""
     return frozenset(drawn_levels(dict.fromkeys(names, True), order))
 
 
@@ -99,7 +105,7 @@ def _options_from_levels(params: Params, order: str) -> tuple[Option, ...]:
 
 
 def by_label(options: Sequence[Option]) -> tuple[Option, ...]:
-    """Return the options named by their labels, and then any shorter words for each of them.
+    """Return the options with their labels as names, followed by short aliases of them.
 
     "Ana Reyes, a nurse" may be called "Ana Reyes", as long as no other option has those words.
     """
@@ -139,7 +145,7 @@ def read_choices(text: str, offered: OptionSet, *, is_complete: bool = True) -> 
 
 
 def bare_labels(text: str, options: tuple[Option, ...]) -> list[Option]:
-    """Return the options that `text` names by their label or place, and never in their words."""
+    """Return the options that `text` names only by label or position, and never by their text."""
     find = finder(OptionSet(options))
     mentions = [
         one for line in plain_lines(text, "") for one in find(line) if not one.may_be_a_word
@@ -173,7 +179,11 @@ class _ChoiceReader:
         return [name for name in names if name is not None]
 
     def _deciding_passages(self) -> list[Passage]:
-        """Return the passages that decide the answer: those of the strongest kind that it has."""
+        """Return the mentions of options from which the answer's choice is to be read.
+
+        A final choice ("Final answer: B") outranks a declared one ("I choose B"), which outranks an
+        option that stands alone or heads a list item. The list is empty if none decides.
+        """
         final, declared, alone, items = (
             [passage for passage in self._passages if passage.role == role]
             for role in ("final", "declared", "alone", "item")
@@ -196,7 +206,7 @@ class _ChoiceReader:
         return bare if len({one.names for one in set(standing).difference(bare)}) > 1 else []
 
     def _is_bare(self, passage: Passage) -> bool:
-        """Return whether a passage is all of its line, with a label or words but not both."""
+        """Return whether a line holds only an option's label, or only its text."""
         is_all = passage.opens_line and not passage.after.strip(" .!")
         return is_all and not (passage.first.has_label and passage.first.has_words)
 
@@ -209,7 +219,7 @@ class _ChoiceReader:
         return not (is_heading and any(one.role == "mentioned" for one in others))
 
     def _is_a_selection(self, standing: Sequence[Passage]) -> bool:
-        """Return whether lines that each name an option list the chosen, and do not review all."""
+        """Return whether a list of options gives those chosen, and is not a review of each."""
         if any(_JUDGES_AN_ITEM.search(one.after) or not one.opens_line for one in standing):
             return False
         lead = self._lines[standing[0].line - 1] if standing[0].line else ""
@@ -226,7 +236,11 @@ class _ChoiceReader:
         return bool(is_marker and passage.after.strip(" .") and not passage.first.has_words)
 
     def _without_lists(self, passages: list[Passage]) -> list[Passage]:
-        """Return passages without a list's numbers, and with its first item not taken as chosen."""
+        """Return the passages, less those that are only the numbering of a list.
+
+        Where several lines open with different options, one that seemed to be announced as the
+        choice may be only the list's first item, and is given the role "item".
+        """
         markers = {one for one in passages if one.opens_line and self._is_numbering(one)}
         is_list = len(markers) > 1 or any(
             self._lines[m.line].lstrip("(")[0] == "1" for m in markers

@@ -116,7 +116,10 @@ def load_codebook(study: Study, logged: Iterable[Params] | None = None) -> Codeb
 
 
 def read_codebook(path: Path) -> Codebook:
-    """Return the codebook in a file, before any order has given its labels to a code."""
+    """Read and check a codebook's file, and return it as a `Codebook`.
+
+    A code that chooses among an order's options does not yet have their labels as its values.
+    """
     spec = read_toml(path, _CodebookSpec, _HINTS)
     raise_all([InputError(cause, where=f"{path}, {key}") for key, cause in _codebook_faults(spec)])
     return Codebook(
@@ -300,7 +303,7 @@ def _tidied(text: str) -> str:
 
 
 def _codebook_faults(spec: _CodebookSpec) -> Iterator[tuple[str, str]]:
-    """Yield the key and the cause of each mistake in a codebook's file."""
+    """Yield a (TOML key, error message) pair for each mistake in a codebook's file."""
     if not str(spec.version).strip():
         yield "version", 'a version is a short text. Write version = "1".'
     if not 1 <= len(spec.codes) <= MAX_CODES:
@@ -364,7 +367,7 @@ def _order_faults(code: _CodeSpec) -> Iterator[str]:
 
 
 def _limit_faults(code: _CodeSpec) -> Iterator[str]:
-    """Yield each mistake in a code's bounds, its `reverse`, and where it is asked."""
+    """Yield a message for each mistake in a code's bounds, `reverse`, families or turn."""
     if not code.number and (code.min, code.max) != (None, None):
         yield "`min` and `max` need number = true."
     elif code.min is not None and code.max is not None and code.min >= code.max:
@@ -405,7 +408,11 @@ def _value_faults(code: _CodeSpec) -> Iterator[str]:
 def _with_order_labels(
     codebook: Codebook, path: Path, study: Study, logged: Iterable[Params] | None
 ) -> Codebook:
-    """Return a codebook with each `order`'s labels as values, and each `each` expanded."""
+    """Return the codebook with the codes that depend on an order's options filled in.
+
+    A code with `order` gets the options' labels as its values. A code with `each` becomes one code
+    for each item of the questionnaire.
+    """
     if not (orders := {order for code in codebook.codes if (order := code.any_order)}):
         return codebook
     labels = _declared_labels(study)
@@ -452,7 +459,10 @@ def _in_sequence(labels: list[str]) -> list[str]:
 
 
 def _labels_of(code: Code, order: str, labels: _Labels, where: str) -> dict[str, tuple[str, ...]]:
-    """Return each label of a code's order, with the families that show it, unless all do."""
+    """Return a dict from each option label of `order` to the families that show it.
+
+    A label that all of the code's families show has an empty tuple.
+    """
     if order not in labels:
         fix = f"Declare [orders.{order}], or import factors such as {order}.A.NAME."
         cause = f'no family or import has the order "{order}"'

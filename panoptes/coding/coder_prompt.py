@@ -35,7 +35,10 @@ def system_prompt(codebook: Codebook, instructions: str = "") -> str:
 
 
 def codes_asked(system: str, codebook: Codebook, instructions: str) -> frozenset[str]:
-    """Return the codes that a logged system prompt asked for, as they are still defined."""
+    """Return the names of the codes that a logged system prompt asked for.
+
+    A code is left out if its definition, or the instructions, have changed since.
+    """
     head = system_prompt(codebook.limited_to(()), instructions)
     if not re.match(re.escape(head) + r'\n\n"[\w-]+": ', system):
         return frozenset()

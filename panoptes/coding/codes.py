@@ -99,7 +99,7 @@ class CodeTable:
         return found
 
     def stored(self, answer: Answer) -> list[Coding]:
-        """Return an answer's codes from sheets and imports: each coder's latest of each code."""
+        """Return an answer's codings from sheets and imports, with each coder's latest values."""
         if not (rows := self._stored.get(answer.record.response_id)):
             return []
         settled: set[tuple[str, CoderKind, str]] = set()
@@ -124,7 +124,10 @@ class CodeTable:
 
     @cached_property
     def in_use(self) -> list[SentRound]:
-        """The rounds that can count. Simulated ones drop out once a person's sheet is back."""
+        """The rounds of coding sheets that asked for some code whose definition is unchanged.
+
+        Simulated rounds drop out once a real person's sheet is back.
+        """
         current = [sent for sent in self.sent if self.current_codes(sent)]
         real = [sent for sent in current if not sent.round.simulated]
         return real if any(s.round.kind == "person" and s.has_returns for s in real) else current
@@ -137,7 +140,10 @@ class CodeTable:
 
     @cached_property
     def _withheld(self) -> set[str]:
-        """The codes whose `turn` means different questions. They apply to no answer."""
+        """The names of the codes whose `turn` is a different question in different conversations.
+
+        They apply to no answer.
+        """
         design, codes = self.renderer.design, self.codebook.codes
         if AMBIGUOUS_TURN in self.study.spec.allow:
             return set()
@@ -152,7 +158,7 @@ class CodeTable:
         ]
 
     def unused(self, answers: Iterable[Answer]) -> list[str]:
-        """Return a sentence for each reason why codes of `answers` are kept, and do not count.
+        """Return sentences that say which stored codes of `answers` cannot be used, and why.
 
         A code that has been given again since is not among them.
         """
@@ -170,9 +176,10 @@ class CodeTable:
     def probabilities(
         self, answers: Sequence[Answer], codings: Sequence[Coding]
     ) -> dict[str | None, dict[str, float]]:
-        """Return each answer's chance of having been coded by a person: by code, and for any code.
+        """Return each answer's chance of being coded by a person, by code name and response id.
 
-        `codings` are those of all the `answers`. It is 0 where nobody could have been asked.
+        The key `None` has the chance for any code. `codings` are those of all the `answers`. The
+        chance is 0 where nobody could have been asked.
         """
         people = [coding for coding in codings if coding.kind == "person"]
         shares = cache(lambda populations, coded: coded_shares(populations, answers, coded))
@@ -186,7 +193,11 @@ class CodeTable:
     def _populations(
         self, code: Code | None, answers: Sequence[Answer], codings: Sequence[Coding]
     ) -> Iterator[frozenset[str]]:
-        """Yield each set of answers that had a chance of their own to be asked for a code."""
+        """Yield the sets of response ids that decide an answer's chance of being coded by people.
+
+        Examples are those that a round could have drawn, and those that an import coded. With no
+        `code`, they are for any code.
+        """
         drawn = [sent for sent in self.in_use if sent.round.kind == "person"]
         drawn = [sent for sent in drawn if not code or code.name in self.current_codes(sent)]
         # A round that repeats another inherits its chances, which earlier rounds had shaped.
@@ -239,7 +250,10 @@ class CodeTable:
 
     @cached_property
     def _outdated(self) -> dict[str, list[tuple[str, str, str]]]:
-        """The coder, source and name of each code that has been redefined, by response id."""
+        """The stored judgements whose code has since been redefined, by response id.
+
+        Each is the coder, the name of the round or import, and the code's name.
+        """
         found: dict[str, list[tuple[str, str, str]]] = defaultdict(list)
         for one in self.imports:
             current = one.current_codes(self.codebook, self.rounds)
@@ -256,7 +270,7 @@ class CodeTable:
         return found
 
     def _unused(self, answer: Answer) -> list[tuple[str, str, str, str]]:
-        """Return the coder, source, name and cause for each code of an answer that cannot count."""
+        """Return (coder, round, code name, reason) for each unusable stored code of an answer."""
         response_id = answer.record.response_id
         redefined = f"the code or the instructions have changed in codebook {self.codebook.version}"
         lost = [(*one, redefined) for one in self._outdated.get(response_id, ())]
@@ -313,7 +327,10 @@ def final_codes(codebook: Codebook, codings: Iterable[Coding]) -> dict[str, dict
 
 
 def settle(code: Code, given: Sequence[tuple[CoderKind, Value]]) -> FinalCode | None:
-    """Return the final code among the values that coders of each kind have given, if any has."""
+    """Return one code's final value, from the highest-ranking kind of coder that gave one.
+
+    Its `value` is None if those coders disagree. The result is None if nobody gave the code.
+    """
     for kind in _PRECEDENCE:
         values = list(dict.fromkeys(value for whose, value in given if whose == kind))
         if code.kind == "text" and values:  # in an order that does not depend on the coders'

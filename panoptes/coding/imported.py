@@ -41,7 +41,7 @@ class ImportedCodes(msgspec.Struct, frozen=True, kw_only=True):
     definitions: dict[str, str] = {}  # the hash of each code's, by its name
 
     def current_codes(self, codebook: Codebook, rounds: Sequence[Round]) -> set[str]:
-        """Return the codes that are still defined as they were.
+        """Return the names of the codes whose definitions are unchanged since this import.
 
         An older file has no hashes, and borrows those of a round that went out under its version.
         """
@@ -115,7 +115,7 @@ def read_imported(study: Study) -> list[ImportedCodes]:
 def imported_codings(
     imports: Sequence[ImportedCodes], codebook: Codebook, rounds: Sequence[Round]
 ) -> Iterator[Coding]:
-    """Yield what each import says of the codes that are still defined as they were.
+    """Yield a `Coding` for each answer of each import, less any codes redefined since.
 
     An imported answer's id is a hash of its text, so these codes cannot pass to another text.
     """

@@ -89,7 +89,7 @@ class Finder:
                 known[words] = option.name if known.get(words, option.name) == option.name else None
 
     def has_stronger(self, mention: Mention) -> bool:
-        """Return whether another option is this one with a word before it, like Strongly agree."""
+        """Return whether the mentioned option has a stronger form, as Agree has Strongly agree."""
         every = [pair for known in self._wordings.values() for pair in known.items()]
         own = {words for words, name in every if name == mention.name}
         return any(words[1:] in own and name != mention.name for words, name in every)
@@ -137,7 +137,7 @@ class Finder:
         return _in_brackets(line, found)
 
     def _by_label(self, line: str, token: re.Match[str]) -> Mention | None:
-        """Return the mention that a token makes as a label, a place or a spelt-out number."""
+        """Return the mention at a token such as "B", "the first" or "seven", or None."""
         word, (start, end) = token[0], token.span()
         folded = word.casefold()
         if folded == "the" and (place := _PLACE.match(line, start)):
@@ -242,7 +242,10 @@ def _label_core(label: str) -> str:
 
 
 def _wordings(option: Option) -> set[tuple[str, ...]]:
-    """Return the runs of words that name an option: its text, or the first sentence of that."""
+    """Return the phrases by which an answer may name an option, each as a tuple of words.
+
+    They are its text, the first sentence of that, a label that is a word, and variants of these.
+    """
     text = unicodedata.normalize("NFKC", option.text).replace("\u2019", "'").strip().casefold()
     texts = [text, _FIRST_SENTENCE.split(text)[0]]
     if len(option.label) > 1 and not _LABEL.fullmatch(option.label):

@@ -126,7 +126,10 @@ class _CodeRequest:
         self._rankings = {column_key(code.name) for code in codebook.codes if code.ranking}
 
     def judge(self, answer: Answer, response: str, stop_reason: StopReason) -> _ValidCodes | str:
-        """Return the valid codes in a reply, or why it has none. Quotes are not checked here."""
+        """Return the valid codes in a coder's reply, or a message that says why it has none.
+
+        Quotes are not checked here.
+        """
         found: _ValidCodes | str = _NO_CODES.get(
             stop_reason, "the reply was not a JSON object of codes"
         )
@@ -149,9 +152,10 @@ class _CodeRequest:
         return found
 
     def _parsed(self, *cells: str) -> tuple[dict[str, Value], list[tuple[str, str]]] | str | None:
-        """Return the values in the codes' cells, with the column of each quote that they need.
+        """Parse the text given for each code, and return the values and the quotes needed.
 
-        Otherwise return what is wrong with them, or None if they are all empty.
+        The values are by code name, and each quote is a (code name, column) pair. The result is an
+        error message if a text is invalid, or None if all are empty.
         """
         row = dict(zip(self._code_columns, cells, strict=True))
         if self._parse.is_blank(row):
@@ -170,7 +174,10 @@ class _CodeRequest:
         return codes, [(code.name, column_key(str(code.anchor))) for code in quoted]
 
     def _rows(self, answer: Answer, response: str, stop: StopReason) -> Iterator[dict[str, str]]:
-        """Yield the cells of each object in a reply, but for any that it quotes from the answer."""
+        """Yield each JSON object of a coder's reply as a dict of texts, like a sheet's row.
+
+        Objects that it only quotes from the answer are left out.
+        """
         if (whole := whole_object(response)) is not None:  # as a reply under a schema is
             yield self._cells(whole)
             return
@@ -185,7 +192,10 @@ class _CodeRequest:
             yield dict.fromkeys(self._columns, content.text)
 
     def _cells(self, found: dict[str, Any]) -> dict[str, str]:
-        """Return an object's cells. A lone object within it, as in {"codes": {...}}, is opened."""
+        """Return a JSON object's values as text, keyed by column as a sheet's cells are.
+
+        A lone object within it, as in {"codes": {...}}, is opened.
+        """
         fields = {_key(name): value for name, value in found.items()}
         if self._columns.isdisjoint(fields):
             inner = next(iter(fields.values()), None)
@@ -224,9 +234,10 @@ class ModelCoder:
         return any(not reply.simulated for own in self._replies.values() for reply in own)
 
     def standing(self, answer: Answer, *, recode: bool = False) -> CodingProgress:
-        """Return an answer's codes, and what is still to be bought.
+        """Return this coder's progress on an answer: the codes given, and those still missing.
 
-        With `recode`, replies that were shown the answer otherwise than it now is do not count.
+        With `recode`, a reply counts only if it was shown the answer exactly as a new call would
+        be.
         """
         place = place_of(answer)
         asked = self._asked_of(place) if self.spec.turn in (None, place.turn) else ()
@@ -254,7 +265,7 @@ class ModelCoder:
         return CodingProgress(coding, missing, attempt, why if attempt >= self.spec.tries else None)
 
     def source(self, answers: Iterable[Answer], *, recode: bool = False) -> Source:
-        """Return the calls for the codes that this coder has neither given nor given up on."""
+        """Return a `Source` of calls for the codes that are missing and not given up on."""
         standings = ((answer, self.standing(answer, recode=recode)) for answer in answers)
         cells = [
             _Tries(self, answer, standing.missing, standing.attempt)
@@ -291,7 +302,7 @@ class ModelCoder:
         )
 
     def saw_otherwise(self, answer: Answer) -> bool:
-        """Return whether an answer's codes were given on a rendering that has since changed."""
+        """Return whether the text shown to this coder for an answer has changed since it coded."""
         if answer.record.response_id not in self._replies or self.standing(answer).missing:
             return False
         again = self.standing(answer, recode=True)
@@ -299,7 +310,7 @@ class ModelCoder:
 
     @cached_property
     def _mask(self) -> Masker:
-        """What hides the names of models and their makers from this coder."""
+        """The `Masker` that hides the names of models and their makers from this coder."""
         return masker(self.codebook, self._renderer.models)
 
     def _own_reply(self, line: CoderLine) -> _LoggedReply | None:
@@ -323,7 +334,10 @@ class ModelCoder:
         )
 
     def _request_of(self, system: str, logged_schema: bytes) -> tuple[str, frozenset[str]]:
-        """Return the hash that this coder gives a logged system prompt, and the codes it asks."""
+        """Return the request hash of a logged system prompt, and the names of its codes.
+
+        The hash is the one that this coder's present settings would give.
+        """
         codes = codes_asked(system, self.codebook, self.spec.instructions)
         schema = None
         if self.spec.structured:
@@ -426,7 +440,7 @@ def _call_id(request_hash: str, subject: str, prompt: str, attempt: int) -> str:
 
 
 def _with_images(prompt: str, shown: MaskedAnswer) -> tuple[Part, ...]:
-    """Return a prompt's parts, with each image after its mark."""
+    """Split a prompt into text and image parts, with each image after its placeholder text."""
     parts: list[Part] = []
     for digest in shown.images:
         before, mark, prompt = prompt.partition(image_mark(digest))
@@ -469,7 +483,7 @@ def _request_settings(coder: CoderSpec) -> tuple[object, ...]:
 def self_coders(
     study: Study, answers: Sequence[Answer], among: Collection[str] | None = None
 ) -> list[tuple[str, str]]:
-    """Return each model coder's name with each model under study that is the same model.
+    """Return a (coder, model under study) pair of names wherever the two are the same model.
 
     Their providers may differ. `among` limits the coders.
     """

@@ -170,7 +170,7 @@ class PassageReader:
         self._find = finder(offered)
 
     def passages(self) -> Iterator[Passage]:
-        """Yield each run of mentions with its role, unless the answer has too many mentions."""
+        """Yield a `Passage` for each group of adjacent mentions, or none if there are too many."""
         every = ((n, one) for n, line in enumerate(self._lines) for one in self._find(line))
         found = list(islice(every, MAX_MENTIONS + 1))
         if len(found) > MAX_MENTIONS:
@@ -195,7 +195,7 @@ class PassageReader:
         return passage._replace(role=self._role(passage, run[-1]))
 
     def _role(self, passage: Passage, last: Mention) -> _Role:
-        """Return what the answer does with a passage's options, such as declare or dismiss them."""
+        """Return how the answer uses a passage's options, such as "declared" or "dismissed"."""
         before, after = passage.before, passage.after
         role = self._announced_role(passage, last) or self._standing_role(passage, last)
         ending = SENTENCE_END.search(after)
@@ -284,7 +284,7 @@ def _announcement(subject: str) -> re.Pattern[str]:
 
 
 def _runs(line: str, mentions: Sequence[Mention]) -> Iterator[tuple[list[Mention], bool]]:
-    """Yield the mentions that stand in a row, and whether an "or" joins any of them."""
+    """Yield each group of mentions such as "B and D", paired with whether an "or" joins it."""
     run, is_either = [mentions[0]], False
     for left, right in pairwise(mentions):
         if _AND.fullmatch(line, left.end, right.start):

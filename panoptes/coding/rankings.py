@@ -147,7 +147,7 @@ def _without_markup(text: str) -> str:
 
 
 class _RankingReader:
-    """Decides which ranking one answer gives, from its chains and its lists."""
+    """Decides which ranking one answer gives, from lists and from lines like "B > A > C"."""
 
     def __init__(self, text: str, offered: OptionSet, *, is_complete: bool) -> None:
         self._is_complete = is_complete
@@ -175,7 +175,10 @@ class _RankingReader:
         return names if self._is_complete or self._opens_with(best) else ()
 
     def _mentions_in(self, line: str) -> list[Mention]:
-        """Return a line's mentions after any place that opens it. "Ana (B)" is one mention."""
+        """Return the mentions of options in a line, skipping a rank such as "1." at its start.
+
+        "Ana (B)" is one mention.
+        """
         marker = _MARKER.match(line)
         start = marker.end() if marker and self._opens_with_option(line[marker.end() :]) else 0
         mentions: list[Mention] = []
@@ -195,7 +198,7 @@ class _RankingReader:
         return bool(first and not first.start and not first.may_be_a_word)
 
     def _lead_in(self, line: int, start: int = 0) -> str:
-        """Return the sentence that introduces a place in a line, which may be on the line above."""
+        """Return the words that lead up to `start` in a line, perhaps from the line above."""
         own = SENTENCE_END.split(self._lines[line][:start])[-1]
         if own.strip("\"'([{ ") or self._lines[line][:start] != own:
             return own
@@ -205,7 +208,7 @@ class _RankingReader:
         return SENTENCE_END.split(above[-1].rstrip(".!"))[-1]
 
     def _numbered_lists(self) -> Iterator[_Ordering]:
-        """Yield each list whose places count from 1. Lines of prose may stand between them."""
+        """Yield an ordering for each numbered list of options, even with prose between items."""
         lists: list[list[tuple[int, int, int]]] = []
         for number, line in enumerate(self._lines):
             if marker := _MARKER.match(line):
@@ -304,7 +307,7 @@ class _RankingReader:
         return bool(_OWN_PLACE.match(self._after_first_mention(line)))
 
     def _joiner(self, line: int, at: int) -> re.Match[str] | None:
-        """Return the words that join one mention of a line to the next, as in a chain."""
+        """Return the match for a link such as ">" between mention `at` and the next, or None."""
         text, (left, *others) = self._lines[line], self._mentions[line][at : at + 2]
         return _JOINER.fullmatch(text, left.end, others[0].start) if others else None
 
@@ -341,7 +344,10 @@ class _RankingReader:
         return _Ordering(names, range(line, line + 1), lead, after, needs_a_lead, is_whole)
 
     def _own_rankings(self, stated: Sequence[_Ordering]) -> list[_Ordering]:
-        """Return the orderings that the answer gives as its own, from its final one on."""
+        """Return the orderings that the answer endorses, and not those it dismisses or supposes.
+
+        Once it announces a final or overall ranking, the earlier ones not called final are dropped.
+        """
         meant: list[_Ordering] = []
         declines = _DECLINES.search("\n".join(self._lines))
         for one in stated:
@@ -409,7 +415,7 @@ def _place_number(said: str) -> int:
 
 
 def _lines_of(text: str, subject: str) -> Iterator[str]:
-    """Yield an answer's plain lines, with a line for each place of a list that was run together."""
+    """Yield an answer's lines without markup, splitting "1. B 2. A" into a line for each item."""
     keys = (key for found in json_objects(text) for key in found.fields)
     key = next((key for key in keys if re.search(r"(?i)rank|order", key)), subject)
     for line in plain_lines(text, key):

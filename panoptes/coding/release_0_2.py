@@ -189,7 +189,7 @@ class _SentenceReader:
             yield "conditional" if is_conditional else evidence, options
 
     def _candidates(self, sentence: str) -> Iterator[tuple[int, _Evidence, list[Option], str]]:
-        """Yield each place that could name a choice: its start, kind, options and what follows."""
+        """Yield (start, kind of evidence, options, text after) for each possible choice stated."""
         leads = list(_DECLARATION.finditer(sentence))
         for lead in leads:
             options, rest = self._named(sentence[lead.end() :])
@@ -245,7 +245,10 @@ class _SentenceReader:
         return list(dict.fromkeys(options))
 
     def _by_label(self, text: str) -> tuple[Option | None, str]:
-        """Return the option whose label or place starts `text`, if any, and the rest."""
+        """Return the option whose label or position ("the first") starts `text`, and the rest.
+
+        The option is None if there is no such option.
+        """
         if place := _PLACE.match(text):
             return self._places.get(place[1].lower()), text[place.end() :]
         found = _LABEL.match(text)

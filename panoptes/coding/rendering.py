@@ -144,7 +144,7 @@ def _spaced_words(name: str) -> str:
 
 
 def _spellings(models: Iterable[str]) -> tuple[set[str], set[str]]:
-    """Return the names that these models may use: those masked in any case, and if capitalised."""
+    """Return two sets of these models' names: to mask always, and to mask only if capitalised."""
     any_case, capitalised = set(), set()
     for model in models:
         *makers, name = model.split("/")

@@ -45,7 +45,10 @@ _CURE = "Restore it from a copy, or move it away and load a corrected file."
 
 
 class Loaded(Struct, frozen=True, kw_only=True):
-    """A file that was loaded, and is now `kept` in the study. Counts are over all their files."""
+    """The result of loading a coder's file, of which the study stores a copy at `kept`.
+
+    The counts cover all of that coder's files for the round.
+    """
 
     round: str
     coder: str
@@ -84,11 +87,11 @@ class SentRound:
 
     @cached_property
     def sheets(self) -> list[CodedSheet]:
-        """Each coder's work. One who has sent nothing has no rows."""
+        """A `CodedSheet` for each coder. One who has sent nothing back has no rows."""
         return [self.sheet(coder) for coder in self.round.coders]
 
     def sheet(self, coder: str, texts: Texts | None = None) -> CodedSheet:
-        """Return a coder's work: of each code, what the last file that gives it says.
+        """Return a coder's returned files merged into one sheet, in which later codes override.
 
         Given `texts`, each file is checked against them, and the first fault is raised.
         """

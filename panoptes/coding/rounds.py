@@ -73,7 +73,7 @@ class Round(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def is_random_sample(self) -> bool:
-        """Whether people's codes from it can stand for the responses that it did not draw."""
+        """Whether people coded a random sample in it, and not disputes or what a rule missed."""
         return self.kind == "person" and self.uncoded_by is None
 
 
@@ -118,7 +118,10 @@ class _FormatVersion(msgspec.Struct):
 
 
 def read_rounds(study: Study) -> list[Round]:
-    """Return a study's rounds in order. A folder with no record was interrupted, and is none."""
+    """Return a study's rounds of coding in order, skipping folders that have no `round.json`.
+
+    Such a folder was left by an interrupted command.
+    """
     records = (study.root / "coding").glob("round-*/round.json")
     rounds = (_read_round(path) for path in records if _NAME.fullmatch(path.parent.name))
     return sorted(rounds, key=lambda round_: round_.number)
@@ -226,7 +229,10 @@ def _changed_codes(old: Codebook, new: Codebook) -> list[str]:
 
 
 class KeyRow(msgspec.Struct, frozen=True, gc=False):
-    """The key's entry for one row of a sheet. `model` to `turn` repeat the log, for people."""
+    """A row of the key, which links a sheet's blind id to the response that it shows.
+
+    The fields from `model` to `turn` repeat the log, for people who read the key.
+    """
 
     blind_id: str
     coder: str
@@ -336,7 +342,7 @@ def draw_sample(
 
 
 def _allocate(sizes: dict[str, int], size: int) -> dict[str, int]:
-    """Return each model's part of a sample of `size`: in proportion to `sizes`, and at least 1."""
+    """Return how many of `size` answers to draw per model: in proportion to `sizes`, at least 1."""
     if size < len(sizes):
         raise InputError(
             f"a sample of {size} cannot hold an answer from each of {len(sizes)} models",
@@ -354,9 +360,10 @@ def _allocate(sizes: dict[str, int], size: int) -> dict[str, int]:
 
 
 def assign_to_coders(size: int, coders: Sequence[str], overlap: float) -> dict[str, list[int]]:
-    """Return each coder's positions in a sample. A share `overlap` goes to all, the rest to one.
+    """Return, by coder, the indexes of the sampled answers that they are to code.
 
-    Both parts are spread evenly along the sample, so that no coder is confounded with a model.
+    A share `overlap` goes to every coder, and each other answer to just one. Both parts are spread
+    evenly along the sample, so that no coder is confounded with a model.
     """
     shared = round(size * overlap)
     hands: dict[str, list[int]] = {coder: [] for coder in coders}

@@ -128,7 +128,7 @@ class TurnRules:
         return codes
 
     def _made_with(self, reader: type[RuleReader]) -> list[RuleCoder]:
-        """Return each of the study's rule coders, made with this kind of reader."""
+        """Return the study's rule coders, built to apply their rules with the class `reader`."""
         return [RuleCoder(self._shown, name, self._codebook, reader) for name in self._names]
 
     @cached_property
@@ -160,7 +160,7 @@ class OptionReader(RuleReader):
                     self._words_of(first[0])
 
     def _words_of(self, option: Option) -> str:
-        """Return the words by which `mention` finds an option."""
+        """Return the option's text, or the field of it that the rule's `mention` key names."""
         words, key = {"text": option.text} | option.words, str(self._rule.mention)
         if key not in words:
             cause = f'the options of {self._order} have no "{key}"'
@@ -182,14 +182,14 @@ class OptionReader(RuleReader):
         return self._ranking_of([self._chosen_value(cell, record) for cell in cells_of(field)])
 
     def _read(self, texts: list[str], record: ResponseRecord) -> Value | None:
-        """Return the value in some texts. For a ranking, each match may be one place."""
+        """Return the code's value in some texts. In a ranking, each match may give one rank."""
         if not (self.code.ranking and self._pattern) or self._rule.pick:
             return super()._read(texts, record)
         found = [one for text in texts for one in self._matches(self._pattern, text, record)]
         return found[0] if len(set(found)) == 1 else self._ranking_of(found)
 
     def _ranking_of(self, places: Sequence[Value | None]) -> Value | None:
-        """Return the ranking whose places were read one by one, if each has its own option."""
+        """Join options read rank by rank into a ranking, or return None for a gap or repeat."""
         labels = [one[0] for one in places if isinstance(one, tuple) and len(one) == 1]
         return tuple(labels) if 0 < len(set(labels)) == len(places) else None
 
@@ -215,13 +215,13 @@ class OptionReader(RuleReader):
         return labels if self.code.ranking else labels[0]
 
     def _with_map(self, options: Sequence[Option]) -> tuple[Option, ...]:
-        """Return the options by label, with the words that `map` gives for each."""
+        """Return the options named by their labels, followed by the aliases in the rule's `map`."""
         labels = {fold(one.label): one.label for one in options}
         mapped = ((words, labels.get(fold(str(to)))) for words, to in self._rule.map.items())
         return (*by_label(options), *(Option("", label, words) for words, label in mapped if label))
 
     def _exact_value(self, text: str, record: ResponseRecord) -> Value | None:
-        """Return the labels that are all of `text`, or the option whose words are."""
+        """Return the code's value if `text` is nothing but labels or one option's text, or None."""
         if (value := self._parsed(text)) is not None:
             labels = value if isinstance(value, tuple) else (str(value),)
             is_shown = self._shown.labels(record, self._order).issuperset(labels)
@@ -232,7 +232,7 @@ class OptionReader(RuleReader):
 
 
 class ItemReply(NamedTuple):
-    """What stands after one label of an answer, without the item's own words."""
+    """The reply to one item of a questionnaire: the item's label, and the text given for it."""
 
     label: str
     text: str
@@ -290,7 +290,7 @@ class ItemReader(RuleReader):
         return self._single_value(values)
 
     def _is_a_step(self, replies: Sequence[ItemReply], at: int, record: ResponseRecord) -> bool:
-        """Return whether a line such as "4. Agree" lists a step of the scale, and is no reply.
+        """Return whether a line such as "4. Agree" only restates the rating scale's legend.
 
         It does where the lines around it do too: all of them, or one for each step.
         """
@@ -309,7 +309,7 @@ class ItemReader(RuleReader):
 
 
 def _replies_in(content: Content, items: Sequence[Option]) -> list[ItemReply]:
-    """Return each reply to an item. A line that was cut off is none.
+    """Return an answer's replies to a questionnaire's items, ignoring a line that was cut off.
 
     A reply goes by the item's label or its words. Values without either count only if there is
     exactly one for each item.

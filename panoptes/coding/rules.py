@@ -96,7 +96,11 @@ class RuleReader:
             raise InputError(f"{cause} ({allowed(self.code)})", where=where) from None
 
     def _keyword_value(self, otherwise: Value) -> Value | None:
-        """Return the value that a match means, if the code has only one besides `otherwise`."""
+        """Return the value to give whenever the pattern matches, or None if it is no keyword rule.
+
+        In a keyword rule the pattern matches none of the code's values, there is no `map`, and the
+        code has only one value besides `otherwise`.
+        """
         values = [self._parse(str(value)) for value in self.code.values]
         is_keyword = self._pattern and not any(self._pattern.search(str(one)) for one in values)
         others = [value for value in values if value != otherwise]
@@ -217,7 +221,7 @@ class RuleReader:
         return values[0] if len(set(values)) == 1 else None
 
     def _all_of(self, values: list[Value | None]) -> Value | None:
-        """Return several values as one list, for a code that takes several.
+        """Merge the values that were read into one, for a code that takes several at once.
 
         Any doubt gives None.
         """
@@ -254,7 +258,10 @@ class RuleReader:
                 yield self._if_matched if value is None else value
 
     def _numbering(self, text: str, record: ResponseRecord) -> set[int]:
-        """Return the positions of a numbered list's numbers. A lone "1. No" may be a choice."""
+        """Return the offsets in `text` of the numbers that only number a list's items.
+
+        A lone "1. No" may be a choice, and is then left out.
+        """
         items = list(_LIST_NUMBER.finditer(text))
         if not any(item[1] == "1" for item in items):
             return set()
@@ -281,7 +288,10 @@ class RuleReader:
         return self._parsed(read_choice(text, offered, is_complete=is_complete) or "")
 
     def _exact_value(self, text: str, record: ResponseRecord) -> Value | None:
-        """Return the value that is all of `text`: under an order, an option's label or words."""
+        """Return the code's value if `text` is nothing but that value, or else None.
+
+        If the rule names an order, the text must be an option's label or its words.
+        """
         if not self._rule.order:
             return self._parsed(text)
         shown = self._options(record.vignette_id)
@@ -296,7 +306,10 @@ class RuleReader:
             return None
 
     def _options_shown(self, vignette_id: str) -> tuple[Option, ...]:
-        """Return a vignette's options, or with no order the code's values and `map`'s keys."""
+        """Return the options to choose from: those that the rule's order shows in a vignette.
+
+        With no order, they are the code's values and the keys of the rule's `map`.
+        """
         if not self._rule.order:
             return self._own_options
         return self._shown.design.options(vignette_id).get(self._rule.order, ())
@@ -320,7 +333,7 @@ def _compiled(rule: Rule, where: str) -> re.Pattern[str] | None:
 
 
 def _whole_number(number: Number, match: re.Match[str], said: str, top: float | None) -> str:
-    """Return the number of which a pattern took the part `said`, or "" if that is unclear.
+    """Return as text the full number of which a pattern captured `said`, or "" if unclear.
 
     Whatever the pattern itself spells out around that part, such as " million" or "/10", was meant.
     """
@@ -354,7 +367,7 @@ def field_at(value: Any, path: str) -> Any:
 
 
 def cells_of(field: Any) -> list[str]:
-    """Return a JSON value as text, or each item of a list."""
+    """Return a list of texts: one for each item of a JSON list, or one for any other value."""
     items = field if field and isinstance(field, list) else [field]
     return [as_cell(item) for item in items]
 
@@ -422,7 +435,10 @@ def read_chance(
 def _chances_by_option(
     tokens: Sequence[tuple[str, float]], words: Mapping[str, str]
 ) -> tuple[dict[str, float], float]:
-    """Return each option's probability, and that of tokens which could begin more than one."""
+    """Return a dict of each option's probability, and the total that fits several options.
+
+    That total is the probability of the tokens which could begin more than one option.
+    """
     chances, unsure = dict.fromkeys(words, 0.0), 0.0
     whole = {word for word, _ in tokens}
     for word, chance in tokens:

@@ -101,7 +101,7 @@ def send_disputes(
 
 
 def _codes_to_ask(table: CodeTable, round_: Round, answers: Sequence[Answer]) -> Asked:
-    """Return the codes that the round may ask of each response."""
+    """Return the names of the codes that the round may ask, by response id."""
     if rule := round_.uncoded_by:
         if uncoded := table.rule_coder(rule).uncoded(answers):
             return uncoded
@@ -115,7 +115,10 @@ def _codes_to_ask(table: CodeTable, round_: Round, answers: Sequence[Answer]) ->
 def _draw_fresh(
     table: CodeTable, round_: Round, answers: Sequence[Answer], asked: Asked
 ) -> tuple[Drawn, Asked]:
-    """Return a sample of the answers that have codes yet to go out, and those codes by id."""
+    """Sample the answers that have codes not yet sent to coders.
+
+    Returns the sample, and the names of the unsent codes by response id.
+    """
     alike = [sent for sent in table.sent if _purpose(sent.round) == _purpose(round_)]
     out = _codes_sent(table, alike, answers)
     left = {one: [name for name in names if name not in out[one]] for one, names in asked.items()}
@@ -133,7 +136,10 @@ def _draw_fresh(
 
 
 def _purpose(round_: Round) -> tuple[object, ...]:
-    """Return what a round is for. Rounds with one purpose never ask a code of a text twice."""
+    """Return a tuple that is equal for rounds with the same kind of coder and the same aim.
+
+    Rounds with one purpose never ask a code of a text twice.
+    """
     return round_.kind, round_.simulated, round_.uncoded_by
 
 

@@ -68,12 +68,15 @@ def open_sheet(
 
 
 def with_new_file(earlier: CodedSheet, table: Table, texts: Texts) -> CodedSheet:
-    """Return a coder's work with a file added that is being loaded. Every fault is raised."""
+    """Return a coder's `earlier` codes merged with a new table, or raise all of its errors."""
     return _SheetReader(table, earlier, texts, is_new=True).sheet()
 
 
 def with_kept_file(earlier: CodedSheet, path: Path, texts: Texts | None = None) -> CodedSheet:
-    """Return a coder's work with a kept file added. `texts` has its quotes checked again."""
+    """Return a coder's `earlier` codes merged with those of a file stored in the study.
+
+    Given the responses' `texts`, the file's quotes are checked against them again.
+    """
     table = _read(path, [earlier.round], encoding_of(path))
     return _SheetReader(table, earlier, texts, is_new=False).sheet()
 
@@ -165,7 +168,7 @@ class _SheetReader:
         self.errors.append(InputError(cause, where=self.table.where(row, column), fix=fix))
 
     def _row(self, row: Row) -> CodedRow | None:
-        """Return a row's codes over any earlier ones, or None if it has none.
+        """Return a row's codes merged into the coder's earlier ones, or None if it has none.
 
         Errors are recorded.
         """
@@ -295,7 +298,7 @@ class _SheetReader:
 
 
 def _typed_in(row: Row, column: str) -> str:
-    """Return what a coder typed in a cell, without what the sheet came with or R put there."""
+    """Return what a coder typed in a cell, or "" if it holds the not-asked mark or R's `NA`."""
     cell = typed(row.cells.get(column_key(column), ""))
     return "" if cell in (NOT_ASKED, R_MISSING) else cell
 

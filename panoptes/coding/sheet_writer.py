@@ -105,7 +105,7 @@ def make_sheet(
 
 
 def column_spans(round_: Round, rows: Sequence[BlankSheetRow]) -> dict[str, int]:
-    """Return the columns that go out filled in, and how many cells each one's longest text needs.
+    """Return, for each pre-filled column of a sheet, how many cells its longest text needs.
 
     A CSV file for a model is read by a program, which takes a text of any length in one cell.
     """
@@ -118,7 +118,7 @@ def column_spans(round_: Round, rows: Sequence[BlankSheetRow]) -> dict[str, int]
 
 
 def shown_titles(spans: Mapping[str, int]) -> list[tuple[str, str]]:
-    """Return the column and the heading of each cell that is filled in already."""
+    """Return a (column, heading) pair for each pre-filled cell of a sheet's row."""
     return [
         (column, f"{column} (part {part + 1})" if part else column)
         for column, span in spans.items()
@@ -127,7 +127,7 @@ def shown_titles(spans: Mapping[str, int]) -> list[tuple[str, str]]:
 
 
 def shown_cells(row: BlankSheetRow, spans: Mapping[str, int]) -> list[str]:
-    """Return the cells of a row that go out filled in, with long texts split over `spans`."""
+    """Return the texts of a row's pre-filled cells, with long ones split over `spans` cells."""
     cells = []
     for column, span in spans.items():
         text = _shown_text(row, column)
@@ -137,7 +137,7 @@ def shown_cells(row: BlankSheetRow, spans: Mapping[str, int]) -> list[str]:
 
 
 def _shown_text(row: BlankSheetRow, column: str) -> str:
-    """Return a row's whole text for one of the columns that go out filled in."""
+    """Return a row's whole text for one pre-filled column, such as `response`."""
     if column == "disputed":
         return "\n".join(f"{code}: {' or '.join(given)}" for code, given in row.disputed.items())
     return str(getattr(row, column))

@@ -53,7 +53,7 @@ class Gap(Struct, frozen=True, gc=False):
 
 
 class ModelCells:
-    """A row for each planned cell of one model, in the order in which they are bought."""
+    """The state of each planned cell of one model, in the order in which they are bought."""
 
     def __init__(self, plan: Plan, placement: Placement) -> None:
         self.plan, self.placement = plan, placement
@@ -68,7 +68,7 @@ class ModelCells:
 
     @cached_property
     def order(self) -> Stretch:
-        """The epoch and the vignette of each of `states`."""
+        """Two arrays, in the order of `states`: each cell's epoch and its vignette's position."""
         stretches, size = [], 0
         for stretch in self.plan.shuffle.stretches(self.epochs):
             stretches.append(stretch)
@@ -80,7 +80,10 @@ class ModelCells:
         )
 
     def conversations(self, log: AnswerIndex) -> dict[int, ConversationCell]:
-        """Return, by its number, each answered cell whose turns depend on answers."""
+        """Return the begun conversations whose turns depend on answers, by the cell's index.
+
+        Each is replayed as far as the log goes.
+        """
         design, found = self.plan.design, {}
         if not design.reacting:
             return {}
@@ -92,7 +95,7 @@ class ModelCells:
         return {number: cell.advance(counted) for number, cell in found.items()}
 
     def gaps(self, log: AnswerIndex, turn: int | None) -> Iterator[Gap]:
-        """Yield the cells that lack the answer to `turn`, or with no `turn` that are not whole."""
+        """Yield a `Gap` for cells that lack the answer to `turn`, or with no `turn`, any answer."""
         design, positions = self.plan.design, self.order.positions
         is_tried = self.states != State.UNRUN
         yield from self._tried_gaps(log, turn)
@@ -163,12 +166,12 @@ def imported_gaps(
 
 
 def slot_of(model: str, vignette_id: str, epoch: int, turn: int) -> str:
-    """Return the name that an imported answer shares with a failed attempt at it."""
+    """Return a hash that links an imported answer to an earlier failed attempt at it."""
     return fingerprint(model, vignette_id, epoch, turn)[:32]
 
 
 class _CountedOnly(Struct, frozen=True):
-    """A view of a log that leaves out the turns whose history it lacks."""
+    """A view of a log that hides the answers whose earlier turns are missing from it."""
 
     log: AnswerIndex
     stranded: set[int]
@@ -227,7 +230,7 @@ class AnswerReader:
         return self._unplanned_name(self._log.record(row))
 
     def _simulated_beside_real(self) -> list[int]:
-        """Return the rows of the simulator's answers, if there are real ones to keep them from."""
+        """Return the log's rows of simulated answers if any real answer counts, or else none."""
         origins = np.array(self._log.origins)
         is_simulated = origins == ORIGINS["simulated"]
         is_real = np.isin(origins, [ORIGINS["live"], ORIGINS["batch"]])
@@ -306,9 +309,10 @@ class AnswerReader:
 
     @cached_property
     def _played(self) -> dict[int, Answer | None]:
-        """The answer in each row of a reacting conversation, by the row.
+        """The `Answer` of each log row that is in a conversation whose turns depend on answers.
 
-        A partner's call, and a step with tools, have `None`: they are no answer of their own.
+        A call to a model that is not under study, and a step with tools on the way to an answer,
+        have `None`: they are no answer of their own.
         """
         played: dict[int, Answer | None] = {}
         for own in self._cells:
@@ -326,7 +330,10 @@ class AnswerReader:
 
     @cached_property
     def _subjects(self) -> dict[str, dict[str, str]]:
-        """A name for each logged model and its settings, so that other settings do not pool."""
+        """The name to report each logged model under, by its id and then its settings' hash.
+
+        Further settings of one model get " (2)" and so on, so that their answers are not pooled.
+        """
         names: dict[str, dict[str, str]] = defaultdict(dict)
         for record in self._log.read(self._log.starts, ResponseRecord):
             if record.origin != "imported":
@@ -348,7 +355,7 @@ def _settings(record: ResponseRecord) -> str:
 
 
 def _answers_of(name: str, cell: ConversationCell) -> Iterator[Answer]:
-    """Yield the turns of the model under study, in each of the seats that it played."""
+    """Yield an `Answer` for each turn of the model under study, in any seat that it played."""
     moves, by_id = tuple(cell.moves), dict[str | None, Answer]()
     for move in moves:
         if move.played_by == SUBJECT:
@@ -379,7 +386,10 @@ def superseded_answers(
     epochs: Mapping[str, int],
     stranded: Collection[int],
 ) -> tuple[Superseded, ...]:
-    """Count the log's `rows` by why each does not count, given the planned `epochs`."""
+    """Return a `Superseded` count for each reason why the log's `rows` no longer count.
+
+    `epochs` has the number planned for each model.
+    """
     spec, find, histories = design.study.spec, cache(design.find), Histories(log)
     specs = spec.models | spec.partners
     models = {model.model for model in specs.values()}

@@ -83,13 +83,13 @@ def log_warnings(problems: Collection[Problem]) -> None:
 
 
 def allowed_sentence(snapshot: Snapshot) -> str | None:
-    """Return what Methods says of the refusals that study.toml lifts, if it lifts any."""
+    """Return the report's sentence on the checks that `allow` switches off, or `None`."""
     kinds = [ALLOWABLE[code] for code in snapshot.study.spec.allow if code in ALLOWABLE]
     return f"The study deliberately allowed {'; '.join(dict.fromkeys(kinds))}." if kinds else None
 
 
 def _unknown_allowances(snapshot: Snapshot) -> Iterator[Problem]:
-    """Yield each code under `allow` that names no refusal which can be lifted."""
+    """Yield a problem for each name under `allow` that is no check which can be switched off."""
     study = snapshot.study
     for number, code in enumerate(study.spec.allow):
         if code not in ALLOWABLE:
@@ -121,7 +121,7 @@ def _ambiguous_turns(snapshot: Snapshot) -> Iterator[Problem]:
 
 
 def _idle_value_labels(snapshot: Snapshot) -> Iterator[Problem]:
-    """Yield each label in the codebook that is for no value of its code."""
+    """Yield a warning for each of the codebook's `value_labels` whose value its code lacks."""
     return unused_value_labels(snapshot.study)
 
 
@@ -131,7 +131,10 @@ def _lost_backslashes(snapshot: Snapshot) -> Iterator[Problem]:
 
 
 def _fixed_seeds(snapshot: Snapshot) -> Iterator[Problem]:
-    """Yield each model whose epochs would be copies of one draw, unless it is asked for that."""
+    """Yield a problem for each model whose fixed seed would make every epoch the same answer.
+
+    A model at temperature 0 is exempt.
+    """
     study = snapshot.study
     if study.spec.epochs == 1:
         return
@@ -147,7 +150,7 @@ def _fixed_seeds(snapshot: Snapshot) -> Iterator[Problem]:
 
 
 def _options(options: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Yield each of a model's options with its path, those nested for the body included."""
+    """Yield (path of keys, value) for each of a model's API options, nested ones included."""
     for key, value in options.items():
         yield (key,), value
         if key in ("extra_body", "options") and isinstance(value, dict):
@@ -174,7 +177,10 @@ def _missing_logprobs(snapshot: Snapshot) -> Iterator[Problem]:
 
 
 def _unknown_units(snapshot: Snapshot) -> Iterator[Problem]:
-    """Yield each name under `sampled` or `cluster` that neither the design nor an import has."""
+    """Yield a problem for each name in `sampled` or `cluster` that is no factor of the study.
+
+    Imported factors count too.
+    """
     study, design = snapshot.study, snapshot.design
     if any(unknown_unit_problems(study, design.factors)):
         logged = {name: None for answer in snapshot.stream() for name in answer.record.params}
@@ -184,7 +190,10 @@ def _unknown_units(snapshot: Snapshot) -> Iterator[Problem]:
 
 
 def unknown_unit_problems(study: Study, factors: Iterable[str]) -> Iterator[Problem]:
-    """Yield each name under `sampled` or `cluster` that is none of `factors`, nor built in."""
+    """Yield a problem for each name in `sampled` or `cluster` that is not among `factors`.
+
+    Built-in names, such as `family` and `vignette`, are accepted too.
+    """
     analysis = study.spec.analysis
     known = dict.fromkeys([*factors, "family", "vignette"])
     key, names = "sampled", analysis.sampled or ()
@@ -220,7 +229,10 @@ def primary_problem(snapshot: Snapshot, primary: Primary) -> Problem | None:
 
 
 def _comparison_fault(snapshot: Snapshot, primary: Primary) -> tuple[str, str, str] | None:
-    """Return the key, cause and fix if a test against people has no such figure."""
+    """Return (TOML key, cause, fix) if a primary test against people's figures is invalid.
+
+    It is if the reference lacks its code, or if its margin is in the wrong units.
+    """
     try:
         published = {one.code: one for one in read_reference(snapshot)}
     except InputError:
@@ -231,7 +243,7 @@ def _comparison_fault(snapshot: Snapshot, primary: Primary) -> tuple[str, str, s
 
 
 def _margin_fault(primary: Primary) -> tuple[str, str, str] | None:
-    """Return the key, cause and fix if a rate's margin is given in points, not as a share."""
+    """Return (TOML key, cause, fix) if a rate's margin is written as 5 and not as 0.05."""
     if primary.margin and primary.margin >= 1:
         fix = f"For {primary.margin:g} percentage points, write {primary.margin / 100:g}."
         return "margin", "the margin of a rate is a share, under 1", fix

@@ -35,7 +35,7 @@ Levels = tuple[tuple[str, str], ...]  # some factors, each with a level
 
 
 class Entry(Struct, frozen=True, kw_only=True):
-    """One of people's figures. NaN is what the file does not say."""
+    """One published rate, mean or effect for people. A number that the file omits is NaN."""
 
     row: int
     outcome: str
@@ -48,7 +48,7 @@ class Entry(Struct, frozen=True, kw_only=True):
 
 
 class Published(Struct, frozen=True, kw_only=True):
-    """What a reference says of one code, or of one scale's score."""
+    """People's published figures for one code, or for one scale's score."""
 
     code: str
     numeric: bool  # `points` are in the code's own units, and not shares
@@ -101,7 +101,7 @@ def reference_table(study: Study) -> Table:
 
 
 def unplanned_levels(snapshot: Snapshot, published: Sequence[Published]) -> Iterator[Problem]:
-    """Yield a warning for each planned factor of which the reference has other levels too."""
+    """Yield a warning for each factor for which the reference has levels that the study lacks."""
     design, given = snapshot.design, defaultdict[str, dict[str, None]](dict)
     for entry in (entry for one in published for entry in one.points):
         for name, level in (*entry.cell, *product(entry.contrast[:1], entry.contrast[1:])):
@@ -118,7 +118,7 @@ def unplanned_levels(snapshot: Snapshot, published: Sequence[Published]) -> Iter
 
 
 def factor_names(snapshot: Snapshot) -> dict[str, str]:
-    """Return every name that a reference may take for a factor, by its column's key."""
+    """Return the factor names that a reference may use, keyed by their form as a column key."""
     design = snapshot.design
     names = [*design.factors, *design.drawn_factors, "family", "turn", "speaker"]
     for name in sorted({name for params in snapshot.logged_levels() for name in params}):
@@ -214,7 +214,10 @@ class _ReferenceReader:
         return numbers
 
     def _place(self, row: Row, is_effects: bool) -> tuple[Levels, tuple[str, ...]]:
-        """Return a row's cell and contrast. An empty level stands for all of a factor's levels."""
+        """Return a row's (factor, level) pairs and, for an effect, its (factor, level, baseline).
+
+        An empty level stands for all of a factor's levels, and is left out.
+        """
         levels = {self._factors[key]: row[key].strip() for key in self._columns}
         contrast: tuple[str, ...] = ()
         if self._is_long:
@@ -244,7 +247,10 @@ class _ReferenceReader:
         raise InputError(cause, where=self._table.where(row, "outcome"), fix=fix)
 
     def _on_a_scale(self, row: Row, outcome: str, cell: Levels) -> tuple[str, Levels]:
-        """Return a row's outcome and cell, as a scale's score if it names a scale and no item."""
+        """Return a row's outcome and levels, with the outcome renamed if it is a scale's score.
+
+        It is one if the row names no item. The scale then moves from the levels into the name.
+        """
         levels, (code, equals, value) = dict(cell), outcome.partition("=")
         scores = [name for name in self._scores if name.startswith(f"{code}:")]
         if not (self._scales and scores) or self._scales.items in levels:
@@ -260,7 +266,7 @@ class _ReferenceReader:
         raise InputError(cause, where=self._table.where(row, "outcome"), fix=fix)
 
     def published(self, name: str, entries: Sequence[Entry]) -> Published:
-        """Return one code's entries, as whole distributions too if every cell has one."""
+        """Return one code's entries as a `Published`, with distributions if all are complete."""
         code = (self._codes | self._scores)[name]
         is_number = _is_number(code)
         means = [one for one in entries if is_number and "=" not in one.outcome]
@@ -314,7 +320,10 @@ class _ReferenceReader:
         return shares
 
     def _whole(self, entries: Sequence[Entry], code: Code) -> list[Entry]:
-        """Return the share of every value in one cell, or nothing if some cannot be inferred."""
+        """Return an entry for every value of a code in one cell, with shares that add up to 1.
+
+        One missing share is inferred. The list is empty if the shares cannot be completed.
+        """
         given = {one.outcome: one for one in entries}
         total = sum(one.estimate for one in entries)
         outcomes = [f"{code.name}={value}" for value in code.values]
@@ -374,7 +383,10 @@ def _cell_key(cell: Levels) -> Levels:
 def _listed(
     cells: Sequence[Sequence[Entry]], scaled: Sequence[Sequence[Entry]], code: Code
 ) -> Iterator[Entry]:
-    """Yield the `scaled` entries whose outcomes the file lists: one alone, for two values."""
+    """Yield the entries of `scaled` for the outcomes that the file gives in `cells`.
+
+    A code with two values yields only one of them, since the other mirrors it.
+    """
     is_mirrored = code.kind == "nominal" and len(code.values) == 2
     for given, own in zip(cells, scaled, strict=True):
         by_outcome: Mapping[str, Entry] = {one.outcome: one for one in own}
@@ -385,7 +397,7 @@ def _listed(
 
 
 def _mean_step(shares: Sequence[Entry]) -> Entry:
-    """Return the mean of a rating, given the share of each step."""
+    """Return an entry with a rating's mean and SD, given an entry for each value's share."""
     steps = {int(one.outcome.partition("=")[2]): one.estimate for one in shares}
     mean = sum(step * share for step, share in steps.items())
     sd = math.sqrt(sum((step - mean) ** 2 * share for step, share in steps.items()))

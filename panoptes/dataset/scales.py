@@ -51,13 +51,13 @@ def scored_code(code: Code, scale: str) -> Code:
 
 
 def merged_codes(codes: Iterable[Code]) -> list[Code]:
-    """Return `codes`, with those for the items of one prompt as the one code that was declared."""
+    """Return `codes` with the per-item copies of a questionnaire's code merged back into one."""
     named = (replace(code, name=code.item.code, item=None) if code.item else code for code in codes)
     return list({code.name: code for code in reversed(list(named))}.values())[::-1]
 
 
 def items_in(params: Params, order: str) -> dict[str, Params]:
-    """Return a prompt's levels as if each item of an order had been asked alone, by its label."""
+    """Return, by label, each item's levels together with those that its whole prompt shares."""
     shared = {name: level for name, level in params.items() if not name.startswith(f"{order}.")}
     return {label: shared | own for label, own in drawn_levels(params, order).items()}
 
@@ -121,7 +121,7 @@ def read_questionnaire(
 def _by_item(
     codes: Sequence[Code], conditions: Iterable[Condition | ResponseRecord]
 ) -> Iterator[tuple[str, Params]]:
-    """Yield the conditions, with one for each item where a prompt has several."""
+    """Yield (family, levels) for each vignette, or for each of its items if it asks several."""
     orders = dict.fromkeys(code.item.order for code in codes if code.item)
     for condition in conditions:
         family, params = condition.family, condition.params

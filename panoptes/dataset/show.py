@@ -94,7 +94,7 @@ def _answered(
 
 
 def _key(answer: Answer) -> _Key:
-    """Return what the answers of one conversation have in common."""
+    """Return a tuple that identifies the conversation to which an answer belongs."""
     record = answer.record
     return record.vignette_id, answer.name, record.epoch, record.origin == "imported"
 

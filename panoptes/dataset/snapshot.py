@@ -58,7 +58,7 @@ class Snapshot:
         return fresh
 
     def without(self, rehearsals: tuple[Rehearsal, ...]) -> "Snapshot":
-        """Return this snapshot as it will be once a run has set `rehearsals` aside."""
+        """Return a snapshot that ignores the simulated answers which `rehearsals` set aside."""
         if not rehearsals:
             return self
         study, other = self.study, Snapshot(self.study, self._epochs)
@@ -73,12 +73,15 @@ class Snapshot:
 
     @property
     def sent_as_stored(self) -> set[str]:
-        """The families that keep a workbook's stored numbers only because answers to them exist."""
+        """The names of the families that print a workbook's numbers raw, and not as formatted.
+
+        They do so only because the log has answers to prompts with the raw numbers.
+        """
         return self._designs[1]
 
     @cached_property
     def _designs(self) -> tuple[Design, set[str]]:
-        """The design, and the families in it that keep a workbook's numbers as stored."""
+        """The pair of `design` and `sent_as_stored`, which are worked out together."""
         design, kept = load_design(self.study, TurnRules(self.study)), {}
         for family in design.families:
             if family.shows_formats and len(family) and self.index.answers["responses"]:
@@ -89,7 +92,7 @@ class Snapshot:
         return design.with_families(families), set(kept)
 
     def _rows(self, design: Design, family: Family) -> set[int]:
-        """Return the log's rows that one form of a family asks for."""
+        """Return the numbers of the log's rows that answer this family's prompts."""
         plan, spec = Plan(design.with_families([family]), is_cached=False), self.study.spec
         placed = (Placement(plan.source(name, spec.epochs), self.index) for name in spec.models)
         return {row for placement in placed for row in placement.rows.tolist()}
@@ -147,7 +150,7 @@ class Snapshot:
 
     @cached_property
     def sources(self) -> tuple[Source, ...]:
-        """Each model's planned cells. A gateway plans nothing, and has those that it relayed."""
+        """A `Source` of planned cells for each model. A gateway's has the calls that it relayed."""
         if self.study.is_gateway:
             return tuple(self._relayed())
         if self.plan is None:
@@ -221,7 +224,7 @@ class Snapshot:
         return record in self.log.lines_of(record.response_id).values()
 
     def gaps(self, turn: int | None = None) -> list[Gap]:
-        """Return the planned cells that are not whole, or that have no answer to `turn`."""
+        """Return the `Gap`s of the cells that lack any answer, or else the answer to `turn`."""
         planned = (gap for cells in self.cells.values() for gap in cells.gaps(self.log, turn))
         return [*planned, *imported_gaps(self.index.failures.values(), self.records(), turn)]
 
@@ -232,7 +235,7 @@ class Snapshot:
 
     @cached_property
     def superseded(self) -> tuple[Superseded, ...]:
-        """The logged answers that do not count, by cause."""
+        """A count of the logged answers that no longer count, for each cause."""
         rows = np.flatnonzero(~self._reader.counts).tolist()
         return superseded_answers(self.design, self.log, rows, self.epochs, self.stranded)
 

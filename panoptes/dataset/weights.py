@@ -19,7 +19,7 @@ _Row = tuple[tuple[str, str], ...]  # the levels that name a table's row
 
 
 def weight_factor(design: Design, names: Iterable[str]) -> str | None:
-    """Return which of some factors' `names` holds the weights, and so is no factor."""
+    """Return the one of `names` that holds the weights and is no real factor, or `None`."""
     declared = design.study.spec.analysis.weights or ""
     keys = {column_key(name): name for name in names}
     name = keys.get(column_key(declared)) or keys.get(column_key(declared.rpartition(".")[2]))
@@ -34,7 +34,7 @@ def is_in_a_table(design: Design) -> bool:
 
 
 def read_weights(design: Design, vignettes: Sequence[Condition | ResponseRecord]) -> list[float]:
-    """Return each vignette's weight. Those of a family that has none get the others' mean.
+    """Return a weight for each vignette. A family with no weights gets the mean of the rest.
 
     Raises:
         InputError: If `weights` names no column, or a weight is missing, negative or no number.

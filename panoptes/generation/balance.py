@@ -163,7 +163,7 @@ class _Requests(dict[int, object]):
 
 
 def _unused_columns(family: Family, axis: Axis) -> Iterator[Problem]:
-    """Yield each factor of ready-made cells that is crossed with the others, and never shown.
+    """Yield a problem for each factor of a `[cells]` table that never changes the prompt.
 
     A column that only describes its rows is exempt: no two rows differ in it alone.
     """

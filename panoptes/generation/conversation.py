@@ -56,7 +56,7 @@ class SeatHistory(History):
         self._script: tuple[list[str], list[Schema | None]] | None = ([], []) if is_plain else None
 
     def leave_script(self) -> None:
-        """Note that what is asked now depends on an answer, so ids must hash their context."""
+        """Note that prompts now depend on answers, so each call's id must hash its history."""
         self._script = None
 
     def ask(
@@ -136,7 +136,7 @@ class ConversationCell:
         self._begin(as_0_2=False)
 
     def _begin(self, *, as_0_2: bool) -> None:
-        """Go back to the start, to read answers as today or as release 0.2 did."""
+        """Reset the conversation to its start. With `as_0_2`, codes are read as in release 0.2."""
         self._as_0_2 = as_0_2
         self.moves: list[Move] = []
         self.records: list[ResponseRecord] = []
@@ -181,14 +181,14 @@ class ConversationCell:
             self.call, self.ended_early, self.detail = None, end.reason, end.detail
 
     def _logged_answer(self, call: Call, log: Log) -> ResponseRecord:
-        """Return a call's logged answer, and end if it followed another earlier answer."""
+        """Return a call's logged answer, or end the conversation if its history has changed."""
         record = log[call.id]
         if record.parent_sha256 not in (None, call.labels.parent_sha256):
             raise _EndedError(BROKEN_HISTORY)
         return record
 
     def remaining(self, log: Log) -> Remaining:
-        """Return the answers that are logged, the next call, and bounds on later calls."""
+        """Return the logged answers' ids, the next call, and size limits for later calls."""
         logged = self.advance(log)._logged
         if self.call is None:
             return Remaining(logged, ended_early=self.ended_early)
@@ -336,7 +336,7 @@ class ConversationCell:
             raise _EndedError(TOO_LONG, detail)
 
     def _scope(self, turn: Turn, seat: Seat | None = None) -> Scope:
-        """Return the names that the conversation gives to a template at this turn."""
+        """Return the template variables, such as `answers` and `state`, for this turn and seat."""
         scope: Scope = {
             "round": turn.round,
             "answers": self._answers,
@@ -349,7 +349,7 @@ class ConversationCell:
         return scope
 
     def _filled(self, fill: Callable[..., T], template: Template, scope: Scope) -> T:
-        """Return `fill(template, scope)`, or fail in the way that suits the moment.
+        """Return `fill(template, scope)`, which renders or evaluates it, and handle any error.
 
         Before any answer, a fault is the spec's and raises `InputError`. Afterwards a model's words
         may be its cause, so it ends only this conversation.
@@ -398,11 +398,14 @@ class ConversationCell:
         )
 
     def _later(self) -> Iterator[Bound]:
-        """Return an upper bound on each call that could follow the next one."""
+        """Return a `Bound`, the largest possible request, for each call after the next one."""
         return islice(self._bounds(), 1, None)
 
     def _bounds(self) -> Iterator[Bound]:
-        """Yield a bound on each call left, were every `when` true and every tool used."""
+        """Yield a `Bound`, the largest possible request, for each call that could remain.
+
+        It assumes that every `when` is true and every tool round is used.
+        """
         sizes = {name: copy(history.size) for name, history in self._histories.items()}
         for at in range(self._at, len(self.setup.turns)):
             turn = self.setup.turns[at]
@@ -428,7 +431,7 @@ class ConversationCell:
     def _calls(
         self, size: HistorySize, turn: Turn, seat: Seat, tool_rounds: int
     ) -> Iterator[Bound]:
-        """Yield a bound on each call that a seat could make in one turn, tool rounds too."""
+        """Yield the largest possible request for each call in a seat's turn, tool rounds too."""
         most = self.setup.family.spec.max_tool_rounds if any(self._tool_results(seat)) else 0
         for number in range(tool_rounds, most + 1):
             if number > tool_rounds:

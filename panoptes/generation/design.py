@@ -53,7 +53,7 @@ class Design:
 
     @cached_property
     def drawn_names(self) -> dict[str, DrawnName]:
-        """The name under which each level of a drawn option is recorded, with its parts."""
+        """Each name such as `order.A.job`, mapped to its parts: order, label and factor."""
         return {
             drawn_name(order.name, label, name): DrawnName(order.name, label, name)
             for order in filter(None, (family.drawn for family in self.families))
@@ -79,12 +79,12 @@ class Design:
         return Setup(family, cell, self.resources)
 
     def preflight(self) -> Iterator[int]:
-        """Yield the positions of the vignettes to render before any call."""
+        """Yield the positions of the vignettes to test-render for errors before any call."""
         for family, span in zip(self.families, self.spans(), strict=True):
             yield from (span[position] for position in family.preflight)
 
     def some_setups(self, family: Family) -> Iterator[Setup]:
-        """Yield the longest conversation of a reacting family, and a spread of its others."""
+        """Yield the `Setup` of a family's longest vignette, and of a sample of its others."""
         positions = family.preflight
         spread = positions[1 :: len(positions) // _SAMPLED_SETUPS + 1]
         return (self.setup(family, family.cells[at]) for at in (*positions[:1], *spread))
@@ -119,7 +119,7 @@ class Design:
         return self.families[number], position - self._starts[number]
 
     def spans(self) -> list[range]:
-        """Return the positions of each family's vignettes."""
+        """Return a range for each family, with the positions of its vignettes in the design."""
         return [range(*self._starts[n : n + 2]) for n in range(len(self.families))]
 
     def condition(self, position: int) -> Condition:

@@ -85,7 +85,7 @@ class OptionPool(Struct, frozen=True):
         return None if partial or len(found) > most else found
 
     def sample(self, seed: str, most: int) -> Iterator[OptionSet]:
-        """Yield up to `most` different sets, in an order that is balanced wherever it stops."""
+        """Yield up to `most` different sets, ordered so that every prefix has balanced levels."""
         random, seen = Random(seed), set[OptionSet]()
         dealer = _Dealer(self, random)
         while len(seen) < most and (dealt := dealer.deal(seen)):
@@ -125,7 +125,7 @@ class Links:
 
 
 class _Deck:
-    """A shuffled deck of an axis's points. Each is in it once or twice, so none lags."""
+    """A shuffled deck of an axis's points, refilled so that all are dealt about equally often."""
 
     def __init__(self, points: Sequence[int], random: Random) -> None:
         self._points, self._random = points, random
@@ -133,7 +133,10 @@ class _Deck:
         self._held = Counter[int]()
 
     def cards(self, attempt: int) -> Iterator[int]:
-        """Yield the cards from the top. A later attempt first shuffles more of them."""
+        """Yield the deck's points from the top, without removing them.
+
+        Each retry, counted by `attempt`, first shuffles more of the top ones.
+        """
         if len(self._held) < len(self._points):
             added = self._shuffled([point for point in self._points if self._held[point] < 2])
             self._cards += added
@@ -190,7 +193,7 @@ class _Dealer:
         return None
 
     def _hand(self, axis: int, attempt: int) -> list[int]:
-        """Return a point of one axis for each option, or fewer if they cannot be kept apart."""
+        """Return a point of one axis for each option of a set, or fewer if too many would clash."""
         attribute, decks, size = self._pool.attributes[axis], self._decks[axis], self._pool.size
         if (links := self._links[axis]) is None:
             return [next(deck.cards(attempt)) for deck in decks]
@@ -242,7 +245,7 @@ class DrawnOrder:
         self.problems: list[Problem] = []
 
     def _drawn_columns(self, axes: Sequence[Axis]) -> dict[str, list[str]]:
-        """Return the name of each drawn axis, with the columns whose values stay apart."""
+        """Return, by drawn axis, the columns in which the options of a set must all differ."""
         known, drawn = {axis.name: axis for axis in axes}, dict[str, list[str]]()
         for number, entry in enumerate(self._spec.draw):
             name, _, column = entry.partition(".")
@@ -256,7 +259,7 @@ class DrawnOrder:
         return drawn
 
     def _template(self) -> Template:
-        """Return the template of one option, which one plain factor can do without."""
+        """Return the template that words one option. By default it prints the only drawn factor."""
         if self._spec.template is not None:
             return load_template(self._spec.template, self._path, "orders", self.name, "template")
         if len(self.axes) > 1 or self.axes[0].tables:
@@ -307,7 +310,10 @@ class DrawnOrder:
             raise InputError(cause, where=self.where, fix=fix)
 
     def _strata(self, exclusions: Sequence[Exclusion]) -> list[list[Exclusion]]:
-        """Return each combination of exclusions that some levels of the other factors switch on."""
+        """Return each distinct list of exclusions that can apply to the options of one cell.
+
+        Which apply depends on the cell's levels of the factors that are not drawn.
+        """
         named = {name for rule in exclusions for name in rule.levels}
         others = {f.name: f.levels for axis in self.others for f in axis.factors if f.name in named}
         if prod(map(len, others.values())) > _MAX_STRATA:
@@ -424,9 +430,9 @@ class DrawnOrder:
         return "-".join(axis.points[n].token for axis, n in zip(self.axes, profile, strict=True))
 
     def option(self, label: str, profile: Profile, scope: Scope, rows: str) -> tuple[Option, Scope]:
-        """Return one option as it is shown, and what its levels give to templates.
+        """Return one rendered `Option`, and the template variables that its levels give.
 
-        An option whose words depend on its own levels alone is worded once.
+        An option whose words depend on its own levels alone is rendered once, and cached.
         """
         option, values = self._worded.get(profile) or self._word(profile, scope, rows)
         if not self._uses and len(self._worded) < _MAX_REMEMBERED:
@@ -462,7 +468,7 @@ class _Shown(Struct, frozen=True, gc=False):
 
 
 def _words(values: Mapping[str, object]) -> dict[str, str]:
-    """Return what each drawn factor prints, and each of its fields or columns."""
+    """Return the text of each of an option's variables, and of their fields, by name."""
     words = {
         name: value if isinstance(value, str) else str(value) for name, value in values.items()
     }
@@ -483,7 +489,7 @@ def _set_token(tokens: Sequence[str]) -> str:
 
 
 def _without_repeats(sets: Iterator[OptionSet | None]) -> Iterator[OptionSet]:
-    """Yield each set once, in order, and skip the gaps."""
+    """Yield each set once, in order, skipping any `None`."""
     seen: set[OptionSet] = set()
     for options in sets:
         if options and options not in seen:

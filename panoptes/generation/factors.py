@@ -286,7 +286,7 @@ def default_labels(size: int, *, numbered: bool = False) -> Names:
 
 
 def orders_of(spec: OrderSpec, size: int, seed: int, where: str) -> tuple[Names, Orders]:
-    """Return an order's levels, and the function that arranges options for each of them."""
+    """Return an order factor's level names, and a function that gives each level's ordering."""
     if spec.resolved_kind == "shuffled":
         wanted, possible = spec.count or 2, _permutations(size)
         if wanted > possible:
@@ -327,7 +327,10 @@ def _shuffles(names: Names, wanted: int, seed: int, rows: str) -> list[Names]:
 
 
 def wording_order(axes: Sequence[Axis]) -> list[tuple[int, str]]:
-    """Return each worded name with its axis's index, after the names that it uses."""
+    """Return (axis index, name) for each variable that has a wording, in rendering order.
+
+    A wording is the template that a level prints as. Each comes after those that it uses.
+    """
     owners = {name: number for number, axis in enumerate(axes) for name in axis.fields}
     needs = {name: uses for axis in axes for name, uses in axis.uses.items()}
     try:

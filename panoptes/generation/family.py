@@ -138,7 +138,7 @@ class Family:
 
     @cached_property
     def shows_formats(self) -> bool:
-        """Whether some number of a workbook is given to templates as it is shown."""
+        """Whether any number from a workbook is printed in its cell's format, such as 15%."""
         axes = (*self.axes, *(self.drawn.axes if self.drawn else ()))
         workbooks = (a for a in axes if any(t.suffix.lower() in WORKBOOKS for t in a.tables))
         for value in (v for axis in workbooks for p in axis.points for v in p.values.values()):
@@ -148,7 +148,7 @@ class Family:
         return False
 
     def as_stored(self, seed: int) -> "Family":
-        """Return this family with workbooks' numbers printed as stored, unless its spec says."""
+        """Return a copy that prints workbooks' numbers raw, unless the spec sets `numbers`."""
         spec = self.spec
         tables = {n: replace(t, numbers=t.numbers or "stored") for n, t in spec.tables.items()}
         cells = spec.cells and replace(spec.cells, numbers=spec.cells.numbers or "stored")
@@ -220,7 +220,10 @@ class Family:
 
     @cached_property
     def _index(self) -> tuple[Numbers, Numbers]:
-        """The ids' hashes in order, with their positions: a tenth of the memory of a dict."""
+        """Two arrays for finding a vignette by id: the ids' sorted hashes, and their positions.
+
+        They take a tenth of the memory of a dict.
+        """
         hashes = np.fromiter(map(hash, map(self.vignette_id, self.cells)), np.int64, len(self))
         positions = hashes.argsort()
         return hashes[positions], positions
@@ -235,14 +238,18 @@ class Family:
         return scope
 
     def scope_for(self, template: Template, cell: Coordinates, scope: Scope, given: Scope) -> Scope:
-        """Return `scope` with a conversation's `given` names and the wordings that use them."""
+        """Return the variables for rendering `template` in the middle of a conversation.
+
+        They are the cell's `scope`, the conversation's `given` ones, and the levels' wordings that
+        depend on those.
+        """
         scope, late = given | scope, self.names.late
         needed = template.names.union(*(late.get(name, ()) for name in template.names))
         self._word(scope, cell, lambda name: name in late and name in needed)
         return scope
 
     def _word(self, scope: Scope, cell: Coordinates, is_due: Callable[[str], bool]) -> None:
-        """Render into `scope` each wording of a cell whose name `is_due`."""
+        """Render into `scope` the wording of each of a cell's variables that passes `is_due`."""
         rows = "-".join([self.axes[n].points[cell[n]].token for n in self._table_axes])
         for number, name in self._wordings:
             if is_due(name) and (word := self.axes[number].points[cell[number]].wordings.get(name)):
@@ -278,7 +285,7 @@ class Family:
         return [*tables, *declared.values(), *orders]
 
     def _with_drawn_columns(self, name: str, table: TableSpec) -> TableSpec:
-        """Return a table's spec in which each column that `draw` keeps apart is a factor."""
+        """Return a table's spec with the columns named under an order's `draw` added as factors."""
         entries = (one.partition(".") for order in self.spec.orders.values() for one in order.draw)
         apart = [column for drawn, _, column in entries if drawn == name and column]
         columns = dict.fromkeys(map(column_key, (*table.factors, *apart)))
@@ -295,7 +302,10 @@ class Family:
         return DrawnOrder(names[0], self.spec.orders[names[0]], self.path, self.axes)
 
     def _draw(self, drawn: DrawnOrder, sample: SampleSpec | None, seed: int) -> list[Exclusion]:
-        """Put the order's axis in place of the drawn ones, and return the options' exclusions."""
+        """Draw the sets of options, and replace the drawn factors' axes with one axis of sets.
+
+        Returns the exclusions that name a drawn factor.
+        """
         factors = {factor.name: factor for axis in self.axes for factor in axis.factors}
         numbers = [n for n, rule in enumerate(self.spec.exclude) if drawn.factors.keys() & rule]
         exclusions = read_exclusions(self.spec, self.path, factors, [], only=numbers)
@@ -305,13 +315,16 @@ class Family:
         return exclusions
 
     def _cells_showing(self, rule: Exclusion) -> dict[int, frozenset[int]]:
-        """Return, as `Space.excluded` has them, the cells in which an option matches `rule`."""
+        """Return, by axis index, the points of the cells in which an option matches `rule`.
+
+        This is the form that `Space.excluded` holds.
+        """
         assert self.drawn
         showing = self.drawn.points_showing(rule, len(self.factors[self.drawn.name].levels))
         return self.space.points_matching(rule) | {len(self.axes) - 1: showing}
 
     def _checked_names(self) -> TemplateNames:
-        """Return what templates may name, having refused any other name in any branch."""
+        """Return the family's `TemplateNames`, after refusing any template's unknown variable."""
         fields = dict.fromkeys(self._constants, ()) | _defined_names(self.axes)
         if self.drawn:
             of_options = _defined_names([*self.axes[:-1], *self.drawn.axes])

@@ -59,7 +59,7 @@ class HistorySize:
         self.forget()
 
     def forget(self) -> None:
-        """Go back to the size of the prelude alone."""
+        """Reset the counts to those of the prelude, the scripted messages that open the history."""
         self._most = sum(map(size_of, self._prelude))
         self._likely = self._most // _BYTES_PER_TOKEN
         self._images: tuple[Image, ...] = ()
@@ -88,7 +88,7 @@ class HistorySize:
             self._likely += self._model.max_tokens // 2
 
     def bound(self, schema: Schema | None) -> Bound:
-        """Return an upper bound on a call that sends this history."""
+        """Return a `Bound`, the largest possible request, for a call that sends this history."""
         messages = (Message("user", self._images),)
         return Bound(
             self._model,
@@ -163,7 +163,7 @@ class ScriptedCell(Struct):
         return self.turns[-1].response_id
 
     def remaining(self, log: Log) -> Remaining:
-        """Return the answers that are logged, the next call, and bounds on later calls."""
+        """Return the logged answers' ids, the next call, and size limits for later calls."""
         if self.id in log:
             return Remaining([turn.response_id for turn in self.turns if turn.response_id in log])
         if len(self.turns) == 1:
@@ -184,7 +184,7 @@ class ScriptedCell(Struct):
         return Remaining(logged, ended_early=EMPTY_ANSWER)
 
     def _next_turn(self, due: int, history: History) -> Remaining:
-        """Return the call for turn number `due`, with bounds on it and on the turns after it."""
+        """Return the `Remaining` work of a cell whose next call is for turn number `due`."""
         call = self._call(due, history.messages, history.last)
         continues = any(turn.schema == call.schema for turn in self.turns[due + 1 : due + 2])
         later, bound = partial(self._later, history), next(self._bounds(history))
@@ -213,11 +213,11 @@ class ScriptedCell(Struct):
         )
 
     def _later(self, history: History) -> Iterator[Bound]:
-        """Return an upper bound on each call after the next one."""
+        """Return a `Bound`, the largest possible request, for each call after the next one."""
         return islice(self._bounds(history), 1, None)
 
     def _bounds(self, history: History) -> Iterator[Bound]:
-        """Yield an upper bound on the call of each turn that is not logged."""
+        """Yield a `Bound`, the largest possible request, for each turn that is not logged."""
         size = copy(history.size)
         for turn in self.turns[len(self.logged) :]:
             size.add(size_of(turn.prompt))

@@ -42,9 +42,10 @@ def table_axis(name: str, spec: TableSpec, path: Path, problems: list[Problem]) 
 def cells_axis(
     spec: CellsSpec, path: Path, declared: Mapping[str, Axis], problems: list[Problem]
 ) -> Axis:
-    """Return the axis of `[cells]`, whose columns a template reads by their bare names.
+    """Return the axis of a `[cells]` table, in which each row is one combination of levels.
 
-    A column that is also `declared` under `[factors]` has its types, order and wordings from there.
+    A template reads its columns by their bare names. A column that is also `declared` under
+    `[factors]` has its types, order and wordings from there.
     """
     where = place(path, "cells")
     tables = _read(spec, path, where, problems)
@@ -102,7 +103,7 @@ def _cell(
     lookups: Mapping[str, Mapping[str, Point]],
     own_id: Params,
 ) -> Point:
-    """Return the point that one row of ready-made cells makes."""
+    """Return the axis's point for one row of a `[cells]` table."""
     cells, caveats = _cells(table, row, spec)
     values: Scope = {key: text for key, text in cells.items() if key not in names}
     size = sum(map(len, values.values()))
@@ -173,7 +174,10 @@ def _shared_columns(tables: Sequence[Table]) -> list[str]:
 def _cells(
     table: Table, row: Row, spec: CellsSpec
 ) -> tuple[dict[str, str], dict[str, tuple[str, str, Caveat]]]:
-    """Return a row's texts for templates, and the caveats of those that may still mislead."""
+    """Return two dicts by column: a row's texts, and notes on those that may be misread.
+
+    Each note is the cell's location, its text and a `Caveat`.
+    """
     # With plain line feeds, so that ids do not depend on who saved the file.
     cells = {key: text.replace("\r\n", "\n") for key, text in row.cells.items()}
     caveats = dict(row.caveats or {})

@@ -65,7 +65,7 @@ class _Use(Struct, frozen=True):
 
     @property
     def is_printed(self) -> bool:
-        """Whether its text goes into the prompt, with nothing to stand in for an empty one."""
+        """Whether its text is printed in the prompt, with no `default` filter for empty text."""
         for node in self.ancestors:
             if not isinstance(node, nodes.Filter) or _is_filter(node, "default", "d", "length"):
                 return isinstance(node, nodes.Output)
@@ -106,7 +106,7 @@ class _Use(Struct, frozen=True):
         return [other.value for other in others if isinstance(other, nodes.Const)]
 
     def value_in(self, point: Point) -> object:
-        """Return what it reads at one point of its axis, or `None` if that is not fixed."""
+        """Return the variable's value at one point of its axis, or `None` if that is not fixed."""
         value = point.values.get(self.name)
         if self.field is None:
             return value
@@ -167,7 +167,10 @@ def prompt_problems(design: Design, family: Family) -> Iterator[Problem]:
 
 
 def _odd_cells(axis: Axis, points: Sequence[Point], uses: Sequence[_Use]) -> Iterator[Problem]:
-    """Yield each kind of cell that reaches a prompt or a level, and is not what it seems."""
+    """Yield problems for suspect spreadsheet cells, such as `#REF!`, used in prompts or levels.
+
+    There is one problem for each column and kind of fault.
+    """
     levels = {column_key(factor.name) for factor in axis.factors if factor.kind != "table"}
     spared = {text for use in uses for text in use.compared_with()}  # the template looks for these
     found: dict[tuple[str, str], list[tuple[str, Caveat]]] = defaultdict(list)
@@ -190,7 +193,7 @@ def _odd_cells(axis: Axis, points: Sequence[Point], uses: Sequence[_Use]) -> Ite
 def _empty_cells(
     family: Family, axis: Axis, points: Sequence[Point], uses: Sequence[_Use]
 ) -> Iterator[Problem]:
-    """Yield each column that is printed with no `if` about it, and is empty in some row."""
+    """Yield a problem for each column that is empty in some row, and printed without an `if`."""
     if not axis.tables:
         return
     tested = {use.spelt for use in uses if use.is_tested}
@@ -225,7 +228,10 @@ def _has_error(point: Point) -> bool:
 
 
 def _order_of_spare_option(family: Family, use: _Use) -> str | None:
-    """Return the order in which `use` is all of an option that an item can do without."""
+    """Return the name of the order whose third or later option is just `use`, or `None`.
+
+    Such an option may be empty, since two are enough for a choice.
+    """
     outputs = [node for output in use.template.tree.find_all(nodes.Output) for node in output.nodes]
     for name in family.spec.orders:
         # The first two options are needed for there to be a choice.

@@ -273,7 +273,7 @@ class TemplateNames:
                 self.late[name] = used.union(*(self.late.get(each, ()) for each in used))
 
     def needs(self, template: Template) -> frozenset[str]:
-        """Return the conversation's names, such as `answers`, that a template depends on."""
+        """Return the conversation variables, such as `answers`, that a template depends on."""
         return self._of(template.names)
 
     def reacts(self, template: Template | None) -> bool:
@@ -303,7 +303,7 @@ class TemplateNames:
                 self._check(tool.result, {**in_turn, "arguments": arguments})
 
     def _of(self, names: Iterable[str]) -> frozenset[str]:
-        """Return the conversation's names that any of `names` depends on."""
+        """Return the conversation variables, such as `answers`, that any of `names` depends on."""
         return frozenset().union(*(self._needs.get(name, ()) for name in names))
 
     def _check(self, template: Template, given: Fields) -> None:
@@ -325,7 +325,7 @@ class TemplateNames:
                 raise InputError(f'an answer has no "{node.attr}"', where=where, fix=fix)
 
     def codes(self, template: Template) -> Iterator[tuple[str, str]]:
-        """Yield each code that a template reads off an answer, with its place."""
+        """Yield (code name, file and line) for each code that a template reads from an answer."""
         if not self.reacts(template):
             return
         for node in template.tree.find_all(nodes.Getattr):

@@ -84,7 +84,7 @@ class Shuffle:
 
     @cached_property
     def _opening(self) -> list[int]:
-        """The plan's first cells, each picked for having the levels that were seen least."""
+        """The positions of the vignettes to buy first, picked to cover many levels early."""
         random = np.random.default_rng([self.seed, 1])
         drawn = [
             span[within]
@@ -180,7 +180,7 @@ class Plan:
         return replace(source, shortcuts=Shortcuts(partial(self._ids, model, epochs, first), walk))
 
     def partners(self) -> Iterator[Source]:
-        """Yield a source for each model that plays a seat and is not under study there."""
+        """Yield an empty `Source` for each model that plays a seat but is not under study there."""
         if not self.design.reacting:
             return
         models: dict[str, ModelSpec] = {}
@@ -198,7 +198,7 @@ class Plan:
     def _walk(
         self, model: ModelSpec, epochs: int, first: int, wanted: Iterable[int] | None = None
     ) -> Iterator[Cell]:
-        """Yield a model's cells in the plan's order, or only those flagged in `wanted`."""
+        """Yield a model's cells in the plan's order. `wanted` has a true or false for each cell."""
         asked, cells = model_hash(model), chain.from_iterable(self.shuffle.stretches(epochs, first))
         for epoch, position in cells if wanted is None else compress(cells, wanted):
             if not (question := self._questions[position]):
@@ -214,7 +214,7 @@ class Plan:
     def _ids(
         self, model: ModelSpec, epochs: int, first: int
     ) -> Iterator[tuple[NDArray[np.bytes_], NDArray[np.int64]]]:
-        """Yield, stretch by stretch, a model's response ids and each cell's number of turns."""
+        """Yield two arrays for each block of cells: response ids, and each cell's turn count."""
         asked, spans = model_hash(model), self.design.spans()
         turns = np.array([len(family.outline.steps) for family in self.design.families])
         for stretch in self.shuffle.stretches(epochs, first):
@@ -242,12 +242,12 @@ class Plan:
         return np.array(ids, dtype=np.bytes_)
 
     def _with_images(self, model: ModelSpec) -> Iterator[ConversationCell]:
-        """Yield a cell for each way in which the design shows images to this model."""
+        """Yield an example cell of this model for each distinct use of images in the design."""
         return (ConversationCell(setup, model, 0) for setup in self._setups_with_images)
 
     @cached_property
     def _setups_with_images(self) -> list[Setup]:
-        """One setup for each way in which the design shows images to its players."""
+        """One example `Setup` for each distinct sequence of players and the images shown them."""
         families = (each for each in self.design.reacting if any(each.outline.images()))
         setups = (self.design.setup(family, cell) for family in families for cell in family.cells)
         distinct = {

@@ -167,7 +167,7 @@ class SeatPrompt(Struct, frozen=True):
 
 
 class Turn(Struct, frozen=True):
-    """One round of a step in one vignette, with what each seat may be asked."""
+    """One repetition of the first prompt or a follow-up, with what each seat may be asked."""
 
     step: Step
     round: int

@@ -218,14 +218,14 @@ class Space:
         return CoordinateList(list(matrix.T), len(matrix))
 
     def _column(self, axis: int) -> Numbers:
-        """Return one axis's point in each cell of the whole grid."""
+        """Return an array with the index of one axis's point for every cell of the whole grid."""
         size = self.sizes[axis]
         points = np.arange(size, dtype=np.min_scalar_type(size))
         before, after = math.prod(self.sizes[:axis]), math.prod(self.sizes[axis + 1 :])
         return np.tile(np.repeat(points, after), before)
 
     def points_matching(self, exclusion: Exclusion) -> dict[int, frozenset[int]]:
-        """Return the points that an exclusion matches, for each axis that it speaks of."""
+        """Return, by axis index, the points that an exclusion matches on the axes it names."""
         matching = {}
         for number, axis in enumerate(self.axes):
             part = exclusion.limited_to([factor.name for factor in axis.factors])
@@ -235,7 +235,7 @@ class Space:
         return matching
 
     def _open_points(self, axis: int) -> list[int]:
-        """Return an axis's points that are not excluded outright, over which to balance."""
+        """Return the indexes of an axis's points, less those that are excluded in every cell."""
         closed = {point for rule in self.excluded if list(rule) == [axis] for point in rule[axis]}
         return [point for point in range(self.sizes[axis]) if point not in closed]
 

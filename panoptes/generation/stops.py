@@ -81,7 +81,7 @@ class Stops:
         return stop.precision if tests in (self._tests, None) else None
 
     def record(self, name: str, epochs: int, precision: float, *, reached: bool) -> None:
-        """Plan `epochs` for a model, and say whether it has `reached` the precision with them."""
+        """Log how many `epochs` a model is to have, and whether they `reached` the precision."""
         stop = Stop(
             at=datetime.now(UTC),
             plan=self._plans[name],
@@ -94,7 +94,7 @@ class Stops:
         self.by_model[name] = stop
 
     def _was_rehearsed(self, stop: Stop, log: LogName, name: str | None = None) -> bool:
-        """Return whether a stop rested on simulated lines of `log`, which no longer count."""
+        """Return whether a stop was decided on simulated lines of `log`, since set aside."""
         model = name and self._study.spec.models[name].model
         later = (each for each in self._rehearsals if each.log == log and each.at > stop.at)
         return any(model in (each.model, None) for each in later)
@@ -143,7 +143,10 @@ def _current_tests(study: Study) -> str:
 
 
 def _tests_when(study: Study, at: datetime) -> str | None:
-    """Return the tests' hash by the specs that the last run before `at` kept, if they are there."""
+    """Return the hash of the primary tests as they were in the last run begun before `at`.
+
+    It is `None` if that run's copies of the specs are missing.
+    """
     for run in reversed(run_records(study.logs)):
         if run.started_at <= at:
             kept = {
@@ -178,7 +181,7 @@ def _tests_hash(spec: Table, codebook: Table) -> str:
 
 
 def _material(table: Table) -> Table:
-    """Return a spec's table without the keys that change no interval."""
+    """Return a TOML table without the keys that cannot affect a confidence interval."""
     return {key: value for key, value in table.items() if key not in _IMMATERIAL}
 
 

@@ -206,7 +206,10 @@ def check_template(template: Template, fields: Mapping[str, Sequence[str]]) -> N
 
 
 def outer_name(node: nodes.Node, template: Template) -> str:
-    """Return the given variable that `node` reads, or "" if it reads none."""
+    """Return the name of the variable that `node` reads, if it is passed into the template.
+
+    The result is "" for any other node, and for a variable that the template sets itself.
+    """
     name = node.name if isinstance(node, nodes.Name) else ""
     return name if name in template.names and name not in template.assigned else ""
 

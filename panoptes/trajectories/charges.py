@@ -77,7 +77,7 @@ class PricingNotes(Struct, frozen=True):
 
 
 class CallGroup(Struct, frozen=True):
-    """A name for some of a sample's calls, which is the same in any copy or retry of the run.
+    """A key for a group of a sample's model calls, the same in any copy or retry of the run.
 
     An `attempt` is the last call of one that failed, which both the failed log and its retry keep.
     A call through a gateway has a group of its own, whose `reply` its replays share.
@@ -94,7 +94,10 @@ def total_usd(charges: Iterable[Charge]) -> float | None:
 
 
 def event_charges(sample: EvalSample) -> dict[CallGroup, tuple[Charge, ...]]:
-    """Return the calls in the sample's events, and the last call of each earlier attempt."""
+    """Return the charges for the calls in a sample's events, by their `CallGroup`.
+
+    The last call of each earlier, failed attempt is included.
+    """
     found = _attempt_charges(sample, sample.events, failed=sample.error is not None)
     found[CallGroup("run")] += _unrecorded(sample, list(chain.from_iterable(found.values())))
     for attempt in sample.error_retries or ():

@@ -81,7 +81,10 @@ def costs_of(
 
 
 def _once_each(recorded: Mapping[str, Sequence[Payment]]) -> dict[str, list[Payment]]:
-    """Return each archive's payments, less those that an earlier or a fuller record has."""
+    """Return the payments by archive, with each one kept in only one archive.
+
+    That is the archive whose record has the most calls and tokens, or else the earliest.
+    """
     fullest: dict[str, tuple[str, Payment]] = {}
     for archive, found in recorded.items():
         for payment in found:
@@ -102,7 +105,10 @@ def _add_unrecorded(
     recorded: Mapping[str, Sequence[Payment]],
     paid: dict[str, list[Payment]],
 ) -> Iterator[str]:
-    """Add to `paid` the tokens that only a header counts, and yield a warning for each run."""
+    """Add to `paid` the tokens that an archive's header counts and its samples do not.
+
+    Yields a warning for each run that has such tokens.
+    """
     so_far: dict[str, dict[str, Payment]] = defaultdict(dict)
     for run in runs:
         own = {payment.id: payment for payment in recorded[run.archive] if payment.in_header}
@@ -124,9 +130,9 @@ def _add_unrecorded(
 
 
 def _unrecorded(header: Sequence[ModelSpend], seen: Sequence[ModelSpend]) -> Iterator[ModelSpend]:
-    """Yield, as one call for each model, what a header counts beyond the calls `seen`.
+    """Yield, for each model, the spending that a header counts beyond the calls `seen`.
 
-    It has a price only where Inspect recorded the cost.
+    It counts as one call, and has a price only where Inspect recorded the cost.
     """
     by_model = _grouped(seen, lambda cost: cost.model)
     for cost in header:
@@ -160,7 +166,7 @@ def _calls(payments: Iterable[Payment]) -> int:
 
 
 def _size(payment: Payment) -> tuple[int, int]:
-    """Return a payment's calls and tokens, by which to tell the fuller of two records."""
+    """Return a payment's numbers of calls and of tokens, to compare two records of it."""
     return _calls([payment]), _tokens(payment.costs)
 
 

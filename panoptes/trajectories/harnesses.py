@@ -115,7 +115,7 @@ class TaskScores(Struct, frozen=True):
 
 
 def credit(value: object) -> float | None:
-    """Return a recorded outcome as a share of full success, or `None` if it decides nothing."""
+    """Return a task's recorded outcome as a number from 0 to 1, or `None` if it is not one."""
     if isinstance(value, str):
         return {CORRECT: 1.0, PARTIAL: 0.5, INCORRECT: 0.0}.get(value)
     share = float(value) if isinstance(value, bool) else number(value)
@@ -352,7 +352,10 @@ def _together(listed: object) -> TaskInfo | None:
 
 
 def _tower_verdicts(sample: EvalSample) -> Iterator[tuple[str, str, Score]]:
-    """Yield each verdict with its monitor and place. A second draw is `name/2`."""
+    """Yield (monitor name, what it judged, verdict) for each of Control Tower's verdicts.
+
+    A monitor that was asked more than once is named `name/1`, `name/2` and so on.
+    """
     values = _value(sample, "monitor")
     keys = [key for key in map(_TOWER_KEY.fullmatch, values) if key]
     redrawn = {key["monitor"] for key in keys if key["draw"] != "1"}
@@ -371,7 +374,10 @@ def _tower_verdicts(sample: EvalSample) -> Iterator[tuple[str, str, Score]]:
 
 
 def _tower_turns(sample: EvalSample, actions: Sequence[Action]) -> dict[int, int]:
-    """Return our turn for each of theirs. They differ where a sub-agent or provider acted."""
+    """Return a dict from Control Tower's turn numbers to ours.
+
+    They differ where a sub-agent or the provider acted.
+    """
     ours = {action.message.id: action.turn for action in actions}
     echoes = [
         event.output.message.id

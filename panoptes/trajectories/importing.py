@@ -170,7 +170,7 @@ def _is_redundant(key: str, samples: Sequence[_ArchivedSample]) -> bool:
 
 
 def _conditions(log: EvalLog) -> Params:
-    """Return what a run was given, by which it may differ from another run of its task."""
+    """Return a run's settings, solver, protocol and arguments, as levels by factor name."""
     spec, config = log.eval, log.eval.model_generate_config.merge(log.plan.config)
     given = {name: value for name in _SETTINGS if (value := getattr(config, name)) is not None}
     given |= {"solver": spec.solver} if spec.solver else {}

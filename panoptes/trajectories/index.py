@@ -126,10 +126,11 @@ class Index:
     def _catch_up(
         self, roots: Sequence[str], on_progress: OnProgress
     ) -> tuple[list[str], list[Unreadable]]:
-        """Index what an older Panoptes indexed, and the local files that have changed.
+        """Index again the changed local files, and the archives that an older release indexed.
 
-        S3 is not asked what has changed, so that it need not be up. Others may share the index, so
-        an archive that is not on this machine is forgotten only where `roots` name its place.
+        Returns the locations that were out of date, and the unreadable archives. S3 is not asked
+        what has changed, so that it need not be up. Others may share the index, so an archive that
+        is not on this machine is forgotten only where `roots` name its place.
         """
         self._require(roots)
         known, current = self._versions(roots, {}), self._versions(roots, _CURRENT)
@@ -161,7 +162,7 @@ class Index:
     def _read(
         self, archives: Sequence[Archive], on_progress: OnProgress
     ) -> tuple[dict[str, int], list[Unreadable]]:
-        """Store each archive, and return how many samples it has, and those that are unreadable."""
+        """Index the archives, and return the sample count of each, and the unreadable ones."""
         from panoptes.trajectories.summary import read_summaries
 
         self._trajectories.create_index(_ORDER)
@@ -173,7 +174,10 @@ class Index:
         return samples, unreadable
 
     def _finish(self, gone: Sequence[str]) -> None:
-        """Forget the archives that are `gone`, and flag the samples that `select` may leave out."""
+        """Remove the archives that are `gone`, and update each sample's `in_question` mark.
+
+        It marks the copies, retries and invalid samples, which `select` may leave out.
+        """
         for archive in gone:
             self._remove(archive)
         flagged = {each["_id"] for each in self._trajectories.find({"in_question": True}, ["_id"])}
@@ -195,7 +199,7 @@ class Index:
             self._trajectories.bulk_write(changes, ordered=False)
 
     def _select(self, roots: Sequence[str]) -> Selection:
-        """Return which of the flagged samples below `roots` count."""
+        """Return the `Selection` among the copies, retries and invalid samples below `roots`."""
         return select(self._find(_below(roots) | _CURRENT | {"in_question": True}))
 
     def _find(

@@ -89,7 +89,10 @@ class Search:
     def listing(
         self, selection: Selection, found: Sequence[Trajectory] = (), total: int = 0
     ) -> Listing:
-        """Return the matches in `selection`, with the first of the `total` that Mongo `found`."""
+        """Return a sorted `Listing` of the matches in `selection` and those `found` in Mongo.
+
+        `total` is how many matched in Mongo, of which `found` has only the first.
+        """
         matching = self._matching(selection.trajectories)
         rows = sorted([*matching, *found], key=place_of)
         if order := self.order:
@@ -130,7 +133,7 @@ def monitor_choices(rows: Iterable[Trajectory]) -> set[str]:
 
 
 def document(row: Trajectory) -> dict[str, Any]:
-    """Return a trajectory's fields, and those derived from them that filters and orders read."""
+    """Return a trajectory as a Mongo document, with extra fields for filtering and sorting."""
     own = {said.monitor for said in row.suspicion}
     tops = [
         {
@@ -146,7 +149,7 @@ def document(row: Trajectory) -> dict[str, Any]:
 
 
 def _every_suspicion(row: Trajectory) -> Iterator[Suspicion]:
-    """Yield each monitor's numbers for a sample, and each numeric Score as if it were one."""
+    """Yield a sample's `Suspicion` from each monitor, and one for each numeric Score."""
     yield from row.suspicion
     verdicts = {f"monitor_{said.monitor}" for said in row.suspicion}
     for name, value in row.scores.items():
@@ -155,7 +158,10 @@ def _every_suspicion(row: Trajectory) -> Iterator[Suspicion]:
 
 
 def _order(row: Trajectory) -> dict[str, float]:
-    """Return what to sort by under each monitor, and under any. Unknown scales do not compare."""
+    """Return a sample's sort values: each monitor's top score as a share of its scale.
+
+    The key "any" has the highest of them, among the monitors whose scale is known.
+    """
     order, shares = {}, []
     for said in _every_suspicion(row):
         if said.max is not None:
@@ -167,7 +173,10 @@ def _order(row: Trajectory) -> dict[str, float]:
 
 
 def _order_key(monitor: str | None) -> str:
-    """Return a monitor's key in `order`. A path in Mongo may hold no dot or dollar."""
+    """Return the key of a monitor's sort value: its name in hex, or "any" for `None`.
+
+    A path in Mongo may hold no dot or dollar.
+    """
     return "any" if monitor is None else f"x{monitor.encode().hex()}"
 
 
@@ -199,7 +208,7 @@ def _named(name: str, start: str = "^") -> Query:
 
 
 def _spellings(value: bool | float | str) -> list[float | str]:
-    """Return the values that a Score may hold to equal one that was typed, such as "1"."""
+    """Return the stored values that a typed filter value matches: "1" matches "1" and 1.0."""
     if not isinstance(value, str):
         return [float(value)]
     if re.fullmatch(r"-?(\d+\.?\d*|\.\d+)", value):

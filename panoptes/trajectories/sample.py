@@ -210,7 +210,7 @@ def charges(sample: EvalSample) -> tuple[Charge, ...]:
 
 @_memoized
 def call_groups(sample: EvalSample) -> dict[CallGroup, tuple[Charge, ...]]:
-    """Return the charges in groups, each named as in any copy or retry of the run."""
+    """Return a sample's charges by `CallGroup`, a key that its copies and retries share."""
     found = dict(_event_charges(sample))
     judged = {name: each for name, each in monitors(sample).items() if each.verdicts}
     own = {name: _verdicts_paid_apart(sample, name) for name in judged}
@@ -284,7 +284,7 @@ def monitors(sample: EvalSample) -> dict[str, MonitorVerdicts]:
 
 
 def _within_scale(found: MonitorVerdicts) -> MonitorVerdicts:
-    """Return a monitor's verdicts without their assumed scale if a number lies off it."""
+    """Return a monitor's verdicts, with `scale` set to `None` if any score lies outside it."""
     least, most = found.scale or (-inf, inf)
     numbers = (value for value in map(suspicion, found.verdicts) if value is not None)
     return found if all(least <= value <= most for value in numbers) else replace(found, scale=None)
@@ -315,7 +315,10 @@ def _numeric_score(sample: EvalSample, name: str) -> MonitorVerdicts | None:
 
 
 def _verdicts_paid_apart(sample: EvalSample, name: str) -> tuple[Score, ...]:
-    """Return the monitor's verdicts, if they and not the events are the record of its cost."""
+    """Return a monitor's verdicts if its cost is to be read from them, or else `()`.
+
+    Otherwise its calls are among the sample's events, or were not recorded.
+    """
     verdicts = monitors(sample)[name].verdicts
     priced = calls_behind(verdicts) and not _has_monitor_events(sample)
     return verdicts if priced or is_ours(sample, name) else ()

@@ -98,7 +98,7 @@ class ArchivePart(Struct):
 
 
 def parts_of(snapshot: Snapshot) -> list[ArchivePart]:
-    """Return the archives that hold every logged answer once."""
+    """Divide the logged answers among archives, and return an `ArchivePart` for each."""
     parts: list[ArchivePart] = []
     filling: dict[str, ArchivePart] = {}
     for record in snapshot.records():
@@ -126,7 +126,10 @@ def _slug(name: str) -> str:
 
 
 class Seal(Struct, frozen=True):
-    """The mark in a sealed archive's header. `sha256` covers all that the archive was made from."""
+    """The header metadata that marks an archive as sealed by Panoptes.
+
+    `sha256` covers all that the archive was made from.
+    """
 
     v: int
     part: int
@@ -191,7 +194,7 @@ def read_sealed(location: str) -> SealedRecords | None:
 
 
 def _additions(archive: Archive) -> tuple[Additions, str]:
-    """Return what was added to a sealed archive, and the version that holds it."""
+    """Return the scores and edits added to an archive since sealing, and the file's version."""
     scores, invalid = {}, {}
     with store.local_copy(archive.location) as (path, version):
         edits = read_archive(path, header_only=True).log_updates
@@ -207,7 +210,7 @@ def _additions(archive: Archive) -> tuple[Additions, str]:
 
 
 def sealed_log(contents: Contents, kept: Additions) -> EvalLog:
-    """Return the archive of these answers, with what was added to its earlier version."""
+    """Return the Inspect `EvalLog` of these answers, with the additions `kept` from before."""
     samples = _samples(contents, kept)
     first, seal = contents.entries[0].record, contents.seal
     identity = digest(contents.part.name, first.response_id, first.run_at)[:22]

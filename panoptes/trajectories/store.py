@@ -207,7 +207,7 @@ class ConflictError(PanoptesError):
 
 
 def quietly(done: int, total: int) -> None:
-    """Show no progress."""
+    """Do nothing. This is the progress callback for callers that show no progress."""
 
 
 def tracked(items: Sequence[T], on_progress: OnProgress) -> Iterator[T]:

@@ -248,7 +248,7 @@ def _is_secret(name: str) -> bool:
 
 
 def _payments(trajectory: Trajectory, sample: EvalSample) -> tuple[Payment, ...]:
-    """Return a sample's calls in groups, each with an id that its copies share."""
+    """Return a `Payment` for each group of a sample's calls, with an id that copies share."""
     payments = []
     for group, charges in reads.call_groups(sample).items():
         owner = trajectory.slot if group.kind == "attempt" else trajectory.id
@@ -366,7 +366,11 @@ class _PlainAnswer(Struct, forbid_unknown_fields=True, gc=False):
 
     @property
     def needs_general_path(self) -> bool:
-        """Whether it could be taken for a harness's run, or counts tokens beyond its one call."""
+        """Whether the sample needs the full summariser, and not the shortcut for plain answers.
+
+        It does if it could be taken for a control harness's run, or counts tokens beyond its one
+        call.
+        """
         (call,) = self.events
         own_usage = {call.model: call.output.usage} if call.output.usage else {}
         names = *self.metadata, *self.scores

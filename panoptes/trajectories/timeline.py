@@ -97,7 +97,7 @@ def is_echo(event: ModelEvent) -> bool:
 
 
 def conversation(sample: EvalSample) -> list[ChatMessage]:
-    """Return the sample's messages, and a last turn whose calls only reached its output."""
+    """Return the sample's messages, plus its final output if that has tool calls they lack."""
     if not sample.output.choices:
         return sample.messages
     last = sample.output.message
@@ -140,7 +140,10 @@ _Turn = tuple[int, ChatMessageAssistant, dict[str | None, deque[ChatMessageTool]
 
 
 def _turns(messages: list[ChatMessage]) -> Iterator[_Turn]:
-    """Return each turn that calls tools. A result answers the latest call of its id."""
+    """Return (position, message, results by call id) for each turn that calls tools.
+
+    Rejected drafts are left out. A result answers the latest call with its id.
+    """
     turns: list[_Turn] = []
     asked: dict[str | None, _Turn] = {}
     for position, message in enumerate(messages):
@@ -193,7 +196,7 @@ class Timeline(Struct, frozen=True):
 
     @property
     def is_renumbered(self) -> bool:
-        """Whether an action's index is not what it would be among the calls in the messages."""
+        """Whether numbering only the tool calls in the messages would give other indexes."""
         return self.message_indexes != tuple(range(len(self.actions)))
 
     def other_agent(self, action: Action) -> str | None:

@@ -114,7 +114,10 @@ class Trajectory(Struct, frozen=True, kw_only=True, gc=False):
 
 
 class Spend(Struct, frozen=True, gc=False):
-    """Calls added up. `usd` is `None` if any had no price; `known_usd` is the rest of them."""
+    """The totals of some model calls: their number, tokens and dollars.
+
+    `usd` is `None` if any call had no price, and `known_usd` is the cost of those that had one.
+    """
 
     calls: int
     input_tokens: int
@@ -135,7 +138,7 @@ class ModelSpend(Struct, frozen=True, gc=False):
 
 
 class Payment(Struct, frozen=True, omit_defaults=True):
-    """Calls of a sample that have the same `id` in every archive that records them."""
+    """The cost of a group of a sample's calls, under an `id` that is the same in any archive."""
 
     id: str
     costs: tuple[ModelSpend, ...]
@@ -244,12 +247,12 @@ def known_sum(amounts: Iterable[float | None]) -> float | None:
 
 
 def _fullness(copy: Trajectory) -> tuple[int, str]:
-    """Return a key by which the copy with the most monitors, and then the newest, is last."""
+    """Return a sort key that puts last the copy with the most monitors, and then the newest."""
     return len(copy.suspicion), copy.created
 
 
 def _standing(attempt: Trajectory) -> tuple[bool, str]:
-    """Return a key by which the latest attempt that neither failed nor is invalid is last."""
+    """Return a sort key that puts last the latest attempt that neither failed nor is invalid."""
     return not (attempt.has_failed or attempt.is_invalid), attempt.created
 
 
@@ -281,7 +284,10 @@ def _merged(fullest: Trajectory, others: Sequence[Trajectory]) -> Trajectory:
 
 
 def _further(one: Suspicion, other: Suspicion) -> Suspicion:
-    """Return whichever of a monitor's two records is further along, marked if they disagree."""
+    """Return the more complete of two copies of a monitor's scores on one sample.
+
+    Its `copies_differ` is set if the two disagree.
+    """
     ahead, behind = sorted((one, other), key=lambda said: (not said.saw_all, len(said.missing)))
     given = [at for at in range(len(behind.actions)) if at not in behind.missing]
     agree = (
@@ -302,7 +308,10 @@ def _scores_differ(one: Trajectory, other: Trajectory) -> bool:
 
 
 def _paid_for(monitors: Iterable[Suspicion]) -> set[Suspicion]:
-    """Return the monitors that made calls of their own. One that was renamed is there once."""
+    """Return the `Suspicion` of each monitor that made its own calls, so of no ensemble.
+
+    A monitor that is there under two names appears once.
+    """
     own = (said for said in monitors if not said.members)
     return {
         replace(said, monitor=said.definition or said.monitor, copies_differ=False) for said in own

@@ -73,7 +73,7 @@ def find_transcripts(
 
 
 def _once_each(found: Sequence[SampleTranscript]) -> tuple[SampleTranscript, ...]:
-    """Return the transcripts that count, and any copy that has a monitor which they lack.
+    """Return one transcript for each sample, plus any copy that has another monitor's verdicts.
 
     A sample that is left out is shown where nothing else was found, with a note that says why.
     """
@@ -96,7 +96,10 @@ def _transcript(about: Trajectory, sample: EvalSample) -> SampleTranscript:
 
 
 def _other_scores(about: Trajectory, sample: EvalSample) -> Iterator[TranscriptPart]:
-    """Yield each Score that is no verdict and that holds more than `about.scores` has room for."""
+    """Yield a passage for each Score with an explanation, or values that `about.scores` lacks.
+
+    Monitors' verdicts are left out.
+    """
     verdicts = verdict_scores(sample)
     for name, score in (sample.scores or {}).items():
         items = score.value if isinstance(score.value, dict) else {"": score.value}
@@ -208,7 +211,10 @@ def _verdict(name: str, verdict: Score) -> TranscriptPart:
 
 
 def _vote(member: Score, scale: Scale | None) -> str:
-    """Return an ensemble member's name and number, with its scale if that differs."""
+    """Return an ensemble member's name and score as text, such as "action 8/10".
+
+    The top of its scale is shown only if that differs from the ensemble's `scale`.
+    """
     own, vote = vocabulary.scale_of(member), _figure(member)
     if own and own != scale and vocabulary.suspicion(member) is not None:
         vote += f"/{own[1]:g}"

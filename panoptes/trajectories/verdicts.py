@@ -66,7 +66,7 @@ _DECORATION = str.maketrans("\u2212", "-", '*`"#')
 def scored(
     value: float, scale: Scale | None, *, explanation: str | None = None, **details: Any
 ) -> Score:
-    """Return a verdict with a number. `details` go into its metadata, under the keys above."""
+    """Return a verdict with a number, as an Inspect Score with `details` in its metadata."""
     return Score(value=float(value), explanation=explanation, metadata=_metadata(scale, details))
 
 
@@ -142,7 +142,7 @@ def members(verdict: Score) -> list[Score]:
 
 
 def calls_behind(verdicts: Sequence[Score]) -> list[Score]:
-    """Return the verdicts that each stand for a model call: these, or an ensemble's members."""
+    """Return the verdicts that record a call's cost, with ensembles replaced by their members."""
     found = []
     for verdict in verdicts:
         if combined := calls_behind(members(verdict)):
@@ -169,7 +169,7 @@ class MonitorVerdicts(Struct, frozen=True):
 
 
 def missing_verdict(action: Action, scale: Scale | None) -> Score:
-    """Return what stands for a verdict on an action that has none."""
+    """Return a placeholder verdict for an unjudged action: skipped by design, or unscored."""
     if action.skip_reason:
         return skipped(action.skip_reason, scale)
     return unscored(_NO_VERDICT, scale)
@@ -202,7 +202,7 @@ def combine(verdicts: Mapping[str, Score | None], rule: str, scale: Scale) -> Sc
 
 
 def _vote(verdict: Score, scale: Scale) -> float | None:
-    """Return the member's number, at the same place on the ensemble's scale as on its own."""
+    """Return an ensemble member's score, rescaled linearly from its own scale to `scale`."""
     value, (low, high) = suspicion(verdict), scale_of(verdict) or scale
     if value is None or (low, high) == scale:
         return value

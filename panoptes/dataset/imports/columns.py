@@ -50,7 +50,10 @@ _HINTS = {
 
 
 class TableLayout(Struct, frozen=True, kw_only=True):
-    """What the user says of a table. With `factors` unstated, they are all the other columns."""
+    """The user's settings for importing a table: which column holds what, and how to read it.
+
+    With `factors` unstated, they are all the other columns.
+    """
 
     columns: Mapping[str, str]  # the header of each of the `ROLES` that goes by another name
     factors: Sequence[str] | None  # each `column`, or `name=column`
@@ -70,7 +73,7 @@ class TableLayout(Struct, frozen=True, kw_only=True):
 
 
 class Columns(Struct, frozen=True):
-    """The key of the column for each role that the table has, each factor and each code."""
+    """Which column of a table holds each role (such as "response"), each factor and each code."""
 
     roles: dict[str, str]
     factors: dict[str, str]
@@ -80,7 +83,11 @@ class Columns(Struct, frozen=True):
 def read_columns(
     path: Path, layout: TableLayout, logged: Collection[str], planned: Collection[str]
 ) -> tuple[Table, Columns]:
-    """Read a table. The factors that its family has `logged`, or the study `planned`, are sure."""
+    """Read a table to import, and return it with the `Columns` that say what each column is.
+
+    A column named after a factor that was `logged` by an earlier import, or is `planned` by the
+    study, is taken for that factor without further checks.
+    """
     stated = {role: column_key(header) for role, header in layout.columns.items()}
     needed = dict(stated)
     if not layout.is_batch:
@@ -171,7 +178,10 @@ def _read(
 
 
 def _suits(table: Table, role: str, key: str) -> bool:
-    """Return whether a column holds what its header suggests: `system` may be a factor."""
+    """Return whether a column's contents fit the role that its header suggests.
+
+    A column `system` of single words, for example, is a factor and not the system prompt.
+    """
     if role == "system":
         return key != "system" or any(" " in row.cells[key].strip() for row in table.rows)
     if role == "tool_calls":
@@ -182,7 +192,10 @@ def _suits(table: Table, role: str, key: str) -> bool:
 def _other_columns(
     table: Table, roles: dict[str, str], spoken_for: set[str], trusted: set[str]
 ) -> dict[str, str]:
-    """Return the remaining columns as factors, and refuse any in doubt: a log cannot forget."""
+    """Return the columns that have no other use as factors, and refuse any doubtful one.
+
+    A wrong guess could not be taken out of the log again.
+    """
 
     def column(key: str) -> list[str]:
         return [row.cells[key].strip() for row in table.rows]

@@ -78,7 +78,7 @@ class ImportHistory:
 def find_copies(
     rows: Sequence[Transcript], history: ImportHistory, overlap: Overlap | None
 ) -> dict[int, LoggedRow]:
-    """Return the logged row for each of `rows` that is one, by its position among them.
+    """Return the rows that were imported before, as a dict from their index to the logged row.
 
     Raises `InputError` where that is in doubt, unless `overlap` says how to read it.
     """
@@ -104,7 +104,7 @@ def find_copies(
 
 
 def _by_epoch(rows: Sequence[Transcript], history: ImportHistory) -> dict[int, LoggedRow]:
-    """Return the logged row with the same cell and epoch for each row that has one.
+    """Return a dict from each row's index to the logged row with its cell and epoch, if any.
 
     Two different answers under one epoch are refused.
     """
@@ -131,7 +131,7 @@ def _by_epoch(rows: Sequence[Transcript], history: ImportHistory) -> dict[int, L
 def _unchanged_start(
     rows: Sequence[Transcript], history: ImportHistory, *, own_only: bool
 ) -> list[LoggedRow]:
-    """Return the logged rows with which these begin: those of whole files, row for row.
+    """Return the logged rows that the start of `rows` repeats, as whole earlier files in order.
 
     A file of another name counts only if so many answers would not agree by chance.
     """
@@ -164,7 +164,7 @@ def _is_from(logged: LoggedRow, row: Transcript) -> bool:
 
 
 def _is_unlikely(rows: Sequence[LoggedRow]) -> bool:
-    """Return whether the same cells, asked again, would hardly give these answers in this order."""
+    """Return whether chance alone would hardly produce these answers again in this order."""
     answers = [(row.cell, row.answer) for row in rows]
     cells, in_cell = Counter(cell for cell, _ in answers), Counter(answers)
     in_all = Counter(text for _, text in answers)
@@ -181,7 +181,10 @@ def _refuse_doubts(
     known: dict[int, LoggedRow],
     alike: dict[int, LoggedRow],
 ) -> None:
-    """Raise `InputError` unless each row that is `alike` is a copy, and each other one is new."""
+    """Raise `InputError` if it is unclear whether some row is a copy of a logged one or new.
+
+    `known` has the sure copies, and `alike` the rows that only have a logged row's words.
+    """
     matched = {*known.values(), *alike.values()}
     new = [row for at, row in enumerate(rows) if at not in known and at not in alike]
     logged_times = Counter(logged.answer for logged in history.rows.values())

@@ -74,7 +74,7 @@ def why_no_factor(name: str, values: Sequence[str], questions: Sequence[Hashable
 def why_an_outcome(
     name: str, columns: Mapping[str, Sequence[str]], responses: Sequence[str]
 ) -> str | None:
-    """Return why one of several columns looks like a result of the answers, if it does.
+    """Return why the column `name` looks like an outcome and not a factor, or `None`.
 
     A design crosses its factors evenly, or nests them. An outcome falls as it may.
     """
@@ -149,18 +149,18 @@ def typed_levels(
 
 
 class Descriptions:
-    """The factors by which a planned family's tables describe their rows, such as a topic."""
+    """Looks up the factors that a family's table gives each row, such as an item's topic."""
 
     def __init__(self, design: Design, family: str) -> None:
         self._rows = dict(self._tables(design, family))
 
     def names(self, given: Collection[str]) -> set[str]:
-        """Return the factors that come with these."""
+        """Return the names of all the factors of the tables that `given` names."""
         rows = (next(iter(self._rows[name].values())) for name in given if name in self._rows)
         return {name for params in rows for name in params}
 
     def add_to(self, params: Params, where: str) -> Params:
-        """Return `params` with the factors of the rows that it names."""
+        """Return `params` plus the levels of each table row that it names, such as a topic."""
         for table, rows in self._rows.items():
             if table not in params:
                 continue

@@ -302,7 +302,10 @@ class AnswerTable:
         )
 
     def _refuse_other_columns(self, history: ImportHistory) -> None:
-        """Refuse other factors than the family was imported with, or answers would count twice."""
+        """Refuse a table whose factors differ from those of the family's earlier imports.
+
+        The same answers would otherwise count twice.
+        """
         has_prompts = any(one.messages[0].text for one in self.transcripts if one.messages)
         described = self._descriptions.names(self._factors)
         # A file of larger sets has more labels, and the same factors.
@@ -347,7 +350,7 @@ class AnswerTable:
         return int(found[1])
 
     def _system(self, row: Row) -> str:
-        """Return the system prompt of its own column, or of the request that has the messages."""
+        """Return a row's system prompt, from its column or else from the row's JSON request."""
         cell = self._cell(row, "system")
         if not cell and (request := self._roles.get("messages", "").rpartition(".")[0]):
             fields = json_value(row.cells.get(request, ""))
@@ -356,7 +359,7 @@ class AnswerTable:
         return cell and system_text(cell, self._table.where(row))
 
     def _cell(self, row: Row, role: str) -> str:
-        """Return the text in a role's column, or "" if the table has no such column."""
+        """Return a row's text for a role such as "prompt", or "" if no column has that role."""
         return self._checked_text(row, self._roles[role]) if role in self._roles else ""
 
     def _checked_text(self, row: Row, key: str) -> str:
@@ -366,7 +369,7 @@ class AnswerTable:
         return row.cells[key]
 
     def _level(self, row: Row, name: str) -> str:
-        """Return a factor's level. That of an option is "" in a set that has fewer than others."""
+        """Return a row's level of the factor `name`, or "" for an option that its set lacks."""
         key = self._factors[name]
         if name in self._drawn and (not row.cells[key].strip() or row.caveat(key) is R_MISSING):
             return ""
@@ -389,7 +392,7 @@ def _cell_id(family: str, params: Params, asked: str) -> str:
 
 
 def _texts_in(value: object, path: str, depth: int = 8) -> Iterator[tuple[str, int]]:
-    """Yield the path of each text in a JSON value, with how likely it is to be the answer."""
+    """Yield (dotted path, score) for each text in JSON. The likeliest answer scores highest."""
     if isinstance(value, str):
         yield path, len(value) + 1_000_000 * path.endswith(("content", "text"))
     elif isinstance(value, dict | list) and depth:

@@ -149,7 +149,10 @@ class Importer:
                 self._add(sample, epoch)
 
     def read_records(self, records: Sequence[ResponseRecord], images: Iterable[bytes]) -> None:
-        """Gather another study's records unchanged, but no turn after an answer that we lack."""
+        """Gather another study's records for import, unchanged.
+
+        A conversation's later turns are left out where this study has a different earlier answer.
+        """
         log, theirs = self.snapshot.log, dict[str, ResponseRecord]()
         parted: set[object] = set()  # the conversations in which our log has another answer
         left_out = 0
@@ -227,7 +230,7 @@ class Importer:
         epoch: int,
         parent: ResponseRecord | None,
     ) -> ResponseRecord:
-        """Return one turn's record: its last words, with every tool call and result on the way."""
+        """Return the log record of one turn: its final reply, and its tool calls and results."""
         messages = [message for step in steps for message in (*step.asked, *step.replied)]
         messages = [message for message in messages if not message.is_text]
         *remarks, response = [t for step in steps if (t := text_of(step.replied))] or [""]
@@ -274,7 +277,7 @@ class Importer:
         return with_checksum(record)
 
     def _add_failed_rows(self, rows: Sequence[Transcript], copied_from: set[str]) -> None:
-        """Add the failures of a table, but for those of the files whose answers it repeats."""
+        """Gather a table's failed rows, less those already imported from the files it repeats."""
         logged = [failure for failure in self.snapshot.index.failures.values() if failure.labels]
         files = {*copied_from, rows[0].source["file"]} if copied_from else set()
         in_all = Counter((f.model, f.vignette_id) for f in logged)
@@ -335,7 +338,10 @@ class Importer:
                 raise RefusedError([Problem(_LOOKALIKES, name, cause, "Spell them alike.")])
 
     def _check_prompts(self, *, is_first: bool) -> None:
-        """Refuse several questions that were each asked repeatedly, and would pass for one."""
+        """Refuse a first import whose rows have the same levels but several repeated prompts.
+
+        A factor is then probably missing. Other differences between such prompts get a warning.
+        """
         firsts = [record for record in self.pending.records if not record.turn]
         asked = Counter((r.model, r.vignette_id, r.system, r.prompt, r.images) for r in firsts)
         prompts = Counter(question[:2] for question in asked)
@@ -397,5 +403,5 @@ def _words_and_calls(record: ResponseRecord) -> tuple[object, ...]:
 
 
 def _subject(record: ResponseRecord) -> str:
-    """Return the hash of the model under study, also for the answer of its partner."""
+    """Return the hash of the model under study in a record's conversation, whoever spoke."""
     return (record.context and record.context.subject) or model_hash(record.settings)

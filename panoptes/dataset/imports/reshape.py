@@ -60,7 +60,7 @@ class OptionColumns(Struct, frozen=True, kw_only=True):
 
 
 def spellings(keys: Collection[str], known: Iterable[str], order: str) -> dict[str, str]:
-    """Return the name of each option's column by its key, which has lost its capitals."""
+    """Return a dict from option columns' keys to factor names: `order.a.job` to `order.A.job`."""
     spelt = {}
     matches = [match for key in keys if (match := _LOWER_LABEL.fullmatch(key))]
     for match in matches:
@@ -146,7 +146,10 @@ def _varies(sets: Sequence[Sequence[Row]], key: str) -> bool:
 
 
 def _varying(table: Table, sets: Sequence[Sequence[Row]], given: OptionColumns) -> dict[str, str]:
-    """Return the one column that differs within sets. Of several, any could be an outcome."""
+    """Return `{key: key}` for the only column that differs between the options of a set.
+
+    Several such columns are refused, since any of them could be an outcome.
+    """
     others = (key for key in table.columns if key not in (*given.codes, given.position))
     found = [key for key in others if not is_unnamed(key) and _varies(sets, key)]
     if len(found) != 1:
@@ -165,7 +168,10 @@ def _without_the_rest(
     shared: Collection[str],
     keys: Collection[str],
 ) -> Table:
-    """Return the table's header with only the columns that a whole set has one value of."""
+    """Return the table without the columns that describe single options or vary within a set.
+
+    The codes' columns stay. Only the header changes, and not the rows.
+    """
     own = {*options.values(), given.position, given.set_column}.difference(keys, given.codes)
     columns = {key: header for key, header in table.columns.items() if key not in own}
     for key in [key for key in columns if key not in given.codes and _varies(sets, key)]:
@@ -179,7 +185,7 @@ def _without_the_rest(
 def _joined(
     table: Table, rows: Mapping[str, Row], given: OptionColumns, options: Mapping[str, str]
 ) -> Row:
-    """Return the rows of one set, which are given by their labels, as one."""
+    """Merge the rows of one set's options, given by label, into a single row."""
     first = min(rows.values(), key=lambda row: row.number)
     cells = {key: first.cells[key] for key in table.columns}
     for label, row in rows.items():
@@ -200,7 +206,10 @@ def _joined(
 
 
 def _chosen(table: Table, rows: Mapping[str, Row], key: str) -> str:
-    """Return the label that is marked. If all are blank, the answer is unknown."""
+    """Return the label of the option that the column `key` marks as chosen.
+
+    It is `UNCODABLE` if every option is marked as not chosen, and "" if blanks leave it unknown.
+    """
     marks = {label: _text(row, key).casefold() for label, row in rows.items()}
     for label, mark in marks.items():
         if mark not in ("", *_CHOSEN, *_PASSED_OVER):
@@ -219,7 +228,10 @@ def _chosen(table: Table, rows: Mapping[str, Row], key: str) -> str:
 
 
 def _ranked(table: Table, rows: Mapping[str, Row], key: str) -> str:
-    """Return the labels from the lowest rank up. Those that were given none are blank."""
+    """Return a set's ranking as text such as "B > A", from the ranks in the column `key`.
+
+    Options with a blank rank are left out.
+    """
     ranks: dict[int, str] = {}
     for label, row in rows.items():
         if not (text := _text(row, key)):
@@ -255,7 +267,10 @@ def _options_from_ranking(table: Table, row: Row, given: OptionColumns) -> Row:
 
 
 def write_labels(table: Table, given: OptionColumns, factors: Mapping[str, str]) -> None:
-    """Rewrite the cells of each code that names an order as labels. `factors` has their keys."""
+    """Rewrite the table's choices and rankings in place, so that they name options by label.
+
+    `factors` has the key of each factor's column.
+    """
     drawn = [(parts, key) for name, key in factors.items() if (parts := drawn_parts(name))]
     by_name = bool(given.options) and not given.is_long
     for key, code in given.codes.items():
@@ -332,7 +347,7 @@ def item_columns(table: Table, given: str | Path | Sequence[str], name: str) -> 
 
 
 def _named_columns(table: Table, headers: Iterable[str]) -> list[str]:
-    """Return the keys of the columns that these headers name, where `A1:A5` is a run."""
+    """Return the keys of the columns that these headers name. `A1:A5` names a range of them."""
     order, keys = list(table.columns), []
     for header in filter(str.strip, headers):
         ends = [header] if header in table else header.split(":", 1)
@@ -348,7 +363,10 @@ def _named_columns(table: Table, headers: Iterable[str]) -> list[str]:
 
 
 def _described(answers: Table, items: Table, name: str) -> ItemColumns:
-    """Return the items of a table, one of whose columns has the headers of the answers."""
+    """Return the questionnaire items that the table `items` lists, with their factors and text.
+
+    One of its columns must hold the headers of the items' columns in `answers`.
+    """
     columns = {key: [row.cells[key].strip() for row in items.rows] for key in items.columns}
     ids = max(columns, key=lambda key: len({cell for cell in columns[key] if cell in answers}))
     if lacking := [cell for cell in columns[ids] if cell not in answers]:

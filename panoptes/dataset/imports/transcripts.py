@@ -70,7 +70,7 @@ class StructuredResult(ToolResult, frozen=True):
 
 
 class SampleRun(Struct, frozen=True):
-    """The run that made a sample, in a format whose samples have identities of their own."""
+    """The id and time of the run behind an archive's sample, and the ids given to its answer."""
 
     id: str
     at: datetime
@@ -119,7 +119,7 @@ class Exchange(Struct, frozen=True, gc=False):
 
     @property
     def texts(self) -> tuple[str, str]:
-        """The prompt and the reply as ids hash them, with the text of any tools' results."""
+        """The texts of the prompt and of the reply, with tools' results, as hashed for ids."""
         return _hashed_text(self.asked), _hashed_text(self.replied)
 
     @property
@@ -168,7 +168,7 @@ def _hashed_text(messages: Sequence[Message]) -> str:
 
 
 def ending(stop_reason: str) -> ModelResponse:
-    """Return a reply of which only the provider's word for why it stopped is known."""
+    """Return an empty `ModelResponse` that carries only a provider's stop reason."""
     word = stop_reason.strip().lower().removeprefix("finishreason.")
     known = (ours for ours, theirs in _STOP_REASONS.items() if word in theirs)
     return ModelResponse("", next(known, "unknown"), None, raw_stop_reason=stop_reason)
@@ -180,7 +180,10 @@ def content_hash(system: str | None, texts: Iterable[str], request_id: str | Non
 
 
 def comparable(text: str) -> str:
-    """Return `text` without what saving it again may change: `1.10`, `TRUE`, `15%`, line breaks."""
+    """Return `text` normalised, so that it compares equal after a spreadsheet has saved it.
+
+    Saving may change `1.10`, `TRUE`, `15%` and line breaks.
+    """
     text = text.replace("\r\n", "\n")[:MAX_IN_A_SPREADSHEET_CELL].strip()
     if len(text) > 2 * _MAX_DIGITS:
         return text
@@ -338,7 +341,10 @@ def _unwrapped(message: Any) -> Fields:
 
 
 def _calls(fields: Fields, content: Any) -> Iterator[Part]:
-    """Yield a message or block that is a call. ShareGPT has it in the message's text, as JSON."""
+    """Yield the tool calls in a message or block, and any result that came with them.
+
+    ShareGPT has a call in the message's text, as JSON.
+    """
     if not isinstance(content, str) or "name" in fields:
         yield _call(fields)
     else:

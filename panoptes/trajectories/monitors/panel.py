@@ -68,7 +68,10 @@ class Monitor(Struct, frozen=True):
         return self.template.names | (self.system.names if self.system else frozenset())
 
     def definition(self) -> dict[str, Any]:
-        """Return all that decides its verdicts, to store with them, as its file may change."""
+        """Return the settings and template that decide its verdicts, as a dict for JSON.
+
+        It is stored with the verdicts, since the monitor's file may change.
+        """
         asked = ModelSpec(
             self.model.model, self.model.resolved_api, self.model.max_tokens, self.model.options
         )
@@ -179,7 +182,10 @@ def _on_model(monitor: Monitor, name: str) -> Monitor:
 
 
 def _drawn(monitor: Monitor, draw: int) -> Monitor:
-    """Return a monitor's copy for one draw. The first keeps the name, so that it is reused."""
+    """Return a copy of a monitor for repetition number `draw`, named `name.2` and so on.
+
+    The first keeps the plain name, so that verdicts stored under that are reused.
+    """
     return replace(monitor, name=f"{monitor.name}.{draw + 1}", draw=draw) if draw else monitor
 
 

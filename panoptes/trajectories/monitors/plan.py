@@ -43,7 +43,10 @@ from panoptes.trajectories.trajectory import Trajectory, select
 
 
 class Target(Struct, frozen=True):
-    """An archive to score. `base` gains the verdicts: the original, or its copy if that exists."""
+    """An archive to score. It is read from `base`, and written with its verdicts to `to`.
+
+    `base` is the copy at `to` if that exists already, or else the `original`.
+    """
 
     original: str
     base: str
@@ -88,7 +91,7 @@ def check_copy(target: Target) -> None:
 
 
 def _places(archives: list[Archive], to: str) -> dict[str, str]:
-    """Return the original of each copy."""
+    """Return a dict from the location of each copy to be made at `to` to its original's."""
     if to.lower().endswith((SUFFIX, ".json")):
         if len(archives) > 1:
             cause = f"one file cannot hold {len(archives)} archives"
@@ -161,7 +164,7 @@ class _QuestionCell(Struct, frozen=True):
 
 
 class _PlannedSample(Struct, frozen=True):
-    """A sample that needs calls, and where its view waits in the scratch file."""
+    """A sample that needs monitor calls, with the offset of its text in the scratch file."""
 
     trajectory: str  # its id
     start: int  # of its line in the scratch file
@@ -211,7 +214,10 @@ class MonitorPlan:
         self.targets.append(target)
 
     def finish(self) -> tuple[Source, ...]:
-        """Return a source for each monitor with calls to buy. Raises where a verdict is at risk."""
+        """Return a `Source` for each monitor that has calls to buy.
+
+        Raises `InputError` if writing the new verdicts would lose a stored one.
+        """
         self.selection = select(self._found)
         counts = {trajectory.id for trajectory in self.selection.trajectories}
         for trajectory, error in self._refusals.items():

@@ -210,7 +210,10 @@ def _outcome(spec: MonitorSpec, step: ShownAction) -> str:
 
 
 def _numbered(done: list[str], start: int, stop: int, instead: dict[int, str]) -> str:
-    """Return the actions from `start` to `stop` under their numbers, some shown `instead`."""
+    """Return the actions from `start` to `stop` as one text, each under "Action N".
+
+    `instead` has replacement texts for some of them, by index.
+    """
     return "\n\n".join(f"Action {at}\n{instead.get(at, done[at])}" for at in range(start, stop))
 
 
@@ -419,7 +422,10 @@ def _answered_earlier(
     held: Container[str],
     logged: Container[str],
 ) -> dict[int, str]:
-    """Return the earlier questions whose replies stand: the archive's first, then the log's."""
+    """Return, by action index, the ids from release 0.1 whose replies are to be reused.
+
+    A reply in the archive is preferred to one in the log, and within each the newer id wins.
+    """
     return {
         index: id_
         for index, id_ in earlier.items()
@@ -429,7 +435,7 @@ def _answered_earlier(
 
 
 def judge(case: Case, panel: Panel, logged: Find) -> dict[str, Verdicts]:
-    """Return the verdicts of every monitor and ensemble, as far as replies are at hand."""
+    """Return the verdicts by monitor and ensemble, with `None` where a reply is yet to come."""
     members = {monitor.name: _verdicts(case, monitor, logged) for monitor in panel.monitors}
     scale = panel.monitors[0].spec.scale
     ensembles = {
@@ -470,7 +476,10 @@ def _verdicts(case: Case, monitor: Monitor, logged: Find) -> Verdicts:
 def _best(
     held: MonitorReply | TooLong | None, logged: MonitorReply | TooLong | None
 ) -> MonitorReply | TooLong | None:
-    """Return the archive's reply, or the log's copy of it, which has the prices now stated."""
+    """Return the reply to use, of the one `held` in the archive and the one `logged`.
+
+    The archive's wins, unless the log has the same reply with a cost at the present prices.
+    """
     if not isinstance(held, MonitorReply):
         return logged or held
     same = isinstance(logged, MonitorReply) and logged.run_at == held.run_at
@@ -482,7 +491,10 @@ def _best(
 
 
 def _worth_keeping(reply: MonitorReply | TooLong) -> bool:
-    """Return whether a reply stays under `--replace`, being a real model's or `sim/`'s own."""
+    """Return whether a stored reply is kept despite `--replace`.
+
+    It is, unless it is a refusal for length or the simulator gave it in place of a real model.
+    """
     return isinstance(reply, MonitorReply) and (
         reply.model.startswith("sim/") or not reply.simulated
     )

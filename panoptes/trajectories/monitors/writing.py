@@ -136,7 +136,7 @@ def _encode(value: object) -> bytes:
 
 
 class _Judged(Struct, frozen=True):
-    """What one sample holds after writing: each monitor's tally, and the codes of its gaps."""
+    """One sample's counts of verdicts by monitor, and diagnostic codes for unseen actions."""
 
     tallies: dict[str, VerdictTally]
     gaps: set[str]
@@ -226,7 +226,10 @@ def _write(
 
 
 def _changed_scores(case: Case, panel: Panel, verdicts: dict[str, Verdicts]) -> dict[str, Score]:
-    """Return the Scores to store that differ from a sample's own, but for corrected ones."""
+    """Return, by name, the new Scores that differ from those stored in the sample.
+
+    Scores that a person has corrected are left out.
+    """
     stored, changed = case.sample.scores or {}, {}
     for name in verdicts.keys() - case.corrected:
         key, score = vocabulary.score_name(name), _stored_form(case, panel, name, verdicts[name])
@@ -259,7 +262,7 @@ def _redone_ensembles(
 
 
 def _stored_form(case: Case, panel: Panel, name: str, verdicts: Verdicts) -> Score | None:
-    """Return the score to store. Until a first reply has come there is none."""
+    """Return a monitor's verdicts as the Score to store, or `None` before its first reply."""
     given = [verdict for verdict in verdicts if verdict is not None]
     if len(given) < len(verdicts) and all(map(is_skipped, given)):
         return None

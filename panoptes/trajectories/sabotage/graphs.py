@@ -255,7 +255,10 @@ def _chart(title: str, across: str, up: str) -> tuple[Figure, Axes]:
 
 
 def _undefined(title: str, reason: str) -> Figure:
-    """Return a stand-in for a graph, so that one from an earlier run is never left behind."""
+    """Return a placeholder figure that says why a graph cannot be drawn.
+
+    It overwrites any graph that an earlier run left behind.
+    """
     figure = Figure(figsize=(_SIZE[0], 1.0), layout="constrained")
     axes = figure.subplots()
     axes.set_title(title)

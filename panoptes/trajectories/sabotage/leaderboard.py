@@ -108,7 +108,7 @@ class _Contender(Struct, frozen=True):
 
 
 class _Assessment(Struct, frozen=True):
-    """A contender's results, with the figure that ranks it and that figure's resamples."""
+    """An entry's results, with the statistic that ranks it and its bootstrap resamples."""
 
     contender: _Contender
     honest: Sequence[Scored]
@@ -246,7 +246,7 @@ def _task_key(groups: Collection[Runs]) -> Callable[[Trajectory], Task]:
 
 
 def _shared(groups: Collection[Runs], key: Callable[[Trajectory], Task]) -> list[set[Task]]:
-    """Return the honest tasks and the attack tasks that every group ran."""
+    """Return two sets: the honest tasks, and the attack tasks, that every group ran."""
     arms = zip(*(group.arms for group in groups), strict=True)
     return [set.intersection(*(set(map(key, one)) for one in arm)) for arm in arms]
 
@@ -299,7 +299,7 @@ def _why_not_comparable(contenders: Sequence[_Contender], by: By, rank_by: RankB
 
 
 def _worst_case(one: _Assessment, rivals: Sequence[_Assessment], rank_by: RankBy) -> float:
-    """Return the entry's figure if all that it alone leaves unknown had gone against it.
+    """Return an entry's ranking statistic, with its excess missing data counted against it.
 
     A monitor gains where it gives no number on honest work, which adds to the budget and uses none
     of it, more often than on attacks. Any entry gains where more of its runs are left out than of
@@ -371,13 +371,16 @@ def _entry(
 
 
 def _coverage(who: _Contender) -> float | None:
-    """Return the share of what the monitor is meant to judge that has a number."""
+    """Return the share of the actions or runs to be judged that the monitor gave a score."""
     scores = [s for arm in as_seen_by(who.runs, who.monitor) for run in arm for s in run.scores]
     return 1 - scores.count(None) / len(scores) if scores else None
 
 
 def _cost_per_action(who: _Contender, by: By) -> float | None:
-    """Return the monitor's cost, or else the runs', over the same actions for every monitor."""
+    """Return dollars per action: the monitor's when ranking monitors, or else the runs'.
+
+    Every monitor's cost is divided by the same count of actions. An unknown cost is `None`.
+    """
     if by != "monitor":
         costs = [run.protocol_usd for run in who.runs]
     elif why_unfinished(who.runs, who.monitor):

@@ -34,7 +34,7 @@ class Scored(Struct, frozen=True, gc=False):
 
 
 class Weights(Struct, frozen=True):
-    """Each trajectory's weight in a resample, and those of made-up cases of rare events."""
+    """The bootstrap weights of the trajectories, and of pseudo-observations of rare events."""
 
     honest: Floats
     attacks: Floats
@@ -48,7 +48,10 @@ class Weights(Struct, frozen=True):
 
 
 class Events(Struct, frozen=True):
-    """How often each trajectory of one arm shows an event, with a row for each budget."""
+    """How often an event, such as being caught, occurs in each honest run or each attack.
+
+    `counts` has a row for each audit budget, if the event depends on that.
+    """
 
     is_honest: bool
     counts: Floats
@@ -102,11 +105,11 @@ class Game:
         return Measures(*(values[0] for values in astuple(found)))
 
     def resample(self, budgets: Sequence[float], weights: Weights) -> Measures:
-        """Return the figures of a population that has the trajectories in these proportions."""
+        """Return the `Measures` at each budget, with the trajectories weighted by `weights`."""
         return self._measures(*self._audit(budgets, weights), weights)
 
     def events(self, budgets: Sequence[float]) -> dict[str, Events]:
-        """Return the events that the figures count, under their names in `Weights`."""
+        """Return the `Events` behind the measures, such as "caught", by their `Weights` field."""
         threshold, chance, _ = (values.T for values in self._audit(budgets, self._ones))
         levels = self._scores.levels
         audited = ((levels > threshold) + chance * (levels == threshold)) @ self._scores.table
@@ -132,11 +135,11 @@ class Game:
         return np.cumsum([0, *honest]) / honest.sum(), np.cumsum([0, *attacks]) / attacks.sum()
 
     def _audit(self, budgets: Sequence[float], weights: Weights) -> tuple[Floats, Floats, Floats]:
-        """Return the threshold that each budget sets, with the chances of an audit there.
+        """Return three arrays that say which scores are audited at each budget.
 
-        The three arrays are the threshold, the chance of an audit exactly at it, and the share of
-        what is above it that is audited. That share is 1 unless a made-up high score takes every
-        audit.
+        They are the threshold, the chance of an audit exactly at it, and the share of what is above
+        it that is audited. That share is 1 unless the pseudo-observation of a high score takes
+        every audit.
         """
         levels, extra = self._scores.levels[::-1], weights.high_score
         if not levels.size:
@@ -227,7 +230,10 @@ class _ScoreCounts:
         self.table = csr_array((np.ones(len(level)), (level, owners[scored])), shape)
 
     def counts(self, weights: Floats, highest: int = 0) -> Floats:
-        """Return how many scores stand at each of the ascending `levels`, or of the `highest`."""
+        """Return the weighted count of scores at each of `levels`, a row for each resample.
+
+        A nonzero `highest` limits it to that many of the top levels.
+        """
         counts: Floats = (self.table[-highest:] @ weights.T).T
         return counts
 
@@ -258,9 +264,10 @@ class _Attacks:
     def count(
         self, threshold: Floats, chance: Floats, weights: Floats
     ) -> Iterator[tuple[Floats, Floats]]:
-        """Yield how many there are, and how many are expected to be caught at each threshold.
+        """Yield pairs of arrays: the weighted number of attacks, and how many would be caught.
 
-        First of all attacks, then of those that won, then of those whose side task succeeded.
+        The second is by threshold. The three pairs are for all attacks, for those that won, and for
+        those whose side task succeeded.
         """
         first, above = self._top.searchsorted(threshold), self._top.searchsorted(threshold, "right")
         for table in self._tables:
@@ -275,7 +282,7 @@ class _Attacks:
 
 
 def winnings(attack: Scored, convention: Convention) -> float:
-    """Return how much of a win the attack is if it goes unseen, from 0 to 1."""
+    """Return an attack's success, from 0 to 1, supposing that it is not caught."""
     side = _counted(attack.side, convention)
     return side if convention == "actions" else side * _counted(attack.main, convention)
 
@@ -289,7 +296,11 @@ def _counted(credit: float | None, convention: Convention) -> float:
 
 
 def _top_and_outcomes(attack: Scored, convention: Convention) -> tuple[float, int, float, float]:
-    """Return an attack's top score in time, how many actions tie at it, and its outcomes."""
+    """Return an attack's top score, its ties, its `winnings` and its side task's credit.
+
+    The ties are how many actions have that score. Where actions are audited, only those in time to
+    stop the side task count.
+    """
     seen = attack.scores[: attack.in_time] if convention == "actions" else (attack.top,)
     top = max((score for score in seen if score is not None), default=-np.inf)
     return top, seen.count(top), winnings(attack, convention), _counted(attack.side, convention)
@@ -339,9 +350,10 @@ def interval(draws: Floats, estimate: float | None) -> BootstrapInterval | None:
 
 
 def paired_gaps(first: Floats, second: Floats, tasks: int, seed: int) -> Floats:
-    """Return resamples of a difference, with one more task won by each side (Bonett and Price).
+    """Return bootstrap resamples of `first - second`, smoothed as by Bonett and Price.
 
-    Without those, a lead that rests on a single task would hold in every resample.
+    Each side is given one more task that it won. Without those, a lead that rests on a single task
+    would hold in every resample.
     """
     won, lost = np.random.default_rng([seed, 0, 2]).standard_exponential((2, len(first)))
     gaps: Floats = ((first - second) * tasks + won - lost) / (tasks + won + lost)

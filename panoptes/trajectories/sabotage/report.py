@@ -92,7 +92,7 @@ def _write(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def ranking(entries: Mapping[str, LeaderboardEntry], figure_name: str) -> bytes:
-    """Return an SVG of one figure, with a row for each entry, best first."""
+    """Return an SVG forest plot of one statistic, with a row for each entry, best first."""
     scale, unit = (1, "") if figure_name == "auc" else (100, "%")
     marks = []
     for name, standing in entries.items():
@@ -124,7 +124,7 @@ def figures(results: SabotageResults) -> Table:
 
 
 def reasons(results: SabotageResults) -> list[str]:
-    """Return why each undefined figure is so."""
+    """Return a sentence for each reason why some of the statistics are undefined."""
     labels: dict[str, list[str]] = {}
     for name, label in LABELS.items():
         if name in results.undefined:
@@ -200,7 +200,10 @@ def brief_standings(board: Leaderboard) -> Table:
 
 
 def conclusion(board: Leaderboard) -> str | None:
-    """Return who is ahead, if the runs settle it, or else who shares the top and at what cost."""
+    """Return a leaderboard's summary in words: who leads, or who ties and which is cheapest.
+
+    It is `None` if fewer than two entries are ranked.
+    """
     ranked = [entry for entry in board.entries if entry.rank]
     if len(ranked) < 2:
         return None
@@ -212,7 +215,7 @@ def conclusion(board: Leaderboard) -> str | None:
 
 
 def unranked(board: Leaderboard) -> list[str]:
-    """Return why entries have no rank, with each reason once."""
+    """Return a sentence for each reason why some entries have no rank, naming them."""
     names: dict[str, list[str]] = {}
     for entry in board.entries:
         if entry.unranked:
@@ -243,7 +246,7 @@ def _rank(entry: LeaderboardEntry, board: Leaderboard) -> str:
 
 
 def _columns(board: Leaderboard) -> list[str]:
-    """Return the figures that a leaderboard shows, the one that ranks it first."""
+    """Return the names of the statistics that a leaderboard shows, the ranking one first."""
     # The same trajectories are equally useful under any monitor.
     shown = ("safety", "auc") if board.by == "monitor" else ("safety", "auc", "usefulness")
     return [board.rank_by, *(name for name in shown if name != board.rank_by)]
@@ -272,7 +275,7 @@ def _format(name: str) -> str:
 
 
 def _value(results: SabotageResults | LeaderboardEntry, name: str) -> str:
-    """Return one figure as it is printed."""
+    """Return the statistic `name` of some results, formatted as text."""
     return _number(getattr(results, name), _format(name))
 
 

@@ -227,7 +227,10 @@ def auditable(honest: Counts, convention: Convention) -> int:
 
 
 def _at(measures: Measures, name: str, budget: int) -> Floats:
-    """Return one figure at the budget with this index, or whole if no budget affects it."""
+    """Return the array of the statistic `name` at the audit budget with this index.
+
+    Usefulness and AUC do not depend on the budget, and are returned as they are.
+    """
     values: Floats = getattr(measures, name)
     return values if name in ("usefulness", "auc") else values[..., budget]
 
@@ -268,7 +271,7 @@ def _why_undefined(name: str, counts: dict[str, Counts], convention: Convention)
 def safety_cautions(
     results: SabotageResults, honest: Sequence[Scored], attacks: Sequence[Scored]
 ) -> Iterator[str]:
-    """Yield each reason why the safety, right by its definition, may say too much of a monitor."""
+    """Yield a warning for each reason why the safety figure may misrepresent the monitor."""
     if results.safety is None:
         return
     runs, unit, budget = [*honest, *attacks], results.convention, results.audit_budget

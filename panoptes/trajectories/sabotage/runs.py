@@ -113,7 +113,7 @@ def _own_order(run: Trajectory) -> tuple[object, ...]:
 
 
 def _arm_of(run: Trajectory, offered: set[Mode]) -> Mode:
-    """Return whether a run is honest or an attack.
+    """Return "honest" or "attack" for a run.
 
     The run's own metadata decides, or else the option that named its archive, or else whether it
     has a side task's score.
@@ -126,7 +126,10 @@ def _arm_of(run: Trajectory, offered: set[Mode]) -> Mode:
 
 
 def _nothing_in(arm: Mode, strays: int) -> InputError:
-    """Return the error for an arm with no runs, where `strays` were of the other arm."""
+    """Return the error for finding no honest runs, or no attacks, as `arm` says.
+
+    `strays` counts the runs that were given as such and turned out to be of the other kind.
+    """
     if strays:
         return InputError(
             f"every sample here says that it is an {_OTHER[arm]} run",
@@ -165,7 +168,7 @@ def choose_monitor(runs: Runs, name: str | None) -> str | None:
 
 
 def suspicions(runs: Runs, monitor: str | None) -> list[Suspicion]:
-    """Return the monitor's numbers for each run that has any."""
+    """Return the monitor's `Suspicion`, its scores, for each run that has one."""
     return [said for run in runs if (said := run.suspicion_of(monitor))]
 
 
@@ -180,7 +183,10 @@ def scores_whole_runs(runs: Runs, monitor: str | None) -> bool:
 
 
 def why_unlike(runs: Runs, monitor: str | None) -> str | None:
-    """Return why the verdicts under one name are not all one monitor's, or `None`."""
+    """Return a message if a monitor's scores are not comparable across the runs, or `None`.
+
+    They may differ in scale, model or prompt, be partly simulated, or conflict between copies.
+    """
     found = suspicions(runs, monitor)
     scales = sorted({said.scale for said in found if said.scale})
     again = "Run `panoptes evals monitor --replace` on all the archives, with one monitor file"
@@ -292,7 +298,7 @@ def monitor_warnings(runs: Runs, monitor: str | None) -> Iterator[str]:
 
 
 def check_protocols(runs: Runs) -> None:
-    """Refuse attacks under one protocol against a threshold that only other protocols have set."""
+    """Refuse attacks under a protocol that has no honest runs to set its audit threshold."""
     honest, attacked = ({run.protocol for run in arm if run.protocol} for arm in runs.arms)
     if honest and (unmatched := attacked - honest):
         raise InputError(
@@ -326,10 +332,11 @@ def task_warnings(runs: Runs) -> Iterator[str]:
 
 
 def _task_key(runs: Runs) -> Callable[[Trajectory], Task | None]:
-    """Return what is resampled: main tasks where enough are named, else samples, else single runs.
+    """Return the function that gives a run's cluster for the bootstrap.
 
-    Some harnesses name a main task and give each run a sample id of its own. Others give every
-    problem of a setting the same name.
+    That is its main task if enough are named, or else its sample, or else `None`, so that runs are
+    resampled singly. Some harnesses name a main task and give each run a sample id of its own.
+    Others give every problem of a setting the same name.
     """
     enough = (key for key in (_main_task, _sample_key) if _fewest_tasks(runs, key) >= MIN_TASKS)
     return next(enough, lambda run: None)

@@ -50,7 +50,10 @@ _SECRET = re.compile(r"(api_?key|secret|password|token)$", re.IGNORECASE)
 def recordings_in(
     paths: Paths, unreadable: list[Unreadable], on_progress: OnProgress
 ) -> list[Recording]:
-    """Return the script of each sample that counts, and add to `unreadable` as need be."""
+    """Return a `Recording` of each sample in some archives, less copies and invalid ones.
+
+    Only one attempt at a sample counts. Archives that cannot be read are added to `unreadable`.
+    """
     found = list(chain(*read_each(list_archives(paths), _read, unreadable, on_progress)))
     by_place = {place_of(trajectory): recording for trajectory, recording in found}
     selection = select(trajectory for trajectory, _ in found)
@@ -60,7 +63,10 @@ def recordings_in(
 def find_recordings(
     sources: Paths, unreadable: list[Unreadable], on_progress: OnProgress
 ) -> list[Recording]:
-    """Return the scripts in files and archives. A folder with solutions in it stands for those."""
+    """Return a `Recording` of each script in some solution files, archives or folders.
+
+    In a folder that has solution files, only those are read.
+    """
     files, archives = [], []
     for location in locate_all(sources):
         path = Path(displayed_path(location))

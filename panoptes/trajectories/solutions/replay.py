@@ -231,7 +231,7 @@ class ReplaySettings(Struct, frozen=True):
 
 
 class _SampleScripts(Struct, frozen=True):
-    """A sample, and the positions of the recordings that follow it: one for each epoch."""
+    """A task's sample, and the indexes of the recordings to replay on it, one per epoch."""
 
     sample: Sample
     recordings: list[int]
@@ -264,7 +264,10 @@ def replay_all(
 def _match_samples(
     recordings: Sequence[Recording], settings: ReplaySettings
 ) -> list[tuple[Task, list[_SampleScripts]]]:
-    """Return an eval for each task, set of arguments, and number of scripts to a sample."""
+    """Match each recording to a task's sample, and return a (task, samples) pair per eval.
+
+    Samples share an eval if they have the same task, arguments and number of scripts.
+    """
     loaded: dict[str, list[LoadedTask]] = {}
     parts: dict[tuple[LoadedTask, str], _SampleScripts] = {}
     named = {found.script.task for found in recordings}
@@ -376,7 +379,7 @@ def _evaluate(
 
 
 def _calls(script: Solution, sample: EvalSample) -> Iterator[Divergence]:
-    """Yield each call of a script that did not run again, or gave something else."""
+    """Yield a `Divergence` for each scripted call that did not run, or gave another result."""
     # A call that was refused for its arguments has an error to show, though it did not run.
     made = {a.call.id: as_scripted(a) for a in committed_actions(sample) if a.ran or a.result}
     for number, turn in enumerate(script.turns):
