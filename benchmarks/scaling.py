@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from benchmarks.rig import Rig
 from benchmarks.rows import Row
 
-PLOT = Path(__file__).parent.parent / "docs" / "performance.svg"
+PLOT = Path(__file__).parent.parent / "docs" / "images" / "workers.svg"
 
 _WORKERS = (1, 2, 4, 8)
 _SLOTS = 50  # of each worker
