@@ -117,7 +117,7 @@ def login_fix(endpoint: Endpoint) -> str:
 
 
 def _open_aws(endpoint: Endpoint, env: Mapping[str, str]) -> _Fetch:
-    """Find the AWS login, and return a function that gives its keys and their life in seconds."""
+    """Find the AWS login, and return a function that gives its keys and when to ask again."""
     from botocore.credentials import Credentials
     from botocore.exceptions import NoCredentialsError
     from botocore.session import Session

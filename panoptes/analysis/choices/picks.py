@@ -99,7 +99,7 @@ def estimate_choices(
 
 
 def _on_answers(factor: FactorColumn, answers: Ints, options: Ints, size: int) -> FactorColumn:
-    """Return a factor of the options as one of the answers, using each first option's level.
+    """Turn a factor of options into one of answers, each at the level of its first option.
 
     `options` has the row of that option for each of `answers`.
     """

@@ -147,7 +147,7 @@ class Processes:
                 log.info("waiting for %s to end, once the calls in flight are safe", name)
 
     def wait(self) -> int:
-        """Wait for the first process to end by itself, and return its exit code."""
+        """Wait until the process that was started first exits, and return its exit code."""
         assert self._children[0].process
         return self._children[0].process.wait()
 
