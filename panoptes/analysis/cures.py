@@ -188,7 +188,10 @@ def _unknown_answers_cause(question: ComparisonFamily, row: Any) -> Cause:
             f"People found the coder wrong on {whose.errors:,} of {whose.checks:,}. Have them code "
             f"{_some_of(_FEWEST_CHECKS, size)} the {size:,} that they had no chance to check."
         ),
-        "cut off": "Raise `max_tokens`, and run the study again.",
+        "cut off": (
+            "Have people code them, with `code sheets --uncoded-by`. Or raise `max_tokens`, "
+            "which buys every answer anew."
+        ),
         "failed": f"`panoptes run` asks for the {size:,} again.",
         "ended early": "Methods says why they ended. Mend that, and run the study again.",
         "disputed": f"`panoptes code adjudicate` has the {size:,} settled.",

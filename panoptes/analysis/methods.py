@@ -65,14 +65,16 @@ def _collection_facts(results: Results) -> dict[str, Any]:
     data, labels = results.data, results.labels
     bought = [answer.record for answer in data.answers if answer.record.origin != "imported"]
     times = [record.run_at for record in bought]
-    factors = []
-    for factor in data.layout.factors:
+    drawn = {one.name: one for each in results.choices.values() for one in each.shown.drawn}
+
+    def described(factor: FactorColumn) -> str:
         label, size = labels.factor(factor.name), counted(len(factor.levels), "level")
-        aside = size if label == factor.name else f"{factor.name}, {size}"
-        factors.append(f"{label} ({aside})")
+        return f"{label} ({size})" if label == factor.name else f"{label} ({factor.name}, {size})"
+
     superseded = data.snapshot.superseded
     return {
-        "factors": factors,
+        "factors": list(map(described, data.layout.factors)),
+        "attributes": list(map(described, drawn.values())),
         "models": list(_model_descriptions(data)),
         "simulated": simulation_notice(data),
         "dates": sorted({f"{end(times):%Y-%m-%d}" for end in (min, max) if times}),

@@ -222,13 +222,17 @@ def with_fixed_items(layout: Layout, describing: Collection[str]) -> Layout:
 
 
 def without_items(
-    layout: Layout, describing: Collection[str], items: Ints, prompts: Ints | None = None
+    layout: Layout,
+    describing: Collection[str],
+    items: Ints,
+    prompts: Ints | None = None,
+    apart: Sequence[Ints] = (),
 ) -> Layout:
     """Return a layout in which vignettes that differ only in their questionnaire item are one.
 
     `describing` names the factors that describe the items. `items` has each row's item, or -1 for a
     row to leave as it is. `prompts` has, for a row that is one of several items in a prompt, that
-    prompt, and else -1.
+    prompt, and else -1. Rows that differ in any array of `apart` stay different vignettes.
     """
     layout, has_item = with_fixed_items(layout, describing), items >= 0
     masked = [
@@ -239,7 +243,8 @@ def without_items(
     ]
     factors = [one for one in masked if len(one.levels) > 1]
     others = [one.codes for one in factors if one.name not in ("turn", SPEAKER)]
-    conditions = combine([has_item.astype(np.intp) if prompts is None else prompts, *others])
+    places = has_item.astype(np.intp) if prompts is None else prompts
+    conditions = combine([places, *others, *apart])
     vignettes = np.where(has_item, layout.vignettes.max() + 1 + conditions, layout.vignettes)
 
     def regrouped(sample: FactorColumn) -> FactorColumn:
@@ -282,10 +287,20 @@ class _Scorer:
         self._scale, self._column, marks = found[layout.vignettes].T
         self._has_item = marks == 0
         numbered = np.where(self._has_item, combine([self._scale, self._column]), -1)
-        merged = without_items(layout, questionnaire.describing, numbered, items.prompts)
+        apart = [self._levels_outside_layout(questionnaire.describing)]
+        merged = without_items(layout, questionnaire.describing, numbered, items.prompts, apart)
         epochs = self._respondent_epochs(combine([merged.model.codes, merged.vignettes]))
         self._respondents = combine([merged.cells, epochs])
         self.layout = self._by_respondent(merged, epochs)
+
+    def _levels_outside_layout(self, describing: Collection[str]) -> Ints:
+        """Return a number for each row's levels that are no factor's, such as a survey weight."""
+        known = {*describing, *(factor.name for factor in self._by_item.factors)}
+        numbers, seen = np.zeros(max(self._items.params) + 1, np.intp), dict[object, int]()
+        for vignette, params in self._items.params.items():
+            others = frozenset(level for level in params.items() if level[0] not in known)
+            numbers[vignette] = seen.setdefault(others, len(seen))
+        return numbers[self._by_item.vignettes]
 
     def _respondent_epochs(self, conditions: Ints) -> Ints:
         """Return each row's epoch, which with its condition tells which respondent it belongs to.

@@ -141,6 +141,10 @@ def _agreement_notes(results: Results) -> Iterator[Note]:
         detail = f"Over {size}, Krippendorff's alpha was {joined(figures)}."
         if low := list(names[rows.value < FLOOR]):
             yield Note(f"{who} agreed too little on {joined(low)}.", detail, "limit", "agreement")
+        elif (rows.low < FLOOR).any():
+            doubt = f"Its interval reaches down to {number(rows.low.min())}."
+            lead = f"{who} agreed, on too few responses to be sure."
+            yield Note(lead, f"{detail} {doubt}", "neutral", "agreement")
         elif rows.value.notna().any():
             how = "well" if rows.value.min() >= _GOOD_AGREEMENT else "acceptably"
             yield Note(f"{who} agreed {how}.", detail, "good", "agreement")

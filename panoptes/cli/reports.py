@@ -73,7 +73,8 @@ def power(study: Path, effect: float) -> Iterator[CommandResult]:
                 rows.append((name, *counts, usd(plan.usd), f"{plan.power:.0%}"))
         print_table(("", "epochs", *test.planned.items, "cells", "cost", "power"), rows)
         if test.by_epochs is None:
-            say(f"More epochs cannot take the power past {test.ceiling:.0%}. Only more items can.")
+            items = "Only more items can." if test.by_items else "Nor can more items: see below."
+            say(f"More epochs cannot take the power past {test.ceiling:.0%}. {items}")
         say()
     say(f"Power is the chance of p < {found.alpha:.2g}, and the target is {found.target:.0%}.")
     for remark in found.notes:

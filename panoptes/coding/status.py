@@ -148,6 +148,6 @@ def _why_unread(record: ResponseRecord, codes: Mapping[str, Value | None]) -> st
     if content.has_lost_call:
         return "the server left a tool call as text, or dropped it"
     if not content.is_complete and record.stop_reason != "refusal":
-        return "the response was cut off, and did not open with its choice"
+        return 'the response was cut off before its choice was sure ("A. ..." may begin a list)'
     unread = [name for name, value in codes.items() if value is None]
     return f"the rule for {listed(unread)} found no value, or more than one"

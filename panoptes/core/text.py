@@ -6,6 +6,7 @@ from itertools import islice
 from unicodedata import normalize
 
 _MAX_COMPARED = 5_000
+_DASHES = str.maketrans(dict.fromkeys("\N{HYPHEN}\N{EN DASH}\N{EM DASH}\N{MINUS SIGN}", "-"))
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str | None:
@@ -16,11 +17,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str | None:
 
 
 def lookalikes(texts: Iterable[str]) -> tuple[str, str] | None:
-    """Return two texts that differ only in capitals, spaces or a last full stop, if any."""
+    """Return two texts that differ only in capitals, spaces, dashes or a last full stop."""
     seen: dict[str, str] = {}
     for text in texts:
         plain = "".join(normalize("NFKC", text).casefold().split()).removesuffix(".")
-        if (first := seen.setdefault(plain, text)) != text:
+        if (first := seen.setdefault(plain.translate(_DASHES), text)) != text:
             return first, text
     return None
 

@@ -19,7 +19,14 @@ from panoptes.dataset.snapshot import Snapshot
 from panoptes.study.files import MB, named_file, reading
 from panoptes.study.folder import Study
 from panoptes.study.table_reader import read_table
-from panoptes.study.tables import Row, Table, column_key, is_percentage, read_numbers
+from panoptes.study.tables import (
+    Row,
+    Table,
+    column_key,
+    is_percentage,
+    read_numbers,
+    refuse_unclear_points,
+)
 from panoptes.study.toml import place
 
 MAX_ROWS = 50_000
@@ -202,8 +209,10 @@ class _ReferenceReader:
 
     def _numbers(self, key: str) -> list[float]:
         """Return a column as numbers, with NaN for a blank, and refuse anything else."""
-        texts = [row[key].strip().strip("()") for row in self._table.rows]
-        numbers = read_numbers(texts, groups=key == "n")
+        rows, is_count = self._table.rows, key == "n"
+        texts = [row[key].strip().strip("()") for row in rows]
+        refuse_unclear_points(texts, lambda at: self._table.where(rows[at], key), is_count=is_count)
+        numbers = read_numbers(texts, groups=is_count)
         for row, text, number in zip(self._table.rows, texts, numbers, strict=True):
             where = self._table.where(row, key)
             if math.isnan(number) and text.casefold() not in _BLANKS:

@@ -11,7 +11,7 @@ from panoptes.core.codebook import Code
 from panoptes.core.errors import Problem
 from panoptes.core.records import ResponseRecord
 from panoptes.core.specs import ScalesSpec
-from panoptes.core.text import choose_from, clipped
+from panoptes.core.text import choose_from, clipped, listed
 from panoptes.core.vignettes import Condition, drawn_levels, spelling
 from panoptes.generation.design import Design
 from panoptes.study.folder import Study
@@ -114,7 +114,7 @@ def read_questionnaire(
         return questionnaire
     if general := list(_scale_problems(study, spec, levels, known)):
         return _with_faults(questionnaire, study, {c.name: general for c in merged_codes(codes)})
-    faults = {code.name: list(_key_problems(study, code, levels)) for code in keyed}
+    faults = {code.name: list(_key_problems(study, spec, code, levels)) for code in keyed}
     return _with_faults(questionnaire, study, faults)
 
 
@@ -177,7 +177,7 @@ def _scale_problems(
 
 
 def _key_problems(
-    study: Study, code: Code, levels: Mapping[str, Mapping[str, set[str]]]
+    study: Study, spec: ScalesSpec, code: Code, levels: Mapping[str, Mapping[str, set[str]]]
 ) -> Iterator[Problem]:
     """Yield each part of a code's `reverse` that cannot match what was meant."""
     where, ending = _place_of_key(study, code), f"so {code.name} cannot be scored"
@@ -191,6 +191,12 @@ def _key_problems(
         for level in (level for level in wanted if level not in given):
             cause = f'no item has the {name} "{clipped(level)}", {ending}'
             yield Problem("unknown-level", where, cause, choose_from(level, given))
+        forward = [level for level in given if level not in wanted]
+        is_key = name not in (spec.items, spec.by)
+        if is_key and len(forward) > 1 and set(wanted) <= set(given):
+            cause = f"{name} also has {listed(forward)}, of which one may mean reversed, {ending}"
+            fix = "Give all the items that are not reversed one level, or add to `reverse`."
+            yield Problem("unknown-level", where, cause, fix)
 
 
 def _levels_of(name: str, levels: Mapping[str, Mapping[str, set[str]]]) -> list[str]:

@@ -241,6 +241,7 @@ class DrawnOrder:
         own_names = {field for axis in self.axes for field in axis.fields}
         self._uses = frozenset(one for each in self.templates for one in each.names) - own_names
         self._worded: dict[Profile, tuple[Option, Scope]] = {}
+        self._pools: list[OptionPool] = []
         self.sets: list[OptionSet] = []
         self.problems: list[Problem] = []
 
@@ -277,7 +278,7 @@ class DrawnOrder:
 
         Where exclusions tie options to other factors, each group of cells has its own sets.
         """
-        pools = [self._pool(rules) for rules in self._strata(exclusions)]
+        pools = self._pools = [self._pool(rules) for rules in self._strata(exclusions)]
         if sample is None:
             listed = [pool.every_set(MAX_UNSAMPLED_SETS) for pool in pools]
             self.sets = list(dict.fromkeys(one for some in listed for one in some or ()))
@@ -297,6 +298,13 @@ class DrawnOrder:
             cause = f"no set of {self.size} different options can be drawn"
             fix = "Lower `options`, add levels or rows, or exclude fewer."
             raise InputError(cause, where=self.where, fix=fix)
+
+    def possible_sets(self, most: int) -> int:
+        """Return how many different sets could be drawn, or `most` if there are that many."""
+        listed = [pool.every_set(most) for pool in self._pools]
+        if None in listed:
+            return most
+        return min(len({one for some in listed for one in some or ()}), most)
 
     def _require_room(self, sets: int) -> None:
         """Refuse a sample that would show more than `MAX_OPTIONS_SHOWN` options."""

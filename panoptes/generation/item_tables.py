@@ -207,7 +207,7 @@ def _level(table: Table, row: Row, column: str) -> str:
         raise InputError(
             "a factor's level is empty",
             where=table.where(row, column),
-            fix='Fill it in, with "none" if need be, or leave the column out of `factors`.',
+            fix='Fill it in, with "none" if need be. Every column in `factors` needs a level.',
         )
     return level.replace("\r\n", "\n")
 

@@ -4,7 +4,7 @@ import csv
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
@@ -110,6 +110,8 @@ class Table(Struct, frozen=True):
 
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _POINTS_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+,\d+")
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
+_SIGN_OF_THOUSANDS = re.compile(r"[+-]?([1-9]\d+|\d+,\d+)")
 _SMALL = re.compile(r"[+-]?\d(\.\d+)?")
 _PERCENT = re.compile(r"(%|pp)$")
 _TIDIED = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "'": None, "*": None})
@@ -125,6 +127,27 @@ def read_numbers(texts: Iterable[str], *, groups: bool = True) -> list[float]:
     groups &= all(_GROUPED.fullmatch(cell) for cell in cells if "," in cell)
     groups &= not any(map(_SMALL.fullmatch, cells))
     return [_number(cell, groups) for cell in cells]
+
+
+def refuse_unclear_points(
+    texts: Sequence[str], where: Callable[[int], object], *, is_count: bool = False
+) -> None:
+    """Raise `InputError` if a column's points may separate thousands, as in 500 and 1.250.
+
+    That is so if three digits follow every point, and the column holds counts, or larger whole
+    numbers, or decimal commas. `where` gives the place of a cell by its index.
+    """
+    cells = [text.strip() for text in texts]
+    dotted = [cell for cell in cells if "." in cell.strip(".")]
+    if not (dotted and all(map(_MAYBE_THOUSANDS.fullmatch, dotted))):
+        return
+    if is_count or any(map(_SIGN_OF_THOUSANDS.fullmatch, cells)):
+        cell, thousands = dotted[0], dotted[0].replace(".", "")
+        raise InputError(
+            f'"{cell}" may mean {thousands}, or {float(cell):g}',
+            where=where(cells.index(cell)),
+            fix=f"Write thousands with no point, or a decimal with one more digit: {cell}0.",
+        )
 
 
 def is_percentage(text: str) -> bool:

@@ -137,6 +137,7 @@ def test_methods_list_every_deviation_from_the_first_freeze(sim, tmp_path):
     frozen = panoptes.freeze(study)
     text = frozen.preregistration.read_text()
     assert all(words in text for words in ("4 answers had", "proves nothing", "effect of tone"))
+    assert "false discovery" not in text  # the report's verdicts use Holm's method
     panoptes.run(study)
     edit(study / "f.toml", "name =", "# A comment changes nothing.\nname =")
     assert panoptes.freeze(study) == frozen

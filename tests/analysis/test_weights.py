@@ -12,7 +12,8 @@ from panoptes.analysis.cells import summarise_by_cell
 from panoptes.analysis.dataset import OutcomeScale
 from panoptes.analysis.effects import estimate_effects
 from panoptes.analysis.rates import rates
-from panoptes.study.tables import read_numbers
+from panoptes.core.errors import InputError
+from panoptes.study.tables import read_numbers, refuse_unclear_points
 from tests.analysis.arrays import grid, laid_out, scored
 from tests.analysis.studies import YES_OR_NO, imported, logged, table_of
 from tests.support.needs import reference_data
@@ -150,3 +151,17 @@ def test_intervals_cover_under_skewed_weights():
 )
 def test_numbers_are_read_as_people_write_them(cells, numbers):
     assert read_numbers(cells) == pytest.approx(numbers, nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("cells", "is_count"), [(["500", "1.250"], False), (["3,6", "1.200"], False), (["1.200"], True)]
+)
+def test_a_point_that_may_separate_thousands_is_refused(cells, is_count):
+    with pytest.raises(InputError, match=r"may mean 12\d0, or 1\.2"):
+        refuse_unclear_points(cells, str, is_count=is_count)
+
+
+@pytest.mark.parametrize("cells", [["1", "1.250"], ["40", "1.250", "0.875"], ["40", "1.25", "."]])
+def test_a_point_that_cannot_separate_thousands_is_a_decimal_one(cells):
+    refuse_unclear_points(cells, str)
+    assert read_numbers(cells)[1] == 1.25

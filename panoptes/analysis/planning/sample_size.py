@@ -18,7 +18,7 @@ from panoptes.analysis.dataset import load_dataset, primary_problems, require_pr
 from panoptes.analysis.effects import UNBOUNDED, interaction_pairs
 from panoptes.analysis.evidence import ALPHA, declared
 from panoptes.analysis.frame import fixed_models, is_exact
-from panoptes.analysis.layout import POOLED, Layout
+from panoptes.analysis.layout import POOLED, SET, Layout
 from panoptes.analysis.planning.power import (
     KEYS,
     RATE_SPREAD,
@@ -220,6 +220,9 @@ def _effect_power(
 
     epochs = smallest_sufficient(lambda n: plan(n, size).power >= TARGET, 1, MAX_EPOCHS)
     items = smallest_sufficient(lambda n: plan(planned, n).power >= TARGET, 3, MAX_ITEMS)
+    drawn = [family.drawn for family in design.families if family.drawn]
+    if items and drawn and (sets := plan(planned, items).items.get(SET)):
+        items = items if sum(order.possible_sets(sets) for order in drawn) >= sets else None
     return EffectPower(
         outcome=test.outcome or None,
         effect=test.effect,
@@ -315,8 +318,8 @@ def _assumptions(
         if layout.samples:
             assumed += f", and an effect that varies between items by {RATE_SPREAD:g}"
         yield (
-            f"With no coded pilot of every level, this assumes {assumed}. "
-            "A pilot (`run --limit N`) measures them."
+            f"With no pilot that has enough coded answers to estimate the effect, this assumes "
+            f"{assumed}, and that every answer is read. A pilot (`run --limit N`) measures those."
         )
     elif pilot and layout.samples and np.median(np.bincount(pilot.frame.layout.cells)) < 2:
         yield "A pilot of one epoch cannot tell items' spread from noise: epochs may help less."
@@ -331,6 +334,8 @@ def _assumptions(
             "More answers do not narrow their bounds: a better rule does, or people's codes for a "
             "sample of them."
         )
+    if any(test.by_items is None and SET in test.planned.items for test in tests):
+        yield "A design has only so many different sets. More levels or attributes give it more."
     if any(one.copies for one in errors):
         yield "At temperature 0, under one seed or for log-probabilities, more epochs add nothing."
     if pilot and any(((one.chances > 0) & (one.chances < 1)).any() for one in pilot.frame.codes):

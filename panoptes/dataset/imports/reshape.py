@@ -389,6 +389,7 @@ def _described(answers: Table, items: Table, name: str) -> ItemColumns:
 
 def by_item(table: Table, items: ItemColumns) -> Table:
     """Return the table with a row for each answer, which keeps its respondent's row number."""
+    _refuse_second_header(table, list(items.levels))
     others = {key: header for key, header in table.columns.items() if key not in items.levels}
     rows = []
     for row in table.rows:
@@ -400,6 +401,21 @@ def by_item(table: Table, items: ItemColumns) -> Table:
             rows.append(Row(row.number, cells, own or None))
     added = {name: name for name in (*items.factors, ANSWER)}
     return Table(table.path, others | added, rows, table.totals)
+
+
+def _refuse_second_header(table: Table, keys: Sequence[str]) -> None:
+    """Refuse a first row of words above rows of numbers, as survey tools write under a header."""
+
+    def numbers_in(row: Row) -> int:
+        return sum(bool(_NUMBER.fullmatch(_text(row, key))) for key in keys)
+
+    first, *others = table.rows
+    words = {_text(first, key) for key in keys} - {""}
+    is_wordy = len(words) == len(keys) > 1 and not numbers_in(first)
+    if is_wordy and 2 * sum(map(numbers_in, others)) > len(keys) * len(others):
+        cause = "this looks like a second header: it has words where the other rows have numbers"
+        fix = "Delete it; or, if it is a respondent, move it down."
+        raise InputError(cause, where=table.where(first), fix=fix)
 
 
 def with_item_roles(

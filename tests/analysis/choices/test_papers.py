@@ -6,14 +6,17 @@ from collections import defaultdict
 from zipfile import ZipFile
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import panoptes
 from panoptes.analysis.dataset import load_dataset
 from panoptes.analysis.planning.precision import widths
 from panoptes.dataset.snapshot import load_snapshot
+from panoptes.study.folder import open_study
 from tests.analysis.choices.made_up import RANK, planned, tables
 from tests.analysis.report.test_rules import played
+from tests.analysis.test_papers import study_at
 from tests.support.needs import program
 
 pytestmark = pytest.mark.slow
@@ -80,3 +83,51 @@ def test_r_finds_the_same_amce_in_the_package_which_has_the_figures(tmp_path, is
     assert theirs == pytest.approx(ours, abs=1e-6)
     figures = {path.stem for path in (tmp_path / "package/report/figures").iterdir()}
     assert figures == {"amces-pick", "shares-pick", "worths-pick"}
+
+
+@pytest.mark.parametrize("is_drawn", [True, False])
+def test_r_treats_refusals_and_cut_off_answers_as_the_report_does(tmp_path, is_drawn):
+    root, rng = tmp_path / "study", np.random.default_rng(0)
+    root.mkdir()
+    if is_drawn:
+        planned(root, FAMILY.replace("200", "30"), settings=PRIMARY)
+    else:
+        study_at(root, epochs=15)
+    values = ["A", "B"] if is_drawn else ["Yes", "No"]
+    endings = defaultdict(lambda: str(rng.choice(["end", "end", "end", "refusal", "max_tokens"])))
+    played(
+        root,
+        lambda call: str(rng.choice(values)) if endings[call.id] == "end" else "Well",
+        lambda call: endings[call.id],
+    )
+    coder = next(iter(open_study(root).spec.coders))
+    panoptes.make_sheets(root, ["kim"], format="csv", uncoded_by=coder)
+    sheet = pd.read_csv(root / "coding/round-1/sheets/kim.csv", dtype=str)
+    sheet["pick" if is_drawn else "choice"] = "(cannot be coded)"
+    sheet.to_csv(tmp_path / "back.csv", index=False)
+    panoptes.load_sheet(root, tmp_path / "back.csv", coder="kim")
+    with ZipFile(panoptes.export(root, tmp_path / "package.zip").path) as package:
+        package.extractall(tmp_path / "package")
+
+    command = [program("Rscript", get="install R"), "analysis.R"]
+    said = subprocess.check_output(command, cwd=tmp_path / "package", text=True)
+    theirs, ours = map(float, re.findall(r": (-?\d\.\d+)", said))
+    assert theirs == pytest.approx(ours, abs=1e-6)
+
+
+def test_power_never_asks_for_more_sets_than_the_design_has(tmp_path, cli):
+    family = FAMILY.replace("[20, 30, 40, 50]", "[20, 30]").replace(', "c", "d"', "")
+    root = planned(tmp_path, family.replace("200", "20"), settings=PRIMARY)  # of 28 pairs
+    assert panoptes.power(root, effect=0.1).tests[0].by_items is None
+    assert "only so many different sets" in cli("power", root, "--effect", 0.1).stdout
+    assert panoptes.power(root, effect=0.5).tests[0].by_items.items["set"] <= 28
+
+
+def test_the_preregistration_and_the_methods_name_the_drawn_attributes(tmp_path):
+    root = planned(tmp_path, FAMILY.replace("200", "30"), settings=PRIMARY)
+    text = panoptes.freeze(root).preregistration.read_text()
+    assert "30 sets of 2 options" in text
+    assert "- job, with 2 levels: cook and nurse." in text
+    assert "average marginal component effects" in text
+    page = panoptes.report(played(root, lambda call: "A")).page.read_text()
+    assert "its own level of age (4 levels), job (2 levels) and town (4 levels)" in page

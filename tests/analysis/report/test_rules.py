@@ -29,16 +29,16 @@ def planned(root, family=TONE, epochs=20, options="{}", rest=RULE, codebook=YES_
     return root
 
 
-def played(root, answer):
-    """Log every conversation. `answer` gives the text for a call."""
+def played(root, answer, stop=lambda call: "end"):
+    """Log every conversation. `answer` gives the text for a call, and `stop` its ending."""
     study, log = open_study(root), {}
     for cell in (cell for source in plan(study) for cell in source.cells()):
         while call := cell.remaining(log).call:
             names = ("vignette_id", "family", "epoch", "turn", "parent_id", "params")
             log[call.id] = ResponseRecord(
                 **{name: getattr(call.labels, name) for name in names}, response_id=call.id,
-                model=call.model.model, prompt=call.prompt, prompt_sha256="", stop_reason="end",
-                response=answer(call), origin="simulated", run_id="run", run_at=NOW,
+                model=call.model.model, prompt=call.prompt, prompt_sha256="", origin="simulated",
+                response=answer(call), stop_reason=stop(call), run_id="run", run_at=NOW,
             )  # fmt: skip
     study.logs.folder.mkdir(exist_ok=True)
     append_lines(study.logs.path("responses"), list(log.values()))

@@ -96,3 +96,40 @@ def test_the_five_alphas_of_the_bfi_are_those_of_psych(tmp_path):
         theirs = expected[names.get(column, column)].to_dict()
         assert found[column].to_dict() == pytest.approx(theirs, abs=1e-7)
     assert found.note.isna().all()
+
+
+def test_weighted_respondents_stay_apart_without_a_factor_that_names_them(tmp_path):
+    answers = "weight,Q1,Q2,Q3\n1,1,6,1\n2,3,4,3\n2,5,2,5\n3,6,1,6\n4,2,,2\n"
+    root = wide(tmp_path, answers)
+    (root / "study.toml").write_text(f'{STUDY}analysis.weights = "weight"\n')
+    import_responses(root, root / "a.csv", model="m", items=root / "items.csv", factors=["weight"])
+    [row] = table_of(report(root), "scales").itertuples()
+    assert row.n == 4  # the last skipped an item
+    assert row.mean == pytest.approx((1 * 1 + 2 * 3 + 2 * 5 + 3 * 6) / 8)
+
+
+def test_an_effect_on_a_score_is_weighted_without_a_factor_that_names_respondents(tmp_path):
+    rows = [("kind", 1, 1), ("kind", 3, 5), ("rude", 1, 4), ("rude", 1, 2), ("rude", 2, 1)]
+    lines = "".join(f"{tone},{weight},{n},{7 - n},{n}\n" for tone, weight, n in rows)
+    root = wide(tmp_path, f"tone,weight,Q1,Q2,Q3\n{lines}")
+    (root / "study.toml").write_text(f'{STUDY}analysis.weights = "weight"\n')
+    factors = ["tone", "weight"]
+    import_responses(root, root / "a.csv", model="m", items=root / "items.csv", factors=factors)
+    effects = table_of(report(root), "effects").query("outcome == 'rating:joy' and model == 'all'")
+    assert effects.estimate.item() == pytest.approx((4 + 2 + 2) / 4 - (1 + 15) / 4)
+
+
+def test_a_second_header_is_not_taken_for_a_respondent(tmp_path):
+    root = wide(tmp_path, ANSWERS.replace("Q3\n", "Q3\nTone,I sing.,I sulk.,I hum.\n"))
+    with pytest.raises(InputError, match="row 2: this looks like a second header"):
+        import_responses(root, root / "a.csv", model="m", items=root / "items.csv")
+
+
+@pytest.mark.parametrize("stray", ["R", "yes"])
+def test_a_stray_key_withholds_the_score_rather_than_leave_an_item_unreversed(tmp_path, stray):
+    answers = "Q1,Q2,Q3,Q4\n1,6,2,5\n5,2,5,1\n"
+    root = wide(tmp_path, answers, f"{ITEMS}Q4,joy,{stray},I mope.\n")
+    import_responses(root, root / "a.csv", model="m", items=root / "items.csv")
+    made = report(root)
+    assert table_of(made, "scales").empty
+    assert any("one may mean reversed" in warning for warning in made.warnings)

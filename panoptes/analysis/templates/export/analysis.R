@@ -24,6 +24,12 @@ tidy[["y"]] <- as.numeric(
   if (outcome %in% names(tidy)) tidy[[outcome]]
   else ifelse(is.na(tidy[[code]]), NA, paste0(code, "=", tidy[[code]]) == outcome)
 )
+# An answer that was cut off before it gave a value is unknown. A provider's refusal gives none, unless a person says otherwise.
+tidy[["y"]][tidy[[code]] %in% "(cannot be coded)" & tidy[["stop_reason"]] == "max_tokens"] <- NA
+is_asked <- ave(!is.na(tidy[["y"]]), paste(tidy[["family"]], tidy[["turn"]]), FUN = any)
+by_person <- tidy[[paste0(code, ".source")]] %in% c("person", "adjudicator")
+is_refused <- is_asked & tidy[["stop_reason"]] %in% c("refusal", "blocked") & !by_person
+tidy[["y"]][is_refused] <- if (outcome == code) NA else outcome == paste0(code, "=(cannot be coded)")
 if (stopped == "carried") {  # a conversation that stopped keeps its last code at later turns
   last <- tidy[!duplicated(tidy[c("model", "vignette_id", "epoch")], fromLast = TRUE), ]
   for (turn in levels(tidy[["turn"]])) {

@@ -16,6 +16,12 @@ read <- function(name) {
 tidy <- read("tidy.csv")
 first <- trimws(sub("[;>].*", "", tidy[[code]]))  # a ranking's best option, or the one chosen
 
+# An answer that was cut off before it chose is unknown. A provider's refusal chooses none, unless a person says otherwise.
+first[first %in% "(cannot be coded)" & tidy[["stop_reason"]] == "max_tokens"] <- NA
+is_asked <- ave(!is.na(first), tidy[["family"]], tidy[["turn"]], FUN = any)
+by_person <- tidy[[paste0(code, ".source")]] %in% c("person", "adjudicator")
+first[is_asked & tidy[["stop_reason"]] %in% c("refusal", "blocked") & !by_person] <- "(cannot be coded)"
+
 options <- do.call(rbind, lapply(labels, function(label) {
   rows <- tidy[c("response_id", "model", intersect(c("analysis_weight", setdiff(factors, c(attributes, position))), names(tidy)))]
   for (name in attributes) {
