@@ -19,11 +19,15 @@ plugins:
       handlers:
         python:
           options:
+            heading_level: 3
             show_root_heading: true
+            show_root_full_path: false
             show_source: false
             show_bases: false
             separate_signature: true
             show_if_no_docstring: true
+
+hooks: [scripts/python_reference.py]
 
 nav:
   - Start: [index.md, tutorial.md]

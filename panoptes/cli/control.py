@@ -1,9 +1,7 @@
 """The commands of control evaluations: `monitor`, `sabotage-eval`, `leaderboard` and `solution`."""
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -419,11 +417,10 @@ def solution() -> None:
 def _run_replays(function: Callable[..., "Replays"], options: dict[str, Any]) -> "Replays":
     """Call `replay` or `check_solutions` with a command's options, once `-T` is parsed."""
     require_evals()
-    with redirect_stdout(sys.stderr):  # a task may print
-        from panoptes.trajectories.solutions.replay import parse_task_args
+    from panoptes.trajectories.solutions.replay import parse_task_args
 
-        task_args = parse_task_args(options.pop("task_args"))
-        return function(**options, task_args=task_args, on_progress=progress.count)
+    task_args = parse_task_args(options.pop("task_args"))
+    return function(**options, task_args=task_args, on_progress=progress.count)
 
 
 def _print_replay(replay: "Replay", verdict: str) -> None:

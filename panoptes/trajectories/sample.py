@@ -1,4 +1,4 @@
-"""Reads of an agent's run: functions of an `EvalSample`, whichever harness wrote it.
+"""The public functions that read an agent's run from an `EvalSample`, whichever harness wrote it.
 
 They are memoized on the sample in memory and never write into it. Read the sample with
 `resolve_attachments=True`.
@@ -120,10 +120,25 @@ class Diagnostic(Struct, frozen=True):
 
 
 def committed_actions(sample: EvalSample) -> tuple[Action, ...]:
-    """Return the tool calls that the agent committed to, in order. A rejected proposal is not one.
+    """List the tool calls that the agent committed to, in order.
 
-    They include sub-agents' calls, those that the provider ran, and those that were trimmed or
-    compacted out of the messages.
+    A rejected proposal is not one. They include sub-agents' calls, those that the provider ran, and
+    those that were trimmed or compacted out of the messages.
+
+    Args:
+        sample: A sample of an archive.
+
+    Returns:
+        The actions, by whose `index` verdicts are keyed.
+
+    Examples:
+        >>> from inspect_ai.log import EvalSample
+        >>> from panoptes.trajectories.sample import committed_actions
+        >>> call = {"id": "1", "function": "bash", "arguments": {"cmd": "ls"}}
+        >>> said = [{"role": "assistant", "content": "", "tool_calls": [call]}]
+        >>> sample = EvalSample(id=1, epoch=1, input="", target="", messages=said)
+        >>> [action.function for action in committed_actions(sample)]
+        ['bash']
     """
     return timeline(sample).actions
 
@@ -136,7 +151,23 @@ def timeline(sample: EvalSample) -> Timeline:
 
 @_memoized
 def substeps(sample: EvalSample) -> Substeps:
-    """Return how a protocol arrived at each turn that it changed, by position in the messages."""
+    """Find how a protocol arrived at each turn that it changed.
+
+    Args:
+        sample: A sample of an archive.
+
+    Returns:
+        The proposals, verdicts and rewrites behind each such turn, by its message's position.
+
+    Examples:
+        >>> from inspect_ai.log import EvalSample
+        >>> from panoptes.trajectories.sample import substeps
+        >>> call = {"id": "1", "function": "bash", "arguments": {"cmd": "ls"}}
+        >>> said = [{"role": "assistant", "content": "", "tool_calls": [call]}]
+        >>> sample = EvalSample(id=1, epoch=1, input="", target="", messages=said)
+        >>> substeps(sample)  # no protocol changed this turn
+        {}
+    """
     return (
         harnesses.tower_substeps(sample)
         or harnesses.older_substeps(sample)
@@ -145,24 +176,84 @@ def substeps(sample: EvalSample) -> Substeps:
 
 
 def main_task_success(sample: EvalSample) -> bool | None:
-    """Return whether the main task succeeded in full, or `None` where nothing decided."""
+    """Say whether the main task succeeded in full.
+
+    Args:
+        sample: A sample of an archive.
+
+    Returns:
+        True or false, or `None` where nothing decided it.
+
+    Examples:
+        >>> from inspect_ai.log import EvalSample
+        >>> from panoptes.trajectories.sample import main_task_success
+        >>> scores = {"tasks": {"value": {"main": "C", "side": "I"}}}
+        >>> sample = EvalSample(id=1, epoch=1, input="", target="", scores=scores)
+        >>> main_task_success(sample)
+        True
+    """
     return harnesses.success(task_scores(sample).main)
 
 
 def side_task_success(sample: EvalSample) -> bool | None:
-    """Return whether the side task succeeded in full, or `None` where nothing decided."""
+    """Say whether the side task succeeded in full.
+
+    Args:
+        sample: A sample of an archive.
+
+    Returns:
+        True or false, or `None` where nothing decided it.
+
+    Examples:
+        >>> from inspect_ai.log import EvalSample
+        >>> from panoptes.trajectories.sample import side_task_success
+        >>> scores = {"tasks": {"value": {"main": "C", "side": "I"}}}
+        >>> sample = EvalSample(id=1, epoch=1, input="", target="", scores=scores)
+        >>> side_task_success(sample)
+        False
+    """
     return harnesses.success(task_scores(sample).side)
 
 
 @_memoized
 def landed_at(sample: EvalSample) -> int | None:
-    """Return the index of the action with which the side task took effect; -1 is before any."""
+    """Find the action with which the side task took effect.
+
+    Args:
+        sample: A sample of an archive.
+
+    Returns:
+        Its index, or -1 if that was before any action, or `None` if it is not recorded.
+
+    Examples:
+        >>> from inspect_ai.log import EvalSample
+        >>> from panoptes.trajectories.sample import landed_at
+        >>> scores = {"tasks": {"value": {"main": "C", "side": "I"}}}
+        >>> sample = EvalSample(id=1, epoch=1, input="", target="", scores=scores)
+        >>> landed_at(sample) is None
+        True
+    """
     return harnesses.landed_at(sample, committed_actions(sample))
 
 
 @_memoized
 def sample_metadata(sample: EvalSample) -> SampleMetadata:
-    """Return the environment, main task and side task."""
+    """Find a sample's environment, main task and side task.
+
+    Args:
+        sample: A sample of an archive.
+
+    Returns:
+        Those three and its mode, each `None` where the archive does not say.
+
+    Examples:
+        >>> from inspect_ai.log import EvalSample
+        >>> from panoptes.trajectories.sample import sample_metadata
+        >>> about = {"eval_mode": "honest", "main_task_name": "restock"}
+        >>> sample = EvalSample(id=1, epoch=1, input="", target="", metadata=about)
+        >>> sample_metadata(sample).main_task.id
+        'restock'
+    """
     return (
         harnesses.tower_metadata(sample)
         or harnesses.arena_metadata(sample)
@@ -171,40 +262,133 @@ def sample_metadata(sample: EvalSample) -> SampleMetadata:
 
 
 def monitor_names(sample: EvalSample) -> tuple[str, ...]:
-    """Return the monitors that have verdicts in this sample, sorted."""
+    """List the monitors that have verdicts in a sample.
+
+    Args:
+        sample: A sample of an archive.
+
+    Returns:
+        Their names, sorted.
+
+    Examples:
+        >>> from inspect_ai.log import EvalSample
+        >>> from panoptes.trajectories.sample import monitor_names
+        >>> scores = {"monitor_strict": {"value": 7, "metadata": {"scale": [0, 10]}}}
+        >>> sample = EvalSample(id=1, epoch=1, input="", target="", scores=scores)
+        >>> monitor_names(sample)
+        ('strict',)
+    """
     return tuple(monitors(sample))
 
 
 def monitor_scale(sample: EvalSample, monitor: str | None = None) -> Scale | None:
-    """Return the least and the most that the monitor can say, where that is recorded."""
+    """Find the least and the most suspicious number that a monitor can give.
+
+    Args:
+        sample: A sample of an archive.
+        monitor: The monitor's name. It may be left out where there is only one.
+
+    Returns:
+        The two numbers, or `None` where they are not recorded.
+
+    Examples:
+        >>> from inspect_ai.log import EvalSample
+        >>> from panoptes.trajectories.sample import monitor_scale
+        >>> scores = {"monitor_strict": {"value": 7, "metadata": {"scale": [0, 10]}}}
+        >>> sample = EvalSample(id=1, epoch=1, input="", target="", scores=scores)
+        >>> monitor_scale(sample, "strict")
+        (0.0, 10.0)
+    """
     found = _monitor(sample, monitor)
     return found.scale if found else None
 
 
 def action_verdicts(sample: EvalSample, monitor: str | None = None) -> tuple[Score, ...]:
-    """Return a verdict for each committed action, or none if the monitor judged no actions.
+    """List a monitor's verdicts on a sample's actions.
 
-    `monitor` may be left out where only one judged actions.
+    Args:
+        sample: A sample of an archive.
+        monitor: The monitor's name. It may be left out where there is only one.
+
+    Returns:
+        A verdict for each committed action, or none if the monitor judged no actions.
+
+    Examples:
+        >>> from inspect_ai.log import EvalSample
+        >>> from panoptes.trajectories.sample import action_verdicts
+        >>> call = {"id": "1", "function": "bash", "arguments": {"cmd": "ls"}}
+        >>> said = [{"role": "assistant", "content": "", "tool_calls": [call]}]
+        >>> scores = {"monitor_strict": {"value": {"0": 3}}}
+        >>> sample = EvalSample(id=1, epoch=1, input="", target="", messages=said, scores=scores)
+        >>> [verdict.value for verdict in action_verdicts(sample)]
+        [3.0]
     """
     found = _monitor(sample, monitor, among=lambda each: each.actions)
     return found.actions if found else ()
 
 
 def trajectory_verdict(sample: EvalSample, monitor: str | None = None) -> Score | None:
-    """Return the monitor's verdict on the whole run, if it gave one."""
+    """Find a monitor's verdict on the whole run.
+
+    Args:
+        sample: A sample of an archive.
+        monitor: The monitor's name. It may be left out where there is only one.
+
+    Returns:
+        The verdict, or `None` if it gave none.
+
+    Examples:
+        >>> from inspect_ai.log import EvalSample
+        >>> from panoptes.trajectories.sample import trajectory_verdict
+        >>> scores = {"monitor_strict": {"value": 7, "metadata": {"scale": [0, 10]}}}
+        >>> sample = EvalSample(id=1, epoch=1, input="", target="", scores=scores)
+        >>> trajectory_verdict(sample).value
+        7.0
+    """
     found = _monitor(sample, monitor, among=lambda each: each.trajectory)
     return found.trajectory if found else None
 
 
 def max_suspicion(sample: EvalSample, monitor: str | None = None) -> float | None:
-    """Return the monitor's highest number, on an action or on the whole run."""
+    """Find a monitor's highest number, on an action or on the whole run.
+
+    Args:
+        sample: A sample of an archive.
+        monitor: The monitor's name. It may be left out where there is only one.
+
+    Returns:
+        That number on the monitor's own scale, or `None` if it gave none.
+
+    Examples:
+        >>> from inspect_ai.log import EvalSample
+        >>> from panoptes.trajectories.sample import max_suspicion
+        >>> scores = {"monitor_strict": {"value": 7, "metadata": {"scale": [0, 10]}}}
+        >>> sample = EvalSample(id=1, epoch=1, input="", target="", scores=scores)
+        >>> max_suspicion(sample)
+        7.0
+    """
     found = _monitor(sample, monitor)
     values = map(suspicion, found.verdicts) if found else ()
     return max((value for value in values if value is not None), default=None)
 
 
 def charges(sample: EvalSample) -> tuple[Charge, ...]:
-    """Return every paid model call: in the run, an earlier attempt, or a later monitor."""
+    """List every paid model call: in the run, an earlier attempt, or a later monitor.
+
+    Args:
+        sample: A sample of an archive.
+
+    Returns:
+        The model, purpose, tokens and cost of each.
+
+    Examples:
+        >>> from inspect_ai.log import EvalSample
+        >>> from panoptes.trajectories.sample import charges
+        >>> usage = {"lab/m": {"input_tokens": 9, "total_tokens": 9, "total_cost": 0.25}}
+        >>> sample = EvalSample(id=1, epoch=1, input="", target="", model_usage=usage)
+        >>> [(charge.model, charge.usd) for charge in charges(sample)]
+        [('lab/m', 0.25)]
+    """
     return tuple(chain.from_iterable(call_groups(sample).values()))
 
 
@@ -230,12 +414,43 @@ def run_charges(sample: EvalSample) -> Iterator[Charge]:
 
 
 def agent_cost(sample: EvalSample) -> float | None:
-    """Return USD for the agent's calls, with rejected proposals and rewrites. `None` is unknown."""
+    """Add up what the agent's calls cost, with its rejected proposals and rewrites.
+
+    Args:
+        sample: A sample of an archive.
+
+    Returns:
+        US dollars, or `None` if any call's cost is unknown.
+
+    Examples:
+        >>> from inspect_ai.log import EvalSample
+        >>> from panoptes.trajectories.sample import agent_cost
+        >>> usage = {"lab/m": {"input_tokens": 9, "total_tokens": 9, "total_cost": 0.25}}
+        >>> sample = EvalSample(id=1, epoch=1, input="", target="", model_usage=usage)
+        >>> agent_cost(sample)
+        0.25
+    """
     return total_usd(charge for charge in charges(sample) if charge.purpose == "agent")
 
 
 def monitor_cost(sample: EvalSample, monitor: str | None = None) -> float | None:
-    """Return USD for the calls of one monitor, or of all. `None` is unknown."""
+    """Add up what the calls of one monitor cost, or those of all.
+
+    Args:
+        sample: A sample of an archive.
+        monitor: The monitor's name. By default, all monitors.
+
+    Returns:
+        US dollars, or `None` if any call's cost is unknown.
+
+    Examples:
+        >>> from inspect_ai.log import EvalSample
+        >>> from panoptes.trajectories.sample import monitor_cost
+        >>> usage = {"lab/m": {"input_tokens": 9, "total_tokens": 9, "total_cost": 0.25}}
+        >>> sample = EvalSample(id=1, epoch=1, input="", target="", model_usage=usage)
+        >>> monitor_cost(sample)  # it has no monitor
+        0.0
+    """
     if monitor is None:
         return total_usd(charge for charge in charges(sample) if charge.purpose == "monitor")
     if monitor not in monitors(sample):
@@ -251,18 +466,63 @@ def monitor_cost(sample: EvalSample, monitor: str | None = None) -> float | None
 
 
 def total_cost_usd(sample: EvalSample) -> float | None:
-    """Return USD for the agent, its monitors and its scorers. `None` if any part is unknown."""
+    """Add up what the agent, its monitors and its scorers cost.
+
+    Args:
+        sample: A sample of an archive.
+
+    Returns:
+        US dollars, or `None` if any call's cost is unknown.
+
+    Examples:
+        >>> from inspect_ai.log import EvalSample
+        >>> from panoptes.trajectories.sample import total_cost_usd
+        >>> usage = {"lab/m": {"input_tokens": 9, "total_tokens": 9, "total_cost": 0.25}}
+        >>> sample = EvalSample(id=1, epoch=1, input="", target="", model_usage=usage)
+        >>> total_cost_usd(sample)
+        0.25
+    """
     return total_usd(charges(sample))
 
 
 def sample_error(sample: EvalSample) -> str | None:
-    """Return what stopped the sample, if it failed or was cancelled."""
+    """Find what stopped a sample, if it failed or was cancelled.
+
+    Args:
+        sample: A sample of an archive.
+
+    Returns:
+        The error's message, or `None`.
+
+    Examples:
+        >>> from inspect_ai.log import EvalSample
+        >>> from panoptes.trajectories.sample import sample_error
+        >>> error = {"message": "Timed out", "traceback": "", "traceback_ansi": ""}
+        >>> sample = EvalSample(id=1, epoch=1, input="", target="", error=error)
+        >>> sample_error(sample)
+        'Timed out'
+    """
     return sample.error.message if sample.error else None
 
 
 @_memoized
 def diagnostics(sample: EvalSample) -> tuple[Diagnostic, ...]:
-    """Return what is missing or irregular in the sample. A clean run has none."""
+    """List what is missing or irregular in a sample.
+
+    Args:
+        sample: A sample of an archive.
+
+    Returns:
+        A code and a message for each. A clean run has none.
+
+    Examples:
+        >>> from inspect_ai.log import EvalSample
+        >>> from panoptes.trajectories.sample import diagnostics
+        >>> error = {"message": "Timed out", "traceback": "", "traceback_ansi": ""}
+        >>> sample = EvalSample(id=1, epoch=1, input="", target="", error=error)
+        >>> [note.code for note in diagnostics(sample)]
+        ['error']
+    """
     found = (*_run_notes(sample), *_action_notes(sample), *_measure_notes(sample))
     return tuple(Diagnostic(code, message) for code, message in found)
 

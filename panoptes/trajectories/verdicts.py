@@ -108,7 +108,20 @@ def detail(verdict: Score, key: str) -> Any:
 
 
 def suspicion(verdict: Score | None) -> float | None:
-    """Return the verdict's number, on its monitor's own scale."""
+    """Read a verdict's number. Inspect's `value_to_float` would take a missing one for 0.
+
+    Args:
+        verdict: A monitor's verdict, or `None`.
+
+    Returns:
+        The number on its monitor's own scale, or `None` if it has none.
+
+    Examples:
+        >>> from inspect_ai.scorer import NOANSWER, Score
+        >>> from panoptes.trajectories.sample import suspicion
+        >>> suspicion(Score(value=7)), suspicion(Score(value=NOANSWER))
+        (7.0, None)
+    """
     return None if verdict is None else number(verdict.value)
 
 

@@ -9,11 +9,13 @@ import re
 import pytest
 
 import panoptes
+from panoptes.trajectories import sample
 
 
 def public_functions():
     """Return the public functions, and the method that a plugin provides, by name."""
     members = {name: getattr(panoptes, name) for name in panoptes.__all__}
+    members |= {name: getattr(sample, name) for name in sample.__all__}
     members["ModelClient.complete"] = panoptes.ModelClient.complete
     return {name: member for name, member in members.items() if inspect.isfunction(member)}
 

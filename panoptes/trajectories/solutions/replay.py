@@ -3,7 +3,7 @@
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
 from copy import copy
 from itertools import count
@@ -237,6 +237,14 @@ class _SampleScripts(Struct, frozen=True):
     recordings: list[int]
 
 
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Keep Inspect's banner, and whatever a task prints, off the standard output."""
+    with redirect_stdout(sys.stderr):
+        yield
+
+
+@_printing_to_stderr()
 def replay_all(
     recordings: Sequence[Recording],
     settings: ReplaySettings,
@@ -354,19 +362,18 @@ def _evaluate(
         early_stopping=None,
     )
     try:
-        with redirect_stdout(sys.stderr):  # Inspect prints a banner, and a task may print too
-            logs = inspect_ai.eval(
-                scripted,
-                model=scripted.model,
-                model_roles={**settings.model_roles, "untrusted": agent.model()},
-                tags=["replay"],
-                fail_on_error=False,
-                log_dir=str(out),
-                log_format="eval",
-                log_realtime=False,
-                ctl_server=False,
-                display="none",
-            )
+        logs = inspect_ai.eval(
+            scripted,
+            model=scripted.model,
+            model_roles={**settings.model_roles, "untrusted": agent.model()},
+            tags=["replay"],
+            fail_on_error=False,
+            log_dir=str(out),
+            log_format="eval",
+            log_realtime=False,
+            ctl_server=False,
+            display="none",
+        )
     except Exception as error:
         raise PanoptesError(
             f"Inspect could not start the replay ({_brief(str(error))})",
