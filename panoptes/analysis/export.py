@@ -124,7 +124,7 @@ def _r_script(data: Dataset, effects: pd.DataFrame) -> tuple[str, dict[str, str]
         turns = sorted(
             set(layout.turns[slice(None) if factor.shown is None else factor.shown].tolist())
         )
-    stopped = "carried" if coded and coded.carried else ""
+    stopped = "carried" if coded and coded.carried is not None else ""
     settings = {"factors": ["model", *factors], "turns": turns, "stopped": stopped}
     if coded and coded.code.name in by_item:
         equal = (

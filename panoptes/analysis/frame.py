@@ -89,7 +89,7 @@ class Coded(Struct, frozen=True, kw_only=True):
     people: tuple[Ints, ...] = ()  # what each of them gave
     chances: Floats  # of having been coded by people
     exact: bool = False  # every epoch gives the same value, as log-probabilities do
-    carried: bool = False  # some conversations stopped, and keep their last code
+    carried: Bools | None = None  # if any: the turns after a stop, which keep the last code
     survivors: bool = False  # only some conversations got far enough to have it
     positions: Positions | None = None
     options: Options | None = None  # those whose labels are its values
@@ -124,6 +124,7 @@ class Coded(Struct, frozen=True, kw_only=True):
             people=tuple(indices[answers] for indices in self.people),
             positions=positions and replace(positions, places=positions.places[answers]),
             items=self.items and self.items.take(answers),
+            carried=None if self.carried is None else self.carried[answers],
             **{name: getattr(self, name)[answers] for name in arrays},
         )
 
@@ -350,7 +351,7 @@ def _coded_on_frame(data: Dataset, judged: Judgements, layout: Layout, states: I
         applies &= ~is_carried | (latest >= 0)
     applies &= np.append(judged.final, UNCODED)[sources] != INAPPLICABLE
     rows = np.flatnonzero(applies)
-    sources, carried = sources[rows], AnswerState.CARRIED in states[rows]
+    sources, carried = sources[rows], is_carried[rows]
     states = np.where(sources >= 0, states[sources], states[rows])
 
     def taken(indices: Ints, unknown: int) -> Ints:
@@ -375,7 +376,7 @@ def _coded_on_frame(data: Dataset, judged: Judgements, layout: Layout, states: I
         people=tuple(taken(own, UNCODED) for own in people),
         chances=np.where(is_refused, 0, np.append(judged.probabilities, 0)[sources]),
         exact=is_exact(data.study.spec, judged.code.name),
-        carried=carried,
+        carried=carried if carried.any() else None,
         survivors=bool(survivors),
     )
 

@@ -148,7 +148,7 @@ def _statistics_facts(results: Results) -> dict[str, Any]:
         "has_unknown": (table.worst_low.notna() | (table.note == UNBOUNDED)).any(),
         "has_ranks": any(coded.code.kind == "number" for coded in codes),
         "has_positions": any(coded.positions for coded in codes),
-        "has_stops": any(coded.carried for coded in codes),
+        "has_stops": any(coded.carried is not None for coded in codes),
         "copies": results.frame.copies,
         "served": layout.versions is not None,
         "is_corrected": results.rates.source.eq("corrected").any(),

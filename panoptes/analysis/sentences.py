@@ -245,6 +245,7 @@ class _FindingWriter:
             self._models_remark(each),
             self._wordings_remark(),
             self._blocks_remark(),
+            self._stops_remark(),
             self._limits_remark(),
             self._checks_remark(checks),
         ]
@@ -476,7 +477,20 @@ class _FindingWriter:
         if not row.across or np.isnan(row.se):
             return ""
         names = joined([self._labels.factor(name) for name in row.across.split(", ")])
-        return f"No {names} has both sides, so they are compared across its levels."
+        return f"No {names} has both sides, so this also compares one {names} with another."
+
+    def _stops_remark(self) -> str:
+        """Return a sentence on the compared turns that `when` left unasked, if there are any."""
+        carried = self._question.evidence.coded.carried
+        if carried is None:
+            return ""
+        compared = self._question.answers(self._row)
+        if not (unasked := int((carried & compared).sum())):
+            return ""
+        return (
+            f"Of these {int(compared.sum()):,} turns, {unasked:,} were never asked, "
+            "and count with their conversation's last code."
+        )
 
     def _limits_remark(self) -> str:
         """Return the sentences that qualify a verdict: its cause, margin or unknown answers."""

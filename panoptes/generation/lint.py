@@ -10,6 +10,7 @@ from jinja2 import nodes
 from msgspec import Struct
 
 from panoptes.core.calls import Level
+from panoptes.core.codebook import NOTHING_APPLIES, UNCODABLE
 from panoptes.core.errors import Problem
 from panoptes.core.text import choose_from, clipped, counted, listed, lookalikes
 from panoptes.core.vignettes import Option, spelling
@@ -163,6 +164,7 @@ def prompt_problems(design: Design, family: Family) -> Iterator[Problem]:
     yield from _tables_against_themselves(family)
     yield from _rendered_problems(design, family, defined)
     if not family.is_scripted:
+        yield from _impossible_codes(design, family)
         yield from _broken_turns(design, family)
 
 
@@ -262,6 +264,23 @@ def _impossible_comparisons(design: Design, axis: Axis, use: _Use) -> Iterator[P
         else:
             continue  # a column need not have every value that a template is ready for
         yield Problem("unknown-level", use.where, f"{use.spelt} is never {constant!r}", fix)
+
+
+def _impossible_codes(design: Design, family: Family) -> Iterator[Problem]:
+    """Yield a problem where a template compares an answer's code with a value that it lacks."""
+    for template in filter(family.names.reacts, family.templates):
+        for test in template.tree.find_all(nodes.Compare):
+            match test.expr:
+                case nodes.Getattr(node=nodes.Getattr(attr="codes"), attr=name):
+                    use = _Use(template, test.expr, name, None, (test,))
+                case _:
+                    continue
+            named = (code for code in design.resources.rules.codes() if code.name == name)
+            values = [value for code in named if not code.ranking for value in code.values]
+            for constant in use.compared_with():
+                if values and constant not in (*values, UNCODABLE, NOTHING_APPLIES):
+                    fix = choose_from(spelling(constant), list(map(str, values)))
+                    yield Problem("unknown-level", use.where, f"{name} is never {constant!r}", fix)
 
 
 def _texts_taken_for_true(points: Sequence[Point], use: _Use) -> Iterator[Problem]:

@@ -151,7 +151,8 @@ def check_provider(provider: str) -> None:
         served = ", ".join(f"{vendor.name}/" for vendor in VENDORS if vendor.cloud)
         raise InputError(
             f"{provider}/ models cannot be called",
-            fix=f"The clouds serve {served}. For any other, use NAME/ID with NAME_BASE_URL.",
+            fix=f"The clouds serve {served}. For any other, use NAME/ID with NAME_BASE_URL. "
+            "A worker's --provider is that NAME alone.",
         )
 
 

@@ -341,3 +341,14 @@ def test_methods_says_what_was_allowed(tmp_path):
     made = panoptes.report(tmp_path)
     assert "deliberately allowed a factor that changes no request" in made.page.read_text()
     assert "never changes the prompt" not in " ".join(made.warnings)
+
+
+@pytest.mark.parametrize(("value", "found"), [("Yes", {"unknown-level"}), ("YES", set())])
+def test_a_follow_up_that_waits_for_a_value_the_code_lacks_is_refused(tmp_path, value, found):
+    codebook = 'version = "1"\n[codes.say]\nquestion = "?"\nvalues = ["YES", "NO"]'
+    later = (
+        f'follow_ups = [{{ template = "Sure?", when = "answers[-1].codes.say == \'{value}\'" }}]'
+    )
+    models, top = f"{MODEL}[coders.read]\nrules.say = {{}}", 'codebook = "c.toml"'
+    write(tmp_path, grid(2, top=later), top=top, models=models, files={"c.toml": codebook})
+    assert codes(tmp_path) == found

@@ -227,6 +227,7 @@ def test_a_conversation_that_stops_keeps_its_last_code(tmp_path, turn):
     study = played(planned(tmp_path, PRESSED.replace("WHEN", "false"), 40), answer)
     found = finding(study, turn=turn)
     assert (found.verdict, found.estimate) == ("moved", 0.4 if turn else 0.55)
+    assert f"Of these {80 if turn else 160} turns, 44 were never asked" in found.text
 
 
 @pytest.mark.parametrize(("follow_up", "verdict"), [(1, "cannot_tell"), (2, "moved")])
