@@ -207,10 +207,15 @@ def export(
     snapshot.require_answers()
     if not unblind:
         refuse_open_rounds(snapshot)
-    with TemporaryDirectory() as folder, TemporaryDirectory() as scratch:
+    from panoptes.analysis.dataset import collector_paused
+    from panoptes.analysis.report import write_report
+
+    with collector_paused(), TemporaryDirectory() as folder, TemporaryDirectory() as scratch:
         on_progress("Leaving out what is private")
         root = Path(folder, snapshot.study.root.resolve().name)  # a report may be titled by it
         copy = PublicCopy(snapshot, root)
-        made = report(root, out=Path(scratch, "report"), on_progress=on_progress)
+        made = write_report(
+            copy.snapshot, Path(scratch, "report"), turn=None, cluster=None, on_progress=on_progress
+        )
         on_progress("Writing the package")
-        return write_package(copy, made.effects, Path(scratch), Path(to))
+        return write_package(copy, made.tables["effects"], Path(scratch), Path(to))
