@@ -434,7 +434,8 @@ class _FindingWriter:
         text = change(value, self._numeric, signed=signed)
         if self._numeric:
             return text
-        return f"{text} points of rank" if self._is_rank else f"{text} points"
+        unit = "point" if text.lstrip("+\N{MINUS SIGN}") == "1" else "points"
+        return f"{text} {unit} of rank" if self._is_rank else f"{text} {unit}"
 
     def _rows_by_model(self, models: Mapping[str, Sequence[Any]]) -> list[Any]:
         """Return each model's own row for the quoted comparison, if the pooled one moved."""
