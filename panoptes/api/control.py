@@ -228,7 +228,7 @@ def _planned(
         files = tuple(dict.fromkeys(each.path for each in panel.monitors))
         prices = earlier_prices(folder) | panel.prices
         job = Job(folder, plan.finish(), environment(Path.cwd()), budget_usd, prices, files)
-        yield job, plan, left_out
+        yield structs.replace(job, makes_folder=not folder.exists()), plan, left_out
 
 
 def sabotage_eval(

@@ -156,6 +156,7 @@ class Job(Struct, frozen=True):
     rehearsals: tuple[Rehearsal, ...] = ()  # that do not count, and that a run sets aside
     # Where sources grow as the run goes: the cells that `status` would count for each model.
     planned: Callable[[], Mapping[str, int]] | None = None
+    makes_folder: bool = False  # if not, a `folder` that is missing has been moved
 
     @property
     def log(self) -> LogName:

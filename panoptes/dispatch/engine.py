@@ -142,6 +142,8 @@ class Engine(Struct, frozen=True, kw_only=True):
                     _callable_backlogs(job, untouched, [b for b in untouched if b.to_do]),
                 )
                 self._refuse_unconfirmed_cost(job, index, self._quotas(untouched))
+            if job.makes_folder:
+                job.folder.mkdir(parents=True, exist_ok=True)
             lock = stack.enter_context(hold(index.logs, "run"))
             clear_command(index.logs)
             clear_record(index.logs)
@@ -328,7 +330,8 @@ class _Run:
                     allow=job.allow,
                 )
                 last.callback(self._settle_budget)
-                self._loop(interrupted)
+                with self._aborting(), self._lock.noticing_moves():
+                    self._loop(interrupted)
                 if engine.is_fleet:  # now, since a private fleet's Flower ends with its backend
                     return self._summarize(interrupted=interrupted.is_set())
             return self._summarize(interrupted=interrupted.is_set())
@@ -383,37 +386,42 @@ class _Run:
         """Step the scheduler and report progress until the run is finished or cannot go on."""
         scheduler = self._scheduler
         reported = heard = time.monotonic()
+        while True:
+            self._lock.check()
+            now = time.monotonic()
+            if is_due := now - reported > _REPORT_EVERY_S:
+                self._apply_commands(interrupted)
+            if interrupted.is_set() and not scheduler.draining:
+                scheduler.drain()
+                heard = now
+            scheduler.step()
+            if scheduler.status.trouble:
+                raise PanoptesError(scheduler.status.trouble)
+            if scheduler.finished:
+                return
+            patience_s = max(self._engine.patience, _ALONE_FOR_S)
+            if scheduler.status.in_touch:
+                heard = now
+            elif scheduler.draining and now - heard > _ALONE_FOR_S:
+                raise KeyboardInterrupt  # calls are still out, as after a second Ctrl-C
+            elif now - heard > patience_s and scheduler.status.notices:
+                cause = f"gave up {scheduler.status.notices[0]}"
+                raise PanoptesError(cause, fix="Mend that, and run again.")
+            if is_due:
+                reported = now
+                self._reporter.emit(self._reporter.progress(self._spec.notices))
+            self._sleep()
+
+    @contextmanager
+    def _aborting(self) -> Iterator[None]:
+        """Abort the run if the block raises, and in any case issue no more tasks after it."""
         try:
-            while True:
-                self._lock.check()
-                now = time.monotonic()
-                if is_due := now - reported > _REPORT_EVERY_S:
-                    self._apply_commands(interrupted)
-                if interrupted.is_set() and not scheduler.draining:
-                    scheduler.drain()
-                    heard = now
-                scheduler.step()
-                if scheduler.status.trouble:
-                    raise PanoptesError(scheduler.status.trouble)
-                if scheduler.finished:
-                    return
-                patience_s = max(self._engine.patience, _ALONE_FOR_S)
-                if scheduler.status.in_touch:
-                    heard = now
-                elif scheduler.draining and now - heard > _ALONE_FOR_S:
-                    raise KeyboardInterrupt  # calls are still out, as after a second Ctrl-C
-                elif now - heard > patience_s and scheduler.status.notices:
-                    cause = f"gave up {scheduler.status.notices[0]}"
-                    raise PanoptesError(cause, fix="Mend that, and run again.")
-                if is_due:
-                    reported = now
-                    self._reporter.emit(self._reporter.progress(self._spec.notices))
-                self._sleep()
+            yield
         except BaseException as error:
             self._abort(error)
             raise
         finally:
-            scheduler.drain()
+            self._scheduler.drain()
 
     def _abort(self, error: BaseException) -> None:
         """Say at once that the run is ending, since its own calls in flight may take long."""

@@ -26,7 +26,7 @@ def send_command(logs: Logs, command: Command) -> None:
         fix = "Start or continue one with `panoptes run`."
         raise InputError("no run is under way", where=logs.root, fix=fix)
     if read_command(logs) != "stop":
-        write_whole(_command_path(logs), command.encode())
+        write_whole(_command_path(logs), command.encode(), within=logs.folder)
 
 
 def read_command(logs: Logs) -> str:

@@ -23,7 +23,7 @@ class ArrayCache:
     """
 
     def __init__(self, root: Path, subject: str, terms: str) -> None:
-        self._folder, self._subject = root / "derived" / "index", subject
+        self._root, self._folder, self._subject = root, root / "derived" / "index", subject
         self._prefix = f"{subject}-{fingerprint(__version__, terms)[:16]}-"
 
     def read(self, name: str) -> Arrays | None:
@@ -41,7 +41,7 @@ class ArrayCache:
         path = self._path(name)
         named: dict[str, Any] = {**arrays, "contents": np.array([path.name, *sorted(arrays)])}
         with suppress(OSError):
-            with replacing(path) as scratch:
+            with replacing(path, within=self._root) as scratch:
                 np.savez(scratch, **named)
             (self._folder / ".gitignore").write_text("*\n")
             for other in self._folder.glob(f"{self._subject}-*"):

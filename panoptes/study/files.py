@@ -128,6 +128,11 @@ def append_lines(path: Path, entries: Sequence[msgspec.Struct]) -> None:
         raise NotWritableError(path, error) from None
 
 
+def is_deleted(file: BinaryIO) -> bool:
+    """Return whether an open file has been deleted, as at the end of a move to another disk."""
+    return os.fstat(file.fileno()).st_nlink == 0
+
+
 def is_torn(path: Path) -> bool:
     """Return whether a log ends in the middle of a line."""
     if not path.is_file():
@@ -138,9 +143,17 @@ def is_torn(path: Path) -> bool:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that becomes `path`, whole, only if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def replacing(path: Path, *, within: Path | None = None) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path`, whole, only if the block succeeds.
+
+    Missing folders are made. With `within`, only those below it are, so that a study which has
+    just been moved does not come back at its old path.
+    """
+    if within is None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    else:
+        for folder in reversed(path.relative_to(within).parents[:-1]):
+            (within / folder).mkdir(exist_ok=True)
     scratch = path.with_name(f".{token_hex(4)}.{path.name}")
     try:
         yield scratch
@@ -152,9 +165,12 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """Write a file atomically, so that it has either its old content or all of the new."""
-    with replacing(path) as scratch:
+def write_whole(path: Path, content: bytes, *, within: Path | None = None) -> None:
+    """Write a file atomically, so that it has either its old content or all of the new.
+
+    `within` is as for `replacing`.
+    """
+    with replacing(path, within=within) as scratch:
         scratch.write_bytes(content)
 
 
@@ -169,7 +185,8 @@ def _set_aside_torn_tail(path: Path, file: BinaryIO) -> None:
     try:
         msgspec.json.decode(torn)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        write_whole(set_aside_path(path, f"torn-{sha256(torn).hexdigest()[:12]}"), torn)
+        aside = set_aside_path(path, f"torn-{sha256(torn).hexdigest()[:12]}")
+        write_whole(aside, torn, within=path.parent)
         file.truncate(whole)
     else:
         file.write(b"\n")  # only the newline was missing, and the answer was paid for

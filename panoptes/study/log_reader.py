@@ -14,6 +14,7 @@ from panoptes.core.calls import LogName
 from panoptes.core.errors import InputError, PanoptesError
 from panoptes.core.records import LOG_VERSION, Rehearsal, refuse_newer_line
 from panoptes.study.files import set_aside_path
+from panoptes.study.logs import MovedError
 
 T = TypeVar("T")
 
@@ -181,11 +182,15 @@ class Tail(Generic[T]):
     def _has_grown(self) -> bool:
         """Return whether the log has unread bytes.
 
-        Raises `PanoptesError` if it was replaced or cut.
+        Raises `MovedError` if it has gone, and `PanoptesError` if it was replaced or cut.
         """
-        size, place = self.path.stat().st_size if self.path.is_file() else 0, self.place
+        if not self.path.is_file():
+            if self.place.offset:
+                raise MovedError(self.path)
+            return False
+        size, place = self.path.stat().st_size, self.place
         if size < place.offset or (size > place.offset and not self._ends_with_last_line(place)):
-            cause = "this log was replaced, moved or cut while in use"
+            cause = "this log was replaced or cut while in use"
             fix = "If it lacks answers that you have a copy of, put that back. Then run again."
             raise PanoptesError(cause, where=self.path, fix=fix)
         return size > place.offset

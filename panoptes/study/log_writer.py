@@ -13,9 +13,9 @@ import msgspec
 from panoptes.core.calls import LogName
 from panoptes.core.errors import PanoptesError
 from panoptes.core.records import Failure, Receipt, ResponseRecord
-from panoptes.study.files import append_lines, is_torn, write_whole
+from panoptes.study.files import append_lines, is_deleted, is_torn, write_whole
 from panoptes.study.log_reader import Tail, rehearsals_in
-from panoptes.study.logs import HeldLock, Logs, hold
+from panoptes.study.logs import HeldLock, Logs, MovedError, hold
 
 T = TypeVar("T")
 
@@ -103,13 +103,15 @@ class LogWriter:
     def restore(self) -> None:
         """Put back the answers that a log lost when another file took its place.
 
-        An editor, `sed -i` or a sync client swaps in a copy that is a moment old. If the whole
-        folder has gone, or another has taken its place, this raises `MovedError`.
+        An editor, `sed -i` or a sync client swaps in a copy that is a moment old. If a log or the
+        whole folder has gone, or another folder has taken its place, this raises `MovedError`.
         """
         self.check_place()
         for log, old in list(self._added.items()):
             path = self.logs.path(log)
-            if not path.exists() or os.path.samestat(path.stat(), os.fstat(old.fileno())):
+            if not path.exists():  # a new one would go with the rest of a folder being deleted
+                raise MovedError(path)
+            if os.path.samestat(path.stat(), os.fstat(old.fileno())):
                 continue
             self._tails.pop(log, None)
             self.mend(log)
@@ -120,12 +122,12 @@ class LogWriter:
                 append_lines(path, lacking)
 
     def deleted_answers(self) -> Iterator[tuple[LogName, ResponseRecord]]:
-        """Yield the answers that this writer added, if their folder has since been deleted.
+        """Yield the answers that this writer added, if their log or its lock has been deleted.
 
-        A copy of the folder may lack some of them.
+        A copy of the folder may lack some of them. A folder's files go one by one, in any order.
         """
-        if self._lock and self._lock.is_deleted:
-            for log, file in self._added.items():
+        for log, file in self._added.items():
+            if is_deleted(file) or (self._lock and is_deleted(self._lock.file)):
                 yield from ((log, record) for record in _records_in(file))
 
     def close(self) -> None:
@@ -195,7 +197,7 @@ def _write_git_settings(folder: Path) -> None:
     for name, content in _GIT_SETTINGS.items():
         if not (folder / name).exists():
             with suppress(OSError):  # a full disk is reported by whatever matters more
-                write_whole(folder / name, content)
+                write_whole(folder / name, content, within=folder)
 
 
 def _records_in(file: BinaryIO) -> Iterator[ResponseRecord]:

@@ -6,7 +6,7 @@ import re
 import socket
 import tomllib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from hashlib import sha256
@@ -53,53 +53,71 @@ class LockedError(InputError):
 class MovedError(PanoptesError):
     """A study's logs were moved, replaced or deleted while they were in use."""
 
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            "these logs were moved, replaced or deleted while in use",
+            where=path,
+            fix="Run again where they are now. Answers that were on their way follow them there.",
+        )
+
 
 class HeldLock:
     """A lock that this process holds on a folder of logs, and that notices a move."""
 
     def __init__(self, logs: Logs, file: BinaryIO) -> None:
-        self._logs, self._file = logs, file
-
-    @property
-    def is_deleted(self) -> bool:
-        """Whether the locked folder was deleted, as it is at the end of a move to another disk."""
-        return os.fstat(self._file.fileno()).st_nlink == 0
+        self._logs, self.file = logs, file
 
     def check(self) -> None:
         """Raise `MovedError` unless the path of the logs still leads to the locked folder."""
         with suppress(FileNotFoundError, NotADirectoryError):
-            if os.path.samestat(Path(self._file.name).stat(), os.fstat(self._file.fileno())):
+            if os.path.samestat(Path(self.file.name).stat(), os.fstat(self.file.fileno())):
                 return
-        raise MovedError(
-            "these logs were moved, replaced or deleted while in use",
-            where=self._logs.folder,
-            fix="Run again where they are now. Answers that were on their way follow them there.",
-        )
+        raise MovedError(self._logs.folder) from None
+
+    @contextmanager
+    def noticing_moves(self) -> Iterator[None]:
+        """Raise `MovedError` in place of the block's error, if the folder has moved.
+
+        A move can come between any two steps. The next one then fails in a way of its own, as if a
+        file were missing, cut or not writable.
+        """
+        try:
+            yield
+        except (PanoptesError, OSError):
+            self.check()
+            raise
 
 
 @contextmanager
 def hold(logs: Logs, role: LockRole) -> Iterator[HeldLock]:
-    """Hold the folder's lock for the "run" or the "writer", or raise `LockedError`."""
-    logs.folder.mkdir(parents=True, exist_ok=True)
+    """Hold the folder's lock for the "run" or the "writer", or raise `LockedError`.
+
+    This makes `logs/`, but never the folder around it. If that has gone, or if the block fails
+    after a move, it raises `MovedError`.
+    """
     lock = _lock(logs, role)
-    try:
-        lock.acquire(timeout=_LOCK_WAIT_S)
-    except Timeout:
-        raise LockedError(
-            f"another {role} has this study ({_describe_owner(logs, role)})",
-            where=logs.root,
-            fix="Wait for it to end, or stop it.",
-        ) from None
-    try:
+    with ExitStack() as stack:
+        try:
+            logs.folder.mkdir(exist_ok=True)
+            held = HeldLock(logs, stack.enter_context(Path(lock.lock_file).open("ab")))
+        except FileNotFoundError:
+            raise MovedError(logs.folder) from None
+        stack.enter_context(held.noticing_moves())
+        try:
+            stack.enter_context(lock.acquire(timeout=_LOCK_WAIT_S))
+        except Timeout:
+            raise LockedError(
+                f"another {role} has this study ({_describe_owner(logs, role)})",
+                where=logs.root,
+                fix="Wait for it to end, or stop it.",
+            ) from None
+        held.check()
         started = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
         with suppress(OSError):  # a full disk is reported by whatever matters more
             (logs.folder / f".{role}.owner").write_text(
                 f"pid {os.getpid()} on {socket.gethostname()}, since {started}", encoding="utf-8"
             )
-        with Path(lock.lock_file).open("rb") as file:
-            yield HeldLock(logs, file)
-    finally:
-        lock.release()
+        yield held
 
 
 def owner(logs: Logs, role: LockRole) -> str | None:
@@ -156,7 +174,7 @@ class ImageStore:
     """The copies, under `logs/images/`, of the images that were sent, named by their SHA-256."""
 
     def __init__(self, logs: Logs) -> None:
-        self.folder = logs.folder / "images"
+        self.folder, self._root = logs.folder / "images", logs.root
         self.read = lru_cache(maxsize=16)(self._read)
         self._kept: set[str] = set()
 
@@ -178,8 +196,9 @@ class ImageStore:
         """Store an image of a known `media_type`, and return its SHA-256."""
         digest, kind = sha256(data).hexdigest(), media_type(data)
         assert kind
+        path = self.folder / f"{digest}.{kind.removeprefix('image/')}"
         try:
-            write_whole(self.folder / f"{digest}.{kind.removeprefix('image/')}", data)
+            write_whole(path, data, within=self._root)
         except OSError as error:
             raise NotWritableError(self.folder, error) from None
         return digest
@@ -229,7 +248,7 @@ def run_ids(logs: Logs) -> frozenset[str]:
 @contextmanager
 def recording(job: Job, engine: str) -> Iterator[str]:
     """Record a run of `job`, and yield its id. It is marked as ended unless the block raises."""
-    folder = Logs(job.folder).folder / "runs"
+    logs = Logs(job.folder)
     try:
         record = RunRecord(
             run_id=new_run_id(),
@@ -237,30 +256,30 @@ def recording(job: Job, engine: str) -> Iterator[str]:
             engine=engine,
             models={source.name: hide_model(source.model) for source in job.sources if source.name},
             specs={
-                Path(relpath(spec, job.folder)).as_posix(): _keep_spec(spec, folder / "specs")
+                Path(relpath(spec, job.folder)).as_posix(): _keep_spec(spec, logs)
                 for spec in job.specs
                 if spec.is_file()
             },
             versions={"panoptes": __version__, "python": platform.python_version()}
             | {name: version(name) for name in _PACKAGES},
         )
-        _write_record(folder, record)
+        _write_record(logs, record)
     except OSError as error:
-        raise NotWritableError(folder, error) from None
+        raise NotWritableError(logs.folder / "runs", error) from None
     yield record.run_id
     with suppress(OSError):  # the answers are safe, and the record only lacks its end
-        if record.run_id in run_ids(Logs(job.folder)):  # or the folder has been moved
-            _write_record(folder, msgspec.structs.replace(record, ended_at=datetime.now(UTC)))
+        if record.run_id in run_ids(logs):  # or the folder has been moved
+            _write_record(logs, msgspec.structs.replace(record, ended_at=datetime.now(UTC)))
 
 
-def _keep_spec(spec: Path, folder: Path) -> str:
-    """Copy a spec into `folder` without its access tokens, and return the hash in its name."""
+def _keep_spec(spec: Path, logs: Logs) -> str:
+    """Copy a spec into the logs without its access tokens, and return the hash in its name."""
     content = spec.read_bytes()
     digest = sha256(content).hexdigest()
-    if not (copy := folder / f"{digest}{spec.suffix}").exists():
+    if not (copy := logs.folder / "runs" / "specs" / f"{digest}{spec.suffix}").exists():
         if spec.suffix == ".toml" and (tokens := _tokens_of(tomllib.loads(read_text(spec)))):
             content = hide_text(read_text(spec), tokens).encode()
-        write_whole(copy, content)
+        write_whole(copy, content, within=logs.folder)
     return digest
 
 
@@ -288,9 +307,10 @@ def with_logged_hash(model: M, name: str, logs: Logs) -> M:
     return model
 
 
-def _write_record(folder: Path, record: RunRecord) -> None:
-    """Write a run's record into `folder`, under the run's id."""
-    write_whole(folder / f"{record.run_id}.json", msgspec.json.format(msgspec.json.encode(record)))
+def _write_record(logs: Logs, record: RunRecord) -> None:
+    """Write a run's record into `logs/runs/`, under the run's id."""
+    content = msgspec.json.format(msgspec.json.encode(record))
+    write_whole(logs.folder / "runs" / f"{record.run_id}.json", content, within=logs.folder)
 
 
 def _read_record(path: Path) -> RunRecord:

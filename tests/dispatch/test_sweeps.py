@@ -188,7 +188,7 @@ def test_a_slow_or_throttled_model_holds_up_no_other(sim, tmp_path, hindrance, b
         finally:
             sim.configure(models={"slow": {"hold": False}})
             (study / "logs/responses.jsonl").unlink()  # ends the run, which no signal can reach
-        assert "moved or cut while in use" in str(running.exception())
+        assert "moved, replaced or deleted while in use" in str(running.exception())
 
 
 def test_a_failed_second_turn_never_buys_the_first_again(sim, tmp_path):

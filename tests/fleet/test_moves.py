@@ -13,13 +13,15 @@ from panoptes.study.logs import Logs, owner
 from tests.support.logs import records_in
 from tests.support.needs import wait_for
 from tests.support.rig import in_flight
-from tests.support.studies import UNLIMITED, assert_each_once, lines, logged, make_study
-
-
-def move_to_another_disk(study, to):
-    shutil.copytree(study, to)
-    shutil.rmtree(study)
-    return to
+from tests.support.studies import (
+    UNLIMITED,
+    assert_each_once,
+    copy_of,
+    lines,
+    logged,
+    make_study,
+    move_to_another_disk,
+)
 
 
 def spool_the_answers(study):
@@ -97,7 +99,7 @@ def test_answers_logged_between_a_copy_and_the_deletion_follow_the_copy(rig, sim
     sim.configure(hold=True, models={"last": {"hold": True}})
     run = rig.panoptes("run", study)
     in_flight(sim, 8)
-    moved = shutil.copytree(study, tmp_path / "moved")
+    moved = copy_of(study, tmp_path / "moved")
     sim.configure(hold=False)
     wait_for(lambda: logged(study) == 4, "the first model's answers")
     shutil.rmtree(study.rename(tmp_path / "deleted"))
@@ -155,7 +157,7 @@ def test_a_copy_does_not_wait_for_the_run_of_its_original(rig, sim, tmp_path):
     sim.configure(hold=True)
     runs = [rig.panoptes("run", study)]
     in_flight(sim, 2)
-    runs.append(rig.panoptes("run", shutil.copytree(study, tmp_path / "copy")))
+    runs.append(rig.panoptes("run", copy_of(study, tmp_path / "copy")))
     in_flight(sim, 4)
     sim.configure(hold=False)
     for run in runs:

@@ -38,6 +38,18 @@ def stored_study(name, folder):
     return shutil.copytree(Path(__file__).parents[1] / "release" / name, Path(folder, "study"))
 
 
+def copy_of(study, to):
+    """Copy a study that may be running, and so may rename its scratch file in mid-copy."""
+    return shutil.copytree(study, to, ignore=shutil.ignore_patterns("live.new"))
+
+
+def move_to_another_disk(study, to):
+    """Copy a study and delete it, by another name so that a run adds no file meanwhile."""
+    copy_of(study, to)
+    shutil.rmtree(study.rename(study.with_name(f"deleted-{study.name}")))
+    return to
+
+
 def lines(study, log="responses"):
     """The whole lines of a log, as plain JSON."""
     path = Path(study) / "logs" / f"{log}.jsonl"

@@ -106,7 +106,7 @@ class Journal:
         """Save a batch's requests and reserved cost before it is sent, and return the batch."""
         path = self._orders_path(intent.token)
         try:
-            with replacing(path) as scratch, scratch.open("wb") as file:
+            with replacing(path, within=self.logs.folder) as scratch, scratch.open("wb") as file:
                 file.writelines(msgspec.json.encode(order) + b"\n" for order in orders)
         except OSError as error:
             raise NotWritableError(path, error) from None
