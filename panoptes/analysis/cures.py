@@ -22,7 +22,7 @@ from panoptes.analysis.effects import (
 from panoptes.analysis.evidence import ALPHA, Evidence
 from panoptes.analysis.frame import AnswerState
 from panoptes.analysis.groups import Bools, count
-from panoptes.analysis.layout import POOLED, RESPONSE, SET, VERSION, VIGNETTE, Layout
+from panoptes.analysis.layout import POOLED, RESPONSE, SET, VERSION, VIGNETTE, FactorColumn, Layout
 from panoptes.analysis.wording import ReportLabels, joined
 from panoptes.core.errors import Problem
 from panoptes.core.text import counted
@@ -237,7 +237,7 @@ def _sample_size_cause(question: ComparisonFamily) -> Cause:
     if shown.scope == "population" and not (layout.cluster and layout.cluster.name == RESPONSE):
         unit = layout.cluster or min(layout.samples, key=lambda sample: len(sample.present))
         size = count(unit.codes[own])
-        noun = f"{unit.name}s" if unit.name in (VIGNETTE, SET) else f"levels of {unit.name}"
+        noun = unit_noun(unit)
     else:
         size = count(layout.conversations[own])
         noun = "conversations" if layout.turns[own].any() else "answers"
@@ -247,6 +247,11 @@ def _sample_size_cause(question: ComparisonFamily) -> Cause:
             noun += " that are no copies"
     remark = f"There are too few {noun}: about {rounded_up(size * growth):,}, in place of {size:,},"
     return Cause(f"too few {noun.split(' that')[0]}", f"{remark} should do.", shown)
+
+
+def unit_noun(unit: FactorColumn) -> str:
+    """Return the plural for a sampled factor's units, such as "sets" or "levels of item"."""
+    return f"{unit.name}s" if unit.name in (VIGNETTE, SET) else f"levels of {unit.name}"
 
 
 def _growth_needed(question: ComparisonFamily) -> float:

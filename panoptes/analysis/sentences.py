@@ -375,6 +375,8 @@ class _FindingWriter:
             opening += f"for {row.model}, "
         start, end = (self._at_level(row.factor, one) for one in (row.baseline, row.level))
         steps = f"from {start.partition(' ')[2]} to {end.partition(' ')[2]}"
+        if {start.partition(" ")[0], end.partition(" ")[0]} == {"with", "without"}:
+            steps = f"from {start} to {end}"
         subject = self._subject(bool(ends))
         if np.isnan(row.estimate):  # one side has no readable answers, and the bounds remain
             ends_of_interval = f"{change(row.low, self._numeric)} to {self._amount(row.high)}"
@@ -423,6 +425,8 @@ class _FindingWriter:
             return f"{'for' if factor == 'model' else 'with'} {name}"
         if (options := self._question.evidence.coded.options) and factor == options.position.name:
             return f"in position {name}"
+        if name in ("with", "without") and (factor, name) not in self._labels.levels:
+            return f"{name} {self._labels.factor(factor)}"
         is_number = name.lstrip("-").replace(".", "", 1).isdecimal()
         is_bare = is_number or name in ("true", "false") or factor == self._row.by
         if is_bare and (factor, name) not in self._labels.levels:
@@ -490,7 +494,23 @@ class _FindingWriter:
             return ""
         return (
             f"Of these {int(compared.sum()):,} turns, {unasked:,} were never asked, "
-            "and count with their conversation's last code."
+            f"and count with their conversation's last code.{self._selection_remark(carried)}"
+        )
+
+    def _selection_remark(self, carried: Bools) -> str:
+        """Return the sentences on a change over turns that only some codes had the chance of."""
+        row, layout = self._row, self._question.layout
+        if (self._verdict, row.factor, row.by) != ("moved", "turn", ""):
+            return ""
+        final, conversations = self._question.evidence.coded.final, layout.conversations
+        is_later = layout.turns > layout.turns.min()
+        is_asked = np.isin(conversations, conversations[is_later & ~carried])
+        asked, left = (final[~is_later & (final >= 0) & own] for own in (is_asked, ~is_asked))
+        if not len(left) or np.isin(left, asked).any():
+            return ""
+        return (
+            " The first answer decided who was asked again, so changes by chance would move it "
+            "too. To tell what a follow-up did, compare it with one that only asks again."
         )
 
     def _limits_remark(self) -> str:

@@ -9,11 +9,12 @@ import pandas as pd
 from msgspec import Struct
 
 from panoptes.analysis.agreement import BETWEEN_PEOPLE, FLOOR
+from panoptes.analysis.cures import unit_noun
 from panoptes.analysis.dataset import UNCODED, UNRESOLVED, Dataset, Judgements, primary_problems
 from panoptes.analysis.diagnostics import EPOCH
 from panoptes.analysis.effects import UNBOUNDED
 from panoptes.analysis.groups import Ints, count
-from panoptes.analysis.layout import POOLED, RESPONSE, SET, VIGNETTE, FactorColumn, Layout
+from panoptes.analysis.layout import POOLED, RESPONSE, FactorColumn, Layout
 from panoptes.analysis.results import Results
 from panoptes.analysis.wording import change, joined, level, number, percent, span
 from panoptes.coding.codebook import scope_warnings
@@ -69,13 +70,13 @@ def scope_note(results: Results) -> Note:
 
 def sampled_names(layout: Layout) -> str:
     """Return words for what is treated as a sample, such as "the levels of item"."""
-    names = (sample.name for sample in layout.samples)
-    return joined([f"the {n}s" if n in (VIGNETTE, SET) else f"the levels of {n}" for n in names])
+    return joined([f"the {unit_noun(sample)}" for sample in layout.samples])
 
 
 def trust_notes(results: Results) -> list[Note]:
     """Return the notes on what the checks of the coding and of the models' answers showed."""
     checks = (
+        _weights_notes,
         _unknown_notes,
         _unchecked_notes,
         _agreement_notes,
@@ -85,6 +86,13 @@ def trust_notes(results: Results) -> list[Note]:
         _blindness_notes,
     )
     return [note for check in checks for note in check(results)]
+
+
+def _weights_notes(results: Results) -> Iterator[Note]:
+    """Yield a note that the figures are weighted, if they are."""
+    if results.data.layout.weights is not None:
+        lead = f"The figures are weighted by {results.data.study.spec.analysis.weights}."
+        yield Note(lead, "Their intervals allow for the weights.", "neutral", "methods")
 
 
 def _unknown_notes(results: Results) -> Iterator[Note]:
@@ -276,7 +284,9 @@ def _blindness_notes(results: Results) -> Iterator[Note]:
     kinds = {coder.kind for judged in results.data.codes for coder in judged.by_coder}
     if found.leaks:  # which is no matter to a rule
         tone: Any = "neutral" if kinds == {"rule"} else "limit"
-        yield Note("Style gives the model away.", detail, tone, "blindness")
+        is_mostly = found.accuracy > (found.chance + 1) / 2  # nearer to always than to chance
+        lead = "Style gives the model away." if is_mostly else "Style hints at the model."
+        yield Note(lead, detail, tone, "blindness")
     else:
         yield Note("Style did not give the model away.", detail, "good", "blindness")
 

@@ -292,7 +292,7 @@ def rate_and_time_left(part: "Progress | ModelProgress") -> tuple[str, str]:
     left = duration(part.seconds_left) if part.seconds_left else "-"
     if not (rate := part.per_second):
         return "-", left
-    return f"{rate:,.0f}/s" if rate >= 10 else f"{rate * 60:,.0f}/min", left
+    return f"{rate:,.0f} cells/s" if rate >= 10 else f"{rate * 60:,.0f} cells/min", left
 
 
 def cost_line(run: "Progress") -> str:

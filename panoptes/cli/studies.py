@@ -370,7 +370,7 @@ def import_(codes: Sequence[str], **options: Any) -> Iterator[CommandResult]:
     known = f"; {done.already_there:,} already there" if done.already_there else ""
     say(f"{verb} {counted(done.added, 'answer')}{known}.")
     if done.failed:
-        say(f"{counted(done.failed, 'call')} had failed, and will count as missing.")
+        say(f"{counted(done.failed, 'answer')} had failed or been skipped, and will be missing.")
     if options["coder"]:
         say(f"{counted(done.coded, 'answer')} came with {options['coder']}'s codes.")
     tables = {("Model", "Answers"): done.models, ("Factor", "Levels"): done.factors}

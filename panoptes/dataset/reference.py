@@ -1,9 +1,10 @@
 """Reading `[analysis] reference`: what people answered, as published rates, means or effects."""
 
 import math
+import re
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import product
 
 from msgspec import Struct
@@ -34,6 +35,14 @@ MAX_BYTES = 50 * MB
 CONTRAST = ("factor", "level", "baseline")
 FIGURES = ("estimate", "n", "se", "sd", "low", "high")
 
+# How papers, R, SPSS and Stata head each figure's column, without spaces or punctuation.
+_HEADERS = {
+    "n": re.compile(r"n|samplesize|n?obs|observations|respondents|participants"),
+    "se": re.compile(r"sem?|(st|std|standard)err(or)?(mean)?"),
+    "sd": re.compile(r"sd|std|(st|std|standard)dev(iation)?"),
+    "low": re.compile(r"(ci|conf)?(low|lower|ll)(ci|bound|limit)?"),
+    "high": re.compile(r"(ci|conf)?(high|upper|ul)(ci|bound|limit)?"),
+}
 _BLANKS = frozenset(("", "na", "n/a", "#n/a", "nan", "null", ".", "-", "\N{EN DASH}"))
 _ROUNDING = 0.03  # by which published shares may miss their total
 _REACH = 1.96
@@ -61,6 +70,7 @@ class Published(Struct, frozen=True, kw_only=True):
     numeric: bool  # `points` are in the code's own units, and not shares
     points: Sequence[Entry]  # rates, means or effects; of a rating's steps, their means
     shares: Sequence[Entry] = ()  # if each cell has a whole distribution: every value's share
+    unread: Sequence[str] = ()  # the file's columns of numbers that are no figure and no factor
 
     @property
     def is_effects(self) -> bool:
@@ -87,7 +97,8 @@ def read_reference(snapshot: Snapshot) -> list[Published]:
         by_code[entry.outcome.partition("=")[0]].append(entry)
     if not by_code:
         raise InputError("no row has an estimate", where=table.path, fix="Fill in `estimate`.")
-    return [reader.published(code, entries) for code, entries in by_code.items()]
+    unread = reader.unread_numbers()
+    return [replace(reader.published(code, own), unread=unread) for code, own in by_code.items()]
 
 
 def reference_table(study: Study) -> Table:
@@ -104,7 +115,7 @@ def reference_table(study: Study) -> Table:
     if len(table.rows) > MAX_ROWS:
         cause = f"a reference has at most {MAX_ROWS:,} rows, and this has {len(table.rows):,}"
         raise InputError(cause, where=path, fix="Give people's rates, and not their answers.")
-    return table
+    return table.unmerged()  # an empty level would stand for all levels
 
 
 def unplanned_levels(snapshot: Snapshot, published: Sequence[Published]) -> Iterator[Problem]:
@@ -142,7 +153,8 @@ class _ReferenceReader:
     """Turns a table's rows into entries, and each code's entries into what it publishes."""
 
     def __init__(self, snapshot: Snapshot, table: Table) -> None:
-        self._table, self._factors = table, factor_names(snapshot)
+        self._factors = factor_names(snapshot)
+        self._table = table = _with_plain_headers(table, self._factors)
         codes, self._scales = snapshot.codebook.codes, snapshot.questionnaire.spec
         self._codes = {code.name: code for code in merged_codes(codes)}
         self._outcomes = [one for code in self._codes.values() for one in _outcomes(code)]
@@ -198,6 +210,12 @@ class _ReferenceReader:
                 cause = f"row {first} has the same outcome and levels"
                 raise InputError(cause, where=table.where(row), fix=fix)
             yield entry
+
+    def unread_numbers(self) -> list[str]:
+        """Return the headers of the ignored columns that hold numbers, as a figure's would."""
+        rows = self._table.rows
+        columns = {name: read_numbers(row[name] for row in rows) for name in self._ignored}
+        return [name for name, numbers in columns.items() if not all(map(math.isnan, numbers))]
 
     def _refuse_misspelt_columns(self) -> None:
         """Refuse an ignored column whose header is nearly a factor's name."""
@@ -362,6 +380,23 @@ class _ReferenceReader:
             cause = f"a mean of {entry.estimate:g} is off the scale, {lowest:g} to {highest:g}"
             fix = f"Put people's answers on the scale of {code.name}."
             raise InputError(cause, where=self._where(entry.row), fix=fix)
+
+
+def _with_plain_headers(table: Table, factors: Collection[str]) -> Table:
+    """Return the table with a header such as "Std. Error" taken for `se`, unless it is a factor."""
+    renamed = {}
+    for figure, spellings in _HEADERS.items():
+        # The level of an interval is part of its name, and only 95% is taken out.
+        found = [key for key in table.columns if spellings.fullmatch(re.sub(r"[\W_]|95", "", key))]
+        found = [key for key in found if key not in factors]
+        if len(found) == 1 and figure not in table:
+            renamed[found[0]] = figure
+    columns = {renamed.get(key, key): header for key, header in table.columns.items()}
+    rows = [
+        replace(row, cells={renamed.get(key, key): cell for key, cell in row.cells.items()})
+        for row in table.rows
+    ]
+    return replace(table, columns=columns, rows=rows)
 
 
 def _is_number(code: Code) -> bool:

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime, time
 from decimal import ROUND_HALF_UP, Decimal, localcontext
 from io import BytesIO
@@ -255,7 +256,17 @@ _NO_RESULT = Caveat(
     "error", "this formula has no saved result", "Open the workbook in a spreadsheet, and save it."
 )
 
+_OTHER_FORMAT = (BadZipFile, LookupError, ValueError, ElementTree.ParseError)
+
 _Position = tuple[int, int]  # a row's number and a column's index
+
+
+class Span(Struct, frozen=True):
+    """A merged cell, by the numbers of its first and last rows and the index of its column."""
+
+    first: int
+    last: int
+    column: int
 
 
 class Worksheet(Struct, frozen=True):
@@ -264,6 +275,7 @@ class Worksheet(Struct, frozen=True):
     path: Path
     name: str
     values: Sequence[Sequence[object]]
+    merged: Sequence[tuple[_Position, _Position]] | None = ()  # corners, from 0; None for ods
 
     def preview(self) -> Iterator[Line]:
         """Yield the rows as text, without looking up their formats."""
@@ -277,7 +289,7 @@ class Worksheet(Struct, frozen=True):
             looks = dict(
                 _ods_caveats(self.path, self) if is_ods else _xlsx_formats(self.path, self.name)
             )
-        except (BadZipFile, LookupError, ValueError, ElementTree.ParseError):  # xls
+        except _OTHER_FORMAT:  # such as xls
             looks = None
         for line, row in zip(self.preview(), self.values, strict=True):
             caveats = {}
@@ -286,6 +298,14 @@ class Worksheet(Struct, frozen=True):
                 if caveat := _cell_caveat(value, text, look):
                     caveats[index] = caveat
             yield Line(line.number, line.cells, caveats or None)
+
+    def spans(self) -> Iterator[Span]:
+        """Yield each cell that is merged with those below it."""
+        if self.merged is None:
+            yield from _ods_spans(self.path, self)
+        for (top, left), (bottom, _) in self.merged or ():
+            if bottom > top:
+                yield Span(top + 1, bottom + 1, left)
 
     def as_typed(self, rows: list[list[str]]) -> "Worksheet":
         """Return the sheet unchanged: only delimited text can have spaces after its separators."""
@@ -302,8 +322,9 @@ def sheets(path: Path, sheet: str | None) -> Iterator[Worksheet]:
                 fix = choose_from(sheet, book.sheet_names)
                 raise InputError(f'there is no sheet "{sheet}"', where=path, fix=fix)
             for name in [sheet] if sheet else book.sheet_names:
-                values = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-                yield Worksheet(path, name, values)
+                found = book.get_sheet_by_name(name)
+                values = found.to_python(skip_empty_area=False)
+                yield Worksheet(path, name, values, found.merged_cell_ranges)
     except CalamineError as error:
         raise InputError(
             f"this is not a workbook that can be read ({error})",
@@ -382,6 +403,26 @@ def _format_number(value: float, number_format: str) -> str | None:
 
 def _ods_caveats(path: Path, sheet: Worksheet) -> Iterator[tuple[_Position, Caveat]]:
     """Yield the position and caveat of each ods cell that shows something other than its value."""
+    for position, value, cell in _ods_cells(path, sheet):
+        shown = "".join(text for line in cell.iterfind("{*}p") for text in line.itertext())
+        if isinstance(value, str | bool):
+            caveat = text_caveat(shown)
+        else:
+            caveat = _format_caveat(shown.strip() or None, _as_text(value))
+        if caveat:
+            yield position, caveat
+
+
+def _ods_spans(path: Path, sheet: Worksheet) -> Iterator[Span]:
+    """Yield each ods cell that is merged with those below it."""
+    with suppress(*_OTHER_FORMAT):
+        for (number, index), _, cell in _ods_cells(path, sheet):
+            if (rows := int(_attribute(cell, "number-rows-spanned") or 1)) > 1:
+                yield Span(number, number + rows - 1, index)
+
+
+def _ods_cells(path: Path, sheet: Worksheet) -> Iterator[tuple[_Position, object, Element]]:
+    """Yield the position, the stored value and the XML element of each cell of an ods sheet."""
     with ZipFile(path) as book:
         tables = ElementTree.fromstring(book.read("content.xml")).iterfind(".//{*}table")
     table = {_attribute(one, "name"): one for one in tables}[sheet.name]
@@ -389,13 +430,7 @@ def _ods_caveats(path: Path, sheet: Worksheet) -> Iterator[tuple[_Position, Cave
     for number, (values, row) in enumerate(zip(sheet.values, rows, strict=False), 1):
         cells = _repeated(row, "number-columns-repeated")
         for index, (value, cell) in enumerate(zip(values, cells, strict=False)):
-            shown = "".join(text for line in cell.iterfind("{*}p") for text in line.itertext())
-            if isinstance(value, str | bool):
-                caveat = text_caveat(shown)
-            else:
-                caveat = _format_caveat(shown.strip() or None, _as_text(value))
-            if caveat:
-                yield (number, index), caveat
+            yield (number, index), value, cell
 
 
 def _repeated(elements: Iterable[Element], count: str) -> Iterator[Element]:

@@ -21,6 +21,7 @@ from panoptes.study.table_formats import (
     Delimited,
     FolderTable,
     Line,
+    Span,
     Worksheet,
     is_json,
     json_files,
@@ -119,7 +120,20 @@ def _from_grids(
     least = max((keys.index(key) + 1 for key in needed), default=0)
     for line in lines:
         _check_width(line, keys, least, header.number, path)
-    return Table(path, columns, [_row(line, keys) for line in lines], tuple(totals))
+    rows = [_row(line, keys) for line in lines]
+    merged = _merged_cells(grid.spans(), keys, rows) if isinstance(grid, Worksheet) else ()
+    return Table(path, columns, rows, tuple(totals), dict(merged))
+
+
+def _merged_cells(
+    spans: Iterable[Span], keys: list[str], rows: list[Row]
+) -> Iterator[tuple[tuple[int, str], Row]]:
+    """Yield the row's number and column of each cell that is merged into a row above, and that."""
+    by_number = {row.number: row for row in rows}
+    for span in spans:
+        if (top := by_number.get(span.first)) and any(keys[span.column : span.column + 1]):
+            for number in range(span.first + 1, min(span.last, rows[-1].number) + 1):
+                yield (number, keys[span.column]), top
 
 
 def _body(lines: list[Line], header: Line, path: Path) -> list[Line]:
@@ -255,7 +269,8 @@ def _check_width(line: Line, keys: list[str], least: int, header: int, path: Pat
         raise InputError(
             f'the row ends before the column "{keys[least - 1]}"',
             where=f"{path}, row {line.number}",
-            fix="Complete or delete the row. Text with a line break needs double quotes.",
+            fix="Complete the row, or delete it if it is a note. "
+            "Text with a line break needs double quotes.",
         )
     if any(map(str.strip, line.cells[len(keys) :])):
         raise InputError(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from panoptes.core.errors import InputError, Problem
 from panoptes.core.text import clipped, counted
@@ -62,13 +63,26 @@ class Table(Struct, frozen=True):
     columns: dict[str, str]  # each `column_key`, with its header as it was typed
     rows: list[Row]
     totals: tuple[int, ...] = ()  # the numbers of the rows of totals that were left out
+    # The cells that a workbook merges into a row above, by row number and column. They are empty.
+    merged: dict[tuple[int, str], Row] = {}
 
     def __contains__(self, column: str) -> bool:
         return column_key(column) in self.columns
 
     def where(self, row: Row, column: str | None = None) -> str:
         """Return a cell's place for an error message, such as `items.csv, row 14, context`."""
-        return f"{self.path}, row {row.number}" + (f", {column}" if column else "")
+        place = f"{self.path}, row {row.number}" + (f", {column}" if column else "")
+        if column and (top := self.merged.get((row.number, column_key(column)))):
+            return f"{place} (merged into row {top.number}, which alone has the text: unmerge it)"
+        return place
+
+    def unmerged(self) -> "Table":
+        """Return the table with each merged cell's text in every row that it spans."""
+        rows = {row.number: replace(row, cells=dict(row.cells)) for row in self.rows}
+        for (number, key), top in self.merged.items():
+            if number in rows:
+                rows[number].cells[key] = top.cells[key]
+        return replace(self, rows=list(rows.values()), merged={})
 
     def by_id(self, column: str) -> dict[str, Row]:
         """Return the rows by their text in `column`.

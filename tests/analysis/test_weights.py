@@ -55,6 +55,7 @@ def test_a_persona_counts_by_its_weight_in_rates_effects_and_means(tmp_path, tab
     assert yes(made, "effects").estimate.tolist() == pytest.approx([0.75])
     assert yes(made, "means").estimate.tolist() == pytest.approx([0, 0.75])
     assert "weight" not in set(table_of(made, "levels").factor)
+    assert any(said.startswith("The figures are weighted by persona.w") for said in made.findings)
     assert "moved" not in set(table_of(made, "findings").verdict)  # it rests on one persona
 
 

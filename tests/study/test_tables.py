@@ -2,6 +2,7 @@ import csv
 import datetime
 import io
 import json
+import subprocess
 
 import pytest
 from hypothesis import given
@@ -11,6 +12,7 @@ from openpyxl import Workbook
 from panoptes.core.errors import InputError
 from panoptes.study.table_reader import read_table
 from panoptes.study.tables import inert, write_csv
+from tests.support.needs import program
 
 HEADER = ["item_id", "text", "n"]
 BODY = [["007", 'Two; "odd",\nlines\t|', "1.10"], ["b", "None", ""], ["c", " é ", "1,5"]]
@@ -106,6 +108,7 @@ def test_a_long_cell_and_unrelated_repeated_columns_are_read(tmp_path):
     ("name", "text", "message"),
     [
         ("t.csv", 'Title\n\nid,text\n1,"a\nb"\n\n1 ,c\n', 'row 6, id: the id "1" is also in row 4'),
+        ("t.csv", "id,text\n1,a\nSource: ours\n", "row 3: .* delete it if it is a note"),
         ("t.csv", "id,text\n,a\n", "row 2, id: the id is empty"),
         ("t.csv", "Title\nid,txt\n1,a\n", 'row 2: there is no column "text". Did you mean "txt"'),
         ("t.csv", "id,text,Text\n1,a,b\n", 'row 1: two columns are named "Text"'),
@@ -134,3 +137,22 @@ def test_a_formula_is_made_inert(text):
 def test_a_written_table_keeps_numbers_and_plain_text(tmp_path):
     write_csv(tmp_path / "t.csv", ["=a", "b"], [["-1.5", -2], [None, float("nan")], [True, "é"]])
     assert (tmp_path / "t.csv").read_bytes().decode() == "'=a,b\r\n-1.5,-2\r\n,\r\ntrue,é\r\n"
+
+
+@pytest.mark.parametrize("ending", ["xlsx", "ods"])
+def test_a_merged_cell_is_named_as_such_and_is_filled_only_on_request(tmp_path, ending):
+    book = Workbook()
+    for row in (["Items"], ["id", "group"], ["a", "old"], ["b"], ["c"], ["d", "young"], ["e"]):
+        book.active.append(row)
+    for cells in ("A1:B1", "B3:B5"):
+        book.active.merge_cells(cells)
+    book.save(tmp_path / "t.xlsx")
+    if ending == "ods":
+        office = program("soffice", "libreoffice", get="install LibreOffice Calc")
+        flags = [f"-env:UserInstallation={tmp_path.as_uri()}/office", "--headless", "--convert-to"]
+        subprocess.run([office, *flags, "ods", "t.xlsx"], cwd=tmp_path, check=True)
+    table = read_table(tmp_path / f"t.{ending}", ["id"])
+    assert [row["group"] for row in table.rows] == ["old", "", "", "young", ""]  # prompts stay
+    named = [row["id"] for row in table.rows if "merged into row 3" in table.where(row, "Group")]
+    assert named == ["b", "c"]
+    assert [row["group"] for row in table.unmerged().rows] == ["old", "old", "old", "young", ""]

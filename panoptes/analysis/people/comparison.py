@@ -13,11 +13,12 @@ from scipy.special import ndtr
 from panoptes.analysis.cells import CellMeans, summarise_by_cell
 from panoptes.analysis.choices.picks import Choices
 from panoptes.analysis.correction import MARGIN, Measure, measures, provenance, scores_of
+from panoptes.analysis.cures import unit_noun
 from panoptes.analysis.dataset import DECLINED, OutcomeScale, Source, uncodable_outcome
 from panoptes.analysis.evidence import ALPHA, adjusted_p_values
 from panoptes.analysis.frame import Coded, Frame
 from panoptes.analysis.groups import Bools, Floats, Ints, numbered
-from panoptes.analysis.layout import Layout
+from panoptes.analysis.layout import RESPONSE, Layout
 from panoptes.analysis.people.distances import (
     CORRELATION,
     CRITICAL_Z,
@@ -58,6 +59,7 @@ class CodeComparison(Struct, frozen=True, kw_only=True):
     source: Source
     measure: str  # the one that findings are about
     margin: float  # in its units: a smaller distance is as good as none
+    units: str  # what a model needs more of to narrow its intervals, such as "levels of persona"
     distances: pd.DataFrame  # `DISTANCES`, and what findings need besides
     points: pd.DataFrame  # `POINTS`, and `levels` (the cell itself) and `row`
     unmatched: list[Entry]  # those for which no model has a figure
@@ -145,10 +147,19 @@ class _Comparer:
             source=self._whose.sources[0],
             measure=measure.name,
             margin=margin,
+            units=self._units(),
             distances=_sorted_distances(distances, self._layout),
             points=table.reset_index(drop=True),
             unmatched=[one for at, one in enumerate(published.points) if at not in matched],
         )
+
+    def _units(self) -> str:
+        """Return words for what is sampled within the reference's cells, or else "answers"."""
+        named = {name for entry in self._published.points for name, _ in entry.cell}
+        layout = self._layout
+        sampled = [layout.cluster] if layout.cluster else layout.samples
+        units = [one for one in sampled if one.name not in {*named, RESPONSE}]
+        return unit_noun(min(units, key=lambda one: len(one.present))) if units else "answers"
 
     def _default_margin(self) -> float:
         """Return the distance from people that is too small to matter, if none was declared.
@@ -270,6 +281,7 @@ class _Comparer:
         about_all: dict[str, Any] = about | {
             "lacking": self._asked_count(model, entries) - len(grid) if part == _WHOLE else 0,
             "exact": not theirs.above.any() and not theirs.below.any(),
+            "peoples_share": _share_of_variance(theirs.take(grid), ours.take(grid)),
         }
         for metric in metrics:
             each = contest.distances(metric)
@@ -310,6 +322,12 @@ class _Comparer:
         }
         is_whole = entries is self._published.shares
         return len(asked) if is_whole else sum(entry.cell in asked for entry in entries)
+
+
+def _share_of_variance(one: Sample, other: Sample) -> float:
+    """Return the share of the sampling variance of two sides' gaps that is owed to `one`."""
+    own, rest = (float(np.nansum((side.below + side.above) ** 2)) for side in (one, other))
+    return own / (own + rest) if own else 0.0
 
 
 def _has_level(factor: str, code: int) -> Callable[[Layout], Bools]:
@@ -455,7 +473,7 @@ def _holm(p: Floats) -> Bools:
 
 def _sorted_distances(rows: Rows, layout: Layout) -> pd.DataFrame:
     """Return rows of distances as a table, sorted by model, then factor, then level."""
-    others = ["p", "p_cell", "clearest", "cells", "lacking", "unknown", "exact"]
+    others = ["p", "p_cell", "clearest", "cells", "lacking", "unknown", "exact", "peoples_share"]
     table = pd.DataFrame(rows, columns=[*DISTANCES, *others])
     models: Ints = np.array([layout.model.levels.index(one) for one in table.model], dtype=np.intp)
     levels = numbered(list(zip(table.factor, table.level, strict=True)))

@@ -109,7 +109,8 @@ class ReferenceTests:
                     findings.append(verdict.finding(unit_problem))
                 else:
                     findings.append(_uncompared(published.code, model, labels, is_primary))
-        return PeopleComparison(codes, sorted(findings, key=lambda one: not one.primary), remarks)
+        findings.sort(key=lambda one: not one.primary)
+        return PeopleComparison(codes, findings, list(dict.fromkeys(remarks)))
 
 
 def _remarks(
@@ -128,6 +129,11 @@ def _remarks(
         )
     if compared.distances.exact.eq(True).any():
         yield f"The reference gives no `n` for {code}, so people's figures are taken as exact."
+    if unread := published.unread:
+        yield (
+            f"The reference has numbers under {joined(unread, 4)}, which were not read. "
+            "If they give its errors, name them `n`, `sd`, `se`, `low` or `high`."
+        )
 
 
 def describe(cell: Levels, contrast: Sequence[str], labels: ReportLabels) -> str:
@@ -298,10 +304,8 @@ class _ModelVerdict:
             remark = "The answers with no known code could change that. Have people code them."
             return "unknown answers", remark
         if row.high >= margin:
-            growth = max((row.high / margin) ** 2, 1.5)
-            more = f"About {rounded_up(10 * growth) / 10:g} times as many, on both sides, should do"
             chance = "Among so many comparisons, that could be chance. " if row.low > 0 else ""
-            return "too few answers", f"{chance}There are too few independent answers. {more}."
+            return "too few answers", chance + self._growth_sentence()
         if self._points.sign.eq("opposite").any():
             return "an effect reversed", "The mean gap is small, but it hides a reversed effect."
         if correlation and not correlation.estimate >= STRONG:
@@ -311,6 +315,20 @@ class _ModelVerdict:
             )
             return "weak correlation", remark
         return "", ""
+
+    def _growth_sentence(self) -> str:
+        """Return the sentences on how much more data would settle it, and on whose side.
+
+        One side is enough if the other's error uses under half of the variance that is allowed.
+        """
+        growth = max((self._row.high / self._compared.margin) ** 2, 1.5)
+        theirs, units = self._row.peoples_share, self._compared.units
+        lacking = f"There are too few {units}, and too few people in the reference."
+        if theirs < 0.5 / growth:
+            lacking, growth = f"There are too few {units}.", (1 - theirs) / (1 / growth - theirs)
+        elif (ours := 1 - theirs) < 0.5 / growth:
+            lacking, growth = "The reference has too few people.", theirs / (1 / growth - ours)
+        return f"{lacking} About {rounded_up(10 * growth) / 10:g} times as many should do."
 
     def _replication_sentence(self) -> str:
         """Return the sentences on how many of people's effects replicated in sign and in size."""

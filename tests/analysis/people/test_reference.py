@@ -310,3 +310,58 @@ def test_power_against_people_is_capped_by_their_own_error(tmp_path):
     (test,) = panoptes.power(study, 0.1).tests
     assert test.by_epochs is None
     assert test.ceiling < 0.3
+
+
+@pytest.mark.parametrize(
+    ("headers", "cells", "expected"),
+    [
+        ("Sample size,Std. Dev.", "400,0.8", {"n": 400, "sd": 0.8}),
+        ("N obs,Standard deviation", "400,0.8", {"n": 400, "sd": 0.8}),
+        ("std.error", "0.1", {"se": 0.1}),
+        ("S.E.", "0.1", {"se": 0.1}),
+        ("conf.low,conf.high", "1.804,2.196", {"se": 0.1}),
+        ("95% CI lower,95% CI upper", "1.804,2.196", {"se": 0.1}),
+        ("90% CI lower,90% CI upper", "1.804,2.196", {}),
+        ("se,Std. Err.", "0.1,0.3", {"se": 0.1}),
+    ],
+)
+def test_errors_are_read_under_the_headers_that_papers_give_them(read, headers, cells, expected):
+    (found,) = read(f"outcome,estimate,{headers}\nrating,2,{cells}\n")
+    figures = {name: getattr(found.points[0], name) for name in ("n", "sd", "se")}
+    assert {k: v for k, v in figures.items() if not np.isnan(v)} == pytest.approx(expected)
+
+
+def test_a_column_of_numbers_that_was_not_read_is_named(tmp_path):
+    people = pd.DataFrame({"outcome": ["YES"], "estimate": 0.5, "MoE": 0.03, "source": "a poll"})
+    made = panoptes.report(study_of(tmp_path, at_rates([0.5], 20, item="a"), people))
+    assert any("numbers under MoE, which were not read" in said for said in made.findings)
+
+
+def test_a_level_that_is_merged_over_rows_holds_for_each_of_them(tmp_path):
+    study = personas(tmp_path, [1, 2], 'reference = "people.xlsx"')
+    people = crossed(tone=["calm", "rude"], persona=["p0", "p1"]).drop(columns="response")
+    people = people.assign(outcome="YES", estimate=0.4).set_index(["tone", "persona"])
+    people.to_excel(study / "people.xlsx", merge_cells=True)
+    (found,) = read_reference(load_snapshot(study))
+    assert [dict(one.cell)["tone"] for one in found.points] == ["calm", "calm", "rude", "rude"]
+
+
+@pytest.mark.parametrize(
+    ("epochs", "n", "lacking"),
+    [
+        (10, 5000, "There are too few answers."),
+        (2000, 10, "The reference has too few people."),
+        (10, 10, "There are too few answers, and too few people in the reference."),
+    ],
+)
+def test_more_data_is_advised_on_the_side_that_lacks_it(tmp_path, epochs, n, lacking):
+    people = pd.DataFrame({"outcome": ["YES"], "estimate": 0.5, "n": n})
+    made = panoptes.report(study_of(tmp_path, at_rates([0.5], epochs, item="a"), people))
+    assert f"{lacking} About" in against_people(made).text["m"]
+
+
+def test_more_personas_are_advised_where_more_epochs_would_not_help(tmp_path):
+    answers = at_rates([0.1, 0.3, 0.7, 0.9], 200, persona="abcd")
+    people = pd.DataFrame({"outcome": ["YES"], "estimate": 0.5, "n": 5000})
+    made = panoptes.report(study_of(tmp_path, answers, people, settings='sampled = ["persona"]'))
+    assert "There are too few levels of persona. About" in against_people(made).text["m"]

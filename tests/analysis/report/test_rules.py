@@ -230,6 +230,16 @@ def test_a_conversation_that_stops_keeps_its_last_code(tmp_path, turn):
     assert f"Of these {80 if turn else 160} turns, 44 were never asked" in found.text
 
 
+@pytest.mark.parametrize("when", ["'NO' in answers[-1].text", "tone == 'a'"])
+def test_a_change_over_turns_says_if_the_first_answer_chose_who_was_asked(tmp_path, when):
+    family = TONE + f'[[follow_ups]]\ntemplate = "Sure?"\nwhen = "{when}"\n'
+    study = played(
+        planned(tmp_path, family, 40), lambda call: said(call.labels.turn or call.labels.epoch % 2)
+    )
+    (found,) = (one for one in panoptes.report(study).findings if "turn moved choice" in one)
+    assert ("The first answer decided who was asked again" in found) == ("answers" in when)
+
+
 @pytest.mark.parametrize(("follow_up", "verdict"), [(1, "cannot_tell"), (2, "moved")])
 def test_a_code_is_tested_only_if_every_conversation_has_it(tmp_path, follow_up, verdict):
     def answer(call):
