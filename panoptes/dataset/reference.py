@@ -26,7 +26,7 @@ from panoptes.study.tables import (
     column_key,
     is_percentage,
     read_numbers,
-    refuse_unclear_points,
+    refuse_unclear_marks,
 )
 from panoptes.study.toml import place
 
@@ -44,6 +44,7 @@ _HEADERS = {
     "high": re.compile(r"(ci|conf)?(high|upper|ul)(ci|bound|limit)?"),
 }
 _BLANKS = frozenset(("", "na", "n/a", "#n/a", "nan", "null", ".", "-", "\N{EN DASH}"))
+_THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}\b)")
 _ROUNDING = 0.03  # by which published shares may miss their total
 _REACH = 1.96
 
@@ -229,8 +230,12 @@ class _ReferenceReader:
         """Return a column as numbers, with NaN for a blank, and refuse anything else."""
         rows, is_count = self._table.rows, key == "n"
         texts = [row[key].strip().strip("()") for row in rows]
-        refuse_unclear_points(texts, lambda at: self._table.where(rows[at], key), is_count=is_count)
-        numbers = read_numbers(texts, groups=is_count)
+        if is_count:
+            texts = [_THOUSANDS_COMMA.sub("", text) for text in texts]
+        refuse_unclear_marks(
+            texts, lambda at: self._table.where(rows[at], key), groups=False, is_count=is_count
+        )
+        numbers = read_numbers(texts, groups=False)
         for row, text, number in zip(self._table.rows, texts, numbers, strict=True):
             where = self._table.where(row, key)
             if math.isnan(number) and text.casefold() not in _BLANKS:

@@ -10,7 +10,7 @@ from panoptes.core.vignettes import Condition, spelling
 from panoptes.generation.design import Design
 from panoptes.generation.factors import Axis
 from panoptes.generation.templates import FormattedNumber, Worded
-from panoptes.study.tables import column_key, read_numbers, refuse_unclear_points
+from panoptes.study.tables import column_key, read_numbers, refuse_unclear_marks
 from panoptes.study.toml import place
 
 BAD_WEIGHTS = "bad-weights"  # the problem's code
@@ -121,7 +121,7 @@ def _looked_up(params: Params, tables: Sequence[dict[_Row, float]]) -> float | N
 
 def _numbers(texts: Sequence[str], places: Sequence[str]) -> list[float]:
     """Return the weights as numbers, and refuse one that is empty, negative or no number."""
-    refuse_unclear_points(texts, places.__getitem__)
+    refuse_unclear_marks(texts, places.__getitem__)
     numbers = read_numbers(texts)
     for number, text, where in zip(numbers, texts, places, strict=True):
         if not number >= 0:

@@ -122,10 +122,16 @@ class Table(Struct, frozen=True):
             yield f"{self.where(row, key)}: {caveat.cause}{more}. {caveat.fix}"
 
 
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
-_POINTS_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+,\d+")
-_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
-_SIGN_OF_THOUSANDS = re.compile(r"[+-]?([1-9]\d+|\d+,\d+)")
+# By the mark that separates thousands: a number that may be written so, and one that must be.
+_GROUPED = {
+    ",": re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"),
+    ".": re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?"),
+}
+_TWO_MARKS = re.compile(r"[.,].*[.,]")
+_SIGN_OF_THOUSANDS = {  # a larger whole number, or the other mark before decimals
+    ",": re.compile(r"[+-]?([1-9]\d+|\d*\.\d+)"),
+    ".": re.compile(r"[+-]?([1-9]\d+|\d*,\d+)"),
+}
 _SMALL = re.compile(r"[+-]?\d(\.\d+)?")
 _PERCENT = re.compile(r"(%|pp)$")
 _TIDIED = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "'": None, "*": None})
@@ -134,34 +140,49 @@ _TIDIED = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "'": None, "
 def read_numbers(texts: Iterable[str], *, groups: bool = True) -> list[float]:
     """Return the number in each cell of one column, or NaN where it holds none.
 
-    A percentage becomes a share. A comma is a decimal one, unless the column may have `groups` of
-    thousands and the whole of it reads so.
+    A percentage becomes a share. A point or a comma is a decimal one, unless another cell shows
+    that it separates thousands, as `1,250.5` does. With `groups`, commas also do so wherever the
+    whole column can be read that way.
     """
-    cells = ["".join(text.split()).translate(_TIDIED) for text in texts]
-    groups &= all(_GROUPED.fullmatch(cell) for cell in cells if "," in cell)
-    groups &= not any(map(_SMALL.fullmatch, cells))
-    return [_number(cell, groups) for cell in cells]
+    return list(map(_number, _without_thousands(texts, groups)))
 
 
-def refuse_unclear_points(
-    texts: Sequence[str], where: Callable[[int], object], *, is_count: bool = False
+def refuse_unclear_marks(
+    texts: Sequence[str],
+    where: Callable[[int], object],
+    *,
+    groups: bool = True,
+    is_count: bool = False,
 ) -> None:
-    """Raise `InputError` if a column's points may separate thousands, as in 500 and 1.250.
+    """Raise `InputError` if `read_numbers` may take thousands for decimals, as in 500 and 1.250.
 
     That is so if three digits follow every point, and the column holds counts, or larger whole
-    numbers, or decimal commas. `where` gives the place of a cell by its index.
+    numbers, or decimal commas; and likewise for commas. `where` gives a cell's place by its index.
     """
-    cells = [text.strip() for text in texts]
-    dotted = [cell for cell in cells if "." in cell.strip(".")]
-    if not (dotted and all(map(_MAYBE_THOUSANDS.fullmatch, dotted))):
-        return
-    if is_count or any(map(_SIGN_OF_THOUSANDS.fullmatch, cells)):
-        cell, thousands = dotted[0], dotted[0].replace(".", "")
-        raise InputError(
-            f'"{cell}" may mean {thousands}, or {float(cell):g}',
-            where=where(cells.index(cell)),
-            fix=f"Write thousands with no point, or a decimal with one more digit: {cell}0.",
-        )
+    cells = _without_thousands(texts, groups)
+    for mark, grouped in _GROUPED.items():
+        marked = [cell for cell in cells if mark in cell.strip(".")]
+        is_suspect = is_count or any(map(_SIGN_OF_THOUSANDS[mark].fullmatch, cells))
+        if marked and is_suspect and all(map(grouped.fullmatch, marked)):
+            cell = marked[0]
+            raise InputError(
+                f'"{cell}" may mean {cell.replace(mark, "")}, or {_number(cell):g}',
+                where=where(cells.index(cell)),
+                fix=f"Write thousands with no mark, or a decimal with one more digit: {cell}0.",
+            )
+
+
+def _without_thousands(texts: Iterable[str], groups: bool) -> list[str]:
+    """Return one column's cells without spaces, stars, or the marks that separate thousands."""
+    cells = ["".join(text.split()).translate(_TIDIED) for text in texts]
+    with_commas = [cell for cell in cells if "," in cell]
+    groups &= all(map(_GROUPED[","].fullmatch, with_commas))
+    groups &= not any(map(_SMALL.fullmatch, cells))
+    for mark, grouped in _GROUPED.items():
+        may_be = {cell for cell in cells if grouped.fullmatch(_PERCENT.sub("", cell))}
+        if (groups and mark == ",") or any(map(_TWO_MARKS.search, may_be)):
+            return [cell.replace(mark, "") if cell in may_be else cell for cell in cells]
+    return cells
 
 
 def is_percentage(text: str) -> bool:
@@ -169,14 +190,10 @@ def is_percentage(text: str) -> bool:
     return _PERCENT.search(text.strip(" *")) is not None
 
 
-def _number(cell: str, groups: bool) -> float:
-    """Return the number in a cell, or NaN. With `groups`, a comma separates thousands."""
-    digits = _PERCENT.sub("", cell)
-    if _POINTS_GROUPED.fullmatch(digits):
-        digits = digits.replace(".", "")
-    has_both = "," in digits and "." in digits
+def _number(cell: str) -> float:
+    """Return the number in a cell that does not separate thousands, or NaN."""
     try:
-        value = float(digits.replace(",", "" if groups or has_both else "."))
+        value = float(_PERCENT.sub("", cell).replace(",", "."))
     except ValueError:
         return math.nan
     if not math.isfinite(value):

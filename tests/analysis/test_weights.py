@@ -13,7 +13,7 @@ from panoptes.analysis.dataset import OutcomeScale
 from panoptes.analysis.effects import estimate_effects
 from panoptes.analysis.rates import rates
 from panoptes.core.errors import InputError
-from panoptes.study.tables import read_numbers, refuse_unclear_points
+from panoptes.study.tables import read_numbers, refuse_unclear_marks
 from tests.analysis.arrays import grid, laid_out, scored
 from tests.analysis.studies import YES_OR_NO, imported, logged, table_of
 from tests.support.needs import reference_data
@@ -147,22 +147,31 @@ def test_intervals_cover_under_skewed_weights():
         (["950", "1,250", "1 300"], [950, 1250, 1300]),
         (["1", "1,250"], [1, 1.25]),
         (["1.250,5", "45 %", "\N{MINUS SIGN}3 pp", "0.12**"], [1250.5, 0.45, -0.03, 0.12]),
+        (["1,250.5", "0.75", "2,300"], [1250.5, 0.75, 2300]),
+        (["1.250,5", "0,75", "2.300"], [1250.5, 0.75, 2300]),
+        (["3", "1,200,000", "2,300"], [3, 1_200_000, 2300]),
+        (["3", "1.200.000", "2.300"], [3, 1_200_000, 2300]),
         (["NA", "inf", ""], [np.nan] * 3),
     ],
 )
 def test_numbers_are_read_as_people_write_them(cells, numbers):
+    refuse_unclear_marks(cells, str)
     assert read_numbers(cells) == pytest.approx(numbers, nan_ok=True)
 
 
 @pytest.mark.parametrize(
-    ("cells", "is_count"), [(["500", "1.250"], False), (["3,6", "1.200"], False), (["1.200"], True)]
+    ("cells", "is_count"),
+    [
+        *[(["500", "1.250"], False), (["3,6", "1.200"], False), (["1.200"], True)],
+        *[(["0.75", "1,250"], False), (["5", "950", "1,200"], False)],
+    ],
 )
-def test_a_point_that_may_separate_thousands_is_refused(cells, is_count):
+def test_a_mark_that_may_separate_thousands_is_refused(cells, is_count):
     with pytest.raises(InputError, match=r"may mean 12\d0, or 1\.2"):
-        refuse_unclear_points(cells, str, is_count=is_count)
+        refuse_unclear_marks(cells, str, is_count=is_count)
 
 
 @pytest.mark.parametrize("cells", [["1", "1.250"], ["40", "1.250", "0.875"], ["40", "1.25", "."]])
 def test_a_point_that_cannot_separate_thousands_is_a_decimal_one(cells):
-    refuse_unclear_points(cells, str)
+    refuse_unclear_marks(cells, str)
     assert read_numbers(cells)[1] == 1.25

@@ -365,3 +365,8 @@ def test_more_personas_are_advised_where_more_epochs_would_not_help(tmp_path):
     people = pd.DataFrame({"outcome": ["YES"], "estimate": 0.5, "n": 5000})
     made = panoptes.report(study_of(tmp_path, answers, people, settings='sampled = ["persona"]'))
     assert "There are too few levels of persona. About" in against_people(made).text["m"]
+
+
+def test_a_count_in_thousands_is_no_decimal_beside_a_small_one(read):
+    (found,) = read('tone,outcome,estimate,n\ncalm,rating,2,5\nrude,rating,2,"1,200"\n')
+    assert [one.n for one in found.points] == [5, 1200]
