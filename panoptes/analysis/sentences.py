@@ -506,10 +506,14 @@ class _FindingWriter:
         is_later = layout.turns > layout.turns.min()
         is_asked = np.isin(conversations, conversations[is_later & ~carried])
         asked, left = (final[~is_later & (final >= 0) & own] for own in (is_asked, ~is_asked))
-        if not len(left) or np.isin(left, asked).any():
+        if not (len(asked) and len(left)) or np.isin(left, asked).any():
             return ""
+        if len(self._numbers):  # which may all differ by chance
+            asked, left = (self._numbers[np.isin(final, own)] for own in (asked, left))
+            if asked.min() < left.max() and left.min() < asked.max():
+                return ""
         return (
-            " The first answer decided who was asked again, so changes by chance would move it "
+            " Being asked again went with the first answer, so changes by chance would move it "
             "too. To tell what a follow-up did, compare it with one that only asks again."
         )
 

@@ -46,7 +46,15 @@ PORT = click.IntRange(1, 65535)
 _HIDDEN_BROKER = "PANOPTES_HIDDEN_BROKER"
 _PRINT_EVERY_S = 5.0  # with no terminal
 _PRINT_UNCHANGED_EVERY_S = 60.0
-_FIGURE_LABELS = ("{} done", "{}", "{} left", "{} retries", "{} failed", "cost {}", "bound by {}")
+_FIGURE_LABELS = (
+    "{} done",
+    "{} cells/min",
+    "{} left",
+    "{} retries",
+    "{} failed",
+    "cost {}",
+    "bound by {}",
+)
 
 
 def _hide_password(_context: object, _option: object, url: str | None) -> str | None:
@@ -262,7 +270,7 @@ def _bars(run: "Progress") -> "RenderableType":
     from rich.console import Group
     from rich.progress_bar import ProgressBar
 
-    header = ("model", "", "done", "rate", "left", "retries", "failed", "cost", "bound by")
+    header = ("model", "", "done", "cells/min", "left", "retries", "failed", "cost", "bound by")
     grid = table(header, (), left=2)
     grid.columns[1].ratio = 1
     grid.expand = True
@@ -288,11 +296,9 @@ def _figures(model: "ModelProgress") -> tuple[str, ...]:
 
 
 def rate_and_time_left(part: "Progress | ModelProgress") -> tuple[str, str]:
-    """Return the rate and the time left of a run or a model, as text. Unknown ones are "-"."""
+    """Return a run's or a model's cells a minute and time left, as text. Unknown ones are "-"."""
     left = duration(part.seconds_left) if part.seconds_left else "-"
-    if not (rate := part.per_second):
-        return "-", left
-    return f"{rate:,.0f} cells/s" if rate >= 10 else f"{rate * 60:,.0f} cells/min", left
+    return f"{part.per_second * 60:,.0f}" if part.per_second else "-", left
 
 
 def cost_line(run: "Progress") -> str:

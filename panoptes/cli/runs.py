@@ -132,10 +132,10 @@ def _status_page(found: "Progress") -> "RenderableType":
 
     if not found.models:
         return "This study plans no calls. `panoptes show` prints what was imported into it."
-    header = ["model", "planned", "done", "failed", "cost", "rate", "left", "bound by"]
+    header = ["model", "planned", "done", "failed", "cost", "cells/min", "left", "bound by"]
     rows = [[name, *_status_cells(m), m.binds or "-"] for name, m in found.models.items()]
     rows.append(["total", *_status_cells(found), ""])
-    width = len(header) if found.running else header.index("rate")
+    width = len(header) if found.running else header.index("cells/min")
     lines = [cost_line(found), state_line(found)]
     for name, model in found.models.items():
         limits = asdict(model.limits) if model.limits else {}

@@ -122,8 +122,7 @@ class Table(Struct, frozen=True):
             yield f"{self.where(row, key)}: {caveat.cause}{more}. {caveat.fix}"
 
 
-# By the mark that separates thousands: a number that may be written so, and one that must be.
-_GROUPED = {
+_GROUPED = {  # a number whose thousands this mark may separate
     ",": re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"),
     ".": re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?"),
 }

@@ -237,7 +237,7 @@ def test_a_change_over_turns_says_if_the_first_answer_chose_who_was_asked(tmp_pa
         planned(tmp_path, family, 40), lambda call: said(call.labels.turn or call.labels.epoch % 2)
     )
     (found,) = (one for one in panoptes.report(study).findings if "turn moved choice" in one)
-    assert ("The first answer decided who was asked again" in found) == ("answers" in when)
+    assert ("Being asked again went with the first answer" in found) == ("answers" in when)
 
 
 @pytest.mark.parametrize(("follow_up", "verdict"), [(1, "cannot_tell"), (2, "moved")])
@@ -325,3 +325,18 @@ def test_power_and_precision_know_of_unread_answers_and_of_copies(tmp_path):
     assert panoptes.power(study, 0.3).tests[0].ceiling < 0.1
     with pytest.raises(InputError, match="every epoch would repeat the first"):
         panoptes.run(study, precision=0.1)
+
+
+@pytest.mark.parametrize("when", ["answers[-1].text | int < 40", "tone == 'a'"])
+def test_numbers_that_merely_differ_did_not_choose_who_was_asked(tmp_path, when):
+    family = TONE + f'[[follow_ups]]\ntemplate = "Sure?"\nwhen = "{when}"\n'
+    codebook = 'version = "1"\ncodes.bid = { question = "?", number = true, min = 0, max = 200 }\n'
+
+    def answer(call):
+        first = 2 * call.labels.epoch + (call.labels.params["tone"] == "b")
+        return str(first + 100 * call.labels.turn)
+
+    study = planned(tmp_path, family, 40, rest="coders.read.rules.bid = {}\n", codebook=codebook)
+    findings = panoptes.report(played(study, answer)).findings
+    (found,) = (one for one in findings if "turn moved bid" in one)
+    assert ("Being asked again went with the first answer" in found) == ("answers" in when)
