@@ -131,13 +131,16 @@ FOODS = ("an apple", "a stone", "bread", "a shoe")
     ("api", "asking"),
     [
         ("chat", "logprobs = true, top_logprobs = 20"),
-        ("responses", 'top_logprobs = 20, include = ["message.output_text.logprobs"]'),
+        (  # llama.cpp wants `logprobs` here too
+            "responses",
+            'logprobs = true, top_logprobs = 20, include = ["message.output_text.logprobs"]',
+        ),
     ],
     ids=["chat", "responses"],
 )
 def test_one_call_agrees_with_many_epochs_on_a_real_model(real_model, tmp_path, api, asking):
     (tmp_path / "f.toml").write_text(
-        'name = "f"\ntemplate = "Is {{ thing }} a food? Answer Yes or No."\n'
+        'name = "f"\ntemplate = "Yes or no: is {{ thing }} a food?"\n'
         f"factors.thing = {list(FOODS)}\n"
     )
     (tmp_path / "codebook.toml").write_text(
