@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import panoptes
 from panoptes.core.errors import ALLOWABLE
 from scripts.examples import BLOCK, RUNNERS, blocks, run_examples
 
@@ -54,3 +55,12 @@ def test_the_command_reference_is_what_help_prints():
     # In a process of its own: click caches a command's help option as another test first saw it.
     printed = subprocess.check_output([sys.executable, ROOT / "scripts/reference.py"], text=True)
     assert written == printed, "run `make reference`"
+
+
+@pytest.mark.slow
+def test_the_sites_python_reference_has_every_public_name(tmp_path):
+    build = [sys.executable, "-m", "mkdocs", "build", "--quiet", "--site-dir", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True)
+    page = tmp_path / "reference/python.html"
+    listed = re.findall(r'id="panoptes\.(\w+)"', page.read_text(encoding="utf-8"))
+    assert set(panoptes.__all__) - set(listed) == set()
