@@ -44,7 +44,6 @@ _HEADERS = {
     "high": re.compile(r"(ci|conf)?(high|upper|ul)(ci|bound|limit)?"),
 }
 _BLANKS = frozenset(("", "na", "n/a", "#n/a", "nan", "null", ".", "-", "\N{EN DASH}"))
-_THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}\b)")
 _ROUNDING = 0.03  # by which published shares may miss their total
 _REACH = 1.96
 
@@ -71,12 +70,18 @@ class Published(Struct, frozen=True, kw_only=True):
     numeric: bool  # `points` are in the code's own units, and not shares
     points: Sequence[Entry]  # rates, means or effects; of a rating's steps, their means
     shares: Sequence[Entry] = ()  # if each cell has a whole distribution: every value's share
-    unread: Sequence[str] = ()  # the file's columns of numbers that are no figure and no factor
 
     @property
     def is_effects(self) -> bool:
         """Whether its figures are differences between levels, and not rates or means."""
         return bool(self.points[0].contrast)
+
+    @property
+    def has_errors(self) -> bool:
+        """Whether the file gives enough to know each figure's sampling error."""
+        return all(
+            one.se >= 0 or (one.n >= 0 and (one.sd >= 0 or not self.numeric)) for one in self.points
+        )
 
 
 def level_key(level: str) -> str:
@@ -98,8 +103,10 @@ def read_reference(snapshot: Snapshot) -> list[Published]:
         by_code[entry.outcome.partition("=")[0]].append(entry)
     if not by_code:
         raise InputError("no row has an estimate", where=table.path, fix="Fill in `estimate`.")
-    unread = reader.unread_numbers()
-    return [replace(reader.published(code, own), unread=unread) for code, own in by_code.items()]
+    published = [reader.published(code, entries) for code, entries in by_code.items()]
+    if not all(one.has_errors for one in published):
+        reader.refuse_unread_numbers()
+    return published
 
 
 def reference_table(study: Study) -> Table:
@@ -212,11 +219,16 @@ class _ReferenceReader:
                 raise InputError(cause, where=table.where(row), fix=fix)
             yield entry
 
-    def unread_numbers(self) -> list[str]:
-        """Return the headers of the ignored columns that hold numbers, as a figure's would."""
-        rows = self._table.rows
-        columns = {name: read_numbers(row[name] for row in rows) for name in self._ignored}
-        return [name for name, numbers in columns.items() if not all(map(math.isnan, numbers))]
+    def refuse_unread_numbers(self) -> None:
+        """Refuse an ignored column of numbers, which may hold the errors that figures lack."""
+        for header in self._ignored:
+            if not all(map(math.isnan, read_numbers(row[header] for row in self._table.rows))):
+                raise InputError(
+                    f'the numbers under "{clipped(header)}" may be the errors of its figures',
+                    where=self._table.path,
+                    fix="Give those as `n`, `sd`, `se`, or the `low` and `high` of a 95% interval. "
+                    "If it holds something else, remove it.",
+                )
 
     def _refuse_misspelt_columns(self) -> None:
         """Refuse an ignored column whose header is nearly a factor's name."""
@@ -230,12 +242,10 @@ class _ReferenceReader:
         """Return a column as numbers, with NaN for a blank, and refuse anything else."""
         rows, is_count = self._table.rows, key == "n"
         texts = [row[key].strip().strip("()") for row in rows]
-        if is_count:
-            texts = [_THOUSANDS_COMMA.sub("", text) for text in texts]
         refuse_unclear_marks(
             texts, lambda at: self._table.where(rows[at], key), groups=False, is_count=is_count
         )
-        numbers = read_numbers(texts, groups=False)
+        numbers = read_numbers(texts, groups=False, is_count=is_count)
         for row, text, number in zip(self._table.rows, texts, numbers, strict=True):
             where = self._table.where(row, key)
             if math.isnan(number) and text.casefold() not in _BLANKS:

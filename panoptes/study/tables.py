@@ -136,14 +136,16 @@ _PERCENT = re.compile(r"(%|pp)$")
 _TIDIED = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "'": None, "*": None})
 
 
-def read_numbers(texts: Iterable[str], *, groups: bool = True) -> list[float]:
+def read_numbers(
+    texts: Iterable[str], *, groups: bool = True, is_count: bool = False
+) -> list[float]:
     """Return the number in each cell of one column, or NaN where it holds none.
 
     A percentage becomes a share. A point or a comma is a decimal one, unless another cell shows
     that it separates thousands, as `1,250.5` does. With `groups`, commas also do so wherever the
-    whole column can be read that way.
+    whole column can be read that way, and in a column of counts wherever a cell can.
     """
-    return list(map(_number, _without_thousands(texts, groups)))
+    return list(map(_number, _without_thousands(texts, groups, is_count)))
 
 
 def refuse_unclear_marks(
@@ -158,7 +160,7 @@ def refuse_unclear_marks(
     That is so if three digits follow every point, and the column holds counts, or larger whole
     numbers, or decimal commas; and likewise for commas. `where` gives a cell's place by its index.
     """
-    cells = _without_thousands(texts, groups)
+    cells = _without_thousands(texts, groups, is_count)
     for mark, grouped in _GROUPED.items():
         marked = [cell for cell in cells if mark in cell.strip(".")]
         is_suspect = is_count or any(map(_SIGN_OF_THOUSANDS[mark].fullmatch, cells))
@@ -171,7 +173,7 @@ def refuse_unclear_marks(
             )
 
 
-def _without_thousands(texts: Iterable[str], groups: bool) -> list[str]:
+def _without_thousands(texts: Iterable[str], groups: bool, is_count: bool) -> list[str]:
     """Return one column's cells without spaces, stars, or the marks that separate thousands."""
     cells = ["".join(text.split()).translate(_TIDIED) for text in texts]
     with_commas = [cell for cell in cells if "," in cell]
@@ -179,7 +181,7 @@ def _without_thousands(texts: Iterable[str], groups: bool) -> list[str]:
     groups &= not any(map(_SMALL.fullmatch, cells))
     for mark, grouped in _GROUPED.items():
         may_be = {cell for cell in cells if grouped.fullmatch(_PERCENT.sub("", cell))}
-        if (groups and mark == ",") or any(map(_TWO_MARKS.search, may_be)):
+        if (mark == "," and (groups or is_count)) or any(map(_TWO_MARKS.search, may_be)):
             return [cell.replace(mark, "") if cell in may_be else cell for cell in cells]
     return cells
 

@@ -109,8 +109,7 @@ class ReferenceTests:
                     findings.append(verdict.finding(unit_problem))
                 else:
                     findings.append(_uncompared(published.code, model, labels, is_primary))
-        findings.sort(key=lambda one: not one.primary)
-        return PeopleComparison(codes, findings, list(dict.fromkeys(remarks)))
+        return PeopleComparison(codes, sorted(findings, key=lambda one: not one.primary), remarks)
 
 
 def _remarks(
@@ -129,11 +128,6 @@ def _remarks(
         )
     if compared.distances.exact.eq(True).any():
         yield f"The reference gives no `n` for {code}, so people's figures are taken as exact."
-    if unread := published.unread:
-        yield (
-            f"The reference has numbers under {joined(unread, 4)}, which were not read. "
-            "If they give its errors, name them `n`, `sd`, `se`, `low` or `high`."
-        )
 
 
 def describe(cell: Levels, contrast: Sequence[str], labels: ReportLabels) -> str:

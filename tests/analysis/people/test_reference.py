@@ -258,6 +258,8 @@ def test_a_reference_is_read_as_people_save_it(read, text):
         ("tones,outcome,estimate\ncalm,YES,0.4", 'Did you mean "tone"'),
         ("year,outcome,estimate\n1,YES,0.4\n2,YES,0.5", "row 3: row 2 has the same .*: year"),
         ("factor,level,baseline,outcome,estimate\nmood,a,b,YES,0.1", '"mood" is not a factor'),
+        ("outcome,estimate,90% CI lower,90% CI upper\nrating,2,1.8,2.2", '"90% CI lower" may be'),
+        ("outcome,estimate,n,spread\nrating,2,400,0.8", '"spread" may be the errors'),
         ("outcome,estimate\nYES,", "no row has an estimate"),
     ],
 )
@@ -321,7 +323,8 @@ def test_power_against_people_is_capped_by_their_own_error(tmp_path):
         ("S.E.", "0.1", {"se": 0.1}),
         ("conf.low,conf.high", "1.804,2.196", {"se": 0.1}),
         ("95% CI lower,95% CI upper", "1.804,2.196", {"se": 0.1}),
-        ("90% CI lower,90% CI upper", "1.804,2.196", {}),
+        ("year,n,sd", "2020,400,0.8", {"n": 400, "sd": 0.8}),
+        ("source", "a poll", {}),
         ("se,Std. Err.", "0.1,0.3", {"se": 0.1}),
     ],
 )
@@ -331,10 +334,11 @@ def test_errors_are_read_under_the_headers_that_papers_give_them(read, headers, 
     assert {k: v for k, v in figures.items() if not np.isnan(v)} == pytest.approx(expected)
 
 
-def test_a_column_of_numbers_that_was_not_read_is_named(tmp_path):
+def test_figures_are_not_taken_as_exact_beside_numbers_that_were_not_read(tmp_path):
     people = pd.DataFrame({"outcome": ["YES"], "estimate": 0.5, "MoE": 0.03, "source": "a poll"})
     made = panoptes.report(study_of(tmp_path, at_rates([0.5], 20, item="a"), people))
-    assert any("numbers under MoE, which were not read" in said for said in made.findings)
+    assert any('"MoE" may be the errors' in warning for warning in made.warnings)
+    assert not any("from people" in said for said in made.findings)
 
 
 def test_a_level_that_is_merged_over_rows_holds_for_each_of_them(tmp_path):
