@@ -424,7 +424,7 @@ def used_sheets(snapshot: Snapshot) -> dict[Path, list[Sheet]]:
     if analysis.reference:
         with suppress(InputError):
             read_reference(snapshot)  # or leaving out a misspelt column would change its meaning
-            table = reference_table(study)
+            table = reference_table(snapshot)
             kept = {"outcome", *CONTRAST, *FIGURES, *factor_names(snapshot)} & table.columns.keys()
             found[table.path][None] = Sheet(CellsSpec(file=analysis.reference), table, kept)
     for path, family in study.families():

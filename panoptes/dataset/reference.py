@@ -18,7 +18,6 @@ from panoptes.dataset.imports.transcripts import comparable
 from panoptes.dataset.scales import TOTAL, merged_codes
 from panoptes.dataset.snapshot import Snapshot
 from panoptes.study.files import MB, named_file, reading
-from panoptes.study.folder import Study
 from panoptes.study.table_reader import read_table
 from panoptes.study.tables import (
     Row,
@@ -97,7 +96,7 @@ def read_reference(snapshot: Snapshot) -> list[Published]:
     """
     if snapshot.study.spec.analysis.reference is None:
         return []
-    table = reference_table(snapshot.study)
+    table = reference_table(snapshot)
     reader, by_code = _ReferenceReader(snapshot, table), defaultdict(list)
     for entry in reader.entries():
         by_code[entry.outcome.partition("=")[0]].append(entry)
@@ -109,8 +108,9 @@ def read_reference(snapshot: Snapshot) -> list[Published]:
     return published
 
 
-def reference_table(study: Study) -> Table:
-    """Return the reference's file as text, or raise `InputError`."""
+def reference_table(snapshot: Snapshot) -> Table:
+    """Return the reference's file as text, with each figure under its own key in `FIGURES`."""
+    study = snapshot.study
     name = study.spec.analysis.reference or ""
     if not (path := named_file(study.root, name)).is_file():
         where = place(study.path, "analysis", "reference")
@@ -123,7 +123,8 @@ def reference_table(study: Study) -> Table:
     if len(table.rows) > MAX_ROWS:
         cause = f"a reference has at most {MAX_ROWS:,} rows, and this has {len(table.rows):,}"
         raise InputError(cause, where=path, fix="Give people's rates, and not their answers.")
-    return table.unmerged()  # an empty level would stand for all levels
+    # Unmerged, since an empty level would stand for all levels.
+    return _with_plain_headers(table.unmerged(), factor_names(snapshot))
 
 
 def unplanned_levels(snapshot: Snapshot, published: Sequence[Published]) -> Iterator[Problem]:
@@ -161,8 +162,7 @@ class _ReferenceReader:
     """Turns a table's rows into entries, and each code's entries into what it publishes."""
 
     def __init__(self, snapshot: Snapshot, table: Table) -> None:
-        self._factors = factor_names(snapshot)
-        self._table = table = _with_plain_headers(table, self._factors)
+        self._table, self._factors = table, factor_names(snapshot)
         codes, self._scales = snapshot.codebook.codes, snapshot.questionnaire.spec
         self._codes = {code.name: code for code in merged_codes(codes)}
         self._outcomes = [one for code in self._codes.values() for one in _outcomes(code)]

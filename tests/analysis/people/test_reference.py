@@ -374,3 +374,13 @@ def test_more_personas_are_advised_where_more_epochs_would_not_help(tmp_path):
 def test_a_count_in_thousands_is_no_decimal_beside_a_small_one(read):
     (found,) = read('tone,outcome,estimate,n\ncalm,rating,2,5\nrude,rating,2,"1,200"\n')
     assert [one.n for one in found.points] == [5, 1200]
+
+
+def test_a_package_keeps_the_errors_under_the_headers_that_they_had(tmp_path):
+    study = personas(tmp_path / "study", [1, 1], 'reference = "people.csv"')
+    (study / "people.csv").write_text("outcome,estimate,Std. Error\nYES,0.9,0.2\n")
+    made = panoptes.report(logged(study, only_the_first_is_moved))
+    with ZipFile(panoptes.export(study, tmp_path / "package.zip").path) as package:
+        assert package.read("people.csv") == (study / "people.csv").read_bytes()
+        theirs = package.read("report/distances.csv")
+    assert theirs == made.page.with_name("distances.csv").read_bytes()
