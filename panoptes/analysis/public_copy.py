@@ -4,15 +4,10 @@ Nothing is copied by the folder. Each file is written from a list of what is saf
 later release adds to a log or a folder stays private until it is listed here.
 """
 
-import csv
-import json
 import os
 import re
 import shutil
-import tomllib
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
 from hashlib import sha256
 from os.path import relpath
 from pathlib import Path
@@ -23,40 +18,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from panoptes.analysis.planning.freezing import freezes
-from panoptes.coding.imported import read_imported
-from panoptes.coding.rounds import (
-    Round,
-    RoundFiles,
-    encoding_of,
-    read_blind_id,
-    read_key,
-    read_population,
-    read_rounds,
-    write_key,
-)
+from panoptes.analysis.public_coding import write_coding
+from panoptes.analysis.public_tables import Sheet, public_name, used_sheets, write_sheets
 from panoptes.core.calls import ModelSpec
 from panoptes.core.errors import InputError, PanoptesError
 from panoptes.core.records import Failure, ResponseRecord, fingerprint
 from panoptes.core.secrets import hide_model, hide_options, hide_text, mark_for, tokens_in
-from panoptes.core.specs import CellsSpec, FamilySpec, TableSpec
-from panoptes.core.text import counted, listed
-from panoptes.dataset.reference import (
-    CONTRAST,
-    FIGURES,
-    factor_names,
-    read_reference,
-    reference_table,
-)
 from panoptes.dataset.snapshot import Snapshot, load_snapshot
 from panoptes.generation.stops import Stop, Stops
 from panoptes.study.env import Environment, secrets_among
-from panoptes.study.files import named_file, read_text, write_whole
+from panoptes.study.files import named_file, read_text
 from panoptes.study.folder import Study, note_original
 from panoptes.study.logs import ImageStore, Logs, RunRecord, run_records
-from panoptes.study.table_formats import WORKBOOKS, is_json, text_caveat
-from panoptes.study.table_reader import read_table
-from panoptes.study.tables import Row, Table, column_key, write_csv
-from panoptes.study.templates import TEXT_FILES
 
 S = TypeVar("S", bound=Struct)
 
@@ -77,20 +50,6 @@ _FAILURE_FIELDS = """
 _RUN_FIELDS = "v run_id started_at ended_at engine models specs versions".split()  # noqa: SIM905
 # A local server names a model by its file, and AWS by an address with the account in it.
 _PRIVATE_IN_A_VERSION = re.compile(r"^(?:[A-Za-z]:|~)?[\\/].*[\\/]|^arn:.*[:/]")
-_NOTES = "coder_notes"
-_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
-_NAME = re.compile(r"""["']([^"']*)["']|(\w+)""")
-_PATH = re.compile(r"[\w -]+(\.[\w -]+)+")  # as `persona.weight` names a column in a spec
-_EXPRESSIONS = ("when", "repeat", "update", "state")
-_SHOWN_NUMBER = re.compile(r"(\D*)(\d[\d,]*)(?:\.(\d+))?(\D*)")
-
-
-class Sheet(Struct):
-    """One table as a family reads it, with the columns that it is known to use."""
-
-    spec: CellsSpec
-    table: Table
-    kept: set[str]
 
 
 class PublicCopy:
@@ -330,199 +289,3 @@ def _models_of(study: Study) -> list[ModelSpec]:
 def _sha256(path: Path) -> str:
     """Return the SHA-256 of a file."""
     return sha256(path.read_bytes()).hexdigest()
-
-
-def refuse_open_rounds(snapshot: Snapshot) -> None:
-    """Raise `InputError` if somebody is still coding. The log alone would unblind their sheet."""
-    if snapshot.study.spec.codebook is None:
-        return
-    still_out = [
-        f"{sheet.coder} has {counted(left, 'row')} of {sent.round.name} to code"
-        for sent in snapshot.code_table.in_use
-        if _is_by_people(sent.round)
-        for sheet in sent.sheets
-        if (left := len(sheet.key.keys() - sheet.rows.keys() - sheet.notes.keys()))
-    ]
-    if still_out:
-        raise InputError(
-            f"{listed(still_out, 5)}, and a package shows which model and condition each is from",
-            where=snapshot.study.root,
-            fix="Load their sheets first. If no more codes will come, give --unblind.",
-        )
-
-
-def write_coding(study: Study, root: Path) -> dict[str, str]:
-    """Write a study's rounds and imported codes to `root`, and return each person's name there."""
-    rounds, imports = read_rounds(study), read_imported(study)
-    people = {coder for one in rounds if _is_by_people(one) for coder in one.coders}
-    people |= {one.coder for one in imports if one.kind != "model"}
-    others = {coder for one in rounds for coder in one.coders} | {one.coder for one in imports}
-    pseudonyms = _pseudonyms(people, taken={*study.spec.coders, *(others - people)})
-    for round_ in rounds:
-        _write_round(study, round_, replace(study, root=root), pseudonyms)
-    for number, one in enumerate(imports, 1):
-        named = replace(one, coder=pseudonyms.get(one.coder, one.coder))
-        _write_json(root / "coding" / "imported" / f"{number:03}.json", named)
-    return pseudonyms
-
-
-def _is_by_people(round_: Round) -> bool:
-    """Return whether real people coded a round."""
-    return round_.kind != "model" and not round_.simulated
-
-
-def _pseudonyms(people: set[str], taken: set[str]) -> dict[str, str]:
-    """Return a name for each person. They sort as the real ones do, so tables keep their order."""
-    named = sorted(name for name in people if name.casefold() != "adjudicator")
-    stem = "coder-"
-    while any(name.startswith(stem) for name in taken):
-        stem = f"human-{stem}"
-    width = len(str(len(named)))
-    return {name: f"{stem}{number:0{width}}" for number, name in enumerate(named, 1)}
-
-
-def _write_round(study: Study, round_: Round, copy: Study, pseudonyms: dict[str, str]) -> None:
-    """Copy a round's record, key and returned sheets, with pseudonyms for its coders."""
-    public = replace(round_, coders=tuple(pseudonyms.get(name, name) for name in round_.coders))
-    theirs, ours = RoundFiles(study, round_), RoundFiles(copy, public)
-    _write_json(ours.record, public)
-    key = read_key(study, round_).values()
-    rows = (replace(row, coder=pseudonyms.get(row.coder, row.coder)) for row in key)
-    write_key(ours, rows, read_population(study, round_))
-    for coder, name in zip(round_.coders, public.coders, strict=True):
-        for path in theirs.returns(coder).values():
-            _write_sheet(path, round_, ours.next_return(name, ".csv", None))
-
-
-def _write_sheet(path: Path, round_: Round, to: Path) -> None:
-    """Copy the codes and quotes of a coder's returned sheet to a CSV file.
-
-    The text of its notes, its other columns and its author are left out.
-    """
-    wanted = ["blind_id", *round_.codebook.columns]
-    table = read_table(path, ["blind_id"], optional=[*wanted, _NOTES], encoding=encoding_of(path))
-    columns = [name for name in wanted if name in table]
-    rows = []
-    for row in table.rows:
-        cells, note = [row[name] for name in columns], row.cells.get(_NOTES, "").strip()
-        if read_blind_id(row["blind_id"]):
-            rows.append([*cells, "(left out)" if note not in ("", "NA") else note])
-    write_csv(to, [*columns, _NOTES], rows)
-
-
-def _write_json(path: Path, record: msgspec.Struct) -> None:
-    """Write a record as indented JSON."""
-    write_whole(path, msgspec.json.format(msgspec.json.encode(record)) + b"\n")
-
-
-def used_sheets(snapshot: Snapshot) -> dict[Path, list[Sheet]]:
-    """Return, by file, the tables that the families read, and the reference if it is valid."""
-    study, analysis = snapshot.study, snapshot.study.spec.analysis
-    found: dict[Path, dict[str | None, Sheet]] = defaultdict(dict)
-    in_study = set(_names_in(tomllib.loads(read_text(study.path))))
-    in_study.add(column_key(analysis.weights or ""))
-    if analysis.reference:
-        with suppress(InputError):
-            read_reference(snapshot)  # or leaving out a misspelt column would change its meaning
-            table = reference_table(snapshot)
-            kept = {"outcome", *CONTRAST, *FIGURES, *factor_names(snapshot)} & table.columns.keys()
-            found[table.path][None] = Sheet(CellsSpec(file=analysis.reference), table, kept)
-    for path, family in study.families():
-        names = in_study | _names_of(study, path, family)
-        for spec in filter(None, (*family.tables.values(), family.cells)):
-            required = [*filter(None, [spec.id]), *spec.factors]
-            for name in (spec.file,) if isinstance(spec.file, str) else spec.file:
-                file = named_file(path.parent, name)
-                table = read_table(file, required, sheet=spec.sheet, encoding=spec.encoding)
-                are_all_factors = not (isinstance(spec, TableSpec) or spec.factors)
-                used = {*names, *map(column_key, (*required, *(family.factors or ())))}
-                kept = {key for key in table.columns if are_all_factors or key in used}
-                found[file].setdefault(spec.sheet, Sheet(spec, table, kept)).kept.update(kept)
-    return {file: list(sheets.values()) for file, sheets in found.items()}
-
-
-def _names_of(study: Study, path: Path, family: FamilySpec) -> set[str]:
-    """Return every name in a family's templates and expressions, but none from their prose."""
-    texts = [read_text(file) for file in study.files_of(path, family) if file.suffix in TEXT_FILES]
-    return set(_names_in([tomllib.loads(read_text(path)), *texts]))
-
-
-def _names_in(value: object, *, is_code: bool = False) -> Iterator[str]:
-    """Yield each name that a family's templates and expressions might read as a column."""
-    if isinstance(value, dict):
-        for key, item in value.items():
-            if key != "file":
-                yield from _names_in(item, is_code=is_code or key in _EXPRESSIONS)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _names_in(item, is_code=is_code)
-    elif isinstance(value, str):
-        for code in [value] if is_code else _TAG.findall(value):
-            yield from (column_key(quoted or bare) for quoted, bare in _NAME.findall(code))
-        if _PATH.fullmatch(value):
-            yield column_key(value.partition(".")[2])
-
-
-def public_name(file: Path) -> str:
-    """Return a table's file name in an export, where .xls and .ods files gain ".xlsx"."""
-    is_other_workbook = file.suffix.lower() in (".xls", ".ods")
-    return f"{file.name}.xlsx" if is_other_workbook else file.name
-
-
-def write_sheets(sheets: list[Sheet], to: Path) -> None:
-    """Write the kept columns afresh, so that no title, comment, sheet or author comes along."""
-    to.parent.mkdir(parents=True, exist_ok=True)
-    if to.suffix.lower() in WORKBOOKS:
-        _write_workbook(sheets, to)
-        return
-    (sheet,) = sheets
-    header = {key: name for key, name in sheet.table.columns.items() if key in sheet.kept}
-    rows = [[row.cells[key] for key in header] for row in sheet.table.rows]
-    with to.open("w", encoding=sheet.spec.encoding or "utf-8", newline="") as file:
-        if is_json(to):
-            objects = (dict(zip(header.values(), cells, strict=True)) for cells in rows)
-            file.writelines(json.dumps(one) + "\n" for one in objects)
-            return
-        has_marks = any(text_caveat(cell) for cells in rows for cell in cells)  # such as "NA"
-        csv.writer(
-            file,
-            delimiter="\t" if to.suffix.lower() == ".tsv" else ",",
-            lineterminator="\n",
-            quoting=csv.QUOTE_ALL if has_marks else csv.QUOTE_MINIMAL,
-        ).writerows([list(header.values()), *rows])
-
-
-def _write_workbook(sheets: list[Sheet], to: Path) -> None:
-    """Write a workbook with only the kept columns, and their numbers formatted as before."""
-    from xlsxwriter import Workbook
-
-    with Workbook(to) as book:
-        for sheet in sorted(sheets, key=lambda sheet: sheet.spec.sheet is not None):
-            page = book.add_worksheet(sheet.spec.sheet)
-            kept = [key for key in sheet.table.columns if key in sheet.kept]
-            for column, key in enumerate(kept):
-                page.write_string(0, column, sheet.table.columns[key])
-                for number, row in enumerate(sheet.table.rows, 1):
-                    if look := _number_format(row, key):
-                        style = book.add_format({"num_format": look})
-                        page.write_number(number, column, float(row.cells[key]), style)
-                    else:
-                        page.write_string(number, column, _text(row, key, sheet.spec))
-
-
-def _text(row: Row, key: str, spec: CellsSpec) -> str:
-    """Return a cell's text as the family's templates were given it."""
-    caveat = row.caveat(key)
-    return caveat.shown if caveat and caveat.shown and spec.numbers != "stored" else row.cells[key]
-
-
-def _number_format(row: Row, key: str) -> str | None:
-    """Return a format that shows a cell's number as its workbook did, if that was a plain one."""
-    caveat = row.caveat(key)
-    if not (caveat and (parts := _SHOWN_NUMBER.fullmatch(caveat.shown or ""))):
-        return None
-    before, whole, decimals, after = parts.groups("")
-    digits = "#,##0" if "," in whole else "0" * len(whole)
-    digits += "." + "0" * len(decimals) if decimals else ""
-    after = after.replace("%", '"%"')  # outside the quotes, where it multiplies
-    return ";".join([f'"{before}"{digits}"{after}"'] * 3)

@@ -11,7 +11,8 @@ from panoptes.analysis.export import Exported, write_package
 from panoptes.analysis.planning.freezing import Frozen, freeze_plan
 from panoptes.analysis.planning.precision import coders_needed
 from panoptes.analysis.planning.sample_size import Power, sample_sizes
-from panoptes.analysis.public_copy import PublicCopy, refuse_open_rounds
+from panoptes.analysis.public_coding import refuse_open_rounds
+from panoptes.analysis.public_copy import PublicCopy
 from panoptes.core.errors import InputError
 from panoptes.dataset.checks import require
 from panoptes.dataset.snapshot import load_snapshot

@@ -21,13 +21,15 @@ from panoptes.analysis.groups import Bools, Floats, Ints, numbered
 from panoptes.analysis.layout import RESPONSE, Layout
 from panoptes.analysis.people.distances import (
     CORRELATION,
-    CRITICAL_Z,
     GAP,
     JENSEN_SHANNON,
     TOTAL_VARIATION,
     WASSERSTEIN,
     DistanceEstimator,
     Metric,
+)
+from panoptes.analysis.people.samples import (
+    CRITICAL_Z,
     NoiseSource,
     Sample,
     by_factors,

@@ -26,7 +26,7 @@ from panoptes.analysis.dataset import OutcomeScale
 from panoptes.analysis.effects import Pair, estimate_effects
 from panoptes.analysis.groups import TINY, Floats, Ints, combine, count, firsts, numbered
 from panoptes.analysis.layout import POOLED, RESPONSE, FactorColumn, Layout, Options
-from panoptes.analysis.people.distances import by_factors, places_in, spelt_as
+from panoptes.analysis.people.samples import by_factors, places_in, spelt_as
 from panoptes.analysis.results import Estimation
 from panoptes.core.codebook import Code, place_of
 from panoptes.core.errors import InputError

@@ -17,6 +17,8 @@ from panoptes.analysis.people.distances import (
     TOTAL_VARIATION,
     WASSERSTEIN,
     DistanceEstimator,
+)
+from panoptes.analysis.people.samples import (
     NoiseSource,
     effects_sample,
     models_sample,
